@@ -1,0 +1,1 @@
+"""make for diffusion inference engines."""
