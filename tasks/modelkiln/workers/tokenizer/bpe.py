@@ -24,9 +24,9 @@ def encode(stream: Stream, word: Value, backend: Tokenizer, max_tokens: int) -> 
     kept = vectors.true_indices(stream.truncate(stream.is_text.as_int(), budget))
     stream, word = stream[kept], word[source[kept]]
 
-    unknown = backend.token_to_id(model["unk_token"])
+    unknown_id = backend.token_to_id(model["unk_token"]) or 0
     byte_codes = [
-        FIRST_TOKEN + vocabulary.get(letter + suffix, unknown)
+        FIRST_TOKEN + vocabulary.get(letter + suffix, unknown_id)
         for suffix in ("", model["end_of_word_suffix"])
         for letter in _byte_letters()
     ]

@@ -9,7 +9,8 @@ from transformers import CLIPTokenizer
 
 from modelkiln.errors import KilnError
 from modelkiln.workers.tokenizer import clip, t5, utf8, vectors
-from modelkiln.workers.tokenizer.folder import load_tokenizer
+from modelkiln.workers.tokenizer.charsmap import DamagedCharsmapError
+from modelkiln.workers.tokenizer.folder import damaged, load_tokenizer
 from modelkiln.workers.tokenizer.graph import Graph, Value
 from modelkiln.workers.tokenizer.stream import FIRST_TOKEN, PROMPT_END, Stream
 
@@ -32,7 +33,10 @@ def build_tokenizer(folder: Path, *, length: int | None, padding: bool, offsets:
     graph = Graph()
     # A spare empty prompt keeps every vector non-empty, even for an empty batch.
     text = utf8.decode(Value(graph, "text").op("Concat", [""], axis=0))
-    tokens = (clip if is_clip else t5).tokenize(text, tokenizer.backend_tokenizer, length)
+    try:
+        tokens = (clip if is_clip else t5).tokenize(text, tokenizer.backend_tokenizer, length)
+    except DamagedCharsmapError as error:
+        raise damaged(folder, error) from error
     rows = _lay_out_rows(tokens, length, padding, start_id, tokenizer.eos_token_id, tokenizer.pad_token_id)
 
     shape: list[int | str] = ["batch", length if padding else "sequence"]

@@ -11,11 +11,20 @@ from modelkiln.workers.tokenizer.stream import Stream
 _MAX_GRAPHEME_BYTES = 5
 
 
-def read_rules(charsmap: bytes) -> dict[str, str]:
-    """The rules that can apply: short enough, and with no other rule as a prefix.
+class DamagedCharsmapError(Exception):
+    pass
 
-    The map is a byte count, a double-array trie of that size, and NUL-terminated replacements.
-    """
+
+def read_rules(charsmap: bytes) -> dict[str, str]:
+    """The rules that can apply: short enough, and with no other rule as a prefix."""
+    try:
+        return _walk_rules(charsmap)
+    except (IndexError, ValueError) as error:
+        raise DamagedCharsmapError("its character map cannot be read") from error
+
+
+def _walk_rules(charsmap: bytes) -> dict[str, str]:
+    """The map is a byte count, a double-array trie of that size, and NUL-terminated replacements."""
     trie_size = int.from_bytes(charsmap[:4], "little")
     units = np.frombuffer(charsmap, "<u4", trie_size // 4, offset=4).astype(np.int64)
     replacements = charsmap[4 + trie_size :]
@@ -62,7 +71,7 @@ def normalize(stream: Stream, rules: dict[str, str]) -> Stream:
 
 
 def _grapheme_starts(stream: Stream) -> Value:
-    """Unicode's rules, less those for jamo, flags, conjuncts and joined emoji, which are all too long."""
+    """Unicode's rules, less those for jamo, flags, conjuncts and joined emoji, which join only long ones."""
 
     def has_break_property(*names: str) -> Value:
         pattern = "[" + "".join(rf"\p{{Grapheme_Cluster_Break={name}}}" for name in names) + "]"

@@ -37,7 +37,9 @@ def load_tokenizer(folder: Path) -> Any:
             Path(clean_copy, name).write_bytes(text.encode())
         try:
             return _CLASSES[class_name].from_pretrained(clean_copy, local_files_only=True)
-        except Exception as error:  # The tokenizers library raises nothing more specific.
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A panic in the tokenizers library is not an Exception.
             raise damaged(folder, error) from error
 
 
