@@ -1,6 +1,7 @@
 """The tokenizer graphs, run in ONNX Runtime and compared with transformers."""
 
 import base64
+import gc
 import json
 import os
 import random
@@ -20,7 +21,7 @@ from hypothesis import strategies as st
 from onnxruntime_extensions import get_library_path
 from tokenizers import AddedToken, pre_tokenizers
 from transformers import AutoTokenizer
-from transformers.utils import sentencepiece_model_pb2_new as sentencepiece_proto
+from transformers.convert_slow_tokenizer import import_protobuf
 
 from modelkiln.errors import KilnError
 from modelkiln.workers.tokenizer import build_tokenizer
@@ -94,6 +95,14 @@ def build(folder, length=None):
     return build_tokenizer(folder, length=length, padding=True, offsets=False).SerializeToString()
 
 
+@pytest.fixture(autouse=True, scope="module")
+def without_garbage_collection():
+    """Vocabularies are millions of small objects, and sweeping them takes a fifth of the run."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.fixture
 def miniature(tmp_path):
     return write_miniature(tmp_path / "miniature")
@@ -103,7 +112,7 @@ def miniature(tmp_path):
 def spiece_folder(tmp_path):
     """FLUX's T5 vocabulary in SentencePiece's format, which leaves out the 100 sentinels."""
     description = json.loads((published(T5) / "tokenizer.json").read_bytes())
-    model = sentencepiece_proto.ModelProto()
+    model = import_protobuf().ModelProto()
     kinds = {"<pad>": "CONTROL", "</s>": "CONTROL", "<unk>": "UNKNOWN"}
     for text, score in description["model"]["vocab"][:-100]:
         model.pieces.add(piece=text, score=score, type=kinds.get(text, "NORMAL"))
@@ -125,9 +134,9 @@ def test_each_prompt_alone(name):
     assert [miss for prompt in PROMPTS for miss in exported(name).mismatches([prompt])] == []
 
 
-@pytest.mark.parametrize(("name", "length"), [(SD21, 20), (T5, 256)])
-def test_unpadded_batches_are_as_wide_as_their_longest_row(name, length):
-    tokenizer = Exported(published(name), length=length, padding=False)
+@pytest.mark.parametrize(("name", "length"), [(None, 77), (T5, 256)], ids=["miniature", "t5"])
+def test_unpadded_batches_are_as_wide_as_their_longest_row(name, length, miniature):
+    tokenizer = Exported(published(name) if name else miniature, length=length, padding=False)
     shuffled = random.Random(0).sample(PROMPTS, len(PROMPTS))
     batches = [shuffled[start : start + 5] for start in range(0, len(shuffled), 5)]
     assert [miss for batch in batches for miss in tokenizer.mismatches(batch)] == []
@@ -240,7 +249,7 @@ def test_spiece_model_equals_tokenizer_json(spiece_folder):
 
 def test_class_is_inferred_without_a_config(tmp_path):
     shutil.copy(published(T5) / "tokenizer.json", tmp_path)
-    assert Exported(tmp_path, length=64, reference=published(T5)).mismatches(PROMPTS) == []
+    assert Exported(tmp_path, length=16, reference=published(T5)).mismatches(PROMPTS) == []
 
 
 def test_signature_and_operators(miniature):

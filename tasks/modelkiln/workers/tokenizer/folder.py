@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 from transformers import CLIPTokenizer, T5Tokenizer
-from transformers.utils import sentencepiece_model_pb2_new as sentencepiece_proto
+from transformers.convert_slow_tokenizer import import_protobuf
 
 from modelkiln.errors import KilnError
 
@@ -86,7 +86,7 @@ def _check_class(folder: Path, declared: str, files: dict[str, Any]) -> str:
 
 def _convert_sentencepiece(path: Path, settings: dict[str, Any]) -> Any:
     """The tokenizer.json for a spiece.model. transformers would need the sentencepiece package for it."""
-    model = sentencepiece_proto.ModelProto()
+    model = import_protobuf().ModelProto()
     try:
         model.ParseFromString(_read_bytes(path))
     except DecodeError as error:
