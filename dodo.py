@@ -1,0 +1,7 @@
+import modelkiln
+
+DOIT_CONFIG = modelkiln.doit_config()
+
+
+def task_modelkiln():
+    yield from modelkiln.tasks()

@@ -1,0 +1,184 @@
+"""AMD's MIGraphX, through its Python module where that imports, else through migraphx-driver."""
+
+import contextlib
+import functools
+import importlib.util
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln.backends import devices
+from modelkiln.backends.base import Backend, Job, Target
+from modelkiln.errors import KilnError
+from modelkiln.store import digests, memo
+from modelkiln.store.cache import cache_folder
+from modelkiln.workers.launch import describe_exit
+
+_DRIVER_VARIABLE = "MODELKILN_MIGRAPHX_DRIVER"
+# PyPI has an empty package of the same name.
+_MODULE_PROBE = "import migraphx; migraphx.parse_onnx; print('MIGraphX Version:', migraphx.__version__)"
+
+
+@dataclass(frozen=True)
+class _Installation:
+    version: str
+    driver: str | None
+
+
+def _stamps(paths: list[str]) -> list[list[int]]:
+    return [list(memo.stamp(Path(path))) for path in paths]
+
+
+def _probe(command: list[str], program: str) -> str | None:
+    """The version that `command` prints. That takes longer than a whole build with nothing to do, so it
+    is remembered for as long as the program and the MIGraphX libraries that it loaded stay the same."""
+    entry = cache_folder("compilers") / digests.of_json([command, program, os.environ.get("LD_LIBRARY_PATH")])
+    with contextlib.suppress(OSError, ValueError, TypeError):
+        version, files, stamps = json.loads(entry.read_bytes())
+        if _stamps(files) == stamps:
+            return str(version)
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=120,
+            stdin=subprocess.DEVNULL, env={**os.environ, "LD_DEBUG": "files"},
+        )  # fmt: skip
+    except (OSError, subprocess.SubprocessError):
+        return None
+    if not (match := re.search(r"MIGraphX Version: (\S+)", done.stdout + done.stderr)):
+        return None
+    version = match[1].rstrip(".")
+    if libraries := re.findall(r"calling init: (.*libmigraphx.*)", done.stderr):
+        with contextlib.suppress(OSError):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            files = [program, *libraries]
+            entry.write_text(json.dumps([version, files, _stamps(files)]))
+    return version
+
+
+@functools.cache
+def _find() -> _Installation | None:
+    module = importlib.util.find_spec("migraphx")
+    if (
+        module
+        and module.origin
+        and (version := _probe([sys.executable, "-P", "-c", _MODULE_PROBE], module.origin))
+    ):
+        return _Installation(version, None)
+    named = os.environ.get(_DRIVER_VARIABLE)
+    in_rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "bin" / "migraphx-driver"
+    found = (
+        shutil.which(Path(named).expanduser())
+        if named
+        else shutil.which("migraphx-driver") or shutil.which(in_rocm)
+    )
+    if found and (version := _probe([driver := str(Path(found).absolute()), "--version"], driver)):
+        return _Installation(version, driver)
+    return None
+
+
+@contextlib.contextmanager
+def _checked_output(engine: Path) -> Iterator[int]:
+    """A descriptor whose data go to `engine`. MIGraphX reports success when it cannot write, so it writes
+    to a pipe and the writing that can fail is done here."""
+    source, sink = os.pipe()
+
+    def copy() -> None:
+        with os.fdopen(source, "rb") as pipe, engine.open("wb") as file:
+            shutil.copyfileobj(pipe, file, 2**20)
+
+    with ThreadPoolExecutor(1) as pool:
+        copied = pool.submit(copy)
+        try:
+            yield sink
+        finally:
+            os.close(sink)
+            copied.result()
+
+
+def _compile_with_driver(driver: str, job: Job) -> None:
+    command = [driver, "compile", str(job.graph), "--onnx", "--ref" if job.target == "ref" else "--gpu"]
+    for name, (_, shape, _) in job.shapes.items():
+        command += ["--input-dim", f"@{name}", *map(str, shape)]
+    # As in the Python module, so that an engine is called in one way whichever made it.
+    command.append("--enable-offload-copy")
+    if job.options["exhaustive_tune"]:
+        command.append("--exhaustive-tune")
+    with _checked_output(job.engine) as sink:
+        command += ["--binary", "-o", f"/dev/fd/{sink}"]
+        done = subprocess.run(
+            command,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            pass_fds=[sink],
+        )
+        sys.stderr.write(done.stderr)
+    if done.returncode != 0:
+        cause = re.search(r"what\(\):\s*(.*)", done.stderr)
+        raise KilnError(
+            f"migraphx-driver {describe_exit(done.returncode)}{f': {cause[1]}' if cause else '.'}"
+        )
+
+
+def _compile_with_module(job: Job) -> None:
+    migraphx = importlib.import_module("migraphx")
+    try:
+        shapes = {name: shape for name, (_, shape, _) in job.shapes.items()}
+        program = migraphx.parse_onnx(str(job.graph), map_input_dims=shapes)
+        # By keyword: the order of these arguments differs between ROCm releases.
+        program.compile(
+            migraphx.get_target("ref" if job.target == "ref" else "gpu"),
+            offload_copy=True,
+            exhaustive_tune=job.options["exhaustive_tune"],
+        )
+        migraphx.save(program, str(job.engine))
+        # `save` holds the GIL, so it cannot write to a checked pipe; a file cut short does not load.
+        del program
+        migraphx.load(str(job.engine))
+    except RuntimeError as error:
+        raise KilnError(f"MIGraphX failed: {error}") from error
+
+
+class MIGraphX(Backend):
+    name = "migraphx"
+    suffix = ".mxr"
+
+    @property
+    def how_to_install(self) -> str:  # type: ignore[override]
+        if named := os.environ.get(_DRIVER_VARIABLE):
+            return f"{_DRIVER_VARIABLE} names {named}, which does not run as migraphx-driver. Correct or unset it."
+        return (
+            f"Install ROCm's migraphx package, or set {_DRIVER_VARIABLE} to a migraphx-driver; "
+            "scripts/setup-migraphx in the modelkiln checkout unpacks one."
+        )
+
+    def version(self) -> str | None:
+        found = _find()
+        return found.version if found else None
+
+    def target(self, asked: str) -> Target:
+        if asked == "ref":
+            return Target(asked)
+        if (gpu := devices.pick(devices.amd_gpus(), asked)) is None:
+            raise KilnError(
+                f"migraphx builds on the GPU that will run the engine, and none here fits target={asked} "
+                f"(AMD GPUs found: {devices.describe(devices.amd_gpus())}). "
+                "Build on that GPU, or use target=ref for MIGraphX's slow CPU target."
+            )
+        return Target(gpu.architecture, gpu)
+
+    def compile(self, job: Job) -> None:
+        self.required_version()
+        found = _find()
+        if found and found.driver:
+            _compile_with_driver(found.driver, job)
+        else:
+            _compile_with_module(job)

@@ -1,0 +1,53 @@
+"""ONNX Runtime's CPU provider: the model with its fusions done ahead of time."""
+
+from pathlib import Path
+
+from modelkiln import installed
+from modelkiln.backends.base import Backend, Job, Target
+from modelkiln.errors import KilnError
+
+
+class OnnxRuntime(Backend):
+    name = "onnxruntime"
+    suffix = ".onnx"
+    how_to_install = "Run: pip install onnxruntime"
+    sized = False
+    precisions = ("fp32", "fp16")
+    default_precision = "fp32"
+    options = ()
+
+    def version(self) -> str | None:
+        return installed.version(
+            "onnxruntime",
+            "onnxruntime-gpu",
+            "onnxruntime-directml",
+            "onnxruntime-migraphx",
+            "onnxruntime-rocm",
+        )
+
+    def target(self, asked: str) -> Target:
+        if asked not in ("auto", "cpu"):
+            raise KilnError(
+                f"The onnxruntime backend has only the target 'cpu', not {asked!r}. "
+                "Remove the target, or name the backend that it belongs to."
+            )
+        return Target("cpu")
+
+    def files(self, engine: Path) -> list[Path]:
+        return [engine, engine.with_name(engine.name + ".data")]
+
+    def compile(self, job: Job) -> None:
+        import onnxruntime
+
+        data = self.files(job.engine)[1]
+        options = onnxruntime.SessionOptions()
+        # The level above this one lays tensors out for the CPU that it runs on.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(job.engine)
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", data.name)
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_min_size_in_bytes", "1024"
+        )
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        onnxruntime.InferenceSession(str(job.graph), options, providers=["CPUExecutionProvider"])
+        data.touch()

@@ -1,0 +1,92 @@
+"""A part stored as diffusers and transformers save one: config.json beside its weights."""
+
+import re
+from pathlib import Path, PurePosixPath
+
+from modelkiln.checkpoints.files import read_json
+from modelkiln.checkpoints.parts import Part
+from modelkiln.checkpoints.trees import Place
+from modelkiln.errors import KilnError, suggest
+
+_TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "spiece.model",
+)
+_STEM = r"(diffusion_pytorch_model|model|pytorch_model)"
+_WEIGHTS = re.compile(rf"{_STEM}(\.(?P<variant>\w+))?\.(?P<kind>safetensors)")
+_SHARD_INDEX = re.compile(
+    rf"{_STEM}(\.(?P<old>\w+))?\.(?P<kind>safetensors)\.index(\.(?P<variant>\w+))?\.json"
+)
+_PREFERRED_VARIANTS = (None, "fp32", "bf16", "fp16")
+
+
+def _choose_weights(folder: Place, variant: str | None) -> str:
+    candidates = []
+    for name in folder.names():
+        if match := _SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name):
+            candidates.append((match["variant"] or match.groupdict().get("old"), match["kind"], name))
+    if not candidates:
+        raise KilnError(
+            f"{folder} has no weights: expected diffusion_pytorch_model.safetensors or model.safetensors, "
+            "or shards with their index. Download the missing files."
+        )
+    offered = sorted({each or "default" for each, _, _ in candidates})
+    if variant and not (candidates := [each for each in candidates if (each[0] or "default") == variant]):
+        raise KilnError(f"{folder} has no variant {variant!r}. {suggest(variant, offered)}")
+
+    def rank(candidate: tuple[str | None, str, str]) -> tuple[object, ...]:
+        each, kind, name = candidate
+        order = _PREFERRED_VARIANTS.index(each) if each in _PREFERRED_VARIANTS else len(_PREFERRED_VARIANTS)
+        # Where both a file and an index are left, diffusers' loader takes the index and transformers' the file.
+        return kind != "safetensors", order, name.endswith(".json") != name.startswith("diffusion"), name
+
+    return min(candidates, key=rank)[2]
+
+
+def _shards(index: Place) -> dict[str, Path]:
+    weight_map = read_json(index.path).get("weight_map")
+    if (
+        not isinstance(weight_map, dict)
+        or not weight_map
+        or not all(isinstance(s, str) for s in weight_map.values())
+    ):
+        raise KilnError(f"{index} has no weight_map from tensors to files. Download it again.")
+    files = {}
+    for shard in set(weight_map.values()):
+        if PurePosixPath(shard).name != shard or shard in ("", "..") or "\\" in shard or "\0" in shard:
+            raise KilnError(
+                f"{index} points outside its folder, to {shard!r}. Shards must lie beside their index: "
+                "get the checkpoint from a source that you trust."
+            )
+        files[shard] = index.path.with_name(shard)
+    return {name: files[shard] for name, shard in weight_map.items()}
+
+
+def network_part(folder: Place, variant: str | None, listed_class: str | None = None) -> Part:
+    if "config.json" not in folder.names():
+        raise KilnError(f"{folder} has no config.json. Download it, or name the folder that has one.")
+    config = read_json((folder / "config.json").path)
+    architectures = config.get("architectures")
+    own_class = config.get("_class_name") or (
+        architectures[0] if isinstance(architectures, list) and architectures else None
+    )
+    class_name = listed_class or (own_class if isinstance(own_class, str) else None)
+    weights = folder / _choose_weights(folder, variant)
+    if not weights.relative.endswith(".json"):
+        return Part(folder, class_name, config, [weights.path])
+    shard_of = _shards(weights)
+    return Part(folder, class_name, config, sorted(set(shard_of.values())), shard_of)
+
+
+def tokenizer_part(folder: Place) -> Part:
+    names = folder.names()
+    if not any(name in names for name in ("tokenizer.json", "vocab.json", "spiece.model")):
+        raise KilnError(
+            f"{folder} has no vocabulary (tokenizer.json, vocab.json or spiece.model). Download it."
+        )
+    return Part(folder, None, {}, [(folder / name).path for name in _TOKENIZER_FILES if name in names])

@@ -1,0 +1,102 @@
+"""A repository of the Hugging Face hub, at its pinned commit."""
+
+import contextlib
+import fnmatch
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from modelkiln.checkpoints import pins
+from modelkiln.checkpoints.trees import ListedTree
+from modelkiln.errors import KilnError, human_size
+from modelkiln.store import digests, folders
+from modelkiln.store.cache import cache_folder
+from modelkiln.workers.launch import run_worker
+
+# What planning reads. The rest is fetched when a component needs it.
+INDEX_FILES = ("model_index.json", "*config.json", "*.index.json", "*.index.*.json")
+
+
+def _hub_cache() -> Path:
+    """huggingface_hub's own rule. Importing it to ask would double the time of a build with nothing to do."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    return Path(os.path.expandvars(folder)).expanduser().absolute()
+
+
+def _ask(repo: str, work: Path, **request: Any) -> dict[str, Any]:
+    with folders.claimed(work) as staging:
+        log = None if "files" in request and request.get("progress") else work / "hub.log"
+        return run_worker("hub", {"repo": repo, "cache": str(_hub_cache()), **request}, staging, log)
+
+
+class HubTree(ListedTree):
+    def __init__(self, repo: str, revision: str | None, project: Path, refresh: bool) -> None:
+        self.repo, self._work = repo, cache_folder("hub") / digests.of_json(repo)
+        self._in_hub_cache = _hub_cache() / f"models--{repo.replace('/', '--')}"
+        name = f"{repo}@{revision}" if revision else repo
+        pinned = None if refresh else pins.read(project).get(name)
+        listing = self._remembered_listing(pinned) or self._new_listing(pinned or revision or "main", refresh)
+        self.commit: str = listing["commit"]
+        self.sizes: dict[str, int] = listing["files"]
+        super().__init__(self._in_hub_cache / "snapshots" / self.commit, list(self.sizes))
+        if self.commit != pinned:
+            pins.write(project, name, self.commit)
+
+    def _remembered_listing(self, commit: str | None) -> dict[str, Any] | None:
+        with contextlib.suppress(OSError, ValueError):
+            return {"commit": commit, "files": json.loads((self._work / f"{commit}.json").read_bytes())}
+        return None
+
+    def _new_listing(self, revision: str, refresh: bool) -> dict[str, Any]:
+        answer = _ask(self.repo, self._work, revision=revision)
+        if "unreachable" not in answer:
+            with folders.claimed(self._work):
+                folders.replace_text(self._work / f"{answer['commit']}.json", json.dumps(answer["files"]))
+            return answer
+        if not refresh and (listing := self._cached_listing(revision)):
+            return listing
+        raise KilnError(answer["unreachable"])
+
+    def _cached_listing(self, revision: str) -> dict[str, Any] | None:
+        """What any program has already downloaded, for building offline."""
+        commit = revision
+        with contextlib.suppress(OSError):
+            commit = (self._in_hub_cache / "refs" / revision).read_text().strip()
+        if not pins.COMMIT.fullmatch(commit):
+            return None
+        snapshot = self._in_hub_cache / "snapshots" / commit
+        files = {
+            f.relative_to(snapshot).as_posix(): f.stat().st_size for f in snapshot.rglob("*") if f.is_file()
+        }
+        return self._remembered_listing(commit) or ({"commit": commit, "files": files} if files else None)
+
+    def label(self, relative: str) -> str:
+        return f"{self.repo}/{relative}".rstrip("/")
+
+    def _download(self, names: list[str], progress: bool) -> None:
+        folders.require_space(
+            self.root, sum(self.sizes.get(name, 0) for name in names), f"downloading {self.repo}"
+        )
+        answer = _ask(self.repo, self._work, revision=self.commit, files=names, progress=progress)
+        if "unreachable" in answer:
+            raise KilnError(answer["unreachable"])
+
+    def fetch_index(self, relative: str) -> None:
+        prefix = f"{relative}/" if relative else ""
+        wanted = [
+            name
+            for name in self.files
+            if name.startswith(prefix)
+            and name.removeprefix(prefix).count("/") < 2
+            and any(fnmatch.fnmatch(name.rpartition("/")[2], pattern) for pattern in INDEX_FILES)
+        ]
+        if absent := [name for name in wanted if not (self.root / name).exists()]:
+            self._download(absent, progress=False)
+
+    def fetch(self, files: Sequence[Path], say: Callable[[str], None]) -> None:
+        if absent := [file.relative_to(self.root).as_posix() for file in files if not file.exists()]:
+            say(f"downloading {human_size(sum(self.sizes.get(name, 0) for name in absent))} from {self.repo}")
+            self._download(absent, progress=True)

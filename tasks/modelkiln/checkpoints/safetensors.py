@@ -1,0 +1,75 @@
+"""The header of a safetensors file.
+
+The safetensors library maps the whole file and does not give out offsets, which streaming needs.
+"""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from modelkiln.checkpoints.files import refuse_impostor, require_file
+from modelkiln.checkpoints.tensors import ITEM_SIZES, Index
+from modelkiln.errors import KilnError, human_size
+
+MAX_HEADER_BYTES = 16_000_000
+MAX_RANK = 8
+
+
+def _damaged(path: Path, what: str) -> KilnError:
+    return KilnError(f"{path} is not a sound safetensors file: {what}. Download or save it again.")
+
+
+def _truncated(path: Path, size: int, expected: int) -> KilnError:
+    return KilnError(
+        f"{path} is truncated: it has {size:,} bytes and its header describes {expected:,}. Download it again."
+    )
+
+
+def _entry(path: Path, name: str, entry: Any, start: int) -> list[Any]:
+    try:
+        dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
+        sound = (
+            isinstance(dtype, str)
+            and isinstance(shape, list)
+            and len(shape) <= MAX_RANK
+            and all(type(number) is int and 0 <= number < 2**48 for number in (*shape, begin, end))
+            and begin <= end
+            and (dtype not in ITEM_SIZES or math.prod(shape) * ITEM_SIZES[dtype] == end - begin)
+        )
+    except (KeyError, TypeError, ValueError):
+        sound = False
+    if not sound:
+        raise _damaged(path, f"the type, shape and offsets of {name[:200]!r} do not agree")
+    return [dtype, shape, start + begin, end - begin]
+
+
+def read_header(path: Path) -> Index:
+    size = require_file(path)
+    with path.open("rb") as file:
+        refuse_impostor(path, start := file.read(256))
+        length = int.from_bytes(start[:8], "little")
+        if size < 10:
+            raise _truncated(path, size, 10)
+        if length > MAX_HEADER_BYTES:
+            raise _damaged(
+                path, f"its header claims {length:,} bytes, and the limit is {human_size(MAX_HEADER_BYTES)}"
+            )
+        if 8 + length > size:
+            raise _truncated(path, size, 8 + length)
+        file.seek(8)
+        try:
+            header = json.loads(file.read(length))
+            header.pop("__metadata__", None)
+        except (ValueError, RecursionError, AttributeError, TypeError):
+            raise _damaged(path, "its header is not a JSON object") from None
+
+    index = {name: _entry(path, name, entry, 8 + length) for name, entry in header.items()}
+    end = 8 + length
+    for name, (_, _, offset, count) in sorted(index.items(), key=lambda item: item[1][2:]):
+        if offset < end:
+            raise _damaged(path, f"{name[:200]!r} overlaps another tensor")
+        end = offset + count
+    if end > size:
+        raise _truncated(path, size, end)
+    return index

@@ -1,0 +1,72 @@
+"""A place that holds a checkpoint's files, which may not all be on disk yet."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+
+class Tree:
+    """A folder on disk. Other kinds know what they hold before they have fetched it."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def label(self, relative: str) -> str:
+        return str(self.root / relative)
+
+    def names(self, relative: str) -> list[str]:
+        """What a folder holds; nothing if it is not one."""
+        folder = self.root / relative
+        return sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else []
+
+    def is_file(self, relative: str) -> bool:
+        return not (self.root / relative).is_dir()
+
+    def fetch(self, files: Sequence[Path], say: Callable[[str], None]) -> None:
+        """Brings these files onto the disk."""
+
+    def awaits(self, files: Sequence[Path]) -> bool:
+        """Whether `fetch` has anything to do."""
+        return False
+
+
+class ListedTree(Tree):
+    def __init__(self, root: Path, files: Sequence[str]) -> None:
+        super().__init__(root)
+        self.files = files
+
+    def names(self, relative: str) -> list[str]:
+        prefix = f"{relative}/" if relative else ""
+        return sorted(
+            {file.removeprefix(prefix).partition("/")[0] for file in self.files if file.startswith(prefix)}
+        )
+
+    def is_file(self, relative: str) -> bool:
+        return relative in self.files
+
+    def awaits(self, files: Sequence[Path]) -> bool:
+        return not all(file.exists() for file in files)
+
+
+@dataclass(frozen=True)
+class Place:
+    """A file or folder of a tree."""
+
+    tree: Tree
+    relative: str = ""
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(self.tree, str(PurePosixPath(self.relative, name)))
+
+    def __str__(self) -> str:
+        return self.tree.label(self.relative)
+
+    @property
+    def path(self) -> Path:
+        return self.tree.root / self.relative
+
+    def names(self) -> list[str]:
+        return self.tree.names(self.relative)
+
+    def is_file(self) -> bool:
+        return self.tree.is_file(self.relative)

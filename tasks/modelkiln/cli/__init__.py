@@ -1,0 +1,1 @@
+"""The doit side: tasks, commands and the reporter."""

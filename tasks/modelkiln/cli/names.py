@@ -1,0 +1,84 @@
+"""Reading the task names that a user typed."""
+
+import fnmatch
+import re
+from collections.abc import Collection, Sequence
+
+from modelkiln.config.settings import DEFAULT_MODEL, PARTS
+from modelkiln.config.values import PRECISION_ALIASES, PRECISIONS
+from modelkiln.errors import KilnError, suggest
+from modelkiln.models import COMPONENT_NAMES
+from modelkiln.stages import STAGES
+from modelkiln.stages.plan import Plan
+
+_NAME = re.compile(rf"(?P<stage>{'|'.join(STAGES)}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)")
+_COMMANDS = ("run", "list", "info", "clean", "forget", "ignore")
+
+
+def canonical(word: str) -> str:
+    """compile:default/unet_FLOAT16 is compile:unet_fp16."""
+    if not _NAME.fullmatch(word):
+        return word
+    stem, _, suffix = word.replace(f":{DEFAULT_MODEL}/", ":", 1).rpartition("_")
+    precision = PRECISION_ALIASES.get(suffix.lower(), suffix.lower())
+    return (
+        f"{stem}_{precision}"
+        if stem and precision in PRECISIONS
+        else word.replace(f":{DEFAULT_MODEL}/", ":", 1)
+    )
+
+
+def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
+    """The models that a command line names, and whether it can concern no other."""
+    words = [word for word in arguments if "=" not in word and word[:1] != "-" and not word.isdigit()]
+    words = words[1:] if words and words[0] in _COMMANDS else words
+    matches = [_NAME.fullmatch(word) for word in words]
+    exact = [match for match in matches if match and "*" not in (match["model"] or match["artifact"])]
+    return {match["model"] or DEFAULT_MODEL for match in exact}, bool(words) and len(exact) == len(words)
+
+
+def _why_unknown(word: str, plan: Plan, known: Collection[str]) -> str:
+    parts = _NAME.fullmatch(word)
+    if "*" in word:
+        near = suggest(word.replace("*", "unet", 1), known, otherwise=())
+        return f"The pattern {word!r} matches no task. {near or 'The `list` command shows them.'}"
+    if parts:
+        model, models = parts["model"] or DEFAULT_MODEL, plan.project.models
+        if model not in models:
+            cure = (
+                suggest(model, models)
+                if parts["model"]
+                else f"Name one, as in {parts['stage']}:{next(iter(models))}/{parts['artifact']}."
+            )
+            return f"There is no model {model!r}. {cure}"
+        component = re.sub(f"_({'|'.join(PRECISIONS)})$", "", parts["artifact"])
+        present = {
+            task.artifact
+            for task in plan.tasks.values()
+            if task.model == model and task.stage == "checkpoint"
+        }
+        if component in COMPONENT_NAMES and component not in present:
+            part = "controlnet" if component == "unet_controlled" and "unet" in present else component
+            part = part if part in PARTS else part.partition("_")[0]
+            return (
+                f"Model {model!r} has no {part}; it has {', '.join(sorted(present))}. "
+                f'If its family takes one, add {part} = "a path or hub id" to its settings.'
+            )
+        if component.startswith("tokenizer") and component in present:
+            return f"A tokenizer has no precision and no engine. Use export:{word.partition(':')[2].replace(parts['artifact'], component)}."
+        if word + "_fp16" in known:
+            return f"{word!r} needs a precision. Did you mean {word + '_fp16'!r}?"
+    return f"There is no task {word!r}. {suggest(word, [*known, *_COMMANDS], otherwise=()) or 'The `list` command shows them.'}"
+
+
+def select(words: Sequence[str], plan: Plan, known: Collection[str]) -> list[str]:
+    """The tasks that these names and patterns stand for. doit would let a pattern match nothing."""
+    selected = []
+    for word in words:
+        matches = fnmatch.filter(known, word) if "*" in word else [word] * (word in known)
+        if not matches:
+            if word.startswith("-"):
+                raise KilnError(f"{word} follows a task name. Options go before the first task.")
+            raise KilnError(_why_unknown(word, plan, known))
+        selected += matches
+    return selected

@@ -1,0 +1,92 @@
+"""Every setting: its name, its default, how it is read and where it may stand."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from modelkiln.backends import BACKENDS
+from modelkiln.config import values
+from modelkiln.config.values import Range
+
+DEFAULT_MODEL = "default"
+PARTS = (
+    "unet",
+    "transformer",
+    "vae",
+    "text_encoder",
+    "text_encoder_2",
+    "controlnet",
+    "image_encoder",
+    "safety_checker",
+    "tokenizer",
+    "tokenizer_2",
+)
+
+
+def _setting(read: Callable[[Any], Any], default: Any = None) -> Any:
+    return field(default=default, metadata={"read": read})
+
+
+@dataclass(frozen=True)
+class Build:
+    """How one component is built. None leaves the choice to the model's family."""
+
+    backend: str = _setting(values.one_of(["auto", *BACKENDS]), "auto")
+    target: tuple[str, ...] = _setting(values.targets, ("auto",))
+    precision: str | None = _setting(values.precision)
+    batch: Range | None = _setting(values.size)
+    height: Range | None = _setting(values.size)
+    width: Range | None = _setting(values.size)
+    sequence_length: Range | None = _setting(values.size)
+    opset: int | None = _setting(values.whole(18, 22))
+    keep_fp32: tuple[str, ...] | None = _setting(values.words)
+    clip_skip: int | None = _setting(values.whole(0, 64))
+    exhaustive_tune: bool = _setting(values.flag, False)
+    padding: bool = _setting(values.flag, True)
+    offsets: bool = _setting(values.flag, False)
+    for_this_component: frozenset[str] = frozenset()
+    """The settings that came from a `components` table."""
+
+
+BUILD_READERS: dict[str, Callable[[Any], Any]] = {
+    each.name: each.metadata["read"] for each in fields(Build) if each.metadata
+}
+PROJECT_READERS: dict[str, Callable[[Any], Any]] = {
+    "artifacts": values.text,
+    "memory_gb": values.gigabytes,
+    "refresh": values.flag,
+}
+
+
+@dataclass(frozen=True)
+class Source:
+    """A path or a hub id, as the user wrote it."""
+
+    text: str
+    base: Path
+    """The folder that a relative path starts from."""
+    subfolder: str | None = None
+    revision: str | None = None
+    variant: str | None = None
+
+
+SOURCE_OPTIONS = ("subfolder", "revision", "variant")
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    source: Source | None
+    parts: Mapping[str, Source]
+    builds: Mapping[str, Build]
+    """For each component."""
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    artifacts: Path
+    models: Mapping[str, Model]
+    refresh: bool = False
+    memory: int | None = None

@@ -1,0 +1,106 @@
+"""Readers for one setting's value, whether TOML typed it or the command line left it as text.
+
+Each raises ValueError with what it expected.
+"""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from modelkiln.errors import suggest
+
+PRECISIONS = ("fp32", "fp16", "bf16")
+PRECISION_ALIASES = {"float32": "fp32", "float16": "fp16", "half": "fp16", "bfloat16": "bf16"}
+
+
+class Range(NamedTuple):
+    least: int
+    best: int
+    most: int
+
+    @classmethod
+    def fixed(cls, value: int) -> "Range":
+        return cls(value, value, value)
+
+    def __str__(self) -> str:
+        return str(self.best) if self.least == self.most else "-".join(map(str, self))
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("expected some text.")
+    return value
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("expected true or false.")
+    return word in ("true", "yes", "on", "1")
+
+
+def whole(least: int, most: int) -> Callable[[Any], int]:
+    def read(value: Any) -> int:
+        match = re.fullmatch(r"\s*(-?[0-9]{1,12})(\.0)?\s*", str(value))
+        if not match or not least <= int(match[1]) <= most:
+            raise ValueError(f"expected a whole number from {least} to {most}.")
+        return int(match[1])
+
+    return read
+
+
+def number(value: Any) -> float:
+    try:
+        if not isinstance(value, bool) and math.isfinite(float(value)):
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError("expected a number.")
+
+
+def gigabytes(value: Any) -> int:
+    if not 0 < number(value) < 1e6:
+        raise ValueError("expected a positive number of gigabytes.")
+    return math.ceil(number(value) * 1e9)
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        bare = value.strip()
+        bare = bare[1:-1] if bare.startswith("[") and bare.endswith("]") else bare
+        return [item.strip().strip("\"'") for item in bare.split(",") if item.strip()]
+    return value if isinstance(value, list) else [value]
+
+
+def words(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(text(item) for item in _items(value)))
+
+
+def targets(value: Any) -> tuple[str, ...]:
+    if not words(value):
+        raise ValueError('expected a device, such as "sm89", or a list of them.')
+    return tuple(word.strip().lower() for word in words(value))
+
+
+def size(value: Any) -> Range:
+    numbers = [whole(1, 65536)(item) for item in _items(value)]
+    if len(numbers) == 1:
+        return Range.fixed(numbers[0])
+    if len(numbers) != 3 or numbers != sorted(numbers):
+        raise ValueError("expected one number, or three in rising order: [min, best, max].")
+    return Range(*numbers)
+
+
+def one_of(choices: Sequence[str], aliases: dict[str, str] | None = None) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        word = str(value).strip().lower().replace("_", "-")
+        word = (aliases or {}).get(word, word)
+        if word not in choices:
+            raise ValueError(f"not a known value. {suggest(word, choices)}")
+        return word
+
+    return read
+
+
+precision = one_of(PRECISIONS, PRECISION_ALIASES)

@@ -1,0 +1,30 @@
+"""What each family consists of. Importing this package imports no torch."""
+
+from modelkiln.models import clip, flux, sdxl, stable_diffusion, unet, vae
+from modelkiln.models.declaration import Component, Family, Network
+
+FAMILIES: tuple[Family, ...] = (stable_diffusion.FAMILY, sdxl.FAMILY, flux.FAMILY)
+
+# For a model made of parts alone, with no pipeline to name its family.
+LOOSE_PARTS = Family(
+    name="loose parts",
+    pipelines=(),
+    components=(
+        Component("tokenizer", "tokenizer"),
+        Component("tokenizer_2", "tokenizer_2"),
+        Component("text_encoder", "text_encoder", (clip.TEXT, clip.PROJECTED_TEXT)),
+        Component("text_encoder_2", "text_encoder_2", (clip.PROJECTED_TEXT, flux.T5)),
+        *unet.COMPONENTS,
+        Component("transformer", "transformer", (flux.TRANSFORMER,)),
+        *vae.COMPONENTS,
+        clip.IMAGE_ENCODER,
+        clip.SAFETY_CHECKER,
+    ),
+    image_size=512,
+)
+
+_COMPONENTS = [component for family in (*FAMILIES, LOOSE_PARTS) for component in family.components]
+COMPONENT_NAMES: tuple[str, ...] = tuple(dict.fromkeys(component.name for component in _COMPONENTS))
+NETWORKS: dict[str, Network] = {
+    network.name: network for component in _COMPONENTS for network in component.networks
+}

@@ -1,0 +1,135 @@
+"""What all stages share: deciding whether outputs are fresh, and replacing them safely."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from modelkiln.errors import KilnError, explain
+from modelkiln.store import folders, manifest, slots
+from modelkiln.store.manifest import Inputs
+from modelkiln.workers.launch import run_worker
+
+Say = Callable[[str], None]
+State = Literal["fresh", "stale", "missing"]
+
+
+class Status(NamedTuple):
+    state: State
+    reason: str
+
+
+FRESH = Status("fresh", "up to date")
+
+
+class Pending(Exception):
+    """An input cannot be known until an earlier step has run."""
+
+
+class Step(ABC):
+    stage: str
+
+    def __init__(self, folder: Path, outputs: Sequence[Path], needs: Sequence["Step"] = ()) -> None:
+        self.folder = folder
+        """The artifact's folder, whose lock guards this step."""
+        self.outputs = outputs
+        self.needs = needs
+        """The steps whose outputs this one reads."""
+        self.memory_budget: int | None = None
+
+    @abstractmethod
+    def inputs(self) -> Inputs:
+        """All that the outputs depend on, as it is at this moment. Holds no path and no time."""
+
+    @abstractmethod
+    def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
+        """Writes the outputs into `staging`, from exactly these inputs. Returns figures for the manifest."""
+
+    def check(self) -> None:  # noqa: B027
+        """Refuses, before any work is done, what cannot succeed."""
+
+    def fetch(self, say: Say) -> None:  # noqa: B027
+        """Brings sources onto the disk."""
+
+    def before_commit(self, staging: Path) -> None:  # noqa: B027
+        pass
+
+    def sources(self) -> Sequence[Path]:
+        """The files that it reads, for doit."""
+        return [output for step in self.needs for output in step.outputs]
+
+    @property
+    def manifest_path(self) -> Path:
+        return manifest.path_for(self.outputs[0])
+
+    @property
+    def log(self) -> Path:
+        return self.outputs[0].with_name(self.outputs[0].name + ".log")
+
+    def own_files(self) -> list[Path]:
+        return [*self.outputs, self.manifest_path, self.log]
+
+    def status(self) -> Status:
+        record = manifest.read(self.manifest_path)
+        try:
+            self.check()
+            if not self.outputs[0].exists():
+                return Status("missing", f"{self.outputs[0].name} is missing" if record else "not built yet")
+            if record is None:
+                return Status("stale", "its manifest is missing or damaged")
+            reason = manifest.difference(record.inputs, self.inputs()) or record.damage(
+                self.outputs[0].parent
+            )
+        except (Pending, KilnError, OSError) as error:
+            why = str(explain(error) if isinstance(error, OSError) else error)
+            return Status("stale" if record and self.outputs[0].exists() else "missing", why)
+        return Status("stale", reason) if reason else FRESH
+
+    def output_digest(self, name: str) -> str:
+        """What this step's output is once the step is up to date."""
+        record = manifest.read(self.manifest_path)
+        if record is None or name not in record.outputs:
+            raise Pending(f"{self.stage} must run first")
+        if change := manifest.difference(record.inputs, self.inputs()):
+            raise Pending(f"{self.stage} must run first: {change}")
+        return str(record.outputs[name]["digest"])
+
+    def run(self, say: Say, force: bool = False) -> None:
+        self.check()
+        self.fetch(say)
+        waiting = f"waiting for another build, which is working in {self.folder}"
+        with folders.claimed(self.folder, lambda: say(waiting)) as staging:
+            if not force and self.status() == FRESH:
+                say("another build has just done it")
+                return
+            self._require_fresh([step for step in self.needs if step.folder == self.folder])
+            try:
+                inputs = self.inputs()
+            except Pending as pending:
+                raise KilnError(f"Its inputs are not ready ({pending}). Run again.") from None
+            started = time.monotonic()
+            stats = self.produce(staging, inputs, say)
+            self.before_commit(staging)
+            stats["seconds"] = round(time.monotonic() - started, 3)
+            folders.commit(staging, self.outputs, self.stage, inputs, stats)
+            # The manifest names what was really read, so a change in the meantime has left this step stale.
+            self._require_fresh([self])
+
+    @staticmethod
+    def _require_fresh(steps: Sequence["Step"]) -> None:
+        for step in steps:
+            if (status := step.status()) != FRESH:
+                raise KilnError(
+                    f"Something changed during the build, so {step.stage} is stale ({status.reason}). Run again."
+                )
+
+    def work(
+        self, worker: str, request: dict[str, Any], staging: Path, memory: int, say: Say, env: Any = None
+    ) -> dict[str, Any]:
+        self.log.parent.mkdir(exist_ok=True)
+        with slots.memory(memory, self.memory_budget, say):
+            result = run_worker(worker, request, staging, self.log, env)
+        if not self.log.stat().st_size:
+            self.log.unlink()
+        return result

@@ -1,0 +1,99 @@
+"""trace: the graph and the layout of its weights, from the config alone."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from modelkiln import installed
+from modelkiln.checkpoints import defaults
+from modelkiln.errors import KilnError
+from modelkiln.stages.cached import CachedStep
+from modelkiln.stages.checkpoint import Checkpoint
+from modelkiln.stages.step import Pending, Say
+from modelkiln.store import digests, folders, manifest
+from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS, Slot, parse_layout
+from modelkiln.store.manifest import Inputs
+
+_MEMORY = 1_200_000_000
+
+
+class Trace(CachedStep):
+    stage = "trace"
+
+    def __init__(self, folder: Path, checkpoint: Checkpoint, precision: str) -> None:
+        super().__init__(folder, [folder / GRAPH, folder / LAYOUT], [checkpoint])
+        self.subject, self.precision = checkpoint.subject, precision
+        self._layouts: dict[str, list[Slot]] = {}
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        build, network = self.subject.build, self.subject.network
+        by_default = network.keep_fp32_in_fp16 if self.precision == "fp16" else ()
+        kept = by_default if build.keep_fp32 is None else build.keep_fp32
+        return {
+            "precision": self.precision,
+            "keep_fp32": [] if self.precision == "fp32" else sorted(kept),
+            # ONNX defines bf16 convolutions only from opset 22.
+            "opset": build.opset or (22 if self.precision == "bf16" else 18),
+        }
+
+    @cached_property
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self.subject.build, name) for name in self.subject.network.options}
+
+    def check(self) -> None:
+        layers = sum(name.startswith("hidden_states.") for name in self.subject.signature.outputs) - 1
+        if (skip := self._options.get("clip_skip")) and skip >= layers:
+            raise KilnError(
+                f"clip_skip = {skip}, but {self.subject.component.name} has {layers} layers. Lower it."
+            )
+
+    def inputs(self) -> Inputs:
+        network = self.subject.network
+        declared_in = installed.source_file(network.forward.__module__)
+        return {
+            "network": network.name,
+            **{f"config.{key}": value for key, value in self.subject.config.items()},
+            **self._settings,
+            **self._options,
+            **installed.versions("torch", network.architecture.library, "onnx-ir", "onnxscript"),
+            "recipe": installed.recipe(
+                "workers/trace/*.py", "store/layout.py", "models/declaration.py", declared_in
+            ),
+        }
+
+    def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
+        subject = self.subject
+        request = {
+            "network": subject.network.name,
+            "config": subject.config,
+            "filled_config": defaults.filled(subject.network.architecture, subject.config),
+            "latent_factor": subject.latent_factor,
+            "options": self._options,
+            **self._settings,
+        }
+        return self.work("trace", request, staging, _MEMORY, say)
+
+    def before_commit(self, staging: Path) -> None:
+        # No graph may ever sit beside a weights.pb of another layout, so the files of any other go first.
+        layout = digests.read_whole(staging / LAYOUT)
+        weights = manifest.read(manifest.path_for(self.folder / WEIGHTS))
+        same = (self.folder / LAYOUT).is_file() and digests.read_whole(self.folder / LAYOUT) == layout
+        if not same and not (
+            weights and weights.inputs.get("layout") == layout and not weights.damage(self.folder)
+        ):
+            for name in (WEIGHTS, OPTIMIZED_GRAPH):
+                (self.folder / name).unlink(missing_ok=True)
+            folders.sync(self.folder)
+
+    def layout(self) -> tuple[str, list[Slot]]:
+        """With its digest."""
+        digest = self.output_digest(LAYOUT)
+        if digest not in self._layouts:
+            path = self.folder / LAYOUT
+            data = path.read_bytes() if path.is_file() else b""
+            if digests.of_bytes(data) != digest:
+                raise Pending(f"trace must run first: {LAYOUT} is missing or was changed")
+            self._layouts[digest] = parse_layout(json.loads(data))
+        return digest, self._layouts[digest]

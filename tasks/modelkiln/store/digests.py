@@ -1,0 +1,50 @@
+"""Content digests. They guard against accidents, not against forgery."""
+
+import json
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import xxhash
+
+from modelkiln.store import memo
+
+PIECE = 4 * 2**20
+_QUICKER_TO_READ = 2**18
+
+
+def new() -> xxhash.xxh3_128:
+    return xxhash.xxh3_128()
+
+
+def of_bytes(data: bytes) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def of_json(value: Any) -> str:
+    return of_bytes(json.dumps(value, sort_keys=True).encode())
+
+
+def of_span(file: BinaryIO, offset: int, length: int) -> str:
+    digest, buffer = new(), memoryview(bytearray(min(length, 2**20)))
+    file.seek(offset)
+    while length and (count := file.readinto(buffer[: min(length, len(buffer))])):  # type: ignore[attr-defined]
+        digest.update(buffer[:count])
+        length -= count
+    return digest.hexdigest()
+
+
+def read_whole(path: Path) -> str:
+    with path.open("rb", buffering=0) as file:
+        return of_span(file, 0, path.stat().st_size)
+
+
+def of_file(path: Path) -> str:
+    if path.stat().st_size < _QUICKER_TO_READ:
+        return read_whole(path)
+    return memo.remembered(path, "digest", read_whole)
+
+
+def note(path: Path, digest: str) -> None:
+    """Spares the next reader the work, for a file that this process has just put in place."""
+    if path.stat().st_size >= _QUICKER_TO_READ:
+        memo.remember(path, "digest", digest)

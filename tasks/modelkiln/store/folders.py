@@ -1,0 +1,137 @@
+"""Changing a folder safely: one writer at a time, and files that appear whole or not at all."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from modelkiln.errors import KilnError, human_size
+from modelkiln.store import digests, manifest
+from modelkiln.store.manifest import Inputs, Manifest
+
+LOCK = ".lock"
+_STAGING = ".partial-"
+
+
+@contextlib.contextmanager
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """The system drops the lock when its holder dies, however it dies."""
+    import filelock
+
+    while True:
+        lock = filelock.FileLock(path)
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            on_wait()
+            lock.acquire()
+        # `clean` removes the file of a lock that it holds, and a lock on a removed file guards nothing.
+        if path.exists():
+            break
+        lock.release()
+        path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class _Held(Exception):
+    pass
+
+
+def _give_up() -> None:
+    raise _Held
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with locked(path, _give_up):
+            return False
+    except _Held:
+        return True
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Only for the holder of the folder's lock."""
+    for leftover in folder.glob(_STAGING + "*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def sweep(root: Path, pattern: str) -> None:
+    """Removes what killed builds left in the folders that match, sparing those in use."""
+    for folder in {leftover.parent for leftover in root.glob(f"{pattern}/{_STAGING}*")}:
+        with contextlib.suppress(_Held, OSError), locked(folder / LOCK, _give_up):
+            remove_leftovers(folder)
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[Path]:
+    """Locks a folder, and gives an empty one inside it in which to prepare files."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with locked(folder / LOCK, on_wait):
+        remove_leftovers(folder)
+        staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def require_space(folder: Path, size: int, what: str) -> None:
+    existing = next(each for each in (folder, *folder.parents) if each.exists())
+    free = shutil.disk_usage(existing).free
+    if free < size:
+        raise KilnError(
+            f"Not enough disk space: {what} needs {human_size(size)} and {existing} has {human_size(free)} free. "
+            "Free some space and run again."
+        )
+
+
+def sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        os.close(descriptor)
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Only under a lock: the next write reuses the name of a file that a kill left behind."""
+    prepared = path.with_name(f".{path.name}.partial")
+    prepared.write_text(text, encoding="utf-8")
+    sync(prepared)
+    prepared.replace(path)
+
+
+def commit(staging: Path, outputs: Sequence[Path], stage: str, inputs: Inputs, stats: dict[str, Any]) -> None:
+    """Moves prepared files into place, then their manifest. The first output is the one that others open."""
+    entry, folder = outputs[0], outputs[0].parent
+    prepared = [staging / output.name for output in outputs]
+    with ThreadPoolExecutor(1) as disk:
+        synced = disk.map(sync, prepared)
+        records = {
+            file.name: {"size": file.stat().st_size, "digest": digests.read_whole(file)} for file in prepared
+        }
+        list(synced)
+    record = manifest.path_for(prepared[0])
+    Manifest(stage, digests.of_json(inputs), inputs, records, stats).write(record)
+    sync(record)
+
+    folder.mkdir(exist_ok=True)
+    if len(outputs) > 1:
+        # So that it is never seen beside another build's files.
+        entry.unlink(missing_ok=True)
+    for output in reversed(outputs):
+        (staging / output.name).replace(output)
+        digests.note(output, str(records[output.name]["digest"]))
+    record.replace(manifest.path_for(entry))
+    sync(folder)

@@ -1,0 +1,46 @@
+"""The names of an artifact's files, and the table of which tensor lies where in weights.pb."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+GRAPH = "model.onnx"
+OPTIMIZED_GRAPH = "model.opt.onnx"
+WEIGHTS = "weights.pb"
+LAYOUT = "layout.json"
+
+FORMAT = 1
+_PAGE, _CACHE_LINE = 4096, 64
+_ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+class Slot(NamedTuple):
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    offset: int
+    length: int
+
+
+def lay_out(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> list[Slot]:
+    slots, end = [], 0
+    for name, dtype, shape in tensors:
+        length = math.prod(shape) * _ITEM_SIZES[dtype]
+        # Runtimes map large tensors straight from the file, which needs whole pages.
+        alignment = _PAGE if length >= _PAGE else _CACHE_LINE
+        offset = -(-end // alignment) * alignment
+        slots.append(Slot(name, dtype, list(shape), offset, length))
+        end = offset + length
+    return slots
+
+
+def total_size(slots: Sequence[Slot]) -> int:
+    return slots[-1].offset + slots[-1].length if slots else 0
+
+
+def layout_json(slots: Sequence[Slot]) -> dict[str, Any]:
+    return {"format": FORMAT, "tensors": [slot._asdict() for slot in slots]}
+
+
+def parse_layout(document: dict[str, Any]) -> list[Slot]:
+    return [Slot(**tensor) for tensor in document["tensors"]]

@@ -1,0 +1,72 @@
+"""Shares the machine's memory and GPUs among all the builds that one user runs on it."""
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from modelkiln.errors import human_size
+from modelkiln.store.cache import cache_folder
+from modelkiln.store.folders import is_locked, locked
+
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def _folder() -> Path:
+    import socket
+
+    # A home folder may be shared by many machines.
+    folder = cache_folder("slots") / socket.gethostname()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _machine_memory() -> tuple[int, int]:
+    """All of it, and what is free."""
+    import psutil
+
+    memory = psutil.virtual_memory()
+    total = memory.total
+    for limit in _CONTAINER_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            total = min(total, int(Path(limit).read_text()))
+    return total, memory.available
+
+
+def _reserved(folder: Path) -> int:
+    total = 0
+    for reservation in folder.glob("memory-*"):
+        if is_locked(reservation):
+            total += int(reservation.name.split("-")[1])
+        else:
+            reservation.unlink(missing_ok=True)
+    return total
+
+
+@contextlib.contextmanager
+def memory(need: int, budget: int | None, say: Callable[[str], None]) -> Iterator[None]:
+    """Waits until `need` bytes fit beside the steps that are running. A step that is alone always runs."""
+    folder, waiting = _folder(), False
+    with contextlib.ExitStack() as held:
+        while True:
+            with locked(folder / "gate"):
+                (total, free), reserved = _machine_memory(), _reserved(folder)
+                if not reserved or (reserved + need <= (budget or total) and need <= free):
+                    held.enter_context(locked(folder / f"memory-{need}-{os.urandom(8).hex()}"))
+                    break
+            if not waiting:
+                say(f"waiting for {human_size(need)} of memory; other steps hold {human_size(reserved)}")
+                waiting = True
+            time.sleep(0.2)
+        yield
+
+
+@contextlib.contextmanager
+def gpu(identity: str | None, say: Callable[[str], None]) -> Iterator[None]:
+    """Compilers choose kernels by timing them, so two on one GPU would both choose badly."""
+    if identity is None:
+        yield
+        return
+    with locked(_folder() / f"gpu-{identity}", lambda: say("waiting for another compile to leave the GPU")):
+        yield

@@ -1,0 +1,78 @@
+"""Talks to the Hugging Face hub: lists a repository, or downloads some of its files."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from modelkiln.errors import KilnError
+
+_SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
+
+
+def _causes(error: BaseException | None) -> list[BaseException]:
+    return [error, *_causes(error.__cause__)] if error else []
+
+
+def _refusal(error: Exception, repo: str, revision: str) -> str | None:
+    # The library's own messages are left out: they may quote a URL or a header with a token in it.
+    for cause in _causes(error):
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            return f"{repo} is gated. Accept its licence on its hub page, then {_SIGN_IN}."
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return (
+                f"{repo} has no revision {revision!r}. Correct `revision`, or move the pin with refresh=true."
+            )
+        if isinstance(cause, errors.HFValidationError):
+            return f"{repo} is neither a path here nor a valid hub id. Check its spelling."
+        if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+            return (
+                f"{repo} is neither a path here nor a model that the hub lets you read. "
+                f"Check its spelling; if it is private, {_SIGN_IN}."
+            )
+    return None
+
+
+def _list(repo: str, revision: str) -> dict[str, Any]:
+    info = huggingface_hub.model_info(repo, revision=revision, files_metadata=True, timeout=20)
+    return {"commit": info.sha, "files": {file.rfilename: file.size or 0 for file in info.siblings or []}}
+
+
+def _download(repo: str, revision: str, cache: str, files: list[str]) -> dict[str, Any]:
+    with ThreadPoolExecutor(4) as pool:
+        list(
+            pool.map(
+                lambda f: huggingface_hub.hf_hub_download(repo, f, revision=revision, cache_dir=cache), files
+            )
+        )
+    return {}
+
+
+def run(
+    folder: Path, repo: str, revision: str, cache: str, files: list[str] | None = None, progress: bool = False
+) -> dict[str, Any]:
+    huggingface_hub.logging.set_verbosity_error()
+    if not progress:
+        huggingface_hub.utils.disable_progress_bars()
+    try:
+        return _list(repo, revision) if files is None else _download(repo, revision, cache, files)
+    except Exception as error:
+        if refusal := _refusal(error, repo, revision):
+            raise KilnError(refusal) from None
+        if (
+            isinstance(error, OSError)
+            and error.errno
+            and not isinstance(error, ConnectionError | TimeoutError)
+        ):
+            raise
+        offline = huggingface_hub.constants.HF_HUB_OFFLINE
+        why, cure = (
+            ("HF_HUB_OFFLINE is set", "Unset it") if offline else (type(error).__name__, "Check the network")
+        )
+        return {
+            "unreachable": f"Cannot reach the hub for {repo} ({why}), and the cache lacks what is needed. "
+            f"{cure}, or name a local folder as the source."
+        }

@@ -1,0 +1,63 @@
+"""Runs a worker in a child process, so that its memory goes back and its crash fails only one task."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from modelkiln.errors import KilnError
+
+
+def describe_exit(code: int) -> str:
+    """How a process ended, given its status as Python or a shell reports it."""
+    number = -code if code < 0 else code - 128
+    if number not in signal.valid_signals():
+        return f"exited with status {code}"
+    name = signal.Signals(number).name if number < 32 else f"signal {number}"
+    if name == "SIGKILL":
+        return "was killed (SIGKILL), which usually means that the machine ran out of memory"
+    return f"crashed ({name})"
+
+
+def run_worker(
+    name: str,
+    request: Mapping[str, Any],
+    folder: Path,
+    log: Path | None,
+    env: Mapping[str, str] | None = None,
+) -> dict[str, Any]:
+    """The worker writes into `folder`. With no `log`, what it prints goes to the terminal."""
+    (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
+    # -P: a file of the user's in the working folder must not shadow a library.
+    command = [sys.executable, "-P", "-m", "modelkiln.workers", name, str(folder)]
+    with contextlib.ExitStack() as stack:
+        child = subprocess.Popen(
+            command,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stack.enter_context(log.open("wb")) if log else None,
+            env={**os.environ, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **(env or {})},
+            start_new_session=True,
+        )
+        stack.enter_context(child)
+        try:
+            assert child.stdout is not None
+            answer = child.stdout.read()
+            child.wait()
+        finally:
+            with contextlib.suppress(OSError):
+                os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
+
+    see_log = f" Log: {log}" if log else ""
+    if child.returncode != 0 or not answer:
+        raise KilnError(f"The {name} process {describe_exit(child.returncode)}.{see_log}")
+    reply = json.loads(answer)
+    if "error" in reply:
+        raise KilnError(reply["error"] + (see_log if reply.get("unexpected") or name == "compile" else ""))
+    result: dict[str, Any] = reply["result"]
+    return result

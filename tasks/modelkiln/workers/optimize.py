@@ -1,0 +1,96 @@
+"""Simplifies a graph while its weights stay opaque, so that the result is right for any checkpoint."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
+
+from modelkiln.errors import KilnError
+from modelkiln.store.layout import OPTIMIZED_GRAPH
+
+# What the ONNX parsers of TensorRT and of MIGraphX both take.
+PORTABLE_OPERATORS = frozenset(
+    """Abs Add And ArgMax ArgMin AveragePool BatchNormalization Cast Ceil Clip Concat ConstantOfShape Conv
+    ConvTranspose Cos CumSum Div Einsum Elu Equal Erf Exp Expand Flatten Floor Gather GatherElements GatherND
+    Gelu Gemm GlobalAveragePool Greater GreaterOrEqual HardSigmoid HardSwish Identity InstanceNormalization
+    IsInf IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max MaxPool Min Mod Mul
+    Neg Not Or PRelu Pad Pow Range Reciprocal ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum
+    Relu Reshape Resize Round ScatterElements ScatterND Shape Sigmoid Sign Sin Slice Softmax Softplus Split
+    Sqrt Squeeze Sub Tanh Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
+)
+
+
+def _passes() -> list[tuple[str, Callable[[ir.Model], Any]]]:
+    no_ops = [rules.mul_by_1_rule, rules.div_by_1_rule, rules.add_0_rule, rules.sub_0_rule]
+    transposes = [rules.transpose_transpose_rule, rules.no_op_transpose_rule]
+    return [
+        ("inline functions", common.InlinePass()),
+        ("fold constants", lambda model: optimizer.fold_constants(model, onnx_shape_inference=True)),
+        ("remove no-ops", rewriter.RewritePass([*no_ops, *transposes])),
+        ("remove identities", common.IdentityEliminationPass()),
+        ("remove dead nodes", common.RemoveUnusedNodesPass()),
+        ("lift constants", common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)),
+        ("merge equal constants", common.DeduplicateInitializersPass()),
+        ("merge equal nodes", common.CommonSubexpressionEliminationPass()),
+        ("remove unused opsets", common.RemoveUnusedOpsetsPass()),
+        ("separate outputs", common.OutputFixPass()),
+        ("make names unique", common.NameFixPass()),
+        ("infer shapes", common.ShapeInferencePass(check_type=False, strict_mode=False, data_prop=False)),
+        ("remove notes", common.ClearMetadataAndDocStringPass()),
+    ]
+
+
+def _hide_weights(graph: ir.Graph) -> dict[ir.Value, Any]:
+    """As inputs, weights cannot be read, merged or folded by any pass."""
+    hidden = {
+        value: value.const_value
+        for value in graph.initializers.values()
+        if isinstance(value.const_value, ir.ExternalTensor)
+    }
+    for value in hidden:
+        del graph.initializers[str(value.name)]
+        value.const_value = None
+        graph.inputs.append(value)
+    return hidden
+
+
+def _restore_weights(graph: ir.Graph, hidden: dict[ir.Value, Any]) -> None:
+    for _ in hidden:
+        graph.inputs.pop()
+    for value, tensor in hidden.items():
+        if value.uses():
+            value.const_value = tensor
+            graph.register_initializer(value)
+
+
+def run(folder: Path, graph: str) -> dict[str, Any]:
+    model = ir.load(graph)
+    weights = _hide_weights(model.graph)
+
+    def counts() -> dict[str, int]:
+        used_weights = sum(bool(weight.uses()) for weight in weights)
+        return {"nodes": len(model.graph), "tensors": len(model.graph.initializers) + used_weights}
+
+    history = []
+    for name, graph_pass in _passes():
+        before = counts()
+        graph_pass(model)
+        history.append({"pass": name, "before": before, "after": counts()})
+    _restore_weights(model.graph, weights)
+
+    strangers = {
+        f"{node.domain}.{node.op_type}".lstrip(".")
+        for node in model.graph.all_nodes()
+        if node.domain or node.op_type not in PORTABLE_OPERATORS
+    }
+    if strangers:
+        raise KilnError(
+            f"The graph needs {', '.join(sorted(strangers))}, which TensorRT or MIGraphX would refuse. "
+            "Set opset to 18, 19 or 20; if it is, please report this model's config."
+        )
+    ir.save(model, folder / OPTIMIZED_GRAPH)
+    return {"passes": history}

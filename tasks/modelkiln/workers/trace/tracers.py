@@ -1,0 +1,132 @@
+"""Two ways from a module to a graph. In both, an initializer named as a checkpoint's tensor has no data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from modelkiln.models.declaration import Dim, Signature
+from modelkiln.workers.trace import layers  # noqa: F401 (registers its translations)
+from modelkiln.workers.trace.recording import Recording, Size, Traced
+from modelkiln.workers.trace.subject import Subject
+
+# Heights and widths count latents. Heights stay odd as they are halved, so that the UNet takes the
+# branch that is right for every size. Widths mix odd and even, so that no two different sizes agree.
+_EXAMPLES = (
+    {"batch": 2, "height": 65, "width": 86, "sequence_length": 11},
+    {"batch": 3, "height": 81, "width": 115, "sequence_length": 13},
+    {"batch": 5, "height": 97, "width": 125, "sequence_length": 14},
+)
+
+
+def _example_inputs(subject: Subject, example: Mapping[str, int]) -> list[torch.Tensor]:
+    step = subject.signature.size_step
+    sizes = {**example, "height": example["height"] * step, "width": example["width"] * step}
+    return [
+        torch.empty(declared.sized(sizes), dtype=subject.input_dtype(declared.dtype), device="meta")
+        for declared in subject.signature.inputs
+    ]
+
+
+def _replace_tensors(model: Any, recording: Recording) -> list[ir.Value]:
+    stored = set(model.state_dict())
+    replacements: dict[int, Traced] = {}
+    weights = []
+    # Holding the originals keeps their ids from being used again.
+    originals = [
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    ]
+    for name, tensor in originals:
+        if id(tensor) not in replacements:
+            value = ir.Value(name=name) if name in stored else recording.tensor(tensor)
+            examples = [torch.empty_like(tensor, device="meta")] * recording.example_count
+            replacements[id(tensor)] = Traced(recording, examples).bind(value)
+            weights += [value] if name in stored else []
+        path, _, attribute = name.rpartition(".")
+        owner = model.get_submodule(path)
+        slots = owner._parameters if attribute in owner._parameters else owner._buffers
+        slots[attribute] = replacements[id(tensor)]
+    return weights
+
+
+def _name_nodes_by_module(model: Any, recording: Recording) -> None:
+    def leave(*_: Any) -> None:
+        recording.scope.pop()
+
+    for name, module in model.named_modules():
+        module.register_forward_pre_hook(lambda *_, name=name: recording.scope.append(name))
+        module.register_forward_hook(leave)
+
+
+def record(subject: Subject, opset: int) -> tuple[ir.Model, list[ir.Value]]:
+    """The fast way. Returns the model, and the weights that are yet to be attached to it."""
+    recording = Recording(len(_EXAMPLES))
+    inputs = []
+    examples = zip(*(_example_inputs(subject, example) for example in _EXAMPLES), strict=True)
+    for declared, tensors in zip(subject.signature.inputs, examples, strict=True):
+        traced = Traced(recording, list(tensors))
+        for size, dim in zip(traced.sizes, declared.shape, strict=True):
+            if isinstance(size, Size) and isinstance(dim, Dim):
+                size.name = dim.name
+        inputs.append(traced.bind(ir.Value(name=declared.name)))
+    graph_inputs = [traced.value for traced in inputs]
+    weights = _replace_tensors(subject.model, recording)
+    _name_nodes_by_module(subject.model, recording)
+
+    with torch.no_grad():
+        results = subject(*inputs)
+
+    outputs = []
+    for name, result in zip(subject.signature.outputs, results, strict=True):
+        output = recording.op("Identity", result)
+        output.name, output.type, output.shape = name, result.value.type, result.value.shape
+        outputs.append(output)
+    graph = ir.Graph(
+        graph_inputs,
+        outputs,
+        nodes=recording.nodes,
+        initializers=list(recording.constants.values()),
+        opset_imports={"": opset},
+    )
+    return ir.Model(graph, ir_version=10), weights
+
+
+def _dynamic_axes(signature: Signature) -> list[dict[int, Any]]:
+    return [
+        {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(declared.shape) if isinstance(dim, Dim)}
+        for declared in signature.inputs
+    ]
+
+
+def export(subject: Subject, opset: int) -> tuple[ir.Model, list[ir.Value]]:
+    """The general way, through torch.onnx.export, with the same results as `record`."""
+    stored = set(subject.model.state_dict())
+    # The exporter wants one device. Buffers that no checkpoint holds get their values back below.
+    computed = {name: buffer for name, buffer in subject.model.named_buffers() if name not in stored}
+    torch.nn.Module.to(subject, "meta")
+    signature = subject.signature
+    program = torch.onnx.export(
+        subject.eval(),
+        tuple(_example_inputs(subject, _EXAMPLES[0])),
+        dynamic_shapes=(tuple(_dynamic_axes(signature)),),
+        input_names=[declared.name for declared in signature.inputs],
+        output_names=list(signature.outputs),
+        opset_version=opset,
+        dynamo=True,
+        optimize=False,
+        verbose=False,
+    )
+    model: ir.Model = program.model
+    for value, declared in zip(model.graph.inputs, signature.inputs, strict=True):
+        value.shape = ir.Shape([dim.name if isinstance(dim, Dim) else dim for dim in declared.shape])
+    weights = []
+    for value in list(model.graph.initializers.values()):
+        name = str(value.name).removeprefix("model.")
+        if name in computed:
+            value.const_value = ir.tensor(computed[name], name=value.name)
+        elif name in stored:
+            weights.append(model.graph.initializers.pop(str(value.name)))
+            value.name, value.const_value = name, None
+    return model, weights

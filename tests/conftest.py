@@ -1,0 +1,120 @@
+import importlib
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+import miniatures
+from modelkiln.backends import BACKENDS
+from modelkiln.config.load import load_project
+from modelkiln.stages import step
+from modelkiln.stages.plan import make_plan
+from workspace import Workspace
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "backend(name): needs that compiler")
+    # Test processes run side by side, and more threads would only fight over the cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("backend"):
+        backend = BACKENDS[marker.args[0]]
+        if not backend.is_installed():
+            # CI installs the compilers, so there a missing one is a fault.
+            stop = pytest.fail if os.environ.get("MODELKILN_TEST_ALL_BACKENDS") else pytest.skip
+            stop(f"{backend.name} is not installed")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_folder(tmp_path_factory):
+    """Shared by all test processes, so that each graph is traced once."""
+    base = tmp_path_factory.getbasetemp()
+    folder = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["MODELKILN_CACHE_DIR"] = str(folder / "cache")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def made_once(shared_folder):
+    def make(name, write):
+        folder = shared_folder / "made" / name
+        folder.parent.mkdir(exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not folder.exists():
+                partial = folder.with_name(f"{name}.partial")
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                write(partial)
+                partial.rename(folder)
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def pipeline(made_once):
+    """A miniature's folder, which a test must not change."""
+    return lambda name, seed=0: made_once(
+        f"{name}-{seed}", lambda f: miniatures.write_pipeline(f, name, seed)
+    )
+
+
+@pytest.fixture
+def empty(tmp_path):
+    (tmp_path / "project").mkdir()
+    return Workspace(tmp_path / "project")
+
+
+@pytest.fixture(scope="session")
+def built_project(made_once, pipeline):
+    def write(folder):
+        shutil.copytree(pipeline("sd2"), folder / "model")
+        workspace = Workspace(folder)
+        workspace.settings('source = "model"\nbackend = "onnxruntime"\n')
+        workspace.run("compile:unet_fp16")
+
+    return made_once("built", write)
+
+
+@pytest.fixture
+def kiln(empty, built_project):
+    """A project whose checkpoint is in ./model, with compile:unet_fp16 built."""
+    shutil.copytree(built_project, empty.folder, dirs_exist_ok=True)
+    empty.unet = miniatures.weights_file(empty.folder / "model" / "unet")
+    return empty
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Brings a task up to date and returns its last step. Workers other than compilers run in this
+    process, which spares each trace the import of torch."""
+    in_a_child = step.run_worker
+
+    def run_worker(name, request, folder, log, env):
+        if name == "compile":
+            return in_a_child(name, request, folder, log, env)
+        log.touch()
+        return importlib.import_module(f"modelkiln.workers.{name}").run(
+            folder, **json.loads(json.dumps(request))
+        )
+
+    monkeypatch.setattr(step, "run_worker", run_worker)
+
+    def run(task, **settings):
+        overrides = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
+        chain = make_plan(load_project(tmp_path, overrides)).tasks[task].chain()
+        run.ran = []
+        for each in chain:
+            each.check()
+            if each.status() != step.FRESH:
+                run.ran.append(each.name)
+                for one in each.steps:
+                    one.run(print)
+        return chain[-1].steps[0]
+
+    return run

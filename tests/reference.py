@@ -1,0 +1,106 @@
+"""What PyTorch computes, with weights loaded by each library's own loader and none of modelkiln's code."""
+
+import json
+
+import diffusers
+import numpy as np
+import torch
+import transformers
+from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
+
+from miniatures import class_of
+
+
+def load(folder, class_name=None):
+    name = class_name or class_of(json.loads((folder / "config.json").read_text()))
+    if name == "StableDiffusionSafetyChecker":
+        return StableDiffusionSafetyChecker.from_pretrained(folder, dtype=torch.float32)
+    if hasattr(diffusers, name):
+        return getattr(diffusers, name).from_pretrained(folder)
+    return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32)
+
+
+def random_inputs(signature, sizes, seed=0):
+    random = np.random.default_rng(seed)
+    inputs = {}
+    for tensor in signature.inputs:
+        shape = tensor.sized(sizes)
+        if tensor.name == "input_ids":
+            # As a tokenizer pads: with end tokens, from a different place in each row.
+            ids = random.integers(3, 516, shape, dtype=np.int32)
+            for row in ids:
+                row[random.integers(1, len(row)) :] = 517
+            inputs[tensor.name] = ids
+        elif tensor.name == "timestep":
+            top = 1 if "hidden_states" in inputs else 999
+            inputs[tensor.name] = np.linspace(top, top / 7, shape[0], dtype=np.float32)
+        elif tensor.name in ("guidance", "conditioning_scale"):
+            inputs[tensor.name] = random.uniform(0.5, 3.5, shape).astype(np.float32)
+        elif tensor.name.endswith("_ids"):
+            inputs[tensor.name] = random.integers(0, 64, shape).astype(np.float32)
+        else:
+            inputs[tensor.name] = random.standard_normal(shape, np.float32)
+    return inputs
+
+
+def _denoiser_arguments(tensors):
+    added = {name: tensors.pop(name) for name in ("text_embeds", "time_ids") if name in tensors}
+    controls = [tensors.pop(name) for name in list(tensors) if name.startswith("control_")]
+    if controls:
+        tensors |= {
+            "down_block_additional_residuals": controls[:-1],
+            "mid_block_additional_residual": controls[-1],
+        }
+    return tensors | {"added_cond_kwargs": added}
+
+
+def _outputs(component, model, tensors):
+    if component.startswith("text_encoder"):
+        result = model(tensors["input_ids"].long(), output_hidden_states=True)
+        named = {name: value for name, value in result.items() if name != "hidden_states"}
+        layers = {f"hidden_states.{index}": state for index, state in enumerate(result.hidden_states)}
+        return named if isinstance(model, transformers.T5EncoderModel) else named | layers
+    if component.startswith("unet"):
+        return {"out_sample": model(**_denoiser_arguments(tensors)).sample}
+    if component == "controlnet":
+        scale = tensors.pop("conditioning_scale").item()
+        down, mid = model(**_denoiser_arguments(tensors), conditioning_scale=scale, return_dict=False)
+        return {f"control_{index}": residual for index, residual in enumerate([*down, mid])}
+    if component == "transformer":
+        return {"out_hidden_states": model(**tensors).sample}
+    if component == "vae_decoder":
+        return {"sample": model.decode(tensors["latent_sample"]).sample}
+    if component == "vae_encoder":
+        return {"latent_parameters": model.encode(tensors["sample"]).latent_dist.parameters}
+    if component == "image_encoder":
+        result = model(**tensors, output_hidden_states=True)
+        return {"image_embeds": result.image_embeds, "penultimate_hidden_state": result.hidden_states[-2]}
+    assert component == "safety_checker"
+    _, flags = model(tensors["clip_input"], torch.ones(len(tensors["clip_input"]), 1))
+    return {"has_nsfw_concepts": torch.tensor(flags)}
+
+
+def outputs(component, model, inputs):
+    with torch.no_grad():
+        results = _outputs(
+            component, model, {name: torch.from_numpy(value) for name, value in inputs.items()}
+        )
+    return {name: value.numpy() for name, value in results.items()}
+
+
+def relative_error(actual, expected):
+    assert actual.shape == expected.shape
+    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+    return np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)
+
+
+def run_session(session, inputs):
+    halves = {each.name for each in session.get_inputs() if each.type == "tensor(float16)"}
+    feed = {name: value.astype(np.float16) if name in halves else value for name, value in inputs.items()}
+    return dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
+
+
+def worst_error(actual, expected):
+    assert set(actual) == set(expected)
+    errors = [relative_error(actual[name], expected[name]) for name in expected]
+    return np.max(errors)  # Unlike `max`, it does not skip NaN.

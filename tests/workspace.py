@@ -1,0 +1,113 @@
+"""Running the real command in a folder, and reading what it did."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.numpy import load_file, save_file
+
+BIN = Path(sys.executable).parent
+CHAIN = ["checkpoint:unet", "trace:unet_fp16", "export:unet_fp16", "optimize:unet_fp16", "compile:unet_fp16"]
+NEW_WEIGHTS = ["checkpoint:unet", "export:unet_fp16", "compile:unet_fp16"]
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def ran(self):
+        return re.findall(r"^\.  (.+)$", self.out, re.MULTILINE)
+
+
+class Workspace:
+    def __init__(self, folder):
+        self.folder = folder
+        self.env = {}
+        self.program = [BIN / "modelkiln"]
+
+    def settings(self, text):
+        (self.folder / "modelkiln.toml").write_text(text, encoding="utf-8")
+
+    def start(self, *arguments, cwd=None, **options):
+        return subprocess.Popen(
+            [*self.program, *arguments],
+            cwd=cwd or self.folder,
+            env=os.environ | {name: str(value) for name, value in self.env.items()},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            **options,
+        )
+
+    @staticmethod
+    def finish(process):
+        out, err = process.communicate(timeout=600)
+        assert "Traceback" not in out + err, out + err
+        return Result(process.returncode, out, err)
+
+    def attempt(self, *arguments, **options):
+        return self.finish(self.start(*arguments, **options))
+
+    def run(self, *arguments, **options):
+        result = self.attempt(*arguments, **options)
+        assert result.code == 0, result.out + result.err
+        return result
+
+    def refusal(self, *arguments, **options):
+        """The one message of a command that must fail."""
+        result = self.attempt(*arguments, **options)
+        assert result.code != 0, result.out
+        assert result.err.count("ERROR") == 1, result.err
+        return result.err
+
+    def listing(self, *arguments):
+        return {row["task"]: row for row in json.loads(self.attempt("list", "--json", *arguments).out)}
+
+    def states(self, *arguments):
+        return {task: row["state"] for task, row in self.listing(*arguments).items()}
+
+    def artifact(self, name, model="default"):
+        return self.folder / "artifacts" / model / name
+
+    def pretend_version(self, distribution, version):
+        """Puts other metadata in front of an installed library's own."""
+        site = self.folder.parent / f"{self.folder.name}-site"
+        info = site / f"{distribution.replace('-', '_')}-{version}.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n")
+        self.env["PYTHONPATH"] = site
+
+
+def edit_tensors(file, change):
+    tensors = load_file(file)
+    change(tensors)
+    save_file(tensors, file, metadata={"format": "pt"})
+
+
+def set_value(file, name, value):
+    def change(tensors):
+        tensors[name].flat[0] = value
+
+    edit_tensors(file, change)
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def write_script(path, text):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def manifest(output):
+    return json.loads(Path(f"{output}.manifest.json").read_text())
