@@ -16,7 +16,6 @@ from workspace import Workspace
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "backend(name): needs that compiler")
     # Test processes run side by side, and more threads would only fight over the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -59,9 +58,7 @@ def made_once(shared_folder):
 @pytest.fixture(scope="session")
 def pipeline(made_once):
     """A miniature's folder, which a test must not change."""
-    return lambda name, seed=0: made_once(
-        f"{name}-{seed}", lambda f: miniatures.write_pipeline(f, name, seed)
-    )
+    return lambda name, seed=0: made_once(f"{name}-{seed}", lambda f: miniatures.write_pipeline(f, name, seed))
 
 
 @pytest.fixture
@@ -99,9 +96,7 @@ def build(tmp_path, monkeypatch):
         if name == "compile":
             return in_a_child(name, request, folder, log, env)
         log.touch()
-        return importlib.import_module(f"modelkiln.workers.{name}").run(
-            folder, **json.loads(json.dumps(request))
-        )
+        return importlib.import_module(f"modelkiln.workers.{name}").run(folder, **json.loads(json.dumps(request)))
 
     monkeypatch.setattr(step, "run_worker", run_worker)
 

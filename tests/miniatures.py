@@ -79,8 +79,7 @@ PIPELINES = {
             "unet": UNET,
             "vae": VAE,
             "controlnet": controlnet_for(UNET),
-            "image_encoder": VISION
-            | {"architectures": ["CLIPVisionModelWithProjection"], "projection_dim": 24},
+            "image_encoder": VISION | {"architectures": ["CLIPVisionModelWithProjection"], "projection_dim": 24},
             "safety_checker": {
                 "architectures": ["StableDiffusionSafetyChecker"],
                 "model_type": "clip",

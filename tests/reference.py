@@ -82,9 +82,7 @@ def _outputs(component, model, tensors):
 
 def outputs(component, model, inputs):
     with torch.no_grad():
-        results = _outputs(
-            component, model, {name: torch.from_numpy(value) for name, value in inputs.items()}
-        )
+        results = _outputs(component, model, {name: torch.from_numpy(value) for name, value in inputs.items()})
     return {name: value.numpy() for name, value in results.items()}
 
 

@@ -46,9 +46,7 @@ def assert_matches(step, model, precision, all_sizes=SIZES, paths=None):
         inputs = reference.random_inputs(subject.signature, sizes)
         expected = reference.outputs(subject.component.name, model, inputs)
         for session in sessions:
-            assert (
-                reference.worst_error(reference.run_session(session, inputs), expected) < TOLERANCE[precision]
-            )
+            assert reference.worst_error(reference.run_session(session, inputs), expected) < TOLERANCE[precision]
 
 
 def test_every_network_has_a_miniature():
@@ -98,14 +96,10 @@ def test_a_graph_made_beside_equal_weights_is_right_for_unequal_ones(build, pipe
 @pytest.mark.parametrize("name", ["sd1", "sdxl"])
 @pytest.mark.parametrize(("height", "width"), [(256, 384), (264, 328)])
 def test_controlnet_chained_to_the_unet_matches_diffusers(build, pipeline, name, height, width):
-    steps = [
-        build(f"optimize:{each}_fp32", source=pipeline(name)) for each in ("controlnet", "unet_controlled")
-    ]
+    steps = [build(f"optimize:{each}_fp32", source=pipeline(name)) for each in ("controlnet", "unet_controlled")]
     sizes = {"batch": 2, "height": height, "width": width, "sequence_length": 77}
     inputs = reference.random_inputs(steps[0].trace.subject.signature, sizes)
-    shared = {
-        key: value for key, value in inputs.items() if key not in ("controlnet_cond", "conditioning_scale")
-    }
+    shared = {key: value for key, value in inputs.items() if key not in ("controlnet_cond", "conditioning_scale")}
 
     controlnet, unet = (onnxruntime.InferenceSession(step.outputs[0]) for step in steps)
     actual = reference.run_session(unet, shared | reference.run_session(controlnet, inputs))
@@ -131,7 +125,7 @@ def test_the_safety_checker_flags_the_same_pictures(build, pipeline, tmp_path):
     folder = shutil.copytree(pipeline("sd1") / "safety_checker", tmp_path / "checker")
 
     def near_the_scores(tensors):
-        tensors["concept_embeds_weights"][:] = 0.4
+        tensors["concept_embeds_weights"][:] = 0.5
         tensors["special_care_embeds_weights"][:] = 0.1
 
     edit_tensors(miniatures.weights_file(folder), near_the_scores)
@@ -167,9 +161,7 @@ def test_flux_keeps_its_fp16_clipping_and_has_no_float64(build, pipeline):
     step = build("optimize:transformer_fp16", source=pipeline("flux_dev"))
     graph = onnx.load(step.outputs[0], load_external_data=False).graph
     assert sum(node.op_type == "Min" for node in graph.node) >= 3  # One or more in each block.
-    types = {value.type.tensor_type.elem_type for value in graph.value_info} | {
-        t.data_type for t in graph.initializer
-    }
+    types = {value.type.tensor_type.elem_type for value in graph.value_info} | {t.data_type for t in graph.initializer}
     assert onnx.TensorProto.DOUBLE not in types
 
 
@@ -181,9 +173,7 @@ def test_bf16_tells_neighbouring_timesteps_apart(build, pipeline, name, task):
         reference.random_inputs(step.trace.subject.signature, SIZES[1]),
     )
     unit = 1 if task == "unet" else 1e-3
-    first, second = (
-        session.run(None, inputs | {"timestep": np.full(4, t * unit, np.float32)})[0] for t in (999, 1000)
-    )
+    first, second = (session.run(None, inputs | {"timestep": np.full(4, t * unit, np.float32)})[0] for t in (999, 1000))
     assert not np.array_equal(first, second)
 
 
@@ -248,17 +238,13 @@ def test_trained_t5_is_close_in_fp16_only_with_its_wide_layers(build):
         "an oil painting of a lighthouse at dawn",
     ]
     tokenizer = transformers.AutoTokenizer.from_pretrained("google/flan-t5-base")
-    inputs = {
-        "input_ids": np.array(tokenizer(prompts, padding="max_length", max_length=64).input_ids, np.int32)
-    }
+    inputs = {"input_ids": np.array(tokenizer(prompts, padding="max_length", max_length=64).input_ids, np.int32)}
     model = transformers.T5EncoderModel.from_pretrained("google/flan-t5-base", dtype=torch.float32)
     expected = reference.outputs("text_encoder_2", model, inputs)
 
     def error(**settings):
         step = build("optimize:text_encoder_2_fp16", text_encoder_2="google/flan-t5-base", **settings)
-        return reference.worst_error(
-            reference.run_session(rounding_session(step.outputs[0]), inputs), expected
-        )
+        return reference.worst_error(reference.run_session(rounding_session(step.outputs[0]), inputs), expected)
 
     kept, plain = error(), error(keep_fp32="")
     print(f"relative L2 error: {kept:.4f} by default, {plain:.4f} all in fp16")

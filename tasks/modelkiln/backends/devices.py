@@ -57,9 +57,7 @@ def amd_gpus() -> list[Gpu]:
     gpus: list[Gpu] = []
     for node in sorted(KFD_NODES.glob("[0-9]*"), key=lambda node: int(node.name)):
         try:
-            properties = dict(
-                line.split(maxsplit=1) for line in (node / "properties").read_text().splitlines()
-            )
+            properties = dict(line.split(maxsplit=1) for line in (node / "properties").read_text().splitlines())
         except (OSError, ValueError):
             continue  # A container cannot read the nodes that it was not given.
         if version := int(properties.get("gfx_target_version", 0)):
@@ -67,9 +65,7 @@ def amd_gpus() -> list[Gpu]:
             model = f"device {int(properties.get('device_id', 0)):#x}, {properties.get('simd_count')} SIMDs"
             unique = int(properties.get("unique_id", 0))
             selector = (("ROCR_VISIBLE_DEVICES", str(len(gpus))), ("HIP_VISIBLE_DEVICES", "0"))
-            gpus.append(
-                Gpu(architecture, model, f"GPU-{unique:016x}" if unique else f"amd{node.name}", selector)
-            )
+            gpus.append(Gpu(architecture, model, f"GPU-{unique:016x}" if unique else f"amd{node.name}", selector))
     hip_variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     return _visible(_visible(gpus, "ROCR_VISIBLE_DEVICES"), hip_variable)
 

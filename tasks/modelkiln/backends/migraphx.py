@@ -65,18 +65,12 @@ def _probe(command: list[str], program: str) -> str | None:
 @functools.cache
 def _find() -> _Installation | None:
     module = importlib.util.find_spec("migraphx")
-    if (
-        module
-        and module.origin
-        and (version := _probe([sys.executable, "-P", "-c", _MODULE_PROBE], module.origin))
-    ):
+    if module and module.origin and (version := _probe([sys.executable, "-P", "-c", _MODULE_PROBE], module.origin)):
         return _Installation(version, None)
     named = os.environ.get(_DRIVER_VARIABLE)
     in_rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "bin" / "migraphx-driver"
     found = (
-        shutil.which(Path(named).expanduser())
-        if named
-        else shutil.which("migraphx-driver") or shutil.which(in_rocm)
+        shutil.which(Path(named).expanduser()) if named else shutil.which("migraphx-driver") or shutil.which(in_rocm)
     )
     if found and (version := _probe([driver := str(Path(found).absolute()), "--version"], driver)):
         return _Installation(version, driver)
@@ -123,9 +117,7 @@ def _compile_with_driver(driver: str, job: Job) -> None:
         sys.stderr.write(done.stderr)
     if done.returncode != 0:
         cause = re.search(r"what\(\):\s*(.*)", done.stderr)
-        raise KilnError(
-            f"migraphx-driver {describe_exit(done.returncode)}{f': {cause[1]}' if cause else '.'}"
-        )
+        raise KilnError(f"migraphx-driver {describe_exit(done.returncode)}{f': {cause[1]}' if cause else '.'}")
 
 
 def _compile_with_module(job: Job) -> None:

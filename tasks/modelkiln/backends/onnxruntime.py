@@ -45,9 +45,7 @@ class OnnxRuntime(Backend):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.optimized_model_filepath = str(job.engine)
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", data.name)
-        options.add_session_config_entry(
-            "session.optimized_model_external_initializers_min_size_in_bytes", "1024"
-        )
+        options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "1024")
         options.add_session_config_entry("session.disable_prepacking", "1")
         onnxruntime.InferenceSession(str(job.graph), options, providers=["CPUExecutionProvider"])
         data.touch()

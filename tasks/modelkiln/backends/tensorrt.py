@@ -13,7 +13,7 @@ _HIGHEST_OPTIMIZATION_LEVEL = 5
 
 
 def _logger(trt: Any, errors: list[str]) -> Any:
-    class Logger(trt.ILogger):  # type: ignore[misc]
+    class Logger(trt.ILogger):
         def log(self, severity: Any, message: str) -> None:
             if int(severity) <= int(trt.ILogger.Severity.ERROR):
                 errors.append(message)
@@ -71,9 +71,7 @@ class TensorRT(Backend):
 
         plan = builder.build_serialized_network(network, config)
         if plan is None:
-            raise KilnError(
-                f"{self.name} could not build the engine: {errors[-1] if errors else 'no reason given'}"
-            )
+            raise KilnError(f"{self.name} could not build the engine: {errors[-1] if errors else 'no reason given'}")
         with job.engine.open("wb") as file:
             file.write(memoryview(plan))
 
@@ -108,7 +106,5 @@ class TensorRTRTX(TensorRT):
             architectures = job.target.split("+")
             config.num_compute_capabilities = len(architectures)
             for index, architecture in enumerate(architectures):
-                if not config.set_compute_capability(
-                    getattr(trt.ComputeCapability, architecture.upper()), index
-                ):
+                if not config.set_compute_capability(getattr(trt.ComputeCapability, architecture.upper()), index):
                     raise KilnError(f"This tensorrt-rtx cannot build for {architecture}. Upgrade it.")

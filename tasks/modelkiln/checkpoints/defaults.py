@@ -28,9 +28,7 @@ def _parameters(definition: ast.ClassDef) -> dict[str, ast.expr | None]:
             names = [argument.arg for argument in node.args.args[1:]]
             defaults = [None] * (len(names) - len(node.args.defaults)) + node.args.defaults
             return dict(zip(names, defaults, strict=True))
-    return {
-        ast.unparse(node.target): node.value for node in definition.body if isinstance(node, ast.AnnAssign)
-    }
+    return {ast.unparse(node.target): node.value for node in definition.body if isinstance(node, ast.AnnAssign)}
 
 
 def _classes(source: Path) -> dict[str, Any]:
@@ -48,9 +46,7 @@ def _classes(source: Path) -> dict[str, Any]:
 
 @functools.cache
 def _declared(architecture: Architecture) -> tuple[list[str], dict[str, Any]]:
-    library, *modules, name = (
-        architecture.config_class or f"{architecture.module}.{architecture.name}"
-    ).split(".")
+    library, *modules, name = (architecture.config_class or f"{architecture.module}.{architecture.name}").split(".")
     package = importlib.util.find_spec(library)
     if package is None or package.origin is None:
         raise KilnError(f"{library} is not installed. Run: pip install {library}")

@@ -15,9 +15,7 @@ def refuse_impostor(path: Path, start: bytes) -> None:
     if not start:
         raise KilnError(f"{path} is empty. Download or save it again.")
     if text.startswith(b"version https://git-lfs"):
-        raise KilnError(
-            f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
-        )
+        raise KilnError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository.")
     if text.startswith((b"<!doctype html", b"<html", b"<head", b"<?xml", b"<!--")):
         raise KilnError(
             f"{path} is an HTML page, such as a site's sign-in page. Download the file itself, from its direct link."
@@ -29,9 +27,7 @@ def require_file(path: Path) -> int:
     if path.is_file():
         return path.stat().st_size
     if path.is_symlink() and not path.exists():
-        raise KilnError(
-            f"{path} links to {path.readlink()}, which does not exist. Mend the link or download again."
-        )
+        raise KilnError(f"{path} links to {path.readlink()}, which does not exist. Mend the link or download again.")
     state = "is not an ordinary file" if path.exists() else "is missing"
     raise KilnError(f"{path} {state}. Download or save the checkpoint again.")
 
@@ -39,7 +35,7 @@ def require_file(path: Path) -> int:
 def read_json(path: Path) -> dict[str, Any]:
     if (size := require_file(path)) > MAX_JSON_BYTES:
         raise KilnError(
-            f"{path} is {human_size(size)}, over the limit of {human_size(MAX_JSON_BYTES)} for JSON. Restore the original."
+            f"{path} is {human_size(size)}; the limit for JSON is {human_size(MAX_JSON_BYTES)}. Restore the original."
         )
     data = path.read_bytes()
     refuse_impostor(path, data[:256])

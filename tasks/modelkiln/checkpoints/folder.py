@@ -19,9 +19,7 @@ _TOKENIZER_FILES = (
 )
 _STEM = r"(diffusion_pytorch_model|model|pytorch_model)"
 _WEIGHTS = re.compile(rf"{_STEM}(\.(?P<variant>\w+))?\.(?P<kind>safetensors)")
-_SHARD_INDEX = re.compile(
-    rf"{_STEM}(\.(?P<old>\w+))?\.(?P<kind>safetensors)\.index(\.(?P<variant>\w+))?\.json"
-)
+_SHARD_INDEX = re.compile(rf"{_STEM}(\.(?P<old>\w+))?\.(?P<kind>safetensors)\.index(\.(?P<variant>\w+))?\.json")
 _PREFERRED_VARIANTS = (None, "fp32", "bf16", "fp16")
 
 
@@ -50,11 +48,7 @@ def _choose_weights(folder: Place, variant: str | None) -> str:
 
 def _shards(index: Place) -> dict[str, Path]:
     weight_map = read_json(index.path).get("weight_map")
-    if (
-        not isinstance(weight_map, dict)
-        or not weight_map
-        or not all(isinstance(s, str) for s in weight_map.values())
-    ):
+    if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(s, str) for s in weight_map.values()):
         raise KilnError(f"{index} has no weight_map from tensors to files. Download it again.")
     files = {}
     for shard in set(weight_map.values()):
@@ -86,7 +80,5 @@ def network_part(folder: Place, variant: str | None, listed_class: str | None = 
 def tokenizer_part(folder: Place) -> Part:
     names = folder.names()
     if not any(name in names for name in ("tokenizer.json", "vocab.json", "spiece.model")):
-        raise KilnError(
-            f"{folder} has no vocabulary (tokenizer.json, vocab.json or spiece.model). Download it."
-        )
+        raise KilnError(f"{folder} has no vocabulary (tokenizer.json, vocab.json or spiece.model). Download it.")
     return Part(folder, None, {}, [(folder / name).path for name in _TOKENIZER_FILES if name in names])

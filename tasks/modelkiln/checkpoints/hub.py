@@ -28,7 +28,7 @@ def _hub_cache() -> Path:
 
 def _ask(repo: str, work: Path, **request: Any) -> dict[str, Any]:
     with folders.claimed(work) as staging:
-        log = None if "files" in request and request.get("progress") else work / "hub.log"
+        log = None if request.get("progress") else work / "hub.log"
         return run_worker("hub", {"repo": repo, "cache": str(_hub_cache()), **request}, staging, log)
 
 
@@ -55,10 +55,19 @@ class HubTree(ListedTree):
         if "unreachable" not in answer:
             with folders.claimed(self._work):
                 folders.replace_text(self._work / f"{answer['commit']}.json", json.dumps(answer["files"]))
+            self._note_revision(revision, answer["commit"])
             return answer
         if not refresh and (listing := self._cached_listing(revision)):
             return listing
         raise KilnError(answer["unreachable"])
+
+    def _note_revision(self, revision: str, commit: str) -> None:
+        """As a download by name would have, so that the name can be resolved offline."""
+        ref = self._in_hub_cache / "refs" / revision
+        if revision != commit and ".." not in revision and not ref.exists():
+            with contextlib.suppress(OSError):
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                folders.replace_text(ref, commit)
 
     def _cached_listing(self, revision: str) -> dict[str, Any] | None:
         """What any program has already downloaded, for building offline."""
@@ -68,18 +77,14 @@ class HubTree(ListedTree):
         if not pins.COMMIT.fullmatch(commit):
             return None
         snapshot = self._in_hub_cache / "snapshots" / commit
-        files = {
-            f.relative_to(snapshot).as_posix(): f.stat().st_size for f in snapshot.rglob("*") if f.is_file()
-        }
+        files = {f.relative_to(snapshot).as_posix(): f.stat().st_size for f in snapshot.rglob("*") if f.is_file()}
         return self._remembered_listing(commit) or ({"commit": commit, "files": files} if files else None)
 
     def label(self, relative: str) -> str:
         return f"{self.repo}/{relative}".rstrip("/")
 
     def _download(self, names: list[str], progress: bool) -> None:
-        folders.require_space(
-            self.root, sum(self.sizes.get(name, 0) for name in names), f"downloading {self.repo}"
-        )
+        folders.require_space(self.root, sum(self.sizes.get(name, 0) for name in names), f"downloading {self.repo}")
         answer = _ask(self.repo, self._work, revision=self.commit, files=names, progress=progress)
         if "unreachable" in answer:
             raise KilnError(answer["unreachable"])

@@ -30,6 +30,4 @@ def _with_digests(path: Path) -> Index:
 def stored_tensors(path: Path) -> dict[str, Stored]:
     require_file(path)
     file = str(path)
-    return {
-        name: Stored(file, *entry) for name, entry in memo.remembered(path, "tensors", _with_digests).items()
-    }
+    return {name: Stored(file, *entry) for name, entry in memo.remembered(path, "tensors", _with_digests).items()}

@@ -15,9 +15,7 @@ _HUB_ID = re.compile(r"(?P<repo>[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(/(?P<insi
 def _descend(place: Place, relative: str) -> Place:
     for name in PurePosixPath(relative).parts:
         if name not in (names := place.names()):
-            raise KilnError(
-                f"{place} has no {name!r}. {suggest(name, names[:200]) if names else 'Check the path.'}"
-            )
+            raise KilnError(f"{place} has no {name!r}. {suggest(name, names[:200]) if names else 'Check the path.'}")
         place = place / name
     return place
 
@@ -38,17 +36,13 @@ class Locator:
         hub_id = _HUB_ID.fullmatch(source.text)
         if hub_id and not path.is_symlink() and not hub_id["repo"].endswith(WEIGHT_SUFFIXES):
             try:
-                return self._on_hub(
-                    hub_id["repo"], f"{hub_id['inside'] or '.'}/{source.subfolder or ''}", source
-                )
+                return self._on_hub(hub_id["repo"], f"{hub_id['inside'] or '.'}/{source.subfolder or ''}", source)
             except KilnError as error:
                 if not (source.base / source.text.partition("/")[0]).is_dir():
                     raise
                 raise KilnError(f"{path} does not exist. As a hub id: {error}") from None
         if "://" in source.text:
-            raise KilnError(
-                "A source cannot be a URL. Give the hub id, as owner/name, or download the file first."
-            )
+            raise KilnError("A source cannot be a URL. Give the hub id, as owner/name, or download the file first.")
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = suggest(path.name, siblings, otherwise=())
         raise KilnError(f"{path} does not exist. {hint or 'Name a checkpoint, or a hub id as owner/name.'}")

@@ -47,7 +47,5 @@ class Part:
             return shards[self.files[0]]
         for name, file in self.shard_of.items():
             if name not in shards[file]:
-                raise KilnError(
-                    f"{file} lacks {name}, which the shard index puts there. Download the shards again."
-                )
+                raise KilnError(f"{file} lacks {name}, which the shard index puts there. Download the shards again.")
         return {name: shards[file][name] for name, file in self.shard_of.items()}

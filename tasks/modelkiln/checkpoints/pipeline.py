@@ -36,16 +36,12 @@ def _family(index: Place) -> tuple[Family, dict[str, str]]:
         if name in family.pipelines:
             return family, classes
     known = ", ".join(pipeline for family in FAMILIES for pipeline in family.pipelines)
-    raise KilnError(
-        f"{index} names the pipeline class {name!r}, which modelkiln does not know. It knows: {known}."
-    )
+    raise KilnError(f"{index} names the pipeline class {name!r}, which modelkiln does not know. It knows: {known}.")
 
 
 def _open_folder(name: str, place: Place, variant: str | None, listed_class: str | None = None) -> Part:
     if not place.names():
-        raise KilnError(
-            f'{place} is missing or empty. Download that folder, or set {name} = "a path or hub id".'
-        )
+        raise KilnError(f'{place} is missing or empty. Download that folder, or set {name} = "a path or hub id".')
     if name.startswith("tokenizer"):
         return folder.tokenizer_part(place)
     return folder.network_part(place, variant, listed_class)
@@ -84,8 +80,6 @@ def open_pipeline(model: Model, locator: Locator) -> Pipeline:
         pipeline.notice = miniature.NOTICE
     for name, source in model.parts.items():
         if not any(component.part == name for component in pipeline.family.components):
-            raise KilnError(
-                f"{name} is set, but {pipeline.family.name} has no such part. Remove that setting."
-            )
+            raise KilnError(f"{name} is set, but {pipeline.family.name} has no such part. Remove that setting.")
         pipeline.openers[name] = functools.partial(_replacement, name, source, locator)
     return pipeline

@@ -52,9 +52,7 @@ def read_header(path: Path) -> Index:
         if size < 10:
             raise _truncated(path, size, 10)
         if length > MAX_HEADER_BYTES:
-            raise _damaged(
-                path, f"its header claims {length:,} bytes, and the limit is {human_size(MAX_HEADER_BYTES)}"
-            )
+            raise _damaged(path, f"its header claims {length:,} bytes, and the limit is {human_size(MAX_HEADER_BYTES)}")
         if 8 + length > size:
             raise _truncated(path, size, 8 + length)
         file.seek(8)

@@ -37,9 +37,7 @@ class ListedTree(Tree):
 
     def names(self, relative: str) -> list[str]:
         prefix = f"{relative}/" if relative else ""
-        return sorted(
-            {file.removeprefix(prefix).partition("/")[0] for file in self.files if file.startswith(prefix)}
-        )
+        return sorted({file.removeprefix(prefix).partition("/")[0] for file in self.files if file.startswith(prefix)})
 
     def is_file(self, relative: str) -> bool:
         return relative in self.files

@@ -31,9 +31,7 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
             print(f"{task.name} - would remove {shown(file)}")
         return
     lock = task.folder / folders.LOCK
-    with folders.locked(
-        lock, lambda: print(f"waiting for a build, which is working in {task.folder}", flush=True)
-    ):
+    with folders.locked(lock, lambda: print(f"waiting for a build, which is working in {task.folder}", flush=True)):
         folders.remove_leftovers(task.folder)
         for file in _own_files(task, every_setting):
             print(f"{task.name} - removing {shown(file)}")

@@ -12,6 +12,7 @@ from doit import cmd_clean, cmd_info, cmd_list, cmd_run
 from modelkiln.cli import listing, names
 from modelkiln.cli.reporter import link_of
 from modelkiln.errors import KilnError, explain
+from modelkiln.stages import STAGES
 from modelkiln.stages.plan import Plan, Task
 from modelkiln.stages.step import FRESH
 from modelkiln.store import folders
@@ -24,6 +25,7 @@ class _Plain:
     """Mixed into each command."""
 
     task_list: list[Any]
+    sel_tasks: list[str] | None
 
     def execute(self, params: Any, args: list[str]) -> Any:
         try:
@@ -136,14 +138,10 @@ class List(_Plain, cmd_list.List):
     def _execute(self, json: bool, subtasks: bool, quiet: bool, status: bool, private: bool, list_deps: bool,
                  template: Any, sort: str, pos_args: list[str]) -> Any:  # fmt: skip
         selected = self.select(pos_args or ["*"])
-        groups = [name for name in selected if name in names.STAGES] if pos_args else []
-        tasks = [
-            task for name, task in self.plan.tasks.items() if name in set(selected) or task.stage in groups
-        ]
+        groups = [name for name in selected if name in STAGES] if pos_args else []
+        tasks = [task for name, task in self.plan.tasks.items() if name in set(selected) or task.stage in groups]
         if quiet or list_deps or template or (subtasks and not json):
-            return super()._execute(
-                subtasks, quiet, status, private, list_deps, template, sort, pos_args and selected
-            )
+            return super()._execute(subtasks, quiet, status, private, list_deps, template, sort, pos_args and selected)
         self.outstream.write(listing.as_json(tasks) if json else listing.as_table(self.plan, tasks))
         theirs = [task.name for task in self.task_list if not link_of(task) and not task.subtask_of]
         if not json and (theirs := [name for name in theirs if name in selected]):
@@ -169,9 +167,7 @@ class Info(_Plain, cmd_info.Info):
 class Clean(_Plain, cmd_clean.Clean):
     doc_description = "With no task named, removes everything that was built, for any settings."
 
-    def _execute(
-        self, dryrun: bool, cleandep: bool, cleanall: bool, cleanforget: bool, pos_args: list[str]
-    ) -> Any:
+    def _execute(self, dryrun: bool, cleandep: bool, cleanall: bool, cleanforget: bool, pos_args: list[str]) -> Any:
         selected = self.select(pos_args)
         # A stage's name cleans that stage, at every precision.
         selected += [name for name, task in self.plan.tasks.items() if task.stage in selected]

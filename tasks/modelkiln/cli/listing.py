@@ -55,8 +55,6 @@ def explanation(task: Task) -> tuple[str, bool]:
     own, width = statuses[task.name], max(map(len, statuses))
     lines = [f"{task.name} is {own.state}" + ("" if own == FRESH else f": {own.reason}"), ""]
     for name, status in statuses.items():
-        lines.append(
-            f"  {name:{width}}  {status.state:7}  {'' if status == FRESH else status.reason}".rstrip()
-        )
+        lines.append(f"  {name:{width}}  {status.state:7}  {'' if status == FRESH else status.reason}".rstrip())
     lines += ["", *(f"output: {shown(output)}" for output in task.outputs)]
     return "\n".join(lines) + "\n", all(status == FRESH for status in statuses.values())

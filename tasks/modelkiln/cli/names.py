@@ -21,11 +21,7 @@ def canonical(word: str) -> str:
         return word
     stem, _, suffix = word.replace(f":{DEFAULT_MODEL}/", ":", 1).rpartition("_")
     precision = PRECISION_ALIASES.get(suffix.lower(), suffix.lower())
-    return (
-        f"{stem}_{precision}"
-        if stem and precision in PRECISIONS
-        else word.replace(f":{DEFAULT_MODEL}/", ":", 1)
-    )
+    return f"{stem}_{precision}" if stem and precision in PRECISIONS else word.replace(f":{DEFAULT_MODEL}/", ":", 1)
 
 
 def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
@@ -37,38 +33,35 @@ def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
     return {match["model"] or DEFAULT_MODEL for match in exact}, bool(words) and len(exact) == len(words)
 
 
+def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | None:
+    models, prefix = plan.project.models, "" if model == DEFAULT_MODEL else f"{model}/"
+    if model not in models:
+        cure = suggest(model, models) if prefix else f"Name one, as in {stage}:{next(iter(models))}/{artifact}."
+        return f"There is no model {model!r}. {cure}"
+    component = re.sub(f"_({'|'.join(PRECISIONS)})$", "", artifact)
+    present = {task.artifact for task in plan.tasks.values() if task.model == model and task.stage == "checkpoint"}
+    if component in COMPONENT_NAMES and component not in present:
+        part = "controlnet" if component == "unet_controlled" and "unet" in present else component
+        part = part if part in PARTS else part.partition("_")[0]
+        return (
+            f"Model {model!r} has no {part}; it has {', '.join(sorted(present))}. "
+            f'If its family takes one, add {part} = "a path or hub id" to its settings.'
+        )
+    if component.startswith("tokenizer") and component in present:
+        return f"A tokenizer has no precision and no engine. Use export:{prefix}{component}."
+    return None
+
+
 def _why_unknown(word: str, plan: Plan, known: Collection[str]) -> str:
-    parts = _NAME.fullmatch(word)
+    hint = suggest(word.replace("*", "unet", 1), [*known, *_COMMANDS], otherwise=()) or "`list` shows the tasks."
     if "*" in word:
-        near = suggest(word.replace("*", "unet", 1), known, otherwise=())
-        return f"The pattern {word!r} matches no task. {near or 'The `list` command shows them.'}"
-    if parts:
-        model, models = parts["model"] or DEFAULT_MODEL, plan.project.models
-        if model not in models:
-            cure = (
-                suggest(model, models)
-                if parts["model"]
-                else f"Name one, as in {parts['stage']}:{next(iter(models))}/{parts['artifact']}."
-            )
-            return f"There is no model {model!r}. {cure}"
-        component = re.sub(f"_({'|'.join(PRECISIONS)})$", "", parts["artifact"])
-        present = {
-            task.artifact
-            for task in plan.tasks.values()
-            if task.model == model and task.stage == "checkpoint"
-        }
-        if component in COMPONENT_NAMES and component not in present:
-            part = "controlnet" if component == "unet_controlled" and "unet" in present else component
-            part = part if part in PARTS else part.partition("_")[0]
-            return (
-                f"Model {model!r} has no {part}; it has {', '.join(sorted(present))}. "
-                f'If its family takes one, add {part} = "a path or hub id" to its settings.'
-            )
-        if component.startswith("tokenizer") and component in present:
-            return f"A tokenizer has no precision and no engine. Use export:{word.partition(':')[2].replace(parts['artifact'], component)}."
-        if word + "_fp16" in known:
-            return f"{word!r} needs a precision. Did you mean {word + '_fp16'!r}?"
-    return f"There is no task {word!r}. {suggest(word, [*known, *_COMMANDS], otherwise=()) or 'The `list` command shows them.'}"
+        return f"The pattern {word!r} matches no task. {hint}"
+    parts = _NAME.fullmatch(word)
+    if parts and (absent := _what_is_absent(parts["stage"], parts["model"] or DEFAULT_MODEL, parts["artifact"], plan)):
+        return absent
+    if f"{word}_fp16" in known:
+        return f"{word!r} needs a precision. Did you mean '{word}_fp16'?"
+    return f"There is no task {word!r}. {hint}"
 
 
 def select(words: Sequence[str], plan: Plan, known: Collection[str]) -> list[str]:

@@ -112,8 +112,7 @@ def _doit_task(link: Link, task: Task) -> dict[str, Any]:
 def _groups(request: Request, plan: Plan) -> Iterator[dict[str, Any]]:
     for index, stage in enumerate(STAGES):
         members = [
-            [task.name for task in last.chain() if STAGES.index(task.stage) <= index][-1]
-            for last in plan.default_tasks
+            [task.name for task in last.chain() if STAGES.index(task.stage) <= index][-1] for last in plan.default_tasks
         ]
         yield {
             "basename": stage,
@@ -145,9 +144,7 @@ def _database() -> str:
         return ":memory:"
     try:
         with contextlib.closing(sqlite3.connect(path)) as database:
-            database.execute(
-                "create table if not exists doit (task_id text not null primary key, task_data json)"
-            )
+            database.execute("create table if not exists doit (task_id text not null primary key, task_data json)")
             database.execute("select * from doit").fetchall()
     except sqlite3.OperationalError:
         return ":memory:"

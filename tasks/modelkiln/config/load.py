@@ -55,9 +55,7 @@ class _Table:
             if key in known:
                 continue
             if what == "setting" and key in (*_TOP_KEYS, "config"):
-                homes = "the top level of the file" + (
-                    " or a [models.NAME] table" if key in _MODEL_KEYS else ""
-                )
+                homes = "the top level of the file" + (" or a [models.NAME] table" if key in _MODEL_KEYS else "")
                 home = "the command line" if key == "config" else homes
                 raise KilnError(f"{self.place}: {key!r} cannot be set here. Move it to {home}.")
             raise KilnError(f"{self.place}: unknown {what} {key!r}. {suggest(key.lower(), known)}")
@@ -91,9 +89,7 @@ class _Table:
 
     def components(self) -> dict[str, dict[str, Any]]:
         tables = self.table("components").only(COMPONENT_NAMES, "component")
-        return {
-            name: tables.table(name).only(BUILD_READERS).read_all(BUILD_READERS) for name in tables.entries
-        }
+        return {name: tables.table(name).only(BUILD_READERS).read_all(BUILD_READERS) for name in tables.entries}
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -107,22 +103,19 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise KilnError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         backslashes = "\\" in data.decode(errors="replace")
-        cure = "Correct that line" + (
-            "; a path with backslashes goes in 'single quotes'." if backslashes else "."
-        )
+        cure = "Correct that line" + ("; a path with backslashes goes in 'single quotes'." if backslashes else ".")
         raise KilnError(f"{path} is not valid TOML: {error}. {cure}") from None
 
 
 def _model(name: str, weights: list[_Table], top: _Table, own: _Table, command_line: _Table) -> Model:
-    source, parts = None, {}
+    source: Source | None = None
+    parts: dict[str, Source] = {}
     for table in weights:
         if "source" in table.entries:
             source = table.source("source")
         if options := table.source_options():
             if source is None:
-                raise KilnError(
-                    f"{table.place}: {', '.join(options)} is set but source is not. Add a source."
-                )
+                raise KilnError(f"{table.place}: {', '.join(options)} is set but source is not. Add a source.")
             source = replace(source, **options)
         parts |= {part: table.source(part) for part in PARTS if part in table.entries}
 
@@ -183,7 +176,5 @@ def load_project(
         models[name] = _model(name, weights, top, own, command_line)
 
     settings = top.read_all(PROJECT_READERS) | command_line.read_all(PROJECT_READERS)
-    artifacts = expand(
-        settings.get("artifacts", "artifacts"), (command_line if "artifacts" in overrides else top).base
-    )
+    artifacts = expand(settings.get("artifacts", "artifacts"), (command_line if "artifacts" in overrides else top).base)
     return Project(top.base, artifacts, models, settings.get("refresh", False), settings.get("memory_gb"))

@@ -25,6 +25,4 @@ LOOSE_PARTS = Family(
 
 _COMPONENTS = [component for family in (*FAMILIES, LOOSE_PARTS) for component in family.components]
 COMPONENT_NAMES: tuple[str, ...] = tuple(dict.fromkeys(component.name for component in _COMPONENTS))
-NETWORKS: dict[str, Network] = {
-    network.name: network for component in _COMPONENTS for network in component.networks
-}
+NETWORKS: dict[str, Network] = {network.name: network for component in _COMPONENTS for network in component.networks}

@@ -92,17 +92,13 @@ PROJECTED_TEXT = Network(
 VISION = Network(
     "clip_vision",
     _VISION_MODEL,
-    lambda config, _: Signature(
-        (_image_input("pixel_values", config),), ("image_embeds", "penultimate_hidden_state")
-    ),
+    lambda config, _: Signature((_image_input("pixel_values", config),), ("image_embeds", "penultimate_hidden_state")),
     _encode_image,
 )
 SAFETY = Network(
     "safety_checker",
     _SAFETY_CHECKER,
-    lambda config, _: Signature(
-        (_image_input("clip_input", config["vision_config"] or {}),), ("has_nsfw_concepts",)
-    ),
+    lambda config, _: Signature((_image_input("clip_input", config["vision_config"] or {}),), ("has_nsfw_concepts",)),
     lambda checker, clip_input: [checker.forward_onnx(clip_input, _NoImages())[1]],
 )
 

@@ -134,9 +134,7 @@ def _control(controlnet: Any, **inputs: Any) -> list[Any]:
         for _ in controlnet.config.block_out_channels[1:]:
             sizes.append(((sizes[-1][0] + padding) // 2, (sizes[-1][1] + padding) // 2))
         levels = [level for _, level in _residual_channels(controlnet.config)]
-        residuals = [
-            each.expand(-1, -1, *sizes[level]) for each, level in zip(residuals, levels, strict=True)
-        ]
+        residuals = [each.expand(-1, -1, *sizes[level]) for each, level in zip(residuals, levels, strict=True)]
     return residuals
 
 

@@ -18,9 +18,7 @@ _OLD_ATTENTION_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_a
 AUTOENCODER = Architecture(
     "AutoencoderKL",
     "diffusers.models.autoencoders.autoencoder_kl",
-    renames=tuple(
-        (rf"(\.attentions\.\d+)\.{old}\.", rf"\1.{new}.") for old, new in _OLD_ATTENTION_NAMES.items()
-    ),
+    renames=tuple((rf"(\.attentions\.\d+)\.{old}\.", rf"\1.{new}.") for old, new in _OLD_ATTENTION_NAMES.items()),
 )
 
 

@@ -34,9 +34,7 @@ class Checkpoint(Step):
             "architecture": self.subject.network.architecture.name,
             "config": digests.of_json(self.subject.config),
             "tensors": {name: tensor.identity for name, tensor in self.subject.tensors().items()},
-            "shapes": digests.of_json(
-                {name: tensor.shape for name, tensor in self.subject.tensors().items()}
-            ),
+            "shapes": digests.of_json({name: tensor.shape for name, tensor in self.subject.tensors().items()}),
         }
 
     def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:

@@ -20,9 +20,7 @@ _BASE_MEMORY = 500_000_000
 class Compile(Step):
     stage = "compile"
 
-    def __init__(
-        self, folder: Path, export: Export, optimize: Optimize, backend: Backend, asked: str
-    ) -> None:
+    def __init__(self, folder: Path, export: Export, optimize: Optimize, backend: Backend, asked: str) -> None:
         self.subject, self.precision = export.subject, export.trace.precision
         self.export, self.optimize, self.backend = export, optimize, backend
         self._refusal: KilnError | None = None

@@ -48,9 +48,7 @@ class Export(Step):
         digest, slots = self.trace.layout()
         return {
             "layout": digest,
-            "tensors": {
-                slot.name: tensor.identity for slot, tensor in zip(slots, self._match(slots), strict=True)
-            },
+            "tensors": {slot.name: tensor.identity for slot, tensor in zip(slots, self._match(slots), strict=True)},
             "recipe": installed.recipe("workers/weights/*.py"),
         }
 

@@ -57,11 +57,7 @@ class Task:
     def manifests_on_disk(self) -> list[tuple[Path, manifest.Manifest]]:
         """Of this stage, whatever the settings were."""
         paths = self.folder.glob(("*/*" if self.stage == "compile" else "*") + manifest.SUFFIX)
-        return [
-            (path, found)
-            for path in sorted(paths)
-            if (found := manifest.read(path)) and found.stage == self.stage
-        ]
+        return [(path, found) for path in sorted(paths) if (found := manifest.read(path)) and found.stage == self.stage]
 
     def status(self) -> Status:
         if self.problem:
@@ -87,9 +83,7 @@ class Plan:
         self.default_tasks += [last] * is_default
 
 
-def _chain(
-    model: str, artifact: str, folder: Path, stages: Sequence[Sequence[Step]], after: Task | None
-) -> Task:
+def _chain(model: str, artifact: str, folder: Path, stages: Sequence[Sequence[Step]], after: Task | None) -> Task:
     for steps in stages:
         after = Task(steps[0].stage, model, artifact, folder, steps, after)
     assert after is not None
@@ -116,9 +110,7 @@ def _backend(build: Build) -> tuple[Backend, list[str]]:
     return backend, [f"Backend: {backend.name} ({why}). Choose another with backend=NAME."]
 
 
-def _tokenizer(
-    plan: Plan, model: Model, component: Component, context: Context
-) -> Iterator[tuple[Task, bool]]:
+def _tokenizer(plan: Plan, model: Model, component: Component, context: Context) -> Iterator[tuple[Task, bool]]:
     folder, build = plan.project.artifacts / model.name / component.name, model.builds[component.name]
     vocabulary = Vocabulary(folder, context.part(component.part))
     length = context.token_count(component, build)
@@ -132,9 +124,7 @@ def _network(plan: Plan, model: Model, component: Component, context: Context) -
     checkpoint = Checkpoint(root / component.name, subject)
     first = _chain(model.name, component.name, checkpoint.folder, [[checkpoint]], None)
     backend, notices = _backend(build)
-    default = (
-        subject.safe_precision if build.precision else backend.default_precision or subject.safe_precision
-    )
+    default = subject.safe_precision if build.precision else backend.default_precision or subject.safe_precision
     for precision in PRECISIONS:
         folder = root / f"{component.name}_{precision}"
         trace = Trace(folder, checkpoint, precision)

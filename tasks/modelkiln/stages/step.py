@@ -78,9 +78,7 @@ class Step(ABC):
                 return Status("missing", f"{self.outputs[0].name} is missing" if record else "not built yet")
             if record is None:
                 return Status("stale", "its manifest is missing or damaged")
-            reason = manifest.difference(record.inputs, self.inputs()) or record.damage(
-                self.outputs[0].parent
-            )
+            reason = manifest.difference(record.inputs, self.inputs()) or record.damage(self.outputs[0].parent)
         except (Pending, KilnError, OSError) as error:
             why = str(explain(error) if isinstance(error, OSError) else error)
             return Status("stale" if record and self.outputs[0].exists() else "missing", why)

@@ -30,9 +30,7 @@ def network_for(component: Component, part: Part) -> Network:
         if network.architecture.name == class_name:
             return network
     expected = " or ".join(network.architecture.name for network in component.networks)
-    raise KilnError(
-        f"{part.place} holds a {class_name}, and {component.name} must be a {expected}. Name another."
-    )
+    raise KilnError(f"{part.place} holds a {class_name}, and {component.name} must be a {expected}. Name another.")
 
 
 class Context:
@@ -123,9 +121,7 @@ def _check_sizes(component: Component, signature: Signature, sizes: dict[str, Ra
                     f"Use {f'{below} or ' if below else ''}{below + step}."
                 )
             if axis == "sequence_length" and longest and value > longest:
-                raise KilnError(
-                    f"sequence_length = {value}, but {component.name} takes at most {longest}. Lower it."
-                )
+                raise KilnError(f"sequence_length = {value}, but {component.name} takes at most {longest}. Lower it.")
 
 
 def describe(component: Component, build: Build, context: Context) -> Subject:

@@ -22,9 +22,7 @@ def _content(path: Path) -> str:
     """A digest that reformatting does not change."""
     data = path.read_bytes()
     try:
-        return digests.of_json(
-            json.loads(data) if path.suffix == ".json" else data.decode("utf-8-sig").splitlines()
-        )
+        return digests.of_json(json.loads(data) if path.suffix == ".json" else data.decode("utf-8-sig").splitlines())
     except (ValueError, RecursionError):
         return digests.of_bytes(data)
 

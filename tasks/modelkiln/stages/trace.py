@@ -45,9 +45,7 @@ class Trace(CachedStep):
     def check(self) -> None:
         layers = sum(name.startswith("hidden_states.") for name in self.subject.signature.outputs) - 1
         if (skip := self._options.get("clip_skip")) and skip >= layers:
-            raise KilnError(
-                f"clip_skip = {skip}, but {self.subject.component.name} has {layers} layers. Lower it."
-            )
+            raise KilnError(f"clip_skip = {skip}, but {self.subject.component.name} has {layers} layers. Lower it.")
 
     def inputs(self) -> Inputs:
         network = self.subject.network
@@ -58,9 +56,7 @@ class Trace(CachedStep):
             **self._settings,
             **self._options,
             **installed.versions("torch", network.architecture.library, "onnx-ir", "onnxscript"),
-            "recipe": installed.recipe(
-                "workers/trace/*.py", "store/layout.py", "models/declaration.py", declared_in
-            ),
+            "recipe": installed.recipe("workers/trace/*.py", "store/layout.py", "models/declaration.py", declared_in),
         }
 
     def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
@@ -80,9 +76,7 @@ class Trace(CachedStep):
         layout = digests.read_whole(staging / LAYOUT)
         weights = manifest.read(manifest.path_for(self.folder / WEIGHTS))
         same = (self.folder / LAYOUT).is_file() and digests.read_whole(self.folder / LAYOUT) == layout
-        if not same and not (
-            weights and weights.inputs.get("layout") == layout and not weights.damage(self.folder)
-        ):
+        if not same and not (weights and weights.inputs.get("layout") == layout and not weights.damage(self.folder)):
             for name in (WEIGHTS, OPTIMIZED_GRAPH):
                 (self.folder / name).unlink(missing_ok=True)
             folders.sync(self.folder)

@@ -22,18 +22,12 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
     """The system drops the lock when its holder dies, however it dies."""
     import filelock
 
-    while True:
-        lock = filelock.FileLock(path)
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            on_wait()
-            lock.acquire()
-        # `clean` removes the file of a lock that it holds, and a lock on a removed file guards nothing.
-        if path.exists():
-            break
-        lock.release()
-        path.parent.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path)
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        on_wait()
+        lock.acquire()
     try:
         yield
     finally:
@@ -118,9 +112,7 @@ def commit(staging: Path, outputs: Sequence[Path], stage: str, inputs: Inputs, s
     prepared = [staging / output.name for output in outputs]
     with ThreadPoolExecutor(1) as disk:
         synced = disk.map(sync, prepared)
-        records = {
-            file.name: {"size": file.stat().st_size, "digest": digests.read_whole(file)} for file in prepared
-        }
+        records = {file.name: {"size": file.stat().st_size, "digest": digests.read_whole(file)} for file in prepared}
         list(synced)
     record = manifest.path_for(prepared[0])
     Manifest(stage, digests.of_json(inputs), inputs, records, stats).write(record)

@@ -52,8 +52,7 @@ def read(path: Path) -> Manifest | None:
             and isinstance(manifest.stats, dict)
             and path.name.removesuffix(SUFFIX) in manifest.outputs
             and all(
-                Path(name).name == name and set(entry) == {"size", "digest"}
-                for name, entry in manifest.outputs.items()
+                Path(name).name == name and set(entry) == {"size", "digest"} for name, entry in manifest.outputs.items()
             )
         )
     except (OSError, ValueError, TypeError, KeyError, AttributeError):

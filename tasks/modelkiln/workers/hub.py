@@ -6,6 +6,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from modelkiln.errors import KilnError
 
@@ -23,9 +24,7 @@ def _refusal(error: Exception, repo: str, revision: str) -> str | None:
         if isinstance(cause, errors.GatedRepoError):
             return f"{repo} is gated. Accept its licence on its hub page, then {_SIGN_IN}."
         if isinstance(cause, errors.RevisionNotFoundError):
-            return (
-                f"{repo} has no revision {revision!r}. Correct `revision`, or move the pin with refresh=true."
-            )
+            return f"{repo} has no revision {revision!r}. Correct `revision`, or move the pin with refresh=true."
         if isinstance(cause, errors.HFValidationError):
             return f"{repo} is neither a path here nor a valid hub id. Check its spelling."
         if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):
@@ -43,11 +42,7 @@ def _list(repo: str, revision: str) -> dict[str, Any]:
 
 def _download(repo: str, revision: str, cache: str, files: list[str]) -> dict[str, Any]:
     with ThreadPoolExecutor(4) as pool:
-        list(
-            pool.map(
-                lambda f: huggingface_hub.hf_hub_download(repo, f, revision=revision, cache_dir=cache), files
-            )
-        )
+        list(pool.map(lambda f: huggingface_hub.hf_hub_download(repo, f, revision=revision, cache_dir=cache), files))
     return {}
 
 
@@ -56,22 +51,16 @@ def run(
 ) -> dict[str, Any]:
     huggingface_hub.logging.set_verbosity_error()
     if not progress:
-        huggingface_hub.utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         return _list(repo, revision) if files is None else _download(repo, revision, cache, files)
     except Exception as error:
         if refusal := _refusal(error, repo, revision):
             raise KilnError(refusal) from None
-        if (
-            isinstance(error, OSError)
-            and error.errno
-            and not isinstance(error, ConnectionError | TimeoutError)
-        ):
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise
         offline = huggingface_hub.constants.HF_HUB_OFFLINE
-        why, cure = (
-            ("HF_HUB_OFFLINE is set", "Unset it") if offline else (type(error).__name__, "Check the network")
-        )
+        why, cure = ("HF_HUB_OFFLINE is set", "Unset it") if offline else (type(error).__name__, "Check the network")
         return {
             "unreachable": f"Cannot reach the hub for {repo} ({why}), and the cache lacks what is needed. "
             f"{cure}, or name a local folder as the source."

@@ -9,9 +9,7 @@ from modelkiln.workers.tokenizer.graph import Value
 from modelkiln.workers.tokenizer.stream import FIRST_TOKEN, PROMPT_END, Stream
 
 
-def extract_and_normalize(
-    stream: Stream, backend: Tokenizer, normalize: Callable[[Stream], Stream]
-) -> Stream:
+def extract_and_normalize(stream: Stream, backend: Tokenizer, normalize: Callable[[Stream], Stream]) -> Stream:
     """Some tokens are looked for in the text as typed, the others once it is normalized."""
     tokens: dict[int, AddedToken] = dict(sorted(backend.get_added_tokens_decoder().items()))
     as_typed = {token.content: id_ for id_, token in tokens.items() if not token.normalized}

@@ -60,9 +60,7 @@ def _check_settings(folder: Path, tokenizer: Any) -> None:
                 f"Set it to {str(required).lower()} in tokenizer_config.json."
             )
     if tokenizer.pad_token_id is None:
-        raise KilnError(
-            f"The tokenizer in {folder} has no padding token. Set pad_token in tokenizer_config.json."
-        )
+        raise KilnError(f"The tokenizer in {folder} has no padding token. Set pad_token in tokenizer_config.json.")
 
 
 def _choose_length(folder: Path, tokenizer: Any, length: int | None) -> int:
@@ -70,9 +68,7 @@ def _choose_length(folder: Path, tokenizer: Any, length: int | None) -> int:
     if length is None:
         declared = tokenizer.model_max_length
         if not isinstance(declared, int | float) or not shortest <= declared <= _MAX_LENGTH:
-            raise KilnError(
-                f"The tokenizer in {folder} declares no usable model_max_length. Set sequence_length."
-            )
+            raise KilnError(f"The tokenizer in {folder} declares no usable model_max_length. Set sequence_length.")
         return int(declared)
     if not shortest <= length <= _MAX_LENGTH:
         raise KilnError(f"sequence_length is {length}. Set it to a number from {shortest} to {_MAX_LENGTH}.")

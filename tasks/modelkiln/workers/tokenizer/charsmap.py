@@ -41,9 +41,7 @@ def _walk_rules(charsmap: bytes) -> dict[str, str]:
             rules[key.decode()] = replacements[start : replacements.index(0, start)].decode()
         elif len(key) < _MAX_GRAPHEME_BYTES:
             children = children_base[node] ^ every_byte
-            pending += [
-                (key + bytes([label[child]]), child) for child in children[label[children] == every_byte]
-            ]
+            pending += [(key + bytes([label[child]]), child) for child in children[label[children] == every_byte]]
     return rules
 
 

@@ -35,9 +35,7 @@ def _word_starts(stream: Stream) -> Value:
     is_digit = vectors.is_one_of(unicode_tables.matching(r"\p{N}"), code)
     stands_alone = is_digit | code.equals(_SPACE) | ~stream.is_text
     starts_run = (
-        stands_alone
-        | vectors.preceding(stands_alone, True)
-        | is_letter.op("Xor", vectors.preceding(is_letter, False))
+        stands_alone | vectors.preceding(stands_alone, True) | is_letter.op("Xor", vectors.preceding(is_letter, False))
     )
     run_length = vectors.next_true(starts_run) - vectors.indices(code)
 

@@ -64,9 +64,7 @@ def _read_vocabulary(folder: Path, class_name: str, settings: dict[str, Any]) ->
 
 def _check_class(folder: Path, declared: str, files: dict[str, Any]) -> str:
     """The class that the vocabulary is for. transformers would take any and give meaningless ids."""
-    model = (
-        files["tokenizer.json"].get("model") if "tokenizer.json" in files else {"vocab": files["vocab.json"]}
-    )
+    model = files["tokenizer.json"].get("model") if "tokenizer.json" in files else {"vocab": files["vocab.json"]}
     vocabulary = model.get("vocab") if isinstance(model, dict) else None
     if not vocabulary:
         raise damaged(folder, "its vocabulary has no tokens")

@@ -24,9 +24,7 @@ class Trie:
     def longest_match(self, code: Value) -> tuple[Value, Value]:
         """The value and the length of the longest key that starts at each position (NO_MATCH and 0)."""
 
-        def descend(
-            depth: Value, node: Value, ahead: Value, value: Value, length: Value
-        ) -> tuple[Value, list[Value]]:
+        def descend(depth: Value, node: Value, ahead: Value, value: Value, length: Value) -> tuple[Value, list[Value]]:
             go_on, node, ahead, found = self._step(node, ahead)
             is_key = found > NO_MATCH
             return go_on, [node, ahead, is_key.choose(found, value), is_key.choose(depth + 1, length)]

@@ -27,9 +27,7 @@ def _attach(model: ir.Model, weights: list[ir.Value]) -> list[Slot]:
     )
     for weight, slot in zip(used, slots, strict=True):
         dtype, shape = ir.DataType(weight.dtype or 0), ir.Shape(slot.shape)
-        weight.const_value = ir.ExternalTensor(
-            WEIGHTS, slot.offset, slot.length, dtype, shape=shape, name=slot.name
-        )
+        weight.const_value = ir.ExternalTensor(WEIGHTS, slot.offset, slot.length, dtype, shape=shape, name=slot.name)
         model.graph.register_initializer(weight)
     return slots
 

@@ -7,17 +7,12 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from modelkiln.workers.trace.operators import require, translates
+from modelkiln.workers.trace.operators import narrow, require, translates
 from modelkiln.workers.trace.recording import Recording, Traced
 
 
 def _pair(value: Any) -> list[int]:
     return [value, value] if isinstance(value, int) else list(value)
-
-
-def _narrow(r: Recording, value: ir.Value, dtype: torch.dtype) -> ir.Value:
-    """Brings back a value that was computed in fp32, as PyTorch's own kernel computes it."""
-    return value if dtype == torch.float32 else r.cast(value, dtype)
 
 
 @translates("linear")
@@ -78,19 +73,17 @@ def _group_norm(
     per_channel = r.ints([-1] + [1] * (x.ndim - 2))
     scale, shift = (r.op("Reshape", r.tensor(each, torch.float32), per_channel) for each in (weight, bias))
     restored = r.op("Reshape", normal, r.ints([0, *x.shape[1:]]))
-    return _narrow(r, r.op("Add", r.op("Mul", restored, scale), shift), result.dtype)
+    return narrow(r, r.op("Add", r.op("Mul", restored, scale), shift), result.dtype)
 
 
 @translates("rms_norm")
-def _rms_norm(
-    r: Recording, result: Traced, x: Traced, shape: Sequence[int], weight: Any, eps: Any
-) -> ir.Value:
+def _rms_norm(r: Recording, result: Traced, x: Traced, shape: Sequence[int], weight: Any, eps: Any) -> ir.Value:
     require(eps is not None, "an RMS norm with no epsilon")
     wide = r.tensor(x, torch.float32)
     mean = r.op("ReduceMean", r.op("Mul", wide, wide), r.ints(range(-len(shape), 0)), keepdims=1)
     normal = r.op("Div", wide, r.op("Sqrt", r.op("Add", mean, float(eps))))
     scaled = normal if weight is None else r.op("Mul", normal, r.tensor(weight, torch.float32))
-    return _narrow(r, scaled, result.dtype)
+    return narrow(r, scaled, result.dtype)
 
 
 @translates("normalize")
@@ -98,7 +91,7 @@ def _normalize(r: Recording, result: Traced, x: Traced, p: float, dim: int, eps:
     require(p == 2 and out is None, "a norm other than Euclid's")
     wide = r.tensor(x, torch.float32)
     length = r.op("Sqrt", r.op("ReduceSum", r.op("Mul", wide, wide), r.ints([dim]), keepdims=1))
-    return _narrow(r, r.op("Div", wide, r.op("Max", length, eps)), result.dtype)
+    return narrow(r, r.op("Div", wide, r.op("Max", length, eps)), result.dtype)
 
 
 @translates("silu")
@@ -123,7 +116,7 @@ def _gelu(r: Recording, result: Traced, x: Traced, approximate: str = "none") ->
     wide = r.tensor(x, torch.float32)
     cubic = r.op("Add", wide, times(r.op("Pow", wide, 3.0), 0.044715, torch.float32))
     gate = r.op("Tanh", times(cubic, math.sqrt(2 / math.pi), torch.float32))
-    return _narrow(r, r.op("Mul", times(wide, 0.5, torch.float32), r.op("Add", gate, 1.0)), x.dtype)
+    return narrow(r, r.op("Mul", times(wide, 0.5, torch.float32), r.op("Add", gate, 1.0)), x.dtype)
 
 
 @translates("pad")

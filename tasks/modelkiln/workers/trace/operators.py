@@ -49,13 +49,22 @@ def _comparison(op_type: str) -> Translation:
     return translate
 
 
-TRANSLATIONS |= {
-    name.lower(): _unary(name) for name in ("Abs", "Cos", "Exp", "Neg", "Sigmoid", "Sin", "Sqrt", "Tanh")
-}
-TRANSLATIONS |= {name.lower(): _binary(name) for name in ("Add", "Sub", "Mul", "Div", "Pow", "MatMul")}
+TRANSLATIONS |= {name.lower(): _unary(name) for name in ("Abs", "Cos", "Exp", "Neg", "Sigmoid", "Sin", "Sqrt", "Tanh")}
+TRANSLATIONS |= {name.lower(): _binary(name) for name in ("Add", "Sub", "Mul", "Div", "MatMul")}
 TRANSLATIONS |= {"radd": _binary("Add"), "rmul": _binary("Mul"), "rsub": _binary("Sub", swap=True)}
 TRANSLATIONS |= {"truediv": _binary("Div"), "mm": _binary("MatMul"), "bmm": _binary("MatMul")}
 TRANSLATIONS |= {"eq": _comparison("Equal"), "gt": _comparison("Greater"), "lt": _comparison("Less")}
+
+
+def narrow(r: Recording, value: ir.Value, dtype: torch.dtype) -> ir.Value:
+    """Brings back a value that was computed in fp32, as PyTorch's own kernel computes it."""
+    return value if dtype == torch.float32 else r.cast(value, dtype)
+
+
+@translates("pow")
+def _pow(r: Recording, result: Traced, x: Traced, exponent: Any) -> ir.Value:
+    # MIGraphX has no Pow for bf16.
+    return narrow(r, r.op("Pow", r.tensor(x, torch.float32), r.tensor(exponent, torch.float32)), result.dtype)
 
 
 @translates("rsqrt")
@@ -95,8 +104,7 @@ def _reduce(r: Recording, op_type: str, value: ir.Value, dim: Any, keepdim: bool
 
 @translates("mean")
 def _mean(r: Recording, result: Traced, x: Traced, dim: Any = None, keepdim: bool = False) -> ir.Value:
-    mean = _reduce(r, "ReduceMean", r.tensor(x, torch.float32), dim, keepdim)
-    return mean if result.dtype == torch.float32 else r.cast(mean, result.dtype)
+    return narrow(r, _reduce(r, "ReduceMean", r.tensor(x, torch.float32), dim, keepdim), result.dtype)
 
 
 @translates("any")
@@ -181,7 +189,7 @@ def _split(r: Recording, pieces: list[Traced], x: Traced, _: Any, dim: int = 0) 
     for piece in pieces:
         stop = start + piece.shape[dim]
         values.append(_slice(r, x.value, dim % x.ndim, start, stop))
-        start = stop  # type: ignore[assignment]
+        start = stop
     return values
 
 
@@ -200,9 +208,7 @@ def _flip(r: Recording, result: Traced, x: Traced, dims: Sequence[int]) -> ir.Va
 
 
 @translates("repeat_interleave")
-def _repeat(
-    r: Recording, result: Traced, x: Traced, repeats: int, dim: int, output_size: Any = None
-) -> ir.Value:
+def _repeat(r: Recording, result: Traced, x: Traced, repeats: int, dim: int, output_size: Any = None) -> ir.Value:
     require(isinstance(repeats, int) and isinstance(x.shape[dim], int), "a dynamic repeat_interleave()")
     return r.op("Gather", x, torch.arange(x.shape[dim]).repeat_interleave(repeats), axis=dim)
 

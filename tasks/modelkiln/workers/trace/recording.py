@@ -61,7 +61,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], op_type: str, swap: bool = 
             # Others may decide a branch, but ONNX would not compute them as Python does.
             if isinstance(examples[0], float) or (op_type in ("Div", "Mod") and min(*left, *right) < 0):
                 raise NotRecordable("a size that is not a whole positive number is needed in the graph")
-            return recording.op(op_type, *(recording.ints([side]) for side in pair))
+            return recording.op(op_type, *(recording.ints([side]) for side in pair))  # type: ignore[list-item]
 
         return recording.size(examples, emit)
 
@@ -111,7 +111,7 @@ class Size:
         return hash(self.examples)
 
     __int__ = __float__ = __index__
-    __torch_function__ = classmethod(_dispatch)
+    __torch_function__: Any = classmethod(_dispatch)
     __add__ = __radd__ = _arithmetic(operator.add, "Add")
     __mul__ = __rmul__ = _arithmetic(operator.mul, "Mul")
     __sub__, __rsub__ = _arithmetic(operator.sub, "Sub"), _arithmetic(operator.sub, "Sub", swap=True)
@@ -160,17 +160,15 @@ class Traced(torch.Tensor):
         return self.sizes if dim is None else self.sizes[dim]
 
     def numel(self) -> Any:
-        return math.prod(self.sizes)  # type: ignore[arg-type]
+        return math.prod(self.sizes)
 
     # PyTorch's parser takes a leading Size for the whole list of sizes.
-    view, reshape, expand = map(
-        _taking_a_list, (torch.Tensor.view, torch.Tensor.reshape, torch.Tensor.expand)
-    )
+    view, reshape, expand = map(_taking_a_list, (torch.Tensor.view, torch.Tensor.reshape, torch.Tensor.expand))
 
     def __repr__(self) -> str:
         return f"Traced({self._value})"
 
-    __torch_function__ = classmethod(_dispatch)
+    __torch_function__: Any = classmethod(_dispatch)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:

@@ -37,9 +37,7 @@ class _MixedPrecision(TorchFunctionMode):
         if function in (functional.layer_norm, functional.group_norm, functional.rms_norm):
             weight = kwargs.get("weight")
             if weight is not None and weight.dtype != args[0].dtype:
-                wide = {
-                    name: kwargs[name].float() for name in ("weight", "bias") if kwargs.get(name) is not None
-                }
+                wide = {name: kwargs[name].float() for name in ("weight", "bias") if kwargs.get(name) is not None}
                 return function(args[0].float(), *args[1:], **kwargs | wide).to(weight.dtype)
         if function is functional.scaled_dot_product_attention:
             operands = [
@@ -95,9 +93,7 @@ class Subject(torch.nn.Module):
         modules = dict(self.model.named_modules())
         if not (names := fnmatch.filter(modules, pattern)):
             hint = suggest(pattern, modules, otherwise=dict(self.model.named_children()))
-            raise KilnError(
-                f"keep_fp32: {pattern!r} matches no module of {type(self.model).__name__}. {hint}"
-            )
+            raise KilnError(f"keep_fp32: {pattern!r} matches no module of {type(self.model).__name__}. {hint}")
         for name in names:
             torch.nn.Module.to(modules[name], torch.float32)
             modules[name].register_forward_pre_hook(_widen, with_kwargs=True)
@@ -106,9 +102,7 @@ class Subject(torch.nn.Module):
         return getattr(torch, declared) if declared else self.dtype
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
-        named = {
-            declared.name: tensor for declared, tensor in zip(self.signature.inputs, inputs, strict=True)
-        }
+        named = {declared.name: tensor for declared, tensor in zip(self.signature.inputs, inputs, strict=True)}
         with _MixedPrecision(self.upcast_attention):
             outputs = self.network.forward(self.model, **named, **self.options)
         return tuple(output.to(self.dtype) if output.is_floating_point() else output for output in outputs)

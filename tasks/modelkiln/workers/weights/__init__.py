@@ -24,7 +24,7 @@ def _pieces(tensor: Stored) -> Iterator[Any]:
     buffer = np.empty(min(left, digests.PIECE), np.uint8)
     with Path(tensor.file).open("rb") as file:
         file.seek(tensor.offset)
-        while left and file.readinto(piece := buffer[:left]) == piece.size:
+        while left and file.readinto((piece := buffer[:left]).data) == piece.size:
             digest.update(piece.data)
             left -= piece.size
             yield piece.view(DTYPES[tensor.dtype])
@@ -37,9 +37,7 @@ def _not_finite(slot: Slot, tensor: Stored, values: Any) -> KilnError:
     wide, where = values.astype(np.float64), f"{slot.name} in {tensor.file}"
     if not np.isfinite(wide).all():
         what = "NaN" if np.isnan(wide).any() else "infinity"
-        return KilnError(
-            f"{where} holds {what}. The checkpoint is damaged or its training diverged: use another."
-        )
+        return KilnError(f"{where} holds {what}. The checkpoint is damaged or its training diverged: use another.")
     precision = slot.dtype.lower().replace("f", "fp") if slot.dtype != "BF16" else "bf16"
     return KilnError(
         f"{where} holds {np.abs(wide).max():g}, which overflows {precision}. Build in bf16 or fp32, "

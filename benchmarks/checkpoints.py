@@ -1,0 +1,56 @@
+"""Checkpoints of the real size and structure, from the published configs."""
+
+import json
+import math
+import shutil
+from pathlib import Path
+
+from accelerate import init_empty_weights
+from safetensors.numpy import save_file
+
+from modelkiln.models import NETWORKS
+from modelkiln.workers.seed import seeded_tensors
+from modelkiln.workers.trace.subject import instantiate
+
+PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+
+
+def seeded_part(published: str, folder: Path, seed: int = 0, dtype: str = "float32") -> Path:
+    """Returns the weights file."""
+    config = json.loads((PUBLISHED / published / "config.json").read_text())
+    file = folder / (WEIGHTS if "_class_name" in config else "model.safetensors")
+    if not file.exists():
+        shutil.copytree(PUBLISHED / published, folder, dirs_exist_ok=True)
+        tensors = seeded_tensors(config, seed)
+        save_file({name: tensors.pop(name).astype(dtype, copy=False) for name in list(tensors)}, file, {"format": "pt"})
+    return file
+
+
+def seeded_sd15(folder: Path, seed: int = 0) -> Path:
+    if not folder.exists():
+        shutil.copytree(PUBLISHED / "sd15", folder, ignore=shutil.ignore_patterns("safety_checker"))
+        index = json.loads((folder / "model_index.json").read_text())
+        (folder / "model_index.json").write_text(json.dumps(index | {"safety_checker": [None, None]}))
+    for part in ("text_encoder", "unet", "vae"):
+        seeded_part(f"sd15/{part}", folder / part, seed)
+    return folder
+
+
+def sparse_flux(folder: Path) -> Path:
+    """The published shards with their real headers, and holes for data."""
+    shutil.copytree(PUBLISHED / "flux-schnell" / "transformer", folder, dirs_exist_ok=True)
+    with init_empty_weights():
+        model = instantiate(NETWORKS["flux_transformer"].architecture, json.loads((folder / "config.json").read_text()))
+    shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
+    weight_map = json.loads((folder / f"{WEIGHTS}.index.json").read_text())["weight_map"]
+    for shard in set(weight_map.values()):
+        header, end = {}, 0
+        for name in (name for name in weight_map if weight_map[name] == shard):
+            start, end = end, end + 2 * math.prod(shapes[name])
+            header[name] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": [start, end]}
+        text = json.dumps(header).encode()
+        with (folder / shard).open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            file.truncate(file.tell() + end)
+    return folder

@@ -1,0 +1,69 @@
+"""Whole-process time and the peak memory of a process tree."""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+
+class Cost(NamedTuple):
+    seconds: float
+    memory: int
+
+
+def _tree_memory(root: psutil.Process) -> int:
+    total = 0
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
+    return total
+
+
+def measure(command: Sequence[Any], cwd: Path, sync: bool = True) -> Cost:
+    """The time includes getting what the command wrote onto the disk, for every contender alike."""
+    os.sync()
+    peak, done = 0, threading.Event()
+
+    def watch(process: psutil.Process) -> None:
+        nonlocal peak
+        while not done.wait(0.05):
+            peak = max(peak, _tree_memory(process))
+
+    with tempfile.TemporaryFile() as output:
+        started = time.perf_counter()
+        child = subprocess.Popen([str(word) for word in command], cwd=cwd, stdout=output, stderr=subprocess.STDOUT)
+        threading.Thread(target=watch, args=[psutil.Process(child.pid)], daemon=True).start()
+        code = child.wait()
+        done.set()
+        if sync:
+            os.sync()
+        seconds = time.perf_counter() - started
+        if code:
+            output.seek(0)
+            raise SystemExit(f"{command} failed:\n{output.read().decode(errors='replace')[-3000:]}")
+    return Cost(seconds, peak)
+
+
+def medians(rounds: int, *contenders: Callable[[], Cost]) -> list[Cost]:
+    """Contenders take turns, so that a slow minute of the machine falls on all of them."""
+    results = zip(*([contender() for contender in contenders] for _ in range(rounds)), strict=True)
+    return [
+        Cost(statistics.median(cost.seconds for cost in costs), max(cost.memory for cost in costs)) for costs in results
+    ]
+
+
+def report(case: str, ours: Cost, *others: tuple[str, Cost]) -> None:
+    ratios = [
+        f"{ours.seconds / cost.seconds:.2f}× {name} ({cost.seconds:.2f} s, {cost.memory / 1e6:.0f} MB)"
+        for name, cost in others
+    ]
+    print(f"| {case} | {ours.seconds:.2f} s | {ours.memory / 1e6:.0f} MB | {'; '.join(ratios)} |", flush=True)

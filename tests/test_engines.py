@@ -1,0 +1,68 @@
+"""Real compilers build real engines."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import reference
+from test_numbers import TOLERANCE, cases
+from workspace import manifest
+
+SIZES = {"batch": 2, "height": 80, "width": 48, "sequence_length": 12}
+QUICK = {"sd1-unet-fp16", "sd1-text_encoder-fp32", "flux_dev-transformer-bf16"}
+
+
+def every_engine():
+    for name, component in cases():
+        for precision in ("fp32", "fp16", "bf16"):
+            label = f"{name}-{component.name}-{precision}"
+            yield pytest.param(name, component, precision, id=label, marks=() if label in QUICK else pytest.mark.slow)
+
+
+@pytest.mark.backend("tensorrt-rtx")
+@pytest.mark.parametrize(("name", "component", "precision"), list(every_engine()))
+def test_builds_a_plan(build, pipeline, name, component, precision):
+    step = build(
+        f"compile:{component.name}_{precision}", source=pipeline(name), backend="tensorrt-rtx", target="sm89", **SIZES
+    )
+    assert step.outputs[0].parent.name == "tensorrt-rtx-sm89"
+    # With no GPU a plan cannot be loaded. This is TensorRT-RTX's own signature.
+    assert step.outputs[0].read_bytes()[:4] == b"vtrt"
+
+
+def run_mxr(engine, inputs, folder):
+    np.savez(folder / "inputs.npz", **inputs)
+    wrapper = Path(os.environ.get("MODELKILN_MIGRAPHX_DRIVER", "")).parent / "with-migraphx"
+    script = [sys.executable, Path(__file__).with_name("run_mxr.py"), engine, folder / "inputs.npz", folder / "out.npz"]
+    subprocess.run([wrapper, *script] if wrapper.is_file() else script, check=True)
+    return list(np.load(folder / "out.npz").values())
+
+
+@pytest.mark.backend("migraphx")
+@pytest.mark.parametrize(("name", "component", "precision"), list(every_engine()))
+def test_builds_an_mxr_that_matches_pytorch(build, pipeline, tmp_path, name, component, precision):
+    step = build(
+        f"compile:{component.name}_{precision}", source=pipeline(name), backend="migraphx", target="ref", **SIZES
+    )
+    assert step.outputs[0].stat().st_size > step.export.size() / 2
+    (step.folder / "weights.pb").unlink()
+    signature = step.subject.signature
+    inputs = reference.random_inputs(signature, {axis: size.best for axis, size in step.sizes.items()})
+    actual = dict(zip(signature.outputs, run_mxr(step.outputs[0], inputs, tmp_path), strict=True))
+    expected = reference.outputs(component.name, reference.load(pipeline(name) / component.part), inputs)
+    assert reference.worst_error(actual, expected) < TOLERANCE[precision]
+
+
+@pytest.mark.backend("tensorrt-rtx")
+def test_one_plan_for_a_range_of_sizes_and_two_gpus(build, pipeline):
+    settings = {"batch": [1, 2, 4], "height": [64, 128, 264], "width": 64, "target": "sm89+sm86"}
+    step = build("compile:unet_controlled_fp16", source=pipeline("sd1"), backend="tensorrt-rtx", **settings)
+    assert (
+        str(step.outputs[0].relative_to(step.folder))
+        == "tensorrt-rtx-sm86+sm89/model_b1-2-4_h64-128-264_w64_l77_fp16.plan"
+    )
+    assert manifest(step.outputs[0])["inputs"]["shapes"]["control_6"] == [[1, 32, 2, 2], [2, 32, 4, 2], [4, 32, 9, 2]]

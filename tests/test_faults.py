@@ -1,0 +1,255 @@
+"""Kills, crashes, races and full disks, with real processes and real signals."""
+
+import contextlib
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import threading
+import time
+
+import psutil
+import pytest
+
+from modelkiln.checkpoints.index import stored_tensors
+from modelkiln.errors import KilnError
+from modelkiln.store import slots
+from modelkiln.workers import weights
+from workspace import NEW_WEIGHTS, set_value, write_script
+
+TASK = "compile:unet_fp16"
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return found
+
+
+def living(processes):
+    def lives(process):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+    return list(filter(lives, processes))
+
+
+class Driver:
+    """The real migraphx-driver behind a script that a test can hold at the start, or make misbehave."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.path = folder / "migraphx-driver"
+        self.behave("")
+
+    def behave(self, lines):
+        real = os.environ.get("MODELKILN_MIGRAPHX_DRIVER") or shutil.which("migraphx-driver")
+        write_script(
+            self.path,
+            f"""if [ "$1" = compile ]; then
+    echo >>'{self.folder}/starts'
+    while [ -e '{self.folder}/hold' ]; do sleep 0.05; done
+    {lines}
+fi
+exec '{real}' "$@"
+""",
+        )
+
+    @property
+    def starts(self):
+        file = self.folder / "starts"
+        return file.stat().st_size if file.exists() else 0
+
+    def hold(self):
+        (self.folder / "starts").unlink(missing_ok=True)
+        (self.folder / "hold").touch()
+
+    def release(self):
+        (self.folder / "hold").unlink(missing_ok=True)
+
+
+@pytest.fixture
+def driver(kiln, tmp_path):
+    """Leaves a good engine in place, and new weights to be built."""
+    script = Driver(tmp_path / "driver")
+    kiln.env["MODELKILN_MIGRAPHX_DRIVER"] = script.path
+    kiln.settings('source = "model"\nbackend = "migraphx"\ntarget = "ref"\nheight = 64\nwidth = 64\n')
+    kiln.run(TASK)
+    (kiln.engine,) = kiln.artifact("unet_fp16").glob("*/*.mxr")
+    kiln.good_engine = kiln.engine.read_bytes()
+    set_value(kiln.unet, "conv_in.bias", 0.5)
+    yield script
+    script.release()
+
+
+def start_until_compiling(kiln, driver, *arguments):
+    driver.hold()
+    process = kiln.start(*arguments)
+    wait_for(lambda: driver.starts)
+    return process
+
+
+def leftovers(kiln):
+    return list(kiln.folder.rglob(".partial-*"))
+
+
+@pytest.mark.backend("migraphx")
+@pytest.mark.parametrize("jobs", ["0", "2"])
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
+def test_a_signal_during_the_compile(kiln, driver, number, jobs):
+    process = start_until_compiling(kiln, driver, "-n", jobs, TASK)
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert len(family) >= 3
+    process.send_signal(number)
+    assert kiln.finish(process).code in (-number, 128 + number)
+    wait_for(lambda: not living(family))
+    assert kiln.engine.read_bytes() == kiln.good_engine
+    assert kiln.states()[TASK] == "stale"
+
+    assert kiln.run("checkpoint:unet").ran == []
+    assert leftovers(kiln) == []
+    driver.release()
+    assert kiln.run(TASK).ran == [TASK]
+
+
+@pytest.mark.backend("migraphx")
+def test_weights_restored_after_a_killed_build_are_the_ones_compiled(kiln, driver, pipeline):
+    process = start_until_compiling(kiln, driver, TASK)
+    process.kill()
+    kiln.finish(process)
+    driver.release()
+    shutil.copy(pipeline("sd2") / "unet" / kiln.unet.name, kiln.unet)
+    assert kiln.run(TASK).ran == NEW_WEIGHTS[:2]
+    kiln.run("-a", "-s", TASK)
+    assert kiln.engine.read_bytes() == kiln.good_engine
+
+
+@pytest.mark.backend("migraphx")
+@pytest.mark.parametrize(
+    ("behaviour", "cause"),
+    [
+        ("kill -SEGV $$", "crashed (SIGSEGV)"),
+        ("kill -KILL $$", "out of memory"),
+        ("echo '  what():  no such operator' >&2; kill -ABRT $$", "no such operator"),
+        ("exit 0", "wrote no engine"),
+        ("kill -KILL $PPID; sleep 100", "out of memory"),
+    ],
+)
+def test_a_failing_compiler_fails_only_its_task(kiln, driver, behaviour, cause):
+    driver.behave(behaviour)
+    message = kiln.refusal("-n", "2", TASK)
+    assert cause in message
+    assert f"Log: {kiln.engine}.log" in message
+    assert kiln.engine.read_bytes() == kiln.good_engine
+    assert [task for task, state in kiln.states().items() if state == "stale"] == [TASK]
+    assert leftovers(kiln) == []
+
+
+def test_dependants_of_a_failed_step_stop_and_others_continue(kiln):
+    set_value(kiln.unet, "conv_in.bias", float("nan"))
+    result = kiln.attempt("-n", "2", "--continue", TASK, "checkpoint:vae_decoder")
+    assert (result.code, sorted(result.ran)) == (2, ["checkpoint:unet", "checkpoint:vae_decoder", "export:unet_fp16"])
+    assert result.err.count("ERROR") == 1
+
+
+@pytest.mark.backend("migraphx")
+@pytest.mark.parametrize("what", ["weights", "config", "settings", "weights.pb"])
+def test_a_change_during_the_compile_is_not_success(kiln, driver, what):
+    process = start_until_compiling(kiln, driver, TASK)
+    if what == "weights":
+        set_value(kiln.unet, "conv_in.bias", 0.25)
+    elif what == "config":
+        config = kiln.unet.with_name("config.json")
+        config.write_text(config.read_text().replace("{", '{"norm_eps": 0.01,'))
+    elif what == "settings":
+        kiln.settings((kiln.folder / "modelkiln.toml").read_text() + "opset = 19\n")
+    else:
+        with (kiln.artifact("unet_fp16") / "weights.pb").open("r+b") as file:
+            file.write(b"\0" * 64)
+    driver.release()
+    result = kiln.finish(process)
+    assert result.code == 1
+    assert "Run again" in result.err
+    assert kiln.states()[TASK] == "stale"
+
+
+def test_export_refuses_bytes_other_than_those_it_was_keyed_on(kiln, tmp_path):
+    tensor = stored_tensors(kiln.unet)["conv_in.bias"]
+    set_value(kiln.unet, "conv_in.bias", 0.5)
+    with pytest.raises(KilnError, match="changed while it was being read"):
+        weights.run(tmp_path, [["conv_in.bias", "F32", tensor.shape, 0, tensor.length]], [list(tensor)])
+
+
+@pytest.mark.backend("migraphx")
+def test_two_builds_in_one_folder_do_the_work_once(kiln, driver):
+    first = start_until_compiling(kiln, driver, TASK)
+    second = kiln.start(TASK)
+    assert any("waiting for another build" in line for line in second.stdout)
+    driver.release()
+    assert [kiln.finish(first).code, kiln.finish(second).code, driver.starts] == [0, 0, 1]
+
+
+@pytest.mark.backend("migraphx")
+def test_parallel_steps_wait_for_memory(kiln, driver, tmp_path):
+    kiln.run("optimize:unet_fp16", "optimize:text_encoder_fp16")
+    kiln.env["MODELKILN_CACHE_DIR"] = tmp_path / "own cache"
+    process = start_until_compiling(kiln, driver, "-n", "2", TASK, "compile:text_encoder_fp16", "memory_gb=0.7")
+    assert any("of memory" in line for line in process.stdout)
+    assert driver.starts == 1
+    driver.release()
+    assert (kiln.finish(process).code, driver.starts) == (0, 2)
+
+
+def test_one_compile_at_a_time_on_each_gpu():
+    events = []
+
+    def compile_on(identity):
+        with slots.gpu(identity, events.append):
+            events.append(identity)
+
+    with slots.gpu("first", events.append):
+        compile_on("second")
+        waiter = threading.Thread(target=compile_on, args=["first"])
+        waiter.start()
+        wait_for(lambda: len(events) == 2)
+        events.append("released")
+    waiter.join()
+    assert events == ["second", "waiting for another compile to leave the GPU", "released", "first"]
+
+
+@contextlib.contextmanager
+def mounted(*arguments):
+    if subprocess.run(["mount", *arguments], capture_output=True).returncode:
+        pytest.skip("this user cannot mount")
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", arguments[-1]], check=True)
+
+
+def test_a_full_disk_is_refused_before_the_write(kiln, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    with mounted("-t", "tmpfs", "-o", "size=1m", "tmpfs", disk):
+        message = kiln.refusal(TASK, f"artifacts={disk}")
+        assert "Not enough disk space: weights.pb needs" in message
+        assert not list(disk.rglob(".partial-*"))
+
+
+@pytest.mark.backend("migraphx")
+def test_a_write_that_fails_midway_keeps_the_old_engine(kiln, driver):
+    kiln.run("export:unet_fp16")
+    limit = len(kiln.good_engine) // 2
+    message = kiln.refusal(TASK, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
+    assert "Cannot write" in message
+    assert kiln.engine.read_bytes() == kiln.good_engine
+    assert leftovers(kiln) == []
+
+
+def test_a_read_only_folder(kiln):
+    with mounted("--bind", "-o", "ro", kiln.folder, kiln.folder):
+        assert kiln.run(TASK).ran == []
+        assert "Read-only file system" in kiln.refusal("compile:unet_fp32")

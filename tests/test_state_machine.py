@@ -1,0 +1,124 @@
+"""Random edits, damage and kills never make a build differ from a clean one.
+
+For a soak, set MODELKILN_SOAK to a number of operations and run this file with `-m slow -s`.
+"""
+
+import collections
+import os
+import random
+import shutil
+import signal
+import time
+
+import psutil
+import pytest
+
+from modelkiln.store import digests
+from test_faults import leftovers, living, wait_for
+from test_rebuilds import DAMAGE, ENGINE, TASK
+from workspace import Workspace, manifest, set_value
+
+OUTPUTS = ["model.onnx", "layout.json", "weights.pb", "model.opt.onnx", ENGINE, ENGINE + ".data"]
+# The last changes the layout of weights.pb.
+SETTINGS = ["", "opset = 19", 'keep_fp32 = ["conv_in"]']
+VALUES = [0.125, 0.25, 0.5, 1.0]
+
+
+def contents(workspace):
+    files = {name: workspace.artifact("unet_fp16") / name for name in OUTPUTS}
+    return {name: digests.read_whole(file) for name, file in files.items() if file.exists()}
+
+
+def engine_key(workspace):
+    return manifest(workspace.artifact("unet_fp16") / ENGINE)["key"]
+
+
+class Machine:
+    def __init__(self, kiln, scratch, seed):
+        self.kiln, self.scratch, self.random = kiln, scratch, random.Random(seed)
+        self.counts = collections.Counter()
+        self.clean_builds = {}
+        self.layout_of = {}
+        self.history = []
+        kiln.env["MODELKILN_CACHE_DIR"] = scratch / "cache"
+        self.value, self.setting = VALUES[0], SETTINGS[0]
+        set_value(kiln.unet, "conv_in.bias", self.value)
+        self.build()
+
+    def clean_build(self):
+        """In another folder, with a cache that no kill has touched."""
+        state = (self.value, self.setting)
+        if state not in self.clean_builds:
+            clean = Workspace(self.scratch / f"clean-{len(self.clean_builds)}")
+            shutil.copytree(self.kiln.folder, clean.folder, ignore=shutil.ignore_patterns("artifacts"))
+            clean.run(TASK)
+            self.clean_builds[state] = files, _ = contents(clean), engine_key(clean)
+            self.layout_of |= {files[name]: files["layout.json"] for name in OUTPUTS[:4]}
+        return self.clean_builds[state]
+
+    def edit(self):
+        backup = shutil.copy2(self.kiln.unet, self.scratch / f"backup-{self.value}")
+        self.history.append((self.value, backup))
+        before = self.kiln.unet.stat()
+        self.value = self.random.choice([value for value in VALUES if value != self.value])
+        set_value(self.kiln.unet, "conv_in.bias", self.value)
+        if self.random.random() < 0.5:
+            os.utime(self.kiln.unet, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def revert(self):
+        if self.history:
+            self.value, backup = self.random.choice(self.history)
+            shutil.copy2(backup, self.kiln.unet)
+
+    def touch(self):
+        os.utime(self.random.choice(sorted(self.kiln.folder.rglob("*.*"))))
+
+    def damage(self):
+        files = sorted((self.kiln.folder / "artifacts").rglob("*")) + sorted(
+            (self.scratch / "cache").rglob("model.opt.*")
+        )
+        files = [file for file in files if file.is_file() and file.stat().st_size > 100]
+        DAMAGE[self.random.choice(list(DAMAGE))](self.random.choice(files))
+
+    def change_a_setting(self):
+        self.setting = self.random.choice(SETTINGS)
+        self.kiln.settings(f'source = "model"\nbackend = "onnxruntime"\n{self.setting}\n')
+
+    def kill(self):
+        self.random.choice([self.edit, self.edit, self.change_a_setting])()
+        old, (new, _) = contents(self.kiln), self.clean_build()
+        process = self.kiln.start(TASK)
+        # Counting lines spreads the kills over the steps, whatever the machine's speed.
+        for _ in range(self.random.randint(1, 7)):
+            process.stdout.readline()
+        time.sleep(self.random.choice([0.003, 0.03, 0.3, 1]) * self.random.random())
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(self.random.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGINT]))
+        self.counts["kills that landed"] += self.kiln.finish(process).code != 0
+        wait_for(lambda: not living(family))
+
+        now = contents(self.kiln)
+        assert [name for name in now if now[name] not in (old.get(name), new[name])] == []
+        graphs_and_weights = [now.get(name) for name in ("model.onnx", "model.opt.onnx", "weights.pb")]
+        assert len({self.layout_of[each] for each in graphs_and_weights if each in self.layout_of}) <= 1
+
+    def build(self):
+        self.kiln.run(TASK)
+        assert (contents(self.kiln), engine_key(self.kiln)) == self.clean_build()
+        assert leftovers(self.kiln) == []
+        assert self.kiln.run(TASK).ran == []
+
+    def run(self, operations):
+        weights = {self.edit: 2, self.revert: 2, self.touch: 2, self.damage: 3, self.change_a_setting: 1}
+        weights |= {self.kill: 6, self.build: 4}
+        for operation in [*self.random.choices(list(weights), list(weights.values()), k=operations), self.build]:
+            self.counts[operation.__name__] += 1
+            operation()
+
+
+@pytest.mark.slow
+def test_every_build_equals_a_clean_build(kiln, tmp_path):
+    machine = Machine(kiln, tmp_path, seed=int(os.environ.get("MODELKILN_SOAK_SEED", 0)))
+    machine.run(int(os.environ.get("MODELKILN_SOAK", 60)))
+    print(dict(machine.counts))
+    assert machine.counts["kills that landed"] >= machine.counts["kill"] / 2

@@ -1,0 +1,98 @@
+"""weights.pb holds exactly what the library's own loader and PyTorch's own cast give."""
+
+import json
+import shutil
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import miniatures
+import reference
+from modelkiln.workers.weights.casts import DTYPES, all_finite, cast
+from workspace import edit_tensors
+
+TORCH = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+
+
+def bits(tensor):
+    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
+
+
+def assert_holds(step, model, dtype=torch.float32):
+    expected = model.state_dict()
+    stored = [v for v in ir.load(step.folder / "model.onnx").graph.initializers.values() if v.name in expected]
+    assert len(stored) == len(json.loads((step.folder / "layout.json").read_text())["tensors"])
+    for value in stored:
+        assert value.const_value.offset % 64 == 0
+        assert bytes(value.const_value.tobytes()) == bits(expected[value.name].to(dtype)), value.name
+
+
+@pytest.mark.parametrize("count", [1000, 200_000], ids=["by NumPy", "by ONNX Runtime"])
+@pytest.mark.parametrize("target", ["F16", "BF16"])
+def test_casts_round_as_pytorch_does(count, target):
+    random = np.random.default_rng(0)
+    words = random.integers(0, 2**32, count, dtype=np.uint32)
+    words[::3] &= 0xFFFFF000  # Ties for fp16,
+    words[1::3] &= 0xFFFF8000  # and for bf16.
+    values = np.nan_to_num(words.view(np.float32))
+    assert cast(values, "F32", target).tobytes() == bits(torch.from_numpy(values).to(TORCH[target]))
+
+
+@pytest.mark.parametrize("dtype", ["F16", "BF16"])
+def test_finite_values_are_told_from_the_rest(dtype):
+    every = np.arange(2**16, dtype=np.uint16).view(DTYPES[dtype])
+    with np.errstate(invalid="ignore"):
+        finite = np.isfinite(every.astype(np.float32))
+    assert all_finite(every[finite], dtype)
+    assert not any(all_finite(np.array([0, value], every.dtype), dtype) for value in every[~finite])
+    assert not all_finite(np.array([ml_dtypes.finfo(np.float32).min, -np.inf], np.float32), "F32")
+
+
+@pytest.mark.parametrize(
+    "stored", [torch.float64, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2]
+)
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_any_stored_type(build, pipeline, tmp_path, stored, precision, dtype):
+    folder = shutil.copytree(pipeline("sd1") / "vae", tmp_path / "vae")
+    file = miniatures.weights_file(folder)
+    save_file({name: tensor.to(stored) for name, tensor in load_file(file).items()}, file)
+    assert_holds(build(f"export:vae_encoder_{precision}", vae=folder), reference.load(folder), dtype)
+
+
+def test_a_tensor_larger_than_one_piece(build, tmp_path):
+    folder = miniatures.write_part(tmp_path / "text", miniatures.TEXT | {"vocab_size": 70_001})
+    assert_holds(build("export:text_encoder_fp16", text_encoder=folder), reference.load(folder), torch.float16)
+
+
+def rename(folder, change):
+    def apply(tensors):
+        renamed = {change(name): tensors.pop(name) for name in list(tensors)}
+        tensors.update(renamed)
+
+    edit_tensors(miniatures.weights_file(folder), apply)
+
+
+def test_an_old_vaes_attention_names(build, pipeline, tmp_path):
+    folder = shutil.copytree(pipeline("sd1") / "vae", tmp_path / "vae")
+    for new, old in {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "proj_attn"}.items():
+        rename(folder, lambda name, new=new, old=old: name.replace(new, old))
+    assert_holds(build("export:vae_decoder_fp32", vae=folder), reference.load(folder))
+
+
+def test_clip_saved_without_its_prefix_is_the_same_checkpoint(build, pipeline, tmp_path):
+    folder = shutil.copytree(pipeline("sd1") / "text_encoder", tmp_path / "text")
+    build("export:text_encoder_fp32", text_encoder=folder)
+    rename(folder, lambda name: name.removeprefix("text_model."))
+    assert_holds(build("export:text_encoder_fp32", text_encoder=folder), reference.load(folder))
+    assert build.ran == []
+
+
+def test_flux_in_the_shards_that_diffusers_writes(build, pipeline, tmp_path):
+    model = reference.load(pipeline("flux_dev") / "transformer")
+    model.save_pretrained(tmp_path / "sharded", max_shard_size="100KB")
+    assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 2
+    assert_holds(build("export:transformer_bf16", transformer=tmp_path / "sharded"), model, torch.bfloat16)
