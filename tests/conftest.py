@@ -9,6 +9,7 @@ from filelock import FileLock
 
 import miniatures
 from modelkiln.backends import BACKENDS
+from modelkiln.checkpoints import single_file
 from modelkiln.config.load import load_project
 from modelkiln.stages import step
 from modelkiln.stages.plan import make_plan
@@ -92,13 +93,15 @@ def build(tmp_path, monkeypatch):
     process, which spares each trace the import of torch."""
     in_a_child = step.run_worker
 
-    def run_worker(name, request, folder, log, env):
+    def run_worker(name, request, folder, log, env=None):
         if name == "compile":
             return in_a_child(name, request, folder, log, env)
         log.touch()
-        return importlib.import_module(f"modelkiln.workers.{name}").run(folder, **json.loads(json.dumps(request)))
+        worker = importlib.import_module(f"modelkiln.workers.{name}")
+        return json.loads(json.dumps(worker.run(folder, **json.loads(json.dumps(request)))))
 
-    monkeypatch.setattr(step, "run_worker", run_worker)
+    for caller in (step, single_file):
+        monkeypatch.setattr(caller, "run_worker", run_worker)
 
     def run(task, **settings):
         overrides = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}

@@ -50,7 +50,7 @@ def test_builds_an_mxr_that_matches_pytorch(build, pipeline, tmp_path, name, com
     )
     assert step.outputs[0].stat().st_size > step.export.size() / 2
     (step.folder / "weights.pb").unlink()
-    signature = step.subject.signature
+    signature = step.export.subject.signature
     inputs = reference.random_inputs(signature, {axis: size.best for axis, size in step.sizes.items()})
     actual = dict(zip(signature.outputs, run_mxr(step.outputs[0], inputs, tmp_path), strict=True))
     expected = reference.outputs(component.name, reference.load(pipeline(name) / component.part), inputs)

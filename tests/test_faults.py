@@ -180,7 +180,7 @@ def test_export_refuses_bytes_other_than_those_it_was_keyed_on(kiln, tmp_path):
     tensor = stored_tensors(kiln.unet)["conv_in.bias"]
     set_value(kiln.unet, "conv_in.bias", 0.5)
     with pytest.raises(KilnError, match="changed while it was being read"):
-        weights.run(tmp_path, [["conv_in.bias", "F32", tensor.shape, 0, tensor.length]], [list(tensor)])
+        weights.run(tmp_path, [["conv_in.bias", "F32", tensor.shape, 0, tensor.length]], [list(tensor)], {})
 
 
 @pytest.mark.backend("migraphx")

@@ -78,7 +78,7 @@ def test_matches_pytorch_before_and_after_new_weights(build, pipeline, name, com
 def test_the_onnxruntime_engine_matches_without_weights_pb(build, pipeline, precision):
     step = build(f"compile:unet_{precision}", source=pipeline("sd1"), backend="onnxruntime")
     (step.folder / "weights.pb").unlink()
-    inputs = reference.random_inputs(step.subject.signature, SIZES[0])
+    inputs = reference.random_inputs(step.export.subject.signature, SIZES[0])
     actual = reference.run_session(onnxruntime.InferenceSession(step.outputs[0]), inputs)
     expected = reference.outputs("unet", reference.load(pipeline("sd1") / "unet"), inputs)
     assert reference.worst_error(actual, expected) < TOLERANCE[precision]

@@ -2,9 +2,12 @@
 
 import re
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from modelkiln.checkpoints.files import read_json
-from modelkiln.checkpoints.parts import Part
+from modelkiln.checkpoints.index import UNQUANTIZED
+from modelkiln.checkpoints.locate import WEIGHT_SUFFIXES
+from modelkiln.checkpoints.parts import Part, ShardedPart
 from modelkiln.checkpoints.trees import Place
 from modelkiln.errors import KilnError, suggest
 
@@ -18,8 +21,8 @@ _TOKENIZER_FILES = (
     "spiece.model",
 )
 _STEM = r"(diffusion_pytorch_model|model|pytorch_model)"
-_WEIGHTS = re.compile(rf"{_STEM}(\.(?P<variant>\w+))?\.(?P<kind>safetensors)")
-_SHARD_INDEX = re.compile(rf"{_STEM}(\.(?P<old>\w+))?\.(?P<kind>safetensors)\.index(\.(?P<variant>\w+))?\.json")
+_WEIGHTS = re.compile(rf"{_STEM}(\.(?P<variant>\w+))?\.(?P<kind>safetensors|bin)")
+_SHARD_INDEX = re.compile(rf"{_STEM}(\.(?P<old>\w+))?\.(?P<kind>safetensors|bin)\.index(\.(?P<variant>\w+))?\.json")
 _PREFERRED_VARIANTS = (None, "fp32", "bf16", "fp16")
 
 
@@ -29,6 +32,8 @@ def _choose_weights(folder: Place, variant: str | None) -> str:
         if match := _SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name):
             candidates.append((match["variant"] or match.groupdict().get("old"), match["kind"], name))
     if not candidates:
+        if gguf := next((name for name in folder.names() if name.endswith(".gguf")), None):
+            raise KilnError(f"{folder / gguf} is a GGUF file, whose quantized weights cannot be built. {UNQUANTIZED}")
         raise KilnError(
             f"{folder} has no weights: expected diffusion_pytorch_model.safetensors or model.safetensors, "
             "or shards with their index. Download the missing files."
@@ -65,6 +70,9 @@ def network_part(folder: Place, variant: str | None, listed_class: str | None = 
     if "config.json" not in folder.names():
         raise KilnError(f"{folder} has no config.json. Download it, or name the folder that has one.")
     config = read_json((folder / "config.json").path)
+    if isinstance(quantized := config.get("quantization_config"), dict):
+        method = quantized.get("quant_method", "bitsandbytes")
+        raise KilnError(f"{folder} is quantized with {method}, which cannot be built. {UNQUANTIZED}")
     architectures = config.get("architectures")
     own_class = config.get("_class_name") or (
         architectures[0] if isinstance(architectures, list) and architectures else None
@@ -73,8 +81,30 @@ def network_part(folder: Place, variant: str | None, listed_class: str | None = 
     weights = folder / _choose_weights(folder, variant)
     if not weights.relative.endswith(".json"):
         return Part(folder, class_name, config, [weights.path])
-    shard_of = _shards(weights)
-    return Part(folder, class_name, config, sorted(set(shard_of.values())), shard_of)
+    return ShardedPart(folder, class_name, config, _shards(weights))
+
+
+def has_weights(folder: Place) -> bool:
+    return any(_SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name) for name in folder.names())
+
+
+def sole_file(place: Place) -> Place:
+    """The place itself if it is a file, or else the one weights file in it."""
+    if place.is_file():
+        return place
+    files = [name for name in place.names() if name.endswith(WEIGHT_SUFFIXES)]
+    preferred = [name for name in files if name.endswith(".safetensors")] or files
+    if len(preferred) == 1:
+        return place / preferred[0]
+    cure = f"Name one of its files: {', '.join(files[:8])}." if files else "Name a diffusers folder or a single file."
+    raise KilnError(f"{place} has no model_index.json and no config.json. {cure}")
+
+
+def config_beside(file: Place) -> dict[str, Any] | None:
+    """For a file that was named inside a diffusers or transformers folder."""
+    if _WEIGHTS.fullmatch(file.path.name) and "config.json" in file.parent.names():
+        return read_json((file.parent / "config.json").path)
+    return None
 
 
 def tokenizer_part(folder: Place) -> Part:

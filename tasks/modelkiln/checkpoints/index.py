@@ -1,33 +1,60 @@
 """Every tensor of a weights file, with its digest."""
 
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from modelkiln.checkpoints import safetensors
-from modelkiln.checkpoints.files import require_file
-from modelkiln.checkpoints.tensors import Index, Stored
+from modelkiln.checkpoints import pickles, safetensors
+from modelkiln.checkpoints.files import refuse_impostor, require_file
+from modelkiln.checkpoints.tensors import Header, Stored
+from modelkiln.errors import KilnError
 from modelkiln.store import digests, memo
 
 _READERS = min(4, os.cpu_count() or 1)
+UNQUANTIZED = "Use the fp16, bf16 or fp32 original."
+# Read as plain weights, the tensors beside these would give wrong numbers and no error.
+_QUANTIZED = {
+    "bitsandbytes": re.compile(r"\.(quant_state\.bitsandbytes__\w+|absmax|SCB)$"),
+    "scaled fp8": re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale|weight_scale_inv|comfy_quant)$"),
+}
 
 
-def _with_digests(path: Path) -> Index:
-    index = safetensors.read_header(path)
+def _read_header(path: Path) -> Header:
+    with path.open("rb") as file:
+        refuse_impostor(path, start := file.read(256))
+    if start.startswith(b"GGUF"):
+        raise KilnError(f"{path} is a GGUF file, whose quantized weights cannot be built. {UNQUANTIZED}")
+    # By content: files are renamed freely. A safetensors header opens at byte 8.
+    is_pickle = start[8:9] != b"{" and (start.startswith(pickles.STARTS) or path.suffix in pickles.SUFFIXES)
+    header = pickles.read_header(path) if is_pickle else safetensors.read_header(path)
+    for kind, pattern in _QUANTIZED.items():
+        if name := next(filter(pattern.search, header["tensors"]), None):
+            raise KilnError(f"{path} is quantized with {kind} (it has {name}), which cannot be built. {UNQUANTIZED}")
+    return header
 
-    def add_digest(entry: list[int | str]) -> None:
+
+def header_of(path: Path) -> Header:
+    """Reads no tensor."""
+    require_file(path)
+    return memo.remembered(path, "header", _read_header)
+
+
+def _digests(path: Path) -> dict[str, list[Any]]:
+    def with_digest(item: tuple[str, list[Any]]) -> tuple[str, list[Any]]:
+        name, entry = item
         with path.open("rb", buffering=0) as file:
-            entry.append(digests.of_span(file, int(entry[2]), int(entry[3])))
+            return name, [*entry, digests.of_span(file, entry[2], entry[3])]
 
     pool = ThreadPoolExecutor(_READERS)
     try:
-        list(pool.map(add_digest, sorted(index.values(), key=lambda entry: entry[2])))
+        return dict(pool.map(with_digest, sorted(header_of(path)["tensors"].items(), key=lambda item: item[1][2])))
     finally:
         pool.shutdown(cancel_futures=True)
-    return index
 
 
 def stored_tensors(path: Path) -> dict[str, Stored]:
     require_file(path)
     file = str(path)
-    return {name: Stored(file, *entry) for name, entry in memo.remembered(path, "tensors", _with_digests).items()}
+    return {name: Stored(file, *entry) for name, entry in memo.remembered(path, "tensors", _digests).items()}

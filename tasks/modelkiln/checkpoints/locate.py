@@ -1,6 +1,7 @@
 """From what the user wrote to a place on disk or on the hub."""
 
 import re
+import sys
 from pathlib import PurePosixPath
 
 from modelkiln.checkpoints.trees import Place, Tree
@@ -23,8 +24,8 @@ def _descend(place: Place, relative: str) -> Place:
 class Locator:
     """Opens each hub repository once."""
 
-    def __init__(self, project: Project) -> None:
-        self._project = project
+    def __init__(self, project: Project, may_download: bool) -> None:
+        self._project, self._may_download = project, may_download
         self._hub_trees: dict[tuple[str, str | None], Tree] = {}
 
     def locate(self, source: Source) -> Place:
@@ -32,7 +33,8 @@ class Locator:
         if path.exists():
             if source.revision:
                 raise KilnError(f"{path} is local, and only a hub id has a revision. Remove `revision`.")
-            return _descend(Place(Tree(path)), source.subfolder or "")
+            place = Place(Tree(path)) if path.is_dir() else Place(Tree(path.parent), path.name)
+            return _descend(place, source.subfolder or "")
         hub_id = _HUB_ID.fullmatch(source.text)
         if hub_id and not path.is_symlink() and not hub_id["repo"].endswith(WEIGHT_SUFFIXES):
             try:
@@ -56,5 +58,13 @@ class Locator:
         tree = self._hub_trees[key]
         assert isinstance(tree, HubTree)
         place = _descend(Place(tree), inside)
-        tree.fetch_index(place.relative)
+        tree.fetch_index(place.parent.relative if place.is_file() else place.relative)
         return place
+
+    def on_disk(self, file: Place) -> Place:
+        """For a single file, of which nothing is known until it is here."""
+        if file.tree.awaits([file.path]):
+            if not self._may_download:
+                raise KilnError(f"{file} has not been downloaded, so its parts are unknown. Run `checkpoint` first.")
+            file.tree.fetch([file.path], lambda text: print(text, file=sys.stderr))
+        return file

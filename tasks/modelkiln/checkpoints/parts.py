@@ -2,8 +2,7 @@
 
 import functools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from modelkiln.checkpoints.index import stored_tensors
@@ -15,37 +14,44 @@ from modelkiln.store import memo
 
 
 @functools.cache
-def _module_name(architecture: Architecture, name: str) -> str:
-    for pattern, replacement in architecture.renames:
-        name = re.sub(pattern, replacement, name)
-    return name
+def _renamer(architecture: Architecture) -> Callable[[str], str]:
+    patterns = [(re.compile(pattern), replacement) for pattern, replacement in architecture.renames]
+    return lambda name: functools.reduce(lambda name, rule: rule[0].sub(rule[1], name), patterns, name)
 
 
-@dataclass(frozen=True)
 class Part:
-    place: Place
-    class_name: str | None
-    config: Config
-    files: Sequence[Path]
-    shard_of: dict[str, Path] | None = None
-    """Where a shard index says each tensor is."""
-    _known: dict[tuple[object, ...], dict[str, Stored]] = field(default_factory=dict)
+    def __init__(self, place: Place, class_name: str | None, config: Config, files: Sequence[Path]) -> None:
+        self.place, self.class_name, self.config, self.files = place, class_name, config, files
+        self._known: dict[tuple[object, ...], dict[str, Stored]] = {}
 
     def is_awaited(self) -> bool:
+        """Whether `fetch` must come before `tensors`."""
         return self.place.tree.awaits(self.files)
+
+    def fetch(self, say: Callable[[str], None]) -> None:
+        if self.place.tree.awaits(self.files):
+            self.place.tree.fetch(self.files, say)
 
     def tensors(self, architecture: Architecture) -> dict[str, Stored]:
         """As they are on disk at this moment, by the names that the module gives them."""
         state = (architecture, *(memo.stamp(file) if file.exists() else None for file in self.files))
         if state not in self._known:
-            self._known[state] = {_module_name(architecture, n): tensor for n, tensor in self._read().items()}
+            rename = _renamer(architecture)
+            self._known[state] = {rename(name): tensor for name, tensor in self.read().items()}
         return self._known[state]
 
-    def _read(self) -> dict[str, Stored]:
+    def read(self) -> dict[str, Stored]:
+        return stored_tensors(self.files[0])
+
+
+class ShardedPart(Part):
+    def __init__(self, place: Place, class_name: str | None, config: Config, shard_of: dict[str, Path]) -> None:
+        super().__init__(place, class_name, config, sorted(set(shard_of.values())))
+        self._shard_of = shard_of
+
+    def read(self) -> dict[str, Stored]:
         shards = {file: stored_tensors(file) for file in self.files}
-        if self.shard_of is None:
-            return shards[self.files[0]]
-        for name, file in self.shard_of.items():
+        for name, file in self._shard_of.items():
             if name not in shards[file]:
                 raise KilnError(f"{file} lacks {name}, which the shard index puts there. Download the shards again.")
-        return {name: shards[file][name] for name, file in self.shard_of.items()}
+        return {name: shards[file][name] for name, file in self._shard_of.items()}

@@ -8,12 +8,10 @@ import math
 from pathlib import Path
 from typing import Any
 
-from modelkiln.checkpoints.files import refuse_impostor, require_file
-from modelkiln.checkpoints.tensors import ITEM_SIZES, Index
+from modelkiln.checkpoints.tensors import ITEM_SIZES, MAX_RANK, Header
 from modelkiln.errors import KilnError, human_size
 
 MAX_HEADER_BYTES = 16_000_000
-MAX_RANK = 8
 
 
 def _damaged(path: Path, what: str) -> KilnError:
@@ -41,33 +39,31 @@ def _entry(path: Path, name: str, entry: Any, start: int) -> list[Any]:
         sound = False
     if not sound:
         raise _damaged(path, f"the type, shape and offsets of {name[:200]!r} do not agree")
-    return [dtype, shape, start + begin, end - begin]
+    return [dtype, shape, start + begin, end - begin, []]
 
 
-def read_header(path: Path) -> Index:
-    size = require_file(path)
+def read_header(path: Path) -> Header:
+    size = path.stat().st_size
     with path.open("rb") as file:
-        refuse_impostor(path, start := file.read(256))
-        length = int.from_bytes(start[:8], "little")
+        length = int.from_bytes(file.read(8), "little")
         if size < 10:
             raise _truncated(path, size, 10)
         if length > MAX_HEADER_BYTES:
             raise _damaged(path, f"its header claims {length:,} bytes, and the limit is {human_size(MAX_HEADER_BYTES)}")
         if 8 + length > size:
             raise _truncated(path, size, 8 + length)
-        file.seek(8)
         try:
             header = json.loads(file.read(length))
-            header.pop("__metadata__", None)
+            metadata = {key: str(value) for key, value in (header.pop("__metadata__", None) or {}).items()}
         except (ValueError, RecursionError, AttributeError, TypeError):
             raise _damaged(path, "its header is not a JSON object") from None
 
     index = {name: _entry(path, name, entry, 8 + length) for name, entry in header.items()}
     end = 8 + length
-    for name, (_, _, offset, count) in sorted(index.items(), key=lambda item: item[1][2:]):
+    for name, (_, _, offset, count, _) in sorted(index.items(), key=lambda item: item[1][2:4]):
         if offset < end:
             raise _damaged(path, f"{name[:200]!r} overlaps another tensor")
         end = offset + count
     if end > size:
         raise _truncated(path, size, end)
-    return index
+    return {"tensors": index, "metadata": metadata}

@@ -63,6 +63,10 @@ class Place:
     def path(self) -> Path:
         return self.tree.root / self.relative
 
+    @property
+    def parent(self) -> "Place":
+        return Place(self.tree, self.relative.rpartition("/")[0])
+
     def names(self) -> list[str]:
         return self.tree.names(self.relative)
 

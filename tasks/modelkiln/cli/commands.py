@@ -103,7 +103,7 @@ class Run(_Plain, cmd_run.Run):
         for link in self.links:
             link.force = always
         folders.sweep(self.plan.project.artifacts, "*/*")
-        for section in ("graphs", "hub", "miniature"):
+        for section in ("conversions", "graphs", "hub", "miniature"):
             folders.sweep(cache_folder(section), "*")
 
         code = super()._execute(

@@ -33,6 +33,11 @@ def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
     return {match["model"] or DEFAULT_MODEL for match in exact}, bool(words) and len(exact) == len(words)
 
 
+def builds(arguments: Sequence[str]) -> bool:
+    """Whether a command line asks for work, and so may download gigabytes."""
+    return not any(word in (*_COMMANDS[1:], "help", "tabcompletion") for word in arguments)
+
+
 def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | None:
     models, prefix = plan.project.models, "" if model == DEFAULT_MODEL else f"{model}/"
     if model not in models:
@@ -45,7 +50,7 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
         part = part if part in PARTS else part.partition("_")[0]
         return (
             f"Model {model!r} has no {part}; it has {', '.join(sorted(present))}. "
-            f'If its family takes one, add {part} = "a path or hub id" to its settings.'
+            f"If its family takes one, set {part} to a path or hub id (or, for a single file, set base)."
         )
     if component.startswith("tokenizer") and component in present:
         return f"A tokenizer has no precision and no engine. Use export:{prefix}{component}."

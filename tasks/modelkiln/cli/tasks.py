@@ -20,7 +20,7 @@ from modelkiln.config.load import load_project
 from modelkiln.errors import KilnError, explain
 from modelkiln.stages import STAGES
 from modelkiln.stages.plan import Plan, Task, make_plan
-from modelkiln.stages.step import FRESH
+from modelkiln.stages.step import FRESH, Pending
 from modelkiln.store import digests, memo
 
 _DATABASE = ".doit.db.sqlite3"
@@ -35,11 +35,12 @@ class Request:
     typed_in: Path
     named: Collection[str]
     only_named: bool
+    builds: bool
 
     def plan(self, again: bool = False) -> Plan:
         project = load_project(self.folder, self.overrides, self.typed_in, self.named)
         project = replace(project, refresh=False) if again else project
-        return make_plan(project, self.named if self.only_named else None)
+        return make_plan(project, self.named if self.only_named else None, self.builds)
 
 
 @dataclass
@@ -86,7 +87,7 @@ def _run(link: Link) -> Any:
         for step in link.task.steps:
             if link.force or len(link.task.steps) == 1 or step.status() != FRESH:
                 step.run(link.say, link.force)
-    except KilnError as error:
+    except (KilnError, Pending) as error:
         return TaskFailed(str(error))
     except OSError as error:
         return TaskFailed(str(explain(error)))
@@ -127,7 +128,7 @@ def tasks(ignore: Collection[str] = ()) -> Iterator[dict[str, Any]]:
     """For a dodo.py. `ignore` names the `key=value` words that are that file's own."""
     overrides = {key: value for key, value in (doit_cmd._CMDLINE_VARS or {}).items() if key not in ignore}
     typed_in = Path(doit.get_initial_workdir() or Path.cwd())
-    request = Request(Path.cwd(), overrides, typed_in, *names.models_named(sys.argv[1:]))
+    request = Request(Path.cwd(), overrides, typed_in, *names.models_named(sys.argv[1:]), names.builds(sys.argv[1:]))
     try:
         plan = request.plan()
     except KilnError as error:

@@ -12,9 +12,11 @@ from modelkiln.config import values
 from modelkiln.config.settings import (
     BUILD_READERS,
     DEFAULT_MODEL,
+    ONNX_COMPONENT,
     PARTS,
     PROJECT_READERS,
     SOURCE_OPTIONS,
+    WEIGHT_READERS,
     Build,
     Model,
     Project,
@@ -26,7 +28,7 @@ from modelkiln.models import COMPONENT_NAMES
 FILE_NAME = "modelkiln.toml"
 FORMAT = 1
 _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
-_WEIGHT_KEYS = ("source", *PARTS, *SOURCE_OPTIONS)
+_WEIGHT_KEYS = ("source", "base", "loras", *PARTS, *SOURCE_OPTIONS, *WEIGHT_READERS)
 _MODEL_KEYS = (*BUILD_READERS, *_WEIGHT_KEYS, "components")
 _TOP_KEYS = (*_MODEL_KEYS, *PROJECT_READERS, "models", "format")
 _COMMAND_LINE_KEYS = (*BUILD_READERS, *_WEIGHT_KEYS, *PROJECT_READERS, "config")
@@ -79,13 +81,27 @@ class _Table:
     def source_options(self) -> dict[str, Any]:
         return self.read_all(dict.fromkeys(SOURCE_OPTIONS, values.text))
 
-    def source(self, key: str) -> Source:
+    def source(self, key: str, also: Collection[str] = ()) -> Source:
         if not isinstance(self.entries[key], dict):
             return Source(self.read(key, values.text), self.base)
-        table = self.table(key).only(("source", *SOURCE_OPTIONS), "key")
+        table = self.table(key).only(("source", *SOURCE_OPTIONS, *also), "key")
         if "source" not in table.entries:
             raise KilnError(f'{table.place}: no source is named. Add source = "a path or hub id".')
         return Source(table.read("source", values.text), self.base, **table.source_options())
+
+    def loras(self) -> tuple[tuple[Source, float], ...]:
+        listed = self.entries["loras"]
+        if isinstance(listed, str):
+            # The command line's form: ink.safetensors:0.8,paper.safetensors
+            matches = [re.fullmatch(r"(.*?)(?::(-?[\d.]+))?", item, re.DOTALL) for item in listed.split(",") if item]
+            listed = [{"source": match[1], "scale": match[2] or 1} for match in matches if match]
+        loras = []
+        for item in listed if isinstance(listed, list) else [listed]:
+            one = replace(self, entries={"loras": item})
+            source = one.source("loras", also=["scale"])
+            scale = one.table("loras").read("scale", values.number) if isinstance(item, dict) else None
+            loras.append((source, 1.0 if scale is None else scale))
+        return tuple(loras)
 
     def components(self) -> dict[str, dict[str, Any]]:
         tables = self.table("components").only(COMPONENT_NAMES, "component")
@@ -110,6 +126,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 def _model(name: str, weights: list[_Table], top: _Table, own: _Table, command_line: _Table) -> Model:
     source: Source | None = None
     parts: dict[str, Source] = {}
+    more: dict[str, Any] = {}
     for table in weights:
         if "source" in table.entries:
             source = table.source("source")
@@ -117,16 +134,21 @@ def _model(name: str, weights: list[_Table], top: _Table, own: _Table, command_l
             if source is None:
                 raise KilnError(f"{table.place}: {', '.join(options)} is set but source is not. Add a source.")
             source = replace(source, **options)
+        more |= table.read_all(WEIGHT_READERS)
+        if "base" in table.entries:
+            more["base"] = table.source("base")
+        if "loras" in table.entries:
+            more["loras"] = table.loras()
         parts |= {part: table.source(part) for part in PARTS if part in table.entries}
 
     general = top.read_all(BUILD_READERS) | own.read_all(BUILD_READERS)
     shared, private, typed = top.components(), own.components(), command_line.read_all(BUILD_READERS)
     plain = Build(**general | typed)
-    builds = dict.fromkeys(COMPONENT_NAMES, plain)
+    builds = dict.fromkeys((*COMPONENT_NAMES, ONNX_COMPONENT), plain)
     for component in {*shared, *private}:
         specific = shared.get(component, {}) | private.get(component, {})
         builds[component] = replace(plain, **specific | typed, for_this_component=frozenset(specific))
-    return Model(name, source, parts, builds)
+    return Model(name, source, parts, builds, **more)
 
 
 def _check_names(models: _Table) -> None:

@@ -10,6 +10,8 @@ from modelkiln.config import values
 from modelkiln.config.values import Range
 
 DEFAULT_MODEL = "default"
+ONNX_COMPONENT = "model"
+"""The one component of a model whose source is an ONNX file."""
 PARTS = (
     "unet",
     "transformer",
@@ -45,6 +47,7 @@ class Build:
     exhaustive_tune: bool = _setting(values.flag, False)
     padding: bool = _setting(values.flag, True)
     offsets: bool = _setting(values.flag, False)
+    shapes: Mapping[str, Any] | None = _setting(values.shapes)
     for_this_component: frozenset[str] = frozenset()
     """The settings that came from a `components` table."""
 
@@ -72,6 +75,7 @@ class Source:
 
 
 SOURCE_OPTIONS = ("subfolder", "revision", "variant")
+WEIGHT_READERS: dict[str, Callable[[Any], Any]] = {"ema": values.flag, "prediction_type": values.prediction_type}
 
 
 @dataclass(frozen=True)
@@ -81,6 +85,10 @@ class Model:
     parts: Mapping[str, Source]
     builds: Mapping[str, Build]
     """For each component."""
+    base: Source | None = None
+    loras: tuple[tuple[Source, float], ...] = ()
+    ema: bool = False
+    prediction_type: str | None = None
 
 
 @dataclass(frozen=True)

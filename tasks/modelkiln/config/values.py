@@ -104,3 +104,15 @@ def one_of(choices: Sequence[str], aliases: dict[str, str] | None = None) -> Cal
 
 
 precision = one_of(PRECISIONS, PRECISION_ALIASES)
+_prediction = one_of(("epsilon", "v-prediction", "sample"), {"v": "v-prediction", "eps": "epsilon"})
+
+
+def prediction_type(value: Any) -> str:
+    return _prediction(value).replace("-", "_")
+
+
+def shapes(value: Any) -> dict[str, Range | list[Range]]:
+    """An input's name → its dimensions, or a symbolic dimension's name → its size."""
+    if not isinstance(value, dict):
+        raise ValueError("expected a table in the settings file, such as { sample = [2, 4, 64, 64] }.")
+    return {name: [size(dim) for dim in item] if isinstance(item, list) else size(item) for name, item in value.items()}

@@ -12,7 +12,7 @@ LOOSE_PARTS = Family(
     components=(
         Component("tokenizer", "tokenizer"),
         Component("tokenizer_2", "tokenizer_2"),
-        Component("text_encoder", "text_encoder", (clip.TEXT, clip.PROJECTED_TEXT)),
+        Component("text_encoder", "text_encoder", (clip.TEXT,)),
         Component("text_encoder_2", "text_encoder_2", (clip.PROJECTED_TEXT, flux.T5)),
         *unet.COMPONENTS,
         Component("transformer", "transformer", (flux.TRANSFORMER,)),
@@ -21,6 +21,8 @@ LOOSE_PARTS = Family(
         clip.SAFETY_CHECKER,
     ),
     image_size=512,
+    # A lone VAE may be SDXL's.
+    wide_vae=sdxl.FAMILY.wide_vae,
 )
 
 _COMPONENTS = [component for family in (*FAMILIES, LOOSE_PARTS) for component in family.components]

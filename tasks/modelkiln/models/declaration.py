@@ -68,6 +68,8 @@ class Architecture:
     """The dotted name of the class that holds the config's defaults, where it is another."""
     renames: tuple[tuple[str, str], ...] = ()
     """Patterns and replacements that turn a name on disk into the module's, as the library's loader does."""
+    part_of: tuple[str, ...] = ()
+    """Classes whose checkpoints hold this one's tensors among their own."""
 
     @property
     def library(self) -> str:
@@ -103,6 +105,11 @@ class Component:
     own_length: bool = False
     """Whether it ignores a `sequence_length` that is set for the whole model."""
 
+    def network_for(self, class_name: str | None) -> Network | None:
+        if class_name is None and len(self.networks) == 1:
+            return self.networks[0]
+        return next((n for n in self.networks if class_name in (n.architecture.name, *n.architecture.part_of)), None)
+
 
 @dataclass(frozen=True)
 class Family:
@@ -117,3 +124,6 @@ class Family:
     """Takes each part's config."""
     wide_vae: Callable[[Config], bool] = field(default=lambda config: False)
     """Whether the VAE with this config needs more range than fp16 has."""
+
+    def has(self, part: str) -> bool:
+        return any(component.part == part for component in self.components)

@@ -86,6 +86,7 @@ T5 = Network(
         "transformers.models.t5.modeling_t5",
         "transformers.models.t5.configuration_t5.T5Config",
         ((r"^encoder\.embed_tokens\.", "shared."),),
+        part_of=("T5ForConditionalGeneration", "T5WithLMHeadModel"),
     ),
     lambda config, _: Signature((Input("input_ids", (BATCH, SEQUENCE), "int32"),), ("last_hidden_state",)),
     _encode_text,

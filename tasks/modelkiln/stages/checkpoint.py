@@ -25,14 +25,13 @@ class Checkpoint(Step):
         return self.subject.part.files
 
     def fetch(self, say: Say) -> None:
-        part = self.subject.part
-        if part.is_awaited():
-            part.place.tree.fetch(part.files, say)
+        self.subject.part.fetch(say)
 
     def inputs(self) -> Inputs:
         return {
             "architecture": self.subject.network.architecture.name,
             "config": digests.of_json(self.subject.config),
+            "prediction_type": self.subject.prediction_type,
             "tensors": {name: tensor.identity for name, tensor in self.subject.tensors().items()},
             "shapes": digests.of_json({name: tensor.shape for name, tensor in self.subject.tensors().items()}),
         }
@@ -43,8 +42,9 @@ class Checkpoint(Step):
             "format": FORMAT,
             "architecture": inputs["architecture"],
             "config": self.subject.config,
+            "prediction_type": inputs["prediction_type"],
             "tensors": {
-                name: {"dtype": tensor.dtype, "shape": tensor.shape, "digest": tensor.digest}
+                name: {"dtype": tensor.dtype, "shape": tensor.shape, "identity": tensor.identity}
                 for name, tensor in sorted(tensors.items())
             },
         }

@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln import installed
 from modelkiln.backends.base import Backend, Target
 from modelkiln.errors import KilnError
-from modelkiln.stages.export import Export
+from modelkiln.stages.exported import Exported, Shapes
 from modelkiln.stages.optimize import Optimize
 from modelkiln.stages.step import Say, Step
 from modelkiln.store import digests, folders, memo, slots
@@ -20,18 +20,21 @@ _BASE_MEMORY = 500_000_000
 class Compile(Step):
     stage = "compile"
 
-    def __init__(self, folder: Path, export: Export, optimize: Optimize, backend: Backend, asked: str) -> None:
-        self.subject, self.precision = export.subject, export.trace.precision
+    def __init__(self, folder: Path, export: Exported, optimize: Optimize, backend: Backend, asked: str) -> None:
+        self.build, self.precision = export.build, export.precision
         self.export, self.optimize, self.backend = export, optimize, backend
         self._refusal: KilnError | None = None
         try:
             self.target = backend.target(asked)
         except KilnError as error:
             self.target, self._refusal = Target("unavailable"), error
-        self.sizes = self.subject.sizes if backend.sized else {}
-        self.options = {name: getattr(self.subject.build, name) for name in backend.options}
+        self.sizes = export.sizes if backend.sized else {}
+        self.options = {name: getattr(self.build, name) for name in backend.options}
         words = ["model", *(f"{_LETTERS[axis]}{size}" for axis, size in self.sizes.items()), self.precision]
-        name = "_".join(words + ["exh"] * bool(self.options.get("exhaustive_tune"))) + backend.suffix
+        words += ["exh"] * bool(self.options.get("exhaustive_tune"))
+        if backend.sized and export.shapes_setting:
+            words.append(digests.of_json(export.shapes_setting)[:8])
+        name = "_".join(filter(None, words)) + backend.suffix
         super().__init__(
             folder, backend.files(folder / f"{backend.name}-{self.target.name}" / name), [export, optimize]
         )
@@ -41,18 +44,23 @@ class Compile(Step):
         backend.required_version()
         if self._refusal:
             raise self._refusal
-        if self.precision not in backend.precisions:
+        if self.precision and self.precision not in backend.precisions:
             raise KilnError(
                 f"{backend.name} cannot run {self.precision} on {self.target.name}. "
                 f"Build {' or '.join(backend.precisions)}, or choose another backend."
             )
-        if self.subject.build.exhaustive_tune and "exhaustive_tune" not in backend.options:
+        if self.build.exhaustive_tune and "exhaustive_tune" not in backend.options:
             raise KilnError(f"{backend.name} has no exhaustive_tune. Remove it, or choose another backend.")
         for axis, size in self.sizes.items():
             if size.least != size.most and not backend.has_profiles:
                 raise KilnError(
                     f"{backend.name} builds an engine for one size, and {axis} is a range. Give one number."
                 )
+
+    def _check_ranges(self, shapes: Shapes) -> None:
+        for name, (least, _, most) in shapes.items():
+            if least != most and not self.backend.has_profiles:
+                raise KilnError(f"{self.backend.name} builds an engine for one size, and {name} has a range. Give one.")
 
     def inputs(self) -> Inputs:
         # Keyed on what goes into weights.pb, not on that file, so an engine stays fresh without it.
@@ -64,17 +72,13 @@ class Compile(Step):
             "target": self.target.name,
             "GPU": self.target.gpu.model if self.target.gpu else None,
             **{axis: str(size) for axis, size in self.sizes.items()},
-            "shapes": self._shapes(),
+            "shapes": self.export.input_shapes() if self.backend.sized else {},
             **self.options,
             "recipe": installed.recipe(installed.source_file(type(self.backend).__module__)),
         }
 
-    def _shapes(self) -> dict[str, list[list[int]]]:
-        corners = [{axis: size[corner] for axis, size in self.sizes.items()} for corner in range(3)]
-        inputs = self.subject.signature.inputs if self.sizes else ()
-        return {tensor.name: [tensor.sized(corner) for corner in corners] for tensor in inputs}
-
     def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
+        self._check_ranges(inputs["shapes"])
         weight_bytes, gpu = self.export.size(), self.target.gpu
         folders.require_space(staging, weight_bytes, self.outputs[0].name)
         request = {

@@ -5,8 +5,7 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.stages.cached import CachedStep
-from modelkiln.stages.step import Say
-from modelkiln.stages.trace import Trace
+from modelkiln.stages.step import Say, Step
 from modelkiln.store.layout import GRAPH, OPTIMIZED_GRAPH
 from modelkiln.store.manifest import Inputs
 
@@ -16,9 +15,10 @@ _MEMORY = 600_000_000
 class Optimize(CachedStep):
     stage = "optimize"
 
-    def __init__(self, folder: Path, trace: Trace) -> None:
+    def __init__(self, folder: Path, trace: Step, portable: bool = True) -> None:
+        """`trace` is the step that writes the graph. One that is not ours need not suit every compiler."""
         super().__init__(folder, [folder / OPTIMIZED_GRAPH], [trace])
-        self.trace = trace
+        self.trace, self.portable = trace, portable
 
     def inputs(self) -> Inputs:
         return {
@@ -28,4 +28,5 @@ class Optimize(CachedStep):
         }
 
     def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
-        return self.work("optimize", {"graph": str(self.folder / GRAPH)}, staging, _MEMORY, say)
+        request = {"graph": str(self.folder / GRAPH), "portable": self.portable}
+        return self.work("optimize", request, staging, _MEMORY, say)

@@ -7,8 +7,10 @@ from pathlib import Path
 from modelkiln.backends import BACKENDS, choose_backend
 from modelkiln.backends.base import Backend
 from modelkiln.checkpoints.locate import Locator
+from modelkiln.checkpoints.loras import Lora
 from modelkiln.checkpoints.pipeline import open_pipeline
-from modelkiln.config.settings import DEFAULT_MODEL, Build, Model, Project
+from modelkiln.checkpoints.trees import Place
+from modelkiln.config.settings import DEFAULT_MODEL, ONNX_COMPONENT, Build, Model, Project
 from modelkiln.config.values import PRECISIONS
 from modelkiln.errors import KilnError, explain
 from modelkiln.models import COMPONENT_NAMES
@@ -17,6 +19,8 @@ from modelkiln.stages import STAGES
 from modelkiln.stages.checkpoint import Checkpoint
 from modelkiln.stages.compile import Compile
 from modelkiln.stages.export import Export
+from modelkiln.stages.exported import Exported
+from modelkiln.stages.onnx_source import OnnxCheckpoint, OnnxExport
 from modelkiln.stages.optimize import Optimize
 from modelkiln.stages.step import FRESH, Status, Step
 from modelkiln.stages.subject import Context, describe
@@ -95,12 +99,12 @@ def _unreadable(plan: Plan, model: Model, component: str, error: Exception) -> I
     problem = explain(error) if isinstance(error, OSError) else KilnError(str(error))
     root = plan.project.artifacts / model.name
     first = Task("checkpoint", model.name, component, root / component, [], None, problem)
-    is_tokenizer = component.startswith("tokenizer")
-    for artifact in [component] if is_tokenizer else [f"{component}_{precision}" for precision in PRECISIONS]:
+    stages = STAGES[2:3] if component.startswith("tokenizer") else STAGES[2 if component == ONNX_COMPONENT else 1 :]
+    for artifact in [f"{component}_{precision}" for precision in PRECISIONS] if "trace" in stages else [component]:
         task = first
-        for stage in ["export"] if is_tokenizer else STAGES[1:]:
+        for stage in stages:
             task = Task(stage, model.name, artifact, root / artifact, [], task, problem)
-        yield task, is_tokenizer or artifact.endswith("fp16")
+        yield task, artifact == component or artifact.endswith("fp16")
 
 
 def _backend(build: Build) -> tuple[Backend, list[str]]:
@@ -108,6 +112,17 @@ def _backend(build: Build) -> tuple[Backend, list[str]]:
         return BACKENDS[build.backend], []
     backend, why = choose_backend()
     return backend, [f"Backend: {backend.name} ({why}). Choose another with backend=NAME."]
+
+
+def _compiled(
+    plan: Plan, model: str, stages: list[Sequence[Step]], export: Exported, optimize: Optimize, after: Task | None
+) -> Task:
+    (backend, notices), folder = _backend(export.build), export.folder
+    compiles = [Compile(folder, export, optimize, backend, target) for target in export.build.target]
+    distinct = list({step.target.name: step for step in compiles}.values())
+    last = _chain(model, folder.name, folder, [*stages, distinct], after)
+    plan.notices[last.name] = notices
+    return last
 
 
 def _tokenizer(plan: Plan, model: Model, component: Component, context: Context) -> Iterator[tuple[Task, bool]]:
@@ -123,28 +138,40 @@ def _network(plan: Plan, model: Model, component: Component, context: Context) -
     subject = describe(component, build, context)
     checkpoint = Checkpoint(root / component.name, subject)
     first = _chain(model.name, component.name, checkpoint.folder, [[checkpoint]], None)
-    backend, notices = _backend(build)
+    backend = _backend(build)[0]
     default = subject.safe_precision if build.precision else backend.default_precision or subject.safe_precision
     for precision in PRECISIONS:
         folder = root / f"{component.name}_{precision}"
         trace = Trace(folder, checkpoint, precision)
         export, optimize = Export(folder, trace), Optimize(folder, trace)
-        compiles = [Compile(folder, export, optimize, backend, target) for target in build.target]
-        distinct = list({step.target.name: step for step in compiles}.values())
-        last = _chain(model.name, folder.name, folder, [[trace], [export], [optimize], distinct], first)
-        plan.notices[last.name] = list(notices)
+        last = _compiled(plan, model.name, [[trace], [export], [optimize]], export, optimize, first)
         yield last, precision == default
 
 
+def _onnx_file(plan: Plan, model: Model, place: Place) -> Task:
+    folder, build = plan.project.artifacts / model.name / ONNX_COMPONENT, model.builds[ONNX_COMPONENT]
+    if model.parts or model.loras:
+        raise KilnError(f"{place} is an ONNX file, which takes no parts and no LoRAs. Remove those settings.")
+    checkpoint = OnnxCheckpoint(folder, place)
+    export = OnnxExport(folder, checkpoint, build)
+    optimize = Optimize(folder, export, portable=False)
+    return _compiled(plan, model.name, [[checkpoint], [export], [optimize]], export, optimize, None)
+
+
 def _add_model(plan: Plan, model: Model, locator: Locator) -> None:
+    is_onnx = model.source is not None and model.source.text.lower().endswith(".onnx")
     try:
+        if model.source and is_onnx:
+            return plan.add(_onnx_file(plan, model, locator.locate(model.source)), True)
         pipeline = open_pipeline(model, locator)
     except (KilnError, OSError) as error:
-        for name in COMPONENT_NAMES:
+        for name in [ONNX_COMPONENT] if is_onnx else COMPONENT_NAMES:
             for last, is_default in _unreadable(plan, model, name, error):
                 plan.add(last, is_default)
         return
-    context = Context(pipeline)
+    context = Context(
+        pipeline, lambda: [Lora(locator.locate(source), scale, pipeline.family) for source, scale in model.loras]
+    )
     for component in pipeline.family.components:
         if not context.has(component.part) or (component.needs and not context.has(component.needs)):
             continue
@@ -158,9 +185,9 @@ def _add_model(plan: Plan, model: Model, locator: Locator) -> None:
                 plan.notices[last.chain()[0].name] = [pipeline.notice]
 
 
-def make_plan(project: Project, only: Collection[str] | None = None) -> Plan:
+def make_plan(project: Project, only: Collection[str] | None = None, may_download: bool = True) -> Plan:
     """`only` names the models to plan, so that the others cost no time and no network."""
-    plan, locator = Plan(project), Locator(project)
+    plan, locator = Plan(project), Locator(project, may_download)
     for model in project.models.values():
         if only is None or model.name in only:
             _add_model(plan, model, locator)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from modelkiln.errors import KilnError, explain
-from modelkiln.store import folders, manifest, slots
+from modelkiln.store import digests, folders, manifest, slots
 from modelkiln.store.manifest import Inputs
 from modelkiln.workers.launch import run_worker
 
@@ -92,6 +92,14 @@ class Step(ABC):
         if change := manifest.difference(record.inputs, self.inputs()):
             raise Pending(f"{self.stage} must run first: {change}")
         return str(record.outputs[name]["digest"])
+
+    def sound_output(self, name: str) -> bytes:
+        """The content of a small output, which a later step needs in order to know its own inputs."""
+        digest, path = self.output_digest(name), self.folder / name
+        data = path.read_bytes() if path.is_file() else b""
+        if digests.of_bytes(data) != digest:
+            raise Pending(f"{self.stage} must run first: {name} is missing or was changed")
+        return data
 
     def run(self, say: Say, force: bool = False) -> None:
         self.check()

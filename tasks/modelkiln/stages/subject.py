@@ -1,11 +1,14 @@
 """A component of one model, with every choice made that its settings left open."""
 
 import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from modelkiln.checkpoints import defaults
+from modelkiln.checkpoints import defaults, loras
+from modelkiln.checkpoints.loras import Lora
 from modelkiln.checkpoints.parts import Part
 from modelkiln.checkpoints.pipeline import Pipeline
 from modelkiln.checkpoints.tensors import Stored
@@ -18,26 +21,22 @@ from modelkiln.stages.step import Pending
 
 # What a config with a wrong or missing value makes a declaration raise.
 _MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError)
-# Folders of whole models whose encoder alone is wanted.
-_CONTAINS = {"T5ForConditionalGeneration": "T5EncoderModel", "T5WithLMHeadModel": "T5EncoderModel"}
 
 
 def network_for(component: Component, part: Part) -> Network:
-    class_name = _CONTAINS.get(part.class_name or "", part.class_name)
-    if class_name is None and len(component.networks) == 1:
-        return component.networks[0]
-    for network in component.networks:
-        if network.architecture.name == class_name:
-            return network
+    if network := component.network_for(part.class_name):
+        return network
     expected = " or ".join(network.architecture.name for network in component.networks)
-    raise KilnError(f"{part.place} holds a {class_name}, and {component.name} must be a {expected}. Name another.")
+    raise KilnError(f"{part.place} holds a {part.class_name}, and {component.name} must be a {expected}. Name another.")
 
 
 class Context:
     """What a model's components need to know of one another."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, open_loras: Callable[[], list[Lora]]) -> None:
         self.family, self._openers = pipeline.family, pipeline.openers
+        self._stated_prediction = pipeline.prediction_type
+        self.loras = functools.cache(open_loras)
         self._parts: dict[str, Part] = {}
 
     def has(self, part: str) -> bool:
@@ -67,6 +66,10 @@ class Context:
     @cached_property
     def latent_factor(self) -> int:
         return vae.latent_factor(self.configs["vae"]) if "vae" in self.configs else 8
+
+    def prediction_type(self, unet: Config) -> str:
+        is_sd2 = unet["cross_attention_dim"] == 1024 and unet["sample_size"] == 96
+        return self._stated_prediction or ("v_prediction" if is_sd2 else "epsilon")
 
     def image_size(self, axis: str) -> int:
         latents = self.configs.get("unet", {}).get("sample_size")
@@ -103,10 +106,12 @@ class Subject:
     signature: Signature
     sizes: dict[str, Range]
     safe_precision: str
+    loras: Sequence[Lora]
+    prediction_type: str | None
 
     def tensors(self) -> dict[str, Stored]:
         if self.part.is_awaited():
-            raise Pending("its weights have not been fetched yet")
+            raise Pending("its weights have not been read yet")
         return self.part.tensors(self.network.architecture)
 
 
@@ -152,5 +157,7 @@ def describe(component: Component, build: Build, context: Context) -> Subject:
         precision = "fp32"
     sizes = {axis: choices[axis] for axis in signature.axes}
     _check_sizes(component, signature, sizes)
+    adapters = context.loras() if component.part in loras.PARTS else []
+    predicts = context.prediction_type(config) if component.part == "unet" else None
     essential = defaults.essential(network.architecture, part.config)
-    return Subject(component, build, part, network, essential, factor, signature, sizes, precision)
+    return Subject(component, build, part, network, essential, factor, signature, sizes, precision, adapters, predicts)

@@ -38,8 +38,7 @@ class Vocabulary(Step):
         return self.part.files
 
     def fetch(self, say: Say) -> None:
-        if self.part.is_awaited():
-            self.part.place.tree.fetch(self.part.files, say)
+        self.part.fetch(say)
 
     def inputs(self) -> Inputs:
         if self.part.is_awaited():

@@ -10,7 +10,7 @@ from modelkiln.checkpoints import defaults
 from modelkiln.errors import KilnError
 from modelkiln.stages.cached import CachedStep
 from modelkiln.stages.checkpoint import Checkpoint
-from modelkiln.stages.step import Pending, Say
+from modelkiln.stages.step import Say
 from modelkiln.store import digests, folders, manifest
 from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS, Slot, parse_layout
 from modelkiln.store.manifest import Inputs
@@ -85,9 +85,5 @@ class Trace(CachedStep):
         """With its digest."""
         digest = self.output_digest(LAYOUT)
         if digest not in self._layouts:
-            path = self.folder / LAYOUT
-            data = path.read_bytes() if path.is_file() else b""
-            if digests.of_bytes(data) != digest:
-                raise Pending(f"trace must run first: {LAYOUT} is missing or was changed")
-            self._layouts[digest] = parse_layout(json.loads(data))
+            self._layouts[digest] = parse_layout(json.loads(self.sound_output(LAYOUT)))
         return digest, self._layouts[digest]

@@ -67,7 +67,7 @@ def _restore_weights(graph: ir.Graph, hidden: dict[ir.Value, Any]) -> None:
             graph.register_initializer(value)
 
 
-def run(folder: Path, graph: str) -> dict[str, Any]:
+def run(folder: Path, graph: str, portable: bool) -> dict[str, Any]:
     model = ir.load(graph)
     weights = _hide_weights(model.graph)
 
@@ -87,7 +87,7 @@ def run(folder: Path, graph: str) -> dict[str, Any]:
         for node in model.graph.all_nodes()
         if node.domain or node.op_type not in PORTABLE_OPERATORS
     }
-    if strangers:
+    if strangers and portable:
         raise KilnError(
             f"The graph needs {', '.join(sorted(strangers))}, which TensorRT or MIGraphX would refuse. "
             "Set opset to 18, 19 or 20; if it is, please report this model's config."

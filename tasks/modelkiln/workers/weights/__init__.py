@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -11,26 +11,34 @@ import numpy as np
 
 from modelkiln.checkpoints.tensors import Stored
 from modelkiln.errors import KilnError
-from modelkiln.store import digests, memo
+from modelkiln.store import digests
 from modelkiln.store.layout import WEIGHTS, Slot, total_size
-from modelkiln.workers.weights.casts import DTYPES, all_finite, cast
+from modelkiln.workers.weights.casts import all_finite, cast
+from modelkiln.workers.weights.reading import pieces, whole
 
 _THREADS = min(4, os.cpu_count() or 1)
 
 
-def _pieces(tensor: Stored) -> Iterator[Any]:
-    """Each is overwritten by the next. Fails after the last if they were not the bytes that were keyed."""
-    digest, left = digests.new(), tensor.length
-    buffer = np.empty(min(left, digests.PIECE), np.uint8)
-    with Path(tensor.file).open("rb") as file:
-        file.seek(tensor.offset)
-        while left and file.readinto((piece := buffer[:left]).data) == piece.size:
-            digest.update(piece.data)
-            left -= piece.size
-            yield piece.view(DTYPES[tensor.dtype])
-    if digest.hexdigest() != tensor.digest:
-        memo.forget(Path(tensor.file))
-        raise memo.ChangedWhileRead(tensor.file)
+def _factor(tensor: Stored) -> Any:
+    values = whole(tensor).astype(np.float32)
+    if not np.isfinite(values).all():
+        raise KilnError(f"{tensor.file} holds NaN or infinity. The LoRA's training diverged: use another.")
+    return values
+
+
+def _merged(tensor: Stored, updates: list[list[Any]]) -> Iterator[Any]:
+    """A few rows at a time, in fp32, so that the sum is rounded once."""
+    factors = []
+    for scale, up, down, alpha in updates:
+        strength = np.float32(scale * (_factor(Stored(*alpha)).item() if alpha else 1))
+        factors.append((_factor(Stored(*up)) * strength, _factor(Stored(*down)).reshape(down[2][0], -1)))
+    rows = whole(tensor).reshape(tensor.shape[0], -1)
+    step = max(1, digests.PIECE // (4 * rows.shape[1]))
+    for start in range(0, len(rows), step):
+        block = cast(rows[start : start + step].ravel(), tensor.dtype, "F32")
+        for up, down in factors:
+            block += (up[start : start + step] @ down).ravel()
+        yield block
 
 
 def _not_finite(slot: Slot, tensor: Stored, values: Any) -> KilnError:
@@ -38,19 +46,24 @@ def _not_finite(slot: Slot, tensor: Stored, values: Any) -> KilnError:
     if not np.isfinite(wide).all():
         what = "NaN" if np.isnan(wide).any() else "infinity"
         return KilnError(f"{where} holds {what}. The checkpoint is damaged or its training diverged: use another.")
-    precision = slot.dtype.lower().replace("f", "fp") if slot.dtype != "BF16" else "bf16"
+    precision = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}[slot.dtype]
     return KilnError(
         f"{where} holds {np.abs(wide).max():g}, which overflows {precision}. Build in bf16 or fp32, "
         f'or set keep_fp32 = ["{slot.name.rpartition(".")[0]}"].'
     )
 
 
-def _write(path: Path, slot: Slot, tensor: Stored) -> None:
+def _write(path: Path, slot: Slot, tensor: Stored, updates: list[list[Any]]) -> None:
+    blocks: Iterable[Any]
+    if updates:
+        blocks, dtype = _merged(tensor, updates), "F32"
+    else:
+        blocks, dtype = [whole(tensor).ravel()] if tensor.moves else pieces(tensor), tensor.dtype
     fault = None
     with path.open("r+b") as file:
         file.seek(slot.offset)
-        for values in _pieces(tensor):
-            converted = cast(values, tensor.dtype, slot.dtype)
+        for values in blocks:
+            converted = cast(values, dtype, slot.dtype)
             # Reading on to the end tells a bad value from a file that is being rewritten.
             if fault is None and not all_finite(converted, slot.dtype):
                 fault = _not_finite(slot, tensor, values)
@@ -66,7 +79,7 @@ def _flush_until(done: threading.Event, path: Path) -> None:
             os.fsync(file.fileno())
 
 
-def run(folder: Path, slots: list[list[Any]], tensors: list[list[Any]]) -> dict[str, Any]:
+def run(folder: Path, slots: list[list[Any]], tensors: list[list[Any]], updates: dict[str, Any]) -> dict[str, Any]:
     pairs = [(Slot(*slot), Stored(*tensor)) for slot, tensor in zip(slots, tensors, strict=True)]
     path, size, done = folder / WEIGHTS, total_size([slot for slot, _ in pairs]), threading.Event()
     with path.open("wb") as file:
@@ -74,7 +87,7 @@ def run(folder: Path, slots: list[list[Any]], tensors: list[list[Any]]) -> dict[
     pool = ThreadPoolExecutor(_THREADS + 1)
     try:
         flushing = pool.submit(_flush_until, done, path)
-        list(pool.map(lambda pair: _write(path, *pair), pairs))
+        list(pool.map(lambda pair: _write(path, pair[0], pair[1], updates.get(pair[0].name, [])), pairs))
     finally:
         done.set()
         pool.shutdown(cancel_futures=True)

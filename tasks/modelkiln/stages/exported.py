@@ -1,0 +1,27 @@
+"""What `compile` needs to know from the step that wrote weights.pb."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from modelkiln.config.settings import Build
+from modelkiln.config.values import Range
+from modelkiln.stages.step import Step
+
+Shapes = dict[str, list[list[int]]]
+"""Each input's smallest, best and largest shape."""
+
+
+class Exported(Step):
+    stage = "export"
+    build: Build
+    precision: str | None = None
+    sizes: Mapping[str, Range]
+    shapes_setting: Mapping[str, Any] | None = None
+
+    @abstractmethod
+    def input_shapes(self) -> Shapes: ...
+
+    @abstractmethod
+    def size(self) -> int:
+        """Of the weights, in bytes."""

@@ -1,0 +1,116 @@
+"""Runs diffusers' checkpoint converters on stand-ins for tensors, to learn what goes where."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from diffusers.loaders import single_file_utils as converters
+
+from modelkiln.errors import KilnError
+
+
+@dataclass(frozen=True)
+class View:
+    """Some rows of a stored tensor, perhaps transposed. It can do only what the converters ask."""
+
+    source: str
+    shape: tuple[int, ...]
+    rows: tuple[tuple[int, int], ...] | None = None
+    transposed: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def T(self) -> "View":
+        return replace(self, shape=self.shape[::-1], transposed=not self.transposed)
+
+    def clone(self) -> "View":
+        return self
+
+    detach = contiguous = clone
+
+    def __getitem__(self, index: Any) -> "View":
+        first, *others = index if isinstance(index, tuple) else (index,)
+        others += [slice(None)] * (self.ndim - 1 - len(others))
+        pairs = list(zip(others, self.shape[1:], strict=True))
+        if (
+            self.rows
+            or self.transposed
+            or not all(item == slice(None) or (item, size) == (0, 1) for item, size in pairs)
+        ):
+            raise ValueError(f"{self.source} has the unexpected shape {list(self.shape)}")
+        (start, stop, _), kept = first.indices(self.shape[0]), [size for item, size in pairs if item != 0]
+        return replace(
+            self, shape=(stop - start, *kept), rows=None if stop - start == self.shape[0] else ((start, stop),)
+        )
+
+    def split(self, sizes: Sequence[int], dim: int = 0) -> list["View"]:
+        if dim or sum(sizes) != self.shape[0]:
+            raise ValueError(f"{self.source} has the unexpected shape {list(self.shape)}")
+        return [self[sum(sizes[:index]) : sum(sizes[: index + 1])] for index in range(len(sizes))]
+
+    def chunk(self, count: int, dim: int = 0) -> list["View"]:
+        return self.split([math.ceil(self.shape[0] / count)] * count, dim)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        if function is not torch.cat:
+            return getattr(args[0], function.__name__)(*args[1:], **kwargs or {})
+        first, *_ = views = args[0]
+        if (
+            (kwargs or {}).get("dim")
+            or args[1:]
+            or any(view.source != first.source or view.transposed for view in views)
+        ):
+            raise ValueError(f"{first.source} is joined to another tensor")
+        rows = tuple(span for view in views for span in view.rows or ((0, view.shape[0]),))
+        return replace(first, shape=(sum(view.shape[0] for view in views), *first.shape[1:]), rows=rows)
+
+    def plan(self) -> list[Any]:
+        return [self.source, self.shape, [["rows", self.rows]] * bool(self.rows) + [["transpose"]] * self.transposed]
+
+
+Views = dict[str, View]
+
+
+def _under(prefix: str, views: Views) -> Views:
+    return {prefix + name: view for name, view in views.items()}
+
+
+def _controlnet(views: Views, config: dict[str, Any]) -> Any:
+    # diffusers has these names of SDXL's, and its converter does not apply them.
+    added = converters.DIFFUSERS_TO_LDM_MAPPING["unet"]["addition_embed_type"]
+    extra = {new: views[old] for new, old in added.items() if old in views}
+    return converters.convert_controlnet_checkpoint(views, {"layers_per_block": 2} | config) | extra
+
+
+def _open_clip(views: Views, config: dict[str, Any]) -> Any:
+    model = SimpleNamespace(config=SimpleNamespace(hidden_size=views["token_embedding.weight"].shape[1]))
+    return converters.convert_open_clip_checkpoint(model, _under("clip.", views), prefix="clip.")
+
+
+_CONVERTERS: dict[str, Callable[[Views, dict[str, Any]], Any]] = {
+    "unet": lambda views, config: converters.convert_ldm_unet_checkpoint(
+        _under(converters.LDM_UNET_KEY, views), {"layers_per_block": 2} | config
+    ),
+    "controlnet": _controlnet,
+    "vae": converters.convert_ldm_vae_checkpoint,
+    "open_clip": _open_clip,
+    "flux": lambda views, _: converters.convert_flux_transformer_checkpoint_to_diffusers(views),
+}
+
+
+def run(folder: Path, converter: str, shapes: dict[str, list[int]], config: dict[str, Any]) -> dict[str, Any]:
+    try:
+        converted = _CONVERTERS[converter]({name: View(name, tuple(shape)) for name, shape in shapes.items()}, config)
+    except KeyError as absent:
+        raise KilnError(f"It lacks {absent}. Download the whole checkpoint again.") from None
+    except ValueError as error:
+        raise KilnError(f"{error}. Convert the file to a diffusers folder, and name that.") from None
+    return {name: view.plan() for name, view in converted.items() if view is not None}

@@ -1,0 +1,85 @@
+"""Reads somebody else's ONNX file, and gathers its weights, wherever they are, into one weights.pb."""
+
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+from onnx_ir.passes import common
+
+from modelkiln.errors import KilnError
+from modelkiln.store.layout import GRAPH, WEIGHTS
+
+# Smaller tensors are mostly shapes and axes, which the optimizer must be able to read.
+_LARGEST_INLINE = 256
+
+
+def _load(source: Path) -> ir.Model:
+    try:
+        model = ir.load(source, format="protobuf")
+    except DecodeError:
+        raise KilnError(f"{source} is truncated, or not an ONNX file. Download or export it again.") from None
+    if not len(model.graph) or not model.opset_imports:
+        raise KilnError(f"{source} holds no ONNX graph. Download or export it again.")
+    for graph_pass in (
+        common.InlinePass(),
+        common.RemoveInitializersFromInputsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=False, size_limit=0),
+        common.LiftSubgraphInitializersToMainGraphPass(),
+    ):
+        graph_pass(model)
+    # Before version 4, every initializer had to be an input too.
+    model.ir_version = max(model.ir_version, 4)
+    return model
+
+
+def _external(source: Path, model: ir.Model) -> Iterator[tuple[ir.Value, ir.ExternalTensor]]:
+    for value in model.graph.initializers.values():
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            location = PurePosixPath(str(tensor.location).replace("\\", "/"))
+            if location.is_absolute() or ".." in location.parts:
+                raise KilnError(
+                    f"{source} points outside its folder, to {tensor.location}. Get it from a source that you trust."
+                )
+            yield value, tensor
+
+
+def _lazily(file: Path, tensor: ir.ExternalTensor) -> ir.LazyTensor:
+    """onnx_ir would map the whole file, and refuses the links that the hub's cache is made of."""
+
+    def read() -> Any:
+        with file.open("rb") as data:
+            data.seek(tensor.offset or 0)
+            raw = data.read(tensor.nbytes)
+        proto = onnx.TensorProto(data_type=tensor.dtype, dims=tensor.shape.numpy(), raw_data=raw)
+        return ir.serde.deserialize_tensor(proto)
+
+    if (tensor.offset or 0) + tensor.nbytes > file.stat().st_size:
+        raise KilnError(f"{file} is truncated: {tensor.name} lies past its end. Download it again.")
+    return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
+
+
+def run(folder: Path, source: str, gather: bool) -> dict[str, Any]:
+    path = Path(source)
+    model = _load(path)
+    external = list(_external(path, model))
+    findings = {
+        "inputs": {
+            str(value.name): [
+                dim if isinstance(dim, int) and dim >= 0 else getattr(dim, "value", None) for dim in value.shape or ()
+            ]
+            for value in model.graph.inputs
+        },
+        "files": sorted({str(tensor.location) for _, tensor in external}),
+        "bytes": sum(
+            value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None
+        ),
+    }
+    if gather:
+        for value, tensor in external:
+            value.const_value = _lazily(path.parent / tensor.location, tensor)
+        ir.save(model, folder / GRAPH, external_data=WEIGHTS, size_threshold_bytes=_LARGEST_INLINE)
+        (folder / WEIGHTS).touch()
+    return findings

@@ -1,0 +1,92 @@
+"""An existing ONNX file as a source."""
+
+import numpy as np
+import onnx
+import onnx.parser
+import onnxruntime
+import pytest
+from onnx.numpy_helper import from_array
+
+from workspace import manifest
+
+STORAGE = {
+    "inline": {},
+    "scattered": {"save_as_external_data": True, "all_tensors_to_one_file": False, "size_threshold": 0},
+    "single file": {"save_as_external_data": True, "location": "their.data", "size_threshold": 0},
+}
+X = np.random.default_rng(9).standard_normal((3, 5, 32), np.float32)
+
+
+def write_model(workspace, seed=0, storage="inline"):
+    """Returns what it computes from X."""
+    first, second = np.random.default_rng(seed).standard_normal((2, 32, 32), np.float32)
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 17]>
+        theirs (float[batch_size, tokens, 32] x) => (float[batch_size, ?] y) {
+            unused = Neg(x)
+            hidden = MatMul(x, first)
+            product = MatMul(hidden, second)
+            y = Reshape(product, flat)
+        }
+    """)
+    tensors = {"first": first, "second": second, "flat": np.array([0, -1])}
+    model.graph.initializer.extend(from_array(values, name) for name, values in tensors.items())
+    (folder := workspace.folder / "theirs").mkdir(exist_ok=True)
+    for file in folder.iterdir():
+        file.unlink()
+    onnx.save(model, folder / "net.onnx", **STORAGE[storage])
+    workspace.settings('source = "theirs/net.onnx"\nbackend = "onnxruntime"\n')
+    return (X @ first @ second).reshape(3, -1)
+
+
+@pytest.mark.parametrize("storage", STORAGE)
+def test_is_optimized_compiled_and_updated(empty, storage):
+    folder = empty.artifact("model")
+    for seed in (0, 1):
+        expected = write_model(empty, seed, storage)
+        ran = empty.run("compile:model").ran
+        for graph in ("model.opt.onnx", "onnxruntime-cpu/model.onnx"):
+            (actual,) = onnxruntime.InferenceSession(folder / graph).run(None, {"x": X})
+            assert np.linalg.norm(actual - expected) < 1e-5 * np.linalg.norm(expected)
+    assert ran == ["checkpoint:model"] * (storage == "inline") + ["export:model", "compile:model"]
+    assert empty.run().ran == []
+    graph = onnx.load(folder / "model.opt.onnx", load_external_data=False).graph
+    assert [node.op_type for node in graph.node] == ["MatMul", "MatMul", "Reshape"]
+    assert [tensor.external_data[0].value for tensor in graph.initializer if tensor.external_data] == ["weights.pb"] * 2
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param('backend = "tensorrt-rtx"\ntarget = "sm89"', marks=pytest.mark.backend("tensorrt-rtx"), id="plan"),
+        pytest.param('backend = "migraphx"\ntarget = "ref"', marks=pytest.mark.backend("migraphx"), id="mxr"),
+    ],
+)
+def test_input_shapes_come_from_the_settings(empty, backend):
+    write_model(empty)
+    common = f'source = "theirs/net.onnx"\n{backend}\n'
+    for shapes, words in [
+        ("", "size of tokens"),
+        ("tokns = 5", "Did you mean 'tokens'"),
+        ("x = [1, 5, 33]", "not fit"),
+    ]:
+        empty.settings(common + f"shapes = {{ {shapes} }}")
+        assert words in empty.refusal("compile:model")
+    for settings in ("batch = 3\nshapes = { tokens = 5 }", "shapes = { x = [3, 5, 32] }"):
+        empty.settings(common + settings)
+        assert empty.run("compile:model").ran == ["compile:model"]
+        (engine,) = empty.listing()["compile:model"]["outputs"]
+        assert manifest(engine)["inputs"]["shapes"] == {"x": [[3, 5, 32]] * 3}
+
+
+def test_damaged_files_are_refused(empty):
+    write_model(empty, storage="single file")
+    graph, data = empty.folder / "theirs" / "net.onnx", empty.folder / "theirs" / "their.data"
+    data.write_bytes(data.read_bytes()[:100])
+    assert "their.data is truncated" in empty.refusal()
+    data.unlink()
+    assert "their.data is missing" in empty.refusal()
+    graph.write_bytes(graph.read_bytes().replace(b"their.data", b"../up.data"))
+    assert "points outside its folder" in empty.refusal()
+    graph.write_bytes(graph.read_bytes()[:50])
+    assert "truncated, or not an ONNX file" in empty.refusal()
