@@ -62,6 +62,18 @@ def pipeline(made_once):
     return lambda name, seed=0: made_once(f"{name}-{seed}", lambda f: miniatures.write_pipeline(f, name, seed))
 
 
+@pytest.fixture(scope="session")
+def flan_t5():
+    """The hub id of a trained encoder of the same architecture as FLUX's."""
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download("google/flan-t5-base", "config.json")
+    except Exception as error:
+        pytest.skip(f"the hub cannot be reached: {type(error).__name__}")
+    return "google/flan-t5-base"
+
+
 @pytest.fixture
 def empty(tmp_path):
     (tmp_path / "project").mkdir()
@@ -89,12 +101,12 @@ def kiln(empty, built_project):
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    """Brings a task up to date and returns its last step. Workers other than compilers run in this
+    """Brings a task up to date and returns its last step. Most workers run in this
     process, which spares each trace the import of torch."""
     in_a_child = step.run_worker
 
     def run_worker(name, request, folder, log, env=None):
-        if name == "compile":
+        if name in ("compile", "bench"):
             return in_a_child(name, request, folder, log, env)
         log.touch()
         worker = importlib.import_module(f"modelkiln.workers.{name}")

@@ -4,11 +4,13 @@ import json
 
 import diffusers
 import numpy as np
+import onnx
 import torch
 import transformers
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
 from miniatures import class_of
+from modelkiln.runtime.rounding import RoundingRunner
 
 
 def load(folder, class_name=None):
@@ -90,6 +92,25 @@ def relative_error(actual, expected):
     assert actual.shape == expected.shape
     actual, expected = actual.astype(np.float64), expected.astype(np.float64)
     return np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1)
+
+
+class RoundingSession:
+    """Has as much of an InferenceSession as `run_session` needs."""
+
+    def __init__(self, path):
+        self.runner = RoundingRunner(path)
+        self.graph = onnx.load(path, load_external_data=False).graph
+
+    def get_inputs(self):
+        return []
+
+    def get_outputs(self):
+        return self.graph.output
+
+    def run(self, _, inputs):
+        types = {each.name: each.type.tensor_type.elem_type for each in self.graph.input}
+        feed = {name: value.astype(onnx.helper.tensor_dtype_to_np_dtype(types[name])) for name, value in inputs.items()}
+        return [each.astype(np.float32) for each in self.runner(feed)]
 
 
 def run_session(session, inputs):

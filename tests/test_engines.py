@@ -1,14 +1,10 @@
 """Real compilers build real engines."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
-import numpy as np
 import pytest
 
 import reference
+from modelkiln.runtime.engine import open_engine
+from modelkiln.runtime.examples import cast_for
 from test_numbers import TOLERANCE, cases
 from workspace import manifest
 
@@ -34,17 +30,9 @@ def test_builds_a_plan(build, pipeline, name, component, precision):
     assert step.outputs[0].read_bytes()[:4] == b"vtrt"
 
 
-def run_mxr(engine, inputs, folder):
-    np.savez(folder / "inputs.npz", **inputs)
-    wrapper = Path(os.environ.get("MODELKILN_MIGRAPHX_DRIVER", "")).parent / "with-migraphx"
-    script = [sys.executable, Path(__file__).with_name("run_mxr.py"), engine, folder / "inputs.npz", folder / "out.npz"]
-    subprocess.run([wrapper, *script] if wrapper.is_file() else script, check=True)
-    return list(np.load(folder / "out.npz").values())
-
-
 @pytest.mark.backend("migraphx")
 @pytest.mark.parametrize(("name", "component", "precision"), list(every_engine()))
-def test_builds_an_mxr_that_matches_pytorch(build, pipeline, tmp_path, name, component, precision):
+def test_builds_an_mxr_that_matches_pytorch(build, pipeline, name, component, precision):
     step = build(
         f"compile:{component.name}_{precision}", source=pipeline(name), backend="migraphx", target="ref", **SIZES
     )
@@ -52,7 +40,8 @@ def test_builds_an_mxr_that_matches_pytorch(build, pipeline, tmp_path, name, com
     (step.folder / "weights.pb").unlink()
     signature = step.export.subject.signature
     inputs = reference.random_inputs(signature, {axis: size.best for axis, size in step.sizes.items()})
-    actual = dict(zip(signature.outputs, run_mxr(step.outputs[0], inputs, tmp_path), strict=True))
+    engine = open_engine(step.outputs[0])
+    actual = engine(**cast_for(engine, inputs))
     expected = reference.outputs(component.name, reference.load(pipeline(name) / component.part), inputs)
     assert reference.worst_error(actual, expected) < TOLERANCE[precision]
 

@@ -7,11 +7,11 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import transformers
 
 import miniatures
 import reference
 from modelkiln.models import FAMILIES, NETWORKS
-from rounding import rounding_session
 from workspace import edit_tensors, manifest
 
 # bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
@@ -40,7 +40,7 @@ def graphs(step):
 
 def assert_matches(step, model, precision, all_sizes=SIZES, paths=None):
     subject = step.trace.subject
-    opener = onnxruntime.InferenceSession if precision == "fp32" else rounding_session
+    opener = onnxruntime.InferenceSession if precision == "fp32" else reference.RoundingSession
     sessions = [opener(path) for path in paths or graphs(step)]
     for sizes in all_sizes:
         inputs = reference.random_inputs(subject.signature, sizes)
@@ -169,7 +169,7 @@ def test_flux_keeps_its_fp16_clipping_and_has_no_float64(build, pipeline):
 def test_bf16_tells_neighbouring_timesteps_apart(build, pipeline, name, task):
     step = build(f"optimize:{task}_bf16", source=pipeline(name))
     session, inputs = (
-        rounding_session(step.outputs[0]),
+        reference.RoundingSession(step.outputs[0]),
         reference.random_inputs(step.trace.subject.signature, SIZES[1]),
     )
     unit = 1 if task == "unet" else 1e-3
@@ -194,7 +194,7 @@ def test_upcast_attention_survives_scores_that_overflow_fp16(build, pipeline, tm
         folder = scaled_copy(pipeline(name) / "unet", tmp_path / name, {"attn1.to_q": 400, "attn1.to_k": 400})
         step = build("optimize:unet_fp16", unet=folder)
         inputs = reference.random_inputs(step.trace.subject.signature, SIZES[1])
-        finite[name] = np.isfinite(rounding_session(step.outputs[0]).run(None, inputs)[0]).all()
+        finite[name] = np.isfinite(reference.RoundingSession(step.outputs[0]).run(None, inputs)[0]).all()
     assert finite == {"sd1": False, "sd2": True}
 
 
@@ -203,7 +203,7 @@ def test_keep_fp32_cures_an_overflow(build, pipeline, tmp_path):
     folder = scaled_copy(pipeline("sd1") / "vae", tmp_path / "vae", factors)
     step = build("optimize:vae_encoder_fp16", vae=folder)
     inputs = reference.random_inputs(step.trace.subject.signature, SIZES[1])
-    assert not np.isfinite(rounding_session(step.outputs[0]).run(None, inputs)[0]).all()
+    assert not np.isfinite(reference.RoundingSession(step.outputs[0]).run(None, inputs)[0]).all()
 
     step = build("optimize:vae_encoder_fp16", vae=folder, keep_fp32="encoder.mid_block.resnets.1")
     assert_matches(step, reference.load(folder), "fp16", SIZES[1:])
@@ -225,26 +225,21 @@ def test_what_cannot_be_recorded_goes_through_pytorchs_exporter(build, tmp_path)
 
 
 @pytest.mark.slow
-def test_trained_t5_is_close_in_fp16_only_with_its_wide_layers(build):
-    import huggingface_hub
-    import transformers
-
-    try:
-        huggingface_hub.hf_hub_download("google/flan-t5-base", "config.json")
-    except Exception as error:
-        pytest.skip(f"the hub cannot be reached: {type(error).__name__}")
+def test_trained_t5_is_close_in_fp16_only_with_its_wide_layers(build, flan_t5):
     prompts = [
         "a photo of an astronaut riding a horse on Mars, 35mm",
         "an oil painting of a lighthouse at dawn",
     ]
-    tokenizer = transformers.AutoTokenizer.from_pretrained("google/flan-t5-base")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(flan_t5)
     inputs = {"input_ids": np.array(tokenizer(prompts, padding="max_length", max_length=64).input_ids, np.int32)}
-    model = transformers.T5EncoderModel.from_pretrained("google/flan-t5-base", dtype=torch.float32)
+    model = transformers.T5EncoderModel.from_pretrained(flan_t5, dtype=torch.float32)
     expected = reference.outputs("text_encoder_2", model, inputs)
 
     def error(**settings):
-        step = build("optimize:text_encoder_2_fp16", text_encoder_2="google/flan-t5-base", **settings)
-        return reference.worst_error(reference.run_session(rounding_session(step.outputs[0]), inputs), expected)
+        step = build("optimize:text_encoder_2_fp16", text_encoder_2=flan_t5, **settings)
+        return reference.worst_error(
+            reference.run_session(reference.RoundingSession(step.outputs[0]), inputs), expected
+        )
 
     kept, plain = error(), error(keep_fp32="")
     print(f"relative L2 error: {kept:.4f} by default, {plain:.4f} all in fp16")

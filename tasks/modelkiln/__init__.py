@@ -1,23 +1,23 @@
 """make for diffusion inference engines."""
 
-from collections.abc import Collection, Iterator
-from typing import Any
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from modelkiln.errors import KilnError
 
-__all__ = ["KilnError", "doit_config", "tasks"]
+if TYPE_CHECKING:
+    from modelkiln.api import build, load, pipeline
+    from modelkiln.cli.tasks import doit_config, tasks
+    from modelkiln.runtime.engine import Engine
+
+__all__ = ["Engine", "KilnError", "build", "doit_config", "load", "pipeline", "tasks"]
+
+_HOMES = {"build": "api", "load": "api", "pipeline": "api", "Engine": "runtime.engine"}
+_HOMES |= {"doit_config": "cli.tasks", "tasks": "cli.tasks"}
 
 
-# These import late, so that a worker process does not load the command line.
-def tasks(ignore: Collection[str] = ()) -> Iterator[dict[str, Any]]:
-    """modelkiln's tasks, for a dodo.py. `ignore` names the `key=value` words that are that file's own."""
-    from modelkiln.cli import tasks
-
-    yield from tasks.tasks(ignore)
-
-
-def doit_config() -> dict[str, Any]:
-    """The DOIT_CONFIG that goes with `tasks`."""
-    from modelkiln.cli import tasks
-
-    return tasks.doit_config()
+def __getattr__(name: str) -> Any:
+    # On first use, so that each process imports only the side that it needs.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'modelkiln' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"modelkiln.{_HOMES[name]}"), name)

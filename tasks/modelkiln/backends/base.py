@@ -1,9 +1,10 @@
 """The shape that every backend has."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from modelkiln.backends.devices import Gpu
 from modelkiln.errors import KilnError
@@ -24,10 +25,20 @@ class Job:
     shapes: dict[str, list[list[int]]]
     """Each input's smallest, best and largest shape."""
     options: dict[str, Any]
+    gpu: str | None = None
+    with_old_weights: str | None = None
+    """The path of an engine that differs from the wanted one only in its weights."""
+
+
+class Runner(Protocol):
+    device: str
+    """On "cpu" it takes and gives NumPy arrays; elsewhere, torch tensors."""
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Any]: ...
 
 
 class Backend(ABC):
-    """All but `compile` run while planning, and must be quick."""
+    """All but `compile` and `open` run while planning, and must be quick."""
 
     name: str
     suffix: str
@@ -38,7 +49,8 @@ class Backend(ABC):
     """Whether one engine can serve a range of sizes."""
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
     default_precision: str | None = None
-    options: tuple[str, ...] = ("exhaustive_tune",)
+    options: ClassVar[tuple[str, ...]] = ()
+    """The settings that it honours. Any other backend's are refused."""
     memory_per_weight_byte = 4
 
     @abstractmethod
@@ -50,8 +62,26 @@ class Backend(ABC):
         """Resolves `auto`, and refuses what cannot be built here."""
 
     @abstractmethod
-    def compile(self, job: Job) -> None:
-        """Runs in a child process."""
+    def compile(self, job: Job) -> str | None:
+        """Runs in a child process. May return a note for the user."""
+
+    @abstractmethod
+    def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
+        """`built` is what the engine's manifest gives as its inputs."""
+
+    def check(self, options: Mapping[str, Any]) -> None:  # noqa: B027
+        """Refuses options that do not go together, or not on this machine."""
+
+    def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:
+        if (version := self.version()) != built["compiler version"]:
+            return (
+                f"it was built with {self.name} {built['compiler version']}, and this machine has {version or 'none'}"
+            )
+        return None
+
+    def device(self, target: str) -> str:
+        """Where its engines compute, by torch's name."""
+        return "cpu"
 
     def files(self, engine: Path) -> list[Path]:
         return [engine]

@@ -9,13 +9,14 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from modelkiln.backends import devices
-from modelkiln.backends.base import Backend, Job, Target
+from modelkiln.backends.base import Backend, Job, Runner, Target
 from modelkiln.errors import KilnError
 from modelkiln.store import digests, memo
 from modelkiln.store.cache import cache_folder
@@ -30,6 +31,10 @@ _MODULE_PROBE = "import migraphx; migraphx.parse_onnx; print('MIGraphX Version:'
 class _Installation:
     version: str
     driver: str | None
+
+
+def _rocm() -> Path:
+    return Path(os.environ.get("ROCM_PATH", "/opt/rocm"))
 
 
 def _stamps(paths: list[str]) -> list[list[int]]:
@@ -68,7 +73,7 @@ def _find() -> _Installation | None:
     if module and module.origin and (version := _probe([sys.executable, "-P", "-c", _MODULE_PROBE], module.origin)):
         return _Installation(version, None)
     named = os.environ.get(_DRIVER_VARIABLE)
-    in_rocm = Path(os.environ.get("ROCM_PATH", "/opt/rocm")) / "bin" / "migraphx-driver"
+    in_rocm = _rocm() / "bin" / "migraphx-driver"
     found = (
         shutil.which(Path(named).expanduser()) if named else shutil.which("migraphx-driver") or shutil.which(in_rocm)
     )
@@ -100,10 +105,13 @@ def _compile_with_driver(driver: str, job: Job) -> None:
     command = [driver, "compile", str(job.graph), "--onnx", "--ref" if job.target == "ref" else "--gpu"]
     for name, (_, shape, _) in job.shapes.items():
         command += ["--input-dim", f"@{name}", *map(str, shape)]
-    # As in the Python module, so that an engine is called in one way whichever made it.
-    command.append("--enable-offload-copy")
-    if job.options["exhaustive_tune"]:
-        command.append("--exhaustive-tune")
+    flags = {
+        "--enable-offload-copy": job.options["offload_copy"],
+        "--disable-fast-math": not job.options["fast_math"],
+        "--exhaustive-tune": job.options["exhaustive_tune"],
+        f"--{job.options['quantize']}": job.options["quantize"],
+    }
+    command += [flag for flag, wanted in flags.items() if wanted]
     with _checked_output(job.engine) as sink:
         command += ["--binary", "-o", f"/dev/fd/{sink}"]
         done = subprocess.run(
@@ -125,10 +133,13 @@ def _compile_with_module(job: Job) -> None:
     try:
         shapes = {name: shape for name, (_, shape, _) in job.shapes.items()}
         program = migraphx.parse_onnx(str(job.graph), map_input_dims=shapes)
+        if precision := job.options["quantize"]:
+            getattr(migraphx, f"quantize_{precision}")(program)
         # By keyword: the order of these arguments differs between ROCm releases.
         program.compile(
             migraphx.get_target("ref" if job.target == "ref" else "gpu"),
-            offload_copy=True,
+            offload_copy=job.options["offload_copy"],
+            fast_math=job.options["fast_math"],
             exhaustive_tune=job.options["exhaustive_tune"],
         )
         migraphx.save(program, str(job.engine))
@@ -142,6 +153,7 @@ def _compile_with_module(job: Job) -> None:
 class MIGraphX(Backend):
     name = "migraphx"
     suffix = ".mxr"
+    options = ("exhaustive_tune", "offload_copy", "fast_math", "quantize")
 
     @property
     def how_to_install(self) -> str:  # type: ignore[override]
@@ -166,6 +178,29 @@ class MIGraphX(Backend):
                 "Build on that GPU, or use target=ref for MIGraphX's slow CPU target."
             )
         return Target(gpu.architecture, gpu)
+
+    def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:
+        # An .mxr records no architecture, and MIGraphX only warns of another version.
+        if built["target"] != "ref" and not devices.pick(gpus := devices.amd_gpus(), built["target"]):
+            return f"it is for the AMD target {built['target']}, and the GPUs here are: {devices.describe(gpus)}"
+        return super().why_not_runnable(built)
+
+    def device(self, target: str) -> str:
+        return "cpu" if target == "ref" else "cuda"
+
+    def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
+        from modelkiln.backends.migraphx_c import LIBRARY, Program, ProgramInChild
+
+        found = _find()
+        beside = Path(found.driver).resolve().parent if found and found.driver else _rocm() / "bin"
+        if (wrapper := beside / "with-migraphx").is_file():
+            return ProgramInChild(wrapper, engine)
+        own = beside.parent / "lib" / LIBRARY
+        try:
+            on_gpu = built["target"] != "ref" and not built["offload_copy"]
+            return Program(str(own) if own.exists() else LIBRARY, engine, on_gpu)
+        except OSError as error:
+            raise KilnError(f"Cannot load MIGraphX's C library: {error}. Set ROCM_PATH or LD_LIBRARY_PATH.") from None
 
     def compile(self, job: Job) -> None:
         self.required_version()

@@ -1,10 +1,27 @@
 """ONNX Runtime's CPU provider: the model with its fusions done ahead of time."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from modelkiln import installed
-from modelkiln.backends.base import Backend, Job, Target
+from modelkiln.backends.base import Backend, Job, Runner, Target
 from modelkiln.errors import KilnError
+
+
+class SessionRunner:
+    device = "cpu"
+
+    def __init__(self, path: Path, custom_operators: str | None = None) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        if custom_operators:
+            options.register_custom_ops_library(custom_operators)
+        self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
+        return list(self.session.run(None, inputs))
 
 
 class OnnxRuntime(Backend):
@@ -14,7 +31,6 @@ class OnnxRuntime(Backend):
     sized = False
     precisions = ("fp32", "fp16")
     default_precision = "fp32"
-    options = ()
 
     def version(self) -> str | None:
         return installed.version(
@@ -35,6 +51,9 @@ class OnnxRuntime(Backend):
 
     def files(self, engine: Path) -> list[Path]:
         return [engine, engine.with_name(engine.name + ".data")]
+
+    def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
+        return SessionRunner(engine)
 
     def compile(self, job: Job) -> None:
         import onnxruntime

@@ -26,7 +26,8 @@ _SHARD_INDEX = re.compile(rf"{_STEM}(\.(?P<old>\w+))?\.(?P<kind>safetensors|bin)
 _PREFERRED_VARIANTS = (None, "fp32", "bf16", "fp16")
 
 
-def _choose_weights(folder: Place, variant: str | None) -> str:
+def _choose_weights(folder: Place, variant: str | None) -> tuple[str | None, str]:
+    """The variant, and the name of its file or shard index."""
     candidates = []
     for name in folder.names():
         if match := _SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name):
@@ -48,7 +49,7 @@ def _choose_weights(folder: Place, variant: str | None) -> str:
         # Where both a file and an index are left, diffusers' loader takes the index and transformers' the file.
         return kind != "safetensors", order, name.endswith(".json") != name.startswith("diffusion"), name
 
-    return min(candidates, key=rank)[2]
+    return min(candidates, key=rank)[::2]
 
 
 def _shards(index: Place) -> dict[str, Path]:
@@ -78,10 +79,13 @@ def network_part(folder: Place, variant: str | None, listed_class: str | None = 
         architectures[0] if isinstance(architectures, list) and architectures else None
     )
     class_name = listed_class or (own_class if isinstance(own_class, str) else None)
-    weights = folder / _choose_weights(folder, variant)
-    if not weights.relative.endswith(".json"):
-        return Part(folder, class_name, config, [weights.path])
-    return ShardedPart(folder, class_name, config, _shards(weights))
+    chosen, name = _choose_weights(folder, variant)
+    if name.endswith(".json"):
+        part: Part = ShardedPart(folder, class_name, config, _shards(folder / name))
+    else:
+        part = Part(folder, class_name, config, [(folder / name).path])
+    part.variant = chosen
+    return part
 
 
 def has_weights(folder: Place) -> bool:

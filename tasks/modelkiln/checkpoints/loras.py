@@ -35,8 +35,8 @@ class Lora:
     def __init__(self, place: Place, scale: float, family: Family) -> None:
         self.place, self.scale, self._family = folder.sole_file(place), scale, family
         self.files = [self.place.path]
-        self._is_peft_folder = self.place.path.stem == "adapter_model" and _PEFT_CONFIG in self.place.parent.names()
-        if self._is_peft_folder:
+        self.is_peft_folder = self.place.path.stem == "adapter_model" and _PEFT_CONFIG in self.place.parent.names()
+        if self.is_peft_folder:
             self.files.append(self.place.path.with_name(_PEFT_CONFIG))
 
     def is_awaited(self) -> bool:
@@ -67,7 +67,7 @@ class Lora:
 
     def _peft_settings(self, part: str) -> dict[str, Any]:
         """PEFT keeps alpha out of the tensors: in a config beside them, or in the file's metadata."""
-        if self._is_peft_folder:
+        if self.is_peft_folder:
             return read_json(self.files[1])
         stated = json.loads(header_of(self.place.path)["metadata"].get("lora_adapter_metadata", "{}"))
         return {key.removeprefix(f"{part}."): value for key, value in stated.items()}

@@ -4,6 +4,7 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.checkpoints.tensors import Stored
@@ -20,6 +21,8 @@ def _renamer(architecture: Architecture) -> Callable[[str], str]:
 
 
 class Part:
+    variant: str | None = None
+
     def __init__(self, place: Place, class_name: str | None, config: Config, files: Sequence[Path]) -> None:
         self.place, self.class_name, self.config, self.files = place, class_name, config, files
         self._known: dict[tuple[object, ...], dict[str, Stored]] = {}
@@ -42,6 +45,10 @@ class Part:
 
     def read(self) -> dict[str, Stored]:
         return stored_tensors(self.files[0])
+
+    def for_the_library(self) -> dict[str, Any]:
+        """How diffusers or transformers is to load the same weights."""
+        return {"folder": str(self.place.path), "variant": self.variant, "is_pickle": self.files[0].suffix == ".bin"}
 
 
 class ShardedPart(Part):

@@ -27,6 +27,8 @@ class Pipeline:
     """Opened one by one, so that a damaged part stops only what needs it."""
     prediction_type: str | None = None
     notice: str | None = None
+    folder: Place | None = None
+    """Where its model_index.json and scheduler are."""
 
 
 def _family(index: Place) -> tuple[Family, dict[str, str]]:
@@ -51,7 +53,7 @@ def _open_folder(name: str, place: Place, variant: str | None, listed_class: str
 
 def _whole(place: Place, variant: str | None) -> Pipeline:
     family, classes = _family(place / _INDEX)
-    pipeline = Pipeline(family)
+    pipeline = Pipeline(family, folder=place)
     for name, listed_class in classes.items():
         pipeline.openers[name] = functools.partial(_open_folder, name, place / name, variant, listed_class)
     with contextlib.suppress(KilnError):
@@ -106,7 +108,7 @@ def _single_file(place: Place, model: Model, locator: Locator, ema: bool) -> Pip
         offered = _whole(base, None)
         if pipeline.family not in (offered.family, LOOSE_PARTS):
             raise KilnError(f"{place} is {pipeline.family.name}, but its base is {offered.family.name}. Change base.")
-        pipeline = Pipeline(offered.family, prediction_type=offered.prediction_type)
+        pipeline = Pipeline(offered.family, prediction_type=offered.prediction_type, folder=base)
         # A base may be configs and tokenizers alone.
         pipeline.openers = {
             name: opener

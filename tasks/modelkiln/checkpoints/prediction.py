@@ -14,7 +14,7 @@ def in_folder(pipeline: Place) -> str | None:
     if "scheduler_config.json" not in (pipeline / "scheduler").names():
         return None
     stated = read_json((pipeline / "scheduler" / "scheduler_config.json").path).get("prediction_type")
-    return stated if isinstance(stated, str) else None
+    return stated if isinstance(stated, str) else "epsilon"
 
 
 def marked_in(file: SingleFile) -> str | None:

@@ -118,6 +118,11 @@ class FilePart(Part):
             raise memo.ChangedWhileRead(str(self.place))
         return {name: stored[self._names[source]].moved(shape, moves) for name, (source, shape, moves) in plan.items()}
 
+    def for_the_library(self) -> dict[str, Any]:
+        stored = stored_tensors(self.files[0])
+        tensors = {name: stored[in_file] for name, in_file in self._names.items()}
+        return {"tensors": tensors, "converter": self._request and self._request["converter"], "config": self.config}
+
 
 class SingleFile:
     def __init__(self, place: Place) -> None:

@@ -4,7 +4,7 @@ import contextlib
 from pathlib import Path
 
 from modelkiln.cli.reporter import shown
-from modelkiln.stages.plan import Task
+from modelkiln.stages.task import Task
 from modelkiln.store import folders, manifest
 
 
@@ -13,7 +13,7 @@ def _own_files(task: Task, every_setting: bool) -> list[Path]:
     if every_setting or task.problem:
         for path, record in task.manifests_on_disk():
             log = path.with_name(path.name.removesuffix(manifest.SUFFIX) + ".log")
-            files += [*(path.with_name(name) for name in record.outputs), path, log]
+            files += [*(path.parent / name for name in record.outputs), path, log]
     return [file for file in dict.fromkeys(files) if file.is_file() or file.is_symlink()]
 
 
@@ -36,7 +36,8 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
         for file in _own_files(task, every_setting):
             print(f"{task.name} - removing {shown(file)}")
             file.unlink()
-            _remove_if_empty(file.parent)
+            for folder in file.parents[: len(file.relative_to(task.folder).parts) - 1]:
+                _remove_if_empty(folder)
         if list(task.folder.iterdir()) == [lock]:
             with contextlib.suppress(OSError):
                 lock.unlink()

@@ -12,9 +12,9 @@ from doit import cmd_clean, cmd_info, cmd_list, cmd_run
 from modelkiln.cli import listing, names
 from modelkiln.cli.reporter import link_of
 from modelkiln.errors import KilnError, explain
-from modelkiln.stages import STAGES
-from modelkiln.stages.plan import Plan, Task
+from modelkiln.stages import CHAIN, STAGES
 from modelkiln.stages.step import FRESH
+from modelkiln.stages.task import Plan, Task
 from modelkiln.store import folders
 from modelkiln.store.cache import cache_folder
 
@@ -91,7 +91,7 @@ class Run(_Plain, cmd_run.Run):
     def _execute(self, outfile: Any, verbosity: Any, always: bool, continue_: bool, reporter: Any,
                  num_process: int, single: bool, auto_delayed_regex: bool, force_verbosity: bool,
                  failure_verbosity: int, pdb: bool) -> Any:  # fmt: skip
-        selected = self.select(list(_own_words(self.sel_tasks or ["*"], self.task_list)))
+        selected = self.select(list(_own_words(self.sel_tasks or [], self.task_list)))
         needed = (
             [self.plan.tasks[name] for name in selected if name in self.plan.tasks]
             if single
@@ -147,7 +147,7 @@ class List(_Plain, cmd_list.List):
         if not json and (theirs := [name for name in theirs if name in selected]):
             self.outstream.write("\n")
             super()._execute(subtasks, quiet, status, private, list_deps, template, sort, theirs)
-        problems = dict.fromkeys(str(task.problem) for task in tasks if task.problem)
+        problems = dict.fromkeys(str(task.problem) for task in tasks if task.problem and task.stage in CHAIN)
         return max((_complain(problem, _BAD_INPUT) for problem in problems), default=0)
 
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from modelkiln.cli.reporter import shown
 from modelkiln.errors import human_size
-from modelkiln.stages import STAGES
-from modelkiln.stages.plan import Plan, Task
+from modelkiln.stages import CHAIN
 from modelkiln.stages.step import FRESH
+from modelkiln.stages.task import Plan, Task
 
 
 def _worth_showing(task: Task) -> bool:
-    """A model that cannot be read has tasks for every conceivable component."""
-    return task.problem is None or bool(task.manifests_on_disk())
+    """A model that cannot be read has tasks for every conceivable component, and only CHAIN is run unasked."""
+    return (task.problem is None and task.stage in CHAIN) or bool(task.manifests_on_disk())
 
 
 def as_json(tasks: Sequence[Task]) -> str:
@@ -33,7 +33,7 @@ def _size(chain: Sequence[Task]) -> str:
 def as_table(plan: Plan, tasks: Sequence[Task]) -> str:
     wanted = {task.name for task in tasks}
     states: dict[str, str] = {}
-    rows = [["task", *STAGES, "size"]]
+    rows = [["task", *CHAIN, "size"]]
     notices: dict[str, None] = {}
     for last in plan.last_tasks:
         chain = last.chain()
@@ -43,7 +43,7 @@ def as_table(plan: Plan, tasks: Sequence[Task]) -> str:
             states[task.name] = states.get(task.name) or task.status().state
             notices |= dict.fromkeys(plan.notices.get(task.name, ()))
         by_stage = {task.stage: states[task.name] for task in chain}
-        rows.append([last.name, *(by_stage.get(stage, "-") for stage in STAGES), _size(chain)])
+        rows.append([last.name, *(by_stage.get(stage, "-") for stage in CHAIN), _size(chain)])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [" ".join([*map(str.ljust, row[:-1], widths), row[-1].rjust(widths[-1])]) for row in rows]
     return "\n".join([*lines, *([""] if notices else []), *notices]) + "\n" if len(rows) > 1 else ""

@@ -10,7 +10,7 @@ from doit.doit_cmd import DoitMain
 
 from modelkiln import installed
 from modelkiln.cli.tasks import doit_config, tasks
-from modelkiln.config.load import FILE_NAME
+from modelkiln.config.load import find_project
 
 _COMMANDS = {name.lower(): f"modelkiln.cli.commands:{name}" for name in ("Run", "List", "Info", "Clean")}
 
@@ -26,7 +26,7 @@ class _Main(DoitMain):
 def main() -> int:
     here = Path.cwd()
     loader.initial_workdir = str(here)
-    os.chdir(next((folder for folder in (here, *here.parents) if os.path.lexists(folder / FILE_NAME)), here))
+    os.chdir(find_project(here))
     namespace = {"task_modelkiln": lambda: (yield from tasks()), "DOIT_CONFIG": doit_config(remember=False)}
     program = _Main(ModuleTaskLoader(namespace), config_filenames=(), extra_config={"COMMAND": _COMMANDS})
     return int(program.run([word for word in sys.argv[1:] if word]) or 0)

@@ -8,15 +8,18 @@ from modelkiln.config.settings import DEFAULT_MODEL, PARTS
 from modelkiln.config.values import PRECISION_ALIASES, PRECISIONS
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import COMPONENT_NAMES
-from modelkiln.stages import STAGES
-from modelkiln.stages.plan import Plan
+from modelkiln.stages import CHAIN, PRODUCTS, TRIALS
+from modelkiln.stages.task import Plan
 
-_NAME = re.compile(rf"(?P<stage>{'|'.join(STAGES)}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)")
+_NAME = re.compile(rf"(?P<stage>{'|'.join(CHAIN + TRIALS)}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)")
+_PRODUCT = re.compile(rf"({'|'.join(PRODUCTS)})(:(?P<model>[^/]*))?(?P<artifact>)")
 _COMMANDS = ("run", "list", "info", "clean", "forget", "ignore")
 
 
 def canonical(word: str) -> str:
     """compile:default/unet_FLOAT16 is compile:unet_fp16."""
+    if _PRODUCT.fullmatch(word):
+        return word.removesuffix(f":{DEFAULT_MODEL}")
     if not _NAME.fullmatch(word):
         return word
     stem, _, suffix = word.replace(f":{DEFAULT_MODEL}/", ":", 1).rpartition("_")
@@ -28,7 +31,7 @@ def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
     """The models that a command line names, and whether it can concern no other."""
     words = [word for word in arguments if "=" not in word and word[:1] != "-" and not word.isdigit()]
     words = words[1:] if words and words[0] in _COMMANDS else words
-    matches = [_NAME.fullmatch(word) for word in words]
+    matches = [_NAME.fullmatch(word) or _PRODUCT.fullmatch(word) for word in words]
     exact = [match for match in matches if match and "*" not in (match["model"] or match["artifact"])]
     return {match["model"] or DEFAULT_MODEL for match in exact}, bool(words) and len(exact) == len(words)
 
@@ -61,6 +64,10 @@ def _why_unknown(word: str, plan: Plan, known: Collection[str]) -> str:
     hint = suggest(word.replace("*", "unet", 1), [*known, *_COMMANDS], otherwise=()) or "`list` shows the tasks."
     if "*" in word:
         return f"The pattern {word!r} matches no task. {hint}"
+    if (product := _PRODUCT.fullmatch(word)) and (
+        model := product["model"] or DEFAULT_MODEL
+    ) not in plan.project.models:
+        return f"There is no model {model!r}. {suggest(word, [f'{product[1]}:{name}' for name in plan.project.models])}"
     parts = _NAME.fullmatch(word)
     if parts and (absent := _what_is_absent(parts["stage"], parts["model"] or DEFAULT_MODEL, parts["artifact"], plan)):
         return absent

@@ -8,6 +8,8 @@ from typing import Any
 from doit.exceptions import UnmetDependency
 from doit.reporter import ConsoleReporter
 
+from modelkiln.stages import CHAIN, TRIALS
+
 
 def link_of(task: Any) -> Any:
     return (task.meta or {}).get("modelkiln")
@@ -57,9 +59,17 @@ class Reporter(ConsoleReporter):
         with self._lock:
             super().skip_uptodate(task)
             self._last_named = task.name
+            self._summarise(task)
+
+    def _summarise(self, task: Any) -> None:
+        if (link := link_of(task)) and link.task and link.task.stage in TRIALS:
+            for line in link.task.summary():
+                self._say(task.name, line)
 
     def add_success(self, task: Any) -> None:
-        if (link := link_of(task)) and link.task and any(link.task is last for last in link.plan.last_tasks):
+        self._summarise(task)
+        link = link_of(task)
+        if link and link.task and (link.task.stage not in CHAIN or any(link.task is t for t in link.plan.last_tasks)):
             for step in link.task.steps:
                 self._say(task.name, f"wrote {shown(step.outputs[0])}")
 

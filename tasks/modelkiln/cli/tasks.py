@@ -18,9 +18,10 @@ from modelkiln.cli import cleaning, names
 from modelkiln.cli.reporter import Reporter
 from modelkiln.config.load import load_project
 from modelkiln.errors import KilnError, explain
-from modelkiln.stages import STAGES
-from modelkiln.stages.plan import Plan, Task, make_plan
+from modelkiln.stages import CHAIN, TRIALS
+from modelkiln.stages.plan import make_plan
 from modelkiln.stages.step import FRESH, Pending
+from modelkiln.stages.task import Plan, Task
 from modelkiln.store import digests, memo
 
 _DATABASE = ".doit.db.sqlite3"
@@ -71,6 +72,8 @@ class Checker(FileChangedChecker):
 
 def _is_fresh(task: Any, link: Link) -> bool:
     assert link.task is not None
+    if any(step.always_runs for step in link.task.steps):
+        return False
     status = link.task.status()
     link.reason = "" if status == FRESH or link.task.problem else status.reason
     if status == FRESH:
@@ -85,7 +88,7 @@ def _run(link: Link) -> Any:
     try:
         link.task.check()
         for step in link.task.steps:
-            if link.force or len(link.task.steps) == 1 or step.status() != FRESH:
+            if link.force or len(link.task.steps) == 1 or step.always_runs or step.status() != FRESH:
                 step.run(link.say, link.force)
     except (KilnError, Pending) as error:
         return TaskFailed(str(error))
@@ -100,7 +103,7 @@ def _doit_task(link: Link, task: Task) -> dict[str, Any]:
         "actions": [(_run, [link])],
         "file_dep": [str(file) for step in task.steps for file in step.sources()],
         "targets": [str(file) for file in task.outputs],
-        "task_dep": [task.after.name] if task.after else [],
+        "task_dep": [earlier.name for earlier in task.after],
         "uptodate": [(_is_fresh, [link])],
         "clean": [lambda dryrun: cleaning.clean(task, dryrun, every_setting=link.force)],
         "meta": {"modelkiln": link},
@@ -110,11 +113,16 @@ def _doit_task(link: Link, task: Task) -> dict[str, Any]:
     }
 
 
+def _last_up_to(stage: str, last: Task, plan: Plan) -> str:
+    if stage in TRIALS:
+        own = f"{stage}:{last.name.partition(':')[2]}"
+        return own if own in plan.tasks else last.name
+    return [task.name for task in last.chain() if CHAIN.index(task.stage) <= CHAIN.index(stage)][-1]
+
+
 def _groups(request: Request, plan: Plan) -> Iterator[dict[str, Any]]:
-    for index, stage in enumerate(STAGES):
-        members = [
-            [task.name for task in last.chain() if STAGES.index(task.stage) <= index][-1] for last in plan.default_tasks
-        ]
+    for stage in CHAIN + TRIALS:
+        members = [_last_up_to(stage, last, plan) for last in plan.default_tasks]
         yield {
             "basename": stage,
             "actions": None,

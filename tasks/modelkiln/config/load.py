@@ -1,5 +1,6 @@
 """Reads modelkiln.toml and the command line's `key=value` words into a Project."""
 
+import math
 import os
 import re
 import tomllib
@@ -14,11 +15,13 @@ from modelkiln.config.settings import (
     DEFAULT_MODEL,
     ONNX_COMPONENT,
     PARTS,
+    PICTURE_READERS,
     PROJECT_READERS,
     SOURCE_OPTIONS,
     WEIGHT_READERS,
     Build,
     Model,
+    Picture,
     Project,
     Source,
 )
@@ -29,9 +32,9 @@ FILE_NAME = "modelkiln.toml"
 FORMAT = 1
 _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
 _WEIGHT_KEYS = ("source", "base", "loras", *PARTS, *SOURCE_OPTIONS, *WEIGHT_READERS)
-_MODEL_KEYS = (*BUILD_READERS, *_WEIGHT_KEYS, "components")
+_MODEL_KEYS = (*BUILD_READERS, *PICTURE_READERS, *_WEIGHT_KEYS, "components")
 _TOP_KEYS = (*_MODEL_KEYS, *PROJECT_READERS, "models", "format")
-_COMMAND_LINE_KEYS = (*BUILD_READERS, *_WEIGHT_KEYS, *PROJECT_READERS, "config")
+_COMMAND_LINE_KEYS = (*BUILD_READERS, *PICTURE_READERS, *_WEIGHT_KEYS, *PROJECT_READERS, "config")
 
 
 def expand(text: str, base: Path) -> Path:
@@ -148,7 +151,12 @@ def _model(name: str, weights: list[_Table], top: _Table, own: _Table, command_l
     for component in {*shared, *private}:
         specific = shared.get(component, {}) | private.get(component, {})
         builds[component] = replace(plain, **specific | typed, for_this_component=frozenset(specific))
-    return Model(name, source, parts, builds, **more)
+    picture: dict[str, Any] = {}
+    for table in (top, own, command_line):
+        picture |= table.read_all(PICTURE_READERS)
+        if "hint" in table.entries:
+            picture["hint"] = str(expand(picture["hint"], table.base))
+    return Model(name, source, parts, builds, picture=Picture(**picture), **more)
 
 
 def _check_names(models: _Table) -> None:
@@ -164,6 +172,11 @@ def _check_names(models: _Table) -> None:
                 f"{models.place}: {name!r} and {seen[name.casefold()]!r} would share a folder on some systems. "
                 "Rename one."
             )
+
+
+def find_project(here: Path) -> Path:
+    """The nearest folder that has a settings file, or else this one."""
+    return next((folder for folder in (here, *here.parents) if os.path.lexists(folder / FILE_NAME)), here)
 
 
 def load_project(
@@ -199,4 +212,5 @@ def load_project(
 
     settings = top.read_all(PROJECT_READERS) | command_line.read_all(PROJECT_READERS)
     artifacts = expand(settings.get("artifacts", "artifacts"), (command_line if "artifacts" in overrides else top).base)
-    return Project(top.base, artifacts, models, settings.get("refresh", False), settings.get("memory_gb"))
+    memory = math.ceil(settings["memory_gb"] * 1e9) if "memory_gb" in settings else None
+    return Project(top.base, artifacts, models, settings.get("refresh", False), memory)

@@ -45,6 +45,15 @@ class Build:
     keep_fp32: tuple[str, ...] | None = _setting(values.words)
     clip_skip: int | None = _setting(values.whole(0, 64))
     exhaustive_tune: bool = _setting(values.flag, False)
+    optimization_level: int | None = _setting(values.whole(0, 5))
+    workspace_gb: float | None = _setting(values.positive)
+    version_compatible: bool = _setting(values.flag, False)
+    hardware_compatibility: str | None = _setting(values.one_of(("ampere-plus", "same-compute-capability")))
+    refit: bool = _setting(values.flag, False)
+    offload_copy: bool = _setting(values.flag, True)
+    fast_math: bool = _setting(values.flag, True)
+    quantize: bool = _setting(values.flag, False)
+    tolerance: float | None = _setting(values.positive)
     padding: bool = _setting(values.flag, True)
     offsets: bool = _setting(values.flag, False)
     shapes: Mapping[str, Any] | None = _setting(values.shapes)
@@ -52,12 +61,27 @@ class Build:
     """The settings that came from a `components` table."""
 
 
+@dataclass(frozen=True)
+class Picture:
+    """What `sample` draws. None leaves the choice to diffusers' pipeline."""
+
+    prompt: str | None = _setting(values.any_text)
+    negative_prompt: str | None = _setting(values.any_text)
+    seed: int = _setting(values.whole(0, 2**63 - 1), 0)
+    steps: int | None = _setting(values.whole(1, 1000))
+    guidance: float | None = _setting(values.number)
+    scheduler: str | None = _setting(values.text)
+    hint: str | None = _setting(values.text)
+    conditioning_scale: float = _setting(values.number, 1.0)
+
+
+PICTURE_READERS: dict[str, Callable[[Any], Any]] = {each.name: each.metadata["read"] for each in fields(Picture)}
 BUILD_READERS: dict[str, Callable[[Any], Any]] = {
     each.name: each.metadata["read"] for each in fields(Build) if each.metadata
 }
 PROJECT_READERS: dict[str, Callable[[Any], Any]] = {
     "artifacts": values.text,
-    "memory_gb": values.gigabytes,
+    "memory_gb": values.positive,
     "refresh": values.flag,
 }
 
@@ -89,6 +113,7 @@ class Model:
     loras: tuple[tuple[Source, float], ...] = ()
     ema: bool = False
     prediction_type: str | None = None
+    picture: Picture = Picture()
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ Each raises ValueError with what it expected.
 """
 
 import math
+import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,8 +29,15 @@ class Range(NamedTuple):
 
 
 def text(value: Any) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise ValueError("expected some text.")
+    return value
+
+
+def any_text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected text in quotes.")
     return value
 
 
@@ -42,7 +50,7 @@ def flag(value: Any) -> bool:
 
 def whole(least: int, most: int) -> Callable[[Any], int]:
     def read(value: Any) -> int:
-        match = re.fullmatch(r"\s*(-?[0-9]{1,12})(\.0)?\s*", str(value))
+        match = re.fullmatch(r"\s*(-?[0-9]{1,19})(\.0)?\s*", str(value))
         if not match or not least <= int(match[1]) <= most:
             raise ValueError(f"expected a whole number from {least} to {most}.")
         return int(match[1])
@@ -59,10 +67,10 @@ def number(value: Any) -> float:
     raise ValueError("expected a number.")
 
 
-def gigabytes(value: Any) -> int:
+def positive(value: Any) -> float:
     if not 0 < number(value) < 1e6:
-        raise ValueError("expected a positive number of gigabytes.")
-    return math.ceil(number(value) * 1e9)
+        raise ValueError("expected a number above zero and below a million.")
+    return number(value)
 
 
 def _items(value: Any) -> list[Any]:
@@ -70,7 +78,7 @@ def _items(value: Any) -> list[Any]:
         bare = value.strip()
         bare = bare[1:-1] if bare.startswith("[") and bare.endswith("]") else bare
         return [item.strip().strip("\"'") for item in bare.split(",") if item.strip()]
-    return value if isinstance(value, list) else [value]
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def words(value: Any) -> tuple[str, ...]:

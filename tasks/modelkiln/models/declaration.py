@@ -120,6 +120,8 @@ class Family:
     image_size: int
     """In pixels, where no config states it."""
     precision: str = "fp16"
+    controlled_pipeline: str | None = None
+    """What draws a picture with a ControlNet; the first of `pipelines` draws one without."""
     sequence_length: Callable[[Mapping[str, Config]], int] = field(default=lambda configs: 77)
     """Takes each part's config."""
     wide_vae: Callable[[Config], bool] = field(default=lambda config: False)

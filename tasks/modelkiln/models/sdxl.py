@@ -22,6 +22,7 @@ FAMILY = Family(
         *vae.COMPONENTS,
         clip.IMAGE_ENCODER,
     ),
+    controlled_pipeline="StableDiffusionXLControlNetPipeline",
     image_size=1024,
     # The stock VAE gives black pictures in fp16. Those retrained for fp16 turn this key off.
     wide_vae=lambda config: bool(config["force_upcast"]),

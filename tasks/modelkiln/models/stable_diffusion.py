@@ -24,5 +24,6 @@ FAMILY = Family(
         clip.IMAGE_ENCODER,
         clip.SAFETY_CHECKER,
     ),
+    controlled_pipeline="StableDiffusionControlNetPipeline",
     image_size=512,
 )

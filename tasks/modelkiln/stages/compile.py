@@ -4,24 +4,30 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln import installed
+from modelkiln.backends import BACKENDS
 from modelkiln.backends.base import Backend, Target
+from modelkiln.config.settings import Build
 from modelkiln.errors import KilnError
 from modelkiln.stages.exported import Exported, Shapes
 from modelkiln.stages.optimize import Optimize
 from modelkiln.stages.step import Say, Step
-from modelkiln.store import digests, folders, memo, slots
+from modelkiln.store import digests, folders, manifest, slots
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 from modelkiln.store.manifest import Inputs
 
 _LETTERS = {"batch": "b", "height": "h", "width": "w", "sequence_length": "l"}
 _BASE_MEMORY = 500_000_000
+_DEFAULTS = {name: getattr(Build(), name) for backend in BACKENDS.values() for name in backend.options}
 
 
 class Compile(Step):
     stage = "compile"
 
-    def __init__(self, folder: Path, export: Exported, optimize: Optimize, backend: Backend, asked: str) -> None:
-        self.build, self.precision = export.build, export.precision
+    def __init__(
+        self, folder: Path, precision: str | None, export: Exported, optimize: Optimize, backend: Backend, asked: str
+    ) -> None:
+        """`precision` is the graph's own, unless the compiler is to quantize it."""
+        self.build, self.precision = export.build, precision
         self.export, self.optimize, self.backend = export, optimize, backend
         self._refusal: KilnError | None = None
         try:
@@ -30,14 +36,25 @@ class Compile(Step):
             self.target, self._refusal = Target("unavailable"), error
         self.sizes = export.sizes if backend.sized else {}
         self.options = {name: getattr(self.build, name) for name in backend.options}
+        if "quantize" in self.options:
+            self.options["quantize"] = precision if precision != export.precision else False
+        engine = folder / f"{backend.name}-{self.target.name}" / self._file_name()
+        super().__init__(folder, backend.files(engine), [export, optimize])
+
+    def _file_name(self) -> str:
+        others = {name: value for name, value in self.options.items() if value != _DEFAULTS[name]}
         words = ["model", *(f"{_LETTERS[axis]}{size}" for axis, size in self.sizes.items()), self.precision]
-        words += ["exh"] * bool(self.options.get("exhaustive_tune"))
-        if backend.sized and export.shapes_setting:
-            words.append(digests.of_json(export.shapes_setting)[:8])
-        name = "_".join(filter(None, words)) + backend.suffix
-        super().__init__(
-            folder, backend.files(folder / f"{backend.name}-{self.target.name}" / name), [export, optimize]
-        )
+        if others.pop("exhaustive_tune", False):
+            words.append("exh")
+        if self.backend.sized and self.export.shapes_setting:
+            others["shapes"] = self.export.shapes_setting
+        if others:
+            words.append(digests.of_json(others)[:8])
+        return "_".join(filter(None, words)) + self.backend.suffix
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return dict(self.target.gpu.selector) if self.target.gpu else {}
 
     def check(self) -> None:
         backend = self.backend
@@ -49,18 +66,19 @@ class Compile(Step):
                 f"{backend.name} cannot run {self.precision} on {self.target.name}. "
                 f"Build {' or '.join(backend.precisions)}, or choose another backend."
             )
-        if self.build.exhaustive_tune and "exhaustive_tune" not in backend.options:
-            raise KilnError(f"{backend.name} has no exhaustive_tune. Remove it, or choose another backend.")
-        for axis, size in self.sizes.items():
-            if size.least != size.most and not backend.has_profiles:
-                raise KilnError(
-                    f"{backend.name} builds an engine for one size, and {axis} is a range. Give one number."
-                )
+        for name, default in _DEFAULTS.items():
+            if name not in backend.options and getattr(self.build, name) != default:
+                others = " and ".join(other.name for other in BACKENDS.values() if name in other.options)
+                raise KilnError(f"{backend.name} has no {name}. Remove it: it is a setting of {others}.")
+        if self.build.quantize and not self.precision:
+            raise KilnError("quantize needs a precision, and an ONNX source has only its own. Remove it.")
+        backend.check(self.options)
+        self._check_ranges({axis: [[corner] for corner in size] for axis, size in self.sizes.items()})
 
     def _check_ranges(self, shapes: Shapes) -> None:
         for name, (least, _, most) in shapes.items():
             if least != most and not self.backend.has_profiles:
-                raise KilnError(f"{self.backend.name} builds an engine for one size, and {name} has a range. Give one.")
+                raise KilnError(f"{self.backend.name} builds an engine for one size, and {name} is a range. Give one.")
 
     def inputs(self) -> Inputs:
         # Keyed on what goes into weights.pb, not on that file, so an engine stays fresh without it.
@@ -77,6 +95,15 @@ class Compile(Step):
             "recipe": installed.recipe(installed.source_file(type(self.backend).__module__)),
         }
 
+    def _with_old_weights(self, inputs: Inputs) -> str | None:
+        old = manifest.read(self.manifest_path)
+        same = (
+            old
+            and old.inputs.get("weights") != inputs["weights"]
+            and old.inputs | {"weights": inputs["weights"]} == inputs
+        )
+        return str(self.outputs[0]) if old and same and not old.damage(self.outputs[0].parent) else None
+
     def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         self._check_ranges(inputs["shapes"])
         weight_bytes, gpu = self.export.size(), self.target.gpu
@@ -86,13 +113,15 @@ class Compile(Step):
             "graph": str(self.optimize.outputs[0]),
             "engine": self.outputs[0].name,
             "target": self.target.name,
+            "gpu": inputs["GPU"],
             "shapes": inputs["shapes"],
             "options": self.options,
+            "with_old_weights": self._with_old_weights(inputs) if self.options.get("refit") else None,
         }
         memory = _BASE_MEMORY + self.backend.memory_per_weight_byte * weight_bytes
-        read = [memo.stamp(file) for file in self.sources()]
+        interface = self.optimize.interface()
         with slots.gpu(gpu.identity if gpu else None, say):
-            stats = self.work("compile", request, staging, memory, say, dict(gpu.selector) if gpu else None)
-        if [memo.stamp(file) for file in self.sources()] != read:
-            raise memo.ChangedWhileRead(f"The ONNX model in {self.folder}")
-        return stats
+            stats = self.work("compile", request, staging, memory, say, self.environment)
+        if stats["note"]:
+            say(stats["note"])
+        return {**stats, "interface": interface}

@@ -5,7 +5,8 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.stages.cached import CachedStep
-from modelkiln.stages.step import Say, Step
+from modelkiln.stages.step import Pending, Say, Step
+from modelkiln.store import manifest
 from modelkiln.store.layout import GRAPH, OPTIMIZED_GRAPH
 from modelkiln.store.manifest import Inputs
 
@@ -26,6 +27,14 @@ class Optimize(CachedStep):
             **installed.versions("onnx", "onnx-ir", "onnxscript"),
             "recipe": installed.recipe("workers/optimize.py"),
         }
+
+    def interface(self) -> dict[str, Any]:
+        """The graph's inputs with their types and dimensions, and its outputs."""
+        record = manifest.read(self.manifest_path)
+        if record is None:
+            raise Pending("optimize must run first")
+        found: dict[str, Any] = record.stats["interface"]
+        return found
 
     def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         request = {"graph": str(self.folder / GRAPH), "portable": self.portable}

@@ -1,7 +1,6 @@
 """Settings become a plan: every task's name, its steps and the tasks that come before it."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from modelkiln.backends import BACKENDS, choose_backend
@@ -10,101 +9,27 @@ from modelkiln.checkpoints.locate import Locator
 from modelkiln.checkpoints.loras import Lora
 from modelkiln.checkpoints.pipeline import open_pipeline
 from modelkiln.checkpoints.trees import Place
-from modelkiln.config.settings import DEFAULT_MODEL, ONNX_COMPONENT, Build, Model, Project
+from modelkiln.config.settings import ONNX_COMPONENT, Build, Model, Project
 from modelkiln.config.values import PRECISIONS
 from modelkiln.errors import KilnError, explain
 from modelkiln.models import COMPONENT_NAMES
 from modelkiln.models.declaration import Component
-from modelkiln.stages import STAGES
+from modelkiln.stages import CHAIN, PRODUCTS, TRIALS
+from modelkiln.stages.bench import Bench
+from modelkiln.stages.bundle import Bundle
 from modelkiln.stages.checkpoint import Checkpoint
 from modelkiln.stages.compile import Compile
 from modelkiln.stages.export import Export
 from modelkiln.stages.exported import Exported
 from modelkiln.stages.onnx_source import OnnxCheckpoint, OnnxExport
 from modelkiln.stages.optimize import Optimize
-from modelkiln.stages.step import FRESH, Status, Step
+from modelkiln.stages.product import Product
+from modelkiln.stages.sample import Sample
 from modelkiln.stages.subject import Context, describe
+from modelkiln.stages.task import Plan, Task
 from modelkiln.stages.tokenizer import ExportTokenizer, Vocabulary
 from modelkiln.stages.trace import Trace
-from modelkiln.store import manifest
-
-
-@dataclass
-class Task:
-    """What a user names. It has one step, or one for each target, or none if its model cannot be read."""
-
-    stage: str
-    model: str
-    artifact: str
-    folder: Path
-    steps: Sequence[Step]
-    after: "Task | None"
-    problem: KilnError | None = None
-
-    @property
-    def name(self) -> str:
-        return f"{self.stage}:{'' if self.model == DEFAULT_MODEL else self.model + '/'}{self.artifact}"
-
-    @property
-    def outputs(self) -> list[Path]:
-        return [output for step in self.steps for output in step.outputs]
-
-    def chain(self) -> list["Task"]:
-        return [*(self.after.chain() if self.after else []), self]
-
-    def check(self) -> None:
-        if self.problem:
-            raise self.problem
-        for step in self.steps:
-            step.check()
-
-    def manifests_on_disk(self) -> list[tuple[Path, manifest.Manifest]]:
-        """Of this stage, whatever the settings were."""
-        paths = self.folder.glob(("*/*" if self.stage == "compile" else "*") + manifest.SUFFIX)
-        return [(path, found) for path in sorted(paths) if (found := manifest.read(path)) and found.stage == self.stage]
-
-    def status(self) -> Status:
-        if self.problem:
-            return Status("stale" if self.manifests_on_disk() else "missing", str(self.problem))
-        statuses = [step.status() for step in self.steps]
-        return next((status for status in statuses if status != FRESH), FRESH)
-
-
-@dataclass
-class Plan:
-    project: Project
-    tasks: dict[str, Task] = field(default_factory=dict)
-    last_tasks: list[Task] = field(default_factory=list)
-    """The last of each artifact."""
-    default_tasks: list[Task] = field(default_factory=list)
-    """The last of each component at its default precision."""
-    notices: dict[str, list[str]] = field(default_factory=dict)
-    """What to tell a user who asks for a task."""
-
-    def add(self, last: Task, is_default: bool) -> None:
-        self.tasks |= {task.name: task for task in last.chain()}
-        self.last_tasks.append(last)
-        self.default_tasks += [last] * is_default
-
-
-def _chain(model: str, artifact: str, folder: Path, stages: Sequence[Sequence[Step]], after: Task | None) -> Task:
-    for steps in stages:
-        after = Task(steps[0].stage, model, artifact, folder, steps, after)
-    assert after is not None
-    return after
-
-
-def _unreadable(plan: Plan, model: Model, component: str, error: Exception) -> Iterator[tuple[Task, bool]]:
-    """Tasks that say why they cannot run, so that the rest of the project still builds, lists and cleans."""
-    problem = explain(error) if isinstance(error, OSError) else KilnError(str(error))
-    root = plan.project.artifacts / model.name
-    first = Task("checkpoint", model.name, component, root / component, [], None, problem)
-    stages = STAGES[2:3] if component.startswith("tokenizer") else STAGES[2 if component == ONNX_COMPONENT else 1 :]
-    for artifact in [f"{component}_{precision}" for precision in PRECISIONS] if "trace" in stages else [component]:
-        task = first
-        for stage in stages:
-            task = Task(stage, model.name, artifact, root / artifact, [], task, problem)
-        yield task, artifact == component or artifact.endswith("fp16")
+from modelkiln.stages.verify import Verify
 
 
 def _backend(build: Build) -> tuple[Backend, list[str]]:
@@ -114,75 +39,111 @@ def _backend(build: Build) -> tuple[Backend, list[str]]:
     return backend, [f"Backend: {backend.name} ({why}). Choose another with backend=NAME."]
 
 
-def _compiled(
-    plan: Plan, model: str, stages: list[Sequence[Step]], export: Exported, optimize: Optimize, after: Task | None
-) -> Task:
-    (backend, notices), folder = _backend(export.build), export.folder
-    compiles = [Compile(folder, export, optimize, backend, target) for target in export.build.target]
-    distinct = list({step.target.name: step for step in compiles}.values())
-    last = _chain(model, folder.name, folder, [*stages, distinct], after)
-    plan.notices[last.name] = notices
-    return last
+class _ModelPlanner:
+    def __init__(self, plan: Plan, model: Model, locator: Locator) -> None:
+        self.plan, self.model, self.name, self.locator = plan, model, model.name, locator
+        self.root = plan.project.artifacts / model.name
+        self.defaults: dict[str, Task] = {}
+        """Each component's last task at its default precision."""
 
+    def _end_with(self, component: str, last: Task, is_default: bool = True) -> None:
+        self.plan.end_with(last, is_default)
+        if is_default:
+            self.defaults[component] = last
 
-def _tokenizer(plan: Plan, model: Model, component: Component, context: Context) -> Iterator[tuple[Task, bool]]:
-    folder, build = plan.project.artifacts / model.name / component.name, model.builds[component.name]
-    vocabulary = Vocabulary(folder, context.part(component.part))
-    length = context.token_count(component, build)
-    export = ExportTokenizer(folder, vocabulary, build, length)
-    yield _chain(model.name, component.name, folder, [[vocabulary], [export]], None), True
+    def _impossible(self, stage: str, artifact: str, error: Exception, *after: Task) -> Task:
+        """A task that says why it cannot run, so that the rest of the project still builds, lists and cleans."""
+        problem = explain(error) if isinstance(error, OSError) else KilnError(str(error))
+        return self.plan.add(Task(stage, self.name, artifact, self.root / artifact, [], after, problem))
 
+    def _unreadable(self, component: str, error: Exception) -> None:
+        first = self._impossible("checkpoint", component, error)
+        stages = CHAIN[2:3] if component.startswith("tokenizer") else CHAIN[2 if component == ONNX_COMPONENT else 1 :]
+        for artifact in [f"{component}_{precision}" for precision in PRECISIONS] if "trace" in stages else [component]:
+            task = first
+            for stage in stages:
+                task = self._impossible(stage, artifact, error, task)
+            self._end_with(component, task, artifact == component or artifact.endswith("fp16"))
+            for stage in TRIALS if "trace" in stages else ():
+                self._impossible(stage, artifact, error, task)
 
-def _network(plan: Plan, model: Model, component: Component, context: Context) -> Iterator[tuple[Task, bool]]:
-    root, build = plan.project.artifacts / model.name, model.builds[component.name]
-    subject = describe(component, build, context)
-    checkpoint = Checkpoint(root / component.name, subject)
-    first = _chain(model.name, component.name, checkpoint.folder, [[checkpoint]], None)
-    backend = _backend(build)[0]
-    default = subject.safe_precision if build.precision else backend.default_precision or subject.safe_precision
-    for precision in PRECISIONS:
-        folder = root / f"{component.name}_{precision}"
-        trace = Trace(folder, checkpoint, precision)
-        export, optimize = Export(folder, trace), Optimize(folder, trace)
-        last = _compiled(plan, model.name, [[trace], [export], [optimize]], export, optimize, first)
-        yield last, precision == default
+    def _compile(self, folder: Path, precision: str | None, export: Exported, optimize: Optimize, after: Task) -> Task:
+        backend, notices = _backend(export.build)
+        steps = [Compile(folder, precision, export, optimize, backend, target) for target in export.build.target]
+        task = self.plan.add_steps(self.name, list({step.target.name: step for step in steps}.values()), after)
+        self.plan.notices[task.name] = notices
+        return task
 
+    def _tokenizer(self, component: Component, context: Context) -> None:
+        folder, build = self.root / component.name, self.model.builds[component.name]
+        vocabulary = Vocabulary(folder, context.part(component.part))
+        export = ExportTokenizer(folder, vocabulary, build, context.token_count(component, build))
+        first = self.plan.add_steps(self.name, [vocabulary])
+        self._end_with(component.name, self.plan.add_steps(self.name, [export], first))
 
-def _onnx_file(plan: Plan, model: Model, place: Place) -> Task:
-    folder, build = plan.project.artifacts / model.name / ONNX_COMPONENT, model.builds[ONNX_COMPONENT]
-    if model.parts or model.loras:
-        raise KilnError(f"{place} is an ONNX file, which takes no parts and no LoRAs. Remove those settings.")
-    checkpoint = OnnxCheckpoint(folder, place)
-    export = OnnxExport(folder, checkpoint, build)
-    optimize = Optimize(folder, export, portable=False)
-    return _compiled(plan, model.name, [[checkpoint], [export], [optimize]], export, optimize, None)
+    def _network(self, component: Component, context: Context) -> None:
+        build = self.model.builds[component.name]
+        subject, backend = describe(component, build, context), _backend(build)[0]
+        default = subject.safe_precision if build.precision else backend.default_precision or subject.safe_precision
+        checkpoint = Checkpoint(self.root / component.name, subject)
+        first, graphs = self.plan.add_steps(self.name, [checkpoint]), {}
+        for precision in PRECISIONS:
+            trace = Trace(folder := self.root / f"{component.name}_{precision}", checkpoint, precision)
+            export, optimize, task = Export(folder, trace), Optimize(folder, trace), first
+            for step in (trace, export, optimize):
+                task = self.plan.add_steps(self.name, [step], task)
+            graphs[precision] = export, optimize, task
+            export, optimize, optimized = graphs["fp32" if build.quantize else precision]
+            compiled = self._compile(folder, precision, export, optimize, optimized)
+            self._end_with(component.name, compiled, precision == default)
+            for trial in (Verify, Bench):
+                steps = [trial(step, export) for step in compiled.steps if isinstance(step, Compile)]
+                self.plan.add_steps(self.name, steps, compiled if steps[0].has_engine else optimized)
 
+    def _onnx_file(self, place: Place) -> None:
+        if self.model.parts or self.model.loras:
+            raise KilnError(f"{place} is an ONNX file, which takes no parts and no LoRAs. Remove those settings.")
+        checkpoint = OnnxCheckpoint(folder := self.root / ONNX_COMPONENT, place)
+        export = OnnxExport(folder, checkpoint, self.model.builds[ONNX_COMPONENT])
+        optimize, task = Optimize(folder, export, portable=False), self.plan.add_steps(self.name, [checkpoint])
+        for step in (export, optimize):
+            task = self.plan.add_steps(self.name, [step], task)
+        self._end_with(ONNX_COMPONENT, self._compile(folder, None, export, optimize, task))
 
-def _add_model(plan: Plan, model: Model, locator: Locator) -> None:
-    is_onnx = model.source is not None and model.source.text.lower().endswith(".onnx")
-    try:
-        if model.source and is_onnx:
-            return plan.add(_onnx_file(plan, model, locator.locate(model.source)), True)
-        pipeline = open_pipeline(model, locator)
-    except (KilnError, OSError) as error:
-        for name in [ONNX_COMPONENT] if is_onnx else COMPONENT_NAMES:
-            for last, is_default in _unreadable(plan, model, name, error):
-                plan.add(last, is_default)
-        return
-    context = Context(
-        pipeline, lambda: [Lora(locator.locate(source), scale, pipeline.family) for source, scale in model.loras]
-    )
-    for component in pipeline.family.components:
-        if not context.has(component.part) or (component.needs and not context.has(component.needs)):
-            continue
+    def _product(self, kind: Callable[..., Product], stage: str, context: Context) -> None:
         try:
-            chains = list((_network if component.networks else _tokenizer)(plan, model, component, context))
+            step = kind(self.root / stage, self.model, context, self.defaults)
         except (KilnError, OSError) as error:
-            chains = list(_unreadable(plan, model, component.name, error))
-        for last, is_default in chains:
-            plan.add(last, is_default)
-            if pipeline.notice:
-                plan.notices[last.chain()[0].name] = [pipeline.notice]
+            self._impossible(stage, stage, error)
+        else:
+            self.plan.add_steps(self.name, [step], *step.members.values())
+
+    def add_tasks(self) -> None:
+        source, locate = self.model.source, self.locator.locate
+        is_onnx = source is not None and source.text.lower().endswith(".onnx")
+        try:
+            if source and is_onnx:
+                return self._onnx_file(locate(source))
+            pipeline = open_pipeline(self.model, self.locator)
+        except (KilnError, OSError) as error:
+            for name in [ONNX_COMPONENT] if is_onnx else COMPONENT_NAMES:
+                self._unreadable(name, error)
+            for stage in PRODUCTS:
+                self._impossible(stage, stage, error)
+            return None
+        family, loras = pipeline.family, self.model.loras
+        context = Context(pipeline, lambda: [Lora(locate(lora), scale, family) for lora, scale in loras])
+        for component in family.components:
+            if context.has(component.part) and context.has(component.needs or component.part):
+                try:
+                    (self._network if component.networks else self._tokenizer)(component, context)
+                except (KilnError, OSError) as error:
+                    self._unreadable(component.name, error)
+                if pipeline.notice:
+                    self.plan.notices[self.defaults[component.name].chain()[0].name] = [pipeline.notice]
+        for kind in (Sample, Bundle):
+            self._product(kind, kind.stage, context)
+        return None
 
 
 def make_plan(project: Project, only: Collection[str] | None = None, may_download: bool = True) -> Plan:
@@ -190,8 +151,5 @@ def make_plan(project: Project, only: Collection[str] | None = None, may_downloa
     plan, locator = Plan(project), Locator(project, may_download)
     for model in project.models.values():
         if only is None or model.name in only:
-            _add_model(plan, model, locator)
-    for task in plan.tasks.values():
-        for step in task.steps:
-            step.memory_budget = project.memory
+            _ModelPlanner(plan, model, locator).add_tasks()
     return plan

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from modelkiln.errors import KilnError, explain
-from modelkiln.store import digests, folders, manifest, slots
+from modelkiln.store import digests, folders, manifest, memo, slots
 from modelkiln.store.manifest import Inputs
 from modelkiln.workers.launch import run_worker
 
@@ -29,6 +29,8 @@ class Pending(Exception):
 
 class Step(ABC):
     stage: str
+    always_runs = False
+    """True of a measurement, which nobody asks for in order to see the last one again."""
 
     def __init__(self, folder: Path, outputs: Sequence[Path], needs: Sequence["Step"] = ()) -> None:
         self.folder = folder
@@ -55,6 +57,14 @@ class Step(ABC):
     def before_commit(self, staging: Path) -> None:  # noqa: B027
         pass
 
+    def summary(self, stats: dict[str, Any]) -> list[str]:
+        """What a user who asked for this step wants to read, given its manifest's figures."""
+        return []
+
+    def failure(self, stats: dict[str, Any]) -> str | None:
+        """For a step whose output is worth keeping even when it brings bad news."""
+        return None
+
     def sources(self) -> Sequence[Path]:
         """The files that it reads, for doit."""
         return [output for step in self.needs for output in step.outputs]
@@ -79,6 +89,7 @@ class Step(ABC):
             if record is None:
                 return Status("stale", "its manifest is missing or damaged")
             reason = manifest.difference(record.inputs, self.inputs()) or record.damage(self.outputs[0].parent)
+            reason = reason or self.failure(record.stats)
         except (Pending, KilnError, OSError) as error:
             why = str(explain(error) if isinstance(error, OSError) else error)
             return Status("stale" if record and self.outputs[0].exists() else "missing", why)
@@ -106,21 +117,29 @@ class Step(ABC):
         self.fetch(say)
         waiting = f"waiting for another build, which is working in {self.folder}"
         with folders.claimed(self.folder, lambda: say(waiting)) as staging:
-            if not force and self.status() == FRESH:
+            if not force and not self.always_runs and self.status() == FRESH:
                 say("another build has just done it")
                 return
-            self._require_fresh([step for step in self.needs if step.folder == self.folder])
+            read = self._stamps_of_needs()
+            self._require_fresh(self.needs)
             try:
                 inputs = self.inputs()
             except Pending as pending:
                 raise KilnError(f"Its inputs are not ready ({pending}). Run again.") from None
             started = time.monotonic()
             stats = self.produce(staging, inputs, say)
+            if self._stamps_of_needs() != read:
+                raise KilnError("A file that an earlier step wrote changed while it was being read. Run again.")
             self.before_commit(staging)
             stats["seconds"] = round(time.monotonic() - started, 3)
             folders.commit(staging, self.outputs, self.stage, inputs, stats)
+            if failure := self.failure(stats):
+                raise KilnError(failure)
             # The manifest names what was really read, so a change in the meantime has left this step stale.
             self._require_fresh([self])
+
+    def _stamps_of_needs(self) -> list[memo.Stamp | None]:
+        return [memo.stamp(file) if file.exists() else None for step in self.needs for file in step.outputs]
 
     @staticmethod
     def _require_fresh(steps: Sequence["Step"]) -> None:

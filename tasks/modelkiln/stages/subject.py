@@ -34,7 +34,7 @@ class Context:
     """What a model's components need to know of one another."""
 
     def __init__(self, pipeline: Pipeline, open_loras: Callable[[], list[Lora]]) -> None:
-        self.family, self._openers = pipeline.family, pipeline.openers
+        self.family, self.folder, self._openers = pipeline.family, pipeline.folder, pipeline.openers
         self._stated_prediction = pipeline.prediction_type
         self.loras = functools.cache(open_loras)
         self._parts: dict[str, Part] = {}

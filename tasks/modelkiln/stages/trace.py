@@ -1,6 +1,7 @@
 """trace: the graph and the layout of its weights, from the config alone."""
 
 import json
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,12 +23,13 @@ class Trace(CachedStep):
     stage = "trace"
 
     def __init__(self, folder: Path, checkpoint: Checkpoint, precision: str) -> None:
-        super().__init__(folder, [folder / GRAPH, folder / LAYOUT], [checkpoint])
+        super().__init__(folder, [folder / GRAPH, folder / LAYOUT])
         self.subject, self.precision = checkpoint.subject, precision
+        self._checkpoint = checkpoint
         self._layouts: dict[str, list[Slot]] = {}
 
     @cached_property
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         build, network = self.subject.build, self.subject.network
         by_default = network.keep_fp32_in_fp16 if self.precision == "fp16" else ()
         kept = by_default if build.keep_fp32 is None else build.keep_fp32
@@ -39,12 +41,16 @@ class Trace(CachedStep):
         }
 
     @cached_property
-    def _options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, Any]:
         return {name: getattr(self.subject.build, name) for name in self.subject.network.options}
+
+    def sources(self) -> Sequence[Path]:
+        # It reads only the config, so new weights arriving meanwhile do not concern it.
+        return self._checkpoint.outputs
 
     def check(self) -> None:
         layers = sum(name.startswith("hidden_states.") for name in self.subject.signature.outputs) - 1
-        if (skip := self._options.get("clip_skip")) and skip >= layers:
+        if (skip := self.options.get("clip_skip")) and skip >= layers:
             raise KilnError(f"clip_skip = {skip}, but {self.subject.component.name} has {layers} layers. Lower it.")
 
     def inputs(self) -> Inputs:
@@ -53,8 +59,8 @@ class Trace(CachedStep):
         return {
             "network": network.name,
             **{f"config.{key}": value for key, value in self.subject.config.items()},
-            **self._settings,
-            **self._options,
+            **self.settings,
+            **self.options,
             **installed.versions("torch", network.architecture.library, "onnx-ir", "onnxscript"),
             "recipe": installed.recipe("workers/trace/*.py", "store/layout.py", "models/declaration.py", declared_in),
         }
@@ -66,8 +72,8 @@ class Trace(CachedStep):
             "config": subject.config,
             "filled_config": defaults.filled(subject.network.architecture, subject.config),
             "latent_factor": subject.latent_factor,
-            "options": self._options,
-            **self._settings,
+            "options": self.options,
+            **self.settings,
         }
         return self.work("trace", request, staging, _MEMORY, say)
 

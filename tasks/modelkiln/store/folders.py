@@ -109,21 +109,23 @@ def replace_text(path: Path, text: str) -> None:
 def commit(staging: Path, outputs: Sequence[Path], stage: str, inputs: Inputs, stats: dict[str, Any]) -> None:
     """Moves prepared files into place, then their manifest. The first output is the one that others open."""
     entry, folder = outputs[0], outputs[0].parent
-    prepared = [staging / output.name for output in outputs]
+    names = [output.relative_to(folder).as_posix() for output in outputs]
     with ThreadPoolExecutor(1) as disk:
-        synced = disk.map(sync, prepared)
-        records = {file.name: {"size": file.stat().st_size, "digest": digests.read_whole(file)} for file in prepared}
+        synced = disk.map(sync, [staging / name for name in names])
+        found = {name: digests.read_whole(staging / name) for name in names}
         list(synced)
-    record = manifest.path_for(prepared[0])
+    records = {name: {"size": (staging / name).stat().st_size, "digest": found[name]} for name in names}
+    record = manifest.path_for(staging / entry.name)
     Manifest(stage, digests.of_json(inputs), inputs, records, stats).write(record)
     sync(record)
 
-    folder.mkdir(exist_ok=True)
     if len(outputs) > 1:
         # So that it is never seen beside another build's files.
         entry.unlink(missing_ok=True)
-    for output in reversed(outputs):
-        (staging / output.name).replace(output)
-        digests.note(output, str(records[output.name]["digest"]))
+    for name in reversed(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).replace(folder / name)
+        digests.note(folder / name, found[name])
     record.replace(manifest.path_for(entry))
-    sync(folder)
+    for changed in {output.parent for output in outputs}:
+        sync(changed)

@@ -8,6 +8,7 @@ GRAPH = "model.onnx"
 OPTIMIZED_GRAPH = "model.opt.onnx"
 WEIGHTS = "weights.pb"
 LAYOUT = "layout.json"
+BUNDLE, BUNDLE_FORMAT = "bundle.json", 1
 
 FORMAT = 1
 _PAGE, _CACHE_LINE = 4096, 64

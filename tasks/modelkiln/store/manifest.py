@@ -1,6 +1,7 @@
 """The record, beside each output, of exactly what it was made from."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -18,17 +19,17 @@ class Manifest:
     key: str
     inputs: Inputs
     outputs: dict[str, dict[str, Any]]
-    """Each file's name → its size and digest."""
+    """Each file's path from the manifest's folder → its size and digest."""
     stats: dict[str, Any]
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n", encoding="utf-8")
 
-    def damage(self, folder: Path) -> str | None:
+    def damage(self, folder: Path, only: Sequence[str] | None = None) -> str | None:
         """What is wrong with the outputs, if anything is."""
-        for name, recorded in self.outputs.items():
+        for name in self.outputs if only is None else only:
             try:
-                path = folder / name
+                path, recorded = folder / name, self.outputs[name]
                 if path.stat().st_size != recorded["size"] or digests.of_file(path) != recorded["digest"]:
                     return f"{name} was changed after it was built"
             except (FileNotFoundError, IsADirectoryError):
@@ -38,6 +39,10 @@ class Manifest:
 
 def path_for(output: Path) -> Path:
     return output.with_name(output.name + SUFFIX)
+
+
+def _stays_inside(name: str) -> bool:
+    return not Path(name).anchor and ".." not in Path(name).parts
 
 
 def read(path: Path) -> Manifest | None:
@@ -52,7 +57,7 @@ def read(path: Path) -> Manifest | None:
             and isinstance(manifest.stats, dict)
             and path.name.removesuffix(SUFFIX) in manifest.outputs
             and all(
-                Path(name).name == name and set(entry) == {"size", "digest"} for name, entry in manifest.outputs.items()
+                _stays_inside(name) and set(entry) == {"size", "digest"} for name, entry in manifest.outputs.items()
             )
         )
     except (OSError, ValueError, TypeError, KeyError, AttributeError):

@@ -10,7 +10,7 @@ from modelkiln.errors import KilnError
 
 def run(folder: Path, backend: str, graph: str, engine: str, **job: Any) -> dict[str, Any]:
     output = folder / engine
-    BACKENDS[backend].compile(Job(Path(graph), output, **job))
+    note = BACKENDS[backend].compile(Job(Path(graph), output, **job))
     if not output.exists() or not output.stat().st_size:
         raise KilnError(f"{backend} reported success but wrote no engine.")
-    return {}
+    return {"note": note}

@@ -95,7 +95,7 @@ def _open_clip(views: Views, config: dict[str, Any]) -> Any:
     return converters.convert_open_clip_checkpoint(model, _under("clip.", views), prefix="clip.")
 
 
-_CONVERTERS: dict[str, Callable[[Views, dict[str, Any]], Any]] = {
+CONVERTERS: dict[str, Callable[[Views, dict[str, Any]], Any]] = {
     "unet": lambda views, config: converters.convert_ldm_unet_checkpoint(
         _under(converters.LDM_UNET_KEY, views), {"layers_per_block": 2} | config
     ),
@@ -108,7 +108,7 @@ _CONVERTERS: dict[str, Callable[[Views, dict[str, Any]], Any]] = {
 
 def run(folder: Path, converter: str, shapes: dict[str, list[int]], config: dict[str, Any]) -> dict[str, Any]:
     try:
-        converted = _CONVERTERS[converter]({name: View(name, tuple(shape)) for name, shape in shapes.items()}, config)
+        converted = CONVERTERS[converter]({name: View(name, tuple(shape)) for name, shape in shapes.items()}, config)
     except KeyError as absent:
         raise KilnError(f"It lacks {absent}. Download the whole checkpoint again.") from None
     except ValueError as error:

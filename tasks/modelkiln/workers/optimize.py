@@ -67,6 +67,11 @@ def _restore_weights(graph: ir.Graph, hidden: dict[ir.Value, Any]) -> None:
             graph.register_initializer(value)
 
 
+def _describe(value: ir.Value) -> list[Any]:
+    dtype = "string" if value.dtype in (None, ir.DataType.STRING) else ir.DataType(value.dtype or 0).numpy().name
+    return [dtype, [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]]
+
+
 def run(folder: Path, graph: str, portable: bool) -> dict[str, Any]:
     model = ir.load(graph)
     weights = _hide_weights(model.graph)
@@ -93,4 +98,8 @@ def run(folder: Path, graph: str, portable: bool) -> dict[str, Any]:
             "Set opset to 18, 19 or 20; if it is, please report this model's config."
         )
     ir.save(model, folder / OPTIMIZED_GRAPH)
-    return {"passes": history}
+    interface = {
+        "inputs": {value.name: _describe(value) for value in model.graph.inputs},
+        "outputs": {value.name: _describe(value) for value in model.graph.outputs},
+    }
+    return {"passes": history, "interface": interface}

@@ -1,0 +1,99 @@
+"""Building and loading from Python. Keyword settings are those of the command line."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from modelkiln.cli import names
+from modelkiln.config.load import find_project, load_project
+from modelkiln.config.settings import DEFAULT_MODEL
+from modelkiln.errors import KilnError, explain
+from modelkiln.stages import PRODUCTS
+from modelkiln.stages.plan import make_plan
+from modelkiln.stages.sample import Sample
+from modelkiln.stages.step import FRESH
+from modelkiln.stages.task import Task
+
+if TYPE_CHECKING:
+    from modelkiln.runtime.engine import Engine
+
+_log = logging.getLogger("modelkiln")
+
+
+def _task(name: str, settings: Mapping[str, Any], may_download: bool) -> Task:
+    if ":" not in name and name not in PRODUCTS:
+        name = f"{'export' if name.rpartition('/')[2].startswith('tokenizer') else 'compile'}:{name}"
+    name = names.canonical(name)
+    models, here = names.models_named([name])[0], Path.cwd()
+    plan = make_plan(load_project(find_project(here), settings, here, models), models, may_download)
+    if len(selected := names.select([name], plan, plan.tasks)) != 1:
+        raise KilnError(f"{name!r} matches several tasks. Name one.")
+    return plan.tasks[selected[0]]
+
+
+def _bring_up_to_date(tasks: list[Task], may_build: bool, wanted: list[Task]) -> None:
+    """`wanted` must be fresh at the end. If they already are, nothing before them matters."""
+    try:
+        for task in tasks:
+            task.check()
+        stale = [(task, status) for task in wanted if (status := task.status()) != FRESH]
+        if stale and not may_build:
+            task, status = stale[0]
+            raise KilnError(f"{task.name} is {status.state}: {status.reason}. Build it, or allow build=True.")
+        for task in tasks if stale else ():
+            for step in task.steps:
+                if (status := step.status()) != FRESH or step.always_runs:
+                    _log.info("%s: %s", task.name, status.reason)
+                    step.run(_log.info)
+    except OSError as error:
+        raise explain(error) from error
+
+
+def build(name: str, **settings: Any) -> list[Path]:
+    """Brings a task, or an artifact's engine, up to date with all before it, and returns its files."""
+    task = _task(name, settings, True)
+    _bring_up_to_date(task.chain(), True, task.chain())
+    return task.outputs
+
+
+def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None = None, **settings: Any) -> "Engine":
+    """The engine of an artifact such as "unet_fp16" or "anime/unet_fp16", never a stale one.
+
+    With `build=False` a stale engine is an error. With `bundle`, it comes from that folder and no checkpoint is needed.
+    """
+    from modelkiln.runtime import bundles, engine
+
+    if bundle is not None:
+        if settings:
+            raise KilnError(f"A bundle is already built, so {', '.join(settings)} cannot apply. Leave settings out.")
+        return bundles.load_from_bundle(name, Path(bundle).expanduser())
+    task = _task(name, settings, build)
+    is_tokenizer = task.stage == "export" and task.artifact.startswith("tokenizer")
+    if task.stage != "compile" and not is_tokenizer:
+        raise KilnError(f"{task.name} makes no engine. Name an artifact, such as 'unet_fp16'.")
+    _bring_up_to_date(task.chain(), build, [task])
+    if is_tokenizer:
+        return engine.open_tokenizer(task.outputs[0])
+    engines = [step.outputs[0] for step in task.steps]
+    return engine.open_engine(next((path for path in engines if engine.why_not_runnable(path) is None), engines[0]))
+
+
+def pipeline(model: str = DEFAULT_MODEL, *, controlled: bool = False, build: bool = True, **settings: Any) -> Any:
+    """diffusers' own text-to-image pipeline for a model, running on its engines.
+
+    With `controlled`, it is the ControlNet pipeline, whose calls take a hint as `image`.
+    """
+    # Any hint chooses the ControlNet's components; the file is only read by `sample`.
+    task = _task(f"sample:{model}", settings | ({"hint": "given at each call"} if controlled else {}), build)
+    if task.problem:
+        raise task.problem
+    (step,) = task.steps
+    assert isinstance(step, Sample)
+    step.check_pipeline()
+    _bring_up_to_date(task.chain()[:-1], build, task.chain()[:-1])
+
+    from modelkiln.runtime.pipeline import assemble
+
+    return assemble(**step.assembly(_log.warning))

@@ -1,0 +1,33 @@
+"""Loading from a folder that `bundle` made."""
+
+from pathlib import Path
+
+from modelkiln.checkpoints.files import read_json
+from modelkiln.errors import KilnError, suggest
+from modelkiln.runtime.engine import Engine, open_engine, open_tokenizer, why_not_runnable
+from modelkiln.store import manifest
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT
+
+
+def load_from_bundle(name: str, folder: Path) -> Engine:
+    record = manifest.read(manifest.path_for(folder / BUNDLE))
+    if record is None or not (folder / BUNDLE).is_file():
+        raise KilnError(f"{folder} is not a whole bundle. Copy the folder that the `bundle` task wrote.")
+    if damage := record.damage(folder, only=[BUNDLE]):
+        raise KilnError(f"In {folder}, {damage}. Copy the bundle again.")
+    document = read_json(folder / BUNDLE)
+    if document["format"] > BUNDLE_FORMAT:
+        raise KilnError(f"{folder} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
+    components = document["components"]
+    by_name = {each["artifact"]: each for each in components.values()}
+    if (found := by_name.get(name) or components.get(name)) is None:
+        raise KilnError(f"{folder} has no {name!r}. {suggest(name, by_name)}")
+
+    # A server may be given only the engines, so only they are checked.
+    wanted = [file for file in record.outputs if file.startswith(tuple(found["engines"]))]
+    if damage := record.damage(folder, only=wanted):
+        raise KilnError(f"In {folder}, {damage}. Copy the bundle again.")
+    engines = [folder / path for path in found["engines"]]
+    if name.startswith("tokenizer"):
+        return open_tokenizer(engines[0])
+    return open_engine(next((path for path in engines if why_not_runnable(path) is None), engines[0]))

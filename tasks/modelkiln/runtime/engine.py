@@ -1,0 +1,157 @@
+"""One callable over every backend."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from modelkiln.backends import BACKENDS
+from modelkiln.backends.base import Runner
+from modelkiln.errors import KilnError, suggest
+from modelkiln.store import manifest
+
+
+class Accepted(NamedTuple):
+    """What an input takes. None in a shape is any size."""
+
+    dtype: str
+    least: list[int | None]
+    most: list[int | None]
+
+    def __str__(self) -> str:
+        sizes = zip(self.least, self.most, strict=True)
+        return f"{self.dtype}[{', '.join('any' if a is None else str(a) if a == b else f'{a}..{b}' for a, b in sizes)}]"
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.least) and all(
+            least is None or most is None or least <= size <= most
+            for size, least, most in zip(shape, self.least, self.most, strict=True)
+        )
+
+
+def numpy_dtype(name: str) -> Any:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def _is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def to_numpy(value: Any) -> Any:
+    if not _is_tensor(value):
+        return value
+    torch = sys.modules["torch"]
+    value = value.detach().cpu()
+    return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if value.dtype == torch.bfloat16 else value.numpy()
+
+
+def to_torch(value: Any, device: Any) -> Any:
+    import torch
+
+    if not _is_tensor(value):
+        value = np.require(value, requirements=["C", "W"])
+        is_bf16 = value.dtype == ml_dtypes.bfloat16
+        value = torch.from_numpy(value.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(value)
+    return value.to(device)
+
+
+class Engine:
+    """Call it with NumPy arrays or torch tensors, by name or in order. It returns the same kind, by name."""
+
+    def __init__(self, path: Path, runner: Runner, interface: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
+        self.path, self.device, self._runner = path, runner.device, runner
+        self.outputs: list[str] = list(interface["outputs"])
+        self.inputs: dict[str, Accepted] = {}
+        self._dims = {name: dims for name, (_, dims) in interface["inputs"].items()}
+        for name, (dtype, dims) in interface["inputs"].items():
+            fixed = [dim if isinstance(dim, int) else None for dim in dims]
+            least, _, most = shapes.get(name, [fixed] * 3)
+            self.inputs[name] = Accepted(dtype, least, most)
+
+    def __repr__(self) -> str:
+        return f"Engine({', '.join(f'{name}: {accepted}' for name, accepted in self.inputs.items())})"
+
+    def _checked(self, name: str, value: Any) -> Any:
+        accepted = self.inputs[name]
+        if accepted.dtype == "string":
+            texts = [value] if isinstance(value, str) else value
+            if isinstance(texts, list | tuple | np.ndarray) and all(isinstance(text, str) for text in texts):
+                return np.array(texts, object)
+        if not isinstance(value, np.ndarray) and not _is_tensor(value):
+            raise KilnError(f"{name} must be a NumPy array or torch tensor, {accepted}, not a {type(value).__name__}.")
+        if (dtype := str(value.dtype).removeprefix("torch.")) != accepted.dtype:
+            raise KilnError(f"{name} must be {accepted.dtype}, not {dtype}. Cast it first.")
+        if not accepted.fits(tuple(value.shape)):
+            raise KilnError(
+                f"{name} has shape {list(value.shape)}, and this engine takes {accepted}. "
+                "Load one built for that size, with batch=, height=, width= or sequence_length=."
+            )
+        return value
+
+    def _check_agreement(self, values: Mapping[str, Any]) -> None:
+        first: dict[str, tuple[str, int]] = {}
+        for name, value in values.items():
+            for dim, size in zip(self._dims[name], value.shape, strict=True):
+                other, wanted = first.setdefault(dim, (name, size)) if isinstance(dim, str) else (name, size)
+                if size != wanted:
+                    raise KilnError(f"{dim} is {wanted} in {other} and {size} in {name}. Make them equal.")
+
+    def __call__(self, *in_order: Any, **named: Any) -> dict[str, Any]:
+        given = dict(zip(self.inputs, in_order, strict=False))
+        if len(in_order) > len(self.inputs) or given.keys() & named.keys():
+            raise KilnError(f"Too many inputs. Give each of these once: {', '.join(self.inputs)}.")
+        given |= named
+        if unknown := next((name for name in given if name not in self.inputs), None):
+            raise KilnError(f"The engine has no input {unknown!r}. {suggest(unknown, self.inputs)}")
+        if absent := [f"{name} ({accepted})" for name, accepted in self.inputs.items() if name not in given]:
+            raise KilnError(f"The engine also needs {', '.join(absent)}.")
+        values = {name: self._checked(name, given[name]) for name in self.inputs}
+        self._check_agreement(values)
+
+        callers = next((value.device for value in values.values() if _is_tensor(value)), None)
+        if self.device == "cpu":
+            results = self._runner({name: np.require(to_numpy(v), requirements="C") for name, v in values.items()})
+        else:
+            results = self._runner({name: to_torch(v, self.device).contiguous() for name, v in values.items()})
+        results = [to_numpy(result) if callers is None else to_torch(result, callers) for result in results]
+        return dict(zip(self.outputs, results, strict=True))
+
+
+def _manifest_of(path: Path) -> manifest.Manifest:
+    if (record := manifest.read(manifest.path_for(path))) is None:
+        raise KilnError(f"The manifest of {path} is missing or damaged. Build it again.")
+    return record
+
+
+def why_not_runnable(path: Path) -> str | None:
+    built = _manifest_of(path).inputs
+    return BACKENDS[built["backend"]].why_not_runnable(built)
+
+
+def open_engine(path: Path) -> Engine:
+    record = _manifest_of(path)
+    if reason := why_not_runnable(path):
+        raise KilnError(f"{path} cannot run here: {reason}. Build an engine on, or for, this machine.")
+    interface = record.stats["interface"]
+    runner = BACKENDS[record.inputs["backend"]].open(path, record.inputs, list(interface["outputs"]))
+    return Engine(path, runner, interface, record.inputs["shapes"])
+
+
+def open_graph(path: Path) -> Engine:
+    """An optimized graph on the CPU, rounded as a GPU would round it."""
+    from modelkiln.runtime.rounding import RoundingRunner
+
+    return Engine(path, RoundingRunner(path), _manifest_of(path).stats["interface"], {})
+
+
+def open_tokenizer(path: Path) -> Engine:
+    import onnxruntime_extensions
+
+    from modelkiln.backends.onnxruntime import SessionRunner
+
+    runner = SessionRunner(path, onnxruntime_extensions.get_library_path())
+    outputs = [output.name for output in runner.session.get_outputs()]
+    return Engine(path, runner, {"inputs": {"text": ["string", [None]]}, "outputs": outputs}, {})

@@ -1,0 +1,85 @@
+"""Tasks, which users name, and the plan that holds them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from modelkiln.config.settings import DEFAULT_MODEL, Project
+from modelkiln.errors import KilnError
+from modelkiln.stages import PRODUCTS
+from modelkiln.stages.step import FRESH, Status, Step
+from modelkiln.store import manifest
+
+
+@dataclass
+class Task:
+    """It has one step, or one for each target, or none if it has a `problem`."""
+
+    stage: str
+    model: str
+    artifact: str
+    folder: Path
+    steps: Sequence[Step]
+    after: Sequence["Task"]
+    problem: KilnError | None = None
+
+    @property
+    def name(self) -> str:
+        if self.stage in PRODUCTS:
+            return self.stage if self.model == DEFAULT_MODEL else f"{self.stage}:{self.model}"
+        return f"{self.stage}:{'' if self.model == DEFAULT_MODEL else self.model + '/'}{self.artifact}"
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [output for step in self.steps for output in step.outputs]
+
+    def chain(self) -> list["Task"]:
+        """Everything that it needs, in an order that can run, and then itself."""
+        return list({task.name: task for earlier in self.after for task in earlier.chain()}.values()) + [self]  # noqa: RUF005
+
+    def check(self) -> None:
+        if self.problem:
+            raise self.problem
+        for step in self.steps:
+            step.check()
+
+    def manifests_on_disk(self) -> list[tuple[Path, manifest.Manifest]]:
+        """Of this stage, whatever the settings were."""
+        paths = sorted(path for depth in ("*", "*/*") for path in self.folder.glob(depth + manifest.SUFFIX))
+        return [(path, found) for path in paths if (found := manifest.read(path)) and found.stage == self.stage]
+
+    def status(self) -> Status:
+        if self.problem:
+            return Status("stale" if self.manifests_on_disk() else "missing", str(self.problem))
+        statuses = [step.status() for step in self.steps]
+        return next((status for status in statuses if status != FRESH), FRESH)
+
+    def summary(self) -> list[str]:
+        records = [(step, manifest.read(step.manifest_path)) for step in self.steps]
+        return [line for step, record in records if record for line in step.summary(record.stats)]
+
+
+@dataclass
+class Plan:
+    project: Project
+    tasks: dict[str, Task] = field(default_factory=dict)
+    last_tasks: list[Task] = field(default_factory=list)
+    """The last of each artifact's chain."""
+    default_tasks: list[Task] = field(default_factory=list)
+    """Those of them that are at their component's default precision."""
+    notices: dict[str, list[str]] = field(default_factory=dict)
+    """What to tell a user who asks for a task."""
+
+    def add(self, task: Task) -> Task:
+        self.tasks[task.name] = task
+        for step in task.steps:
+            step.memory_budget = self.project.memory
+        return task
+
+    def add_steps(self, model: str, steps: Sequence[Step], *after: Task) -> Task:
+        folder = steps[0].folder
+        return self.add(Task(steps[0].stage, model, folder.name, folder, steps, after))
+
+    def end_with(self, last: Task, is_default: bool) -> None:
+        self.last_tasks.append(last)
+        self.default_tasks += [last] * is_default

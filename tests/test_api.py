@@ -1,0 +1,232 @@
+"""load, build, pipeline, sample and bundle."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import diffusers
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+
+import miniatures
+import modelkiln
+import reference
+from modelkiln import KilnError
+from modelkiln.runtime.engine import Accepted
+from modelkiln.runtime.pipeline import run_any_batch
+from test_rebuilds import ENGINE, flip_last_byte
+from workspace import set_value
+
+INPUTS = {
+    "sample": np.random.default_rng(0).standard_normal((2, 4, 9, 8)).astype(np.float16),
+    "timestep": np.array([999, 20], np.float32),
+    "encoder_hidden_states": np.random.default_rng(1).standard_normal((2, 7, 32)).astype(np.float16),
+}
+
+
+@pytest.fixture
+def inside(kiln, monkeypatch):
+    monkeypatch.chdir(kiln.folder)
+    return kiln
+
+
+def error_against_pytorch(engine, kiln):
+    wide = {name: value.astype(np.float32) for name, value in INPUTS.items()}
+    return reference.worst_error(engine(**INPUTS), reference.outputs("unet", reference.load(kiln.unet.parent), wide))
+
+
+def test_load_builds_what_is_stale_unless_told_not_to(inside):
+    assert error_against_pytorch(modelkiln.load("unet_fp16", build=False), inside) < 1e-2
+    set_value(inside.unet, "conv_out.bias", 5.0)
+    with pytest.raises(KilnError, match="compile:unet_fp16 is stale: weights changed"):
+        modelkiln.load("unet_fp16", build=False)
+    assert error_against_pytorch(modelkiln.load("unet_fp16"), inside) < 1e-2
+    assert inside.run("compile:unet_fp16").ran == []
+
+
+def test_build_returns_the_paths(inside):
+    assert modelkiln.build("unet_fp16")[0] == inside.artifact("unet_fp16") / ENGINE
+    assert modelkiln.build("export:unet_fp16") == [inside.artifact("unet_fp16") / "weights.pb"]
+    with pytest.raises(KilnError, match="Did you mean 'height'"):
+        modelkiln.build("unet_fp16", hieght=64)
+
+
+def test_torch_tensors_in_give_torch_tensors_out(inside):
+    engine = modelkiln.load("unet_fp16")
+    result = engine(*map(torch.from_numpy, INPUTS.values()))["out_sample"]
+    assert torch.equal(result, torch.from_numpy(engine(**INPUTS)["out_sample"]))
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"sample": INPUTS["sample"].astype(np.float32)}, "sample must be float16, not float32"),
+        ({"sample": INPUTS["sample"][:, :3]}, r"has shape \[2, 3, 9, 8\].* float16\[any, 4, any, any\]"),
+        ({"timestep": 999}, "timestep must be a NumPy array or torch tensor"),
+        ({"timesteps": INPUTS["timestep"]}, "Did you mean 'timestep'"),
+        ({"timestep": INPUTS["timestep"][:1]}, "batch is 2 in sample and 1 in timestep"),
+    ],
+)
+def test_a_wrong_input_is_named(inside, change, words):
+    with pytest.raises(KilnError, match=words):
+        modelkiln.load("unet_fp16")(**INPUTS | change)
+
+
+def test_loading_a_fresh_engine_imports_no_diffusers(kiln):
+    code = "import sys, modelkiln; modelkiln.load('unet_fp16'); print({'diffusers', 'torch'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=kiln.folder, text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize(("count", "batches"), [(1, [2]), (3, [3]), (7, [3, 3, 2])])
+def test_batches_are_split_and_padded_to_fit(count, batches):
+    class Doubler:
+        inputs = {"x": Accepted("float32", [2, 1], [3, 1]), "timestep": Accepted("float32", [2], [3])}  # noqa: RUF012
+        outputs = ("y",)
+
+        def __call__(self, x, timestep):
+            seen.append(len(x))
+            return {"y": 2 * x + timestep[:, None]}
+
+    seen, x = [], torch.arange(count, dtype=torch.float32)[:, None]
+    assert torch.equal(run_any_batch(Doubler(), {"x": x, "timestep": torch.tensor(5)})["y"], 2 * x + 5)
+    assert seen == batches
+
+
+def psnr(first, second):
+    return 10 * np.log10(255**2 / max(np.mean((np.asarray(first, float) - np.asarray(second, float)) ** 2), 1e-10))
+
+
+def flux_folder(pipeline, tmp_path):
+    folder = shutil.copytree(pipeline("flux_schnell"), tmp_path / "flux")
+    shutil.copytree(folder / "tokenizer", folder / "tokenizer_2")
+    index = json.loads((folder / "model_index.json").read_text())
+    index |= {"tokenizer_2": index["tokenizer"], "scheduler": ["diffusers", "FlowMatchEulerDiscreteScheduler"]}
+    (folder / "model_index.json").write_text(json.dumps(index))
+    diffusers.FlowMatchEulerDiscreteScheduler().save_pretrained(folder / "scheduler")
+    vae = json.loads((folder / "vae" / "config.json").read_text()) | {"shift_factor": 0.1159, "scaling_factor": 0.3611}
+    (folder / "vae" / "config.json").write_text(json.dumps(vae))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "class_name", "settings"),
+    [
+        ("sd1", "StableDiffusionPipeline", {"scheduler": "euler", "clip_skip": 1}),
+        ("sd1", "StableDiffusionControlNetPipeline", {"hint": "hint.png", "conditioning_scale": 0.7}),
+        ("sd2", "StableDiffusionPipeline", {"prediction_type": "v"}),
+        ("sdxl", "StableDiffusionXLPipeline", {}),
+        ("sdxl", "StableDiffusionXLControlNetPipeline", {"hint": "hint.png", "conditioning_scale": 0.7}),
+        ("flux_schnell", "FluxPipeline", {"sequence_length": 32}),
+    ],
+)
+def test_the_picture_is_diffusers_own(build, pipeline, tmp_path, name, class_name, settings):
+    folder = flux_folder(pipeline, tmp_path) if "flux" in name else pipeline(name)
+    hint = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 96, 3), np.uint8))
+    hint.save(tmp_path / "hint.png")
+    common = {"prompt": "the lighthouse", "height": 64, "width": 96}
+    step = build("sample", source=folder, backend="onnxruntime", seed=7, steps=3, guidance=4, **common, **settings)
+
+    absent = {"safety_checker": None, "image_encoder": None} if name in ("sd1", "sd2") else {}
+    theirs = getattr(diffusers, class_name).from_pretrained(
+        folder, feature_extractor=None, dtype=torch.float32, **absent
+    )
+    if "scheduler" in settings:
+        theirs.scheduler = diffusers.EulerDiscreteScheduler.from_config(theirs.scheduler.config)
+    if "clip_skip" in settings:
+        # diffusers looks for the last norm where transformers 4 had it.
+        vars(theirs.text_encoder)["text_model"] = theirs.text_encoder
+    if name == "sd2":
+        theirs.scheduler.register_to_config(prediction_type="v_prediction")
+    keywords = {
+        "clip_skip": "clip_skip",
+        "conditioning_scale": "controlnet_conditioning_scale",
+        "sequence_length": "max_sequence_length",
+    }
+    common |= {keywords[key]: value for key, value in settings.items() if key in keywords}
+    common |= {"image": hint} if "hint" in settings else {}
+    (expected,) = theirs(
+        **common, num_inference_steps=3, guidance_scale=4, generator=torch.Generator().manual_seed(7)
+    ).images
+    assert np.asarray(expected).std() > 10
+    print(f"PSNR {psnr(Image.open(step.outputs[0]), expected):.1f} dB")
+    assert psnr(Image.open(step.outputs[0]), expected) >= 40
+
+
+@pytest.mark.slow
+@pytest.mark.backend("tensorrt-rtx")
+def test_sample_says_when_it_cannot_use_the_engines(empty):
+    empty.env["CUDA_VISIBLE_DEVICES"] = ""
+    arguments = ["sample", "prompt=a = b / c; $(x)", "backend=tensorrt-rtx", "height=64", "width=64", "steps=2"]
+    assert "using the optimized ONNX for text_encoder, unet, vae_decoder" in empty.run(*arguments).out
+    (file,) = empty.artifact("sample").glob("a-b-c-x-*.png")
+    assert Image.open(file).size == (64, 64)
+    assert empty.run(*arguments).ran == []
+    assert "needs a prompt" in empty.refusal("sample")
+
+
+@pytest.mark.slow
+@pytest.mark.backend("migraphx")
+def test_the_pipeline_from_python_on_engines_of_a_fixed_batch(empty, monkeypatch):
+    monkeypatch.chdir(empty.folder)
+
+    def draw(**settings):
+        pipe = modelkiln.pipeline(height=32, width=32, precision="fp32", **settings)
+        assert isinstance(pipe, diffusers.StableDiffusionPipeline)
+        generator = torch.Generator().manual_seed(0)
+        return pipe(["the", "an", "of"], height=32, width=32, num_inference_steps=2, generator=generator).images
+
+    assert psnr(draw(backend="migraphx", target="ref", batch=4), draw(backend="onnxruntime")) >= 40
+
+
+@pytest.fixture
+def bundle(build, pipeline, tmp_path):
+    source = shutil.copytree(pipeline("sdxl"), tmp_path / "source")
+    shutil.rmtree(source / "controlnet")
+    index = json.loads((source / "model_index.json").read_text())
+    (source / "model_index.json").write_text(json.dumps(index | {"controlnet": [None, None]}))
+    return build("bundle", source=source, backend="onnxruntime").folder
+
+
+def test_a_bundle_loads_alone_and_refuses_what_does_not_belong(bundle, tmp_path, pipeline, monkeypatch):
+    shipped = shutil.move(bundle, tmp_path / "shipped")
+    for folder in ("source", "artifacts"):
+        shutil.rmtree(tmp_path / folder)
+    ids = modelkiln.load("tokenizer_2", bundle=shipped)(["the lighthouse"])["input_ids"]
+    actual = modelkiln.load("text_encoder_2_fp32", bundle=shipped)(ids)
+    expected = reference.outputs(
+        "text_encoder_2", reference.load(pipeline("sdxl") / "text_encoder_2"), {"input_ids": ids}
+    )
+    assert reference.worst_error(actual, expected) < 1e-4
+
+    # optimum's signatures.
+    unet = onnxruntime.InferenceSession(shipped / "unet" / "model.onnx")
+    assert {each.name: each.shape for each in unet.get_inputs()}["timestep"] == []
+    assert (
+        onnxruntime.InferenceSession(shipped / "text_encoder_2" / "model.onnx").get_outputs()[0].name == "text_embeds"
+    )
+
+    flip_last_byte(next(shipped.glob("unet/*/*.data")))
+    with pytest.raises(KilnError, match="was changed after it was built"):
+        modelkiln.load("unet", bundle=shipped)
+    monkeypatch.setattr("modelkiln.backends.onnxruntime.OnnxRuntime.version", lambda self: "99.0")
+    with pytest.raises(KilnError, match=r"this machine has 99\.0"):
+        modelkiln.load("vae_decoder", bundle=shipped)
+
+
+@pytest.mark.backend("tensorrt-rtx")
+def test_a_new_bundle_replaces_only_our_files_and_knows_its_device(build, pipeline, tmp_path, monkeypatch):
+    monkeypatch.setattr("modelkiln.backends.devices.nvidia_gpus", list)
+    text = shutil.copytree(pipeline("sd1") / "text_encoder", tmp_path / "text")
+    folder = build("bundle", text_encoder=text, backend="onnxruntime").folder
+    (folder / "text_encoder" / "notes.txt").write_text("mine")
+    set_value(miniatures.weights_file(text), "text_model.final_layer_norm.bias", 1.0)
+    build("bundle", text_encoder=text, backend="tensorrt-rtx", target="sm89")
+    assert sorted(path.name for path in (folder / "text_encoder").iterdir()) == [
+        "config.json", "model.onnx", "notes.txt", "tensorrt-rtx-sm89", "weights.pb",
+    ]  # fmt: skip
+    with pytest.raises(KilnError, match="it is for the NVIDIA target sm89"):
+        modelkiln.load("text_encoder_fp16", bundle=folder)

@@ -1,0 +1,62 @@
+"""Engines built and run on a real GPU."""
+
+import json
+
+import pytest
+import torch
+
+import reference
+from modelkiln.backends import BACKENDS, devices
+from modelkiln.runtime.engine import open_engine, to_numpy, to_torch
+from modelkiln.runtime.examples import cast_for
+from test_numbers import TOLERANCE
+from workspace import manifest
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(params=["tensorrt", "tensorrt-rtx", "migraphx"])
+def backend(request):
+    name = request.param
+    gpus = devices.amd_gpus() if name == "migraphx" else devices.nvidia_gpus()
+    if name == "tensorrt-rtx":
+        gpus = [gpu for gpu in gpus if gpu.architecture in BACKENDS[name].architectures]
+    if not gpus or not torch.cuda.is_available():
+        pytest.skip(f"there is no GPU that {name} and torch can use")
+    if not BACKENDS[name].is_installed():
+        pytest.skip(f"{name} is not installed")
+    return name
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_engines_pass_verify(build, pipeline, backend, precision):
+    for name, component in [
+        ("sd1", "text_encoder"),
+        ("sd1", "unet"),
+        ("sd1", "vae_decoder"),
+        ("flux_dev", "transformer"),
+    ]:
+        step = build(f"verify:{component}_{precision}", source=pipeline(name), backend=backend, height=128, width=192)
+        assert json.loads(step.outputs[0].read_text())["engine"]["result"] == "passed"
+
+
+def test_tensors_stay_on_the_gpu(build, pipeline, backend):
+    options = {"offload_copy": False} if backend == "migraphx" else {"batch": [1, 2, 4]}
+    step = build("compile:controlnet_fp16", source=pipeline("sd1"), backend=backend, height=128, width=192, **options)
+    engine = open_engine(step.outputs[0])
+    inputs = reference.random_inputs(
+        step.export.subject.signature, {axis: size.most for axis, size in step.sizes.items()}
+    )
+    results = engine(**{name: to_torch(value, "cuda") for name, value in cast_for(engine, inputs).items()})
+    assert all(result.is_cuda for result in results.values())
+    expected = reference.outputs("controlnet", reference.load(pipeline("sd1") / "controlnet"), inputs)
+    assert reference.worst_error({name: to_numpy(each) for name, each in results.items()}, expected) < TOLERANCE["fp16"]
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx"], indirect=True)
+def test_new_weights_are_refitted(build, pipeline, backend):
+    notes = []
+    for seed in (0, 1, 0):
+        step = build("verify:unet_fp16", source=pipeline("sd1", seed), backend=backend, refit=True, height=64, width=64)
+        notes.append(manifest(step.engine)["stats"]["note"])
+    assert notes == [None, *["refitted the engine with the new weights"] * 2]

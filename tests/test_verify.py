@@ -1,0 +1,122 @@
+"""verify passes what is right, and fails and explains what is not."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import originals
+from modelkiln.errors import KilnError
+from modelkiln.stages.export import Export
+from test_loras import LORAS, load_pipeline
+from test_numbers import CASES, scaled_copy
+from test_rebuilds import ENGINE
+
+SMALL = {"height": 64, "width": 96, "backend": "onnxruntime"}
+
+
+def record(step):
+    return json.loads(step.outputs[0].read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "component"), CASES)
+def test_every_component_passes(build, pipeline, name, component):
+    found = record(build(f"verify:{component.name}_fp32", source=pipeline(name), **SMALL))
+    assert (found["onnx"]["result"], found["engine"]["result"]) == ("passed", "passed")
+
+
+def test_records_statistics_and_a_new_tolerance_recompiles_nothing(kiln):
+    task, small = "verify:unet_fp16", ["height=64", "width=64"]
+    result = kiln.run(task, *small)
+    assert result.ran == [task]
+    assert "optimized ONNX: passed (relative L2 error" in result.out
+    found = json.loads((kiln.artifact("unet_fp16") / f"{ENGINE}.verify.json").read_text())
+    assert 1e-4 < found["onnx"]["outputs"]["out_sample"]["relative_l2"] < found["tolerance"] == 1e-2
+    assert kiln.run(task, *small).ran == []
+
+    strict = kiln.attempt(task, *small, "tolerance=1e-6")
+    assert (strict.code, strict.ran) == (1, [task])
+    assert "does not match PyTorch" in strict.err
+    assert kiln.states(*small, "tolerance=1e-6")[task] == "stale"
+
+
+def test_fails_on_two_swapped_tensors(build, pipeline, monkeypatch):
+    match = Export._match
+
+    def swap(self, slots):
+        tensors, names = match(self, slots), [slot.name for slot in slots]
+        first, second = (names.index(f"mid_block.resnets.0.{layer}.bias") for layer in ("norm1", "norm2"))
+        tensors[first], tensors[second] = tensors[second], tensors[first]
+        return tensors
+
+    monkeypatch.setattr(Export, "_match", swap)
+    with pytest.raises(KilnError, match="optimized ONNX does not match PyTorch"):
+        build("verify:unet_fp32", source=pipeline("sd1"), **SMALL)
+
+
+def suggested(error):
+    return json.loads(str(error.value).partition("keep_fp32 = ")[2].partition(" under ")[0])
+
+
+def test_names_an_overflow_and_its_cure_works(build, pipeline, tmp_path):
+    vae = scaled_copy(pipeline("sd1") / "vae", tmp_path / "vae", {"mid_block.resnets.1.conv2": 1e5})
+    with pytest.raises(KilnError, match=r"overflows first in encoder\.mid_block\.resnets\.1\.conv2") as error:
+        build("verify:vae_encoder_fp16", vae=vae, **SMALL)
+    assert record(build("verify:vae_encoder_fp16", vae=vae, keep_fp32=suggested(error), **SMALL))["overflow"] is None
+
+
+@pytest.mark.slow
+def test_fails_on_trained_t5_all_in_fp16(build, flan_t5):
+    settings = {"text_encoder_2": flan_t5, "backend": "onnxruntime"}
+    with pytest.raises(KilnError, match=r"overflows first in encoder\.block") as error:
+        build("verify:text_encoder_2_fp16", keep_fp32="", **settings)
+    print(error.value)
+    assert record(build("verify:text_encoder_2_fp16", **settings))["onnx"]["result"] == "passed"
+
+
+@pytest.mark.backend("tensorrt-rtx")
+def test_an_engine_that_cannot_run_here_is_not_passed(build, pipeline, monkeypatch):
+    monkeypatch.setattr("modelkiln.backends.devices.nvidia_gpus", list)
+    found = record(build("verify:text_encoder_fp16", source=pipeline("sd1"), backend="tensorrt-rtx", target="sm89"))
+    assert found["onnx"]["result"] == "passed"
+    assert found["engine"] == {
+        "result": "not run",
+        "why": "it is for the NVIDIA target sm89, and the GPUs here are: none",
+    }
+
+
+def test_bf16_is_verified_where_no_engine_can_be_built(build, pipeline):
+    found = record(build("verify:transformer_bf16", source=pipeline("flux_dev"), **SMALL))
+    assert (found["onnx"]["result"], found["engine"]["result"]) == ("passed", "not run")
+
+
+@pytest.mark.backend("migraphx")
+@pytest.mark.parametrize("options", [{}, {"quantize": True}, {"fast_math": False, "offload_copy": False}], ids=str)
+def test_a_ref_mxr_is_run(build, pipeline, options):
+    step = build("verify:text_encoder_fp16", source=pipeline("sd1"), backend="migraphx", target="ref", **options)
+    assert record(step)["engine"]["result"] == "passed"
+    graph = "fp32" if options.get("quantize") else "fp16"
+    assert build.ran[-3:-1] == [f"optimize:text_encoder_{graph}", "compile:text_encoder_fp16"]
+    assert record(step)["engine"]["outputs"]["last_hidden_state"]["relative_l2"] > 1e-5  # It did compute in fp16.
+
+
+@pytest.mark.parametrize("component", ["unet", "text_encoder"])
+@pytest.mark.parametrize("spelling", ["kohya", pytest.param("peft", marks=pytest.mark.slow)])
+def test_a_single_file_with_a_lora(build, pipeline, tmp_path, component, spelling):
+    torch.save(originals.of_miniature("sd2", pipeline("sd2")), tmp_path / "model.ckpt")
+    save_file(LORAS[spelling](load_pipeline("sd1", pipeline("sd2"))), tmp_path / "lora.safetensors")
+    settings = {"source": "model.ckpt", "base": pipeline("sd2"), "loras": "lora.safetensors:0.7", **SMALL}
+    assert record(build(f"verify:{component}_fp32", **settings))["engine"]["result"] == "passed"
+
+
+def test_bench_measures_both_every_time(kiln):
+    arguments = ["bench:text_encoder_fp32"]
+    lines = kiln.run(*arguments).out.splitlines()
+    assert [line.split()[0] for line in lines if "PyTorch's speed" in line] == ["onnxruntime", "PyTorch"]
+    (file,) = kiln.artifact("text_encoder_fp32").glob("*/*.bench.json")
+    assert all(
+        each["median_ms"] > 0 < each["memory_bytes"] for each in json.loads(file.read_text())["results"].values()
+    )
+    assert kiln.run(*arguments).ran == arguments
