@@ -139,6 +139,8 @@ def test_the_picture_is_diffusers_own(build, pipeline, tmp_path, name, class_nam
     if "clip_skip" in settings:
         # diffusers looks for the last norm where transformers 4 had it.
         vars(theirs.text_encoder)["text_model"] = theirs.text_encoder
+        # It also skips no layer of the negative prompt, whereas one graph serves both.
+        common["negative_prompt_embeds"] = theirs.encode_prompt("", "cpu", 1, False, clip_skip=1)[0]
     if name == "sd2":
         theirs.scheduler.register_to_config(prediction_type="v_prediction")
     keywords = {
