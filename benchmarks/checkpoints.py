@@ -5,11 +5,14 @@ import math
 import shutil
 from pathlib import Path
 
+import numpy as np
+import torch
 from accelerate import init_empty_weights
+from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from modelkiln.models import NETWORKS
-from modelkiln.workers.seed import seeded_tensors
+from modelkiln.workers.seed import seeded_tensors, seeded_values
 from modelkiln.workers.trace.subject import instantiate
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
@@ -54,3 +57,29 @@ def sparse_flux(folder: Path) -> Path:
             file.write(len(text).to_bytes(8, "little") + text)
             file.truncate(file.tell() + end)
     return folder
+
+
+def kohya_lora(unet: Path, file: Path, rank: int = 32) -> Path:
+    """On every layer of the UNet's transformer blocks, as kohya's trainer makes by default."""
+    tensors = {}
+    with safe_open(unet, "np") as weights:
+        for name in weights.keys():  # noqa: SIM118
+            shape = weights.get_slice(name).get_shape()
+            if ".attentions." in name and len(shape) > 1:
+                key = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
+                tensors[f"{key}.lora_down.weight"] = seeded_values(key, (rank, *shape[1:]), 0).astype(np.float16)
+                tensors[f"{key}.lora_up.weight"] = seeded_values(key, (shape[0], rank, *shape[2:]), 1).astype(
+                    np.float16
+                )
+                tensors[f"{key}.alpha"] = np.array(rank / 2, np.float16)
+    save_file(tensors, file)
+    return file
+
+
+def control_sd15(file: Path) -> Path:
+    """The original ControlNet checkpoint: text encoder, UNet, ControlNet and VAE in one pickle."""
+    rows = [line.split("\t") for line in (PUBLISHED / "original" / "control_sd15.tensors.tsv").read_text().splitlines()]
+    torch.save(
+        {name: torch.from_numpy(seeded_values(name, tuple(map(int, dims.split("x"))), 0)) for name, dims in rows}, file
+    )
+    return file

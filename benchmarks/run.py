@@ -3,28 +3,46 @@
 Prints the rows of docs/performance.md. Needs 50 GB of disk and the published configs (see `checkpoints`).
 """
 
+import compileall
+import functools
 import os
 import shutil
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import checkpoints
+import inference
+import modelkiln
 from measure import Cost, measure, medians, report
 
 BIN, HERE = Path(sys.executable).parent, Path(__file__).parent
+# optimum needs transformers 4, and so an environment of its own.
+OPTIMUM = ["torch==2.13.0", "optimum-onnx==0.1.0", "transformers==4.57.1", "diffusers==0.35.2"]
+OPTIMUM += ["accelerate", "onnxruntime", "onnxscript"]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*/*.safetensors"))
+
+
+def read_into_cache(*files: Path) -> None:
+    subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
 
 
 class Bench:
     def __init__(self, scratch: Path) -> None:
         self.scratch, self.project = scratch, scratch / "project"
+        self.built = self.project / "artifacts" / "default"
         shutil.rmtree(self.project, ignore_errors=True)
         self.project.mkdir(parents=True)
         for name in ("dodo.py", "pyproject.toml"):
             shutil.copy(HERE.parent / name, self.project)
         os.environ["MODELKILN_CACHE_DIR"] = str(self.project / "cache")
         self.sd15 = checkpoints.seeded_sd15(scratch / "sd15")
+        self.tuned = checkpoints.seeded_sd15(scratch / "sd15-tuned", seed=1)
         self.unet = self.sd15 / "unet" / checkpoints.WEIGHTS
         self.settings(f"source = '{self.sd15}'")
 
@@ -34,110 +52,167 @@ class Bench:
     def doit(self, *arguments: object, sync: bool = True) -> Cost:
         return measure([BIN / "doit", *arguments], self.project, sync)
 
-    def forget_everything(self) -> None:
-        for name in ("artifacts", "cache"):
+    def remove(self, *names: str) -> None:
+        for name in names:
             shutil.rmtree(self.project / name, ignore_errors=True)
 
     def copy(self, *files: Path) -> Cost:
-        (target := self.project / "copy").mkdir()
-        cost = measure(["cp", "--reflink=never", "--backup=numbered", *files, target], self.project)
-        shutil.rmtree(target)
-        return cost
+        """Over the last copy, if that has not been removed."""
+        (self.project / "copy").mkdir(exist_ok=True)
+        read_into_cache(*files)
+        return measure(["cp", "--reflink=never", "--parents", *files, "copy"], self.project)
 
-    def script(self, *arguments: object) -> Cost:
+    def script(self, *arguments: object) -> tuple[str, Cost]:
+        read_into_cache(self.unet)
         cost = measure([sys.executable, HERE / "usual_script.py", self.sd15, "script", *arguments], self.project)
-        shutil.rmtree(self.project / "script")
-        return cost
+        self.remove("script")
+        return "the script", cost
+
+    def swap_weights(self) -> None:
+        """Every value changes. A rename changes a file's stamp, so nothing remembered of it is used."""
+        for ours, theirs in zip(weight_files(self.sd15), weight_files(self.tuned), strict=True):
+            spare = ours.rename(self.scratch / "spare")
+            theirs.rename(ours)
+            spare.rename(theirs)
+        read_into_cache(*weight_files(self.sd15))
+        time.sleep(2)
 
 
 def updates(bench: Bench) -> None:
-    other = checkpoints.seeded_sd15(bench.scratch / "sd15-tuned", seed=1) / "unet" / checkpoints.WEIGHTS
-
     def update(task: str) -> Cost:
-        # Every value changes. A rename changes a file's stamp, so nothing remembered of it is used.
-        spare = bench.unet.rename(bench.scratch / "spare")
-        other.rename(bench.unet)
-        spare.rename(other)
-        time.sleep(2)
+        bench.swap_weights()
         return bench.doit(task)
 
+    bench.copy(bench.unet)
     for precision in ("fp32", "fp16"):
         task = f"optimize:unet_{precision}"
-        bench.forget_everything()
-        script = ("the script", bench.script(precision))
+        bench.remove("artifacts", "cache")
+        script = bench.script(precision)
         report(f"Cold, UNet, {precision}", bench.doit(task), script)
-        ours, copy = medians(4, lambda task=task: update(task), lambda: bench.copy(bench.unet))
+        ours, copy = medians(3, functools.partial(update, task), lambda: bench.copy(bench.unet))
         report(f"Weight update, UNet, {precision}", ours, ("`cp`", copy), script)
+
+    lora, scales = checkpoints.kohya_lora(bench.unet, bench.project / "lora.safetensors"), iter([0.6, 0.7, 0.8])
+    (ours,) = medians(3, lambda: bench.doit("optimize:unet_fp16", f"loras={lora}:{next(scales)}"))
+    report("LoRA scale change, UNet, fp16", ours, bench.script("fp16", lora, 0.8))
+
+
+def pipeline(bench: Bench) -> None:
+    def new_fine_tune() -> Cost:
+        bench.remove("artifacts", "copy")
+        bench.swap_weights()
+        return bench.doit("optimize", "precision=fp32")
+
+    def first_copy() -> Cost:
+        bench.remove("artifacts", "copy")
+        return bench.copy(*weight_files(bench.sd15))
+
+    if not (environment := bench.scratch / "optimum").exists():
+        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+        subprocess.run([environment / "bin" / "pip", "install", "--quiet", *OPTIMUM], check=True)
+    read_into_cache(*weight_files(bench.sd15))
+    command = [environment / "bin" / "optimum-cli", "export", "onnx", "--task", "text-to-image", "--model", bench.sd15]
+    optimum = ("optimum", measure([*command, "optimum"], bench.project))
+    report("Cold, whole pipeline, fp32", new_fine_tune(), optimum)
+    copy, ours = medians(3, first_copy, new_fine_tune)
+    report("New fine-tune, whole pipeline, fp32", ours, ("`cp`", copy), optimum)
+
+    bench.doit("backend=onnxruntime")
+    for component in inference.INPUTS:
+        folder = bench.built / f"{component}_fp32"
+        graphs = [folder / "model.opt.onnx", folder / "onnxruntime-cpu" / "model_fp32.onnx"]
+        graph, engine, theirs = inference.best_seconds(
+            component, [*graphs, bench.project / "optimum" / component / "model.onnx"]
+        )
+        ratios = (
+            f"{graph / theirs:.2f}× optimum's export ({theirs:.3f} s); the `onnxruntime` engine {engine / theirs:.2f}×"
+        )
+        print(f"| Inference, {component} | {graph:.3f} s | | {ratios} |", flush=True)
+    graphs = [
+        bench.built / "unet_fp32" / name for name in ("model.onnx", "model.opt.onnx", "onnxruntime-cpu/model_fp32.onnx")
+    ]
+    for graph, error in zip(graphs, inference.errors_of_unet(bench.unet.parent, graphs), strict=True):
+        print(f"Relative L2 error of the fp32 UNet's {graph.name} at 520×392: {error:.1e}", flush=True)
 
 
 def no_op(bench: Bench) -> None:
-    (bare := bench.project / "bare").mkdir(exist_ok=True)
+    def timer(*arguments: str) -> Callable[[], Cost]:
+        return lambda: bench.doit(*arguments, sync=False)
+
+    (bare := bench.project / "bare").mkdir()
     (bare / "dodo.py").write_text("def task_nothing():\n    return {'actions': None}\n")
-    for _ in range(2):
-        bench.doit("compile:unet_fp16")
-        time.sleep(2)
-    build, listing, doit = medians(
-        15,
-        lambda: bench.doit("compile:unet_fp16", sync=False),
-        lambda: bench.doit("list", sync=False),
-        lambda: measure([BIN / "doit", "list"], bare, sync=False),
+    one = f"source = '{bench.sd15}'\nbackend = 'onnxruntime'\nprecision = 'fp16'\n"
+    bench.settings(one)
+    bench.doit("-n", "2")
+    # A hundred models would not fit on the disk, so they share their files; each is still checked by itself.
+    (bench.project / "many.toml").write_text(
+        one + "".join(f"[models.m{n}]\nsource = '{bench.sd15}'\n" for n in range(99))
     )
-    report("Nothing to do: `doit compile:unet_fp16`", build, ("bare doit", doit))
+    for number in range(99):
+        shutil.copytree(bench.built, bench.built.with_name(f"m{number}"), copy_function=os.link)
+    time.sleep(2)
+    bench.doit("config=many.toml")
+
+    doit, unet, build, listing = medians(
+        15,
+        lambda: measure([BIN / "doit", "list"], bare, sync=False),
+        timer("compile:unet_fp16"),
+        timer(),
+        timer("list"),
+    )
+    report("Nothing to do, `doit compile:unet_fp16`", unet, ("bare doit", doit))
+    report("Nothing to do, `doit`", build, ("bare doit", doit))
     report("`doit list`", listing, ("bare doit", doit))
+    many_builds, many_listings = medians(3, timer("config=many.toml"), timer("list", "config=many.toml"))
+    report("Nothing to do, 100 models", many_builds, ("one model", build))
+    report("`doit list`, 100 models", many_listings, ("one model", listing))
 
 
 def engines(bench: Bench) -> None:
     bench.doit("optimize:unet_fp16")
-    for backend, target in (("tensorrt-rtx", "sm89"), ("migraphx", "ref")):
-        settings = ("compile:unet_fp16", f"backend={backend}", f"target={target}")
-        report(f"Compile, UNet, fp16, {backend} `{target}`", bench.doit("-a", "-s", *settings))
-        bench.doit("clean", *settings)
+    graph = bench.built / "unet_fp16" / "model.opt.onnx"
+    driver = [os.environ.get("MODELKILN_MIGRAPHX_DRIVER", "migraphx-driver"), "compile", graph, "--ref", "--binary"]
+    shapes = "--input-dim @sample 2 4 64 64 @timestep 2 @encoder_hidden_states 2 77 768"
+    for backend, target, bare in (
+        ("tensorrt-rtx", "sm89", [sys.executable, HERE / "bare_rtx.py", graph, "engine"]),
+        ("migraphx", "ref", [*driver, *shapes.split(), "-o", "engine"]),
+    ):
+        theirs = measure(bare, bench.project)
+        (bench.project / "engine").unlink()
+        ours = bench.doit("compile:unet_fp16", f"backend={backend}", f"target={target}")
+        report(f"Compile, UNet, fp16, {backend} `{target}`", ours, ("the bare call", theirs))
 
 
-def accuracy(bench: Bench) -> None:
-    import numpy as np
-    import onnxruntime
-    import torch
-    from diffusers import UNet2DConditionModel
-
-    bench.doit("optimize:unet_fp32")
-    random = np.random.default_rng(0)
-    inputs = {
-        "sample": random.standard_normal((1, 4, 65, 49), np.float32),
-        "timestep": np.array([981], np.float32),
-        "encoder_hidden_states": random.standard_normal((1, 77, 768), np.float32),
-    }
-    with torch.no_grad():
-        unet = UNet2DConditionModel.from_pretrained(bench.unet.parent)
-        expected = unet(*map(torch.from_numpy, inputs.values())).sample.numpy()
-    del unet
-    for graph in ("model.onnx", "model.opt.onnx"):
-        (actual,) = onnxruntime.InferenceSession(bench.project / "artifacts/default/unet_fp32" / graph).run(
-            None, inputs
-        )
-        error = np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-        print(f"Relative L2 error of the fp32 UNet's {graph} at 520×392: {error:.1e}", flush=True)
+def single_file(bench: Bench) -> None:
+    file = checkpoints.control_sd15(bench.project / "control_sd15_canny.pth")
+    bench.settings(f"source = '{file}'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\nheight = 256\nwidth = 384\n")
+    components = ("text_encoder", "controlnet", "unet_controlled", "vae_decoder")
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    cost = bench.doit(*(f"compile:{name}_fp16" for name in components))
+    report("Cold, `control_sd15_canny.pth` to four `.plan` files at 256×384, offline", cost)
 
 
 def large(bench: Bench) -> None:
-    sdxl = checkpoints.seeded_part("sdxl/unet", bench.scratch / "sdxl-unet", dtype="float16").parent
-    flux = checkpoints.sparse_flux(bench.scratch / "flux-transformer")
-    for name, part, precision, folder in (("SDXL UNet", "unet", "fp16", sdxl), ("FLUX", "transformer", "bf16", flux)):
-        bench.forget_everything()
+    def stages(name: str, part: str, precision: str, folder: Path) -> None:
         bench.settings(f"{part} = '{folder}'")
-        for stage in ("checkpoint", "trace", "export", "optimize"):
-            task = f"checkpoint:{part}" if stage == "checkpoint" else f"{stage}:{part}_{precision}"
-            report(f"{name}, {precision}: `{stage}`", bench.doit(task))
+        report(f"{name}: `checkpoint`", bench.doit(f"checkpoint:{part}"))
+        for stage in ("trace", "export", "optimize"):
+            report(f"{name}: `{stage}`", bench.doit(f"{stage}:{part}_{precision}"))
         shutil.rmtree(folder)
+        bench.remove("artifacts")
+
+    sdxl = checkpoints.seeded_part("sdxl/unet", bench.project / "sdxl", dtype="float16").parent
+    stages("SDXL UNet, fp16, 5.1 GB", "unet", "fp16", sdxl)
+    stages("FLUX transformer, bf16, 23.8 GB", "transformer", "bf16", checkpoints.sparse_flux(bench.project / "flux"))
 
 
-SECTIONS: dict[str, Callable[[Bench], None]] = {
-    each.__name__: each for each in (updates, no_op, engines, accuracy, large)
-}
+SECTIONS = {section.__name__: section for section in (updates, pipeline, no_op, engines, single_file, large)}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(SECTIONS):
         sys.exit(f"{__doc__}Sections: {', '.join(SECTIONS)}")
+    # As pip does for the peers when it installs them.
+    compileall.compile_dir(Path(modelkiln.__file__).parent, quiet=1)
     print("| Case | Time | Peak memory | Time as a ratio |\n|---|---|---|---|")
     for section in sys.argv[2:] or SECTIONS:
         SECTIONS[section](bench := Bench(Path(sys.argv[1]).absolute()))

@@ -58,7 +58,8 @@ def _probe(command: list[str], program: str) -> str | None:
         return None
     if not (match := re.search(r"MIGraphX Version: (\S+)", done.stdout + done.stderr)):
         return None
-    version = match[1].rstrip(".")
+    # The module writes 2.14.0.dev+abc where the driver writes 2.14.0.abc.
+    version = re.sub(r"dev\+?", "", match[1]).rstrip(".")
     if libraries := re.findall(r"calling init: (.*libmigraphx.*)", done.stderr):
         with contextlib.suppress(OSError):
             entry.parent.mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,12 @@
 """doit's commands, extended to check names, look along the whole chain and fail in plain words."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from doit import cmd_clean, cmd_info, cmd_list, cmd_run
@@ -28,6 +30,8 @@ class _Plain:
     sel_tasks: list[str] | None
 
     def execute(self, params: Any, args: list[str]) -> Any:
+        # A plan is many small objects that all live to the end, so looking for garbage among them is wasted.
+        gc.set_threshold(200_000)
         try:
             return super().execute(params, [names.canonical(word) for word in args])  # type: ignore[misc]
         except KilnError as error:
@@ -40,11 +44,11 @@ class _Plain:
         except KeyboardInterrupt:
             return _complain("Interrupted. Finished steps are kept.", 128 + signal.SIGINT)
 
-    @property
+    @cached_property
     def links(self) -> list[Any]:
         return [link for task in self.task_list if (link := link_of(task))]
 
-    @property
+    @cached_property
     def plan(self) -> Plan:
         if not self.links:
             raise KilnError(
@@ -139,12 +143,13 @@ class List(_Plain, cmd_list.List):
                  template: Any, sort: str, pos_args: list[str]) -> Any:  # fmt: skip
         selected = self.select(pos_args or ["*"])
         groups = [name for name in selected if name in STAGES] if pos_args else []
-        tasks = [task for name, task in self.plan.tasks.items() if name in set(selected) or task.stage in groups]
+        wanted = set(selected)
+        tasks = [task for name, task in self.plan.tasks.items() if name in wanted or task.stage in groups]
         if quiet or list_deps or template or (subtasks and not json):
             return super()._execute(subtasks, quiet, status, private, list_deps, template, sort, pos_args and selected)
         self.outstream.write(listing.as_json(tasks) if json else listing.as_table(self.plan, tasks))
         theirs = [task.name for task in self.task_list if not link_of(task) and not task.subtask_of]
-        if not json and (theirs := [name for name in theirs if name in selected]):
+        if not json and (theirs := [name for name in theirs if name in wanted]):
             self.outstream.write("\n")
             super()._execute(subtasks, quiet, status, private, list_deps, template, sort, theirs)
         problems = dict.fromkeys(str(task.problem) for task in tasks if task.problem and task.stage in CHAIN)
@@ -170,7 +175,7 @@ class Clean(_Plain, cmd_clean.Clean):
     def _execute(self, dryrun: bool, cleandep: bool, cleanall: bool, cleanforget: bool, pos_args: list[str]) -> Any:
         selected = self.select(pos_args)
         # A stage's name cleans that stage, at every precision.
-        selected += [name for name, task in self.plan.tasks.items() if task.stage in selected]
+        selected += [name for name, task in self.plan.tasks.items() if task.stage in pos_args]
         if cleanall or not selected:
             self.sel_tasks = [*(self.sel_tasks or []), *self.plan.tasks]
             for link in self.links:

@@ -19,6 +19,7 @@ class CachedStep(Step):
     def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         entry = cache_folder("graphs") / digests.of_json([self.stage, inputs])
         cached = [entry / output.name for output in self.outputs]
+        read = self.stamps_of_needs()
         with folders.claimed(entry, lambda: say("waiting for another build of the same graph")) as work:
             record = manifest.read(manifest.path_for(cached[0]))
             if record and record.inputs == inputs and not record.damage(entry):
@@ -26,6 +27,8 @@ class CachedStep(Step):
                 stats = {**record.stats, "cached": True}
             else:
                 stats = {**self.make(work, inputs, say), "cached": False}
+                # Every project would trust this entry, so it must not come from a file that was changing.
+                self.require_unchanged(read)
                 folders.commit(work, cached, self.stage, inputs, stats)
             for file in cached:
                 shutil.copyfile(file, staging / file.name)

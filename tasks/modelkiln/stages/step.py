@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -46,7 +47,8 @@ class Step(ABC):
 
     @abstractmethod
     def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
-        """Writes the outputs into `staging`, from exactly these inputs. Returns figures for the manifest."""
+        """Writes the outputs into `staging`, from exactly these inputs. Returns figures for the manifest,
+        among which "digests" may give those of outputs that it has already read."""
 
     def check(self) -> None:  # noqa: B027
         """Refuses, before any work is done, what cannot succeed."""
@@ -69,7 +71,7 @@ class Step(ABC):
         """The files that it reads, for doit."""
         return [output for step in self.needs for output in step.outputs]
 
-    @property
+    @cached_property
     def manifest_path(self) -> Path:
         return manifest.path_for(self.outputs[0])
 
@@ -120,7 +122,7 @@ class Step(ABC):
             if not force and not self.always_runs and self.status() == FRESH:
                 say("another build has just done it")
                 return
-            read = self._stamps_of_needs()
+            read = self.stamps_of_needs()
             self._require_fresh(self.needs)
             try:
                 inputs = self.inputs()
@@ -128,18 +130,21 @@ class Step(ABC):
                 raise KilnError(f"Its inputs are not ready ({pending}). Run again.") from None
             started = time.monotonic()
             stats = self.produce(staging, inputs, say)
-            if self._stamps_of_needs() != read:
-                raise KilnError("A file that an earlier step wrote changed while it was being read. Run again.")
+            self.require_unchanged(read)
             self.before_commit(staging)
             stats["seconds"] = round(time.monotonic() - started, 3)
-            folders.commit(staging, self.outputs, self.stage, inputs, stats)
+            folders.commit(staging, self.outputs, self.stage, inputs, stats, stats.pop("digests", {}))
             if failure := self.failure(stats):
                 raise KilnError(failure)
             # The manifest names what was really read, so a change in the meantime has left this step stale.
             self._require_fresh([self])
 
-    def _stamps_of_needs(self) -> list[memo.Stamp | None]:
+    def stamps_of_needs(self) -> list[memo.Stamp | None]:
         return [memo.stamp(file) if file.exists() else None for step in self.needs for file in step.outputs]
+
+    def require_unchanged(self, stamps: list[memo.Stamp | None]) -> None:
+        if self.stamps_of_needs() != stamps:
+            raise KilnError("A file that an earlier step wrote changed while it was being read. Run again.")
 
     @staticmethod
     def _require_fresh(steps: Sequence["Step"]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from modelkiln.config.settings import DEFAULT_MODEL, Project
@@ -23,7 +24,7 @@ class Task:
     after: Sequence["Task"]
     problem: KilnError | None = None
 
-    @property
+    @cached_property
     def name(self) -> str:
         if self.stage in PRODUCTS:
             return self.stage if self.model == DEFAULT_MODEL else f"{self.stage}:{self.model}"
@@ -35,7 +36,7 @@ class Task:
 
     def chain(self) -> list["Task"]:
         """Everything that it needs, in an order that can run, and then itself."""
-        return list({task.name: task for earlier in self.after for task in earlier.chain()}.values()) + [self]  # noqa: RUF005
+        return [*{task.name: task for earlier in self.after for task in earlier.chain()}.values(), self]
 
     def check(self) -> None:
         if self.problem:

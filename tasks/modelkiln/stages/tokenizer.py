@@ -10,6 +10,7 @@ from modelkiln.checkpoints.files import require_file
 from modelkiln.checkpoints.parts import Part
 from modelkiln.config.settings import Build
 from modelkiln.stages import checkpoint
+from modelkiln.stages.cached import CachedStep
 from modelkiln.stages.step import Pending, Say, Step
 from modelkiln.store import digests, memo
 from modelkiln.store.layout import GRAPH
@@ -53,7 +54,7 @@ class Vocabulary(Step):
         return {}
 
 
-class ExportTokenizer(Step):
+class ExportTokenizer(CachedStep):
     stage = "export"
 
     def __init__(self, folder: Path, vocabulary: Vocabulary, build: Build, length: int) -> None:
@@ -69,7 +70,7 @@ class ExportTokenizer(Step):
             "recipe": installed.recipe("workers/tokenizer/*.py", "workers/export_tokenizer.py"),
         }
 
-    def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
+    def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         part = self.vocabulary.part
         read = [memo.stamp(file) for file in part.files]
         request = {"vocabulary": str(part.place.path), **self.settings}

@@ -17,6 +17,8 @@ from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS, Slot
 from modelkiln.store.manifest import Inputs
 
 _MEMORY = 1_200_000_000
+# By digest: the models of one architecture share theirs.
+_layouts: dict[str, list[Slot]] = {}
 
 
 class Trace(CachedStep):
@@ -26,7 +28,6 @@ class Trace(CachedStep):
         super().__init__(folder, [folder / GRAPH, folder / LAYOUT])
         self.subject, self.precision = checkpoint.subject, precision
         self._checkpoint = checkpoint
-        self._layouts: dict[str, list[Slot]] = {}
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -90,6 +91,6 @@ class Trace(CachedStep):
     def layout(self) -> tuple[str, list[Slot]]:
         """With its digest."""
         digest = self.output_digest(LAYOUT)
-        if digest not in self._layouts:
-            self._layouts[digest] = parse_layout(json.loads(self.sound_output(LAYOUT)))
-        return digest, self._layouts[digest]
+        if digest not in _layouts:
+            _layouts[digest] = parse_layout(json.loads(self.sound_output(LAYOUT)))
+        return digest, _layouts[digest]

@@ -4,7 +4,8 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -106,13 +107,30 @@ def replace_text(path: Path, text: str) -> None:
     prepared.replace(path)
 
 
-def commit(staging: Path, outputs: Sequence[Path], stage: str, inputs: Inputs, stats: dict[str, Any]) -> None:
+def _replace(new: Path, old: Path) -> None:
+    """Freeing gigabytes takes the file system seconds. Held open, the old file is freed while the build goes on."""
+    held = os.open(old, os.O_RDONLY) if os.name == "posix" and old.is_file() and os.access(old, os.R_OK) else None
+    try:
+        new.replace(old)
+    finally:
+        if held is not None:
+            threading.Thread(target=os.close, args=[held]).start()
+
+
+def commit(
+    staging: Path,
+    outputs: Sequence[Path],
+    stage: str,
+    inputs: Inputs,
+    stats: dict[str, Any],
+    known: Mapping[str, str] = {},
+) -> None:
     """Moves prepared files into place, then their manifest. The first output is the one that others open."""
     entry, folder = outputs[0], outputs[0].parent
     names = [output.relative_to(folder).as_posix() for output in outputs]
     with ThreadPoolExecutor(1) as disk:
         synced = disk.map(sync, [staging / name for name in names])
-        found = {name: digests.read_whole(staging / name) for name in names}
+        found = {name: known.get(name) or digests.read_whole(staging / name) for name in names}
         list(synced)
     records = {name: {"size": (staging / name).stat().st_size, "digest": found[name]} for name in names}
     record = manifest.path_for(staging / entry.name)
@@ -124,7 +142,7 @@ def commit(staging: Path, outputs: Sequence[Path], stage: str, inputs: Inputs, s
         entry.unlink(missing_ok=True)
     for name in reversed(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (staging / name).replace(folder / name)
+        _replace(staging / name, folder / name)
         digests.note(folder / name, found[name])
     record.replace(manifest.path_for(entry))
     for changed in {output.parent for output in outputs}:

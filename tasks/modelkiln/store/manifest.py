@@ -42,7 +42,7 @@ def path_for(output: Path) -> Path:
 
 
 def _stays_inside(name: str) -> bool:
-    return not Path(name).anchor and ".." not in Path(name).parts
+    return not name.startswith("/") and ".." not in name.split("/") and "\\" not in name and ":" not in name
 
 
 def read(path: Path) -> Manifest | None:

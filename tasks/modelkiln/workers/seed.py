@@ -15,7 +15,7 @@ from modelkiln.workers.trace.subject import instantiate
 _ARCHITECTURES = {network.architecture.name: network.architecture for network in NETWORKS.values()}
 
 
-def _values(name: str, shape: tuple[int, ...], seed: int) -> Any:
+def seeded_values(name: str, shape: tuple[int, ...], seed: int) -> Any:
     noise = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
     if len(shape) > 1:
         return np.multiply(noise, np.float32(np.prod(shape[1:]) ** -0.5), out=noise)
@@ -36,7 +36,7 @@ def seeded_tensors(config: Config, seed: int = 0, class_name: str | None = None)
     with init_empty_weights():
         model = instantiate(_ARCHITECTURES[class_name], config)
     return {
-        _name_on_disk(class_name, name): _values(name, tuple(tensor.shape), seed)
+        _name_on_disk(class_name, name): seeded_values(name, tuple(tensor.shape), seed)
         for name, tensor in model.state_dict().items()
         if name != "encoder.embed_tokens.weight"  # T5 ties it to `shared`.
     }

@@ -88,8 +88,10 @@ def run(folder: Path, slots: list[list[Any]], tensors: list[list[Any]], updates:
     try:
         flushing = pool.submit(_flush_until, done, path)
         list(pool.map(lambda pair: _write(path, pair[0], pair[1], updates.get(pair[0].name, [])), pairs))
+        # The disk is still catching up, so this costs no time.
+        digest = digests.read_whole(path)
     finally:
         done.set()
         pool.shutdown(cancel_futures=True)
     flushing.result()
-    return {"tensors": len(pairs), "bytes": size}
+    return {"tensors": len(pairs), "bytes": size, "digests": {WEIGHTS: digest}}

@@ -1,0 +1,51 @@
+"""The latency of several exports of one component in ONNX Runtime, and the error of ours."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+_RANDOM = np.random.default_rng(0)
+INPUTS = {
+    "text_encoder": {"input_ids": _RANDOM.integers(0, 49000, (1, 77), np.int32)},
+    "unet": {
+        "sample": _RANDOM.standard_normal((1, 4, 64, 64), np.float32),
+        "timestep": np.array([981], np.float32),
+        "encoder_hidden_states": _RANDOM.standard_normal((1, 77, 768), np.float32),
+    },
+    "vae_decoder": {"latent_sample": _RANDOM.standard_normal((1, 4, 32, 32), np.float32)},
+    "vae_encoder": {"sample": _RANDOM.standard_normal((1, 3, 256, 256), np.float32)},
+}
+
+
+def best_seconds(component: str, graphs: list[Path]) -> list[float]:
+    """The graphs take turns, and each one's first run is not counted."""
+    options = onnxruntime.SessionOptions()
+    # An idle session's threads would otherwise spin while the next is timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    sessions = [onnxruntime.InferenceSession(graph, options) for graph in graphs]
+    times: list[list[float]] = [[] for _ in sessions]
+    for _ in range(40 if component == "text_encoder" else 4):
+        for session, own in zip(sessions, times, strict=True):
+            feed = {}
+            for wanted in session.get_inputs():
+                value = INPUTS[component][wanted.name]
+                value = value.astype(np.int64) if wanted.type == "tensor(int64)" else value
+                feed[wanted.name] = value if wanted.shape else value.reshape(())
+            started = time.perf_counter()
+            session.run(None, feed)
+            own.append(time.perf_counter() - started)
+    return [min(own[1:]) for own in times]
+
+
+def errors_of_unet(checkpoint: Path, graphs: list[Path]) -> list[float]:
+    """Relative L2, against PyTorch, at 520×392."""
+    import torch
+    from diffusers import UNet2DConditionModel
+
+    inputs = INPUTS["unet"] | {"sample": _RANDOM.standard_normal((1, 4, 65, 49), np.float32)}
+    with torch.no_grad():
+        expected = UNet2DConditionModel.from_pretrained(checkpoint)(*map(torch.from_numpy, inputs.values()))[0].numpy()
+    results = (onnxruntime.InferenceSession(graph).run(None, inputs)[0] for graph in graphs)
+    return [np.linalg.norm(actual - expected) / np.linalg.norm(expected) for actual in results]
