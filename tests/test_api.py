@@ -219,6 +219,7 @@ def test_a_bundle_loads_alone_and_refuses_what_does_not_belong(bundle, tmp_path,
         modelkiln.load("vae_decoder", bundle=shipped)
 
 
+@pytest.mark.slow
 @pytest.mark.backend("tensorrt-rtx")
 def test_a_new_bundle_replaces_only_our_files_and_knows_its_device(build, pipeline, tmp_path, monkeypatch):
     monkeypatch.setattr("modelkiln.backends.devices.nvidia_gpus", list)

@@ -74,6 +74,7 @@ def test_auto(machine, monkeypatch, hardware, installed, chosen):
     assert choose_backend()[0].name == chosen
 
 
+@pytest.mark.slow
 @pytest.mark.backend("tensorrt-rtx")
 def test_each_option_gives_an_engine_of_its_own(build, pipeline):
     variants = [{}, {"optimization_level": 0}, {"workspace_gb": 2}, {"exhaustive_tune": True}]

@@ -46,6 +46,7 @@ def test_builds_an_mxr_that_matches_pytorch(build, pipeline, name, component, pr
     assert reference.worst_error(actual, expected) < TOLERANCE[precision]
 
 
+@pytest.mark.slow
 @pytest.mark.backend("tensorrt-rtx")
 def test_one_plan_for_a_range_of_sizes_and_two_gpus(build, pipeline):
     settings = {"batch": [1, 2, 4], "height": [64, 128, 264], "width": 64, "target": "sm89+sm86"}

@@ -127,6 +127,7 @@ def test_weights_restored_after_a_killed_build_are_the_ones_compiled(kiln, drive
     assert kiln.engine.read_bytes() == kiln.good_engine
 
 
+@pytest.mark.slow
 @pytest.mark.backend("migraphx")
 @pytest.mark.parametrize(
     ("behaviour", "cause"),
@@ -155,6 +156,7 @@ def test_dependants_of_a_failed_step_stop_and_others_continue(kiln):
     assert result.err.count("ERROR") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.backend("migraphx")
 @pytest.mark.parametrize("what", ["weights", "config", "settings", "weights.pb"])
 def test_a_change_during_the_compile_is_not_success(kiln, driver, what):
@@ -192,6 +194,7 @@ def test_two_builds_in_one_folder_do_the_work_once(kiln, driver):
     assert [kiln.finish(first).code, kiln.finish(second).code, driver.starts] == [0, 0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.backend("migraphx")
 def test_parallel_steps_wait_for_memory(kiln, driver, tmp_path):
     kiln.run("optimize:unet_fp16", "optimize:text_encoder_fp16")
@@ -247,6 +250,13 @@ def test_a_write_that_fails_midway_keeps_the_old_engine(kiln, driver):
     assert "Cannot write" in message
     assert kiln.engine.read_bytes() == kiln.good_engine
     assert leftovers(kiln) == []
+
+
+def test_onnxruntime_cannot_leave_half_an_engine(kiln):
+    (data,) = kiln.artifact("unet_fp16").glob("*/*.onnx.data")
+    sound, limit = data.read_bytes(), (data.stat().st_size // 2,) * 2
+    kiln.refusal("-a", "-s", TASK, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    assert data.read_bytes() == sound
 
 
 def test_a_read_only_folder(kiln):

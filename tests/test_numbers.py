@@ -59,7 +59,7 @@ def test_every_network_has_a_miniature():
     assert covered == set(NETWORKS)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "fp16", pytest.param("bf16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("precision", ["fp32", *(pytest.param(p, marks=pytest.mark.slow) for p in ("fp16", "bf16"))])
 @pytest.mark.parametrize(("name", "component"), CASES)
 def test_matches_pytorch_before_and_after_new_weights(build, pipeline, name, component, precision):
     task = f"optimize:{component.name}_{precision}"
@@ -74,6 +74,12 @@ def test_matches_pytorch_before_and_after_new_weights(build, pipeline, name, com
     assert_matches(step, reference.load(pipeline(name, seed=1) / component.part), precision, SIZES[1:])
 
 
+def test_the_onnxruntime_engine_has_fused_attention(build, pipeline):
+    step = build("compile:unet_fp32", source=pipeline("sd1"), backend="onnxruntime")
+    operators = {node.op_type for node in onnx.load(step.outputs[0], load_external_data=False).graph.node}
+    assert operators & {"MultiHeadAttention", "Softmax"} == {"MultiHeadAttention"}
+
+
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_the_onnxruntime_engine_matches_without_weights_pb(build, pipeline, precision):
     step = build(f"compile:unet_{precision}", source=pipeline("sd1"), backend="onnxruntime")
@@ -82,6 +88,12 @@ def test_the_onnxruntime_engine_matches_without_weights_pb(build, pipeline, prec
     actual = reference.run_session(onnxruntime.InferenceSession(step.outputs[0]), inputs)
     expected = reference.outputs("unet", reference.load(pipeline("sd1") / "unet"), inputs)
     assert reference.worst_error(actual, expected) < TOLERANCE[precision]
+
+
+@pytest.mark.parametrize(("name", "component"), [("sd1", "unet"), ("flux_dev", "transformer")])
+def test_denoisers_match_in_fp16(build, pipeline, name, component):
+    step = build(f"optimize:{component}_fp16", source=pipeline(name))
+    assert_matches(step, reference.load(pipeline(name) / component), "fp16", SIZES[1:])
 
 
 def test_a_graph_made_beside_equal_weights_is_right_for_unequal_ones(build, pipeline, tmp_path):

@@ -55,6 +55,7 @@ def test_is_optimized_compiled_and_updated(empty, storage):
     assert [tensor.external_data[0].value for tensor in graph.initializer if tensor.external_data] == ["weights.pb"] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "backend",
     [

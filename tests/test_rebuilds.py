@@ -116,12 +116,14 @@ def test_config_reformatted_or_respelt(kiln):
     assert kiln.run(TASK).ran == []
 
 
+@pytest.mark.slow
 def test_config_edited(kiln):
     edit_json(kiln.unet.with_name("config.json"), norm_eps=1e-3)
     assert kiln.listing()["trace:unet_fp16"]["reason"] == "config.norm_eps default → 0.001"
     assert kiln.run(TASK).ran == ["checkpoint:unet", "trace:unet_fp16", "optimize:unet_fp16", TASK]
 
 
+@pytest.mark.slow
 def test_a_new_layout_removes_the_old_weights_before_its_graph_appears(kiln):
     assert kiln.run("trace:unet_fp16", "keep_fp32=conv_in").ran == ["trace:unet_fp16"]
     folder = kiln.artifact("unet_fp16")
@@ -146,6 +148,7 @@ def test_one_setting_changed(kiln, setting, not_fresh):
     assert [task for task in CHAIN if states[task] != "fresh"] == not_fresh
 
 
+@pytest.mark.slow
 @pytest.mark.backend("migraphx")
 def test_new_backend_size_or_option_compiles_only_and_engines_stand_side_by_side(kiln):
     variants = [[], ["height=72"], ["batch=1"], ["sequence_length=20"], ["exhaustive_tune=true"]]
@@ -163,6 +166,7 @@ def test_new_backend_size_or_option_compiles_only_and_engines_stand_side_by_side
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.backend("tensorrt-rtx")
 def test_another_gpu_compiles_only(kiln, tmp_path):
     def put_in(capability):
@@ -196,6 +200,7 @@ def test_transformers_version_leaves_the_unet_alone(kiln):
     assert kiln.run(TASK).ran == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("recipe", "ran"),
     [
@@ -224,7 +229,9 @@ def flip_last_byte(file):
 DAMAGE = {"truncated": lambda file: os.truncate(file, 100), "edited": flip_last_byte, "deleted": Path.unlink}
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize(
+    "damage", ["edited", *(pytest.param(d, marks=pytest.mark.slow) for d in ("truncated", "deleted"))]
+)
 @pytest.mark.parametrize(
     ("file", "task"),
     [

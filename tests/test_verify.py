@@ -102,8 +102,9 @@ def test_a_ref_mxr_is_run(build, pipeline, options):
     assert record(step)["engine"]["outputs"]["last_hidden_state"]["relative_l2"] > 1e-5  # It did compute in fp16.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("component", ["unet", "text_encoder"])
-@pytest.mark.parametrize("spelling", ["kohya", pytest.param("peft", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("spelling", ["kohya", "peft"])
 def test_a_single_file_with_a_lora(build, pipeline, tmp_path, component, spelling):
     torch.save(originals.of_miniature("sd2", pipeline("sd2")), tmp_path / "model.ckpt")
     save_file(LORAS[spelling](load_pipeline("sd1", pipeline("sd2"))), tmp_path / "lora.safetensors")
@@ -111,6 +112,7 @@ def test_a_single_file_with_a_lora(build, pipeline, tmp_path, component, spellin
     assert record(build(f"verify:{component}_fp32", **settings))["engine"]["result"] == "passed"
 
 
+@pytest.mark.slow
 def test_bench_measures_both_every_time(kiln):
     arguments = ["bench:text_encoder_fp32"]
     lines = kiln.run(*arguments).out.splitlines()

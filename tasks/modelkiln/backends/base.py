@@ -52,6 +52,8 @@ class Backend(ABC):
     options: ClassVar[tuple[str, ...]] = ()
     """The settings that it honours. Any other backend's are refused."""
     memory_per_weight_byte = 4
+    helpers: tuple[str, ...] = ()
+    """Our other modules whose code shapes its engines."""
 
     @abstractmethod
     def version(self) -> str | None:

@@ -9,53 +9,14 @@ from modelkiln.backends.base import Backend, Job, Runner, Target
 from modelkiln.errors import KilnError
 
 
-def _with_fused_attention(graph: Path) -> bytes:
-    """The fused operator never holds all the scores at once. ONNX Runtime does not find this pattern itself."""
+def _require_whole(engine: Path, data: Path) -> None:
+    """Not every release of ONNX Runtime notices that a write has failed."""
     import onnx_ir as ir
-    from onnx_ir.passes import common
 
-    def made_by(value: Any, op_type: str, perm: tuple[int, ...] | None = None) -> Any:
-        node = value.producer() if value is not None else None
-        if node is None or node.op_type != op_type or (perm and tuple(node.attributes.get_ints("perm", ())) != perm):
-            raise LookupError
-        return node
-
-    def scaled(value: Any, perm: tuple[int, ...]) -> tuple[Any, float]:
-        transposed, factor = made_by(value, "Mul").inputs
-        if factor.const_value is None or factor.const_value.size != 1:
-            raise LookupError
-        return made_by(transposed, "Transpose", perm).inputs[0], factor.const_value.numpy().item()
-
-    def reshaped(value: Any, shape: list[int]) -> Any:
-        nodes.append(constant := ir.node("Constant", [], {"value_ints": shape}))
-        nodes.append(ir.node("Reshape", [value, constant.outputs[0]]))
-        return nodes[-1].outputs[0]
-
-    model, heads_first = ir.load(graph), (0, 2, 1, 3)
-    for last in [node for node in model.graph if node.op_type == "MatMul"]:
-        try:
-            softmax = made_by(last.inputs[0], "Softmax")
-            scores = made_by(softmax.inputs[0], "MatMul")
-            (query, left), (key, right) = scaled(scores.inputs[0], heads_first), scaled(scores.inputs[1], (0, 2, 3, 1))
-            value = made_by(last.inputs[1], "Transpose", heads_first).inputs[0]
-        except LookupError:
-            continue
-        # Each is [batch, tokens, heads, width]. Nothing may be broadcast, which the fused operator would not do.
-        frames = {(each.shape[0], each.shape[2]) if each.shape else None for each in (query, key, value)}
-        heads = query.shape[2] if len(frames) == 1 and query.shape else None
-        if not isinstance(heads, int) or query.dtype != ir.DataType.FLOAT or softmax.attributes.get_int("axis") != -1:
-            continue
-        nodes: list[Any] = []
-        flat = [reshaped(each, [0, 0, -1]) for each in (query, key, value)]
-        attributes = {"num_heads": heads, "scale": left * right}
-        nodes.append(fused := ir.node("MultiHeadAttention", flat, attributes, domain="com.microsoft"))
-        split = reshaped(fused.outputs[0], [0, 0, heads, -1])
-        nodes.append(ir.node("Transpose", [split], {"perm": heads_first}))
-        ir.convenience.replace_nodes_and_values(model.graph, last, [last], nodes, last.outputs, nodes[-1].outputs)
-        model.opset_imports["com.microsoft"] = 1
-    for clean_up in (common.RemoveUnusedNodesPass(), common.NameFixPass()):
-        clean_up(model)
-    return bytes(ir.to_proto(model).SerializeToString())
+    tensors = [value.const_value for value in ir.load(engine).graph.initializers.values()]
+    ends = [(each.offset or 0) + each.nbytes for each in tensors if isinstance(each, ir.ExternalTensor)]
+    if max(ends, default=0) > data.stat().st_size:
+        raise KilnError(f"Cannot write all of {data.name}: the disk may be full. Free some space and run again.")
 
 
 class SessionRunner:
@@ -80,6 +41,7 @@ class OnnxRuntime(Backend):
     sized = False
     precisions = ("fp32", "fp16")
     default_precision = "fp32"
+    helpers = ("modelkiln.backends.onnxruntime_fusion",)
 
     def version(self) -> str | None:
         return installed.version(
@@ -107,6 +69,8 @@ class OnnxRuntime(Backend):
     def compile(self, job: Job) -> None:
         import onnxruntime
 
+        from modelkiln.backends.onnxruntime_fusion import with_fused_attention
+
         data = self.files(job.engine)[1]
         options = onnxruntime.SessionOptions()
         # The level above this one lays tensors out for the CPU that it runs on.
@@ -116,5 +80,6 @@ class OnnxRuntime(Backend):
         options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "1024")
         options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(job.graph.parent))
-        onnxruntime.InferenceSession(_with_fused_attention(job.graph), options, providers=["CPUExecutionProvider"])
+        onnxruntime.InferenceSession(with_fused_attention(job.graph), options, providers=["CPUExecutionProvider"])
         data.touch()
+        _require_whole(job.engine, data)

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import signal
+import sqlite3
 import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -14,7 +15,7 @@ from doit import cmd_clean, cmd_info, cmd_list, cmd_run
 from modelkiln.cli import listing, names
 from modelkiln.cli.reporter import link_of
 from modelkiln.errors import KilnError, explain
-from modelkiln.stages import CHAIN, STAGES
+from modelkiln.stages import CHAIN, PRODUCTS, STAGES
 from modelkiln.stages.step import FRESH
 from modelkiln.stages.task import Plan, Task
 from modelkiln.store import folders
@@ -41,6 +42,8 @@ class _Plain:
             return 128 + signal.SIGPIPE
         except OSError as error:
             return _complain(explain(error), _BAD_INPUT)
+        except sqlite3.Error as error:
+            return _complain(f"doit cannot save its database ({error}). Free some space and run again.", _BAD_INPUT)
         except KeyboardInterrupt:
             return _complain("Interrupted. Finished steps are kept.", 128 + signal.SIGINT)
 
@@ -175,7 +178,9 @@ class Clean(_Plain, cmd_clean.Clean):
     def _execute(self, dryrun: bool, cleandep: bool, cleanall: bool, cleanforget: bool, pos_args: list[str]) -> Any:
         selected = self.select(pos_args)
         # A stage's name cleans that stage, at every precision.
-        selected += [name for name, task in self.plan.tasks.items() if task.stage in pos_args]
+        selected += [
+            name for name, task in self.plan.tasks.items() if task.stage in pos_args and task.stage not in PRODUCTS
+        ]
         if cleanall or not selected:
             self.sel_tasks = [*(self.sel_tasks or []), *self.plan.tasks]
             for link in self.links:

@@ -92,7 +92,9 @@ class Compile(Step):
             **{axis: str(size) for axis, size in self.sizes.items()},
             "shapes": self.export.input_shapes() if self.backend.sized else {},
             **self.options,
-            "recipe": installed.recipe(installed.source_file(type(self.backend).__module__)),
+            "recipe": installed.recipe(
+                *map(installed.source_file, (type(self.backend).__module__, *self.backend.helpers))
+            ),
         }
 
     def _with_old_weights(self, inputs: Inputs) -> str | None:
