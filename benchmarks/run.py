@@ -97,8 +97,8 @@ def updates(bench: Bench) -> None:
     report("LoRA scale change, UNet, fp16", ours, bench.script("fp16", lora, 0.8))
 
 
-def pipeline(bench: Bench) -> None:
-    def new_fine_tune() -> Cost:
+def fine_tune(bench: Bench) -> None:
+    def build() -> Cost:
         bench.remove("artifacts", "copy")
         bench.swap_weights()
         return bench.doit("optimize", "precision=fp32")
@@ -107,15 +107,20 @@ def pipeline(bench: Bench) -> None:
         bench.remove("artifacts", "copy")
         return bench.copy(*weight_files(bench.sd15))
 
+    bench.doit("-n", "2", "optimize", "precision=fp32")
+    copy, ours = medians(3, first_copy, build)
+    report("New fine-tune, whole pipeline, fp32", ours, ("`cp`", copy))
+
+
+def pipeline(bench: Bench) -> None:
     if not (environment := bench.scratch / "optimum").exists():
         subprocess.run([sys.executable, "-m", "venv", environment], check=True)
         subprocess.run([environment / "bin" / "pip", "install", "--quiet", *OPTIMUM], check=True)
     read_into_cache(*weight_files(bench.sd15))
     command = [environment / "bin" / "optimum-cli", "export", "onnx", "--task", "text-to-image", "--model", bench.sd15]
     optimum = ("optimum", measure([*command, "optimum"], bench.project))
-    report("Cold, whole pipeline, fp32", new_fine_tune(), optimum)
-    copy, ours = medians(3, first_copy, new_fine_tune)
-    report("New fine-tune, whole pipeline, fp32", ours, ("`cp`", copy), optimum)
+    read_into_cache(*weight_files(bench.sd15))
+    report("Cold, whole pipeline, fp32", bench.doit("optimize", "precision=fp32"), optimum)
 
     bench.doit("backend=onnxruntime")
     for component in inference.INPUTS:
@@ -206,7 +211,7 @@ def large(bench: Bench) -> None:
     stages("FLUX transformer, bf16, 23.8 GB", "transformer", "bf16", checkpoints.sparse_flux(bench.project / "flux"))
 
 
-SECTIONS = {section.__name__: section for section in (updates, pipeline, no_op, engines, single_file, large)}
+SECTIONS = {section.__name__: section for section in (updates, fine_tune, pipeline, no_op, engines, single_file, large)}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(SECTIONS):

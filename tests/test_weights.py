@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import miniatures
 import reference
-from modelkiln.workers.weights.casts import DTYPES, all_finite, cast
+from modelkiln.workers.weights.casts import all_finite, cast, numpy_type
 from workspace import edit_tensors
 
 TORCH = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -44,7 +44,7 @@ def test_casts_round_as_pytorch_does(count, target):
 
 @pytest.mark.parametrize("dtype", ["F16", "BF16"])
 def test_finite_values_are_told_from_the_rest(dtype):
-    every = np.arange(2**16, dtype=np.uint16).view(DTYPES[dtype])
+    every = np.arange(2**16, dtype=np.uint16).view(numpy_type(dtype))
     with np.errstate(invalid="ignore"):
         finite = np.isfinite(every.astype(np.float32))
     assert all_finite(every[finite], dtype)

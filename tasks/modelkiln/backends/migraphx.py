@@ -10,7 +10,6 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -87,6 +86,8 @@ def _find() -> _Installation | None:
 def _checked_output(engine: Path) -> Iterator[int]:
     """A descriptor whose data go to `engine`. MIGraphX reports success when it cannot write, so it writes
     to a pipe and the writing that can fail is done here."""
+    from concurrent.futures import ThreadPoolExecutor
+
     source, sink = os.pipe()
 
     def copy() -> None:

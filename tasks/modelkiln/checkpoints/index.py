@@ -2,11 +2,10 @@
 
 import os
 import re
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from modelkiln.checkpoints import pickles, safetensors
+from modelkiln.checkpoints import safetensors
 from modelkiln.checkpoints.files import refuse_impostor, require_file
 from modelkiln.checkpoints.tensors import Header, Stored
 from modelkiln.errors import KilnError
@@ -22,6 +21,8 @@ _QUANTIZED = {
 
 
 def _read_header(path: Path) -> Header:
+    from modelkiln.checkpoints import pickles
+
     with path.open("rb") as file:
         refuse_impostor(path, start := file.read(256))
     if start.startswith(b"GGUF"):
@@ -42,6 +43,8 @@ def header_of(path: Path) -> Header:
 
 
 def _digests(path: Path) -> dict[str, list[Any]]:
+    from concurrent.futures import ThreadPoolExecutor
+
     def with_digest(item: tuple[str, list[Any]]) -> tuple[str, list[Any]]:
         name, entry = item
         with path.open("rb", buffering=0) as file:

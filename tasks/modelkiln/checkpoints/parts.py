@@ -17,7 +17,7 @@ from modelkiln.store import memo
 @functools.cache
 def _renamer(architecture: Architecture) -> Callable[[str], str]:
     patterns = [(re.compile(pattern), replacement) for pattern, replacement in architecture.renames]
-    return lambda name: functools.reduce(lambda name, rule: rule[0].sub(rule[1], name), patterns, name)
+    return functools.cache(lambda name: functools.reduce(lambda name, rule: rule[0].sub(rule[1], name), patterns, name))
 
 
 class Part:

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 
 from modelkiln.backends import BACKENDS
 from modelkiln.backends.base import Runner
 from modelkiln.errors import KilnError, suggest
 from modelkiln.store import manifest
+from modelkiln.workers.weights.casts import numpy_type
 
 
 class Accepted(NamedTuple):
@@ -33,7 +33,7 @@ class Accepted(NamedTuple):
 
 
 def numpy_dtype(name: str) -> Any:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return numpy_type("BF16") if name == "bfloat16" else np.dtype(name)
 
 
 def _is_tensor(value: Any) -> bool:
@@ -45,7 +45,7 @@ def to_numpy(value: Any) -> Any:
         return value
     torch = sys.modules["torch"]
     value = value.detach().cpu()
-    return value.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if value.dtype == torch.bfloat16 else value.numpy()
+    return value.view(torch.int16).numpy().view(numpy_type("BF16")) if value.dtype == torch.bfloat16 else value.numpy()
 
 
 def to_torch(value: Any, device: Any) -> Any:
@@ -53,7 +53,7 @@ def to_torch(value: Any, device: Any) -> Any:
 
     if not _is_tensor(value):
         value = np.require(value, requirements=["C", "W"])
-        is_bf16 = value.dtype == ml_dtypes.bfloat16
+        is_bf16 = value.dtype.name == "bfloat16"
         value = torch.from_numpy(value.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(value)
     return value.to(device)
 

@@ -28,12 +28,13 @@ class Checkpoint(Step):
         self.subject.part.fetch(say)
 
     def inputs(self) -> Inputs:
+        tensors = self.subject.tensors()
         return {
             "architecture": self.subject.network.architecture.name,
             "config": digests.of_json(self.subject.config),
             "prediction_type": self.subject.prediction_type,
-            "tensors": {name: tensor.identity for name, tensor in self.subject.tensors().items()},
-            "shapes": digests.of_json({name: tensor.shape for name, tensor in self.subject.tensors().items()}),
+            "tensors": {name: tensor.identity for name, tensor in tensors.items()},
+            "shapes": digests.of_json([tensors[name].shape for name in sorted(tensors)]),
         }
 
     def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:

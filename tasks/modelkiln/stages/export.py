@@ -26,6 +26,7 @@ class Export(Exported):
     def __init__(self, folder: Path, trace: Trace) -> None:
         super().__init__(folder, [folder / WEIGHTS], [trace])
         self.subject, self.trace = trace.subject, trace
+        self._last: tuple[str, dict[str, Stored], Inputs] | None = None
         self.build, self.precision, self.sizes = self.subject.build, trace.precision, self.subject.sizes
 
     def input_shapes(self) -> Shapes:
@@ -68,8 +69,11 @@ class Export(Exported):
         return [tensors[slot.name] for slot in slots]
 
     def inputs(self) -> Inputs:
-        slots = self.trace.layout()[1]
-        return self._inputs(slots, self._match(slots), self._updates(slots))
+        (layout, slots), tensors = self.trace.layout(), self.subject.tensors()
+        # A part gives the very same dictionary for as long as its files are unchanged.
+        if self.subject.loras or not self._last or self._last[0] != layout or self._last[1] is not tensors:
+            self._last = layout, tensors, self._inputs(slots, self._match(slots), self._updates(slots))
+        return self._last[2]
 
     def _inputs(self, slots: list[Slot], tensors: list[Stored], updates: dict[str, list[Update]]) -> Inputs:
         merged = {name: [update.identity for update in own] for name, own in updates.items()}

@@ -55,6 +55,11 @@ class Trace(CachedStep):
             raise KilnError(f"clip_skip = {skip}, but {self.subject.component.name} has {layers} layers. Lower it.")
 
     def inputs(self) -> Inputs:
+        return self._inputs
+
+    @cached_property
+    def _inputs(self) -> Inputs:
+        """All were read when the plan was made."""
         network = self.subject.network
         declared_in = installed.source_file(network.forward.__module__)
         return {

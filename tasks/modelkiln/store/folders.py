@@ -6,7 +6,6 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +125,8 @@ def commit(
     known: Mapping[str, str] = {},
 ) -> None:
     """Moves prepared files into place, then their manifest. The first output is the one that others open."""
+    from concurrent.futures import ThreadPoolExecutor
+
     entry, folder = outputs[0], outputs[0].parent
     names = [output.relative_to(folder).as_posix() for output in outputs]
     with ThreadPoolExecutor(1) as disk:

@@ -48,7 +48,7 @@ def _stays_inside(name: str) -> bool:
 def read(path: Path) -> Manifest | None:
     """None for a manifest that is absent, damaged or of an unknown format: its output is then built again."""
     try:
-        document = json.loads(path.read_text(encoding="utf-8-sig"))
+        document = json.loads(path.read_bytes())
         if document.pop("format") != FORMAT:
             return None
         manifest = Manifest(**document)
@@ -75,6 +75,8 @@ def _show(value: Any) -> str:
 
 def difference(old: Inputs, new: Inputs) -> str | None:
     """Why outputs made from `old` will not do for `new`."""
+    if old == new:
+        return None
     changes = []
     for name in dict.fromkeys([*new, *old]):
         before, after = old.get(name), new.get(name)

@@ -3,39 +3,52 @@
 import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-DTYPES: dict[str, Any] = {
-    "F64": np.dtype(np.float64),
-    "F32": np.dtype(np.float32),
-    "F16": np.dtype(np.float16),
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    # Only a LoRA's alpha may be one of these.
-    **{f"{kind}{bits}": np.dtype(f"{kind.lower()}{bits // 8}") for kind in "IU" for bits in (8, 16, 32, 64)},
-    "BOOL": np.dtype(bool),
-}
+_NOT_IN_NUMPY = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 # The bits of infinity. With the sign cleared, NaN is above them and every finite value below.
 _INFINITY = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 _WORTH_A_SESSION = 2**16
 
 
 @functools.cache
+def numpy_type(dtype: str) -> Any:
+    if dtype in _NOT_IN_NUMPY:
+        # Importing it takes most of a second, as does importing onnx, which imports it.
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, _NOT_IN_NUMPY[dtype]))
+    return np.dtype(bool if dtype == "BOOL" else f"{dtype[0].lower()}{int(dtype[1:]) // 8}")
+
+
+def _cast_model(source: int, target: int) -> bytes:
+    """The ONNX model y = Cast(x), in protobuf's encoding, with the field numbers of onnx.proto."""
+
+    def field(number: int, *content: bytes) -> bytes:
+        return bytes([number << 3 | 2, sum(map(len, content))]) + b"".join(content)
+
+    def integer(number: int, value: int) -> bytes:
+        return bytes([number << 3, value])
+
+    def tensor(name: bytes, dtype: int) -> bytes:
+        return field(1, name) + field(2, field(1, integer(1, dtype)))
+
+    is_an_integer = b"\xa0\x01\x02"
+    attribute = field(5, field(1, b"to"), integer(3, target), is_an_integer)
+    node = field(1, field(1, b"x"), field(2, b"y"), field(4, b"Cast"), attribute)
+    graph = field(7, node, field(2, b"cast"), field(11, tensor(b"x", source)), field(12, tensor(b"y", target)))
+    return integer(1, 10) + graph + field(8, integer(2, 18))
+
+
+@functools.cache
 def _session(source: str, target: str) -> Any:
     # NumPy converts fp16 one value at a time, three times slower than ONNX Runtime.
-    import onnx.parser
     import onnxruntime
 
-    names, codes = {"F32": "float", "F16": "float16"}, {"F32": 1, "F16": 10}
-    model = onnx.parser.parse_model(
-        f'<ir_version: 10, opset_import: ["": 18]> cast ({names[source]}[n] x) => ({names[target]}[n] y) '
-        f"{{ y = Cast<to = {codes[target]}>(x) }}"
-    )
-    options = onnxruntime.SessionOptions()
+    codes, options = {"F32": 1, "F16": 10}, onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    model = _cast_model(codes[source], codes[target])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
 def cast(values: Any, source: str, target: str) -> Any:
@@ -47,7 +60,7 @@ def cast(values: Any, source: str, target: str) -> Any:
     if "F32" not in (source, target):
         return cast(cast(values, source, "F32"), "F32", target)
     with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(DTYPES[target])
+        return values.astype(numpy_type(target))
 
 
 def all_finite(values: Any, dtype: str) -> bool:

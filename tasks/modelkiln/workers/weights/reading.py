@@ -8,7 +8,7 @@ import numpy as np
 
 from modelkiln.checkpoints.tensors import Stored
 from modelkiln.store import digests, memo
-from modelkiln.workers.weights.casts import DTYPES
+from modelkiln.workers.weights.casts import numpy_type
 
 
 def pieces(tensor: Stored, size: int = digests.PIECE) -> Iterator[Any]:
@@ -20,7 +20,7 @@ def pieces(tensor: Stored, size: int = digests.PIECE) -> Iterator[Any]:
         while left and file.readinto((piece := buffer[:left]).data) == piece.size:
             digest.update(piece.data)
             left -= piece.size
-            yield piece.view(DTYPES[tensor.dtype])
+            yield piece.view(numpy_type(tensor.dtype))
     if digest.hexdigest() != tensor.digest:
         memo.forget(Path(tensor.file))
         raise memo.ChangedWhileRead(tensor.file)
