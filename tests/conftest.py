@@ -2,6 +2,7 @@ import importlib
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,8 @@ from workspace import Workspace
 def pytest_configure(config):
     # Test processes run side by side, and more threads would only fight over the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # A shell's background jobs ignore SIGINT, and the commands that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):
