@@ -178,7 +178,7 @@ def control_sd15(tmp_path):
 def test_what_a_file_holds_is_told_from_its_names(control_sd15, keep, strip, components):
     plan = control_sd15(keep, strip)
     assert [task.artifact for task in plan.default_tasks] == [f"{name}_fp32" for name in components]
-    assert not any(task.problem for task in plan.tasks.values())
+    assert not any(task.problem for task in plan.last_tasks)
 
 
 @needs_published
