@@ -229,9 +229,13 @@ def test_every_opset_gives_a_valid_graph(build, pipeline, opset):
 
 
 @pytest.mark.slow
-def test_what_cannot_be_recorded_goes_through_pytorchs_exporter(build, tmp_path):
-    folder = miniatures.write_part(tmp_path / "unet", miniatures.UNET | {"act_fn": "mish"})
-    step = build("optimize:unet_fp32", unet=folder)
+def test_what_cannot_be_recorded_goes_through_pytorchs_exporter(build, tmp_path, monkeypatch):
+    from modelkiln.workers.trace.recording import TRANSLATIONS
+
+    monkeypatch.delitem(TRANSLATIONS, "silu")
+    # A config of its own, so that no other test shares the cached graph.
+    folder = miniatures.write_part(tmp_path / "vae", miniatures.VAE | {"norm_num_groups": 2})
+    step = build("optimize:vae_decoder_fp32", vae=folder)
     assert manifest(graphs(step)[0])["stats"]["tracer"] == "torch.onnx.export"
     assert_matches(step, reference.load(folder), "fp32")
 

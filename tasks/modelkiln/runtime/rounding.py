@@ -51,10 +51,13 @@ def _watch(graph: ir.Graph, node: ir.Node) -> None:
     graph.outputs.append(peak.outputs[0])
 
 
-def _is_masking(node: ir.Node) -> bool:
-    """A causal mask is the lowest number on purpose, and may push a score past it harmlessly."""
-    makers = [node, *(node.predecessors() if node.op_type == "Add" else ())]
-    return any(each.op_type == "Where" for each in makers)
+def _may_overflow(node: ir.Node) -> bool:
+    """A causal mask is the lowest number on purpose, and tanh and sigmoid give the right value for infinity."""
+    if any(each.op_type == "Where" for each in (node, *(node.predecessors() if node.op_type == "Add" else ()))):
+        return True
+    while len(later := node.successors()) == 1 and later[0].op_type in ("Add", "Mul", "Cast"):
+        node = later[0]
+    return len(later) == 1 and later[0].op_type in ("Tanh", "Sigmoid")
 
 
 class RoundingRunner:
@@ -72,7 +75,7 @@ class RoundingRunner:
         if untyped := next((node for node in graph if node.outputs[0].dtype is None), None):
             raise ValueError(f"the type of {untyped.name} is unknown")
         narrow_nodes = [node for node in graph if node.outputs[0].dtype in _NARROW]
-        watched = [n for n in narrow_nodes if watch and n.outputs[0].dtype == _NARROW[0] and not _is_masking(n)]
+        watched = [n for n in narrow_nodes if watch and n.outputs[0].dtype == _NARROW[0] and not _may_overflow(n)]
         _widen_weights(graph)
         for node in narrow_nodes:
             _round_result(graph, node)
