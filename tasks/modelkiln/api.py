@@ -76,8 +76,7 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
     _bring_up_to_date(task.chain(), build, [task])
     if is_tokenizer:
         return engine.open_tokenizer(task.outputs[0])
-    engines = [step.outputs[0] for step in task.steps]
-    return engine.open_engine(next((path for path in engines if engine.why_not_runnable(path) is None), engines[0]))
+    return engine.open_first_runnable([step.outputs[0] for step in task.steps])
 
 
 def pipeline(model: str = DEFAULT_MODEL, *, controlled: bool = False, build: bool = True, **settings: Any) -> Any:

@@ -7,6 +7,8 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+from modelkiln.errors import KilnError
+
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
@@ -72,6 +74,15 @@ def amd_gpus() -> list[Gpu]:
 
 def pick(gpus: list[Gpu], asked: str) -> Gpu | None:
     return next((gpu for gpu in gpus if asked in ("auto", gpu.architecture)), None)
+
+
+def require(gpus: list[Gpu], asked: str, backend: str, vendor: str, alternative: str) -> Gpu:
+    if (gpu := pick(gpus, asked)) is None:
+        raise KilnError(
+            f"{backend} builds on the GPU that will run the engine, and none here fits target={asked} "
+            f"({vendor} GPUs found: {describe(gpus)}). Build on that GPU, or use {alternative}."
+        )
+    return gpu
 
 
 def describe(gpus: list[Gpu]) -> str:

@@ -173,12 +173,7 @@ class MIGraphX(Backend):
     def target(self, asked: str) -> Target:
         if asked == "ref":
             return Target(asked)
-        if (gpu := devices.pick(devices.amd_gpus(), asked)) is None:
-            raise KilnError(
-                f"migraphx builds on the GPU that will run the engine, and none here fits target={asked} "
-                f"(AMD GPUs found: {devices.describe(devices.amd_gpus())}). "
-                "Build on that GPU, or use target=ref for MIGraphX's slow CPU target."
-            )
+        gpu = devices.require(devices.amd_gpus(), asked, self.name, "AMD", "target=ref for MIGraphX's slow CPU target")
         return Target(gpu.architecture, gpu)
 
     def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:

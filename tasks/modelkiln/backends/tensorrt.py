@@ -82,12 +82,9 @@ class TensorRT(Backend):
         return installed.version("tensorrt", "tensorrt-cu13", "tensorrt-cu12")
 
     def target(self, asked: str) -> Target:
-        if (gpu := devices.pick(devices.nvidia_gpus(), asked)) is None:
-            raise KilnError(
-                f"tensorrt builds on the GPU that will run the engine, and none here fits target={asked} "
-                f"(NVIDIA GPUs found: {devices.describe(devices.nvidia_gpus())}). "
-                "Build on that GPU, or use backend=tensorrt-rtx, which needs none."
-            )
+        gpu = devices.require(
+            devices.nvidia_gpus(), asked, self.name, "NVIDIA", "backend=tensorrt-rtx, which needs none"
+        )
         return Target(gpu.architecture, gpu)
 
     def check(self, options: Mapping[str, Any]) -> None:

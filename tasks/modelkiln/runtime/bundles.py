@@ -4,7 +4,7 @@ from pathlib import Path
 
 from modelkiln.checkpoints.files import read_json
 from modelkiln.errors import KilnError, suggest
-from modelkiln.runtime.engine import Engine, open_engine, open_tokenizer, why_not_runnable
+from modelkiln.runtime.engine import Engine, open_first_runnable, open_tokenizer
 from modelkiln.store import manifest
 from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT
 
@@ -30,4 +30,4 @@ def load_from_bundle(name: str, folder: Path) -> Engine:
     engines = [folder / path for path in found["engines"]]
     if name.startswith("tokenizer"):
         return open_tokenizer(engines[0])
-    return open_engine(next((path for path in engines if why_not_runnable(path) is None), engines[0]))
+    return open_first_runnable(engines)

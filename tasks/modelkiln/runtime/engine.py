@@ -1,7 +1,7 @@
 """One callable over every backend."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -138,6 +138,11 @@ def open_engine(path: Path) -> Engine:
     interface = record.stats["interface"]
     runner = BACKENDS[record.inputs["backend"]].open(path, record.inputs, list(interface["outputs"]))
     return Engine(path, runner, interface, record.inputs["shapes"])
+
+
+def open_first_runnable(paths: Sequence[Path]) -> Engine:
+    """Of engines for several targets. If none can run here, the first one says why."""
+    return open_engine(next((path for path in paths if why_not_runnable(path) is None), paths[0]))
 
 
 def open_graph(path: Path) -> Engine:
