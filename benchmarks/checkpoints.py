@@ -13,7 +13,6 @@ from safetensors.numpy import save_file
 
 from modelkiln.models import NETWORKS
 from modelkiln.workers.seed import seeded_tensors, seeded_values
-from modelkiln.workers.trace.subject import instantiate
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -44,7 +43,7 @@ def sparse_flux(folder: Path) -> Path:
     """The published shards with their real headers, and holes for data."""
     shutil.copytree(PUBLISHED / "flux-schnell" / "transformer", folder, dirs_exist_ok=True)
     with init_empty_weights():
-        model = instantiate(NETWORKS["flux_transformer"].architecture, json.loads((folder / "config.json").read_text()))
+        model = NETWORKS["flux_transformer"].architecture.instantiate(json.loads((folder / "config.json").read_text()))
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
     weight_map = json.loads((folder / f"{WEIGHTS}.index.json").read_text())["weight_map"]
     for shard in set(weight_map.values()):

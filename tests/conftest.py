@@ -12,7 +12,7 @@ import miniatures
 from modelkiln.backends import BACKENDS
 from modelkiln.checkpoints import single_file
 from modelkiln.config.load import load_project
-from modelkiln.stages import step
+from modelkiln.stages import running, step
 from modelkiln.stages.plan import make_plan
 from workspace import Workspace
 
@@ -120,14 +120,16 @@ def build(tmp_path, monkeypatch):
 
     def run(task, **settings):
         overrides = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
-        chain = make_plan(load_project(tmp_path, overrides)).tasks[task].chain()
-        run.ran = []
+        plan = make_plan(load_project(tmp_path, overrides))
+        chain = plan.tasks[task].chain()
+        run.ran, run.reasons = [], []
         for each in chain:
             each.check()
-            if each.status() != step.FRESH:
+            if reason := running.why_due(each):
                 run.ran.append(each.name)
-                for one in each.steps:
-                    one.run(print)
+                run.reasons.append(reason)
+                running.run_task(each, print)
+        plan.workshop.leave()
         return chain[-1].steps[0]
 
     return run

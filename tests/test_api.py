@@ -55,6 +55,14 @@ def test_build_returns_the_paths(inside):
         modelkiln.build("unet_fp16", hieght=64)
 
 
+@pytest.mark.slow
+def test_a_measurement_is_taken_each_time(inside):
+    (record,) = modelkiln.build("bench:unet_fp16", height=64, width=64)
+    first = record.read_text()
+    modelkiln.build("bench:unet_fp16", height=64, width=64)
+    assert record.read_text() != first
+
+
 def test_torch_tensors_in_give_torch_tensors_out(inside):
     engine = modelkiln.load("unet_fp16")
     result = engine(*map(torch.from_numpy, INPUTS.values()))["out_sample"]

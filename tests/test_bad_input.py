@@ -187,7 +187,7 @@ def test_ordinary_spellings(kiln, tmp_path):
     (kiln.folder / "modelkiln.toml").write_bytes(text.encode("utf-8-sig"))
     for task in (TASK, "compile:unet_FP16", "compile:unet_float16", "compile:default/unet_fp16"):
         result = kiln.run(task)
-        assert (result.ran, result.out.splitlines()[-1]) == ([], f"-- {TASK}")
+        assert (result.ran, result.out.splitlines()[4]) == ([], f"-- {TASK}")
 
 
 def test_running_from_a_subfolder(kiln):

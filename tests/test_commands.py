@@ -1,4 +1,4 @@
-"""list, clean, the default task and a user's own dodo.py."""
+"""list, clean and the default task."""
 
 import shutil
 
@@ -8,7 +8,7 @@ import onnxruntime_extensions
 import pytest
 
 from test_rebuilds import ENGINE, TASK
-from workspace import BIN, CHAIN, NEW_WEIGHTS, set_value
+from workspace import CHAIN
 
 
 def files(folder):
@@ -91,29 +91,3 @@ def test_a_tokenizer_is_rebuilt_for_a_new_vocabulary_but_not_for_new_line_ends(k
     assert kiln.states("padding=false")["export:tokenizer"] == "stale"
     merges.write_text("#version: 0.2\nt h\n")
     assert kiln.run("export:tokenizer").ran == ["checkpoint:tokenizer", "export:tokenizer"]
-
-
-def test_a_users_task_hangs_off_an_engine(kiln):
-    (kiln.folder / "dodo.py").write_text(f"""
-import shutil
-import doit
-import modelkiln
-
-DOIT_CONFIG = modelkiln.doit_config()
-ENGINE = "artifacts/default/unet_fp16/{ENGINE}.data"
-
-def task_modelkiln():
-    yield from modelkiln.tasks(ignore=["to"])
-
-def task_ship():
-    def copy():
-        shutil.copy(ENGINE, doit.get_var("to"))
-
-    return {{"actions": [copy], "file_dep": [ENGINE], "task_dep": ["{TASK}"]}}
-""")
-    kiln.program = [BIN / "doit"]
-    assert kiln.run("ship", "to=shipped").ran == ["ship"]
-    assert kiln.run("ship", "to=shipped").ran == []
-    set_value(kiln.unet, "conv_in.weight", 0.5)
-    assert kiln.run("ship", "to=shipped").ran == [*NEW_WEIGHTS, "ship"]
-    assert (kiln.folder / "shipped").read_bytes() == (kiln.artifact("unet_fp16") / f"{ENGINE}.data").read_bytes()

@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import reference
+from modelkiln.arrays import to_numpy, to_torch
 from modelkiln.backends import BACKENDS, devices
-from modelkiln.runtime.engine import open_engine, to_numpy, to_torch
+from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
 from test_numbers import TOLERANCE
 from workspace import manifest

@@ -179,7 +179,7 @@ def test_another_gpu_compiles_only(kiln, tmp_path):
     put_in("8.6")
     assert kiln.run(task, backend).ran == [task]
     assert kiln.run(task, backend, "target=sm86,sm89").ran == []
-    assert kiln.run(task, backend, "target=sm86,sm120").out.count("wrote") == 2
+    assert kiln.run(task, backend, "target=sm86,sm120").out.count(".plan") == 2
 
 
 def test_compiler_version_changed(kiln):

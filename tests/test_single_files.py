@@ -25,7 +25,6 @@ from modelkiln.config.load import load_project
 from modelkiln.errors import KilnError
 from modelkiln.models import NETWORKS
 from modelkiln.stages.plan import make_plan
-from modelkiln.workers.trace.subject import instantiate
 from modelkiln.workers.weights.reading import whole
 from test_rebuilds import TASK
 from test_weights import assert_holds
@@ -115,7 +114,7 @@ def test_the_config_inferred_from_shapes_is_the_published_one(folder, network, n
         NETWORKS[network].architecture,
     )
     with init_empty_weights():
-        tensors = instantiate(architecture, config).state_dict()
+        tensors = architecture.instantiate(config).state_dict()
     infer, rename = {
         "unet": (inferred.unet, originals.unet),
         "controlnet": (inferred.controlnet, originals.unet),
@@ -134,7 +133,7 @@ def test_the_t5_inferred_from_shapes_has_the_published_tensors():
     def shapes(config):
         with init_empty_weights():
             return {
-                n: list(t.shape) for n, t in instantiate(NETWORKS["t5_text"].architecture, config).state_dict().items()
+                n: list(t.shape) for n, t in NETWORKS["t5_text"].architecture.instantiate(config).state_dict().items()
             }
 
     published = shapes(json.loads((miniatures.PUBLISHED / "flux-schnell/text_encoder_2/config.json").read_text()))

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import miniatures
 import reference
-from modelkiln.workers.weights.casts import all_finite, cast, numpy_type
+from modelkiln.arrays import numpy_type
+from modelkiln.workers.weights.casts import all_finite, cast
 from workspace import edit_tensors
 
 TORCH = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}

@@ -7,13 +7,13 @@ from modelkiln.errors import KilnError
 
 if TYPE_CHECKING:
     from modelkiln.api import build, load, pipeline
-    from modelkiln.cli.tasks import doit_config, tasks
+    from modelkiln.cli.tasks import doit_config, outputs, tasks
     from modelkiln.runtime.engine import Engine
 
-__all__ = ["Engine", "KilnError", "build", "doit_config", "load", "pipeline", "tasks"]
+__all__ = ["Engine", "KilnError", "build", "doit_config", "load", "outputs", "pipeline", "tasks"]
 
 _HOMES = {"build": "api", "load": "api", "pipeline": "api", "Engine": "runtime.engine"}
-_HOMES |= {"doit_config": "cli.tasks", "tasks": "cli.tasks"}
+_HOMES |= dict.fromkeys(("doit_config", "outputs", "tasks"), "cli.tasks")
 
 
 def __getattr__(name: str) -> Any:

@@ -2,19 +2,18 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelkiln.cli import names
 from modelkiln.config.load import find_project, load_project
 from modelkiln.config.settings import DEFAULT_MODEL
 from modelkiln.errors import KilnError, explain
-from modelkiln.stages import PRODUCTS
+from modelkiln.stages import names, running
 from modelkiln.stages.plan import make_plan
 from modelkiln.stages.sample import Sample
 from modelkiln.stages.step import FRESH
-from modelkiln.stages.task import Task
+from modelkiln.stages.task import Plan, Task
 
 if TYPE_CHECKING:
     from modelkiln.runtime.engine import Engine
@@ -22,39 +21,35 @@ if TYPE_CHECKING:
 _log = logging.getLogger("modelkiln")
 
 
-def _task(name: str, settings: Mapping[str, Any], may_download: bool) -> Task:
-    if ":" not in name and name not in PRODUCTS:
-        name = f"{'export' if name.rpartition('/')[2].startswith('tokenizer') else 'compile'}:{name}"
-    name = names.canonical(name)
-    models, here = names.models_named([name])[0], Path.cwd()
+def _task(name: str, settings: Mapping[str, Any], may_download: bool) -> tuple[Plan, Task]:
+    models, here = [names.model_of(names.completed(name)) or DEFAULT_MODEL], Path.cwd()
     plan = make_plan(load_project(find_project(here), settings, here, models), models, may_download)
-    if len(selected := names.select([name], plan, plan.tasks)) != 1:
-        raise KilnError(f"{name!r} matches several tasks. Name one.")
-    return plan.tasks[selected[0]]
+    return plan, names.select_one(name, plan)
 
 
-def _bring_up_to_date(tasks: list[Task], may_build: bool, wanted: list[Task]) -> None:
-    """`wanted` must be fresh at the end. If they already are, nothing before them matters."""
+def _require_fresh(plan: Plan, tasks: Sequence[Task], may_build: bool) -> None:
+    """If they already are, nothing before them matters."""
+    stale = [(task, status) for task in tasks if (status := task.status()) != FRESH]
+    if stale and not may_build:
+        task, status = stale[0]
+        task.check()
+        raise KilnError(f"{task.name} is {status.state}: {status.reason}. Build it, or allow build=True.")
+    _bring_up_to_date(plan, [task for task, _ in stale])
+
+
+def _bring_up_to_date(plan: Plan, tasks: Sequence[Task]) -> None:
     try:
-        for task in tasks:
-            task.check()
-        stale = [(task, status) for task in wanted if (status := task.status()) != FRESH]
-        if stale and not may_build:
-            task, status = stale[0]
-            raise KilnError(f"{task.name} is {status.state}: {status.reason}. Build it, or allow build=True.")
-        for task in tasks if stale else ():
-            for step in task.steps:
-                if (status := step.status()) != FRESH or step.always_runs:
-                    _log.info("%s: %s", task.name, status.reason)
-                    step.run(_log.info)
+        running.bring_up_to_date(tasks, lambda text: _log.info("%s", text))
     except OSError as error:
         raise explain(error) from error
+    finally:
+        plan.workshop.leave()
 
 
 def build(name: str, **settings: Any) -> list[Path]:
     """Brings a task, or an artifact's engine, up to date with all before it, and returns its files."""
-    task = _task(name, settings, True)
-    _bring_up_to_date(task.chain(), True, task.chain())
+    plan, task = _task(name, settings, True)
+    _bring_up_to_date(plan, [task])
     return task.outputs
 
 
@@ -69,11 +64,11 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
         if settings:
             raise KilnError(f"A bundle is already built, so {', '.join(settings)} cannot apply. Leave settings out.")
         return bundles.load_from_bundle(name, Path(bundle).expanduser())
-    task = _task(name, settings, build)
+    plan, task = _task(name, settings, build)
     is_tokenizer = task.stage == "export" and task.artifact.startswith("tokenizer")
     if task.stage != "compile" and not is_tokenizer:
         raise KilnError(f"{task.name} makes no engine. Name an artifact, such as 'unet_fp16'.")
-    _bring_up_to_date(task.chain(), build, [task])
+    _require_fresh(plan, [task], build)
     if is_tokenizer:
         return engine.open_tokenizer(task.outputs[0])
     return engine.open_first_runnable([step.outputs[0] for step in task.steps])
@@ -85,13 +80,13 @@ def pipeline(model: str = DEFAULT_MODEL, *, controlled: bool = False, build: boo
     With `controlled`, it is the ControlNet pipeline, whose calls take a hint as `image`.
     """
     # Any hint chooses the ControlNet's components; the file is only read by `sample`.
-    task = _task(f"sample:{model}", settings | ({"hint": "given at each call"} if controlled else {}), build)
+    plan, task = _task(f"sample:{model}", settings | ({"hint": "given at each call"} if controlled else {}), build)
     if task.problem:
         raise task.problem
     (step,) = task.steps
     assert isinstance(step, Sample)
     step.check_pipeline()
-    _bring_up_to_date(task.chain()[:-1], build, task.chain()[:-1])
+    _require_fresh(plan, task.chain()[:-1], build)
 
     from modelkiln.runtime.pipeline import assemble
 

@@ -32,11 +32,3 @@ def explain(error: OSError) -> KilnError:
             "artifacts=FOLDER and MODELKILN_CACHE_DIR."
         )
     return KilnError(f"Cannot use {place}: {error.strerror or error}. Check that path and run again.")
-
-
-def human_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 999.5:
-            return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from modelkiln import installed
 from modelkiln.backends.devices import Gpu
 from modelkiln.errors import KilnError
 
@@ -87,6 +88,9 @@ class Backend(ABC):
 
     def files(self, engine: Path) -> list[Path]:
         return [engine]
+
+    def recipe(self) -> str:
+        return installed.recipe(*map(installed.source_file, (type(self).__module__, *self.helpers)))
 
     def is_installed(self) -> bool:
         return self.version() is not None

@@ -9,17 +9,18 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from modelkiln import progress
 from modelkiln.backends import devices
 from modelkiln.backends.base import Backend, Job, Runner, Target
 from modelkiln.errors import KilnError
+from modelkiln.launch import describe_exit
 from modelkiln.store import digests, memo
 from modelkiln.store.cache import cache_folder
-from modelkiln.workers.launch import describe_exit
 
 _DRIVER_VARIABLE = "MODELKILN_MIGRAPHX_DRIVER"
 # PyPI has an empty package of the same name.
@@ -103,6 +104,18 @@ def _checked_output(engine: Path) -> Iterator[int]:
             copied.result()
 
 
+def _follow(output: Iterable[str]) -> str | None:
+    """Logs what the driver prints and reports its phases. Returns the cause of a failure, if it gave one."""
+    cause = None
+    for line in output:
+        sys.stderr.write(line)
+        if phase := re.match(r"(Reading|Quantizing|Compiling)\b", line):
+            progress.phase(phase[1].lower())
+        elif failure := re.search(r"what\(\):\s*(.*)", line):
+            cause = cause or failure[1]
+    return cause
+
+
 def _compile_with_driver(driver: str, job: Job) -> None:
     command = [driver, "compile", str(job.graph), "--onnx", "--ref" if job.target == "ref" else "--gpu"]
     for name, (_, shape, _) in job.shapes.items():
@@ -116,27 +129,24 @@ def _compile_with_driver(driver: str, job: Job) -> None:
     command += [flag for flag, wanted in flags.items() if wanted]
     with _checked_output(job.engine) as sink:
         command += ["--binary", "-o", f"/dev/fd/{sink}"]
-        done = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-            pass_fds=[sink],
-        )
-        sys.stderr.write(done.stderr)
-    if done.returncode != 0:
-        cause = re.search(r"what\(\):\s*(.*)", done.stderr)
-        raise KilnError(f"migraphx-driver {describe_exit(done.returncode)}{f': {cause[1]}' if cause else '.'}")
+        with subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT,
+            text=True, errors="replace", pass_fds=[sink],
+        ) as process:  # fmt: skip
+            cause = _follow(process.stdout or ())
+    if process.returncode != 0:
+        raise KilnError(f"migraphx-driver {describe_exit(process.returncode)}{f': {cause}' if cause else '.'}")
 
 
 def _compile_with_module(job: Job) -> None:
     migraphx = importlib.import_module("migraphx")
     try:
         shapes = {name: shape for name, (_, shape, _) in job.shapes.items()}
+        progress.phase("reading")
         program = migraphx.parse_onnx(str(job.graph), map_input_dims=shapes)
         if precision := job.options["quantize"]:
             getattr(migraphx, f"quantize_{precision}")(program)
+        progress.phase("compiling")
         # By keyword: the order of these arguments differs between ROCm releases.
         program.compile(
             migraphx.get_target("ref" if job.target == "ref" else "gpu"),
@@ -144,6 +154,7 @@ def _compile_with_module(job: Job) -> None:
             fast_math=job.options["fast_math"],
             exhaustive_tune=job.options["exhaustive_tune"],
         )
+        progress.phase("writing the engine")
         migraphx.save(program, str(job.engine))
         # `save` holds the GIL, so it cannot write to a checked pipe; a file cut short does not load.
         del program

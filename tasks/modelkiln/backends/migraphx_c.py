@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.arrays import numpy_dtype
 from modelkiln.errors import KilnError
-from modelkiln.runtime.engine import numpy_dtype
 
 LIBRARY = "libmigraphx_c.so.3"
 # migraphx_shape_datatype_t

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
-from modelkiln import installed
+from modelkiln import installed, progress
 from modelkiln.backends import devices
 from modelkiln.backends.base import Backend, Job, Runner, Target
 from modelkiln.errors import KilnError, suggest
@@ -26,6 +26,31 @@ def _logger(trt: Any, errors: list[str], shown: str = "INFO") -> Any:
                 print(f"[{severity.name}] {message}", file=sys.stderr)
 
     return Logger()
+
+
+def _monitor(trt: Any) -> Any:
+    """Passes on the builder's phases, which nest, and which it reports from its own threads."""
+    listener = progress.listener()
+    counts: dict[str, list[int]] = {}
+
+    def report() -> None:
+        phases = [f"{name} {done}/{steps}" if steps > 1 else name for name, (done, steps) in list(counts.items())]
+        listener(progress.Update(": ".join(phases[-2:]) or "building"))
+
+    class Monitor(trt.IProgressMonitor):
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            counts[phase_name] = [0, num_steps]
+            report()
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            counts.get(phase_name, [0])[0] = step + 1
+            report()
+            return True
+
+        def phase_finish(self, phase_name: str) -> None:
+            counts.pop(phase_name, None)
+
+    return Monitor()
 
 
 class _Plan:
@@ -172,6 +197,7 @@ class TensorRT(Backend):
         if job.options.get("version_compatible") or job.options.get("hardware_compatibility"):
             # The plugin that the parser would use otherwise is not compatible in either way.
             parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
+        progress.phase("reading the graph")
         if not parser.parse_from_file(str(job.graph)):
             cause = parser.get_error(0).desc() if parser.num_errors else "it gave no reason"
             raise KilnError(f"{self.name} cannot read the graph: {cause}")
@@ -184,6 +210,8 @@ class TensorRT(Backend):
                 profile.set_shape(tensor.name, *job.shapes[tensor.name])
         config.add_optimization_profile(profile)
         self.configure(trt, config, job)
+        config.progress_monitor = _monitor(trt)
+        progress.phase("building")
         if (plan := self.build(builder, network, config, job)) is None:
             raise KilnError(f"{self.name} could not build the engine: {errors[-1] if errors else 'no reason given'}")
         return plan
@@ -198,8 +226,10 @@ class TensorRT(Backend):
                 )
             except (KilnError, RuntimeError) as error:
                 note = f"built afresh, as the engine could not be refitted: {error}"
+        plan = self._build_from_graph(trt, job) if plan is None else plan
+        progress.phase("writing the engine")
         with job.engine.open("wb") as file:
-            file.write(memoryview(self._build_from_graph(trt, job) if plan is None else plan))
+            file.write(memoryview(plan))
         return note
 
 

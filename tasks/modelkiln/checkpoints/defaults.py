@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.errors import KilnError
+from modelkiln.models.custom import OwnArchitecture
 from modelkiln.models.declaration import Architecture, Config
 from modelkiln.store import memo
 
@@ -61,11 +62,13 @@ def _declared(architecture: Architecture) -> tuple[list[str], dict[str, Any]]:
 
 
 def filled(architecture: Architecture, config: Config) -> dict[str, Any]:
-    return {**_declared(architecture)[1], **config}
+    return dict(config) if isinstance(architecture, OwnArchitecture) else {**_declared(architecture)[1], **config}
 
 
 def essential(architecture: Architecture, config: Config) -> dict[str, Any]:
     """Only what can change the graph, so that two spellings of one architecture are equal."""
+    if isinstance(architecture, OwnArchitecture):
+        return dict(config)
     names, defaults = _declared(architecture)
     # diffusers ignores a key that it does not know; transformers passes it on to the model.
     keeps_unknown = architecture.config_class is not None

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from modelkiln.errors import KilnError, human_size
+from modelkiln.errors import KilnError
+from modelkiln.units import human_size
 
 MAX_JSON_BYTES = 100_000_000
 

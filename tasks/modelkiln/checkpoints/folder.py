@@ -11,7 +11,7 @@ from modelkiln.checkpoints.parts import Part, ShardedPart
 from modelkiln.checkpoints.trees import Place
 from modelkiln.errors import KilnError, suggest
 
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -115,4 +115,4 @@ def tokenizer_part(folder: Place) -> Part:
     names = folder.names()
     if not any(name in names for name in ("tokenizer.json", "vocab.json", "spiece.model")):
         raise KilnError(f"{folder} has no vocabulary (tokenizer.json, vocab.json or spiece.model). Download it.")
-    return Part(folder, None, {}, [(folder / name).path for name in _TOKENIZER_FILES if name in names])
+    return Part(folder, None, {}, [(folder / name).path for name in TOKENIZER_FILES if name in names])

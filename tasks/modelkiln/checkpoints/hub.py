@@ -10,16 +10,17 @@ from typing import Any
 
 from modelkiln.checkpoints import pins
 from modelkiln.checkpoints.trees import ListedTree
-from modelkiln.errors import KilnError, human_size
+from modelkiln.errors import KilnError
+from modelkiln.launch import run_worker
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
-from modelkiln.workers.launch import run_worker
+from modelkiln.units import human_size
 
 # What planning reads. The rest is fetched when a component needs it.
 INDEX_FILES = ("model_index.json", "*config.json", "*.index.json", "*.index.*.json")
 
 
-def _hub_cache() -> Path:
+def hub_cache() -> Path:
     """huggingface_hub's own rule. Importing it to ask would double the time of a build with nothing to do."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
@@ -28,14 +29,13 @@ def _hub_cache() -> Path:
 
 def _ask(repo: str, work: Path, **request: Any) -> dict[str, Any]:
     with folders.claimed(work) as staging:
-        log = None if request.get("progress") else work / "hub.log"
-        return run_worker("hub", {"repo": repo, "cache": str(_hub_cache()), **request}, staging, log)
+        return run_worker("hub", {"repo": repo, "cache": str(hub_cache()), **request}, staging, work / "hub.log")
 
 
 class HubTree(ListedTree):
     def __init__(self, repo: str, revision: str | None, project: Path, refresh: bool) -> None:
         self.repo, self._work = repo, cache_folder("hub") / digests.of_json(repo)
-        self._in_hub_cache = _hub_cache() / f"models--{repo.replace('/', '--')}"
+        self._in_hub_cache = hub_cache() / f"models--{repo.replace('/', '--')}"
         name = f"{repo}@{revision}" if revision else repo
         pinned = None if refresh else pins.read(project).get(name)
         listing = self._remembered_listing(pinned) or self._new_listing(pinned or revision or "main", refresh)
@@ -83,9 +83,13 @@ class HubTree(ListedTree):
     def label(self, relative: str) -> str:
         return f"{self.repo}/{relative}".rstrip("/")
 
-    def _download(self, names: list[str], progress: bool) -> None:
-        folders.require_space(self.root, sum(self.sizes.get(name, 0) for name in names), f"downloading {self.repo}")
-        answer = _ask(self.repo, self._work, revision=self.commit, files=names, progress=progress)
+    def version(self) -> str | None:
+        return self.commit
+
+    def _download(self, names: list[str]) -> None:
+        sizes = {name: self.sizes.get(name, 0) for name in names}
+        folders.require_space(self.root, sum(sizes.values()), f"downloading {self.repo}")
+        answer = _ask(self.repo, self._work, revision=self.commit, files=sizes)
         if "unreachable" in answer:
             raise KilnError(answer["unreachable"])
 
@@ -99,9 +103,15 @@ class HubTree(ListedTree):
             and any(fnmatch.fnmatch(name.rpartition("/")[2], pattern) for pattern in INDEX_FILES)
         ]
         if absent := [name for name in wanted if not (self.root / name).exists()]:
-            self._download(absent, progress=False)
+            self._download(absent)
+
+    def _absent(self, files: Sequence[Path]) -> list[str]:
+        return [file.relative_to(self.root).as_posix() for file in files if not file.exists()]
+
+    def bytes_awaited(self, files: Sequence[Path]) -> int:
+        return sum(self.sizes.get(name, 0) for name in self._absent(files))
 
     def fetch(self, files: Sequence[Path], say: Callable[[str], None]) -> None:
-        if absent := [file.relative_to(self.root).as_posix() for file in files if not file.exists()]:
-            say(f"downloading {human_size(sum(self.sizes.get(name, 0) for name in absent))} from {self.repo}")
-            self._download(absent, progress=True)
+        if absent := self._absent(files):
+            say(f"downloading {human_size(self.bytes_awaited(files))} from {self.repo}")
+            self._download(absent)

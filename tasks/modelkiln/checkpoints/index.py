@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from modelkiln import progress
 from modelkiln.checkpoints import safetensors
 from modelkiln.checkpoints.files import refuse_impostor, require_file
 from modelkiln.checkpoints.tensors import Header, Stored
@@ -45,14 +46,19 @@ def header_of(path: Path) -> Header:
 def _digests(path: Path) -> dict[str, list[Any]]:
     from concurrent.futures import ThreadPoolExecutor
 
+    tensors = sorted(header_of(path)["tensors"].items(), key=lambda item: item[1][2])
+    meter = progress.Meter("reading weights", sum(entry[3] for _, entry in tensors))
+
     def with_digest(item: tuple[str, list[Any]]) -> tuple[str, list[Any]]:
         name, entry = item
         with path.open("rb", buffering=0) as file:
-            return name, [*entry, digests.of_span(file, entry[2], entry[3])]
+            digest = digests.of_span(file, entry[2], entry[3])
+        meter.advance(entry[3])
+        return name, [*entry, digest]
 
     pool = ThreadPoolExecutor(_READERS)
     try:
-        return dict(pool.map(with_digest, sorted(header_of(path)["tensors"].items(), key=lambda item: item[1][2])))
+        return dict(pool.map(with_digest, tensors))
     finally:
         pool.shutdown(cancel_futures=True)
 

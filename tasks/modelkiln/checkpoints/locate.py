@@ -5,12 +5,16 @@ import sys
 from pathlib import PurePosixPath
 
 from modelkiln.checkpoints.trees import Place, Tree
-from modelkiln.config.load import expand
 from modelkiln.config.settings import Project, Source
+from modelkiln.config.table import expand
 from modelkiln.errors import KilnError, suggest
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pth", ".pt", ".bin", ".gguf", ".onnx")
 _HUB_ID = re.compile(r"(?P<repo>[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(/(?P<inside>.*))?", re.ASCII)
+
+
+class NotDownloaded(KilnError):
+    """Only a command that builds nothing meets this."""
 
 
 def _descend(place: Place, relative: str) -> Place:
@@ -65,6 +69,8 @@ class Locator:
         """For a single file, of which nothing is known until it is here."""
         if file.tree.awaits([file.path]):
             if not self._may_download:
-                raise KilnError(f"{file} has not been downloaded, so its parts are unknown. Run `checkpoint` first.")
+                raise NotDownloaded(
+                    f"{file} has not been downloaded, so its parts are unknown. Run `checkpoint` first."
+                )
             file.tree.fetch([file.path], lambda text: print(text, file=sys.stderr))
         return file

@@ -7,9 +7,9 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.checkpoints.trees import ListedTree
+from modelkiln.launch import run_worker
 from modelkiln.store import folders
 from modelkiln.store.cache import cache_folder
-from modelkiln.workers.launch import run_worker
 
 NOTICE = (
     "No source is set, so this is the built-in miniature Stable Diffusion, with random weights. For a real model, "

@@ -62,3 +62,10 @@ class ShardedPart(Part):
             if name not in shards[file]:
                 raise KilnError(f"{file} lacks {name}, which the shard index puts there. Download the shards again.")
         return {name: shards[file][name] for name, file in self._shard_of.items()}
+
+
+class OwnPart(Part):
+    """The state dict of a user's own module."""
+
+    def for_the_library(self) -> dict[str, Any]:
+        return {"tensors": self.read(), "converter": None, "config": self.config}

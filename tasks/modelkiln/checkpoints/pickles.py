@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from modelkiln.checkpoints.tensors import ITEM_SIZES, MAX_RANK, Header
-from modelkiln.errors import KilnError, human_size
+from modelkiln.errors import KilnError
+from modelkiln.units import human_size
 
 SUFFIXES = (".ckpt", ".pth", ".pt", ".bin")
 _ZIP, _LEGACY = b"PK\x03\x04", b"\x80\x02\x8a\x0a"

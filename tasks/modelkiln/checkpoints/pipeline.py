@@ -9,10 +9,10 @@ from typing import Any
 from modelkiln.checkpoints import folder, inferred, miniature, prediction
 from modelkiln.checkpoints.files import read_json
 from modelkiln.checkpoints.locate import Locator
-from modelkiln.checkpoints.parts import Part
+from modelkiln.checkpoints.parts import OwnPart, Part
 from modelkiln.checkpoints.single_file import SingleFile
 from modelkiln.checkpoints.trees import Place
-from modelkiln.config.settings import Model, Source
+from modelkiln.config.settings import Model, Module, Source
 from modelkiln.errors import KilnError
 from modelkiln.models import FAMILIES, LOOSE_PARTS, flux, sdxl, stable_diffusion
 from modelkiln.models.declaration import Family
@@ -147,10 +147,15 @@ def _source(source: Source, model: Model, locator: Locator) -> Pipeline:
     return _whole(place, source.variant) if _INDEX in place.names() else _lone_folder(place, source.variant)
 
 
+def _own_part(module: Module, locator: Locator) -> Part:
+    file = folder.sole_file(locator.locate(module.source))
+    return OwnPart(file, None, module.arguments, [file.path])
+
+
 def open_pipeline(model: Model, locator: Locator) -> Pipeline:
     if model.source:
         pipeline = _source(model.source, model, locator)
-    elif model.parts:
+    elif model.parts or model.modules:
         pipeline = Pipeline(LOOSE_PARTS)
     else:
         pipeline = _whole(Place(miniature.MiniatureTree()), None)
@@ -161,5 +166,7 @@ def open_pipeline(model: Model, locator: Locator) -> Pipeline:
         if not pipeline.family.has(name):
             raise KilnError(f"{name} is set, but {pipeline.family.name} has no such part. Remove that setting.")
         pipeline.openers[name] = functools.partial(_replacement, name, source, model, locator)
+    for name, module in model.modules.items():
+        pipeline.openers[name] = functools.partial(_own_part, module, locator)
     pipeline.prediction_type = model.prediction_type or pipeline.prediction_type
     return pipeline

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.checkpoints.tensors import ITEM_SIZES, MAX_RANK, Header
-from modelkiln.errors import KilnError, human_size
+from modelkiln.errors import KilnError
+from modelkiln.units import human_size
 
 MAX_HEADER_BYTES = 16_000_000
 

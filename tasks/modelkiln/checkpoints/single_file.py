@@ -14,10 +14,10 @@ from modelkiln.checkpoints.parts import Part
 from modelkiln.checkpoints.tensors import Stored
 from modelkiln.checkpoints.trees import Place
 from modelkiln.errors import KilnError
+from modelkiln.launch import run_worker
 from modelkiln.models.declaration import Config
 from modelkiln.store import digests, folders, memo
 from modelkiln.store.cache import cache_folder
-from modelkiln.workers.launch import run_worker
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,14 @@ class Tree:
         """Whether `fetch` has anything to do."""
         return False
 
+    def bytes_awaited(self, files: Sequence[Path]) -> int:
+        """What `fetch` would download."""
+        return 0
+
+    def version(self) -> str | None:
+        """Of a tree that has versions."""
+        return None
+
 
 class ListedTree(Tree):
     def __init__(self, root: Path, files: Sequence[str]) -> None:

@@ -1,25 +1,18 @@
 """Removing a task's files, and no file that modelkiln did not make."""
 
-import contextlib
 from pathlib import Path
 
-from modelkiln.cli.reporter import shown
+from modelkiln.cli.words import shown
 from modelkiln.stages.task import Task
-from modelkiln.store import folders, manifest
+from modelkiln.store import folders, running
 
 
 def _own_files(task: Task, every_setting: bool) -> list[Path]:
     files = [file for step in task.steps for file in step.own_files()]
     if every_setting or task.problem:
         for path, record in task.manifests_on_disk():
-            log = path.with_name(path.name.removesuffix(manifest.SUFFIX) + ".log")
-            files += [*(path.parent / name for name in record.outputs), path, log]
+            files += record.own_files(path)
     return [file for file in dict.fromkeys(files) if file.is_file() or file.is_symlink()]
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()
 
 
 def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
@@ -32,14 +25,10 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
         return
     lock = task.folder / folders.LOCK
     with folders.locked(lock, lambda: print(f"waiting for a build, which is working in {task.folder}", flush=True)):
-        folders.remove_leftovers(task.folder)
-        for file in _own_files(task, every_setting):
+        files = _own_files(task, every_setting)
+        for file in files:
             print(f"{task.name} - removing {shown(file)}")
-            file.unlink()
-            for folder in file.parents[: len(file.relative_to(task.folder).parts) - 1]:
-                _remove_if_empty(folder)
-        if list(task.folder.iterdir()) == [lock]:
-            with contextlib.suppress(OSError):
-                lock.unlink()
-    _remove_if_empty(task.folder)
-    _remove_if_empty(task.folder.parent)
+        folders.remove(task.folder, files)
+    folders.remove_if_empty(task.folder)
+    running.remove_dead_marks(task.folder.parent)
+    folders.remove_if_empty(task.folder.parent)

@@ -9,10 +9,28 @@ from doit.cmd_base import ModuleTaskLoader
 from doit.doit_cmd import DoitMain
 
 from modelkiln import installed
+from modelkiln.cli import tables, words
 from modelkiln.cli.tasks import doit_config, tasks
 from modelkiln.config.load import find_project
 
-_COMMANDS = {name.lower(): f"modelkiln.cli.commands:{name}" for name in ("Run", "List", "Info", "Clean")}
+PLUGINS = {name: f"modelkiln.cli.commands.{place}" for name, place in words.COMMANDS.items()}
+_USAGE = """\
+make for diffusion inference engines: checkpoint → ONNX → TensorRT or MIGraphX.
+
+  modelkiln [OPTION ...] [TASK ...] [key=value ...]
+  modelkiln COMMAND [OPTION ...] [TASK ...] [key=value ...]
+
+Examples
+  modelkiln init ./my-model                  write modelkiln.toml
+  modelkiln                                  build every component's engine
+  modelkiln compile:unet_fp16 height=768     one engine, with a setting changed
+  modelkiln compile:anime/unet_fp16          of another model
+
+Tasks
+  checkpoint, trace, export, optimize, compile    each needs those before it
+  verify, bench, sample, bundle                   only when asked
+
+Commands (each has --help)"""
 
 
 class _Main(DoitMain):
@@ -22,11 +40,19 @@ class _Main(DoitMain):
     def print_version() -> None:
         print(f"modelkiln {installed.version('modelkiln')}")
 
+    def print_help(self) -> None:
+        commands = self.get_cmds()
+        rows = [[name, commands.get_plugin(name).doc_purpose] for name in words.COMMANDS]
+        print(_USAGE, *tables.table(rows, indent="  "), sep="\n")
+
 
 def main() -> int:
-    here = Path.cwd()
+    here, typed = Path.cwd(), [word for word in sys.argv[1:] if word]
     loader.initial_workdir = str(here)
     os.chdir(find_project(here))
     namespace = {"task_modelkiln": lambda: (yield from tasks()), "DOIT_CONFIG": doit_config(remember=False)}
-    program = _Main(ModuleTaskLoader(namespace), config_filenames=(), extra_config={"COMMAND": _COMMANDS})
-    return int(program.run([word for word in sys.argv[1:] if word]) or 0)
+    program = _Main(ModuleTaskLoader(namespace), config_filenames=(), extra_config={"COMMAND": PLUGINS})
+    if typed[:1] in (["--help"], ["-h"]) or typed == ["help"]:
+        program.print_help()
+        return 0
+    return int(program.run(typed) or 0)

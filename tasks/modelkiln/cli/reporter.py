@@ -1,80 +1,97 @@
-"""doit's console output, with the reason for each step and one plain message for each failure."""
+"""doit's console output, with the reason for each step, its progress, and a summary."""
 
 import sys
-import threading
-from pathlib import Path
+import time
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from doit.exceptions import UnmetDependency
 from doit.reporter import ConsoleReporter
 
-from modelkiln.stages import CHAIN, TRIALS
-
-
-def link_of(task: Any) -> Any:
-    return (task.meta or {}).get("modelkiln")
-
-
-def shown(path: Path) -> str:
-    """Relative to where the command was typed, if it is below there."""
-    import doit
-
-    here = Path(doit.get_initial_workdir() or Path.cwd())
-    return str(path.relative_to(here) if path.is_relative_to(here) else path)
+from modelkiln.cli.display import Display
+from modelkiln.cli.link import link_of
+from modelkiln.cli.words import shown
+from modelkiln.stages import TRIALS
+from modelkiln.units import human_time
 
 
 class Reporter(ConsoleReporter):
     def __init__(self, outstream: Any, options: Any) -> None:
         super().__init__(outstream, options)
-        self._lock = threading.RLock()
+        self._display, self._started = Display(outstream), time.monotonic()
         self._last_named = ""
         self._noticed: set[str] = set()
+        self._outcomes: dict[str, str] = {}
+        self._asked_for: list[Any] = []
+
+    def initialize(self, tasks: dict[str, Any], selected_tasks: list[str]) -> None:
+        for task in (tasks[name] for name in selected_tasks if name in tasks):
+            if link := link_of(task):
+                self._asked_for += [link.task] if link.task else [link.plan.tasks[name] for name in task.task_dep]
 
     def write(self, text: str) -> None:
-        with self._lock:
-            self.outstream.write(text)
-            self.outstream.flush()
+        self._display.write(text)
 
     def _say(self, name: str, text: str) -> None:
         # In a parallel build, another task's line may have come between.
-        with self._lock:
+        with self._display.lock:
             self.write(f"     {text}\n" if name == self._last_named else f"     ({name}) {text}\n")
 
+    def _name(self, task: Any, mark: str, colour: str) -> None:
+        self.write(self._display.paint(f"{mark} {task.title()}", colour) + "\n")
+        self._last_named = task.name
+
     def get_status(self, task: Any) -> None:
-        if link := link_of(task):
-            link.say = lambda text: self._say(task.name, text)
-            for notice in link.plan.notices.get(task.name, ()):
+        if (link := link_of(task)) and link.task:
+            name = link.task.name
+            link.say, link.display = lambda text: self._say(name, text), self._display
+            for notice in link.plan.notices.get(name, ()):
                 if notice not in self._noticed:
                     self._noticed.add(notice)
                     self.write(notice + "\n")
 
     def execute_task(self, task: Any) -> None:
-        with self._lock:
-            super().execute_task(task)
-            self._last_named = task.name
-            if (link := link_of(task)) and link.reason and link.reason != "not built yet":
-                self._say(task.name, link.reason)
+        with self._display.lock:
+            if task.actions and task.name[0] != "_":
+                self._name(task, ". ", "bold")
+                if (link := link_of(task)) and link.reason:
+                    self._say(task.name, link.reason)
 
     def skip_uptodate(self, task: Any) -> None:
-        with self._lock:
-            super().skip_uptodate(task)
-            self._last_named = task.name
-            self._summarise(task)
-
-    def _summarise(self, task: Any) -> None:
-        if (link := link_of(task)) and link.task and link.task.stage in TRIALS:
-            for line in link.task.summary():
-                self._say(task.name, line)
+        with self._display.lock:
+            if task.name[0] != "_":
+                self._name(task, "--", "dim")
+            self._finish(task, "reused")
 
     def add_success(self, task: Any) -> None:
-        self._summarise(task)
-        link = link_of(task)
-        if link and link.task and (link.task.stage not in CHAIN or any(link.task is t for t in link.plan.last_tasks)):
-            for step in link.task.steps:
-                self._say(task.name, f"wrote {shown(step.outputs[0])}")
+        self._finish(task, "built")
+
+    def _finish(self, task: Any, outcome: str) -> None:
+        if (link := link_of(task)) and link.task and link.task.name == task.name:
+            self._outcomes[task.name] = outcome
+            for line in link.task.summary() if link.task.stage in TRIALS else ():
+                self._say(task.name, line)
 
     def add_failure(self, task: Any, fail: Any) -> None:
-        if not link_of(task) or (fail.traceback and not isinstance(fail, UnmetDependency)):
+        link = link_of(task)
+        if not link or (fail.traceback and not isinstance(fail, UnmetDependency)):
             super().add_failure(task, fail)
         elif not isinstance(fail, UnmetDependency):
-            sys.stderr.write(f"ERROR: {task.name}: {fail.message}\n")
+            self._outcomes[link.task.name] = "failed"
+            self._display.write(f"ERROR: {link.task.name}: {fail.message}\n", sys.stderr)
+
+    def _summary(self) -> Iterator[str]:
+        counts = Counter(self._outcomes.values())
+        tally = [f"{counts[outcome]} {outcome}" for outcome in ("built", "reused")]
+        tally += [f"{counts[outcome]} {outcome}" for outcome in ("failed",) if counts[outcome]]
+        line = f"{', '.join(tally)} in {human_time(time.monotonic() - self._started)}"
+        yield self._display.paint(line, "red" if counts["failed"] else "green")
+        ready = [task for task in self._asked_for if self._outcomes.get(task.name, "failed") != "failed"]
+        yield from dict.fromkeys(shown(step.outputs[0]) for task in ready for step in task.steps)
+
+    def complete_run(self) -> None:
+        self._display.close()
+        super().complete_run()
+        if self._outcomes:
+            self.write("\n".join(["", *self._summary(), ""]))

@@ -4,56 +4,28 @@ import contextlib
 import os
 import sqlite3
 import sys
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import doit
-from doit import doit_cmd
 from doit.dependency import FileChangedChecker
 from doit.exceptions import InvalidDodoFile, TaskFailed
 
-from modelkiln.cli import cleaning, names
+from modelkiln.cli import cleaning, words
+from modelkiln.cli.display import Display
+from modelkiln.cli.link import Link, Request
 from modelkiln.cli.reporter import Reporter
-from modelkiln.config.load import load_project
+from modelkiln.config.settings import DEFAULT_MODEL
 from modelkiln.errors import KilnError, explain
-from modelkiln.stages import CHAIN, TRIALS
+from modelkiln.stages import CHAIN, TRIALS, names, running
 from modelkiln.stages.plan import make_plan
-from modelkiln.stages.step import FRESH, Pending
+from modelkiln.stages.step import Pending
 from modelkiln.stages.task import Plan, Task
 from modelkiln.store import digests, memo
 
 _DATABASE = ".doit.db.sqlite3"
-
-
-@dataclass(frozen=True)
-class Request:
-    """What it takes to make the same plan again."""
-
-    folder: Path
-    overrides: Mapping[str, Any]
-    typed_in: Path
-    named: Collection[str]
-    only_named: bool
-    builds: bool
-
-    def plan(self, again: bool = False) -> Plan:
-        project = load_project(self.folder, self.overrides, self.typed_in, self.named)
-        project = replace(project, refresh=False) if again else project
-        return make_plan(project, self.named if self.only_named else None, self.builds)
-
-
-@dataclass
-class Link:
-    """Joins a doit task to the plan, in the task's `meta`."""
-
-    request: Request
-    plan: Plan
-    task: Task | None
-    force: bool = False
-    reason: str = ""
-    say: Any = print
 
 
 class Checker(FileChangedChecker):
@@ -72,24 +44,21 @@ class Checker(FileChangedChecker):
 
 def _is_fresh(task: Any, link: Link) -> bool:
     assert link.task is not None
-    if any(step.always_runs for step in link.task.steps):
-        return False
-    status = link.task.status()
-    link.reason = "" if status == FRESH or link.task.problem else status.reason
-    if status == FRESH:
+    with link.progress_shown():
+        reason = running.why_due(link.task)
+    link.reason = "" if link.task.problem else reason or "asked for, though it is fresh"
+    if reason is None:
         # The manifest is the authority: what doit forgot, or saw touched, is no reason to run.
         with contextlib.suppress(OSError):
             doit.Globals.dep_manager.save_success(task)
-    return status == FRESH
+    return reason is None
 
 
 def _run(link: Link) -> Any:
     assert link.task is not None
     try:
-        link.task.check()
-        for step in link.task.steps:
-            if link.force or len(link.task.steps) == 1 or step.always_runs or step.status() != FRESH:
-                step.run(link.say, link.force)
+        with link.progress_shown(at_once=True):
+            running.run_task(link.task, link.say, link.force)
     except (KilnError, Pending) as error:
         return TaskFailed(str(error))
     except OSError as error:
@@ -132,15 +101,35 @@ def _groups(request: Request, plan: Plan) -> Iterator[dict[str, Any]]:
         }
 
 
-def tasks(ignore: Collection[str] = ()) -> Iterator[dict[str, Any]]:
-    """For a dodo.py. `ignore` names the `key=value` words that are that file's own."""
-    overrides = {key: value for key, value in (doit_cmd._CMDLINE_VARS or {}).items() if key not in ignore}
-    typed_in = Path(doit.get_initial_workdir() or Path.cwd())
-    request = Request(Path.cwd(), overrides, typed_in, *names.models_named(sys.argv[1:]), names.builds(sys.argv[1:]))
+def _request(ignore: Collection[str]) -> Request:
+    overrides, typed = {key: value for key, value in words.overrides().items() if key not in ignore}, sys.argv[1:]
+    return Request(Path.cwd(), overrides, words.typed_in(), *words.models_named(typed), words.builds(typed))
+
+
+@contextlib.contextmanager
+def _planning() -> Iterator[None]:
     try:
-        plan = request.plan()
+        # A single file on the hub is downloaded while planning.
+        with Display(sys.stderr).line("source"):
+            yield
     except KilnError as error:
         raise InvalidDodoFile(str(error)) from None
+
+
+def outputs(name: str, ignore: Collection[str] = ()) -> list[Path]:
+    """For a dodo.py's `file_dep`: the files that a task writes with the settings of this command line."""
+    request, model = _request(ignore), names.model_of(names.completed(name)) or DEFAULT_MODEL
+    with _planning():
+        task = names.select_one(name, make_plan(replace(request.project(), refresh=False), [model], request.builds))
+        if task.problem and request.builds:
+            raise task.problem
+    return task.outputs
+
+
+def tasks(ignore: Collection[str] = ()) -> Iterator[dict[str, Any]]:
+    """For a dodo.py. `ignore` names the `key=value` words that are that file's own."""
+    with _planning():
+        plan = (request := _request(ignore)).plan()
     yield from _groups(request, plan)
     for task in plan.tasks.values():
         yield _doit_task(Link(request, plan, task), task)

@@ -4,12 +4,13 @@ import math
 import os
 import re
 import tomllib
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from modelkiln.config import values
+from modelkiln.config.modules import read_modules
 from modelkiln.config.settings import (
     BUILD_READERS,
     DEFAULT_MODEL,
@@ -21,94 +22,51 @@ from modelkiln.config.settings import (
     WEIGHT_READERS,
     Build,
     Model,
+    Module,
     Picture,
     Project,
     Source,
 )
-from modelkiln.errors import KilnError, suggest
+from modelkiln.config.table import Table, expand
+from modelkiln.errors import KilnError
 from modelkiln.models import COMPONENT_NAMES
 
 FILE_NAME = "modelkiln.toml"
 FORMAT = 1
 _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
 _WEIGHT_KEYS = ("source", "base", "loras", *PARTS, *SOURCE_OPTIONS, *WEIGHT_READERS)
-_MODEL_KEYS = (*BUILD_READERS, *PICTURE_READERS, *_WEIGHT_KEYS, "components")
+_MODEL_KEYS = (*BUILD_READERS, *PICTURE_READERS, *_WEIGHT_KEYS, "components", "modules")
 _TOP_KEYS = (*_MODEL_KEYS, *PROJECT_READERS, "models", "format")
-_COMMAND_LINE_KEYS = (*BUILD_READERS, *PICTURE_READERS, *_WEIGHT_KEYS, *PROJECT_READERS, "config")
+COMMAND_LINE_KEYS = (*BUILD_READERS, *PICTURE_READERS, *_WEIGHT_KEYS, *PROJECT_READERS, "config")
 
 
-def expand(text: str, base: Path) -> Path:
-    # Path.expanduser fails on a name such as "~draft", which is then an ordinary name.
-    return base / os.path.expanduser(text)  # noqa: PTH111
+def _only(table: Table, known: Collection[str]) -> Table:
+    for key in table.entries:
+        if key not in known and key in (*_TOP_KEYS, "config"):
+            homes = "the top level of the file" + (" or a [models.NAME] table" if key in _MODEL_KEYS else "")
+            home = "the command line" if key == "config" else homes
+            raise KilnError(f"{table.place}: {key!r} cannot be set here. Move it to {home}.")
+    return table.only(known, "setting")
 
 
-@dataclass(frozen=True)
-class _Table:
-    """Some keys, and where they were written."""
+def _loras(table: Table) -> tuple[tuple[Source, float], ...]:
+    listed = table.entries["loras"]
+    if isinstance(listed, str):
+        # The command line's form: ink.safetensors:0.8,paper.safetensors
+        matches = [re.fullmatch(r"(.*?)(?::(-?[\d.]+))?", item, re.DOTALL) for item in listed.split(",") if item]
+        listed = [{"source": match[1], "scale": match[2] or 1} for match in matches if match]
+    loras = []
+    for item in listed if isinstance(listed, list) else [listed]:
+        one = replace(table, entries={"loras": item})
+        source = one.source("loras", also=["scale"])
+        scale = one.table("loras").read("scale", values.number) if isinstance(item, dict) else None
+        loras.append((source, 1.0 if scale is None else scale))
+    return tuple(loras)
 
-    entries: Mapping[str, Any]
-    origin: str
-    base: Path
-    path: tuple[str, ...] = field(default=())
 
-    @property
-    def place(self) -> str:
-        return f"{self.origin}, [{'.'.join(self.path)}]" if self.path else self.origin
-
-    def only(self, known: Collection[str], what: str = "setting") -> "_Table":
-        for key in self.entries:
-            if key in known:
-                continue
-            if what == "setting" and key in (*_TOP_KEYS, "config"):
-                homes = "the top level of the file" + (" or a [models.NAME] table" if key in _MODEL_KEYS else "")
-                home = "the command line" if key == "config" else homes
-                raise KilnError(f"{self.place}: {key!r} cannot be set here. Move it to {home}.")
-            raise KilnError(f"{self.place}: unknown {what} {key!r}. {suggest(key.lower(), known)}")
-        return self
-
-    def read(self, key: str, reader: Callable[[Any], Any]) -> Any:
-        try:
-            return reader(self.entries[key]) if key in self.entries else None
-        except ValueError as expected:
-            raise KilnError(f"{self.place}: {key} = {self.entries[key]!r}: {expected}") from None
-
-    def read_all(self, readers: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
-        return {key: self.read(key, readers[key]) for key in self.entries if key in readers}
-
-    def table(self, key: str) -> "_Table":
-        inner = replace(self, entries=self.entries.get(key, {}), path=(*self.path, key))
-        if not isinstance(inner.entries, dict):
-            raise KilnError(f"{self.place}: {key!r} must be a table. Write it as [{'.'.join(inner.path)}].")
-        return inner
-
-    def source_options(self) -> dict[str, Any]:
-        return self.read_all(dict.fromkeys(SOURCE_OPTIONS, values.text))
-
-    def source(self, key: str, also: Collection[str] = ()) -> Source:
-        if not isinstance(self.entries[key], dict):
-            return Source(self.read(key, values.text), self.base)
-        table = self.table(key).only(("source", *SOURCE_OPTIONS, *also), "key")
-        if "source" not in table.entries:
-            raise KilnError(f'{table.place}: no source is named. Add source = "a path or hub id".')
-        return Source(table.read("source", values.text), self.base, **table.source_options())
-
-    def loras(self) -> tuple[tuple[Source, float], ...]:
-        listed = self.entries["loras"]
-        if isinstance(listed, str):
-            # The command line's form: ink.safetensors:0.8,paper.safetensors
-            matches = [re.fullmatch(r"(.*?)(?::(-?[\d.]+))?", item, re.DOTALL) for item in listed.split(",") if item]
-            listed = [{"source": match[1], "scale": match[2] or 1} for match in matches if match]
-        loras = []
-        for item in listed if isinstance(listed, list) else [listed]:
-            one = replace(self, entries={"loras": item})
-            source = one.source("loras", also=["scale"])
-            scale = one.table("loras").read("scale", values.number) if isinstance(item, dict) else None
-            loras.append((source, 1.0 if scale is None else scale))
-        return tuple(loras)
-
-    def components(self) -> dict[str, dict[str, Any]]:
-        tables = self.table("components").only(COMPONENT_NAMES, "component")
-        return {name: tables.table(name).only(BUILD_READERS).read_all(BUILD_READERS) for name in tables.entries}
+def _components(table: Table, modules: Collection[str]) -> dict[str, dict[str, Any]]:
+    tables = table.table("components").only((*COMPONENT_NAMES, *modules), "component")
+    return {name: _only(tables.table(name), BUILD_READERS).read_all(BUILD_READERS) for name in tables.entries}
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -126,9 +84,10 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise KilnError(f"{path} is not valid TOML: {error}. {cure}") from None
 
 
-def _model(name: str, weights: list[_Table], top: _Table, own: _Table, command_line: _Table) -> Model:
+def _model(name: str, weights: list[Table], top: Table, own: Table, command_line: Table) -> Model:
     source: Source | None = None
     parts: dict[str, Source] = {}
+    modules: dict[str, Module] = {}
     more: dict[str, Any] = {}
     for table in weights:
         if "source" in table.entries:
@@ -141,13 +100,17 @@ def _model(name: str, weights: list[_Table], top: _Table, own: _Table, command_l
         if "base" in table.entries:
             more["base"] = table.source("base")
         if "loras" in table.entries:
-            more["loras"] = table.loras()
+            more["loras"] = _loras(table)
         parts |= {part: table.source(part) for part in PARTS if part in table.entries}
+        modules |= read_modules(table.table("modules"))
 
     general = top.read_all(BUILD_READERS) | own.read_all(BUILD_READERS)
-    shared, private, typed = top.components(), own.components(), command_line.read_all(BUILD_READERS)
+    # The top level's [components] may be meant for any model's module.
+    models = top.table("models")
+    anyones = [name for each in (top, *map(models.table, models.entries)) for name in each.table("modules").entries]
+    shared, private, typed = _components(top, anyones), _components(own, modules), command_line.read_all(BUILD_READERS)
     plain = Build(**general | typed)
-    builds = dict.fromkeys((*COMPONENT_NAMES, ONNX_COMPONENT), plain)
+    builds = dict.fromkeys((*COMPONENT_NAMES, ONNX_COMPONENT, *modules), plain)
     for component in {*shared, *private}:
         specific = shared.get(component, {}) | private.get(component, {})
         builds[component] = replace(plain, **specific | typed, for_this_component=frozenset(specific))
@@ -156,10 +119,10 @@ def _model(name: str, weights: list[_Table], top: _Table, own: _Table, command_l
         picture |= table.read_all(PICTURE_READERS)
         if "hint" in table.entries:
             picture["hint"] = str(expand(picture["hint"], table.base))
-    return Model(name, source, parts, builds, picture=Picture(**picture), **more)
+    return Model(name, source, parts, builds, modules=modules, picture=Picture(**picture), **more)
 
 
-def _check_names(models: _Table) -> None:
+def _check_names(models: Table) -> None:
     seen = {DEFAULT_MODEL: DEFAULT_MODEL}
     for name in models.entries:
         if not _MODEL_NAME.fullmatch(name):
@@ -183,26 +146,26 @@ def load_project(
     folder: Path, overrides: Mapping[str, Any], typed_in: Path | None = None, named: Collection[str] = ()
 ) -> Project:
     """`overrides` were typed in the folder `typed_in`; the weights among them go to the `named` models."""
-    command_line = _Table(overrides, "Command line", typed_in or folder).only(_COMMAND_LINE_KEYS)
+    command_line = _only(Table(overrides, "Command line", typed_in or folder), COMMAND_LINE_KEYS)
     chosen = command_line.read("config", values.text)
     path = expand(chosen, command_line.base) if chosen else folder / FILE_NAME
     present = chosen or path.exists() or path.is_symlink()
-    top = _Table(_read_file(path) if present else {}, str(path), path.parent)
+    top = Table(_read_file(path) if present else {}, str(path), path.parent)
     if (top.read("format", values.whole(1, 10**6)) or FORMAT) > FORMAT:
         raise KilnError(f"{path} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
-    top.only(_TOP_KEYS)
+    _only(top, _TOP_KEYS)
 
     tables = top.table("models")
     _check_names(tables)
     typed_for = named or [DEFAULT_MODEL]
     has_default = (
         not tables.entries
-        or any(key in top.entries for key in _WEIGHT_KEYS)
+        or any(key in top.entries for key in (*_WEIGHT_KEYS, "modules"))
         or (DEFAULT_MODEL in typed_for and any(key in overrides for key in _WEIGHT_KEYS))
     )
     models = {}
     for name in dict.fromkeys([*([DEFAULT_MODEL] if has_default else []), *tables.entries]):
-        own = tables.table(name).only(_MODEL_KEYS)
+        own = _only(tables.table(name), _MODEL_KEYS)
         weights = [
             *([top] if name == DEFAULT_MODEL else []),
             own,
@@ -213,4 +176,4 @@ def load_project(
     settings = top.read_all(PROJECT_READERS) | command_line.read_all(PROJECT_READERS)
     artifacts = expand(settings.get("artifacts", "artifacts"), (command_line if "artifacts" in overrides else top).base)
     memory = math.ceil(settings["memory_gb"] * 1e9) if "memory_gb" in settings else None
-    return Project(top.base, artifacts, models, settings.get("refresh", False), memory)
+    return Project(path, artifacts, models, settings.get("refresh", False), memory)

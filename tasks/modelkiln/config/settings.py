@@ -103,6 +103,16 @@ WEIGHT_READERS: dict[str, Callable[[Any], Any]] = {"ema": values.flag, "predicti
 
 
 @dataclass(frozen=True)
+class Module:
+    """A PyTorch module of the user's own."""
+
+    declaration: Mapping[str, Any]
+    """What `models.custom` takes."""
+    source: Source
+    arguments: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
 class Model:
     name: str
     source: Source | None
@@ -113,13 +123,25 @@ class Model:
     loras: tuple[tuple[Source, float], ...] = ()
     ema: bool = False
     prediction_type: str | None = None
+    modules: Mapping[str, Module] = field(default_factory=dict)
     picture: Picture = Picture()
+
+    @property
+    def sources(self) -> list[Source]:
+        """Every place that its weights come from."""
+        named = [self.source, self.base, *self.parts.values(), *(lora for lora, _ in self.loras)]
+        return [source for source in named if source] + [module.source for module in self.modules.values()]
 
 
 @dataclass(frozen=True)
 class Project:
-    folder: Path
+    file: Path
+    """Of its settings. It need not exist."""
     artifacts: Path
     models: Mapping[str, Model]
     refresh: bool = False
     memory: int | None = None
+
+    @property
+    def folder(self) -> Path:
+        return self.file.parent

@@ -1,6 +1,9 @@
 """What each family consists of. Importing this package imports no torch."""
 
-from modelkiln.models import clip, flux, sdxl, stable_diffusion, unet, vae
+from collections.abc import Mapping
+from typing import Any
+
+from modelkiln.models import clip, custom, flux, sdxl, stable_diffusion, unet, vae
 from modelkiln.models.declaration import Component, Family, Network
 
 FAMILIES: tuple[Family, ...] = (stable_diffusion.FAMILY, sdxl.FAMILY, flux.FAMILY)
@@ -28,3 +31,7 @@ LOOSE_PARTS = Family(
 _COMPONENTS = [component for family in (*FAMILIES, LOOSE_PARTS) for component in family.components]
 COMPONENT_NAMES: tuple[str, ...] = tuple(dict.fromkeys(component.name for component in _COMPONENTS))
 NETWORKS: dict[str, Network] = {network.name: network for component in _COMPONENTS for network in component.networks}
+
+
+def find_network(handle: str | Mapping[str, Any]) -> Network:
+    return NETWORKS[handle] if isinstance(handle, str) else custom.network(handle)

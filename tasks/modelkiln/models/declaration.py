@@ -1,5 +1,6 @@
 """The vocabulary in which a model family is declared."""
 
+import importlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -75,6 +76,16 @@ class Architecture:
     def library(self) -> str:
         return self.module.partition(".")[0]
 
+    def load(self) -> Any:
+        """The class itself. This imports torch, so planning never calls it."""
+        return getattr(importlib.import_module(self.module), self.name)
+
+    def instantiate(self, config: Config) -> Any:
+        model_class = self.load()
+        if self.config_class is None:
+            return model_class.from_config(dict(config)).eval()
+        return model_class(model_class.config_class.from_dict(dict(config))).eval()
+
 
 @dataclass(frozen=True)
 class Network:
@@ -90,6 +101,13 @@ class Network:
     """The settings that change this graph."""
     default_batch: int = 1
     keep_fp32_in_fp16: tuple[str, ...] = ()
+    declaration: Mapping[str, Any] | None = None
+    """Of a user's own module."""
+
+    @property
+    def handle(self) -> str | Mapping[str, Any]:
+        """What a worker passes to `find_network`."""
+        return self.declaration or self.name
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,16 @@
 """One callable over every backend."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from modelkiln.arrays import is_tensor, to_numpy, to_torch
 from modelkiln.backends import BACKENDS
 from modelkiln.backends.base import Runner
 from modelkiln.errors import KilnError, suggest
 from modelkiln.store import manifest
-from modelkiln.workers.weights.casts import numpy_type
 
 
 class Accepted(NamedTuple):
@@ -30,32 +29,6 @@ class Accepted(NamedTuple):
             least is None or most is None or least <= size <= most
             for size, least, most in zip(shape, self.least, self.most, strict=True)
         )
-
-
-def numpy_dtype(name: str) -> Any:
-    return numpy_type("BF16") if name == "bfloat16" else np.dtype(name)
-
-
-def _is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
-
-
-def to_numpy(value: Any) -> Any:
-    if not _is_tensor(value):
-        return value
-    torch = sys.modules["torch"]
-    value = value.detach().cpu()
-    return value.view(torch.int16).numpy().view(numpy_type("BF16")) if value.dtype == torch.bfloat16 else value.numpy()
-
-
-def to_torch(value: Any, device: Any) -> Any:
-    import torch
-
-    if not _is_tensor(value):
-        value = np.require(value, requirements=["C", "W"])
-        is_bf16 = value.dtype.name == "bfloat16"
-        value = torch.from_numpy(value.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(value)
-    return value.to(device)
 
 
 class Engine:
@@ -80,7 +53,7 @@ class Engine:
             texts = [value] if isinstance(value, str) else value
             if isinstance(texts, list | tuple | np.ndarray) and all(isinstance(text, str) for text in texts):
                 return np.array(texts, object)
-        if not isinstance(value, np.ndarray) and not _is_tensor(value):
+        if not isinstance(value, np.ndarray) and not is_tensor(value):
             raise KilnError(f"{name} must be a NumPy array or torch tensor, {accepted}, not a {type(value).__name__}.")
         if (dtype := str(value.dtype).removeprefix("torch.")) != accepted.dtype:
             raise KilnError(f"{name} must be {accepted.dtype}, not {dtype}. Cast it first.")
@@ -111,7 +84,7 @@ class Engine:
         values = {name: self._checked(name, given[name]) for name in self.inputs}
         self._check_agreement(values)
 
-        callers = next((value.device for value in values.values() if _is_tensor(value)), None)
+        callers = next((value.device for value in values.values() if is_tensor(value)), None)
         if self.device == "cpu":
             results = self._runner({name: np.require(to_numpy(v), requirements="C") for name, v in values.items()})
         else:

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.runtime.engine import Engine, numpy_dtype
+from modelkiln.arrays import numpy_dtype
+from modelkiln.runtime.engine import Engine
 
 
 def _token_ids(random: np.random.Generator, shape: list[int], config: Mapping[str, Any]) -> Any:
@@ -27,7 +28,22 @@ def _picture(random: np.random.Generator, shape: list[int]) -> Any:
     return patches.repeat(16, 2).repeat(16, 3)[:, :, : shape[2], : shape[3]] + random.uniform(-0.2, 0.2, shape)
 
 
-def example_inputs(
+def _for_any_module(shapes: Mapping[str, list[int]], dtypes: Mapping[str, str | None]) -> dict[str, Any]:
+    """Of whole numbers, only 0 and 1 are sure to be valid."""
+    random, inputs = np.random.default_rng(0), {}
+    for name, shape in shapes.items():
+        dtype = dtypes[name] or "float32"
+        inputs[name] = np.array(
+            random.standard_normal(shape) if dtype == "float32" else random.integers(0, 2, shape), dtype
+        )
+    return inputs
+
+
+def example_inputs(**example: Any) -> dict[str, Any]:
+    return _for_any_module(**example) if "dtypes" in example else _for_a_component(**example)
+
+
+def _for_a_component(
     shapes: Mapping[str, list[int]], config: Mapping[str, Any], sizes: Mapping[str, int]
 ) -> dict[str, Any]:
     random, is_flux = np.random.default_rng(0), "img_ids" in shapes

@@ -20,7 +20,6 @@ from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import NETWORKS
 from modelkiln.runtime.engine import Engine, open_engine, open_graph
-from modelkiln.workers.trace.subject import instantiate
 
 _NOT_BATCHED = ("img_ids", "txt_ids", "conditioning_scale")
 _PART_OF = {"unet_controlled": "unet", "vae_decoder": "vae"}
@@ -87,7 +86,7 @@ def _decoder(engine: Engine) -> Callable[..., Any]:
 
 def _dressed(name: str, engine: Engine, network: str, config: dict[str, Any], device: torch.device) -> Any:
     with init_empty_weights():
-        module = instantiate(NETWORKS[network].architecture, config)
+        module = NETWORKS[network].architecture.instantiate(config)
     claims = {"device": device, "dtype": torch.float32, "__module__": type(module).__module__}
     module.__class__ = type(type(module).__name__, (type(module),), claims)
     module.engine = engine

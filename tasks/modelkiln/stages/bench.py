@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from modelkiln.errors import human_size
 from modelkiln.stages.step import Say
 from modelkiln.stages.trial import Trial
 from modelkiln.store import slots
 from modelkiln.store.manifest import Inputs
+from modelkiln.units import human_size
 
 FORMAT = 1
 

@@ -1,6 +1,5 @@
 """bundle: a folder that runs with no checkpoint, in optimum's layout."""
 
-import contextlib
 import json
 import shutil
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.config.settings import Model
-from modelkiln.stages.product import Product, full_config, subject_of
+from modelkiln.stages.product import Product, subject_of
 from modelkiln.stages.step import Say
 from modelkiln.stages.subject import Context
 from modelkiln.stages.task import Task
@@ -18,6 +17,7 @@ from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, WEIGHTS
 from modelkiln.store.manifest import Inputs
 
 _MEMORY = 300_000_000
+_CONFIG, _SCHEDULER, _INDEX = "config.json", "scheduler/scheduler_config.json", "model_index.json"
 
 
 class Bundle(Product):
@@ -39,8 +39,10 @@ class Bundle(Product):
             }
             self._copies |= {place: file for file, place in places.items()}
             self._contents[name] = {"artifact": steps[0].folder.name, "engines": [places[s.outputs[0]] for s in steps]}
-        self.context, self.members = context, built
-        names = [*self._documents(), *self._graphs, *self._copies]
+        self.context = context
+        documents = [BUNDLE, *(f"{name}/{_CONFIG}" for name in self.networks(built))]
+        documents += [_SCHEDULER] * bool(self.scheduler_config()) + [_INDEX] * bool(context.folder)
+        names = [*documents, *self._graphs, *self._copies]
         super().__init__(folder, [folder / name for name in names], context, built)
 
     def _documents(self) -> dict[str, Any]:
@@ -48,13 +50,13 @@ class Bundle(Product):
         index = {key: value for key, value in self.pipeline_index().items() if key != "_name_or_path"}
         for name, steps in self.networks(self.members).items():
             subject = subject_of(steps[0])
-            config = {key: value for key, value in full_config(subject).items() if key != "_name_or_path"}
-            documents[f"{name}/config.json"] = config
+            config = {key: value for key, value in subject.full_config.items() if key != "_name_or_path"}
+            documents[f"{name}/{_CONFIG}"] = config
         if scheduler := self.scheduler_config():
-            documents["scheduler/scheduler_config.json"] = scheduler
+            documents[_SCHEDULER] = scheduler
         if index:
             # optimum runs no safety checker, and would look for its picture processor.
-            documents["model_index.json"] = index | {
+            documents[_INDEX] = index | {
                 key: [None, None] for key in ("safety_checker", "feature_extractor") if key in index
             }
         return documents
@@ -66,6 +68,9 @@ class Bundle(Product):
             "the configs": digests.of_json(self._documents()),
             "recipe": installed.recipe("stages/bundle.py", "workers/bundle.py"),
         }
+
+    def disk_needed(self) -> int:
+        return sum(step.disk_needed() for step in self.needs)
 
     def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         size = sum(file.stat().st_size for file in self._copies.values())
@@ -85,5 +90,4 @@ class Bundle(Product):
         for name in sorted({*(old.outputs if old else ()), *self._graphs}, key=lambda name: name != BUNDLE):
             if self.folder / name not in self.outputs or name in (BUNDLE, *self._graphs):
                 (self.folder / name).unlink(missing_ok=True)
-                with contextlib.suppress(OSError):
-                    (self.folder / name).parent.rmdir()
+                folders.remove_if_empty((self.folder / name).parent)

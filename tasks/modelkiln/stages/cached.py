@@ -1,5 +1,6 @@
 """Steps whose outputs hold no weights, and so are shared between checkpoints through the user's cache."""
 
+import os
 import shutil
 from abc import abstractmethod
 from pathlib import Path
@@ -25,6 +26,8 @@ class CachedStep(Step):
             if record and record.inputs == inputs and not record.damage(entry):
                 say("taken from the cache")
                 stats = {**record.stats, "cached": True}
+                # `gc` goes by this time.
+                os.utime(manifest.path_for(cached[0]))
             else:
                 stats = {**self.make(work, inputs, say), "cached": False}
                 # Every project would trust this entry, so it must not come from a file that was changing.

@@ -27,6 +27,9 @@ class Checkpoint(Step):
     def fetch(self, say: Say) -> None:
         self.subject.part.fetch(say)
 
+    def disk_needed(self) -> int:
+        return self.subject.part.place.tree.bytes_awaited(self.subject.part.files)
+
     def inputs(self) -> Inputs:
         tensors = self.subject.tensors()
         return {

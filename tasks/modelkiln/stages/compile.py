@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any
 
-from modelkiln import installed
 from modelkiln.backends import BACKENDS
 from modelkiln.backends.base import Backend, Target
 from modelkiln.config.settings import Build
 from modelkiln.errors import KilnError
 from modelkiln.stages.exported import Exported, Shapes
 from modelkiln.stages.optimize import Optimize
-from modelkiln.stages.step import Say, Step
+from modelkiln.stages.step import NOT_BUILT, Say, Step
 from modelkiln.store import digests, folders, manifest, slots
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 from modelkiln.store.manifest import Inputs
@@ -18,6 +17,11 @@ from modelkiln.store.manifest import Inputs
 _LETTERS = {"batch": "b", "height": "h", "width": "w", "sequence_length": "l"}
 _BASE_MEMORY = 500_000_000
 _DEFAULTS = {name: getattr(Build(), name) for backend in BACKENDS.values() for name in backend.options}
+
+
+def model_inputs(export: Step, optimize: Step) -> Inputs:
+    """What goes into weights.pb stands for that file, so an engine stays fresh without it."""
+    return {"weights": digests.of_json(export.inputs()), "graph": optimize.output_digest(OPTIMIZED_GRAPH)}
 
 
 class Compile(Step):
@@ -81,10 +85,8 @@ class Compile(Step):
                 raise KilnError(f"{self.backend.name} builds an engine for one size, and {name} is a range. Give one.")
 
     def inputs(self) -> Inputs:
-        # Keyed on what goes into weights.pb, not on that file, so an engine stays fresh without it.
         return {
-            "weights": digests.of_json(self.export.inputs()),
-            "graph": self.optimize.output_digest(OPTIMIZED_GRAPH),
+            **model_inputs(self.export, self.optimize),
             "backend": self.backend.name,
             "compiler version": self.backend.required_version(),
             "target": self.target.name,
@@ -92,10 +94,31 @@ class Compile(Step):
             **{axis: str(size) for axis, size in self.sizes.items()},
             "shapes": self.export.input_shapes() if self.backend.sized else {},
             **self.options,
-            "recipe": installed.recipe(
-                *map(installed.source_file, (type(self.backend).__module__, *self.backend.helpers))
-            ),
+            "recipe": self.backend.recipe(),
         }
+
+    def last_record(self) -> manifest.Manifest | None:
+        """Its own, or else the latest of the engines beside it, for its own device if there is one."""
+        found = manifest.find(self.folder, self.stage, ["*/*"])
+        own = self.manifest_path
+
+        def likeness(path: Path) -> tuple[bool, bool, float]:
+            return path == own, path.parent == own.parent, path.stat().st_mtime
+
+        return max(found, key=lambda pair: likeness(pair[0]))[1] if found else None
+
+    def why_unbuilt(self) -> str:
+        """How it differs from the engine that was built last."""
+        if (last := self.last_record()) is None:
+            return NOT_BUILT
+        asked: Inputs = {"backend": self.backend.name}
+        if last.inputs.get("backend") == self.backend.name:
+            asked = {"target": self.target.name, **{axis: str(size) for axis, size in self.sizes.items()}}
+            asked |= self.options
+        return manifest.difference({name: last.inputs.get(name) for name in asked}, asked) or NOT_BUILT
+
+    def disk_needed(self) -> int:
+        return last.size if (last := self.last_record()) else self.export.disk_needed()
 
     def _with_old_weights(self, inputs: Inputs) -> str | None:
         old = manifest.read(self.manifest_path)

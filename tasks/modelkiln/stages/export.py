@@ -1,5 +1,6 @@
 """export: weights.pb, streamed from the checkpoint into the layout that trace defined."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -81,11 +82,19 @@ class Export(Exported):
             "layout": self.trace.layout()[0],
             "tensors": {slot.name: tensor.identity for slot, tensor in zip(slots, tensors, strict=True)},
             "LoRAs": digests.of_json(merged) if merged else None,
-            "recipe": installed.recipe("workers/weights/*.py"),
+            "recipe": installed.recipe("workers/weights/*.py", "arrays.py"),
         }
 
     def size(self) -> int:
         return total_size(self.trace.layout()[1])
+
+    def disk_needed(self) -> int:
+        try:
+            return self.size()
+        except Pending:
+            # Before the first trace. Both halves of a VAE count, as their tensors cannot be told apart yet.
+            values = sum(math.prod(tensor.shape) for tensor in self.subject.tensors().values())
+            return values * (4 if self.precision == "fp32" else 2)
 
     def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         slots = self.trace.layout()[1]

@@ -25,3 +25,6 @@ class Exported(Step):
     @abstractmethod
     def size(self) -> int:
         """Of the weights, in bytes."""
+
+    def disk_needed(self) -> int:
+        return self.size()

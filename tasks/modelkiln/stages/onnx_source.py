@@ -15,11 +15,13 @@ from modelkiln.models.declaration import AXES
 from modelkiln.stages import checkpoint
 from modelkiln.stages.exported import Exported, Shapes
 from modelkiln.stages.step import Pending, Say, Step
-from modelkiln.store import digests, folders, memo
+from modelkiln.store import digests, folders
 from modelkiln.store.layout import GRAPH, OPTIMIZED_GRAPH, WEIGHTS
 from modelkiln.store.manifest import Inputs
 
-_BASE_MEMORY = 300_000_000
+
+def _memory(graph: Path) -> int:
+    return 300_000_000 + 3 * graph.stat().st_size
 
 
 def _digest(place: Place) -> str:
@@ -53,10 +55,8 @@ class OnnxCheckpoint(Step):
         path = self.place.path
         with path.open("rb") as file:
             refuse_impostor(path, file.read(256))
-        read, memory = memo.stamp(path), _BASE_MEMORY + 3 * path.stat().st_size
-        found = self.work("onnx_source", {"source": str(path), "gather": False}, staging, memory, say)
-        if memo.stamp(path) != read or self.inputs() != inputs:
-            raise memo.ChangedWhileRead(path)
+        with self.reading([path], inputs):
+            found = self.work("onnx_source", {"source": str(path), "gather": False}, staging, _memory(path), say)
         (staging / checkpoint.FILE_NAME).write_text(
             json.dumps({"format": checkpoint.FORMAT, **found}), encoding="utf-8"
         )
@@ -89,12 +89,9 @@ class OnnxExport(Exported):
 
     def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         path = self.source.place.path
-        files = [path, *(place.path for place in self._data_files().values())]
-        read, memory = [memo.stamp(file) for file in files], _BASE_MEMORY + 3 * path.stat().st_size
         folders.require_space(staging, self.size(), WEIGHTS)
-        self.work("onnx_source", {"source": str(path), "gather": True}, staging, memory, say)
-        if [memo.stamp(file) for file in files] != read or self.inputs() != inputs:
-            raise memo.ChangedWhileRead(path)
+        with self.reading([path, *(place.path for place in self._data_files().values())], inputs):
+            self.work("onnx_source", {"source": str(path), "gather": True}, staging, _memory(path), say)
         return {"bytes": (staging / WEIGHTS).stat().st_size}
 
     def before_commit(self, staging: Path) -> None:

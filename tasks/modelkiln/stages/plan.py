@@ -12,7 +12,7 @@ from modelkiln.checkpoints.trees import Place
 from modelkiln.config.settings import ONNX_COMPONENT, Build, Model, Project
 from modelkiln.config.values import PRECISIONS
 from modelkiln.errors import KilnError, explain
-from modelkiln.models import COMPONENT_NAMES
+from modelkiln.models import COMPONENT_NAMES, custom
 from modelkiln.models.declaration import Component
 from modelkiln.stages import CHAIN, PRODUCTS, TRIALS
 from modelkiln.stages.bench import Bench
@@ -30,6 +30,7 @@ from modelkiln.stages.task import Plan, Task
 from modelkiln.stages.tokenizer import ExportTokenizer, Vocabulary
 from modelkiln.stages.trace import Trace
 from modelkiln.stages.verify import Verify
+from modelkiln.stages.workshop import Workshop
 
 
 def _backend(build: Build) -> tuple[Backend, list[str]]:
@@ -51,12 +52,12 @@ class _ModelPlanner:
         if is_default:
             self.defaults[component] = last
 
-    def _impossible(self, stage: str, artifact: str, error: Exception, *after: Task) -> Task:
+    def _impossible(self, stage: str, artifact: str, error: KilnError | OSError, *after: Task) -> Task:
         """A task that says why it cannot run, so that the rest of the project still builds, lists and cleans."""
-        problem = explain(error) if isinstance(error, OSError) else KilnError(str(error))
+        problem = explain(error) if isinstance(error, OSError) else error
         return self.plan.add(Task(stage, self.name, artifact, self.root / artifact, [], after, problem))
 
-    def _unreadable(self, component: str, error: Exception) -> None:
+    def _unreadable(self, component: str, error: KilnError | OSError) -> None:
         first = self._impossible("checkpoint", component, error)
         stages = CHAIN[2:3] if component.startswith("tokenizer") else CHAIN[2 if component == ONNX_COMPONENT else 1 :]
         for artifact in [f"{component}_{precision}" for precision in PRECISIONS] if "trace" in stages else [component]:
@@ -89,7 +90,11 @@ class _ModelPlanner:
         first, graphs = self.plan.add_steps(self.name, [checkpoint]), {}
         for precision in PRECISIONS:
             trace = Trace(folder := self.root / f"{component.name}_{precision}", checkpoint, precision)
-            export, optimize, task = Export(folder, trace), Optimize(folder, trace), first
+            export, optimize, task = (
+                Export(folder, trace),
+                Optimize(folder, trace, not subject.network.declaration),
+                first,
+            )
             for step in (trace, export, optimize):
                 task = self.plan.add_steps(self.name, [step], task)
             graphs[precision] = export, optimize, task
@@ -101,8 +106,8 @@ class _ModelPlanner:
                 self.plan.add_steps(self.name, steps, compiled if steps[0].has_engine else optimized)
 
     def _onnx_file(self, place: Place) -> None:
-        if self.model.parts or self.model.loras:
-            raise KilnError(f"{place} is an ONNX file, which takes no parts and no LoRAs. Remove those settings.")
+        if self.model.parts or self.model.loras or self.model.modules:
+            raise KilnError(f"{place} is an ONNX file, which takes no parts, modules or LoRAs. Remove those settings.")
         checkpoint = OnnxCheckpoint(folder := self.root / ONNX_COMPONENT, place)
         export = OnnxExport(folder, checkpoint, self.model.builds[ONNX_COMPONENT])
         optimize, task = Optimize(folder, export, portable=False), self.plan.add_steps(self.name, [checkpoint])
@@ -126,14 +131,15 @@ class _ModelPlanner:
                 return self._onnx_file(locate(source))
             pipeline = open_pipeline(self.model, self.locator)
         except (KilnError, OSError) as error:
-            for name in [ONNX_COMPONENT] if is_onnx else COMPONENT_NAMES:
+            for name in [ONNX_COMPONENT] if is_onnx else (*COMPONENT_NAMES, *self.model.modules):
                 self._unreadable(name, error)
             for stage in PRODUCTS:
                 self._impossible(stage, stage, error)
             return None
+        own = [custom.component(module.declaration) for module in self.model.modules.values()]
         family, loras = pipeline.family, self.model.loras
         context = Context(pipeline, lambda: [Lora(locate(lora), scale, family) for lora, scale in loras])
-        for component in family.components:
+        for component in (*family.components, *own):
             if context.has(component.part) and context.has(component.needs or component.part):
                 try:
                     (self._network if component.networks else self._tokenizer)(component, context)
@@ -148,7 +154,7 @@ class _ModelPlanner:
 
 def make_plan(project: Project, only: Collection[str] | None = None, may_download: bool = True) -> Plan:
     """`only` names the models to plan, so that the others cost no time and no network."""
-    plan, locator = Plan(project), Locator(project, may_download)
+    plan, locator = Plan(project, Workshop(project.memory)), Locator(project, may_download)
     for model in project.models.values():
         if only is None or model.name in only:
             _ModelPlanner(plan, model, locator).add_tasks()

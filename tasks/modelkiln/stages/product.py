@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from modelkiln.checkpoints import defaults
 from modelkiln.checkpoints.files import read_json
 from modelkiln.stages.compile import Compile
 from modelkiln.stages.export import Export
@@ -17,10 +16,6 @@ from modelkiln.stages.tokenizer import ExportTokenizer
 def subject_of(step: Compile) -> Subject:
     assert isinstance(step.export, Export)
     return step.export.subject
-
-
-def full_config(subject: Subject) -> dict[str, Any]:
-    return defaults.filled(subject.network.architecture, subject.part.config)
 
 
 class Product(Step):

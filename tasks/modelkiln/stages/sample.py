@@ -11,7 +11,7 @@ from modelkiln.checkpoints.files import require_file
 from modelkiln.config.settings import Model
 from modelkiln.errors import KilnError
 from modelkiln.stages.compile import Compile
-from modelkiln.stages.product import Product, full_config, subject_of
+from modelkiln.stages.product import Product, subject_of
 from modelkiln.stages.step import Say
 from modelkiln.stages.subject import Context
 from modelkiln.stages.task import Task
@@ -74,7 +74,7 @@ class Sample(Product):
             inputs[name] = digests.of_json(tokenizer.vocabulary.inputs())
         for name, steps in self.networks(self.members).items():
             step, reason = self._engine(steps)
-            inputs[name] = digests.of_json([step.inputs(), reason is None, full_config(subject_of(step))])
+            inputs[name] = digests.of_json([step.inputs(), reason is None, subject_of(step).full_config])
         recipe = installed.recipe("runtime/*.py", "workers/sample.py")
         return {
             **inputs,

@@ -1,16 +1,18 @@
 """What all stages share: deciding whether outputs are fresh, and replacing them safely."""
 
+import contextlib
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from modelkiln.errors import KilnError, explain
+from modelkiln.launch import run_worker
+from modelkiln.stages.workshop import Workshop
 from modelkiln.store import digests, folders, manifest, memo, slots
 from modelkiln.store.manifest import Inputs
-from modelkiln.workers.launch import run_worker
 
 Say = Callable[[str], None]
 State = Literal["fresh", "stale", "missing"]
@@ -22,6 +24,7 @@ class Status(NamedTuple):
 
 
 FRESH = Status("fresh", "up to date")
+NOT_BUILT = "not built yet"
 
 
 class Pending(Exception):
@@ -30,6 +33,8 @@ class Pending(Exception):
 
 class Step(ABC):
     stage: str
+    workshop: Workshop
+    """Set by the plan."""
     always_runs = False
     """True of a measurement, which nobody asks for in order to see the last one again."""
 
@@ -39,7 +44,6 @@ class Step(ABC):
         self.outputs = outputs
         self.needs = needs
         """The steps whose outputs this one reads."""
-        self.memory_budget: int | None = None
 
     @abstractmethod
     def inputs(self) -> Inputs:
@@ -67,6 +71,17 @@ class Step(ABC):
         """For a step whose output is worth keeping even when it brings bad news."""
         return None
 
+    def why_unbuilt(self) -> str:
+        return NOT_BUILT
+
+    def disk_needed(self) -> int:
+        """An estimate, in bytes, that leaves small files out."""
+        return 0
+
+    def last_record(self) -> manifest.Manifest | None:
+        """Of the most recent build that was like this one."""
+        return manifest.read(self.manifest_path)
+
     def sources(self) -> Sequence[Path]:
         """The files that it reads, for doit."""
         return [output for step in self.needs for output in step.outputs]
@@ -77,7 +92,7 @@ class Step(ABC):
 
     @property
     def log(self) -> Path:
-        return self.outputs[0].with_name(self.outputs[0].name + ".log")
+        return manifest.log_for(self.outputs[0])
 
     def own_files(self) -> list[Path]:
         return [*self.outputs, self.manifest_path, self.log]
@@ -87,7 +102,7 @@ class Step(ABC):
         try:
             self.check()
             if not self.outputs[0].exists():
-                return Status("missing", f"{self.outputs[0].name} is missing" if record else "not built yet")
+                return Status("missing", f"{self.outputs[0].name} is missing" if record else self.why_unbuilt())
             if record is None:
                 return Status("stale", "its manifest is missing or damaged")
             reason = manifest.difference(record.inputs, self.inputs()) or record.damage(self.outputs[0].parent)
@@ -116,6 +131,7 @@ class Step(ABC):
 
     def run(self, say: Say, force: bool = False) -> None:
         self.check()
+        self.workshop.occupy(self.folder.parent)
         self.fetch(say)
         waiting = f"waiting for another build, which is working in {self.folder}"
         with folders.claimed(self.folder, lambda: say(waiting)) as staging:
@@ -146,6 +162,15 @@ class Step(ABC):
         if self.stamps_of_needs() != stamps:
             raise KilnError("A file that an earlier step wrote changed while it was being read. Run again.")
 
+    @contextlib.contextmanager
+    def reading(self, files: Sequence[Path], inputs: Inputs) -> Iterator[None]:
+        """For a worker that cannot itself tell whether the user's files are those that `inputs` describes."""
+        stamps = [memo.stamp(file) for file in files]
+        yield
+        changed = [file for file, before in zip(files, stamps, strict=True) if memo.stamp(file) != before]
+        if changed or self.inputs() != inputs:
+            raise memo.ChangedWhileRead((changed or files)[0])
+
     @staticmethod
     def _require_fresh(steps: Sequence["Step"]) -> None:
         for step in steps:
@@ -158,7 +183,7 @@ class Step(ABC):
         self, worker: str, request: dict[str, Any], staging: Path, memory: int, say: Say, env: Any = None
     ) -> dict[str, Any]:
         self.log.parent.mkdir(exist_ok=True)
-        with slots.memory(memory, self.memory_budget, say):
+        with slots.memory(memory, self.workshop.memory, say):
             result = run_worker(worker, request, staging, self.log, env)
         if not self.log.stat().st_size:
             self.log.unlink()

@@ -109,6 +109,10 @@ class Subject:
     loras: Sequence[Lora]
     prediction_type: str | None
 
+    @property
+    def full_config(self) -> dict[str, Any]:
+        return defaults.filled(self.network.architecture, self.part.config)
+
     def tensors(self) -> dict[str, Stored]:
         if self.part.is_awaited():
             raise Pending("its weights have not been read yet")
@@ -132,7 +136,7 @@ def _check_sizes(component: Component, signature: Signature, sizes: dict[str, Ra
 def describe(component: Component, build: Build, context: Context) -> Subject:
     part = context.part(component.part)
     network = network_for(component, part)
-    config = context.config(component.part)
+    config = defaults.filled(network.architecture, part.config)
     try:
         factor = context.latent_factor
         signature = network.signature(config, factor)

@@ -9,7 +9,14 @@ from modelkiln.config.settings import DEFAULT_MODEL, Project
 from modelkiln.errors import KilnError
 from modelkiln.stages import PRODUCTS
 from modelkiln.stages.step import FRESH, Status, Step
+from modelkiln.stages.workshop import Workshop
 from modelkiln.store import manifest
+
+
+def task_name(stage: str, model: str, artifact: str) -> str:
+    if stage in PRODUCTS:
+        return stage if model == DEFAULT_MODEL else f"{stage}:{model}"
+    return f"{stage}:{'' if model == DEFAULT_MODEL else model + '/'}{artifact}"
 
 
 @dataclass
@@ -26,13 +33,16 @@ class Task:
 
     @cached_property
     def name(self) -> str:
-        if self.stage in PRODUCTS:
-            return self.stage if self.model == DEFAULT_MODEL else f"{self.stage}:{self.model}"
-        return f"{self.stage}:{'' if self.model == DEFAULT_MODEL else self.model + '/'}{self.artifact}"
+        return task_name(self.stage, self.model, self.artifact)
 
     @property
     def outputs(self) -> list[Path]:
         return [output for step in self.steps for output in step.outputs]
+
+    @property
+    def size(self) -> int:
+        """Of its outputs on disk."""
+        return sum(file.stat().st_size for file in self.outputs if file.is_file())
 
     def chain(self) -> list["Task"]:
         """Everything that it needs, in an order that can run, and then itself."""
@@ -46,8 +56,7 @@ class Task:
 
     def manifests_on_disk(self) -> list[tuple[Path, manifest.Manifest]]:
         """Of this stage, whatever the settings were."""
-        paths = sorted(path for depth in ("*", "*/*") for path in self.folder.glob(depth + manifest.SUFFIX))
-        return [(path, found) for path in paths if (found := manifest.read(path)) and found.stage == self.stage]
+        return manifest.find(self.folder, self.stage)
 
     def status(self) -> Status:
         if self.problem:
@@ -63,6 +72,7 @@ class Task:
 @dataclass
 class Plan:
     project: Project
+    workshop: Workshop
     tasks: dict[str, Task] = field(default_factory=dict)
     last_tasks: list[Task] = field(default_factory=list)
     """The last of each artifact's chain."""
@@ -74,12 +84,16 @@ class Plan:
     def add(self, task: Task) -> Task:
         self.tasks[task.name] = task
         for step in task.steps:
-            step.memory_budget = self.project.memory
+            step.workshop = self.workshop
         return task
 
     def add_steps(self, model: str, steps: Sequence[Step], *after: Task) -> Task:
         folder = steps[0].folder
         return self.add(Task(steps[0].stage, model, folder.name, folder, steps, after))
+
+    def steps_of(self, stage: str, model: str, artifact: str) -> Sequence[Step]:
+        task = self.tasks.get(task_name(stage, model, artifact))
+        return task.steps if task else ()
 
     def end_with(self, last: Task, is_default: bool) -> None:
         self.last_tasks.append(last)

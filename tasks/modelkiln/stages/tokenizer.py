@@ -72,9 +72,6 @@ class ExportTokenizer(CachedStep):
 
     def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         part = self.vocabulary.part
-        read = [memo.stamp(file) for file in part.files]
         request = {"vocabulary": str(part.place.path), **self.settings}
-        stats = self.work("export_tokenizer", request, staging, _MEMORY, say)
-        if [memo.stamp(file) for file in part.files] != read or self.inputs() != inputs:
-            raise memo.ChangedWhileRead(str(part.place))
-        return stats
+        with self.reading(part.files, inputs):
+            return self.work("export_tokenizer", request, staging, _MEMORY, say)

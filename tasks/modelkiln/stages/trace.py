@@ -8,6 +8,7 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.checkpoints import defaults
+from modelkiln.checkpoints.code import code_of
 from modelkiln.errors import KilnError
 from modelkiln.stages.cached import CachedStep
 from modelkiln.stages.checkpoint import Checkpoint
@@ -27,7 +28,8 @@ class Trace(CachedStep):
     def __init__(self, folder: Path, checkpoint: Checkpoint, precision: str) -> None:
         super().__init__(folder, [folder / GRAPH, folder / LAYOUT])
         self.subject, self.precision = checkpoint.subject, precision
-        self._checkpoint = checkpoint
+        self._checkpoint, self._declaration = checkpoint, self.subject.network.declaration
+        self._code_files = code_of(Path(self._declaration["file"])).files if self._declaration else []
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -47,7 +49,7 @@ class Trace(CachedStep):
 
     def sources(self) -> Sequence[Path]:
         # It reads only the config, so new weights arriving meanwhile do not concern it.
-        return self._checkpoint.outputs
+        return [*self._checkpoint.outputs, *self._code_files]
 
     def check(self) -> None:
         layers = sum(name.startswith("hidden_states.") for name in self.subject.signature.outputs) - 1
@@ -55,7 +57,11 @@ class Trace(CachedStep):
             raise KilnError(f"clip_skip = {skip}, but {self.subject.component.name} has {layers} layers. Lower it.")
 
     def inputs(self) -> Inputs:
-        return self._inputs
+        if self._declaration is None:
+            return self._inputs
+        code = code_of(Path(self._declaration["file"]))
+        declared = {key: value for key, value in self._declaration.items() if key != "file"}
+        return {**code.libraries, **self._inputs, **declared, "the module's code": code.digest}
 
     @cached_property
     def _inputs(self) -> Inputs:
@@ -74,14 +80,15 @@ class Trace(CachedStep):
     def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         subject = self.subject
         request = {
-            "network": subject.network.name,
+            "network": subject.network.handle,
             "config": subject.config,
             "filled_config": defaults.filled(subject.network.architecture, subject.config),
             "latent_factor": subject.latent_factor,
             "options": self.options,
             **self.settings,
         }
-        return self.work("trace", request, staging, _MEMORY, say)
+        with self.reading(self._code_files, inputs):
+            return self.work("trace", request, staging, _MEMORY, say)
 
     def before_commit(self, staging: Path) -> None:
         # No graph may ever sit beside a weights.pb of another layout, so the files of any other go first.

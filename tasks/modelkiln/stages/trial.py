@@ -4,11 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln import installed
-from modelkiln.checkpoints import defaults
-from modelkiln.stages.compile import Compile
+from modelkiln.stages.compile import Compile, model_inputs
 from modelkiln.stages.export import Export
 from modelkiln.stages.step import Step
-from modelkiln.store import digests
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 from modelkiln.store.manifest import Inputs
 
@@ -40,8 +38,7 @@ class Trial(Step):
 
     def inputs(self) -> Inputs:
         return {
-            "weights": digests.of_json(self.export.inputs()),
-            "graph": self.compile.optimize.output_digest(OPTIMIZED_GRAPH),
+            **model_inputs(self.export, self.compile.optimize),
             "engine": self.compile.output_digest(self.engine.name) if self.has_engine else None,
             "engine can run": self.why_not_run() is None,
             **self.sizes,
@@ -51,12 +48,13 @@ class Trial(Step):
 
     def example(self) -> dict[str, Any]:
         shapes = {tensor.name: tensor.sized(self.sizes) for tensor in self.subject.signature.inputs}
-        config = defaults.filled(self.subject.network.architecture, self.subject.part.config)
-        return {"shapes": shapes, "config": config, "sizes": self.sizes}
+        if self.subject.network.declaration:
+            return {"shapes": shapes, "dtypes": {each.name: each.dtype for each in self.subject.signature.inputs}}
+        return {"shapes": shapes, "config": self.subject.full_config, "sizes": self.sizes}
 
     def reference(self) -> dict[str, Any]:
         return {
-            "network": self.subject.network.name,
+            "network": self.subject.network.handle,
             "part": self.subject.component.part,
             "weights": self.subject.part.for_the_library(),
             "loras": [[str(lora.place.path), lora.is_peft_folder, lora.scale] for lora in self.subject.loras],

@@ -26,6 +26,7 @@ class Verify(Trial):
             "record": self.outputs[0].name,
             "reference": self.reference(),
             "example": self.example(),
+            "sizes": self.sizes,
             "graph": str(self.graph),
             "interface": self.compile.optimize.interface(),
             "engine": str(self.engine),

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from modelkiln.errors import KilnError, human_size
+from modelkiln.errors import KilnError
 from modelkiln.store import digests, manifest
 from modelkiln.store.manifest import Inputs, Manifest
+from modelkiln.units import human_size
 
 LOCK = ".lock"
 _STAGING = ".partial-"
@@ -22,7 +23,7 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
     """The system drops the lock when its holder dies, however it dies."""
     import filelock
 
-    lock = filelock.FileLock(path)
+    lock = filelock.FileLock(path, thread_local=False)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
@@ -34,20 +35,41 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
         lock.release()
 
 
-class _Held(Exception):
-    pass
+@contextlib.contextmanager
+def locked_if_free(path: Path) -> Iterator[bool]:
+    """Says whether it got the lock."""
+    import filelock
 
-
-def _give_up() -> None:
-    raise _Held
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(filelock.FileLock(path).acquire(blocking=False))
+        except filelock.Timeout:
+            is_ours = False
+        else:
+            is_ours = True
+        yield is_ours
 
 
 def is_locked(path: Path) -> bool:
-    try:
-        with locked(path, _give_up):
-            return False
-    except _Held:
-        return True
+    with locked_if_free(path) as is_ours:
+        return not is_ours
+
+
+def remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+def remove(folder: Path, files: Sequence[Path]) -> None:
+    """For the holder of the folder's lock. What that leaves empty goes too, and at last the lock."""
+    remove_leftovers(folder)
+    for file in files:
+        file.unlink(missing_ok=True)
+        for inner in file.parents[: len(file.relative_to(folder).parts) - 1]:
+            remove_if_empty(inner)
+    if list(folder.iterdir()) == [folder / LOCK]:
+        with contextlib.suppress(OSError):
+            (folder / LOCK).unlink()
 
 
 def remove_leftovers(folder: Path) -> None:
@@ -59,8 +81,9 @@ def remove_leftovers(folder: Path) -> None:
 def sweep(root: Path, pattern: str) -> None:
     """Removes what killed builds left in the folders that match, sparing those in use."""
     for folder in {leftover.parent for leftover in root.glob(f"{pattern}/{_STAGING}*")}:
-        with contextlib.suppress(_Held, OSError), locked(folder / LOCK, _give_up):
-            remove_leftovers(folder)
+        with contextlib.suppress(OSError), locked_if_free(folder / LOCK) as is_ours:
+            if is_ours:
+                remove_leftovers(folder)
 
 
 @contextlib.contextmanager
@@ -76,10 +99,21 @@ def claimed(folder: Path, on_wait: Callable[[], None] = lambda: None) -> Iterato
             shutil.rmtree(staging, ignore_errors=True)
 
 
+def _nearest_existing(folder: Path) -> Path:
+    return next(each for each in (folder, *folder.parents) if each.exists())
+
+
+def is_writable(folder: Path) -> bool:
+    return (existing := _nearest_existing(folder)).is_dir() and os.access(existing, os.W_OK)
+
+
+def free_space(folder: Path) -> int:
+    return shutil.disk_usage(_nearest_existing(folder)).free
+
+
 def require_space(folder: Path, size: int, what: str) -> None:
-    existing = next(each for each in (folder, *folder.parents) if each.exists())
-    free = shutil.disk_usage(existing).free
-    if free < size:
+    if (free := free_space(folder)) < size:
+        existing = _nearest_existing(folder)
         raise KilnError(
             f"Not enough disk space: {what} needs {human_size(size)} and {existing} has {human_size(free)} free. "
             "Free some space and run again."

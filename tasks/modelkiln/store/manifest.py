@@ -1,6 +1,7 @@
 """The record, beside each output, of exactly what it was made from."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from modelkiln.store import digests
 
 FORMAT = 1
 SUFFIX = ".manifest.json"
+_DIGEST = re.compile(r"[0-9a-f]{32}")
 Inputs = dict[str, Any]
 
 
@@ -24,6 +26,18 @@ class Manifest:
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n", encoding="utf-8")
+
+    @property
+    def size(self) -> int:
+        return sum(int(entry["size"]) for entry in self.outputs.values())
+
+    @property
+    def seconds(self) -> float | None:
+        return seconds if isinstance(seconds := self.stats.get("seconds"), int | float) else None
+
+    def own_files(self, path: Path) -> list[Path]:
+        """All that the step left, given where this manifest is."""
+        return [*(path.parent / name for name in self.outputs), path, log_for(output_of(path))]
 
     def damage(self, folder: Path, only: Sequence[str] | None = None) -> str | None:
         """What is wrong with the outputs, if anything is."""
@@ -41,8 +55,20 @@ def path_for(output: Path) -> Path:
     return output.with_name(output.name + SUFFIX)
 
 
+def log_for(output: Path) -> Path:
+    return output.with_name(output.name + ".log")
+
+
+def output_of(path: Path) -> Path:
+    return path.with_name(path.name.removesuffix(SUFFIX))
+
+
 def _stays_inside(name: str) -> bool:
     return not name.startswith("/") and ".." not in name.split("/") and "\\" not in name and ":" not in name
+
+
+def _describes_a_file(entry: Any) -> bool:
+    return set(entry) == {"size", "digest"} and type(entry["size"]) is int and _is_digest(entry["digest"])
 
 
 def read(path: Path) -> Manifest | None:
@@ -56,17 +82,21 @@ def read(path: Path) -> Manifest | None:
             isinstance(manifest.inputs, dict)
             and isinstance(manifest.stats, dict)
             and path.name.removesuffix(SUFFIX) in manifest.outputs
-            and all(
-                _stays_inside(name) and set(entry) == {"size", "digest"} for name, entry in manifest.outputs.items()
-            )
+            and all(_stays_inside(name) and _describes_a_file(entry) for name, entry in manifest.outputs.items())
         )
     except (OSError, ValueError, TypeError, KeyError, AttributeError):
         return None
     return manifest if well_formed else None
 
 
+def find(folder: Path, stage: str, depths: Sequence[str] = ("*", "*/*")) -> list[tuple[Path, Manifest]]:
+    """The manifests of one stage in an artifact's folder, without those of a build that is under way."""
+    paths = sorted(path for depth in depths for path in folder.glob(depth + SUFFIX) if path.parent.name[:1] != ".")
+    return [(path, found) for path in paths if (found := read(path)) and found.stage == stage]
+
+
 def _is_digest(value: Any) -> bool:
-    return isinstance(value, str) and len(value) == 32 and " " not in value
+    return isinstance(value, str) and _DIGEST.fullmatch(value) is not None
 
 
 def _show(value: Any) -> str:

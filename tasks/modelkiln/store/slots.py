@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from modelkiln.errors import human_size
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.folders import is_locked, locked
+from modelkiln.units import human_size
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -22,7 +22,7 @@ def _folder() -> Path:
     return folder
 
 
-def _machine_memory() -> tuple[int, int]:
+def machine_memory() -> tuple[int, int]:
     """All of it, and what is free."""
     import psutil
 
@@ -51,7 +51,7 @@ def memory(need: int, budget: int | None, say: Callable[[str], None]) -> Iterato
     with contextlib.ExitStack() as held:
         while True:
             with locked(folder / "gate"):
-                (total, free), reserved = _machine_memory(), _reserved(folder)
+                (total, free), reserved = machine_memory(), _reserved(folder)
                 if not reserved or (reserved + need <= (budget or total) and need <= free):
                     held.enter_context(locked(folder / f"memory-{need}-{os.urandom(8).hex()}"))
                     break

@@ -11,6 +11,7 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+from modelkiln import progress
 from modelkiln.errors import KilnError, explain
 
 
@@ -57,9 +58,15 @@ def _work(name: str, folder: Path) -> dict[str, Any]:
 def main() -> NoReturn:
     _supervise()
     # The reply goes down a pipe, which works on a full disk. What libraries print goes to the log.
-    with os.fdopen(os.dup(1), "w") as reply:
-        os.dup2(2, 1)
-        reply.write(json.dumps(_work(sys.argv[1], Path(sys.argv[2]))))
+    pipe, one_at_a_time = os.fdopen(os.dup(1), "w"), threading.Lock()
+    os.dup2(2, 1)
+
+    def send(message: dict[str, Any]) -> None:
+        with one_at_a_time:
+            print(json.dumps(message), file=pipe, flush=True)
+
+    with progress.sent_to(lambda update: send({"progress": update})):
+        send(_work(sys.argv[1], Path(sys.argv[2])))
     sys.stdout.flush()
     # Unloading torch takes a second and gains nothing.
     os._exit(0)

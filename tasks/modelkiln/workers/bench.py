@@ -8,7 +8,8 @@ from typing import Any
 
 import psutil
 
-from modelkiln.runtime.engine import open_engine, open_graph, to_torch
+from modelkiln.arrays import to_torch
+from modelkiln.runtime.engine import open_engine, open_graph
 from modelkiln.runtime.examples import cast_for, example_inputs
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 3, 200

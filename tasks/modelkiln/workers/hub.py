@@ -6,8 +6,9 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
-from huggingface_hub.utils.tqdm import disable_progress_bars
+from tqdm import tqdm
 
+from modelkiln import progress
 from modelkiln.errors import KilnError
 
 _SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
@@ -40,18 +41,29 @@ def _list(repo: str, revision: str) -> dict[str, Any]:
     return {"commit": info.sha, "files": {file.rfilename: file.size or 0 for file in info.siblings or []}}
 
 
-def _download(repo: str, revision: str, cache: str, files: list[str]) -> dict[str, Any]:
+def _download(repo: str, revision: str, cache: str, files: dict[str, int]) -> dict[str, Any]:
+    meter = progress.Meter("downloading", sum(files.values()))
+
+    class Bar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(disable=True)
+            # Xet has a second bar for the same bytes, with no `total` that is the file's.
+            self.counts = not options.get("desc", "").lower().endswith("downloading bytes")
+            meter.advance(options.get("initial", 0))
+
+        def update(self, n: int = 1) -> None:
+            meter.advance(n * self.counts)
+
+    def download(name: str) -> None:
+        huggingface_hub.hf_hub_download(repo, name, revision=revision, cache_dir=cache, tqdm_class=Bar)
+
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda f: huggingface_hub.hf_hub_download(repo, f, revision=revision, cache_dir=cache), files))
+        list(pool.map(download, files))
     return {}
 
 
-def run(
-    folder: Path, repo: str, revision: str, cache: str, files: list[str] | None = None, progress: bool = False
-) -> dict[str, Any]:
+def run(folder: Path, repo: str, revision: str, cache: str, files: dict[str, int] | None = None) -> dict[str, Any]:
     huggingface_hub.logging.set_verbosity_error()
-    if not progress:
-        disable_progress_bars()
     try:
         return _list(repo, revision) if files is None else _download(repo, revision, cache, files)
     except Exception as error:

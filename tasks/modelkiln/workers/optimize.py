@@ -1,5 +1,6 @@
 """Simplifies a graph while its weights stay opaque, so that the result is right for any checkpoint."""
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
+from modelkiln import progress
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 
@@ -82,6 +84,7 @@ def run(folder: Path, graph: str, portable: bool) -> dict[str, Any]:
 
     history = []
     for name, graph_pass in _passes():
+        progress.phase(name)
         before = counts()
         graph_pass(model)
         history.append({"pass": name, "before": before, "after": counts()})
@@ -102,4 +105,5 @@ def run(folder: Path, graph: str, portable: bool) -> dict[str, Any]:
         "inputs": {value.name: _describe(value) for value in model.graph.inputs},
         "outputs": {value.name: _describe(value) for value in model.graph.outputs},
     }
-    return {"passes": history, "interface": interface}
+    operators = Counter(node.op_type for node in model.graph.all_nodes())
+    return {"passes": history, "operators": dict(operators.most_common()), "interface": interface}

@@ -10,7 +10,6 @@ from safetensors.numpy import save_file
 
 from modelkiln.models import NETWORKS
 from modelkiln.models.declaration import Config
-from modelkiln.workers.trace.subject import instantiate
 
 _ARCHITECTURES = {network.architecture.name: network.architecture for network in NETWORKS.values()}
 
@@ -34,7 +33,7 @@ def _name_on_disk(class_name: str, name: str) -> str:
 def seeded_tensors(config: Config, seed: int = 0, class_name: str | None = None) -> dict[str, Any]:
     class_name = class_name or config.get("_class_name") or config["architectures"][0]
     with init_empty_weights():
-        model = instantiate(_ARCHITECTURES[class_name], config)
+        model = _ARCHITECTURES[class_name].instantiate(config)
     return {
         _name_on_disk(class_name, name): seeded_values(name, tuple(tensor.shape), seed)
         for name, tensor in model.state_dict().items()

@@ -3,23 +3,31 @@
 import json
 import math
 import sys
+import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from modelkiln.models import NETWORKS
+from modelkiln import progress
+from modelkiln.errors import KilnError
+from modelkiln.models import find_network
 from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json
 from modelkiln.workers.trace import tracers
+from modelkiln.workers.trace.branches import refusing_choices_by_size
 from modelkiln.workers.trace.recording import NotRecordable
 from modelkiln.workers.trace.subject import Subject
 
 _STORED_TYPES = {ir.DataType.FLOAT: "F32", ir.DataType.FLOAT16: "F16", ir.DataType.BFLOAT16: "BF16"}
+Traced = tuple[ir.Model, list[ir.Value]]
 
 
 def _attach(model: ir.Model, weights: list[ir.Value]) -> list[Slot]:
     used = [weight for weight in weights if weight.uses()]
+    if odd := next((weight for weight in used if weight.dtype not in _STORED_TYPES), None):
+        raise KilnError(f"{odd.name} is stored, and is not of a floating type. Register it with persistent=False.")
     shapes = [weight.shape.numpy() if weight.shape else () for weight in used]
     slots = lay_out(
         (str(weight.name), _STORED_TYPES[ir.DataType(weight.dtype or 0)], shape)
@@ -32,9 +40,39 @@ def _attach(model: ir.Model, weights: list[ir.Value]) -> list[Slot]:
     return slots
 
 
+def _trace(subject: Callable[[], Subject], opset: int) -> tuple[str, Traced]:
+    try:
+        return "recorder", tracers.record(subject(), opset)
+    except (NotRecordable, TypeError) as reason:  # TypeError: a Size where only a number will do
+        print(f"Using torch.onnx.export, which is slower, because {reason}.", file=sys.stderr)
+        return "torch.onnx.export", tracers.export(subject(), opset)
+
+
+def _trace_own(subject: Callable[[], Subject], opset: int) -> tuple[str, Traced]:
+    """The recorder has been compared with PyTorch only on the calls that our own families make."""
+    module = subject()
+    try:
+        with refusing_choices_by_size():
+            return "torch.onnx.export", tracers.export(module, opset)
+    except KilnError:
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        why = str(cause).strip().partition("\n")[0].rstrip(".")
+        if "user-specified ranges" in why:
+            why = "it fixes a size that `inputs` lets vary, as range() of a size does"
+        raise KilnError(
+            f"torch.onnx.export cannot trace {module.network.architecture.name}: {why}. "
+            "Correct the module, or its `inputs`, `outputs` and `size_step`."
+        ) from error
+
+
 def run(
     folder: Path,
-    network: str,
+    network: Any,
     config: dict[str, Any],
     filled_config: dict[str, Any],
     latent_factor: int,
@@ -43,21 +81,19 @@ def run(
     opset: int,
     options: dict[str, Any],
 ) -> dict[str, Any]:
-    def subject() -> Subject:
-        signature = NETWORKS[network].signature(filled_config, latent_factor)
-        return Subject(NETWORKS[network], config, signature, precision, keep_fp32, options)
+    found = find_network(network)
 
-    try:
-        tracer, (model, weights) = "recorder", tracers.record(subject(), opset)
-    except (NotRecordable, TypeError) as reason:  # TypeError: a Size where only a number will do
-        print(f"Using torch.onnx.export, which is slower, because {reason}.", file=sys.stderr)
-        tracer, (model, weights) = "torch.onnx.export", tracers.export(subject(), opset)
+    def subject() -> Subject:
+        return Subject(found, config, found.signature(filled_config, latent_factor), precision, keep_fp32, options)
+
+    progress.phase("tracing")
+    tracer, (model, weights) = (_trace_own if found.declaration else _trace)(subject, opset)
 
     # The exporter's notes hold this machine's paths.
     for clean_up in (common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass()):
         clean_up(model)
     slots = _attach(model, weights)
-    model.graph.name, model.producer_name, model.producer_version = network, "modelkiln", None
+    model.graph.name, model.producer_name, model.producer_version = found.name, "modelkiln", None
     ir.save(model, folder / GRAPH)
     (folder / LAYOUT).write_text(json.dumps(layout_json(slots)), encoding="utf-8")
     return {

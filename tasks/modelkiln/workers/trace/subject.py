@@ -1,7 +1,6 @@
 """The module to be traced: built with no weights, at its precision, and called as its network declares."""
 
 import fnmatch
-import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,16 +10,9 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models.declaration import Architecture, Config, Network, Signature
+from modelkiln.models.declaration import Config, Network, Signature
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-
-
-def instantiate(architecture: Architecture, config: Config) -> Any:
-    model_class = getattr(importlib.import_module(architecture.module), architecture.name)
-    if architecture.config_class is None:
-        return model_class.from_config(dict(config)).eval()
-    return model_class(model_class.config_class.from_dict(dict(config))).eval()
 
 
 class _MixedPrecision(TorchFunctionMode):
@@ -77,7 +69,9 @@ class Subject(torch.nn.Module):
         self.upcast_attention = bool(config.get("upcast_attention"))
         try:
             with init_empty_weights(include_buffers=False):
-                self.model = instantiate(network.architecture, config)
+                self.model = network.architecture.instantiate(config)
+        except KilnError:
+            raise
         except Exception as error:
             raise KilnError(
                 f"{network.architecture.library} cannot build a {network.architecture.name} from this "

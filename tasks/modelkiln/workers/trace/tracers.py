@@ -1,11 +1,13 @@
 """Two ways from a module to a graph. In both, an initializer named as a checkpoint's tensor has no data."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
+from modelkiln.errors import KilnError
 from modelkiln.models.declaration import Dim, Signature
 from modelkiln.workers.trace import layers  # noqa: F401 (registers its translations)
 from modelkiln.workers.trace.recording import Recording, Size, Traced
@@ -100,6 +102,24 @@ def _dynamic_axes(signature: Signature) -> list[dict[int, Any]]:
     ]
 
 
+def _name_dimensions(graph: ir.Graph, signature: Signature) -> None:
+    """The exporter calls them s21 and the like."""
+    names: dict[str, str] = {}
+    for value, declared in zip(graph.inputs, signature.inputs, strict=True):
+        for found, dim in zip(value.shape or (), declared.shape, strict=True):
+            if isinstance(dim, Dim):
+                if isinstance(found, int):
+                    raise KilnError(f"The module fixes the {dim.name} of {declared.name}, so its graph cannot vary it.")
+                names[str(found.value)] = dim.name
+        value.shape = ir.Shape([dim.name if isinstance(dim, Dim) else dim for dim in declared.shape])
+
+    def renamed(dim: Any) -> Any:
+        return dim if isinstance(dim, int) else re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(dim))
+
+    for output in graph.outputs:
+        output.shape = output.shape and ir.Shape(list(map(renamed, output.shape)))
+
+
 def export(subject: Subject, opset: int) -> tuple[ir.Model, list[ir.Value]]:
     """The general way, through torch.onnx.export, with the same results as `record`."""
     stored = set(subject.model.state_dict())
@@ -119,8 +139,7 @@ def export(subject: Subject, opset: int) -> tuple[ir.Model, list[ir.Value]]:
         verbose=False,
     )
     model: ir.Model = program.model
-    for value, declared in zip(model.graph.inputs, signature.inputs, strict=True):
-        value.shape = ir.Shape([dim.name if isinstance(dim, Dim) else dim for dim in declared.shape])
+    _name_dimensions(model.graph, signature)
     weights = []
     for value in list(model.graph.initializers.values()):
         name = str(value.name).removeprefix("model.")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from modelkiln import progress
 from modelkiln.runtime.engine import Engine, open_engine
 from modelkiln.runtime.examples import cast_for, example_inputs
 from modelkiln.runtime.rounding import RoundingRunner
@@ -56,6 +57,7 @@ def run(
     record: str,
     reference: dict[str, Any],
     example: dict[str, Any],
+    sizes: dict[str, int],
     graph: str,
     interface: dict[str, Any],
     engine: str | None,
@@ -63,19 +65,22 @@ def run(
     tolerance: float,
 ) -> dict[str, Any]:
     inputs = example_inputs(**example)
+    progress.phase("running PyTorch")
     expected = [each.numpy() for each in Reference(**reference)({n: torch.from_numpy(v) for n, v in inputs.items()})]
 
+    progress.phase("running the optimized ONNX")
     runner = RoundingRunner(Path(graph), watch=True)
     onnx = _compare(Engine(Path(graph), runner, interface, {}), inputs, expected, tolerance)
     overflow = _overflow(runner.peaks)
     del runner
     compiled = {"result": "not run", "why": not_run}
     if engine and not not_run:
+        progress.phase("running the engine")
         compiled = _compare(open_engine(Path(engine)), inputs, expected, tolerance)
 
-    findings = {
+    findings: dict[str, Any] = {
         "tolerance": tolerance,
-        "sizes": example["sizes"],
+        "sizes": sizes,
         "onnx": onnx,
         "engine": compiled,
         "overflow": overflow,

@@ -1,6 +1,5 @@
 """A component in PyTorch, in fp32, loaded and given its LoRAs by the libraries' own code."""
 
-import importlib
 import json
 import re
 from pathlib import Path
@@ -11,9 +10,10 @@ import torch
 from modelkiln.checkpoints import lora_names
 from modelkiln.checkpoints.index import header_of, stored_tensors
 from modelkiln.checkpoints.tensors import Stored
-from modelkiln.models import NETWORKS
+from modelkiln.errors import KilnError
+from modelkiln.models import find_network
+from modelkiln.models.custom import OwnArchitecture
 from modelkiln.models.declaration import Architecture
-from modelkiln.workers.trace.subject import instantiate
 from modelkiln.workers.weights.reading import whole
 
 
@@ -22,8 +22,9 @@ def _tensor(stored: Stored) -> torch.Tensor:
 
 
 def _from_folder(architecture: Architecture, folder: str, variant: str | None, is_pickle: bool) -> Any:
-    model_class = getattr(importlib.import_module(architecture.module), architecture.name)
-    return model_class.from_pretrained(folder, variant=variant, use_safetensors=not is_pickle, dtype=torch.float32)
+    return architecture.load().from_pretrained(
+        folder, variant=variant, use_safetensors=not is_pickle, dtype=torch.float32
+    )
 
 
 def _from_file(architecture: Architecture, tensors: dict[str, Any], converter: str | None, config: Any) -> Any:
@@ -37,8 +38,10 @@ def _from_file(architecture: Architecture, tensors: dict[str, Any], converter: s
     for pattern, replacement in architecture.renames:
         state = {re.sub(pattern, replacement, name): tensor for name, tensor in state.items()}
     with init_empty_weights(include_buffers=False):
-        model = instantiate(architecture, config)
-    model.load_state_dict(state, strict=False, assign=True)
+        model = architecture.instantiate(config)
+    unused = model.load_state_dict(state, strict=False, assign=True).unexpected_keys
+    if unused and isinstance(architecture, OwnArchitecture):
+        raise KilnError(f"{architecture.name} has no place for the weight {unused[0]}. Correct its `arguments`.")
     if hasattr(model, "tie_weights"):
         model.tie_weights()
     return model
@@ -74,9 +77,9 @@ def _load_lora(model: Any, part: str, file: Path, is_peft_folder: bool, name: st
 
 class Reference:
     def __init__(
-        self, network: str, part: str, weights: dict[str, Any], loras: list[Any], options: dict[str, Any]
+        self, network: Any, part: str, weights: dict[str, Any], loras: list[Any], options: dict[str, Any]
     ) -> None:
-        self._network, self._options = NETWORKS[network], options
+        self._network, self._options = find_network(network), options
         self.model = (_from_folder if "folder" in weights else _from_file)(self._network.architecture, **weights).eval()
         scales = {
             f"lora{index}": scale

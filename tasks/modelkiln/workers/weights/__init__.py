@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln import progress
 from modelkiln.checkpoints.tensors import Stored
 from modelkiln.errors import KilnError
 from modelkiln.store import digests
@@ -53,7 +54,7 @@ def _not_finite(slot: Slot, tensor: Stored, values: Any) -> KilnError:
     )
 
 
-def _write(path: Path, slot: Slot, tensor: Stored, updates: list[list[Any]]) -> None:
+def _write(path: Path, slot: Slot, tensor: Stored, updates: list[list[Any]], meter: progress.Meter) -> None:
     blocks: Iterable[Any]
     if updates:
         blocks, dtype = _merged(tensor, updates), "F32"
@@ -68,6 +69,7 @@ def _write(path: Path, slot: Slot, tensor: Stored, updates: list[list[Any]]) -> 
             if fault is None and not all_finite(converted, slot.dtype):
                 fault = _not_finite(slot, tensor, values)
             file.write(converted.view(np.uint8).data)
+            meter.advance(converted.nbytes)
     if fault:
         raise fault
 
@@ -87,7 +89,9 @@ def run(folder: Path, slots: list[list[Any]], tensors: list[list[Any]], updates:
     pool = ThreadPoolExecutor(_THREADS + 1)
     try:
         flushing = pool.submit(_flush_until, done, path)
-        list(pool.map(lambda pair: _write(path, pair[0], pair[1], updates.get(pair[0].name, [])), pairs))
+        meter = progress.Meter("writing weights", sum(slot.length for slot, _ in pairs))
+        list(pool.map(lambda pair: _write(path, pair[0], pair[1], updates.get(pair[0].name, []), meter), pairs))
+        progress.phase("syncing")
         # The disk is still catching up, so this costs no time.
         digest = digests.read_whole(path)
     finally:

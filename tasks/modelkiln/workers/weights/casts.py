@@ -5,20 +5,11 @@ from typing import Any
 
 import numpy as np
 
-_NOT_IN_NUMPY = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+from modelkiln.arrays import numpy_type
+
 # The bits of infinity. With the sign cleared, NaN is above them and every finite value below.
 _INFINITY = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 _WORTH_A_SESSION = 2**16
-
-
-@functools.cache
-def numpy_type(dtype: str) -> Any:
-    if dtype in _NOT_IN_NUMPY:
-        # Importing it takes most of a second, as does importing onnx, which imports it.
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, _NOT_IN_NUMPY[dtype]))
-    return np.dtype(bool if dtype == "BOOL" else f"{dtype[0].lower()}{int(dtype[1:]) // 8}")
 
 
 def _cast_model(source: int, target: int) -> bytes:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.arrays import numpy_type
 from modelkiln.checkpoints.tensors import Stored
 from modelkiln.store import digests, memo
-from modelkiln.workers.weights.casts import numpy_type
 
 
 def pieces(tensor: Stored, size: int = digests.PIECE) -> Iterator[Any]:

@@ -8,8 +8,9 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+from modelkiln import progress
 from modelkiln.errors import KilnError
 
 
@@ -24,14 +25,27 @@ def describe_exit(code: int) -> str:
     return f"crashed ({name})"
 
 
+def _listen(pipe: IO[bytes]) -> dict[str, Any] | None:
+    """A worker sends lines of JSON: its progress, and last its reply."""
+    reply, listener = None, progress.listener()
+    for line in pipe:
+        if not line.endswith(b"\n"):
+            break
+        if "progress" in (message := json.loads(line)):
+            listener(progress.Update(*message["progress"]))
+        else:
+            reply = message
+    return reply
+
+
 def run_worker(
     name: str,
     request: Mapping[str, Any],
     folder: Path,
-    log: Path | None,
+    log: Path,
     env: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """The worker writes into `folder`. With no `log`, what it prints goes to the terminal."""
+    """The worker writes into `folder`, and what it prints goes to `log`."""
     (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
     # -P: a file of the user's in the working folder must not shadow a library.
     command = [sys.executable, "-P", "-m", "modelkiln.workers", name, str(folder)]
@@ -40,24 +54,23 @@ def run_worker(
             command,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            stderr=stack.enter_context(log.open("wb")) if log else None,
+            stderr=stack.enter_context(log.open("wb")),
             env={**os.environ, "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", **(env or {})},
             start_new_session=True,
         )
         stack.enter_context(child)
         try:
             assert child.stdout is not None
-            answer = child.stdout.read()
+            reply = _listen(child.stdout)
             child.wait()
         finally:
             with contextlib.suppress(OSError):
                 os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
 
-    see_log = f" Log: {log}" if log else ""
-    if child.returncode != 0 or not answer:
+    see_log = f" Log: {log}"
+    if child.returncode != 0 or reply is None:
         raise KilnError(f"The {name} process {describe_exit(child.returncode)}.{see_log}")
-    reply = json.loads(answer)
     if "error" in reply:
-        raise KilnError(reply["error"] + (see_log if reply.get("unexpected") or name == "compile" else ""))
+        raise KilnError(reply["error"] + (see_log if reply.get("unexpected") or name in ("trace", "compile") else ""))
     result: dict[str, Any] = reply["result"]
     return result

@@ -1,4 +1,4 @@
-"""Reading the task names that a user typed."""
+"""Reading the names that a user gives for tasks."""
 
 import fnmatch
 import re
@@ -9,11 +9,10 @@ from modelkiln.config.values import PRECISION_ALIASES, PRECISIONS
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import COMPONENT_NAMES
 from modelkiln.stages import CHAIN, PRODUCTS, TRIALS
-from modelkiln.stages.task import Plan
+from modelkiln.stages.task import Plan, Task
 
 _NAME = re.compile(rf"(?P<stage>{'|'.join(CHAIN + TRIALS)}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)")
 _PRODUCT = re.compile(rf"({'|'.join(PRODUCTS)})(:(?P<model>[^/]*))?(?P<artifact>)")
-_COMMANDS = ("run", "list", "info", "clean", "forget", "ignore")
 
 
 def canonical(word: str) -> str:
@@ -27,18 +26,17 @@ def canonical(word: str) -> str:
     return f"{stem}_{precision}" if stem and precision in PRECISIONS else word.replace(f":{DEFAULT_MODEL}/", ":", 1)
 
 
-def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
-    """The models that a command line names, and whether it can concern no other."""
-    words = [word for word in arguments if "=" not in word and word[:1] != "-" and not word.isdigit()]
-    words = words[1:] if words and words[0] in _COMMANDS else words
-    matches = [_NAME.fullmatch(word) or _PRODUCT.fullmatch(word) for word in words]
-    exact = [match for match in matches if match and "*" not in (match["model"] or match["artifact"])]
-    return {match["model"] or DEFAULT_MODEL for match in exact}, bool(words) and len(exact) == len(words)
+def completed(word: str) -> str:
+    """An artifact's name stands for the last task of its chain."""
+    if ":" not in word and word not in PRODUCTS:
+        word = f"{'export' if word.rpartition('/')[2].startswith('tokenizer') else 'compile'}:{word}"
+    return canonical(word)
 
 
-def builds(arguments: Sequence[str]) -> bool:
-    """Whether a command line asks for work, and so may download gigabytes."""
-    return not any(word in (*_COMMANDS[1:], "help", "tabcompletion") for word in arguments)
+def model_of(word: str) -> str | None:
+    """None for a word that is not the name of one model's task."""
+    match = _NAME.fullmatch(word) or _PRODUCT.fullmatch(word)
+    return match["model"] or DEFAULT_MODEL if match and "*" not in (match["model"] or match["artifact"]) else None
 
 
 def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | None:
@@ -60,8 +58,8 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
     return None
 
 
-def _why_unknown(word: str, plan: Plan, known: Collection[str]) -> str:
-    hint = suggest(word.replace("*", "unet", 1), [*known, *_COMMANDS], otherwise=()) or "`list` shows the tasks."
+def _why_unknown(word: str, plan: Plan, known: Collection[str], others: Collection[str]) -> str:
+    hint = suggest(word.replace("*", "unet", 1), [*known, *others], otherwise=()) or "`list` shows the tasks."
     if "*" in word:
         return f"The pattern {word!r} matches no task. {hint}"
     if (product := _PRODUCT.fullmatch(word)) and (
@@ -76,14 +74,20 @@ def _why_unknown(word: str, plan: Plan, known: Collection[str]) -> str:
     return f"There is no task {word!r}. {hint}"
 
 
-def select(words: Sequence[str], plan: Plan, known: Collection[str]) -> list[str]:
-    """The tasks that these names and patterns stand for. doit would let a pattern match nothing."""
+def select(words: Sequence[str], plan: Plan, known: Collection[str], others: Collection[str] = ()) -> list[str]:
+    """The tasks that these names and patterns stand for. `others` are further words that may have been meant."""
     selected = []
     for word in words:
         matches = fnmatch.filter(known, word) if "*" in word else [word] * (word in known)
         if not matches:
             if word.startswith("-"):
                 raise KilnError(f"{word} follows a task name. Options go before the first task.")
-            raise KilnError(_why_unknown(word, plan, known))
+            raise KilnError(_why_unknown(word, plan, known, others))
         selected += matches
     return selected
+
+
+def select_one(word: str, plan: Plan) -> Task:
+    if len(selected := select([completed(word)], plan, plan.tasks)) != 1:
+        raise KilnError(f"{word!r} matches several tasks. Name one.")
+    return plan.tasks[selected[0]]

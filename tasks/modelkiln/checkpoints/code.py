@@ -1,0 +1,81 @@
+"""The code that a user's own module is made of, found by reading its imports: running them would take seconds."""
+
+import ast
+import functools
+import importlib.machinery
+import importlib.metadata
+import importlib.util
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from modelkiln import installed
+from modelkiln.errors import KilnError
+from modelkiln.store import digests, memo
+
+
+class Code(NamedTuple):
+    files: list[Path]
+    digest: str
+    libraries: dict[str, str | None]
+    """The version of each installed package that the files import."""
+
+
+def _read(file: Path) -> tuple[str, list[str]]:
+    """Its digest, and the top-level packages that it imports."""
+    source, names = file.read_bytes(), set()
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError, RecursionError):
+        nodes = []  # If it is ever imported, that will say what is wrong.
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            names |= {alias.name.partition(".")[0] for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            names.add(node.module.partition(".")[0])
+    return digests.of_bytes(source.replace(b"\r\n", b"\n")), sorted(names)
+
+
+@functools.cache
+def _distributions() -> dict[str, list[str]]:
+    return dict(importlib.metadata.packages_distributions())
+
+
+def is_installed(path: Path) -> bool:
+    """Whether it is a library's or Python's own, and so changes only with a version."""
+    in_python = path.is_relative_to(Path(ast.__file__).parent)
+    return in_python or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+def _places(name: str, folder: Path) -> list[Path]:
+    """The file or the folders of a package that is not the standard library's."""
+    spec = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
+    if not (spec and spec.origin) and name not in sys.stdlib_module_names and name != "__main__":
+        # A folder with no __init__.py counts only where no other package has its name.
+        other = importlib.util.find_spec(name)
+        spec = other if other and (other.origin or not spec) else spec
+    if spec is None or (name in sys.stdlib_module_names and not spec.origin):
+        return []
+    return [Path(place) for place in spec.submodule_search_locations or filter(None, [spec.origin])]
+
+
+def code_of(file: Path) -> Code:
+    """A package that is not installed, or is installed as editable, counts with all its files."""
+    if not file.is_file():
+        raise KilnError(f"{file} is missing. Correct the module's `class`.")
+    found, libraries, seen = {}, {}, {file.stem}
+    waiting = [(file.name, file)]
+    while waiting:
+        label, path = waiting.pop()
+        digest, imported = memo.remembered(path, "code", _read)
+        found[label] = path, digest
+        for name in sorted(set(imported) - seen):
+            seen.add(name)
+            for place in _places(name, file.parent):
+                if is_installed(place):
+                    libraries[name] = installed.version(name) or installed.version(*_distributions().get(name, ()))
+                else:
+                    files = place.rglob("*.py") if place.is_dir() else [place]
+                    waiting += [(each.relative_to(place.parent).as_posix(), each) for each in files]
+    digest = digests.of_json({label: digest for label, (_, digest) in found.items()})
+    return Code([path for path, _ in found.values()], digest, libraries)

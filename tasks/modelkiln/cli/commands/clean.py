@@ -1,0 +1,27 @@
+"""clean: which tasks' files go."""
+
+import contextlib
+from typing import Any
+
+from doit import cmd_clean
+
+from modelkiln.cli.commands.base import Planned
+from modelkiln.stages import PRODUCTS
+
+
+class Clean(Planned, cmd_clean.Clean):
+    doc_purpose = "remove what tasks have built"
+    doc_description = "With no task named, removes everything that was built, for any settings."
+
+    def _execute(self, dryrun: bool, cleandep: bool, cleanall: bool, cleanforget: bool, pos_args: list[str]) -> Any:
+        selected = self.select(pos_args)
+        # A stage's name cleans that stage, at every precision.
+        selected += [
+            name for name, task in self.plan.tasks.items() if task.stage in pos_args and task.stage not in PRODUCTS
+        ]
+        if cleanall or not selected:
+            self.sel_tasks = [*(self.sel_tasks or []), *self.plan.tasks]
+            for link in self.links:
+                link.force = True
+        with contextlib.redirect_stdout(self.outstream):
+            return super()._execute(dryrun, cleandep, cleanall, cleanforget, selected)

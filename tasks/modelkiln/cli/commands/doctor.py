@@ -1,0 +1,114 @@
+"""doctor: what this machine can build, and how to get the rest."""
+
+import platform
+import sys
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from doit.cmd_base import Command
+
+from modelkiln import installed
+from modelkiln.backends import BACKENDS, choose_backend, devices
+from modelkiln.checkpoints.hub import hub_cache
+from modelkiln.cli import tables, words
+from modelkiln.cli.commands.base import TASK_FAILED, Plain
+from modelkiln.cli.display import painter
+from modelkiln.config.load import find_project, load_project
+from modelkiln.config.settings import Project
+from modelkiln.errors import KilnError
+from modelkiln.store import folders, slots
+from modelkiln.store.cache import cache_root
+from modelkiln.units import human_size
+
+_LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnx-ir", "onnxscript", "onnxruntime-extensions", "doit")
+
+
+class Finding(NamedTuple):
+    name: str
+    text: str
+    is_fault: bool = False
+
+
+def _machine() -> Iterator[Finding]:
+    yield Finding("modelkiln", f"{installed.version('modelkiln')} on Python {platform.python_version()}")
+    total, free = slots.machine_memory()
+    memory = f"{human_size(min(free, total))} of {human_size(total)} of memory free"
+    yield Finding("system", f"{platform.system()} {platform.machine()}, {memory}")
+    gpus = [*devices.nvidia_gpus(), *devices.amd_gpus()]
+    yield from (Finding("GPU", f"{gpu.model}, target={gpu.architecture}") for gpu in gpus)
+    if not gpus:
+        yield Finding("GPU", "none found through nvidia-smi or AMD's kernel driver")
+
+
+def _compilers() -> Iterator[Finding]:
+    for backend in BACKENDS.values():
+        if (version := backend.version()) is None:
+            yield Finding(backend.name, f"not installed. {backend.how_to_install}")
+            continue
+        try:
+            yield Finding(backend.name, f"{version}, for target={backend.target('auto').name}")
+        except KilnError as error:
+            yield Finding(backend.name, f"{version}. {error}")
+    backend, why = choose_backend()
+    yield Finding("auto", f"takes {backend.name} ({why})")
+
+
+def _libraries() -> Iterator[Finding]:
+    for name, version in installed.versions(*_LIBRARIES).items():
+        yield Finding(name, version or f"not installed. Run: pip install {name}", version is None)
+
+
+def _folder(name: str, folder: Path) -> Finding:
+    try:
+        free = human_size(folders.free_space(folder))
+    except OSError as error:
+        return Finding(name, f"{folder}: {error.strerror}", True)
+    if not folders.is_writable(folder):
+        return Finding(name, f"{folder} cannot be written. Change its permissions, or choose another.", True)
+    return Finding(name, f"{free} free at {folder}")
+
+
+def _disks(project: Project | None) -> Iterator[Finding]:
+    if project:
+        yield _folder("artifacts", project.artifacts)
+    yield _folder("user cache", cache_root().parent)
+    yield _folder("hub cache", hub_cache())._replace(is_fault=False)
+
+
+def _project(program: str) -> tuple[Project | None, list[Finding]]:
+    try:
+        project = load_project(find_project(here := words.typed_in()), words.overrides(), here)
+    except KilnError as error:
+        return None, [Finding("settings", str(error), True)]
+    where = str(project.file) if project.file.exists() else f"none; `{program} init SOURCE` writes them"
+    return project, [Finding("settings", where), Finding("models", ", ".join(project.models))]
+
+
+class Doctor(Plain, Command):
+    doc_purpose = "show GPUs, compilers and free disk, and what to install"
+
+    def execute(self, params: Any, args: list[str]) -> Any:
+        self.take_no_words(args)
+        (project, settings), paint, faults = _project(self.bin_name), painter(sys.stdout), 0
+        sections = {
+            "Machine": _machine(),
+            "Compilers": _compilers(),
+            "Libraries": _libraries(),
+            "Disk": _disks(project),
+            "Project": iter(settings),
+        }
+        for title, section in sections.items():
+            findings = list(section)
+            width = max(len(finding.name) for finding in findings) + 4
+            print(paint(title, "bold"))
+            for finding in findings:
+                text = textwrap.fill(
+                    "PROBLEM: " * finding.is_fault + finding.text, tables.page_width(),
+                    initial_indent=f"  {finding.name}".ljust(width), subsequent_indent=" " * width,
+                    break_long_words=False, break_on_hyphens=False,
+                )  # fmt: skip
+                print(paint(text, "red") if finding.is_fault else text)
+                faults += finding.is_fault
+        return TASK_FAILED if faults else 0

@@ -1,0 +1,80 @@
+"""plan: what a run would do, without doing it."""
+
+import contextlib
+import json
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from doit.cmd_base import DoitCmdBase
+
+from modelkiln.cli import tables
+from modelkiln.cli.commands.base import Planned, option
+from modelkiln.errors import KilnError
+from modelkiln.stages.running import why_due
+from modelkiln.stages.step import FRESH, Pending
+from modelkiln.stages.task import Plan, Task
+from modelkiln.store import folders
+from modelkiln.units import count, human_size, human_time
+
+
+class _Entry(NamedTuple):
+    task: str
+    reason: str
+    bytes: int | None
+    seconds: float | None
+
+
+def _entry(task: Task, reason: str) -> _Entry:
+    steps = [step for step in task.steps if step.always_runs or step.status() != FRESH]
+    times = [record.seconds for step in steps if (record := step.last_record())]
+    size = None
+    with contextlib.suppress(Pending, KilnError):
+        size = sum(step.disk_needed() for step in steps)
+    return _Entry(task.name, reason, size, sum(filter(None, times)) if times else None)
+
+
+def _table(entries: Sequence[_Entry]) -> Iterator[str]:
+    rows = [["task", "disk", "last time"]]
+    for entry in entries:
+        disk = "?" if entry.bytes is None else human_size(entry.bytes) if entry.bytes else "-"
+        rows.append([entry.task, disk, "?" if entry.seconds is None else human_time(entry.seconds)])
+    starts = tables.table(rows, right=(1, 2))
+    indent = " " * (len(starts[0]) + 2)
+    for start, reason in zip(starts, ["why", *(entry.reason for entry in entries)], strict=True):
+        yield f"{start}  " + f"\n{indent}".join(textwrap.wrap(reason, max(20, tables.page_width() - len(indent))))
+
+
+def _totals(plan: Plan, entries: Sequence[_Entry], fresh: int) -> Iterator[str]:
+    size, free = sum(entry.bytes or 0 for entry in entries), folders.free_space(plan.project.artifacts)
+    yield f"{count(len(entries), 'task')} would run; {fresh} fresh."
+    about = "At least" if any(entry.bytes is None for entry in entries) else "About"
+    yield f"{about} {human_size(size)} to write; {human_size(free)} free." + " That may not fit: see `gc`." * (
+        size > free
+    )
+    if timed := [entry.seconds for entry in entries if entry.seconds is not None]:
+        which = "They" if len(timed) == len(entries) else f"{len(timed)} of them"
+        yield f"{which} took {human_time(sum(timed))} last time."
+
+
+class Forecast(Planned, DoitCmdBase):
+    name = "plan"
+    doc_purpose = "show what would run and why, with its disk and last time"
+    doc_usage = "[TASK ...]"
+    cmd_options = (option("json", bool, False, "print the tasks that would run as JSON"),)
+
+    def _execute(self, json: bool) -> Any:
+        needed = self.needed_by(self.select(self.sel_tasks or []))
+        for task in needed:
+            task.check()
+        with self.reading():
+            entries = [_entry(task, reason) for task in needed if (reason := why_due(task))]
+        if json:
+            return print(_as_json(entries))
+        if not entries:
+            return print(f"Nothing to do: {count(len(needed), 'task')} fresh.")
+        return print(*_table(entries), "", *_totals(self.plan, entries, len(needed) - len(entries)), sep="\n")
+
+
+def _as_json(entries: Sequence[_Entry]) -> str:
+    return json.dumps([entry._asdict() for entry in entries], indent=1)

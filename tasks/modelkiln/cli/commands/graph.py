@@ -1,0 +1,52 @@
+"""graph: draws the tasks, coloured by state."""
+
+import sys
+from typing import Any
+
+from doit.cmd_base import DoitCmdBase
+
+from modelkiln.cli import words
+from modelkiln.cli.commands.base import Planned, option
+from modelkiln.cli.graph import nodes_of, page, text
+from modelkiln.config.table import expand
+from modelkiln.errors import KilnError
+from modelkiln.stages.task import Task
+
+_BY_SUFFIX = {".mmd": "mermaid", ".mermaid": "mermaid", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
+_FORMATS = [(name, "") for name in dict.fromkeys(_BY_SUFFIX.values())]
+
+
+class Graph(Planned, DoitCmdBase):
+    doc_purpose = "draw the tasks by state, as Mermaid, DOT or an HTML page"
+    doc_usage = "[TASK ...]"
+    doc_description = "With no task named, draws each component at its default precision, and all else that is built."
+    cmd_options = (
+        option("format", str, None, "by default what the file's name says, or else mermaid", choices=_FORMATS),
+        option("output", str, None, "the file to write, in place of standard output", short="o"),
+    )
+
+    def _worth_drawing(self) -> list[Task]:
+        defaults = {task.name for task in self.plan.default_tasks if not task.problem}
+        drawn = [
+            task
+            for name, task in self.plan.tasks.items()
+            if name in defaults or (task.size if task.stage == "sample" else task.manifests_on_disk())
+        ]
+        if not drawn:
+            self.plan.default_tasks[0].check()
+        return drawn
+
+    def _execute(self, format: str | None, output: str | None, pos_args: list[str]) -> Any:
+        path = expand(output, words.typed_in()) if output else None
+        if (kind := format or (_BY_SUFFIX.get(path.suffix.lower()) if path else "mermaid")) is None:
+            raise KilnError(f"{output} names no format. End it in .html, .dot or .mmd, or give --format.")
+        with self.reading():
+            nodes = nodes_of(self.needed_by(self.select(pos_args)) if pos_args else self._worth_drawing())
+            draw = {"mermaid": text.as_mermaid, "dot": text.as_dot, "html": lambda them: page.as_html(self.plan, them)}
+            drawing = draw[kind](nodes).encode(errors="replace")
+        if path is None:
+            sys.stdout.buffer.write(drawing)
+        else:
+            path.write_bytes(drawing)
+            print(f"Wrote {words.shown(path)}")
+        return 0

@@ -1,0 +1,36 @@
+"""info: why one task would run."""
+
+from typing import Any
+
+from doit import cmd_info
+
+from modelkiln.cli.commands.base import Planned
+from modelkiln.cli.words import shown
+from modelkiln.errors import KilnError
+from modelkiln.stages.step import FRESH
+from modelkiln.stages.task import Task
+
+
+def _explanation(task: Task) -> tuple[str, bool]:
+    """Why a task and those before it would run, and whether none would."""
+    statuses = {each.name: each.status() for each in task.chain()}
+    own, width = statuses[task.name], max(map(len, statuses))
+    lines = [f"{task.name} is {own.state}" + ("" if own == FRESH else f": {own.reason}"), ""]
+    for name, status in statuses.items():
+        lines.append(f"  {name:{width}}  {status.state:7}  {'' if status == FRESH else status.reason}".rstrip())
+    lines += ["", *(f"output: {shown(output)}" for output in task.outputs)]
+    return "\n".join(lines) + "\n", all(status == FRESH for status in statuses.values())
+
+
+class Info(Planned, cmd_info.Info):
+    doc_purpose = "say why a task would run"
+
+    def _execute(self, pos_args: list[str], hide_status: bool) -> Any:
+        if len(selected := self.select(pos_args)) != 1:
+            raise KilnError("`info` takes one task, as in: info compile:unet_fp16")
+        if hide_status or selected[0] not in self.plan.tasks:
+            return super()._execute(selected, hide_status)
+        with self.reading():
+            text, all_fresh = _explanation(self.plan.tasks[selected[0]])
+        self.outstream.write(text)
+        return 0 if all_fresh else 1

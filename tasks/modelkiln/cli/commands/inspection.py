@@ -1,0 +1,196 @@
+"""inspect: what an artifact holds and where it came from, read from its manifests."""
+
+import json
+import math
+import textwrap
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from doit.cmd_base import DoitCmdBase
+
+from modelkiln.cli import tables
+from modelkiln.cli.commands.base import Planned, option
+from modelkiln.cli.words import shown
+from modelkiln.errors import KilnError
+from modelkiln.stages import CHAIN, TRIALS, names
+from modelkiln.stages.export import Export
+from modelkiln.stages.inventory import BuiltEngine, built_engines
+from modelkiln.stages.task import Plan, Task
+from modelkiln.store import manifest
+from modelkiln.store.layout import LAYOUT, parse_layout
+from modelkiln.units import count, human_size, human_time
+
+_VERSIONS = ("torch", "diffusers", "transformers", "tokenizers", "onnx", "onnxscript", "onnxruntime-extensions")
+_SETTINGS = ("precision", "opset", "keep_fp32", "clip_skip", "sequence_length")
+Report = dict[str, Any]
+
+
+def _source(plan: Plan, chain: Sequence[Task]) -> Report:
+    """As the settings name it now: a manifest holds no path."""
+    export = next((step for task in chain for step in task.steps if isinstance(step, Export)), None)
+    if export is None:
+        model = plan.project.models[chain[0].model]
+        return {"source": ", ".join(source.text for source in model.sources) or "the built-in miniature"}
+    subject = export.subject
+    return {
+        "source": str(subject.part.place),
+        "commit": subject.part.place.tree.version(),
+        "class": subject.network.architecture.name,
+        "LoRAs": [f"{lora.place} × {lora.scale:g}" for lora in subject.loras],
+    }
+
+
+def _engine(engine: BuiltEngine) -> Report:
+    built, verified = engine.record.inputs, engine.trial("verify")
+    return {
+        "path": str(engine.path),
+        **engine.status._asdict(),
+        "bytes": engine.record.size,
+        "compiler": f"{built.get('backend')} {built.get('compiler version')}",
+        "GPU": built.get("GPU"),
+        "key": engine.record.key,
+        "verify": verified and {name: verified.stats[name] for name in ("onnx", "engine")},
+    }
+
+
+def _weights(chain: Sequence[Task]) -> list[Report]:
+    try:
+        slots = [
+            slot
+            for task in chain
+            if task.stage == "trace"
+            for slot in parse_layout(json.loads((task.folder / LAYOUT).read_bytes()))
+        ]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+    return [{"name": slot.name, "dtype": slot.dtype, "shape": slot.shape, "bytes": slot.length} for slot in slots]
+
+
+def report_on(plan: Plan, last: Task) -> Report:
+    chain, stages = last.chain(), {}
+    facts: Report = {}
+    for task in chain:
+        stages[task.stage] = stage = {**task.status()._asdict()}
+        path = task.steps[0].manifest_path if task.steps else next((path for path, _ in task.manifests_on_disk()), None)
+        if path and (record := manifest.read(path)):
+            stage |= {"key": record.key, "bytes": record.size, "seconds": record.seconds}
+            stage |= {"written": time.strftime("%Y-%m-%d %H:%M", time.localtime(path.stat().st_mtime))}
+            facts |= record.inputs | record.stats if task.stage != "compile" else {}
+    if not any("key" in stage for name, stage in stages.items() if name != "checkpoint"):
+        last.check()
+        raise KilnError(f"{last.artifact} has not been built, so there is nothing to inspect. Run {last.name} first.")
+    passes = facts.get("passes") or [{"before": {"nodes": facts.get("nodes")}, "after": {"nodes": None}}]
+    return {
+        "artifact": f"{last.model}/{last.artifact}",
+        **facts.get("interface", {"inputs": {}, "outputs": {}}),
+        "nodes": {"traced": passes[0]["before"]["nodes"], "optimized": passes[-1]["after"]["nodes"]},
+        "operators": facts.get("operators", {}),
+        "weights": _weights(chain),
+        "engines": [_engine(engine) for engine in built_engines(plan, last)],
+        "stages": stages,
+        "provenance": _source(plan, chain) | {name: facts[name] for name in (*_SETTINGS, "tracer") if name in facts},
+        "versions": {name: facts[name] for name in _VERSIONS if facts.get(name)},
+    }
+
+
+def _shape(dims: Sequence[Any]) -> str:
+    return f"[{', '.join('?' if dim is None else str(dim) for dim in dims)}]"
+
+
+def _wrapped(items: Sequence[str]) -> list[str]:
+    text = ", ".join(item.replace(" ", "\0") for item in items)
+    lines = textwrap.wrap(
+        text, tables.page_width(), initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
+    )
+    return [line.replace("\0", " ") for line in lines]
+
+
+def _graph_lines(report: Report) -> list[str]:
+    nodes = [f"{number:,} nodes {what}" for what, number in report["nodes"].items() if number]
+    return _wrapped(nodes) + _wrapped([f"{name} {number}" for name, number in report["operators"].items()])
+
+
+def _weight_lines(weights: Sequence[Report], every_one: bool) -> list[str]:
+    rows = [[each["name"], each["dtype"], _shape(each["shape"])] for each in weights] if every_one else []
+    totals = []
+    for dtype, number in Counter(each["dtype"] for each in weights).most_common():
+        own = [each for each in weights if each["dtype"] == dtype]
+        values, size = sum(math.prod(each["shape"]) for each in own), sum(each["bytes"] for each in own)
+        totals.append(f"  {count(number, 'tensor')} in {dtype}: {count(values, 'parameter')}, {human_size(size)}")
+    return tables.table(rows, indent="  ") + totals
+
+
+def _engine_lines(engines: Sequence[Report], folder: str) -> Iterator[str]:
+    for engine in engines:
+        yield "  " + engine["path"].removeprefix(folder)[1:]
+        state = engine["state"] if engine["state"] == "fresh" else f"{engine['state']} ({engine['reason']})"
+        yield "    " + ", ".join(filter(None, [state, human_size(engine["bytes"]), engine["compiler"], engine["GPU"]]))
+        for what, result in (engine["verify"] or {}).items():
+            yield f"    verify, {what}: {result['result']} ({result['why']})"
+
+
+def _stage_lines(stages: Report) -> list[str]:
+    rows = [
+        [
+            name,
+            stage["state"],
+            human_size(stage["bytes"]),
+            human_time(stage["seconds"] or 0),
+            stage["written"],
+            f"key {stage['key'][:12]}",
+        ]
+        if "key" in stage
+        else [name, stage["state"], *[""] * 4]
+        for name, stage in stages.items()
+    ]
+    return tables.table(rows, right=(2, 3), indent="  ")
+
+
+def _as_text(report: Report, last: Task, every_weight: bool) -> Iterator[str]:
+    def tensors(kind: str) -> list[str]:
+        return tables.table([[name, dtype, _shape(dims)] for name, (dtype, dims) in report[kind].items()], indent="  ")
+
+    named = {
+        name: ", ".join(value) if isinstance(value, list) else value for name, value in report["provenance"].items()
+    }
+    provenance = tables.table([[name, str(value)] for name, value in named.items() if value], indent="  ")
+    if any(stage["state"] == "stale" for stage in report["stages"].values()):
+        provenance.append("  The source is the one that the settings name now; a stale stage had another input.")
+    sections = {
+        "Inputs": tensors("inputs"),
+        "Outputs": tensors("outputs"),
+        "Graph": _graph_lines(report),
+        "Weights": _weight_lines(report["weights"], every_weight),
+        "Engines": list(_engine_lines(report["engines"], str(last.folder))),
+        "Stages": _stage_lines(report["stages"]),
+        "Provenance": provenance + _wrapped([f"{name} {version}" for name, version in report["versions"].items()]),
+    }
+    yield shown(last.folder)
+    for title, lines in sections.items():
+        yield from ["", title, *lines] if lines else []
+
+
+class Inspect(Planned, DoitCmdBase):
+    doc_purpose = "show an artifact's tensors, graph, engines and provenance"
+    doc_usage = "ARTIFACT"
+    cmd_options = (
+        option("weights", bool, False, "list every weight"),
+        option("json", bool, False, "print it all as JSON"),
+    )
+
+    def _execute(self, weights: bool, json: bool, pos_args: list[str]) -> Any:
+        if len(pos_args) != 1:
+            raise KilnError("`inspect` takes one artifact, after any options, as in: inspect unet_fp16")
+        task = names.select_one(pos_args[0], self.plan)
+        lasts = [each for each in self.plan.last_tasks if (each.model, each.artifact) == (task.model, task.artifact)]
+        if not lasts or task.stage not in CHAIN + TRIALS:
+            raise KilnError(f"{task.name} is not of one artifact. Name one, such as unet_fp16.")
+        with self.reading():
+            report = report_on(self.plan, lasts[0])
+        return print(_as_json(report) if json else "\n".join(_as_text(report, lasts[0], weights)))
+
+
+def _as_json(report: Report) -> str:
+    return json.dumps(report, indent=1)

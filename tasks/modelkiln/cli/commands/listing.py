@@ -1,0 +1,172 @@
+"""list: a row for each artifact, with the engines that stand beside its own."""
+
+import fnmatch
+import json
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, get_args
+
+from doit import cmd_list
+
+from modelkiln.cli import tables
+from modelkiln.cli.commands.base import BAD_INPUT, Planned, complain, option
+from modelkiln.cli.display import painter
+from modelkiln.cli.link import link_of
+from modelkiln.errors import KilnError, suggest
+from modelkiln.stages import CHAIN, STAGES
+from modelkiln.stages.inventory import BuiltEngine, built_engines
+from modelkiln.stages.step import State
+from modelkiln.stages.task import Plan, Task
+from modelkiln.units import human_size
+
+_COLOURS = {"fresh": "green", "stale": "yellow"}
+_SHORT = {"checkpoint": "ckpt", "optimize": "opt", "missing": "none"}
+_STATES = get_args(State)
+
+
+class _Row(NamedTuple):
+    last: Task
+    states: list[str]
+    size: int
+    engines: list[BuiltEngine]
+
+    @property
+    def cells(self) -> list[str]:
+        return [self.last.name, *self.states, human_size(self.size) if self.size else "-"]
+
+
+def _worth_showing(task: Task) -> bool:
+    """A model that cannot be read has tasks for every conceivable component, and only CHAIN is run unasked."""
+    return (task.problem is None and task.stage in CHAIN) or bool(task.manifests_on_disk())
+
+
+def _other_engines(plan: Plan, task: Task) -> list[BuiltEngine]:
+    if task.stage != "compile" or not task.folder.is_dir():
+        return []
+    return built_engines(plan, task, besides=task.outputs)
+
+
+def _as_json(plan: Plan, tasks: Sequence[Task]) -> str:
+    rows = []
+    for task in filter(_worth_showing, tasks):
+        row: dict[str, Any] = {"task": task.name, **task.status()._asdict(), "outputs": list(map(str, task.outputs))}
+        if others := _other_engines(plan, task):
+            row["other_engines"] = [{"path": str(engine.path), **engine.status._asdict()} for engine in others]
+        rows.append(row)
+    return json.dumps(rows, indent=1) + "\n"
+
+
+def _rows(plan: Plan, tasks: Sequence[Task]) -> Iterator[_Row]:
+    wanted = {task.name for task in tasks}
+    states: dict[str, str] = {}
+    for last in plan.last_tasks:
+        chain = last.chain()
+        if any(task.name in wanted for task in chain) and any(map(_worth_showing, chain[1:])):
+            states |= {task.name: task.status().state for task in chain if task.name not in states}
+            by_stage = {task.stage: states[task.name] for task in chain}
+            size = sum(task.size for task in chain if task.artifact == last.artifact)
+            yield _Row(last, [by_stage.get(stage, "-") for stage in CHAIN], size, _other_engines(plan, last))
+
+
+class _Layout:
+    """With short words if the full ones do not fit, and a name that is still too long on a line of its own."""
+
+    def __init__(self, rows: Sequence[_Row], width: int, paint: Callable[[str, str], str]) -> None:
+        self.header, self._paint = ["task", *CHAIN, "size"], paint
+        sizes = [["", *[""] * len(CHAIN), human_size(engine.record.size)] for row in rows for engine in row.engines]
+        cells = [self.header, *(row.cells for row in rows), *sizes]
+        self._short = _SHORT if sum(tables.widths(cells)) + len(CHAIN) + 1 > width else {}
+        self._widths = tables.widths([[self._short.get(cell, cell) for cell in row] for row in cells])
+        self._widths[0] = max(4, min(self._widths[0], width - sum(self._widths[1:]) - len(CHAIN) - 1))
+
+    def _line(self, name: str, cells: Sequence[str]) -> str:
+        """`cells` are the last of the columns, and the name may reach over the others."""
+        widths = self._widths[-len(cells) :]
+        room = sum(self._widths[: -len(cells)]) + len(self._widths) - len(cells) - 1
+        padded = [self._short.get(cell, cell).ljust(width) for cell, width in zip(cells[:-1], widths, strict=False)]
+        painted = [self._paint(cell, _COLOURS.get(cell.strip(), "dim")) for cell in padded]
+        start = name.ljust(room) if len(name) <= room else f"{name}\n{' ' * room}"
+        return " ".join([start, *painted, cells[-1].rjust(widths[-1])])
+
+    def heading(self) -> str:
+        return self._line(self.header[0], self.header[1:])
+
+    def lines(self, row: _Row) -> Iterator[str]:
+        yield self._line(row.cells[0], row.cells[1:])
+        for engine in row.engines:
+            name = f"  {engine.path.parent.name} {engine.path.stem.removeprefix('model').lstrip('_')}"
+            yield self._line(name, [engine.status.state, human_size(engine.record.size)])
+
+
+def _as_table(plan: Plan, tasks: Sequence[Task], is_filtered: bool, paint: Callable[[str, str], str]) -> str:
+    rows, notes, width = list(_rows(plan, tasks)), [], tables.page_width()
+    if not rows:
+        return ""
+    for row in rows:
+        notes += [notice for task in row.last.chain() for notice in plan.notices.get(task.name, ())]
+    if len(plan.project.models) > 1 and not is_filtered:
+        defaults = {task.name for task in plan.default_tasks}
+        shown = [row for row in rows if row.size or row.engines or row.last.name in defaults]
+        notes += [f"{len(rows) - len(shown)} more at other precisions are not built; `list '*'` shows them."] * (
+            len(shown) < len(rows)
+        )
+        rows = shown
+    layout = _Layout(rows, width, paint)
+    groups = ["\n".join(line for row in own for line in layout.lines(row)) for _, own in groupby(rows, _model)]
+    wrapped = [textwrap.fill(note, width, break_on_hyphens=False) for note in dict.fromkeys(notes)]
+    return f"{layout.heading()}\n" + "\n\n".join([*groups, *["\n".join(wrapped)] * bool(notes)]) + "\n"
+
+
+def _model(row: _Row) -> str:
+    return row.last.model
+
+
+def _filtered(tasks: Sequence[Task], word: str) -> list[Task]:
+    if word in _STATES:
+        return [task for task in tasks if task.status().state == word]
+    return [task for task in tasks if word.casefold() in f"{task.model}/{task.artifact}".casefold()]
+
+
+class List(Planned, cmd_list.List):
+    doc_purpose = "list each artifact, with the state of its stages"
+    doc_usage = "[TASK | WORD ...]"
+    doc_description = "A WORD, such as unet, fp16, a model's name or stale, keeps only what has it."
+    cmd_options = (*cmd_list.List.cmd_options, option("json", bool, False, "print every task as JSON"))
+
+    def _is_filter(self, word: str) -> bool:
+        is_a_name = any(fnmatch.fnmatchcase(task.name, word) for task in self.task_list)
+        return not is_a_name and ":" not in word and "*" not in word and word[:1] != "-"
+
+    def _chosen(self, selected: Sequence[str], filters: Sequence[str], stages: Sequence[str]) -> list[Task]:
+        wanted = set(selected)
+        tasks = [task for name, task in self.plan.tasks.items() if name in wanted or task.stage in stages]
+        for word in sorted(filters, key=lambda word: word in _STATES):
+            if word not in _STATES and not _filtered(list(self.plan.tasks.values()), word):
+                known = {name for task in self.plan.last_tasks for name in (task.model, task.chain()[0].artifact)}
+                raise KilnError(
+                    f"No model or artifact has {word!r} in its name. {suggest(word, [*sorted(known), *_STATES])}"
+                )
+            tasks = _filtered(tasks, word)
+        return tasks
+
+    def _execute(self, json: bool, subtasks: bool, quiet: bool, status: bool, private: bool, list_deps: bool,
+                 template: Any, sort: str, pos_args: list[str]) -> Any:  # fmt: skip
+        filters = [word for word in pos_args if self._is_filter(word)]
+        named = [word for word in pos_args if word not in filters]
+        selected = self.select(named or ["*"])
+        doits = (subtasks, quiet, status, private, list_deps, template, sort)
+        with self.reading():
+            tasks = self._chosen(selected, filters, [name for name in selected if name in STAGES] if named else [])
+            if quiet or list_deps or template or (subtasks and not json):
+                names = [task.name for task in tasks] if filters else named and selected
+                return super()._execute(*doits, names) if names or not filters else 0
+            paint = painter(self.outstream)
+            text = _as_json(self.plan, tasks) if json else _as_table(self.plan, tasks, bool(pos_args), paint)
+        self.outstream.write(text)
+        wanted = set() if json or filters else set(selected)
+        if theirs := [t.name for t in self.task_list if not link_of(t) and not t.subtask_of and t.name in wanted]:
+            self.outstream.write("\n")
+            super()._execute(*doits, theirs)
+        problems = dict.fromkeys(str(task.problem) for task in tasks if task.problem and task.stage in CHAIN)
+        return max((complain(problem, BAD_INPUT) for problem in problems), default=0)

@@ -1,0 +1,66 @@
+"""run: doit's own, with checks before the work and after it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from doit import cmd_run
+
+from modelkiln.cli.commands.base import TASK_FAILED, Planned, complain
+from modelkiln.stages.step import FRESH
+from modelkiln.stages.task import Task
+from modelkiln.store import folders
+from modelkiln.store.cache import cache_folder
+
+
+def _own_words(words: Sequence[str], task_list: list[Any]) -> Iterator[str]:
+    """Leaves out targets, and whatever follows a user's task that takes arguments."""
+    targets = {target for task in task_list for target in task.targets}
+    takes_arguments = {task.name for task in task_list if task.params or task.pos_arg or task.loader}
+    for word in words:
+        if word.partition(":")[0] in takes_arguments:
+            return
+        if word not in targets:
+            yield word
+
+
+class Run(Planned, cmd_run.Run):
+    doc_purpose = "bring tasks up to date; the word `run` may be left out"
+
+    def _execute(self, outfile: Any, verbosity: Any, always: bool, continue_: bool, reporter: Any,
+                 num_process: int, single: bool, auto_delayed_regex: bool, force_verbosity: bool,
+                 failure_verbosity: int, pdb: bool) -> Any:  # fmt: skip
+        selected = self.select(list(_own_words(self.sel_tasks or [], self.task_list)))
+        needed = (
+            [self.plan.tasks[name] for name in selected if name in self.plan.tasks]
+            if single
+            else self.needed_by(selected)
+        )
+        if not continue_:
+            for task in needed:
+                task.check()
+        for link in self.links:
+            link.force = always
+        folders.sweep(self.plan.project.artifacts, "*/*")
+        for section in ("conversions", "graphs", "hub", "miniature"):
+            folders.sweep(cache_folder(section), "*")
+
+        code = super()._execute(
+            outfile, verbosity, always, continue_, reporter, num_process, "thread", single,
+            auto_delayed_regex, force_verbosity, failure_verbosity, pdb,
+        )  # fmt: skip
+        if code == 0 and any(task.executed and task.actions for task in self.task_list):
+            return self._confirm(needed)
+        return code
+
+    def _confirm(self, tasks: Sequence[Task]) -> int:
+        """A build takes minutes. Success must speak of the weights and settings that are on disk at its end."""
+        now = self.links[0].request.plan(again=True).tasks
+        for task in tasks:
+            status = now[task.name].status() if task.name in now else None
+            if status != FRESH:
+                why = f" ({status.reason})" if status else ""
+                return complain(
+                    f"Something changed during the build, so {task.name} is stale{why}. Run again.",
+                    TASK_FAILED,
+                )
+        return 0

@@ -1,0 +1,40 @@
+"""The dependency graph as plain data, and its drawings."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from modelkiln.stages.task import Task
+from modelkiln.store import manifest
+from modelkiln.units import human_size, human_time
+
+COLOURS = {"fresh": ("#d9f2e1", "#1a7f43"), "stale": ("#fdecc2", "#a86a00"), "missing": ("#f1f2f4", "#7b828c")}
+"""Each state's fill and outline."""
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str
+    task: Task
+    state: str
+    reason: str
+    cost: str
+    after: list[str]
+
+    @property
+    def caption(self) -> str:
+        return ", ".join(filter(None, [self.state, self.cost]))
+
+
+def _cost(task: Task) -> str:
+    times = [record.seconds for step in task.steps if (record := manifest.read(step.manifest_path))]
+    return f"{human_size(size)}, {human_time(sum(filter(None, times)))}" if (size := task.size) else ""
+
+
+def nodes_of(tasks: Sequence[Task]) -> list[Node]:
+    """With all that they need."""
+    chain = {each.name: each for task in tasks for each in task.chain()}
+    ids = {name: f"n{number}" for number, name in enumerate(chain)}
+    return [
+        Node(ids[name], task, *task.status(), _cost(task), [ids[earlier.name] for earlier in task.after])
+        for name, task in chain.items()
+    ]

@@ -1,0 +1,52 @@
+"""What joins a doit task to the plan, in the task's `meta`."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from modelkiln.cli.display import Display
+from modelkiln.config.load import load_project
+from modelkiln.config.settings import Project
+from modelkiln.stages.plan import make_plan
+from modelkiln.stages.step import Say
+from modelkiln.stages.task import Plan, Task
+
+
+@dataclass(frozen=True)
+class Request:
+    """What it takes to make the same plan again."""
+
+    folder: Path
+    overrides: Mapping[str, Any]
+    typed_in: Path
+    named: Collection[str]
+    only_named: bool
+    builds: bool
+
+    def project(self) -> Project:
+        return load_project(self.folder, self.overrides, self.typed_in, self.named)
+
+    def plan(self, again: bool = False) -> Plan:
+        project = replace(self.project(), refresh=False) if again else self.project()
+        return make_plan(project, self.named if self.only_named else None, self.builds)
+
+
+@dataclass
+class Link:
+    request: Request
+    plan: Plan
+    task: Task | None
+    """None for a group."""
+    force: bool = False
+    reason: str = ""
+    say: Say = print
+    display: Display | None = None
+
+    def progress_shown(self, at_once: bool = False) -> contextlib.AbstractContextManager[None]:
+        return self.display.line(self.task.name, at_once) if self.display and self.task else contextlib.nullcontext()
+
+
+def link_of(task: Any) -> Any:
+    return (task.meta or {}).get("modelkiln")

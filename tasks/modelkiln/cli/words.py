@@ -1,0 +1,63 @@
+"""What can be told from the command line before there is a plan."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import doit
+from doit import doit_cmd
+
+from modelkiln.stages import names
+
+COMMANDS = {
+    "run": "run:Run",
+    "list": "listing:List",
+    "plan": "forecast:Forecast",
+    "info": "info:Info",
+    "inspect": "inspection:Inspect",
+    "graph": "graph:Graph",
+    "watch": "watch:Watch",
+    "doctor": "doctor:Doctor",
+    "clean": "clean:Clean",
+    "gc": "collection:Gc",
+    "init": "init:Init",
+    "tabcompletion": "completion:TabCompletion",
+}
+"""Ours, in `modelkiln.cli.commands`. pyproject.toml lists the same for `doit`."""
+ALL_COMMANDS = (*COMMANDS, "forget", "ignore", "help")
+_TAKE_A_VALUE = ("--format", "--settle", "--max-size", "--days", "-o", "--output")
+
+
+def overrides() -> dict[str, str]:
+    """The `key=value` words."""
+    return dict(doit_cmd._CMDLINE_VARS or {})
+
+
+def typed_in() -> Path:
+    return Path(doit.get_initial_workdir() or Path.cwd())
+
+
+def shown(path: Path) -> str:
+    """Relative to where the command was typed, if it is below there."""
+    return str(path.relative_to(here) if path.is_relative_to(here := typed_in()) else path)
+
+
+def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """The command, and the words that may name tasks."""
+    words = [
+        word
+        for before, word in zip(["", *arguments], arguments, strict=False)
+        if "=" not in word and word[:1] != "-" and not word.isdigit() and before not in _TAKE_A_VALUE
+    ]
+    return (words[0], words[1:]) if words and words[0] in ALL_COMMANDS else ("run", words)
+
+
+def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
+    """The models that a command line names, and whether it can concern no other."""
+    command, words = _split(arguments)
+    models = [names.model_of(names.completed(word) if command == "inspect" else word) for word in words]
+    return set(filter(None, models)), bool(models) and all(models)
+
+
+def builds(arguments: Sequence[str]) -> bool:
+    """Whether a command line asks for work, and so may download gigabytes."""
+    return not any(word in ALL_COMMANDS[1:] for word in arguments)

@@ -1,0 +1,62 @@
+"""One table of settings, which knows where it was written and so can say where a fault is."""
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from modelkiln.config import values
+from modelkiln.config.settings import SOURCE_OPTIONS, Source
+from modelkiln.errors import KilnError, suggest
+
+
+def expand(text: str, base: Path) -> Path:
+    # Path.expanduser fails on a name such as "~draft", which is then an ordinary name.
+    return base / os.path.expanduser(text)  # noqa: PTH111
+
+
+@dataclass(frozen=True)
+class Table:
+    """Some keys, and where they were written."""
+
+    entries: Mapping[str, Any]
+    origin: str
+    base: Path
+    path: tuple[str, ...] = field(default=())
+
+    @property
+    def place(self) -> str:
+        return f"{self.origin}, [{'.'.join(self.path)}]" if self.path else self.origin
+
+    def only(self, known: Collection[str], what: str) -> "Table":
+        for key in self.entries:
+            if key not in known:
+                raise KilnError(f"{self.place}: unknown {what} {key!r}. {suggest(key.lower(), known)}")
+        return self
+
+    def read(self, key: str, reader: Callable[[Any], Any]) -> Any:
+        try:
+            return reader(self.entries[key]) if key in self.entries else None
+        except ValueError as expected:
+            raise KilnError(f"{self.place}: {key} = {self.entries[key]!r}: {expected}") from None
+
+    def read_all(self, readers: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
+        return {key: self.read(key, readers[key]) for key in self.entries if key in readers}
+
+    def table(self, key: str) -> "Table":
+        inner = replace(self, entries=self.entries.get(key, {}), path=(*self.path, key))
+        if not isinstance(inner.entries, dict):
+            raise KilnError(f"{self.place}: {key!r} must be a table. Write it as [{'.'.join(inner.path)}].")
+        return inner
+
+    def source_options(self) -> dict[str, Any]:
+        return self.read_all(dict.fromkeys(SOURCE_OPTIONS, values.text))
+
+    def source(self, key: str, also: Collection[str] = ()) -> Source:
+        if not isinstance(self.entries[key], dict):
+            return Source(self.read(key, values.text), self.base)
+        table = self.table(key).only(("source", *SOURCE_OPTIONS, *also), "key")
+        if "source" not in table.entries:
+            raise KilnError(f'{table.place}: no source is named. Add source = "a path or hub id".')
+        return Source(table.read("source", values.text), self.base, **table.source_options())

@@ -1,0 +1,80 @@
+"""A user's own PyTorch module, as its table in the settings declares it."""
+
+import importlib
+import math
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from modelkiln.errors import KilnError, suggest
+from modelkiln.models.declaration import Architecture, Component, Config, Dim, Input, Network, Signature
+
+
+@dataclass(frozen=True)
+class OwnArchitecture(Architecture):
+    """`module` is the path of a Python file. Its config is the arguments of the class."""
+
+    @property
+    def library(self) -> str:
+        return "torch"
+
+    def load(self) -> Any:
+        file = Path(self.module)
+        # Python trusts compiled files by their size and the second of their last change, so it must find none.
+        sys.dont_write_bytecode, usual = True, sys.pycache_prefix
+        with tempfile.TemporaryDirectory() as empty:
+            sys.path.insert(0, str(file.parent))
+            sys.pycache_prefix = empty
+            try:
+                module = importlib.import_module(file.stem)
+            except Exception as error:
+                raise KilnError(f"Importing {file} fails with {type(error).__name__}: {error}. Correct it.") from error
+            finally:
+                sys.pycache_prefix = usual
+        if getattr(module, "__file__", None) != str(file):
+            raise KilnError(f"{file} has the name of a library that is in use. Rename the file.")
+        if not hasattr(module, self.name):
+            classes = [name for name, value in vars(module).items() if isinstance(value, type)]
+            raise KilnError(f"{file} has no class {self.name!r}. {suggest(self.name, classes)}")
+        return getattr(module, self.name)
+
+    def instantiate(self, config: Config) -> Any:
+        model_class = self.load()
+        try:
+            return model_class(**config).eval()
+        except Exception as error:
+            raise KilnError(
+                f"{self.name} cannot be made from its `arguments`: {type(error).__name__}: {error}. Correct them."
+            ) from error
+
+
+def _dim(size: int | str) -> int | Dim:
+    if isinstance(size, int):
+        return size
+    axis, _, divisor = size.partition("/")
+    return Dim(f"{axis}_over_{divisor}" if divisor else axis, (axis,), int(divisor or 1))
+
+
+def network(declaration: Mapping[str, Any]) -> Network:
+    """From plain data, so that a worker can make the same."""
+    inputs = tuple(Input(name, tuple(map(_dim, shape)), dtype) for name, shape, dtype in declaration["inputs"])
+    divisors = [dim.divisor for each in inputs for dim in each.shape if isinstance(dim, Dim)]
+    signature = Signature(inputs, tuple(declaration["outputs"]), math.lcm(declaration["size_step"], *divisors))
+
+    def forward(model: Any, /, **tensors: Any) -> list[Any]:
+        result = model(**tensors)
+        if isinstance(result, Mapping) and set(signature.outputs) <= set(result):
+            return [result[name] for name in signature.outputs]
+        if len(results := list(result) if isinstance(result, tuple | list) else [result]) != len(signature.outputs):
+            raise KilnError(f"it returns {len(results)} values, and `outputs` names {len(signature.outputs)}")
+        return results
+
+    architecture = OwnArchitecture(declaration["class"], declaration["file"])
+    return Network(declaration["name"], architecture, lambda *_: signature, forward, declaration=declaration)
+
+
+def component(declaration: Mapping[str, Any]) -> Component:
+    return Component(declaration["name"], declaration["name"], (network(declaration),))

@@ -1,0 +1,118 @@
+"""What can be removed at no cost but time: stale engines and weights, and entries of the user's cache."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from modelkiln.errors import KilnError
+from modelkiln.stages import TRIALS
+from modelkiln.stages.exported import Exported
+from modelkiln.stages.inventory import built_engines
+from modelkiln.stages.step import Pending
+from modelkiln.stages.task import Plan, Task
+from modelkiln.store import folders, manifest, running
+from modelkiln.store.cache import cache_folder, cache_root
+
+_ENTRY = re.compile(r"[0-9a-f]{32}")
+# What we write into an entry of each section.
+_CACHED_FILES = {
+    "graphs": ("model*.onnx", "model*.onnx.manifest.json", "layout.json"),
+    "conversions": ("plan.json", "convert.log"),
+    "hub": ("?" * 40 + ".json", "hub.log"),
+    "timings": ("timing.cache",),
+    "miniature": ("model_index.json", "seed.log", "*/*config.json", "*/*model.safetensors", "tokenizer/[mv]*.*"),
+}
+_MEMO = re.compile(r"[0-9a-f]+-[0-9a-f]+\.\w+\.json")
+
+
+@dataclass(frozen=True)
+class Garbage:
+    path: Path
+    why: str
+    files: dict[Path, tuple[int, int]]
+    """Each one's size and time when it was judged."""
+    locked_by: Path
+    """The folder whose lock guards the files."""
+    used_by: Path
+    """The folder that a build which may need them marks."""
+
+    @property
+    def size(self) -> int:
+        return sum(size for size, _ in self.files.values())
+
+    @property
+    def last_used(self) -> float:
+        return max((changed for _, changed in self.files.values()), default=0) / 1e9
+
+    def is_in_use(self) -> bool:
+        return running.is_in_use(self.used_by)
+
+    def remove(self) -> bool:
+        """False if a build has come to use it, or has replaced it since it was judged."""
+        with folders.locked_if_free(self.locked_by / folders.LOCK) as is_ours:
+            if not is_ours or self.is_in_use() or _stats(self.files) != self.files:
+                return False
+            folders.remove(self.locked_by, list(self.files))
+        folders.remove_if_empty(self.locked_by)
+        return True
+
+
+def _stats(files: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+    found = {}
+    for file in files:
+        with contextlib.suppress(FileNotFoundError):
+            status = file.lstat()
+            found[file] = status.st_size, status.st_mtime_ns
+    return found
+
+
+def _stale_outputs(plan: Plan, task: Task) -> Iterator[tuple[Path, manifest.Manifest, str]]:
+    if task.stage == "compile":
+        engines = [engine for engine in built_engines(plan, task) if engine.is_outdated]
+        yield from ((engine.path, engine.record, engine.status.reason) for engine in engines)
+    for step in task.steps:
+        if isinstance(step, Exported) and (record := manifest.read(step.manifest_path)):
+            with contextlib.suppress(Pending, KilnError, OSError):
+                if change := manifest.difference(record.inputs, step.inputs()):
+                    yield step.outputs[0], record, change
+
+
+def stale_artifacts(plan: Plan) -> Iterator[Garbage]:
+    for task in plan.tasks.values():
+        for output, record, why in _stale_outputs(plan, task):
+            files = record.own_files(manifest.path_for(output))
+            for trial in (manifest.path_for(output.with_name(f"{output.name}.{stage}.json")) for stage in TRIALS):
+                files += found.own_files(trial) if (found := manifest.read(trial)) else []
+            garbage = Garbage(output, f"stale: {why}", _stats(files), task.folder, task.folder.parent)
+            # A file that is not what the manifest described is a newer build's, or the user's own.
+            if not record.damage(output.parent) and manifest.read(manifest.path_for(output)) == record:
+                yield garbage
+
+
+def cache_entries() -> Iterator[Garbage]:
+    for section, patterns in _CACHED_FILES.items():
+        for entry in cache_folder(section).glob("*"):
+            if _ENTRY.fullmatch(entry.name) and not entry.is_symlink():
+                files = [file for pattern in patterns for file in entry.glob(pattern) if file.is_file()]
+                if files:
+                    yield Garbage(entry, "cached", _stats(files), entry, cache_root())
+
+
+def remembered_digests(before: float) -> Iterator[Garbage]:
+    """Those learnt before a time, together: each is small, and most are of files that are long gone."""
+    folder = cache_folder("memo")
+    ours = _stats([file for file in folder.glob("*.json") if _MEMO.fullmatch(file.name)])
+    if files := [file for file, (_, changed) in ours.items() if changed / 1e9 < before]:
+        yield Garbage(folder, "cached", _stats(files), folder, cache_root())
+
+
+def space_used(plan: Plan) -> int:
+    """By the project's artifacts and the user's cache."""
+    places = [
+        path for depth in ("*/*/*", "*/*/[!.]*/*") for path in plan.project.artifacts.glob(depth + manifest.SUFFIX)
+    ]
+    records = [manifest.read(path) for path in places if manifest.output_of(path).exists()]
+    cached = [*cache_entries(), *remembered_digests(float("inf"))]
+    return sum(record.size for record in records if record) + sum(entry.size for entry in cached)

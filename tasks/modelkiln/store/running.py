@@ -1,0 +1,40 @@
+"""Marks that say a build is using a folder. Each is a lock, so a killed build's mark says nothing."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from modelkiln.store.folders import is_locked, locked
+
+_PREFIX = ".running-"
+
+
+@contextlib.contextmanager
+def marked(folder: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    remove_dead_marks(folder)
+    mark = folder / f"{_PREFIX}{os.urandom(8).hex()}"
+    with locked(mark):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                mark.unlink()
+
+
+def _is_alive(mark: Path) -> bool:
+    try:
+        return is_locked(mark)
+    except PermissionError:  # Another user's.
+        return True
+
+
+def is_in_use(folder: Path) -> bool:
+    return any(map(_is_alive, folder.glob(_PREFIX + "*")))
+
+
+def remove_dead_marks(folder: Path) -> None:
+    for mark in folder.glob(_PREFIX + "*"):
+        if not _is_alive(mark):
+            mark.unlink(missing_ok=True)

@@ -1,0 +1,45 @@
+"""A graph keeps one side of a Python `if`, so a user's module must not choose by a size that can vary."""
+
+import contextlib
+import linecache
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+from modelkiln.checkpoints.code import is_installed
+from modelkiln.errors import KilnError
+
+
+@contextlib.contextmanager
+def refusing_choices_by_size() -> Iterator[None]:
+    places: list[str] = []
+
+    def watched(kind: Any, method: str) -> Any:
+        original = getattr(kind, method)
+
+        def choose(value: Any) -> Any:
+            caller = sys._getframe(1)
+            file, line = caller.f_code.co_filename, caller.f_lineno
+            is_users = (
+                Path(file).is_file()
+                and not is_installed(Path(file))
+                and "modelkiln" not in caller.f_globals.get("__name__", "")
+            )
+            is_check = linecache.getline(file, line).lstrip().startswith("assert")
+            if is_users and not is_check and value.node.expr.free_symbols:
+                places.append(f"{file}, line {line}")
+            return original(value)
+
+        return mock.patch.object(kind, method, choose)
+
+    with watched(torch.SymBool, "__bool__"), watched(torch.SymInt, "__bool__"):
+        yield
+    if places:
+        raise KilnError(
+            f"{places[0]}, chooses by a size that can vary, so its graph would be wrong for some sizes. "
+            "Compute it without a branch, make it an `assert`, or give that size as a number in `inputs`."
+        )

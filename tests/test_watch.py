@@ -1,0 +1,73 @@
+"""watch, beside a trainer that saves slowly, badly and often."""
+
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from test_rebuilds import TASK
+from workspace import NEW_WEIGHTS, Result, set_value
+
+
+class Watch:
+    def __init__(self, kiln, *arguments):
+        self.kiln, self.process = kiln, kiln.start("watch", "--settle", "0.3", TASK, *arguments)
+
+    def until(self, words):
+        """The tasks that ran before a line with these words."""
+        text = ""
+        for line in self.process.stdout:
+            text += line
+            if words in line:
+                return Result(0, text, "").ran
+        pytest.fail(text + self.process.stderr.read())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGINT)
+        self.result = self.kiln.finish(self.process)
+
+
+def test_it_waits_for_a_whole_file_and_survives_a_failed_build(kiln):
+    with Watch(kiln) as watch:
+        assert watch.until("Up to date") == []
+        set_value(kiln.unet, "conv_in.bias", 0.5)
+        assert watch.until("Up to date") == NEW_WEIGHTS
+
+        set_value(kiln.unet, "conv_in.bias", float("nan"))
+        assert watch.until("The build failed") == NEW_WEIGHTS[:2]
+
+        set_value(kiln.unet, "conv_in.bias", 0.25)
+        whole = kiln.unet.read_bytes()
+        kiln.unet.write_bytes(whole[: len(whole) // 2])
+        assert watch.until("is truncated") == []
+        with kiln.unet.open("r+b") as file:
+            file.truncate(len(whole))  # The right length, and zeros for values.
+            assert watch.until("is still writing") == []
+            file.write(whole)
+        assert watch.until("Up to date") == NEW_WEIGHTS
+        assert kiln.states()[TASK] == "fresh"
+    assert (watch.result.code, watch.result.err.count("holds NaN")) == (130, 1)
+
+
+def test_it_waits_for_a_first_checkpoint_and_follows_the_settings_but_not_a_log(kiln):
+    (kiln.folder / "model").rename(kiln.folder / "later")
+    with Watch(kiln) as watch:
+        assert watch.until("does not exist") == []
+        (kiln.folder / "later").rename(kiln.folder / "model")
+        chatter = "import time\nwhile True: print(1, flush=True); time.sleep(0.05)"
+        with (kiln.folder / "model" / "log.txt").open("w") as log:
+            trainer = subprocess.Popen([sys.executable, "-c", chatter], stdout=log)
+        try:
+            assert watch.until("Up to date") == []
+            kiln.settings("source = ")
+            assert watch.until("not valid TOML") == []
+            set_value(kiln.unet, "conv_in.bias", 0.5)
+            kiln.settings('source = "model"\nbackend = "onnxruntime"\n')
+            assert watch.until("Up to date") == NEW_WEIGHTS
+        finally:
+            trainer.kill()
+            trainer.wait()
