@@ -9,11 +9,13 @@ import pytest
 from filelock import FileLock
 
 import miniatures
+from modelkiln import installed
 from modelkiln.backends import BACKENDS
 from modelkiln.checkpoints import single_file
 from modelkiln.config.load import load_project
 from modelkiln.stages import running, step
 from modelkiln.stages.plan import make_plan
+from servers import S3
 from workspace import Workspace
 
 
@@ -24,13 +26,26 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def require(name, is_there):
+    if not is_there:
+        # CI installs all of these, so there a missing one is a fault.
+        (pytest.fail if os.environ.get("MODELKILN_TEST_ALL_BACKENDS") else pytest.skip)(f"{name} is not installed")
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("backend"):
-        backend = BACKENDS[marker.args[0]]
-        if not backend.is_installed():
-            # CI installs the compilers, so there a missing one is a fault.
-            stop = pytest.fail if os.environ.get("MODELKILN_TEST_ALL_BACKENDS") else pytest.skip
-            stop(f"{backend.name} is not installed")
+        require(marker.args[0], BACKENDS[marker.args[0]].version())
+    if item.get_closest_marker("s3") or "s3" in item.fixturenames:
+        require("SeaweedFS's weed, or s3fs,", shutil.which("weed") and installed.version("s3fs"))
+    if item.get_closest_marker("ray"):
+        require("Ray", installed.version("ray"))
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    server = S3(tmp_path_factory.mktemp("s3"))
+    yield server
+    server.kill()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -10,8 +10,9 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from modelkiln.backends import BACKENDS, choose_backend, devices, migraphx
+from modelkiln.backends import BACKENDS, devices, migraphx
 from modelkiln.backends.base import Job
+from modelkiln.backends.placement import place
 from modelkiln.config.settings import Build
 from modelkiln.errors import KilnError
 from test_faults import Driver
@@ -70,8 +71,17 @@ def test_gpus_are_found_as_their_runtimes_would_find_them(machine):
 def test_auto(machine, monkeypatch, hardware, installed, chosen):
     machine(**hardware)
     for backend in BACKENDS.values():
-        monkeypatch.setattr(type(backend), "is_installed", lambda self: self.name in installed.split())
-    assert choose_backend()[0].name == chosen
+        monkeypatch.setattr(type(backend), "version", lambda self: "1" if self.name in installed.split() else None)
+    assert place("auto", "auto").backend.name == chosen
+
+
+def test_auto_goes_by_a_target_that_is_named(machine, monkeypatch):
+    machine(TWO_NVIDIA, amd=[90402])
+    for backend in BACKENDS.values():
+        monkeypatch.setattr(type(backend), "version", lambda self: "1")
+    chosen = {"sm90": "tensorrt", "sm86": "tensorrt-rtx", "gfx942": "migraphx", "ref": "migraphx", "cpu": "onnxruntime"}
+    assert {target: place("auto", target).backend.name for target in chosen} == chosen
+    assert "none here fits target=gfx90a" in str(place("auto", "gfx90a").refusal)
 
 
 @pytest.mark.slow

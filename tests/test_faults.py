@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import threading
-import time
 
 import psutil
 import pytest
@@ -16,17 +15,10 @@ from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.errors import KilnError
 from modelkiln.store import slots
 from modelkiln.workers import weights
+from servers import wait_for
 from workspace import NEW_WEIGHTS, set_value, write_script
 
 TASK = "compile:unet_fp16"
-
-
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "gave up waiting"
-        time.sleep(0.02)
-    return found
 
 
 def living(processes):

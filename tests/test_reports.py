@@ -181,7 +181,7 @@ def test_doctor(kiln, tmp_path):
     text = kiln.run("doctor").out
     assert "NVIDIA H100, target=sm90" in text
     assert re.search(r"tensorrt +10.9, for target=sm90", text)
-    assert "takes tensorrt (an NVIDIA GPU is here)" in text
+    assert "takes tensorrt (for the NVIDIA GPU)" in text
     assert re.search(r"migraphx +not installed. Install ROCm", text)
     kiln.settings("hieght = 1")
     result = kiln.attempt("doctor")

@@ -14,7 +14,8 @@ import psutil
 import pytest
 
 from modelkiln.store import digests
-from test_faults import leftovers, living, wait_for
+from servers import wait_for
+from test_faults import leftovers, living
 from test_rebuilds import DAMAGE, ENGINE, TASK
 from workspace import Workspace, manifest, set_value
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.config.load import find_project, load_project
 from modelkiln.config.settings import DEFAULT_MODEL
 from modelkiln.errors import KilnError, explain
+from modelkiln.progress import Caution
 from modelkiln.stages import names, running
 from modelkiln.stages.plan import make_plan
 from modelkiln.stages.sample import Sample
@@ -39,7 +40,7 @@ def _require_fresh(plan: Plan, tasks: Sequence[Task], may_build: bool) -> None:
 
 def _bring_up_to_date(plan: Plan, tasks: Sequence[Task]) -> None:
     try:
-        running.bring_up_to_date(tasks, lambda text: _log.info("%s", text))
+        running.bring_up_to_date(tasks, lambda text: (_log.warning if isinstance(text, Caution) else _log.info)(text))
     except OSError as error:
         raise explain(error) from error
     finally:

@@ -71,6 +71,8 @@ def run_worker(
     if child.returncode != 0 or reply is None:
         raise KilnError(f"The {name} process {describe_exit(child.returncode)}.{see_log}")
     if "error" in reply:
-        raise KilnError(reply["error"] + (see_log if reply.get("unexpected") or name in ("trace", "compile") else ""))
+        raise KilnError(
+            reply["error"] + (see_log if reply.get("unexpected") or name in ("trace", "compile", "ray") else "")
+        )
     result: dict[str, Any] = reply["result"]
     return result

@@ -1,4 +1,4 @@
-"""How far a long piece of work has come. Whoever does the work reports; whoever shows it listens."""
+"""What long work has to say, and how far it has come. Whoever does the work reports; whoever shows it listens."""
 
 import contextlib
 import threading
@@ -19,6 +19,11 @@ class Update(NamedTuple):
     """In bytes a second."""
 
 
+class Caution(str):
+    """Something said that is a warning."""
+
+
+Say = Callable[[str], None]
 Listener = Callable[[Update], None]
 _listener: ContextVar[Listener] = ContextVar("listener", default=lambda update: None)
 

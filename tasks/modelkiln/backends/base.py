@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Protocol
 
 from modelkiln import installed
 from modelkiln.backends.devices import Gpu
+from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 
 
@@ -44,6 +45,8 @@ class Backend(ABC):
     name: str
     suffix: str
     how_to_install: str
+    targets: str
+    """A pattern for the names of its targets, by which `auto` knows them."""
     sized = True
     """Whether an engine is made for particular sizes."""
     has_profiles = False
@@ -61,8 +64,8 @@ class Backend(ABC):
         """None where the compiler is not installed."""
 
     @abstractmethod
-    def target(self, asked: str) -> Target:
-        """Resolves `auto`, and refuses what cannot be built here."""
+    def target(self, asked: str, machine: Machine = HERE) -> Target:
+        """Resolves `auto`, and refuses what cannot be built there."""
 
     @abstractmethod
     def compile(self, job: Job) -> str | None:
@@ -72,8 +75,8 @@ class Backend(ABC):
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
         """`built` is what the engine's manifest gives as its inputs."""
 
-    def check(self, options: Mapping[str, Any]) -> None:  # noqa: B027
-        """Refuses options that do not go together, or not on this machine."""
+    def check(self, options: Mapping[str, Any], machine: Machine) -> None:  # noqa: B027
+        """Refuses options that do not go together, or not on that machine."""
 
     def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:
         if (version := self.version()) != built["compiler version"]:
@@ -95,7 +98,5 @@ class Backend(ABC):
     def is_installed(self) -> bool:
         return self.version() is not None
 
-    def required_version(self) -> str:
-        if (version := self.version()) is None:
-            raise KilnError(f"The {self.name} backend is not installed. {self.how_to_install}")
-        return version
+    def absence(self) -> KilnError:
+        return KilnError(f"The {self.name} backend is not installed. {self.how_to_install}")

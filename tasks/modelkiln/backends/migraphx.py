@@ -17,6 +17,7 @@ from typing import Any
 from modelkiln import progress
 from modelkiln.backends import devices
 from modelkiln.backends.base import Backend, Job, Runner, Target
+from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 from modelkiln.launch import describe_exit
 from modelkiln.store import digests, memo
@@ -166,6 +167,7 @@ def _compile_with_module(job: Job) -> None:
 class MIGraphX(Backend):
     name = "migraphx"
     suffix = ".mxr"
+    targets = r"gfx\w+|ref"
     options = ("exhaustive_tune", "offload_copy", "fast_math", "quantize")
 
     @property
@@ -181,10 +183,10 @@ class MIGraphX(Backend):
         found = _find()
         return found.version if found else None
 
-    def target(self, asked: str) -> Target:
+    def target(self, asked: str, machine: Machine = HERE) -> Target:
         if asked == "ref":
             return Target(asked)
-        gpu = devices.require(devices.amd_gpus(), asked, self.name, "AMD", "target=ref for MIGraphX's slow CPU target")
+        gpu = devices.require(machine.amd_gpus(), asked, self.name, "AMD", "target=ref for MIGraphX's slow CPU target")
         return Target(gpu.architecture, gpu)
 
     def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:
@@ -211,9 +213,9 @@ class MIGraphX(Backend):
             raise KilnError(f"Cannot load MIGraphX's C library: {error}. Set ROCM_PATH or LD_LIBRARY_PATH.") from None
 
     def compile(self, job: Job) -> None:
-        self.required_version()
-        found = _find()
-        if found and found.driver:
+        if (found := _find()) is None:
+            raise self.absence()
+        if found.driver:
             _compile_with_driver(found.driver, job)
         else:
             _compile_with_module(job)

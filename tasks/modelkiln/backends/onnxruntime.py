@@ -6,6 +6,7 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.backends.base import Backend, Job, Runner, Target
+from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 
 
@@ -37,6 +38,7 @@ class SessionRunner:
 class OnnxRuntime(Backend):
     name = "onnxruntime"
     suffix = ".onnx"
+    targets = "cpu"
     how_to_install = "Run: pip install onnxruntime"
     sized = False
     precisions = ("fp32", "fp16")
@@ -52,7 +54,7 @@ class OnnxRuntime(Backend):
             "onnxruntime-rocm",
         )
 
-    def target(self, asked: str) -> Target:
+    def target(self, asked: str, machine: Machine = HERE) -> Target:
         if asked not in ("auto", "cpu"):
             raise KilnError(
                 f"The onnxruntime backend has only the target 'cpu', not {asked!r}. "

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 from modelkiln import installed, progress
 from modelkiln.backends import devices
 from modelkiln.backends.base import Backend, Job, Runner, Target
+from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError, suggest
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
@@ -92,6 +93,7 @@ class TensorRT(Backend):
     name = "tensorrt"
     module = "tensorrt"
     suffix = ".plan"
+    targets = r"sm\d+"
     how_to_install = 'In the modelkiln checkout, run: pip install ".[tensorrt]"'
     has_profiles = True
     options: ClassVar[tuple[str, ...]] = (
@@ -106,16 +108,16 @@ class TensorRT(Backend):
     def version(self) -> str | None:
         return installed.version("tensorrt", "tensorrt-cu13", "tensorrt-cu12")
 
-    def target(self, asked: str) -> Target:
+    def target(self, asked: str, machine: Machine = HERE) -> Target:
         gpu = devices.require(
-            devices.nvidia_gpus(), asked, self.name, "NVIDIA", "backend=tensorrt-rtx, which needs none"
+            machine.nvidia_gpus(), asked, self.name, "NVIDIA", "backend=tensorrt-rtx, which needs none"
         )
         return Target(gpu.architecture, gpu)
 
-    def check(self, options: Mapping[str, Any]) -> None:
+    def check(self, options: Mapping[str, Any], machine: Machine) -> None:
         if options["exhaustive_tune"] and options["optimization_level"] not in (None, _HIGHEST_OPTIMIZATION_LEVEL):
             raise KilnError("exhaustive_tune means the highest optimization_level. Set only one of the two.")
-        if options["refit"] and not devices.nvidia_gpus():
+        if options["refit"] and not machine.nvidia_gpus():
             raise KilnError(f"{self.name} can build a refittable engine only where there is a GPU. Remove refit.")
 
     def fits(self, architecture: str, built: Mapping[str, Any]) -> bool:
@@ -238,14 +240,15 @@ class TensorRTRTX(TensorRT):
     module = "tensorrt_rtx"
     how_to_install = 'In the modelkiln checkout, on x86-64 Linux or Windows, run: pip install ".[rtx]"'
     options = ("exhaustive_tune", "optimization_level", "workspace_gb", "refit")
+    targets = r"sm\d+(\+sm\d+)*|portable"
     architectures = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 
     def version(self) -> str | None:
         return installed.version("tensorrt-rtx", "tensorrt-rtx-cu13", "tensorrt-rtx-cu12")
 
-    def target(self, asked: str) -> Target:
+    def target(self, asked: str, machine: Machine = HERE) -> Target:
         if asked == "auto":
-            present = [gpu.architecture for gpu in devices.nvidia_gpus()]
+            present = [gpu.architecture for gpu in machine.nvidia_gpus()]
             asked = next((each for each in present if each in self.architectures), "portable")
         if asked == "portable":
             return Target(asked)

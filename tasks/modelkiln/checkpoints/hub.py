@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from modelkiln.checkpoints import pins
 from modelkiln.checkpoints.trees import ListedTree
 from modelkiln.errors import KilnError
 from modelkiln.launch import run_worker
+from modelkiln.progress import Say
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
 from modelkiln.units import human_size
@@ -111,7 +112,7 @@ class HubTree(ListedTree):
     def bytes_awaited(self, files: Sequence[Path]) -> int:
         return sum(self.sizes.get(name, 0) for name in self._absent(files))
 
-    def fetch(self, files: Sequence[Path], say: Callable[[str], None]) -> None:
+    def fetch(self, files: Sequence[Path], say: Say) -> None:
         if absent := self._absent(files):
             say(f"downloading {human_size(self.bytes_awaited(files))} from {self.repo}")
             self._download(absent)

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from modelkiln.checkpoints import folder, lora_names
@@ -13,6 +13,7 @@ from modelkiln.checkpoints.tensors import FLOATS, ITEM_SIZES, Stored
 from modelkiln.checkpoints.trees import Place
 from modelkiln.errors import KilnError
 from modelkiln.models.declaration import Config, Family
+from modelkiln.progress import Say
 
 PARTS = ("unet", "transformer", "text_encoder", "text_encoder_2")
 _PEFT_CONFIG = "adapter_config.json"
@@ -42,7 +43,7 @@ class Lora:
     def is_awaited(self) -> bool:
         return self.place.tree.awaits(self.files)
 
-    def fetch(self, say: Callable[[str], None]) -> None:
+    def fetch(self, say: Say) -> None:
         if self.is_awaited():
             self.place.tree.fetch(self.files, say)
 

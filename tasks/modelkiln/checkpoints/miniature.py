@@ -1,13 +1,14 @@
 """The built-in model: a Stable Diffusion of a few megabytes, with seeded random weights."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from modelkiln import installed
 from modelkiln.checkpoints.trees import ListedTree
 from modelkiln.launch import run_worker
+from modelkiln.progress import Say
 from modelkiln.store import folders
 from modelkiln.store.cache import cache_folder
 
@@ -114,7 +115,7 @@ class MiniatureTree(ListedTree):
     def label(self, relative: str) -> str:
         return f"the built-in miniature{f' ({relative})' if relative else ''}"
 
-    def fetch(self, files: Sequence[Path], say: Callable[[str], None]) -> None:
+    def fetch(self, files: Sequence[Path], say: Say) -> None:
         with folders.claimed(self.root) as staging:
             if self.awaits(files):
                 say("seeding the miniature's weights")

@@ -11,6 +11,7 @@ from modelkiln.checkpoints.tensors import Stored
 from modelkiln.checkpoints.trees import Place
 from modelkiln.errors import KilnError
 from modelkiln.models.declaration import Architecture, Config
+from modelkiln.progress import Say
 from modelkiln.store import memo
 
 
@@ -31,7 +32,7 @@ class Part:
         """Whether `fetch` must come before `tensors`."""
         return self.place.tree.awaits(self.files)
 
-    def fetch(self, say: Callable[[str], None]) -> None:
+    def fetch(self, say: Say) -> None:
         if self.place.tree.awaits(self.files):
             self.place.tree.fetch(self.files, say)
 

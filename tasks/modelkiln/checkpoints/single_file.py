@@ -16,6 +16,7 @@ from modelkiln.checkpoints.trees import Place
 from modelkiln.errors import KilnError
 from modelkiln.launch import run_worker
 from modelkiln.models.declaration import Config
+from modelkiln.progress import Say
 from modelkiln.store import digests, folders, memo
 from modelkiln.store.cache import cache_folder
 
@@ -99,7 +100,7 @@ class FilePart(Part):
     def is_awaited(self) -> bool:
         return not self._known and self._plan() is None
 
-    def fetch(self, say: Callable[[str], None]) -> None:
+    def fetch(self, say: Say) -> None:
         if self._request is None or not self.is_awaited():
             return
         file = self._plan_file

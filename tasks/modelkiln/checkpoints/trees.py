@@ -1,8 +1,10 @@
 """A place that holds a checkpoint's files, which may not all be on disk yet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from modelkiln.progress import Say
 
 
 class Tree:
@@ -22,7 +24,7 @@ class Tree:
     def is_file(self, relative: str) -> bool:
         return not (self.root / relative).is_dir()
 
-    def fetch(self, files: Sequence[Path], say: Callable[[str], None]) -> None:
+    def fetch(self, files: Sequence[Path], say: Say) -> None:
         """Brings these files onto the disk."""
 
     def awaits(self, files: Sequence[Path]) -> bool:

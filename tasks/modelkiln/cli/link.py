@@ -2,15 +2,15 @@
 
 import contextlib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from modelkiln.cli.display import Display
 from modelkiln.config.load import load_project
 from modelkiln.config.settings import Project
+from modelkiln.progress import Say
 from modelkiln.stages.plan import make_plan
-from modelkiln.stages.step import Say
 from modelkiln.stages.task import Plan, Task
 
 
@@ -30,7 +30,7 @@ class Request:
 
     def plan(self, again: bool = False) -> Plan:
         project = replace(self.project(), refresh=False) if again else self.project()
-        return make_plan(project, self.named if self.only_named else None, self.builds)
+        return make_plan(project, self.named if self.only_named else None, self.builds and not again)
 
 
 @dataclass
@@ -41,6 +41,8 @@ class Link:
     """None for a group."""
     force: bool = False
     reason: str = ""
+    restored: list[str] = field(default_factory=list)
+    """What the shared cache supplied before the task's turn came."""
     say: Say = print
     display: Display | None = None
 

@@ -12,6 +12,7 @@ from doit.reporter import ConsoleReporter
 from modelkiln.cli.display import Display
 from modelkiln.cli.link import link_of
 from modelkiln.cli.words import shown
+from modelkiln.progress import Caution
 from modelkiln.stages import TRIALS
 from modelkiln.units import human_time
 
@@ -34,6 +35,9 @@ class Reporter(ConsoleReporter):
         self._display.write(text)
 
     def _say(self, name: str, text: str) -> None:
+        if isinstance(text, Caution):
+            self._display.write(f"WARNING: {text}\n", sys.stderr)
+            return
         # In a parallel build, another task's line may have come between.
         with self._display.lock:
             self.write(f"     {text}\n" if name == self._last_named else f"     ({name}) {text}\n")
@@ -65,7 +69,7 @@ class Reporter(ConsoleReporter):
             self._finish(task, "reused")
 
     def add_success(self, task: Any) -> None:
-        self._finish(task, "built")
+        self._finish(task, "restored" if (link := link_of(task)) and link.restored else "built")
 
     def _finish(self, task: Any, outcome: str) -> None:
         if (link := link_of(task)) and link.task and link.task.name == task.name:
@@ -84,7 +88,7 @@ class Reporter(ConsoleReporter):
     def _summary(self) -> Iterator[str]:
         counts = Counter(self._outcomes.values())
         tally = [f"{counts[outcome]} {outcome}" for outcome in ("built", "reused")]
-        tally += [f"{counts[outcome]} {outcome}" for outcome in ("failed",) if counts[outcome]]
+        tally += [f"{counts[outcome]} {outcome}" for outcome in ("restored", "failed") if counts[outcome]]
         line = f"{', '.join(tally)} in {human_time(time.monotonic() - self._started)}"
         yield self._display.paint(line, "red" if counts["failed"] else "green")
         ready = [task for task in self._asked_for if self._outcomes.get(task.name, "failed") != "failed"]

@@ -4,7 +4,7 @@ import contextlib
 import os
 import sqlite3
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,8 @@ class Checker(FileChangedChecker):
 
 def _is_fresh(task: Any, link: Link) -> bool:
     assert link.task is not None
+    if link.restored:
+        return False
     with link.progress_shown():
         reason = running.why_due(link.task)
     link.reason = "" if link.task.problem else reason or "asked for, though it is fresh"
@@ -54,31 +56,56 @@ def _is_fresh(task: Any, link: Link) -> bool:
     return reason is None
 
 
-def _run(link: Link) -> Any:
+def _build(link: Link, task: Task) -> bool:
+    for line in link.restored:
+        link.say(line)
+    with link.progress_shown(at_once=True):
+        running.run_task(task, link.say, link.force)
+    return True
+
+
+def _look_up(link: Link, task: Task) -> dict[str, list[str]]:
+    """Tells doit which further tasks an engine needs: none, if it is fresh or the shared cache has it."""
+    with link.progress_shown():
+        if (reason := running.why_due(task)) and not link.force:
+            link.reason, link.restored = reason, running.restore_engines(task, link.say)
+        is_due = link.force or (reason and running.why_due(task))
+    return {"task_dep": [earlier.name for earlier in task.after] if is_due else []}
+
+
+def _act(action: Callable[[Link, Task], Any], link: Link) -> Any:
     assert link.task is not None
     try:
-        with link.progress_shown(at_once=True):
-            running.run_task(link.task, link.say, link.force)
+        return action(link, link.task)
     except (KilnError, Pending) as error:
         return TaskFailed(str(error))
     except OSError as error:
         return TaskFailed(str(explain(error)))
-    return True
 
 
-def _doit_task(link: Link, task: Task) -> dict[str, Any]:
-    return {
-        "basename": task.name,
-        "actions": [(_run, [link])],
-        "file_dep": [str(file) for step in task.steps for file in step.sources()],
-        "targets": [str(file) for file in task.outputs],
-        "task_dep": [earlier.name for earlier in task.after],
-        "uptodate": [(_is_fresh, [link])],
-        "clean": [lambda dryrun: cleaning.clean(task, dryrun, every_setting=link.force)],
+def _doit_tasks(link: Link, task: Task) -> Iterator[dict[str, Any]]:
+    common = {
+        "task_dep": [earlier.name for earlier in task.prerequisites],
         "meta": {"modelkiln": link},
         # With threads, capturing would leave sys.stdout redirected.
         "io": {"capture": False},
         "verbosity": 2,
+    }
+    if task.spares_chain:
+        # A file_dep on weights.pb would make doit write it.
+        files, lookups = task.prerequisites[0].outputs, [f"_lookup_{task.name}"]
+        yield {"basename": lookups[0], "actions": [(_act, [_look_up, link])], **common}
+    else:
+        files, lookups = [file for step in task.steps for file in step.sources()], []
+    yield {
+        "basename": task.name,
+        "actions": [(_act, [_build, link])],
+        "file_dep": list(map(str, files)),
+        "calc_dep": lookups,
+        "targets": list(map(str, task.outputs)),
+        "uptodate": [(_is_fresh, [link])],
+        "clean": [lambda dryrun: cleaning.clean(task, dryrun, every_setting=link.force)],
+        **common,
     }
 
 
@@ -109,8 +136,8 @@ def _request(ignore: Collection[str]) -> Request:
 @contextlib.contextmanager
 def _planning() -> Iterator[None]:
     try:
-        # A single file on the hub is downloaded while planning.
-        with Display(sys.stderr).line("source"):
+        # A single file on the hub is downloaded while planning, and a cluster is surveyed.
+        with Display(sys.stderr).line("planning"):
             yield
     except KilnError as error:
         raise InvalidDodoFile(str(error)) from None
@@ -132,7 +159,7 @@ def tasks(ignore: Collection[str] = ()) -> Iterator[dict[str, Any]]:
         plan = (request := _request(ignore)).plan()
     yield from _groups(request, plan)
     for task in plan.tasks.values():
-        yield _doit_task(Link(request, plan, task), task)
+        yield from _doit_tasks(Link(request, plan, task), task)
 
 
 def _database() -> str:

@@ -21,6 +21,8 @@ from modelkiln.config.settings import (
     SOURCE_OPTIONS,
     WEIGHT_READERS,
     Build,
+    Cache,
+    Cluster,
     Model,
     Module,
     Picture,
@@ -137,6 +139,30 @@ def _check_names(models: Table) -> None:
             )
 
 
+def _project(file: Path, models: Mapping[str, Model], top: Table, command_line: Table) -> Project:
+    settings = top.read_all(PROJECT_READERS) | command_line.read_all(PROJECT_READERS)
+
+    def folder(key: str, default: str = "") -> Path:
+        return expand(settings.get(key, default), (command_line if key in command_line.entries else top).base)
+
+    cache, cluster = None, None
+    if url := settings.get("cache"):
+        url = url if "://" in url else str(folder("cache"))
+        cache = Cache(url, settings.get("cache_read_only", False), settings.get("cache_timeout", 15))
+    if settings.get("executor") == "ray":
+        if cache is None or cache.read_only:
+            raise KilnError(
+                'With executor = "ray", files travel through the shared cache. Set cache = "s3://bucket/prefix" '
+                "or another place that every node can reach, and not cache_read_only."
+            )
+        address = settings.get("ray_address") or os.environ.get("RAY_ADDRESS") or "auto"
+        cluster = Cluster(address, settings.get("ray_timeout", 60))
+    memory = math.ceil(settings["memory_gb"] * 1e9) if "memory_gb" in settings else None
+    return Project(
+        file, folder("artifacts", "artifacts"), models, settings.get("refresh", False), memory, cache, cluster
+    )
+
+
 def find_project(here: Path) -> Path:
     """The nearest folder that has a settings file, or else this one."""
     return next((folder for folder in (here, *here.parents) if os.path.lexists(folder / FILE_NAME)), here)
@@ -173,7 +199,4 @@ def load_project(
         ]
         models[name] = _model(name, weights, top, own, command_line)
 
-    settings = top.read_all(PROJECT_READERS) | command_line.read_all(PROJECT_READERS)
-    artifacts = expand(settings.get("artifacts", "artifacts"), (command_line if "artifacts" in overrides else top).base)
-    memory = math.ceil(settings["memory_gb"] * 1e9) if "memory_gb" in settings else None
-    return Project(path, artifacts, models, settings.get("refresh", False), memory)
+    return _project(path, models, top, command_line)

@@ -83,6 +83,12 @@ PROJECT_READERS: dict[str, Callable[[Any], Any]] = {
     "artifacts": values.text,
     "memory_gb": values.positive,
     "refresh": values.flag,
+    "cache": values.place_or_none,
+    "cache_read_only": values.flag,
+    "cache_timeout": values.positive,
+    "executor": values.one_of(("local", "ray")),
+    "ray_address": values.text,
+    "ray_timeout": values.positive,
 }
 
 
@@ -134,6 +140,20 @@ class Model:
 
 
 @dataclass(frozen=True)
+class Cache:
+    url: str
+    """Or the absolute path of a folder."""
+    read_only: bool
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Cluster:
+    address: str
+    timeout: float
+
+
+@dataclass(frozen=True)
 class Project:
     file: Path
     """Of its settings. It need not exist."""
@@ -141,6 +161,8 @@ class Project:
     models: Mapping[str, Model]
     refresh: bool = False
     memory: int | None = None
+    cache: Cache | None = None
+    cluster: Cluster | None = None
 
     @property
     def folder(self) -> Path:

@@ -35,6 +35,10 @@ def text(value: Any) -> str:
     return value
 
 
+def place_or_none(value: Any) -> str | None:
+    return None if value is False or str(value).strip().lower() in ("", "none", "false", "off") else text(value)
+
+
 def any_text(value: Any) -> str:
     if not isinstance(value, str):
         raise ValueError("expected text in quotes.")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from modelkiln.stages.step import Say
+from modelkiln.progress import Say
 from modelkiln.stages.trial import Trial
 from modelkiln.store import slots
 from modelkiln.store.manifest import Inputs
@@ -27,7 +27,7 @@ class Bench(Trial):
             "optimized ONNX" if reason else self.compile.backend.name: ours,
             "PyTorch": {"reference": self.reference(), "types": types},
         }
-        common, gpu = {"example": self.example(), "device": device}, self.compile.target.gpu
+        common, gpu = {"example": self.example(), "device": device}, self.compile.gpu
         with slots.gpu(gpu.identity if gpu else None, say):
             results = {
                 name: self.work("bench", common | own, staging, self.memory, say, self.compile.environment)

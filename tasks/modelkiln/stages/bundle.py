@@ -8,8 +8,8 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.config.settings import Model
+from modelkiln.progress import Say
 from modelkiln.stages.product import Product, subject_of
-from modelkiln.stages.step import Say
 from modelkiln.stages.subject import Context
 from modelkiln.stages.task import Task
 from modelkiln.store import digests, folders, manifest

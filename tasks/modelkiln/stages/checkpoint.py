@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from modelkiln.stages.step import Say, Step
+from modelkiln.progress import Say
+from modelkiln.stages.step import Step
 from modelkiln.stages.subject import Subject
 from modelkiln.store import digests
 from modelkiln.store.manifest import Inputs

@@ -1,15 +1,21 @@
 """compile: an engine for one backend, device and set of sizes."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from modelkiln.backends import BACKENDS
-from modelkiln.backends.base import Backend, Target
+from modelkiln.backends.devices import Gpu
+from modelkiln.backends.machines import HERE
+from modelkiln.backends.placement import Placement, attempt
+from modelkiln.cluster.nodes import Node
 from modelkiln.config.settings import Build
 from modelkiln.errors import KilnError
+from modelkiln.progress import Say
 from modelkiln.stages.exported import Exported, Shapes
 from modelkiln.stages.optimize import Optimize
-from modelkiln.stages.step import NOT_BUILT, Say, Step
+from modelkiln.stages.shared import Order, SharedStep
+from modelkiln.stages.step import NOT_BUILT, Step
 from modelkiln.store import digests, folders, manifest, slots
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 from modelkiln.store.manifest import Inputs
@@ -24,20 +30,25 @@ def model_inputs(export: Step, optimize: Step) -> Inputs:
     return {"weights": digests.of_json(export.inputs()), "graph": optimize.output_digest(OPTIMIZED_GRAPH)}
 
 
-class Compile(Step):
+class Compile(SharedStep):
     stage = "compile"
+    is_remade_when_forced = True
 
     def __init__(
-        self, folder: Path, precision: str | None, export: Exported, optimize: Optimize, backend: Backend, asked: str
+        self,
+        folder: Path,
+        precision: str | None,
+        export: Exported,
+        optimize: Optimize,
+        placement: Placement,
+        honoured: Collection[str],
     ) -> None:
-        """`precision` is the graph's own, unless the compiler is to quantize it."""
-        self.build, self.precision = export.build, precision
-        self.export, self.optimize, self.backend = export, optimize, backend
-        self._refusal: KilnError | None = None
-        try:
-            self.target = backend.target(asked)
-        except KilnError as error:
-            self.target, self._refusal = Target("unavailable"), error
+        """`precision` is the graph's own, unless the compiler is to quantize it.
+        `honoured` are the options of all the task's backends, which may differ from target to target."""
+        self.build, self.precision, self._honoured = export.build, precision, honoured
+        self.export, self.optimize, self.placement = export, optimize, placement
+        self.backend = backend = placement.backend
+        self.target = placement.target
         self.sizes = export.sizes if backend.sized else {}
         self.options = {name: getattr(self.build, name) for name in backend.options}
         if "quantize" in self.options:
@@ -57,26 +68,38 @@ class Compile(Step):
         return "_".join(filter(None, words)) + self.backend.suffix
 
     @property
+    def label(self) -> str:
+        return self.outputs[0].parent.name
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """The one of this machine that the engine is built on."""
+        return self.target.gpu if self.placement.machine is HERE else None
+
+    @property
     def environment(self) -> dict[str, str]:
-        return dict(self.target.gpu.selector) if self.target.gpu else {}
+        return dict(self.gpu.selector) if self.gpu else {}
 
     def check(self) -> None:
         backend = self.backend
-        backend.required_version()
-        if self._refusal:
-            raise self._refusal
+        if self.placement.refusal:
+            raise self.placement.refusal
         if self.precision and self.precision not in backend.precisions:
             raise KilnError(
                 f"{backend.name} cannot run {self.precision} on {self.target.name}. "
                 f"Build {' or '.join(backend.precisions)}, or choose another backend."
             )
         for name, default in _DEFAULTS.items():
-            if name not in backend.options and getattr(self.build, name) != default:
+            # `quantize` changes the graph that every target gets.
+            if (
+                name not in (backend.options if name == "quantize" else self._honoured)
+                and getattr(self.build, name) != default
+            ):
                 others = " and ".join(other.name for other in BACKENDS.values() if name in other.options)
                 raise KilnError(f"{backend.name} has no {name}. Remove it: it is a setting of {others}.")
         if self.build.quantize and not self.precision:
             raise KilnError("quantize needs a precision, and an ONNX source has only its own. Remove it.")
-        backend.check(self.options)
+        backend.check(self.options, self.placement.machine)
         self._check_ranges({axis: [[corner] for corner in size] for axis, size in self.sizes.items()})
 
     def _check_ranges(self, shapes: Shapes) -> None:
@@ -87,10 +110,7 @@ class Compile(Step):
     def inputs(self) -> Inputs:
         return {
             **model_inputs(self.export, self.optimize),
-            "backend": self.backend.name,
-            "compiler version": self.backend.required_version(),
-            "target": self.target.name,
-            "GPU": self.target.gpu.model if self.target.gpu else None,
+            **self.placement.toolchain(),
             **{axis: str(size) for axis, size in self.sizes.items()},
             "shapes": self.export.input_shapes() if self.backend.sized else {},
             **self.options,
@@ -129,10 +149,12 @@ class Compile(Step):
         )
         return str(self.outputs[0]) if old and same and not old.damage(self.outputs[0].parent) else None
 
-    def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
+    def can_be_made_by(self, node: Node) -> bool:
+        other = attempt(self.backend, self.target.name, node)
+        return other.refusal is None and other.toolchain() == self.placement.toolchain()
+
+    def order(self, inputs: Inputs) -> Order:
         self._check_ranges(inputs["shapes"])
-        weight_bytes, gpu = self.export.size(), self.target.gpu
-        folders.require_space(staging, weight_bytes, self.outputs[0].name)
         request = {
             "backend": self.backend.name,
             "graph": str(self.optimize.outputs[0]),
@@ -141,11 +163,20 @@ class Compile(Step):
             "gpu": inputs["GPU"],
             "shapes": inputs["shapes"],
             "options": self.options,
-            "with_old_weights": self._with_old_weights(inputs) if self.options.get("refit") else None,
         }
-        memory = _BASE_MEMORY + self.backend.memory_per_weight_byte * weight_bytes
+        memory = _BASE_MEMORY + self.backend.memory_per_weight_byte * self.export.size()
+        return Order(request, memory, self.target.gpu is not None or bool(self.options.get("refit")))
+
+    def take(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any] | None:
+        stats = super().take(staging, inputs, say)
+        return stats and stats | {"interface": self.optimize.interface()}
+
+    def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
+        request, memory, _ = self.order(inputs)
+        request["with_old_weights"] = self._with_old_weights(inputs) if self.options.get("refit") else None
+        folders.require_space(staging, self.export.size(), self.outputs[0].name)
         interface = self.optimize.interface()
-        with slots.gpu(gpu.identity if gpu else None, say):
+        with slots.gpu(self.gpu.identity if self.gpu else None, say):
             stats = self.work("compile", request, staging, memory, say, self.environment)
         if stats["note"]:
             say(stats["note"])

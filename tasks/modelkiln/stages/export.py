@@ -10,8 +10,9 @@ from modelkiln.checkpoints import defaults
 from modelkiln.checkpoints.loras import Update
 from modelkiln.checkpoints.tensors import FLOATS, Stored
 from modelkiln.errors import KilnError
+from modelkiln.progress import Say
 from modelkiln.stages.exported import Exported, Shapes
-from modelkiln.stages.step import Pending, Say
+from modelkiln.stages.step import Pending
 from modelkiln.stages.trace import Trace
 from modelkiln.store import digests, folders
 from modelkiln.store.layout import WEIGHTS, Slot, total_size

@@ -21,6 +21,7 @@ _CACHED_FILES = {
     "graphs": ("model*.onnx", "model*.onnx.manifest.json", "layout.json"),
     "conversions": ("plan.json", "convert.log"),
     "hub": ("?" * 40 + ".json", "hub.log"),
+    "clusters": ("nodes.json", "ray.log"),
     "timings": ("timing.cache",),
     "miniature": ("model_index.json", "seed.log", "*/*config.json", "*/*model.safetensors", "tokenizer/[mv]*.*"),
 }

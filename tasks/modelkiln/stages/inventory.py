@@ -38,8 +38,10 @@ def _inputs_now(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> m
     earlier = [step for stage in ("export", "optimize") for step in plan.steps_of(stage, task.model, artifact)]
     if len(earlier) != 2 or (backend := BACKENDS.get(str(built.get("backend")))) is None:
         raise Pending(str(task.problem or "its backend is unknown"))
-    version = backend.version() or built.get("compiler version")
-    return built | model_inputs(*earlier) | {"compiler version": version, "recipe": backend.recipe()}
+    placement = plan.workshop.place(backend.name, str(built.get("target")))
+    # Of an engine that cannot be built from here, only the model can be judged.
+    toolchain = {} if placement.refusal else {"compiler version": placement.version}
+    return built | model_inputs(*earlier) | toolchain | {"recipe": backend.recipe()}
 
 
 def built_engines(plan: Plan, task: Task, besides: Collection[Path] = ()) -> list[BuiltEngine]:

@@ -12,9 +12,10 @@ from modelkiln.config.settings import Build
 from modelkiln.config.values import Range
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.declaration import AXES
+from modelkiln.progress import Say
 from modelkiln.stages import checkpoint
 from modelkiln.stages.exported import Exported, Shapes
-from modelkiln.stages.step import Pending, Say, Step
+from modelkiln.stages.step import Pending, Step
 from modelkiln.store import digests, folders
 from modelkiln.store.layout import GRAPH, OPTIMIZED_GRAPH, WEIGHTS
 from modelkiln.store.manifest import Inputs

@@ -4,8 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln import installed
-from modelkiln.stages.cached import CachedStep
-from modelkiln.stages.step import Pending, Say, Step
+from modelkiln.cluster.nodes import Node
+from modelkiln.stages.graph_step import GraphStep
+from modelkiln.stages.shared import Order
+from modelkiln.stages.step import Pending, Step
 from modelkiln.store import manifest
 from modelkiln.store.layout import GRAPH, OPTIMIZED_GRAPH
 from modelkiln.store.manifest import Inputs
@@ -13,7 +15,7 @@ from modelkiln.store.manifest import Inputs
 _MEMORY = 600_000_000
 
 
-class Optimize(CachedStep):
+class Optimize(GraphStep):
     stage = "optimize"
 
     def __init__(self, folder: Path, trace: Step, portable: bool = True) -> None:
@@ -36,6 +38,9 @@ class Optimize(CachedStep):
         found: dict[str, Any] = record.stats["interface"]
         return found
 
-    def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
-        request = {"graph": str(self.folder / GRAPH), "portable": self.portable}
-        return self.work("optimize", request, staging, _MEMORY, say)
+    def can_be_made_by(self, node: Node) -> bool:
+        # The graph of an ONNX source is stored with its weights, which are not worth sending.
+        return isinstance(self.trace, GraphStep) and node.has_libraries_of(self.inputs())
+
+    def order(self, inputs: Inputs) -> Order:
+        return Order({"graph": str(self.folder / GRAPH), "portable": self.portable}, _MEMORY)

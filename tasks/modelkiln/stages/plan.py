@@ -3,8 +3,7 @@
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from modelkiln.backends import BACKENDS, choose_backend
-from modelkiln.backends.base import Backend
+from modelkiln.backends.placement import Placement
 from modelkiln.checkpoints.locate import Locator
 from modelkiln.checkpoints.loras import Lora
 from modelkiln.checkpoints.pipeline import open_pipeline
@@ -31,13 +30,6 @@ from modelkiln.stages.tokenizer import ExportTokenizer, Vocabulary
 from modelkiln.stages.trace import Trace
 from modelkiln.stages.verify import Verify
 from modelkiln.stages.workshop import Workshop
-
-
-def _backend(build: Build) -> tuple[Backend, list[str]]:
-    if build.backend != "auto":
-        return BACKENDS[build.backend], []
-    backend, why = choose_backend()
-    return backend, [f"Backend: {backend.name} ({why}). Choose another with backend=NAME."]
 
 
 class _ModelPlanner:
@@ -68,11 +60,18 @@ class _ModelPlanner:
             for stage in TRIALS if "trace" in stages else ():
                 self._impossible(stage, artifact, error, task)
 
+    def _placements(self, build: Build) -> list[Placement]:
+        return [self.plan.workshop.place(build.backend, target) for target in build.target]
+
     def _compile(self, folder: Path, precision: str | None, export: Exported, optimize: Optimize, after: Task) -> Task:
-        backend, notices = _backend(export.build)
-        steps = [Compile(folder, precision, export, optimize, backend, target) for target in export.build.target]
-        task = self.plan.add_steps(self.name, list({step.target.name: step for step in steps}.values()), after)
-        self.plan.notices[task.name] = notices
+        placements = self._placements(export.build)
+        honoured = {name for each in placements for name in each.backend.options}
+        steps = [Compile(folder, precision, export, optimize, each, honoured) for each in placements]
+        task = self.plan.add_steps(self.name, list({step.label: step for step in steps}.values()), after)
+        task.spares_chain = self.plan.workshop.cache is not None and isinstance(export, Export)
+        self.plan.notices[task.name] = [
+            f"Backend: {each.backend.name} ({each.why}); backend=NAME takes another." for each in placements if each.why
+        ]
         return task
 
     def _tokenizer(self, component: Component, context: Context) -> None:
@@ -84,8 +83,9 @@ class _ModelPlanner:
 
     def _network(self, component: Component, context: Context) -> None:
         build = self.model.builds[component.name]
-        subject, backend = describe(component, build, context), _backend(build)[0]
-        default = subject.safe_precision if build.precision else backend.default_precision or subject.safe_precision
+        subject = describe(component, build, context)
+        preferred = {each.backend.default_precision for each in self._placements(build)}
+        default = (preferred.pop() if len(preferred) == 1 and not build.precision else None) or subject.safe_precision
         checkpoint = Checkpoint(self.root / component.name, subject)
         first, graphs = self.plan.add_steps(self.name, [checkpoint]), {}
         for precision in PRECISIONS:
@@ -103,7 +103,7 @@ class _ModelPlanner:
             self._end_with(component.name, compiled, precision == default)
             for trial in (Verify, Bench):
                 steps = [trial(step, export) for step in compiled.steps if isinstance(step, Compile)]
-                self.plan.add_steps(self.name, steps, compiled if steps[0].has_engine else optimized)
+                self.plan.add_steps(self.name, steps, compiled if any(s.has_engine for s in steps) else optimized)
 
     def _onnx_file(self, place: Place) -> None:
         if self.model.parts or self.model.loras or self.model.modules:
@@ -154,7 +154,7 @@ class _ModelPlanner:
 
 def make_plan(project: Project, only: Collection[str] | None = None, may_download: bool = True) -> Plan:
     """`only` names the models to plan, so that the others cost no time and no network."""
-    plan, locator = Plan(project, Workshop(project.memory)), Locator(project, may_download)
+    plan, locator = Plan(project, Workshop(project, may_download)), Locator(project, may_download)
     for model in project.models.values():
         if only is None or model.name in only:
             _ModelPlanner(plan, model, locator).add_tasks()

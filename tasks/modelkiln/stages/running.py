@@ -1,9 +1,15 @@
 """Carrying tasks out. doit's actions and the Python API both come here."""
 
+import contextlib
+import contextvars
+import threading
 from collections.abc import Sequence
 
-from modelkiln.stages.step import FRESH, Say
-from modelkiln.stages.task import Task
+from modelkiln.errors import KilnError
+from modelkiln.progress import Say
+from modelkiln.stages.compile import Compile
+from modelkiln.stages.step import FRESH, Pending, Step
+from modelkiln.stages.task import Task, with_chains
 
 
 def why_due(task: Task) -> str | None:
@@ -13,19 +19,69 @@ def why_due(task: Task) -> str | None:
     return None if (status := task.status()) == FRESH else status.reason
 
 
+def restore_engines(task: Task, say: Say) -> list[str]:
+    """Takes from the shared cache what it has for a task that `spares_chain`. Returns a line for each engine."""
+    lines = []
+    for step in task.steps:
+        # The chain meets any such fault again, and reports it under the right task.
+        with contextlib.suppress(Pending, KilnError):
+            if isinstance(step, Compile) and step.status() != FRESH:
+                step.check()
+                step.export.fetch(say)
+                if all(each.status() == FRESH or each.restore(say) for each in step.graphs()) and step.restore(say):
+                    lines.append(f"{step.label} taken from the cache")
+    return lines
+
+
+def _run_side_by_side(steps: Sequence[Step], say: Say, force: bool) -> None:
+    """Threads that an interrupt does not wait for. One step's failure leaves the others to finish."""
+    failures: list[Exception] = []
+
+    def run(step: Step) -> None:
+        try:
+            step.run(say, force)
+        except Exception as error:
+            failures.append(error)
+
+    threads = [threading.Thread(target=contextvars.copy_context().run, args=[run, s], daemon=True) for s in steps]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    if failures:
+        raise failures[0]
+
+
 def run_task(task: Task, say: Say, force: bool = False) -> None:
     task.check()
-    for step in task.steps:
-        if force or len(task.steps) == 1 or step.always_runs or step.status() != FRESH:
+    due = [step for step in task.steps if force or step.always_runs or step.status() != FRESH]
+    if len(due) > 1 and task.stage == "compile" and due[0].workshop.fleet:
+        _run_side_by_side(due, say, force)
+    else:
+        for step in due:
             step.run(say, force)
 
 
 def bring_up_to_date(tasks: Sequence[Task], say: Say) -> None:
     """With all that they need."""
-    needed = {each.name: each for wanted in tasks for each in wanted.chain()}.values()
-    for task in needed:
-        task.check()
-    for task in needed:
+    done: set[str] = set()
+
+    def visit(task: Task) -> None:
+        if task.name in done:
+            return
+        done.add(task.name)
+        for earlier in task.prerequisites:
+            visit(earlier)
+        if task.spares_chain:
+            for line in restore_engines(task, say):
+                say(f"{task.name}: {line}")
+            for earlier in task.after if why_due(task) else ():
+                visit(earlier)
         if reason := why_due(task):
             say(f"{task.name}: {reason}")
             run_task(task, say)
+
+    for task in with_chains(tasks):
+        task.check()
+    for task in tasks:
+        visit(task)

@@ -10,9 +10,9 @@ from modelkiln import installed
 from modelkiln.checkpoints.files import require_file
 from modelkiln.config.settings import Model
 from modelkiln.errors import KilnError
+from modelkiln.progress import Say
 from modelkiln.stages.compile import Compile
 from modelkiln.stages.product import Product, subject_of
-from modelkiln.stages.step import Say
 from modelkiln.stages.subject import Context
 from modelkiln.stages.task import Task
 from modelkiln.store import digests

@@ -10,11 +10,12 @@ from typing import Any, Literal, NamedTuple
 
 from modelkiln.errors import KilnError, explain
 from modelkiln.launch import run_worker
+from modelkiln.progress import Say
 from modelkiln.stages.workshop import Workshop
 from modelkiln.store import digests, folders, manifest, memo, slots
 from modelkiln.store.manifest import Inputs
 
-Say = Callable[[str], None]
+Producer = Callable[[Path, Inputs, Say], dict[str, Any] | None]
 State = Literal["fresh", "stale", "missing"]
 
 
@@ -133,27 +134,40 @@ class Step(ABC):
         self.check()
         self.workshop.occupy(self.folder.parent)
         self.fetch(say)
+        if not self.renew(self.produce, say, force):
+            say("another build has just done it")
+
+    def renew(self, produce: Producer, say: Say, force: bool, reads_needs: bool = True) -> bool:
+        """Replaces the outputs, unless they have become fresh or `produce` has nothing to give."""
         waiting = f"waiting for another build, which is working in {self.folder}"
         with folders.claimed(self.folder, lambda: say(waiting)) as staging:
             if not force and not self.always_runs and self.status() == FRESH:
-                say("another build has just done it")
-                return
-            read = self.stamps_of_needs()
-            self._require_fresh(self.needs)
-            try:
-                inputs = self.inputs()
-            except Pending as pending:
-                raise KilnError(f"Its inputs are not ready ({pending}). Run again.") from None
+                return False
+            read, inputs = self.stamps_of_needs(), self.ready_inputs(reads_needs)
             started = time.monotonic()
-            stats = self.produce(staging, inputs, say)
+            if (stats := produce(staging, inputs, say)) is None:
+                return False
             self.require_unchanged(read)
             self.before_commit(staging)
-            stats["seconds"] = round(time.monotonic() - started, 3)
+            # What comes from the shared cache keeps the time that it took to build.
+            stats["seconds"] = stats.get("seconds") or round(time.monotonic() - started, 3)
             folders.commit(staging, self.outputs, self.stage, inputs, stats, stats.pop("digests", {}))
             if failure := self.failure(stats):
                 raise KilnError(failure)
             # The manifest names what was really read, so a change in the meantime has left this step stale.
             self._require_fresh([self])
+        return True
+
+    def ready_inputs(self, reads_needs: bool = True) -> Inputs:
+        """Taken before and after the earlier steps are checked, so that they describe those steps' outputs."""
+        try:
+            inputs = self.inputs()
+            self._require_fresh(self.needs if reads_needs else ())
+            if self.inputs() != inputs:
+                raise Pending("they are changing")
+        except Pending as pending:
+            raise KilnError(f"Its inputs are not ready ({pending}). Run again.") from None
+        return inputs
 
     def stamps_of_needs(self) -> list[memo.Stamp | None]:
         return [memo.stamp(file) if file.exists() else None for step in self.needs for file in step.outputs]

@@ -30,6 +30,8 @@ class Task:
     steps: Sequence[Step]
     after: Sequence["Task"]
     problem: KilnError | None = None
+    spares_chain: bool = False
+    """Whether the shared cache may supply it, so that the tasks after `checkpoint` run only if that fails."""
 
     @cached_property
     def name(self) -> str:
@@ -46,7 +48,14 @@ class Task:
 
     def chain(self) -> list["Task"]:
         """Everything that it needs, in an order that can run, and then itself."""
-        return [*{task.name: task for earlier in self.after for task in earlier.chain()}.values(), self]
+        return [*with_chains(self.after), self]
+
+    @property
+    def prerequisites(self) -> list["Task"]:
+        """The tasks that come directly before it in any case."""
+        if self.spares_chain:
+            return self.chain()[:1]
+        return [each for task in self.after for each in (*(task.after if task.spares_chain else ()), task)]
 
     def check(self) -> None:
         if self.problem:
@@ -67,6 +76,10 @@ class Task:
     def summary(self) -> list[str]:
         records = [(step, manifest.read(step.manifest_path)) for step in self.steps]
         return [line for step, record in records if record for line in step.summary(record.stats)]
+
+
+def with_chains(tasks: Sequence[Task]) -> list[Task]:
+    return list({each.name: each for task in tasks for each in task.chain()}.values())
 
 
 @dataclass

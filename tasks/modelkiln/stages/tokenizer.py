@@ -9,9 +9,10 @@ from modelkiln import installed
 from modelkiln.checkpoints.files import require_file
 from modelkiln.checkpoints.parts import Part
 from modelkiln.config.settings import Build
+from modelkiln.progress import Say
 from modelkiln.stages import checkpoint
-from modelkiln.stages.cached import CachedStep
-from modelkiln.stages.step import Pending, Say, Step
+from modelkiln.stages.graph_step import GraphStep
+from modelkiln.stages.step import Pending, Step
 from modelkiln.store import digests, memo
 from modelkiln.store.layout import GRAPH
 from modelkiln.store.manifest import Inputs
@@ -54,7 +55,7 @@ class Vocabulary(Step):
         return {}
 
 
-class ExportTokenizer(CachedStep):
+class ExportTokenizer(GraphStep):
     stage = "export"
 
     def __init__(self, folder: Path, vocabulary: Vocabulary, build: Build, length: int) -> None:

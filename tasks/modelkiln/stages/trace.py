@@ -9,10 +9,12 @@ from typing import Any
 from modelkiln import installed
 from modelkiln.checkpoints import defaults
 from modelkiln.checkpoints.code import code_of
+from modelkiln.cluster.nodes import Node
 from modelkiln.errors import KilnError
-from modelkiln.stages.cached import CachedStep
+from modelkiln.progress import Say
 from modelkiln.stages.checkpoint import Checkpoint
-from modelkiln.stages.step import Say
+from modelkiln.stages.graph_step import GraphStep
+from modelkiln.stages.shared import Order
 from modelkiln.store import digests, folders, manifest
 from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS, Slot, parse_layout
 from modelkiln.store.manifest import Inputs
@@ -22,7 +24,7 @@ _MEMORY = 1_200_000_000
 _layouts: dict[str, list[Slot]] = {}
 
 
-class Trace(CachedStep):
+class Trace(GraphStep):
     stage = "trace"
 
     def __init__(self, folder: Path, checkpoint: Checkpoint, precision: str) -> None:
@@ -77,7 +79,10 @@ class Trace(CachedStep):
             "recipe": installed.recipe("workers/trace/*.py", "store/layout.py", "models/declaration.py", declared_in),
         }
 
-    def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
+    def can_be_made_by(self, node: Node) -> bool:
+        return self._declaration is None and node.has_libraries_of(self.inputs())
+
+    def order(self, inputs: Inputs) -> Order:
         subject = self.subject
         request = {
             "network": subject.network.handle,
@@ -87,8 +92,11 @@ class Trace(CachedStep):
             "options": self.options,
             **self.settings,
         }
+        return Order(request, _MEMORY)
+
+    def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
         with self.reading(self._code_files, inputs):
-            return self.work("trace", request, staging, _MEMORY, say)
+            return super().make(staging, inputs, say)
 
     def before_commit(self, staging: Path) -> None:
         # No graph may ever sit beside a weights.pb of another layout, so the files of any other go first.

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from modelkiln.stages.step import Say
+from modelkiln.progress import Say
 from modelkiln.stages.trial import Trial
 from modelkiln.store.manifest import Inputs
 

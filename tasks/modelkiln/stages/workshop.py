@@ -1,17 +1,26 @@
 """What all the steps of one plan work with."""
 
 import contextlib
+import functools
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 
+from modelkiln.backends.placement import Placement, place
+from modelkiln.cluster.fleet import Fleet
+from modelkiln.config.settings import Project
+from modelkiln.sharing.cache import SharedCache
 from modelkiln.store import running
 from modelkiln.store.cache import cache_root
 
 
 class Workshop:
-    def __init__(self, memory: int | None = None) -> None:
-        self.memory = memory
+    def __init__(self, project: Project, builds: bool) -> None:
+        self.memory = project.memory
+        self.cache = SharedCache(project.cache) if project.cache else None
+        self.fleet = Fleet(project.cluster, may_remember=not builds) if project.cluster else None
+        self.place: Callable[[str, str], Placement] = functools.cache(self.fleet.place if self.fleet else place)
         self._held, self._lock = contextlib.ExitStack(), threading.Lock()
         self._occupied: set[Path] = set()
         weakref.finalize(self, self._held.close)

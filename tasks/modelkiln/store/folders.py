@@ -132,6 +132,25 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
+@contextlib.contextmanager
+def flushing(path: Path) -> Iterator[None]:
+    """Keeps the disk busy while a large file is written, so that its final sync has little left to do."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    def flush() -> None:
+        while not done.wait(0.02):
+            sync(path)
+
+    done = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        flushed = pool.submit(flush)
+        try:
+            yield
+        finally:
+            done.set()
+    flushed.result()
+
+
 def replace_text(path: Path, text: str) -> None:
     """Only under a lock: the next write reuses the name of a file that a kill left behind."""
     prepared = path.with_name(f".{path.name}.partial")
@@ -157,7 +176,7 @@ def commit(
     inputs: Inputs,
     stats: dict[str, Any],
     known: Mapping[str, str] = {},
-) -> None:
+) -> Manifest:
     """Moves prepared files into place, then their manifest. The first output is the one that others open."""
     from concurrent.futures import ThreadPoolExecutor
 
@@ -169,7 +188,7 @@ def commit(
         list(synced)
     records = {name: {"size": (staging / name).stat().st_size, "digest": found[name]} for name in names}
     record = manifest.path_for(staging / entry.name)
-    Manifest(stage, digests.of_json(inputs), inputs, records, stats).write(record)
+    (written := Manifest(stage, digests.of_json(inputs), inputs, records, stats)).write(record)
     sync(record)
 
     if len(outputs) > 1:
@@ -182,3 +201,4 @@ def commit(
     record.replace(manifest.path_for(entry))
     for changed in {output.parent for output in outputs}:
         sync(changed)
+    return written

@@ -24,8 +24,11 @@ class Manifest:
     """Each file's path from the manifest's folder → its size and digest."""
     stats: dict[str, Any]
 
+    def document(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
     def write(self, path: Path) -> None:
-        path.write_text(json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n", encoding="utf-8")
+        path.write_text(json.dumps(self.document(), indent=1) + "\n", encoding="utf-8")
 
     @property
     def size(self) -> int:
@@ -68,25 +71,36 @@ def _stays_inside(name: str) -> bool:
 
 
 def _describes_a_file(entry: Any) -> bool:
-    return set(entry) == {"size", "digest"} and type(entry["size"]) is int and _is_digest(entry["digest"])
+    return (
+        set(entry) == {"size", "digest"}
+        and type(entry["size"]) is int
+        and entry["size"] >= 0
+        and _is_digest(entry["digest"])
+    )
 
 
-def read(path: Path) -> Manifest | None:
-    """None for a manifest that is absent, damaged or of an unknown format: its output is then built again."""
+def parse(document: Any) -> Manifest | None:
     try:
-        document = json.loads(path.read_bytes())
         if document.pop("format") != FORMAT:
             return None
         manifest = Manifest(**document)
         well_formed = (
             isinstance(manifest.inputs, dict)
             and isinstance(manifest.stats, dict)
-            and path.name.removesuffix(SUFFIX) in manifest.outputs
             and all(_stays_inside(name) and _describes_a_file(entry) for name, entry in manifest.outputs.items())
         )
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+    except (TypeError, KeyError, AttributeError):
         return None
     return manifest if well_formed else None
+
+
+def read(path: Path) -> Manifest | None:
+    """None for a manifest that is absent, damaged or of an unknown format: its output is then built again."""
+    try:
+        manifest = parse(json.loads(path.read_bytes()))
+    except (OSError, ValueError, RecursionError):
+        return None
+    return manifest if manifest and path.name.removesuffix(SUFFIX) in manifest.outputs else None
 
 
 def find(folder: Path, stage: str, depths: Sequence[str] = ("*", "*/*")) -> list[tuple[Path, Manifest]]:

@@ -3,9 +3,10 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
+from modelkiln.progress import Say
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.folders import is_locked, locked
 from modelkiln.units import human_size
@@ -45,7 +46,7 @@ def _reserved(folder: Path) -> int:
 
 
 @contextlib.contextmanager
-def memory(need: int, budget: int | None, say: Callable[[str], None]) -> Iterator[None]:
+def memory(need: int, budget: int | None, say: Say) -> Iterator[None]:
     """Waits until `need` bytes fit beside the steps that are running. A step that is alone always runs."""
     folder, waiting = _folder(), False
     with contextlib.ExitStack() as held:
@@ -63,7 +64,7 @@ def memory(need: int, budget: int | None, say: Callable[[str], None]) -> Iterato
 
 
 @contextlib.contextmanager
-def gpu(identity: str | None, say: Callable[[str], None]) -> Iterator[None]:
+def gpu(identity: str | None, say: Say) -> Iterator[None]:
     """Compilers choose kernels by timing them, so two on one GPU would both choose badly."""
     if identity is None:
         yield

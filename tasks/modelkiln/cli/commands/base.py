@@ -87,7 +87,8 @@ class Planned(Plain):
         return Display(sys.stderr).line("checking")
 
     def select(self, typed: Sequence[str]) -> list[str]:
-        return names.select(typed, self.plan, [task.name for task in self.task_list], words.ALL_COMMANDS)
+        known = [task.name for task in self.task_list if not (task.name[0] == "_" and link_of(task))]
+        return names.select(typed, self.plan, known, words.ALL_COMMANDS)
 
     def needed_by(self, selected: Sequence[str]) -> list[Task]:
         """Ours among these tasks and all that they need, in an order that can run."""

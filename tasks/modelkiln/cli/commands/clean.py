@@ -7,6 +7,7 @@ from doit import cmd_clean
 
 from modelkiln.cli.commands.base import Planned
 from modelkiln.stages import PRODUCTS
+from modelkiln.stages.task import with_chains
 
 
 class Clean(Planned, cmd_clean.Clean):
@@ -19,6 +20,9 @@ class Clean(Planned, cmd_clean.Clean):
         selected += [
             name for name, task in self.plan.tasks.items() if task.stage in pos_args and task.stage not in PRODUCTS
         ]
+        if cleandep:
+            ours = [self.plan.tasks[name] for name in selected if name in self.plan.tasks]
+            selected += [task.name for task in with_chains(ours)]
         if cleanall or not selected:
             self.sel_tasks = [*(self.sel_tasks or []), *self.plan.tasks]
             for link in self.links:

@@ -46,11 +46,14 @@ _NAME_complete() {
 compdef _NAME_complete NAME
 """,
 }
-_VALUES = {"backend": ("auto", *BACKENDS), "precision": PRECISIONS}
+_VALUES = {"backend": ("auto", *BACKENDS), "precision": PRECISIONS, "executor": ("local", "ray")}
 
 
 def _task_names(earlier: list[str], as_artifacts: bool) -> list[str]:
-    settings = dict(word.split("=", 1) for word in earlier if "=" in word and word[0] != "-") | {"refresh": "false"}
+    settings = dict(word.split("=", 1) for word in earlier if "=" in word and word[0] != "-") | {
+        "refresh": "false",
+        "executor": "local",
+    }
     with contextlib.suppress(KilnError, OSError):
         here = words.typed_in()
         plan = make_plan(load_project(find_project(here), settings, here), may_download=False)

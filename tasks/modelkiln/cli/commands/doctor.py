@@ -1,5 +1,6 @@
 """doctor: what this machine can build, and how to get the rest."""
 
+import itertools
 import platform
 import sys
 import textwrap
@@ -10,14 +11,17 @@ from typing import Any, NamedTuple
 from doit.cmd_base import Command
 
 from modelkiln import installed
-from modelkiln.backends import BACKENDS, choose_backend, devices
+from modelkiln.backends import BACKENDS, devices
+from modelkiln.backends.placement import place
 from modelkiln.checkpoints.hub import hub_cache
 from modelkiln.cli import tables, words
 from modelkiln.cli.commands.base import TASK_FAILED, Plain
 from modelkiln.cli.display import painter
+from modelkiln.cluster.fleet import Fleet
 from modelkiln.config.load import find_project, load_project
 from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError
+from modelkiln.sharing.cache import SharedCache
 from modelkiln.store import folders, slots
 from modelkiln.store.cache import cache_root
 from modelkiln.units import human_size
@@ -51,8 +55,8 @@ def _compilers() -> Iterator[Finding]:
             yield Finding(backend.name, f"{version}, for target={backend.target('auto').name}")
         except KilnError as error:
             yield Finding(backend.name, f"{version}. {error}")
-    backend, why = choose_backend()
-    yield Finding("auto", f"takes {backend.name} ({why})")
+    chosen = place("auto", "auto")
+    yield Finding("auto", f"takes {chosen.backend.name} ({chosen.why})")
 
 
 def _libraries() -> Iterator[Finding]:
@@ -77,6 +81,19 @@ def _disks(project: Project | None) -> Iterator[Finding]:
     yield _folder("hub cache", hub_cache())._replace(is_fault=False)
 
 
+def _team(project: Project | None) -> Iterator[Finding]:
+    try:
+        if project and project.cache:
+            problem = (cache := SharedCache(project.cache)).probe()
+            state = f"cannot be read: {problem}" if problem else "answers" + "; read-only" * project.cache.read_only
+            yield Finding("shared cache", f"{cache.label} {state}", problem is not None)
+        if project and project.cluster:
+            for node in Fleet(project.cluster, may_remember=False).nodes():
+                yield Finding("node", f"{node.name}: {node.summary()}")
+    except KilnError as error:
+        yield Finding("team", str(error), True)
+
+
 def _project(program: str) -> tuple[Project | None, list[Finding]]:
     try:
         project = load_project(find_project(here := words.typed_in()), words.overrides(), here)
@@ -97,7 +114,7 @@ class Doctor(Plain, Command):
             "Compilers": _compilers(),
             "Libraries": _libraries(),
             "Disk": _disks(project),
-            "Project": iter(settings),
+            "Project": itertools.chain(settings, _team(project)),
         }
         for title, section in sections.items():
             findings = list(section)

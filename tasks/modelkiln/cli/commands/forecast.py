@@ -13,7 +13,7 @@ from modelkiln.cli.commands.base import Planned, option
 from modelkiln.errors import KilnError
 from modelkiln.stages.running import why_due
 from modelkiln.stages.step import FRESH, Pending
-from modelkiln.stages.task import Plan, Task
+from modelkiln.stages.task import Plan, Task, with_chains
 from modelkiln.store import folders
 from modelkiln.units import count, human_size, human_time
 
@@ -65,15 +65,21 @@ class Forecast(Planned, DoitCmdBase):
 
     def _execute(self, json: bool) -> Any:
         needed = self.needed_by(self.select(self.sel_tasks or []))
-        for task in needed:
+        for task in with_chains(needed):
             task.check()
         with self.reading():
+            doubtful = [task for task in needed if task.spares_chain and why_due(task)]
+            names = {task.name for task in (*needed, *with_chains(doubtful))}
+            needed = [task for task in with_chains(needed) if task.name in names]
             entries = [_entry(task, reason) for task in needed if (reason := why_due(task))]
         if json:
             return print(_as_json(entries))
         if not entries:
             return print(f"Nothing to do: {count(len(needed), 'task')} fresh.")
-        return print(*_table(entries), "", *_totals(self.plan, entries, len(needed) - len(entries)), sep="\n")
+        print(*_table(entries), "", *_totals(self.plan, entries, len(needed) - len(entries)), sep="\n")
+        if doubtful:
+            print("The shared cache was not asked. An engine that it has spares the tasks before it.")
+        return 0
 
 
 def _as_json(entries: Sequence[_Entry]) -> str:

@@ -13,7 +13,8 @@ from modelkiln.stages.task import Task
 
 def _explanation(task: Task) -> tuple[str, bool]:
     """Why a task and those before it would run, and whether none would."""
-    statuses = {each.name: each.status() for each in task.chain()}
+    is_enough = task.spares_chain and task.status() == FRESH
+    statuses = {each.name: each.status() for each in ([*task.prerequisites, task] if is_enough else task.chain())}
     own, width = statuses[task.name], max(map(len, statuses))
     lines = [f"{task.name} is {own.state}" + ("" if own == FRESH else f": {own.reason}"), ""]
     for name, status in statuses.items():

@@ -29,6 +29,9 @@ format = {format}
 # height = 512       # in pixels, or [min, best, max] with TensorRT; by default the checkpoint's own
 # width = 512
 
+# Share graphs and engines with your team: a folder, or a URL of fsspec's.
+# cache = "s3://bucket/prefix"
+
 # Replace or add a part, or merge LoRAs.
 # vae = "stabilityai/sd-vae-ft-mse"
 # controlnet = "weights/canny.pth"

@@ -6,8 +6,9 @@ from typing import Any
 from doit import cmd_run
 
 from modelkiln.cli.commands.base import TASK_FAILED, Planned, complain
+from modelkiln.cli.link import link_of
 from modelkiln.stages.step import FRESH
-from modelkiln.stages.task import Task
+from modelkiln.stages.task import Task, with_chains
 from modelkiln.store import folders
 from modelkiln.store.cache import cache_folder
 
@@ -36,10 +37,13 @@ class Run(Planned, cmd_run.Run):
             else self.needed_by(selected)
         )
         if not continue_:
-            for task in needed:
+            for task in needed if single else with_chains(needed):
                 task.check()
         for link in self.links:
             link.force = always
+        for task in self.task_list if single else ():
+            if link_of(task):
+                task.calc_dep.clear()
         folders.sweep(self.plan.project.artifacts, "*/*")
         for section in ("conversions", "graphs", "hub", "miniature"):
             folders.sweep(cache_folder(section), "*")
@@ -48,7 +52,7 @@ class Run(Planned, cmd_run.Run):
             outfile, verbosity, always, continue_, reporter, num_process, "thread", single,
             auto_delayed_regex, force_verbosity, failure_verbosity, pdb,
         )  # fmt: skip
-        if code == 0 and any(task.executed and task.actions for task in self.task_list):
+        if code == 0 and any(task.executed and task.actions and task.name[0] != "_" for task in self.task_list):
             return self._confirm(needed)
         return code
 

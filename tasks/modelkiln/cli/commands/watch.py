@@ -19,7 +19,7 @@ from modelkiln.cli.link import Request
 from modelkiln.errors import KilnError, explain
 from modelkiln.stages.checkpoint import Checkpoint
 from modelkiln.stages.export import Export
-from modelkiln.stages.task import Task
+from modelkiln.stages.task import Task, with_chains
 
 # Polled, because a trainer on another machine causes no file events on this one.
 _POLL = 0.25
@@ -118,7 +118,7 @@ class Watch(Planned, DoitCmdBase):
     def _execute(self, settle: float) -> Any:
         if not 0 <= settle < float("inf"):
             raise KilnError(f"--settle {settle} is not a time. Give 0 or more seconds.")
-        tasks = self.needed_by(self.select(self.sel_tasks or []))
+        tasks = with_chains(self.needed_by(self.select(self.sel_tasks or [])))
         for name in ("SIGTERM", "SIGHUP"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.default_int_handler)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from modelkiln.stages.task import Task
+from modelkiln.stages.task import Task, with_chains
 from modelkiln.store import manifest
 from modelkiln.units import human_size, human_time
 
@@ -32,7 +32,7 @@ def _cost(task: Task) -> str:
 
 def nodes_of(tasks: Sequence[Task]) -> list[Node]:
     """With all that they need."""
-    chain = {each.name: each for task in tasks for each in task.chain()}
+    chain = {task.name: task for task in with_chains(tasks)}
     ids = {name: f"n{number}" for number, name in enumerate(chain)}
     return [
         Node(ids[name], task, *task.status(), _cost(task), [ids[earlier.name] for earlier in task.after])

@@ -1,7 +1,6 @@
 """Streams tensors from a checkpoint into weights.pb, in small pieces and with no model built."""
 
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,7 +11,7 @@ import numpy as np
 from modelkiln import progress
 from modelkiln.checkpoints.tensors import Stored
 from modelkiln.errors import KilnError
-from modelkiln.store import digests
+from modelkiln.store import digests, folders
 from modelkiln.store.layout import WEIGHTS, Slot, total_size
 from modelkiln.workers.weights.casts import all_finite, cast
 from modelkiln.workers.weights.reading import pieces, whole
@@ -74,28 +73,19 @@ def _write(path: Path, slot: Slot, tensor: Stored, updates: list[list[Any]], met
         raise fault
 
 
-def _flush_until(done: threading.Event, path: Path) -> None:
-    """Keeps the disk busy while tensors are converted, so that the final sync has little left to do."""
-    with path.open("r+b") as file:
-        while not done.wait(0.02):
-            os.fsync(file.fileno())
-
-
 def run(folder: Path, slots: list[list[Any]], tensors: list[list[Any]], updates: dict[str, Any]) -> dict[str, Any]:
     pairs = [(Slot(*slot), Stored(*tensor)) for slot, tensor in zip(slots, tensors, strict=True)]
-    path, size, done = folder / WEIGHTS, total_size([slot for slot, _ in pairs]), threading.Event()
+    path, size = folder / WEIGHTS, total_size([slot for slot, _ in pairs])
     with path.open("wb") as file:
         file.truncate(size)
-    pool = ThreadPoolExecutor(_THREADS + 1)
-    try:
-        flushing = pool.submit(_flush_until, done, path)
-        meter = progress.Meter("writing weights", sum(slot.length for slot, _ in pairs))
-        list(pool.map(lambda pair: _write(path, pair[0], pair[1], updates.get(pair[0].name, []), meter), pairs))
+    meter = progress.Meter("writing weights", sum(slot.length for slot, _ in pairs))
+    with folders.flushing(path):
+        pool = ThreadPoolExecutor(_THREADS)
+        try:
+            list(pool.map(lambda pair: _write(path, pair[0], pair[1], updates.get(pair[0].name, []), meter), pairs))
+        finally:
+            pool.shutdown(cancel_futures=True)
         progress.phase("syncing")
         # The disk is still catching up, so this costs no time.
         digest = digests.read_whole(path)
-    finally:
-        done.set()
-        pool.shutdown(cancel_futures=True)
-    flushing.result()
     return {"tensors": len(pairs), "bytes": size, "digests": {WEIGHTS: digest}}

@@ -1,0 +1,31 @@
+"""What decides whether a machine can compile for a target. This one is asked; a cluster's have answered before."""
+
+import functools
+import platform
+import sys
+from typing import TYPE_CHECKING
+
+from modelkiln.backends import devices
+from modelkiln.backends.devices import Gpu
+
+if TYPE_CHECKING:
+    from modelkiln.backends.base import Backend
+
+
+class Machine:
+    @functools.cached_property
+    def platform(self) -> str:
+        """A TensorRT plan is for one system and one kind of CPU."""
+        return f"{sys.platform}-{platform.machine().lower()}"
+
+    def nvidia_gpus(self) -> list[Gpu]:
+        return devices.nvidia_gpus()
+
+    def amd_gpus(self) -> list[Gpu]:
+        return devices.amd_gpus()
+
+    def version_of(self, backend: "Backend") -> str | None:
+        return backend.version()
+
+
+HERE = Machine()

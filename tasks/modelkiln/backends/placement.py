@@ -1,0 +1,68 @@
+"""Which compiler builds for a target, and on which machine."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from modelkiln.backends import BACKENDS
+from modelkiln.backends.base import Backend, Target
+from modelkiln.backends.machines import HERE, Machine
+from modelkiln.errors import KilnError
+
+
+@dataclass(frozen=True)
+class Placement:
+    backend: Backend
+    target: Target
+    machine: Machine
+    refusal: KilnError | None = None
+    why: str | None = None
+    """For a backend that the user did not name."""
+
+    @property
+    def version(self) -> str | None:
+        return self.machine.version_of(self.backend)
+
+    def toolchain(self) -> dict[str, str | None]:
+        """What an engine owes to the machine. Machines that agree in it can stand in for each other."""
+        return {
+            "backend": self.backend.name,
+            "compiler version": self.version,
+            "platform": self.machine.platform,
+            "target": self.target.name,
+            "GPU": self.target.gpu.model if self.target.gpu else None,
+        }
+
+
+def attempt(backend: Backend, asked: str, machine: Machine = HERE) -> Placement:
+    try:
+        placement = Placement(backend, backend.target(asked, machine), machine)
+    except KilnError as error:
+        placement = Placement(backend, Target("unavailable"), machine, error)
+    return placement if placement.version else replace(placement, refusal=backend.absence())
+
+
+def _preferred(asked: str, machines: Sequence[Machine]) -> dict[str, str]:
+    """The backends that `auto` tries, each with its reason."""
+    if owners := [name for name, backend in BACKENDS.items() if re.fullmatch(backend.targets, asked)]:
+        return dict.fromkeys(owners, f"for target={asked}")
+    reasons = {"migraphx": "for the AMD GPU"} if any(machine.amd_gpus() for machine in machines) else {}
+    reasons |= {"tensorrt": "for the NVIDIA GPU"} if any(machine.nvidia_gpus() for machine in machines) else {}
+    reasons |= {"tensorrt-rtx": "it needs no GPU to build"}
+    return reasons | {"onnxruntime": f"no {' or '.join(reasons)}"}
+
+
+def _newness(placement: Placement) -> tuple[list[int], str]:
+    return [int(number) for number in re.findall(r"\d+", placement.version or "")], str(placement.toolchain())
+
+
+def place(named: str, asked: str, machines: Sequence[Machine] = (HERE,)) -> Placement:
+    """`named` is a backend or "auto". Of several machines, one with the newest compiler is taken, every time."""
+    reasons: dict[str, str | None] = {**_preferred(asked, machines)} if named == "auto" else {named: None}
+    refused = []
+    for name, why in reasons.items():
+        attempts = [replace(attempt(BACKENDS[name], asked, machine), why=why) for machine in machines]
+        if able := [each for each in attempts if not each.refusal]:
+            return max(able, key=_newness)
+        refused += attempts
+    return next((each for each in refused if each.version), refused[-1])

@@ -1,0 +1,1 @@
+"""Running steps on a Ray cluster. Ray itself is imported only by `workers/ray`."""

@@ -1,0 +1,1 @@
+"""The team's cache of graphs and engines."""

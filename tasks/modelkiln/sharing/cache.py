@@ -1,0 +1,152 @@
+"""Steps' outputs under their keys.
+
+An entry is a folder, v1/STAGE/KEY. Its files are named by their digests, so two writers cannot mix theirs, and
+entry.json, which lists them, is written last.
+"""
+
+import json
+import tempfile
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from modelkiln import progress
+from modelkiln.config.settings import Cache
+from modelkiln.progress import Caution, Say
+from modelkiln.sharing.storage import Storage, Unreachable, without_secrets
+from modelkiln.store import digests, folders, manifest, memo
+from modelkiln.store.manifest import Manifest
+
+FORMAT = 1
+_ENTRY = "entry.json"
+_LONGEST_ENTRY = 16_000_000
+
+
+def _place(stage: str, key: str) -> str:
+    return f"v{FORMAT}/{stage}/{key}"
+
+
+def _parse(data: bytes) -> Manifest | None:
+    try:
+        entry = json.loads(data)
+        is_sound = entry["format"] == FORMAT and entry["digest"] == digests.of_json(entry["manifest"])
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return None
+    return manifest.parse(entry["manifest"]) if is_sound else None
+
+
+class SharedCache:
+    """A failure costs one warning. From then on it is a cache that has nothing, and keeps nothing."""
+
+    def __init__(self, settings: Cache) -> None:
+        self.settings, self.label = settings, without_secrets(settings.url)
+        self.failure: str | None = None
+        self._storage = Storage(settings.url, settings.timeout)
+        self._is_readable = True
+        self._is_sound: dict[str, bool] = {}
+        self._guard = threading.Lock()
+        self._writing: dict[str, threading.Lock] = defaultdict(threading.Lock)
+
+    def _fail(self, error: Unreachable, reading: bool, say: Say) -> None:
+        with self._guard:
+            self._is_readable &= not reading
+            if self.failure is None:
+                self.failure = f"Cannot {'read' if reading else 'write to'} the shared cache {self.label} ({error})."
+                say(Caution(f"{self.failure} Going on without it."))
+
+    def _record(self, stage: str, key: str) -> Manifest | None:
+        with tempfile.TemporaryDirectory() as folder:
+            if not self._storage.download(
+                f"{_place(stage, key)}/{_ENTRY}", file := Path(folder, _ENTRY), _LONGEST_ENTRY
+            ):
+                return None
+            record = _parse(file.read_bytes())
+        return (
+            record
+            if record and (record.stage, record.key, digests.of_json(record.inputs)) == (stage, key, key)
+            else None
+        )
+
+    def _download(self, stage: str, key: str, outputs: Mapping[str, Any], folder: Path) -> bool:
+        folders.require_space(folder, size := sum(file["size"] for file in outputs.values()), next(iter(outputs)))
+        meter = progress.Meter("from the shared cache", size)
+        for name, file in outputs.items():
+            (path := folder / name).touch()
+            with folders.flushing(path):
+                came = self._storage.download(
+                    f"{_place(stage, key)}/{file['digest']}", path, file["size"], meter.advance
+                )
+                if not came or digests.read_whole(path) != file["digest"]:
+                    return False
+        return True
+
+    def probe(self) -> str | None:
+        """What keeps it from being read."""
+        try:
+            self._record("trace", "0" * 32)
+        except Unreachable as error:
+            return str(error)
+        return None
+
+    def get_files(self, stage: str, key: str, outputs: Mapping[str, Any], folder: Path, say: Say) -> bool:
+        """Exactly these, whatever the entry now lists."""
+        try:
+            return self._is_readable and self._download(stage, key, outputs, folder)
+        except Unreachable as error:
+            self._fail(error, True, say)
+            return False
+
+    def get(self, stage: str, key: str, names: Collection[str], folder: Path, say: Say) -> Manifest | None:
+        """Writes the files into `folder`. Their names are the caller's own, never the entry's."""
+        if not self._is_readable or self._is_sound.get(key) is False:
+            return None
+        try:
+            if (record := self._record(stage, key)) is None:
+                return None
+            self._is_sound[key] = set(record.outputs) == set(names) and self._download(
+                stage, key, record.outputs, folder
+            )
+        except Unreachable as error:
+            self._fail(error, True, say)
+            return None
+        if not self._is_sound[key]:
+            say(f"the shared cache's entry for {stage} is damaged, so it is not used")
+        return record if self._is_sound[key] else None
+
+    def forget(self, key: str) -> None:
+        """For an entry that another machine has just written."""
+        self._is_sound.pop(key, None)
+
+    def put(self, record: Manifest, folder: Path, say: Say, replace: bool = False) -> bool:
+        """Whether it was sent. A sound entry that is there stays, unless `replace`."""
+        with self._guard:
+            writing = self._writing[record.key]
+        with writing:
+            is_sound = self._is_sound.get(record.key)
+            if self.failure or self.settings.read_only or (is_sound and not replace):
+                return False
+            try:
+                if not replace and is_sound is None and self._record(record.stage, record.key):
+                    return False
+                self._is_sound[record.key] = self._upload(record, folder)
+            except Unreachable as error:
+                self._fail(error, False, say)
+                return False
+            return self._is_sound[record.key]
+
+    def _upload(self, record: Manifest, folder: Path) -> bool:
+        place, meter = _place(record.stage, record.key), progress.Meter("to the shared cache", record.size)
+        stamps = [memo.stamp(folder / name) for name in record.outputs]
+        if record.damage(folder):
+            return False
+        for name, file in record.outputs.items():
+            self._storage.upload(folder / name, f"{place}/{file['digest']}", meter.advance)
+        if stamps != [memo.stamp(folder / name) for name in record.outputs]:
+            return False
+        document = {"format": FORMAT, "digest": digests.of_json(record.document()), "manifest": record.document()}
+        with tempfile.TemporaryDirectory() as scratch:
+            (entry := Path(scratch, _ENTRY)).write_text(json.dumps(document), encoding="utf-8")
+            self._storage.upload(entry, f"{place}/{_ENTRY}")
+        return True

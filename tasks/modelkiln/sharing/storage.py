@@ -1,0 +1,178 @@
+"""Files at any place that fsspec can name, moved with a bounded wait."""
+
+import contextlib
+import errno
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from modelkiln.errors import KilnError
+
+_PIECE = 8 * 2**20
+# Left to itself, s3fs holds ten pieces of 50 MB.
+_S3_TRANSFER = {"chunksize": _PIECE, "max_concurrency": 4}
+_OUR_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+Count = Callable[[int], None]
+
+
+class Unreachable(Exception):
+    """Its text is ours: a library's may quote a URL or a header that holds a credential."""
+
+
+class _TooLong(Exception):
+    pass
+
+
+def without_secrets(url: str) -> str:
+    return (
+        re.sub(r"[?#].*", "", re.sub(r"(?<=://).*@", "", url, flags=re.DOTALL), flags=re.DOTALL)
+        if "://" in url
+        else url
+    )
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+        return "access was refused; check the credentials"
+    if isinstance(error, FileNotFoundError):
+        return "it does not exist"
+    return os.strerror(error.errno) if isinstance(error, OSError) and error.errno in _OUR_DISK else type(error).__name__
+
+
+def _copy(source: Any, sink: Any, count: Count) -> None:
+    while piece := source.read(_PIECE):
+        count(len(piece))
+        sink.write(piece)
+
+
+class Storage:
+    def __init__(self, url: str, patience: float) -> None:
+        """`patience` is the seconds for which a transfer may make no progress."""
+        self._url, self._patience = url, patience
+
+    def _require_driver(self) -> None:
+        import fsspec
+
+        for protocol in re.findall(r"(?:^|::)([\w+]+)(?=::|://)", self._url) if "://" in self._url else ():
+            try:
+                fsspec.get_filesystem_class(protocol)
+            except ValueError:
+                raise KilnError(
+                    f"cache: fsspec knows no {protocol}://. Give a folder, or a URL such as s3://…"
+                ) from None
+            except ImportError as error:
+                cure = 'In the modelkiln checkout, run: pip install ".[s3]"' if protocol == "s3" else error
+                raise KilnError(f"cache: {protocol}:// needs a package that is not installed. {cure}") from None
+
+    @cached_property
+    def _opened(self) -> tuple[Any, str]:
+        import fsspec
+
+        if "://" not in self._url:
+            return fsspec.filesystem("file"), Path(self._url).as_posix()
+        system, root = fsspec.core.url_to_fs(self._url)
+        if system.async_impl:
+            # Or each connection that breaks would print a traceback. The transfer itself reports the failure.
+            system.loop.set_exception_handler(lambda loop, context: None)
+        return system, root.rstrip("/")
+
+    def _bounded(self, transfer: Callable[[Count], None], count: Count) -> None:
+        """In a thread that can be left behind: every file system has its own timeouts and retries, or none."""
+        self._require_driver()
+        moved, is_abandoned = time.monotonic(), False
+        failures: list[Exception] = []
+
+        def note(size: int) -> None:
+            nonlocal moved
+            if is_abandoned:
+                raise Unreachable
+            moved = time.monotonic()
+            count(size)
+
+        def work() -> None:
+            try:
+                transfer(note)
+            except Exception as error:
+                failures.append(error)
+
+        (thread := threading.Thread(target=work, daemon=True)).start()
+        try:
+            while thread.is_alive():
+                if (left := moved + self._patience - time.monotonic()) <= 0:
+                    raise Unreachable(f"no answer for {self._patience:g} s")
+                thread.join(left)
+        finally:
+            is_abandoned = True
+        if failures:
+            raise failures[0]
+
+    def _options(self, count: Count) -> dict[str, Any]:
+        from fsspec.callbacks import Callback
+
+        class Counter(Callback):
+            def relative_update(self, inc: int = 1) -> None:
+                count(inc)
+
+        return {"callback": Counter(), **(_S3_TRANSFER if "s3" in self._opened[0].protocol else {})}
+
+    def download(self, name: str, path: Path, most: int, count: Count = lambda size: None) -> bool:
+        """False if there is no such file, or it is longer than `most` bytes."""
+        received = 0
+
+        def limited(size: int) -> None:
+            nonlocal received
+            if (received := received + size) > most:
+                raise _TooLong
+            count(size)
+
+        def transfer(note: Count) -> None:
+            system, root = self._opened
+            if system.async_impl:
+                system.get_file(f"{root}/{name}", str(path), **self._options(note))
+            else:
+                with system.open(f"{root}/{name}", "rb") as source, path.open("wb") as sink:
+                    _copy(source, sink, note)
+
+        try:
+            self._bounded(transfer, limited)
+        except (FileNotFoundError, IsADirectoryError, _TooLong):
+            return False
+        except (KilnError, Unreachable):
+            raise
+        except Exception as error:
+            if isinstance(error, OSError) and error.errno in _OUR_DISK:
+                raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
+            raise Unreachable(_cause(error)) from None
+        return True
+
+    def upload(self, path: Path, name: str, count: Count = lambda size: None) -> None:
+        """The file appears whole or not at all."""
+
+        def transfer(note: Count) -> None:
+            system, root = self._opened
+            place = f"{root}/{name}"
+            if system.async_impl:  # An object store, where a write is whole by itself.
+                system.put_file(str(path), place, **self._options(note))
+                return
+            system.makedirs(place.rpartition("/")[0], exist_ok=True)
+            partial = f"{place}.partial-{os.urandom(8).hex()}"
+            try:
+                with path.open("rb") as source, system.open(partial, "wb") as sink:
+                    _copy(source, sink, note)
+                system.mv(partial, place)
+            except Exception:
+                with contextlib.suppress(Exception):
+                    system.rm_file(partial)
+                raise
+
+        try:
+            self._bounded(transfer, count)
+        except (KilnError, Unreachable):
+            raise
+        except Exception as error:
+            raise Unreachable(_cause(error)) from None

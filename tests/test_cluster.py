@@ -1,0 +1,203 @@
+"""Builds on a real Ray cluster, whose nodes share nothing with the project but an S3 server."""
+
+import os
+import shutil
+import signal
+import tempfile
+
+import numpy as np
+import psutil
+import pytest
+
+import reference
+from modelkiln import installed
+from modelkiln.cluster.fleet import Fleet
+from modelkiln.cluster.nodes import Node, our_code
+from modelkiln.config.settings import Cluster as ClusterSettings
+from modelkiln.runtime.engine import open_engine
+from servers import SECRET, Cluster, free_ports, wait_for
+from test_faults import Driver, living
+from test_numbers import TOLERANCE
+from workspace import Workspace, manifest, set_value
+
+TASK = "compile:unet_fp16"
+SETTINGS = "source = 'model'\nheight = 64\nwidth = 64\nexecutor = 'ray'\n"
+
+
+def on_a_cluster(test):
+    for mark in (pytest.mark.slow, pytest.mark.ray, *map(pytest.mark.backend, ("migraphx", "tensorrt-rtx"))):
+        test = mark(test)
+    return test
+
+
+@pytest.fixture
+def cluster(kiln, s3, tmp_path):
+    """`rtx` builds plans and `amd` builds .mxr files. The project's own machine has no MIGraphX."""
+    sockets = tempfile.mkdtemp()  # The path of a socket must be short.
+    cluster = Cluster(tmp_path / "nodes", sockets, kiln.folder, s3.environment())
+    (older := Workspace(tmp_path / "older")).pretend_version("tensorrt-rtx", "0.1")
+
+    def add_amd(name):
+        driver = Driver(tmp_path / f"{name}-driver")
+        cluster.add(
+            name,
+            MODELKILN_MIGRAPHX_DRIVER=driver.path,
+            PYTHONPATH=f"{older.env['PYTHONPATH']}:{os.environ.get('PYTHONPATH', '')}",
+        )
+        return driver
+
+    try:
+        cluster.add("rtx")
+        cluster.add_amd, cluster.driver = add_amd, add_amd("amd")
+        kiln.env |= s3.environment() | cluster.driver_environment() | {"MODELKILN_MIGRAPHX_DRIVER": ""}
+        kiln.settings(f"{SETTINGS}ray_address = '{cluster.address}'\ncache = 's3://bucket/{os.urandom(4).hex()}'\n")
+        yield cluster
+    finally:
+        cluster.close()
+        shutil.rmtree(sockets, ignore_errors=True)
+
+
+def engine_file(kiln, suffix):
+    (file,) = kiln.artifact("unet_fp16").glob(f"*/*.{suffix}")
+    return file
+
+
+def assert_matches_pytorch(kiln):
+    random = np.random.default_rng(0)
+    shapes = {"sample": (2, 4, 8, 8), "encoder_hidden_states": (2, 77, 32)}
+    inputs = {name: random.standard_normal(shape).astype(np.float16) for name, shape in shapes.items()}
+    inputs["timestep"] = np.array([999, 20], np.float32)
+    wide = {name: value.astype(np.float32) for name, value in inputs.items()}
+    expected = reference.outputs("unet", reference.load(kiln.unet.parent), wide)
+    assert reference.worst_error(open_engine(engine_file(kiln, "mxr"))(**inputs), expected) < TOLERANCE["fp16"]
+
+
+@on_a_cluster
+def test_the_matrix_builds_once(kiln, cluster, tmp_path):
+    shutil.rmtree(kiln.folder / "artifacts")
+    kiln.env["MODELKILN_CACHE_DIR"] = tmp_path / "own cache"
+    arguments = [TASK, "target=sm89,ref", "fast_math=false"]
+    result = kiln.run(*arguments)
+    for line in ("trace built on", "optimize built on", "tensorrt-rtx-sm89 built on rtx", "migraphx-ref built on amd"):
+        assert line in result.out
+    assert result.err == ""
+    assert manifest(engine_file(kiln, "plan"))["inputs"]["compiler version"] == installed.version("tensorrt-rtx")
+    assert_matches_pytorch(kiln)
+    assert kiln.run(*arguments).ran == []
+    assert "migraphx 2." in kiln.run("doctor").out
+    assert not [file for file in tmp_path.rglob("*log") if SECRET.encode() in file.read_bytes()]
+
+    message = kiln.refusal(TASK, "target=sm89,gfx942")
+    assert "No node of the cluster" in message
+    assert "amd: GPUs: none; tensorrt-rtx 0.1, migraphx" in message
+
+    cluster.close()
+    assert kiln.states(*arguments[1:])[TASK] == "fresh"
+
+
+@on_a_cluster
+def test_a_lost_nodes_step_goes_to_another_and_with_none_left_is_an_error(kiln, cluster):
+    cluster.driver.hold()
+    process = kiln.start(TASK, "target=sm89,ref")
+    wait_for(lambda: cluster.driver.starts)
+    spare = cluster.add_amd("spare")
+    cluster.kill("amd")
+    result = kiln.finish(process)
+    assert result.code == 0, result.err
+    assert "its node was lost" in result.out
+    assert "migraphx-ref built on spare" in result.out
+    assert_matches_pytorch(kiln)
+
+    set_value(kiln.unet, "conv_in.bias", 0.5)
+    spare.hold()
+    process = kiln.start(TASK, "target=ref")
+    wait_for(lambda: spare.starts)
+    cluster.kill("spare")
+    result = kiln.finish(process)
+    assert (result.code, "can build migraphx-ref any more" in result.err) == (1, True)
+
+
+@on_a_cluster
+def test_ctrl_c_stops_the_nodes_work_and_a_failure_brings_its_log(kiln, cluster):
+    for address in (cluster.address, cluster.client_address):
+        cluster.driver.hold()
+        process = kiln.start(TASK, "target=ref", f"ray_address={address}")
+        wait_for(lambda: cluster.driver.starts or process.poll() is not None)  # noqa: B023
+        family = psutil.Process(cluster.nodes["amd"].pid).children(recursive=True)
+        compilers = [each for each in family if is_our_worker(each)]
+        process.send_signal(signal.SIGINT)
+        assert (kiln.finish(process).code, bool(compilers)) == (130, True)
+        wait_for(lambda: not living(compilers))  # noqa: B023
+
+    cluster.driver.release()
+    cluster.driver.behave("echo '  what():  no such operator' >&2; kill -ABRT $$")
+    message = kiln.refusal(TASK, "target=ref", f"ray_address={address}")
+    assert "no such operator" in message
+    assert "what():" in (kiln.folder / message.rpartition("Log: ")[2].strip()).read_text()
+
+
+def is_our_worker(process):
+    try:
+        return "modelkiln.workers" in process.cmdline()
+    except psutil.Error:
+        return False
+
+
+@on_a_cluster
+def test_a_cache_that_the_nodes_do_not_share_is_named(kiln, cluster):
+    if not cluster.hides:
+        pytest.skip("this user cannot mount")
+    assert "the same place on every node" in kiln.refusal(TASK, "target=ref", "cache=./store")
+
+
+@pytest.mark.slow
+@pytest.mark.ray
+def test_a_cluster_that_is_not_there(kiln):
+    kiln.settings(f"{SETTINGS}ray_address = '{Cluster.HEAD}:{free_ports(1)[0]}'\ncache = 'store'\nray_timeout = 3\n")
+    kiln.env |= Cluster.driver_environment()
+    assert "Cannot reach the Ray cluster" in kiln.refusal(TASK, "target=sm89")
+
+
+def node(name, compilers, nvidia=(), amd=(), cpus=4, code=None):
+    """A node's report, to test the choice among nodes. No compiler is involved."""
+
+    def gpus(kinds):
+        return [{"architecture": kind, "model": model, "identity": model, "selector": []} for kind, model in kinds]
+
+    software = {"code": code or our_code(), "platform": "linux-x86_64", "compilers": compilers, "libraries": {}}
+    resources = {"CPU": cpus, "GPU": len(nvidia) + len(amd)}
+    return Node(
+        {
+            "id": name,
+            "name": name,
+            "resources": resources,
+            "software": software,
+            "nvidia": gpus(nvidia),
+            "amd": gpus(amd),
+        }
+    )
+
+
+def test_a_compile_goes_where_its_accelerator_and_compiler_are():
+    fleet = Fleet(ClusterSettings("nowhere", 1), may_remember=False)
+    fleet._surveyed = [
+        node("head", {"tensorrt-rtx": "9.0"}, cpus=0),
+        node("stranger", {"tensorrt": "12.0"}, [("sm89", "L4")], code="other"),
+        node("old", {"tensorrt": "10.9"}, [("sm89", "L4")] * 2),
+        node("new", {"tensorrt": "10.13", "tensorrt-rtx": "1.7"}, [("sm89", "L4"), ("sm90", "H100")]),
+        node("no compiler", {}, amd=[("gfx90a", "MI250")]),
+        node("mi300", {"migraphx": "2.14"}, amd=[("gfx942", "MI300X")]),
+    ]
+
+    def chosen(target):
+        placement = fleet.place("auto", target)
+        assert placement.refusal is None
+        return placement.machine.name, *list(placement.toolchain().values())[:2], placement.toolchain()["GPU"]
+
+    assert chosen("sm89") == ("new", "tensorrt", "10.13", "L4")
+    assert chosen("sm86") == ("new", "tensorrt-rtx", "1.7", None)
+    assert chosen("gfx942") == ("mi300", "migraphx", "2.14", "MI300X")
+    assert [each.gpus_to_reserve for each in fleet.nodes()[2:4]] == [1, 2]
+    refusal = str(fleet.place("auto", "gfx90a").refusal)
+    assert "stranger: it has another version of modelkiln" in refusal
+    assert "head: it offers Ray no CPU" in refusal

@@ -1,0 +1,272 @@
+"""The shared cache: in a folder, and on a real S3 server."""
+
+import json
+import os
+import shutil
+import socket
+
+import pytest
+
+import modelkiln
+from modelkiln.sharing.storage import without_secrets
+from modelkiln.store import digests
+from servers import S3, SECRET, Tripwire
+from test_commands import files
+from test_rebuilds import CHECKOUT, DAMAGE, ENGINE, TASK
+from workspace import BIN, NEW_WEIGHTS, Workspace, manifest, set_value
+
+HIT = ["checkpoint:unet", TASK]
+
+
+def use_cache(workspace, url):
+    workspace.settings(f"source = 'model'\nbackend = 'onnxruntime'\ncache = '{url}'\n")
+
+
+def colleague_of(kiln, name="colleague", own_graphs=True):
+    """The same checkpoint and settings, and nothing built. With `own_graphs`, no graph in the user cache either."""
+    other = Workspace(kiln.folder.parent / name)
+    shutil.copytree(kiln.folder, other.folder, ignore=shutil.ignore_patterns("artifacts"))
+    other.env = kiln.env | ({"MODELKILN_CACHE_DIR": kiln.folder.parent / f"{name}-cache"} if own_graphs else {})
+    other.unet = other.folder / kiln.unet.relative_to(kiln.folder)
+    return other
+
+
+def engine(workspace):
+    return [(workspace.artifact("unet_fp16") / name).read_bytes() for name in (ENGINE, f"{ENGINE}.data")]
+
+
+@pytest.fixture
+def store(kiln, tmp_path):
+    """A folder that holds the engine."""
+    use_cache(kiln, tmp_path / "store")
+    assert "stored in the shared cache" in kiln.run("-a", "-s", TASK).out
+    return tmp_path / "store"
+
+
+def entry_of(store, stage):
+    (file,) = store.glob(f"v1/{stage}/*/entry.json")
+    return file
+
+
+def test_a_colleague_gets_the_engine_with_no_trace_no_compile_and_no_weights(kiln, store, tmp_path):
+    other = colleague_of(kiln)
+    result = other.run(TASK)
+    assert (result.ran, result.err) == (HIT, "")
+    assert engine(other) == engine(kiln)
+    assert not (other.artifact("unet_fp16") / "weights.pb").exists()
+    assert not list((tmp_path / "colleague-cache").glob("v1/slots/*/memory-*")), "a worker ran"
+    store.rename(tmp_path / "not needed")
+    assert other.run(TASK).ran == []
+    assert other.run("info", TASK).code == 0
+    assert other.run("plan", TASK).out.startswith("Nothing to do")
+    assert other.run("optimize:unet_fp16").ran == ["export:unet_fp16"]
+
+
+def test_going_back_to_earlier_weights_restores_that_engine(kiln, store):
+    first, weights = engine(kiln), kiln.unet.read_bytes()
+    set_value(kiln.unet, "conv_in.weight", 0.5)
+    assert [entry["task"] for entry in json.loads(kiln.run("plan", "--json", TASK).out)] == NEW_WEIGHTS
+    assert kiln.run(TASK).ran == NEW_WEIGHTS
+    second = engine(kiln)
+    kiln.unet.write_bytes(weights)
+    assert kiln.run("-n", "2", TASK).ran == HIT
+    assert engine(kiln) == first != second
+
+
+@pytest.mark.slow
+def test_what_needs_the_weights_after_a_hit_gets_the_right_ones(kiln, store):
+    other = colleague_of(kiln)
+    result = other.run("-n", "2", "verify:unet_fp16", "height=64", "width=64")
+    assert {"export:unet_fp16", "verify:unet_fp16"} <= set(result.ran)
+    assert result.out.count("passed") == 2
+
+
+def test_under_a_plain_dodo_and_from_python(kiln, store, monkeypatch):
+    other = colleague_of(kiln)
+    shutil.copy(CHECKOUT / "examples" / "deploy" / "dodo.py", other.folder)
+    other.program = [BIN / "doit"]
+    assert other.run("deploy").ran == [*HIT, "deploy"]
+    assert other.run("deploy").ran == []
+
+    monkeypatch.chdir((server := colleague_of(kiln, "server")).folder)
+    assert list(modelkiln.load("unet_fp16").inputs) == ["sample", "timestep", "encoder_hidden_states"]
+    assert not (server.artifact("unet_fp16") / "weights.pb").exists()
+    set_value(server.unet, "conv_in.weight", 0.5)
+    modelkiln.build("unet_fp16")
+    assert engine(server) != engine(kiln)
+
+
+def test_read_only_takes_and_leaves_nothing(kiln, store):
+    other, before = colleague_of(kiln), files(store)
+    assert other.run(TASK, "cache_read_only=true").ran == HIT
+    set_value(other.unet, "conv_in.weight", 0.5)
+    assert other.run(TASK, "cache_read_only=true").ran == NEW_WEIGHTS
+    assert files(store) == before
+
+
+def largest_file(entry):
+    return max(entry.parent.iterdir(), key=lambda file: file.stat().st_size)
+
+
+def rewrite(entry, change):
+    """As someone who knows the format would."""
+    document = json.loads(entry.read_text())
+    change(document["manifest"])
+    entry.write_text(json.dumps(document | {"digest": digests.of_json(document["manifest"])}))
+
+
+def rename_output(record):
+    record["outputs"]["../../../../escaped"] = record["outputs"].popitem()[1]
+
+
+def point_elsewhere(record):
+    next(iter(record["outputs"].values()))["digest"] = "../../../../../../../../etc/motd"
+
+
+SPOIL = {
+    **{f"file {name}": lambda entry, harm=harm: harm(largest_file(entry)) for name, harm in DAMAGE.items()},
+    "file longer": lambda entry: os.truncate(largest_file(entry), 10**9),
+    "entry empty": lambda entry: entry.write_bytes(b""),
+    "entry edited": lambda entry: entry.write_text(entry.read_text().replace('"seconds"', '"secondz"')),
+    "entry of another key": lambda entry: rewrite(entry, lambda record: record["inputs"].update(weights="0" * 32)),
+    "name outside": lambda entry: rewrite(entry, rename_output),
+    "digest outside": lambda entry: rewrite(entry, point_elsewhere),
+}
+
+
+@pytest.mark.parametrize(
+    "how",
+    [how if how in ("file edited", "name outside") else pytest.param(how, marks=pytest.mark.slow) for how in SPOIL],
+)
+def test_a_damaged_entry_is_a_miss_and_is_then_replaced(kiln, store, tmp_path, how):
+    SPOIL[how](entry_of(store, "compile"))
+    other = colleague_of(kiln)
+    assert other.run(TASK).ran == NEW_WEIGHTS
+    assert engine(other) == engine(kiln)
+    assert not list(tmp_path.rglob("escaped"))
+    assert colleague_of(kiln, "third").run(TASK).ran == HIT
+
+
+def test_a_damaged_graph_is_made_again_and_the_engine_is_still_taken(kiln, store):
+    DAMAGE["edited"](largest_file(entry_of(store, "optimize")))
+    result = colleague_of(kiln).run(TASK)
+    assert "optimize:unet_fp16" in result.ran
+    assert "onnxruntime-cpu taken from the cache" in result.out
+    assert colleague_of(kiln, "third").run(TASK).ran == HIT
+
+
+def test_a_cache_that_cannot_be_written_costs_one_warning(kiln):
+    result = colleague_of(kiln, own_graphs=False).run(TASK, f"cache={kiln.unet}/store")
+    assert result.err.count("\n") == result.err.count("WARNING") == 1
+
+
+def test_a_server_that_never_answers_costs_one_warning_and_shows_no_secret(kiln, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        place = f"127.0.0.1:{silent.getsockname()[1]}"
+        other = colleague_of(kiln, own_graphs=False)
+        result = other.run(TASK, f"cache=ftp://me:{SECRET}@{place}/kiln?token={SECRET}", "cache_timeout=0.5")
+    assert result.err == (
+        f"WARNING: Cannot read the shared cache ftp://{place}/kiln (no answer for 0.5 s). Going on without it.\n"
+    )
+    assert engine(other) == engine(kiln)
+    assert_keeps_the_secret(result, tmp_path)
+
+
+def assert_keeps_the_secret(result, folder):
+    assert SECRET not in result.out + result.err
+    assert not [file for file in folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+
+
+def test_secrets_are_cut_from_a_url():
+    assert without_secrets("sftp://me:p@s/s?@host/kiln?sig=1") == "sftp://host/kiln"
+    assert without_secrets("/mnt/me@work/kiln?") == "/mnt/me@work/kiln?"
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("cache=s4://bucket", "fsspec knows no s4://"),
+        ("cache=gs://bucket", "needs a package that is not installed"),
+        ("cache_timeout=0", "above zero"),
+        ("executor=ray", "files travel through the shared cache"),
+        ("executor=ray cache=store cache_read_only=true", "not cache_read_only"),
+    ],
+)
+def test_bad_settings(kiln, settings, words):
+    set_value(kiln.unet, "conv_in.weight", 0.5)
+    assert words in kiln.refusal(TASK, *settings.split())
+
+
+@pytest.fixture
+def bucket(kiln, s3):
+    kiln.env |= s3.environment()
+    use_cache(kiln, f"s3://{(prefix := f'bucket/{os.urandom(4).hex()}')}")
+    return prefix
+
+
+@pytest.mark.slow
+def test_through_s3(kiln, s3, bucket, tmp_path):
+    kiln.run("-a", "-s", TASK)
+    assert "answers" in kiln.run("doctor").out
+    other = colleague_of(kiln)
+    other.env |= s3.environment("reader")
+    assert other.run(TASK).ran == HIT
+    assert engine(other) == engine(kiln)
+
+    set_value(other.unet, "conv_in.weight", 0.5)
+    result = other.run(TASK)
+    assert (result.ran, result.err.count("WARNING")) == (NEW_WEIGHTS, 1)
+    assert "access was refused" in result.err
+    assert_keeps_the_secret(result, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.backend("tensorrt-rtx")
+def test_two_writers_at_once_leave_one_whole_engine(kiln, s3, bucket):
+    """Plans differ from build to build."""
+    arguments = [TASK, "backend=tensorrt-rtx", "target=sm89", "height=64", "width=64"]
+    writers = [colleague_of(kiln, name, own_graphs=False) for name in ("first", "second")]
+    for writer in writers:
+        writer.run("optimize:unet_fp16")
+    for process in [writer.start("-a", "-s", *arguments) for writer in writers]:
+        assert "stored in the shared cache" in kiln.finish(process).out
+    reader = colleague_of(kiln)
+    assert reader.run(*arguments).ran == HIT
+    plans = [next(each.artifact("unet_fp16").glob("*/*.plan")) for each in (*writers, reader)]
+    assert plans[2].read_bytes() in (plans[0].read_bytes(), plans[1].read_bytes())
+    assert manifest(plans[2])["key"] == manifest(plans[0])["key"]
+
+
+@pytest.mark.slow
+@pytest.mark.s3
+def test_the_server_is_killed_in_mid_transfer(kiln, tmp_path):
+    (tmp_path / "server").mkdir()
+    server = S3(tmp_path / "server")
+    use_cache(kiln, "s3://bucket/kiln")
+    sizes = [
+        manifest(kiln.artifact("unet_fp16") / name)["outputs"] for name in ("model.onnx", "model.opt.onnx", ENGINE)
+    ]
+    *graphs, whole = [sum(file["size"] for file in outputs.values()) for outputs in sizes]
+
+    def run_until_it_dies(workspace, *arguments):
+        wire = Tripwire(server.port, sum(graphs) + whole // 2, server.kill)
+        workspace.env |= server.environment(port=wire.port)
+        result = workspace.run(*arguments, TASK, "cache_timeout=4")
+        wire.close()
+        assert wire.has_tripped, result
+        assert result.err.count("\n") == result.err.count("WARNING") == 1
+        server.start()
+        kiln.env |= server.environment()
+        return result
+
+    try:
+        assert "Cannot write to" in run_until_it_dies(kiln, "-a", "-s").err
+        assert server.files.glob("bucket/kiln/v1/compile/*/entry.json") == []
+        assert colleague_of(kiln, "second").run(TASK).ran == NEW_WEIGHTS
+
+        third = colleague_of(kiln, "third")
+        assert "Cannot read" in run_until_it_dies(third).err
+        assert engine(third) == engine(kiln)
+        assert not list(third.folder.rglob(".partial-*"))
+    finally:
+        server.kill()
