@@ -188,6 +188,30 @@ def engines(bench: Bench) -> None:
         report(f"Compile, UNet, fp16, {backend} `{target}`", ours, ("the bare call", theirs))
 
 
+def shared(bench: Bench) -> None:
+    """Each run starts with no artifacts and an empty user cache. The S3 server shares this machine's cores and disk."""
+    sys.path.append(str(HERE.parent / "tests"))
+    from servers import S3
+
+    def build(*settings: str) -> Cost:
+        bench.remove("artifacts", "cache")
+        read_into_cache(bench.unet)
+        return bench.doit("compile:unet_fp16", "backend=tensorrt-rtx", "target=sm89", *settings)
+
+    (folder := bench.project / "s3").mkdir()
+    server = S3(folder)
+    try:
+        os.environ.update(server.environment())
+        caches = {"S3": "cache=s3://bucket/kiln", "a folder": "cache=shared"}
+        filling = [build(setting) for setting in caches.values()]
+        cold, *hits = medians(3, build, *(functools.partial(build, setting) for setting in caches.values()))
+        for name, first, hit in zip(caches, filling, hits, strict=True):
+            report(f"Cold, UNet to a `.plan`, stored in {name}", first, ("cold with no cache", cold))
+            report(f"Empty workspace, that engine from {name}", hit, ("cold with no cache", cold))
+    finally:
+        server.kill()
+
+
 def single_file(bench: Bench) -> None:
     file = checkpoints.control_sd15(bench.project / "control_sd15_canny.pth")
     bench.settings(f"source = '{file}'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\nheight = 256\nwidth = 384\n")
@@ -211,7 +235,9 @@ def large(bench: Bench) -> None:
     stages("FLUX transformer, bf16, 23.8 GB", "transformer", "bf16", checkpoints.sparse_flux(bench.project / "flux"))
 
 
-SECTIONS = {section.__name__: section for section in (updates, fine_tune, pipeline, no_op, engines, single_file, large)}
+SECTIONS = {
+    section.__name__: section for section in (updates, fine_tune, pipeline, no_op, engines, shared, single_file, large)
+}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(SECTIONS):

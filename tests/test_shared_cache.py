@@ -71,6 +71,7 @@ def test_going_back_to_earlier_weights_restores_that_engine(kiln, store):
     kiln.unet.write_bytes(weights)
     assert kiln.run("-n", "2", TASK).ran == HIT
     assert engine(kiln) == first != second
+    assert kiln.states()["export:unet_fp16"] == "missing"
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
 """What decides whether a machine can compile for a target. This one is asked; a cluster's have answered before."""
 
 import functools
-import platform
+import os
 import sys
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,8 @@ class Machine:
     @functools.cached_property
     def platform(self) -> str:
         """A TensorRT plan is for one system and one kind of CPU."""
-        return f"{sys.platform}-{platform.machine().lower()}"
+        machine = os.uname().machine if hasattr(os, "uname") else os.environ.get("PROCESSOR_ARCHITECTURE", "")
+        return f"{sys.platform}-{machine.lower()}"
 
     def nvidia_gpus(self) -> list[Gpu]:
         return devices.nvidia_gpus()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from modelkiln.backends import BACKENDS
 from modelkiln.backends.base import Backend, Target
@@ -10,8 +10,7 @@ from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     backend: Backend
     target: Target
     machine: Machine
@@ -39,7 +38,7 @@ def attempt(backend: Backend, asked: str, machine: Machine = HERE) -> Placement:
         placement = Placement(backend, backend.target(asked, machine), machine)
     except KilnError as error:
         placement = Placement(backend, Target("unavailable"), machine, error)
-    return placement if placement.version else replace(placement, refusal=backend.absence())
+    return placement if placement.version else placement._replace(refusal=backend.absence())
 
 
 def _preferred(asked: str, machines: Sequence[Machine]) -> dict[str, str]:
@@ -61,7 +60,7 @@ def place(named: str, asked: str, machines: Sequence[Machine] = (HERE,)) -> Plac
     reasons: dict[str, str | None] = {**_preferred(asked, machines)} if named == "auto" else {named: None}
     refused = []
     for name, why in reasons.items():
-        attempts = [replace(attempt(BACKENDS[name], asked, machine), why=why) for machine in machines]
+        attempts = [attempt(BACKENDS[name], asked, machine)._replace(why=why) for machine in machines]
         if able := [each for each in attempts if not each.refusal]:
             return max(able, key=_newness)
         refused += attempts

@@ -5,7 +5,6 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from modelkiln import progress
@@ -33,12 +32,10 @@ def describe(update: progress.Update) -> str:
     return f"{human_size(update.done)} of {human_size(update.total)}, {human_size(update.rate)}/s, {update.phase}"
 
 
-@dataclass
 class _Line:
-    name: str
-    text: str = ""
-    started: float = field(default_factory=time.monotonic)
-    printed: float = field(default_factory=time.monotonic)
+    def __init__(self, name: str) -> None:
+        self.name, self.text = name, ""
+        self.started = self.printed = time.monotonic()
 
 
 class Display:

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln.cli.display import Display
 from modelkiln.config.load import load_project
@@ -14,8 +14,7 @@ from modelkiln.stages.plan import make_plan
 from modelkiln.stages.task import Plan, Task
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """What it takes to make the same plan again."""
 
     folder: Path

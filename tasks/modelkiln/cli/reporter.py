@@ -9,6 +9,7 @@ from typing import Any
 from doit.exceptions import UnmetDependency
 from doit.reporter import ConsoleReporter
 
+from modelkiln.cli import tables
 from modelkiln.cli.display import Display
 from modelkiln.cli.link import link_of
 from modelkiln.cli.words import shown
@@ -53,7 +54,7 @@ class Reporter(ConsoleReporter):
             for notice in link.plan.notices.get(name, ()):
                 if notice not in self._noticed:
                     self._noticed.add(notice)
-                    self.write(notice + "\n")
+                    self.write(tables.wrapped(notice) + "\n")
 
     def execute_task(self, task: Any) -> None:
         with self._display.lock:

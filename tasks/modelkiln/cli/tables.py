@@ -1,11 +1,20 @@
-"""Columns of text."""
+"""Text in columns, and to the width of the page."""
 
 import shutil
+import textwrap
 from collections.abc import Collection, Sequence
 
 
 def page_width() -> int:
     return shutil.get_terminal_size().columns
+
+
+def wrapped(text: str, first: str = "", indent: str = "") -> str:
+    """To the page's width. Paths and commands stay whole, so that they can be copied."""
+    width = max(page_width(), len(indent) + 20)
+    return textwrap.fill(
+        text, width, initial_indent=first, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+    )
 
 
 def widths(rows: Sequence[Sequence[str]]) -> list[int]:

@@ -4,7 +4,6 @@ import contextlib
 import json
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -74,9 +73,9 @@ class Fleet:
         if not placement.refusal:
             return placement
         if isinstance(self._surveyed, KilnError):
-            return replace(placement, refusal=self._surveyed)
+            return placement._replace(refusal=self._surveyed)
         what = f"target={asked}" + f" with {named}" * (named != "auto")
-        return replace(placement, refusal=self._cannot_serve(what, self._surveyed))
+        return placement._replace(refusal=self._cannot_serve(what, self._surveyed))
 
     def carry_out(
         self, order: dict[str, Any], fits: Callable[[Node], bool], resend: Callable[[], None], log: Path, say: Say

@@ -18,8 +18,8 @@ _REQUIRED = {
     "outputs": '["upscaled"]',
 }
 _TAKEN = (*COMPONENT_NAMES, *PARTS, ONNX_COMPONENT, "sample", "bundle", "scheduler")
-_NAME = re.compile(rf"(?!tokenizer)[a-z][a-z0-9_]{{0,59}}(?<!_{')(?<!_'.join(values.PRECISIONS)})")
-_SIZE = re.compile(r"batch|sequence_length|(height|width)(/[1-9][0-9]{0,3})?")
+_NAME = r"(?!tokenizer)[a-z][a-z0-9_]{0,59}"
+_SIZE = r"batch|sequence_length|(height|width)(/[1-9][0-9]{0,3})?"
 _dtype = values.one_of(("float32", "int32", "int64", "bool"))
 
 
@@ -48,7 +48,7 @@ def _input(name: str, value: Any) -> list[Any]:
     ):
         raise ValueError(f"expected each argument of forward() with its shape, such as {_REQUIRED['inputs']}.")
     for size in shape:
-        if not (_SIZE.fullmatch(size) if isinstance(size, str) else type(size) is int and 0 < size < 2**31):
+        if not (re.fullmatch(_SIZE, size) if isinstance(size, str) else type(size) is int and 0 < size < 2**31):
             raise ValueError(f'{size!r} is not a size. Give a number, one of {", ".join(AXES)}, or as "height/8".')
     return [name, shape, _dtype(entry["dtype"]) if "dtype" in entry else None]
 
@@ -60,7 +60,7 @@ def _inputs(value: Any) -> list[list[Any]]:
 
 
 def _module(name: str, table: Table) -> Module:
-    if not _NAME.fullmatch(name) or name in _TAKEN:
+    if not re.fullmatch(_NAME, name) or name in _TAKEN or name.rpartition("_")[2] in values.PRECISIONS:
         raise KilnError(
             f"{table.place}: {name!r} cannot name a module. Use lower-case letters, digits and _, "
             "and not the name of a built-in component or a precision."

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln.backends import BACKENDS
 from modelkiln.config import values
@@ -108,8 +108,7 @@ SOURCE_OPTIONS = ("subfolder", "revision", "variant")
 WEIGHT_READERS: dict[str, Callable[[Any], Any]] = {"ema": values.flag, "prediction_type": values.prediction_type}
 
 
-@dataclass(frozen=True)
-class Module:
+class Module(NamedTuple):
     """A PyTorch module of the user's own."""
 
     declaration: Mapping[str, Any]
@@ -139,16 +138,14 @@ class Model:
         return [source for source in named if source] + [module.source for module in self.modules.values()]
 
 
-@dataclass(frozen=True)
-class Cache:
+class Cache(NamedTuple):
     url: str
     """Or the absolute path of a folder."""
     read_only: bool
     timeout: float
 
 
-@dataclass(frozen=True)
-class Cluster:
+class Cluster(NamedTuple):
     address: str
     timeout: float
 

@@ -5,7 +5,6 @@ import math
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.models.declaration import Architecture, Component, Config, Dim, Input, Network, Signature
 
 
-@dataclass(frozen=True)
 class OwnArchitecture(Architecture):
     """`module` is the path of a Python file. Its config is the arguments of the class."""
 

@@ -32,7 +32,7 @@ def model_inputs(export: Step, optimize: Step) -> Inputs:
 
 class Compile(SharedStep):
     stage = "compile"
-    is_remade_when_forced = True
+    is_engine = True
 
     def __init__(
         self,

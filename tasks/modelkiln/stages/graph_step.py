@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,9 @@ class GraphStep(SharedStep):
             if stats := self._copy(entry, staging, inputs):
                 say(f"{self.label} taken from the cache")
                 return stats
+            started = time.monotonic()
             stats = {**self.make(work, inputs, say), "cached": False}
+            stats["seconds"] = round(time.monotonic() - started, 3)
             # Every project would trust this entry, so it must not come from a file that was changing.
             self.require_unchanged(read)
             folders.commit(work, [entry / output.name for output in self.outputs], self.stage, inputs, stats)

@@ -30,6 +30,7 @@ def restore_engines(task: Task, say: Say) -> list[str]:
                 step.export.fetch(say)
                 if all(each.status() == FRESH or each.restore(say) for each in step.graphs()) and step.restore(say):
                     lines.append(f"{step.label} taken from the cache")
+                    step.export.discard_if_outdated()
     return lines
 
 

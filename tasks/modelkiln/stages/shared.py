@@ -1,6 +1,5 @@
 """Steps whose outputs another machine can supply: a colleague's through the shared cache, or a node of the cluster."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +22,8 @@ class Order(NamedTuple):
 
 
 class SharedStep(Step):
-    is_remade_when_forced = False
+    is_engine = False
+    """A graph always comes out the same, so it is taken from a cache even when it is asked for afresh."""
 
     @property
     def label(self) -> str:
@@ -53,7 +53,7 @@ class SharedStep(Step):
         if self.workshop.cache is None:
             return super().run(say, force)
         self.check()
-        remake = force and self.is_remade_when_forced
+        remake = force and self.is_engine
         fleet = self.workshop.fleet
         if not remake and self.restore(say, force):
             say(f"{self.label} taken from the cache")
@@ -73,11 +73,7 @@ class SharedStep(Step):
         for step in self.graphs():
             step.publish(say)
         record = manifest.read(self.manifest_path)
-        if (
-            record
-            and self.workshop.cache.put(record, self.outputs[0].parent, say, replace)
-            and self.is_remade_when_forced
-        ):
+        if record and self.workshop.cache.put(record, self.outputs[0].parent, say, replace) and self.is_engine:
             say(f"{self.label} stored in the shared cache ({human_size(record.size)})")
 
     def graphs(self) -> list["SharedStep"]:
@@ -111,7 +107,7 @@ class SharedStep(Step):
             "needs": [[record.stage, record.key, record.outputs] for _, record in needs],
             "inputs": inputs,
             "outputs": [output.name for output in self.outputs],
-            "cache": asdict(cache.settings),
+            "cache": cache.settings._asdict(),
         }
         node = fleet.carry_out(order, self.can_be_made_by, lambda: send(replace=True), self.log, say)
         cache.forget(digests.of_json(inputs))

@@ -149,7 +149,7 @@ class Step(ABC):
                 return False
             self.require_unchanged(read)
             self.before_commit(staging)
-            # What comes from the shared cache keeps the time that it took to build.
+            # What comes from a cache keeps the time that it took to build.
             stats["seconds"] = stats.get("seconds") or round(time.monotonic() - started, 3)
             folders.commit(staging, self.outputs, self.stage, inputs, stats, stats.pop("digests", {}))
             if failure := self.failure(stats):

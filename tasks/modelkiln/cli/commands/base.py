@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import os
 import signal
 import sqlite3
@@ -23,6 +24,10 @@ TASK_FAILED, BAD_INPUT = 1, 3
 def complain(error: object, code: int) -> int:
     sys.stderr.write(f"ERROR: {error}\n")
     return code
+
+
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=1)
 
 
 def option(name: str, kind: type, default: Any, text: str, **more: Any) -> dict[str, Any]:

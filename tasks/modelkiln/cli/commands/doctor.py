@@ -3,7 +3,6 @@
 import itertools
 import platform
 import sys
-import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -121,11 +120,8 @@ class Doctor(Plain, Command):
             width = max(len(finding.name) for finding in findings) + 4
             print(paint(title, "bold"))
             for finding in findings:
-                text = textwrap.fill(
-                    "PROBLEM: " * finding.is_fault + finding.text, tables.page_width(),
-                    initial_indent=f"  {finding.name}".ljust(width), subsequent_indent=" " * width,
-                    break_long_words=False, break_on_hyphens=False,
-                )  # fmt: skip
+                start = f"  {finding.name}".ljust(width)
+                text = tables.wrapped("PROBLEM: " * finding.is_fault + finding.text, start, " " * width)
                 print(paint(text, "red") if finding.is_fault else text)
                 faults += finding.is_fault
         return TASK_FAILED if faults else 0

@@ -1,15 +1,13 @@
 """plan: what a run would do, without doing it."""
 
 import contextlib
-import json
-import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from doit.cmd_base import DoitCmdBase
 
 from modelkiln.cli import tables
-from modelkiln.cli.commands.base import Planned, option
+from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.errors import KilnError
 from modelkiln.stages.running import why_due
 from modelkiln.stages.step import FRESH, Pending
@@ -42,7 +40,7 @@ def _table(entries: Sequence[_Entry]) -> Iterator[str]:
     starts = tables.table(rows, right=(1, 2))
     indent = " " * (len(starts[0]) + 2)
     for start, reason in zip(starts, ["why", *(entry.reason for entry in entries)], strict=True):
-        yield f"{start}  " + f"\n{indent}".join(textwrap.wrap(reason, max(20, tables.page_width() - len(indent))))
+        yield tables.wrapped(reason, f"{start}  ", indent)
 
 
 def _totals(plan: Plan, entries: Sequence[_Entry], fresh: int) -> Iterator[str]:
@@ -73,14 +71,10 @@ class Forecast(Planned, DoitCmdBase):
             needed = [task for task in with_chains(needed) if task.name in names]
             entries = [_entry(task, reason) for task in needed if (reason := why_due(task))]
         if json:
-            return print(_as_json(entries))
+            return print(as_json([entry._asdict() for entry in entries]))
         if not entries:
             return print(f"Nothing to do: {count(len(needed), 'task')} fresh.")
         print(*_table(entries), "", *_totals(self.plan, entries, len(needed) - len(entries)), sep="\n")
         if doubtful:
             print("The shared cache was not asked. An engine that it has spares the tasks before it.")
         return 0
-
-
-def _as_json(entries: Sequence[_Entry]) -> str:
-    return json.dumps([entry._asdict() for entry in entries], indent=1)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import textwrap
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 from doit.cmd_base import DoitCmdBase
 
 from modelkiln.cli import tables
-from modelkiln.cli.commands.base import Planned, option
+from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
 from modelkiln.stages import CHAIN, TRIALS, names
@@ -100,11 +99,9 @@ def _shape(dims: Sequence[Any]) -> str:
 
 
 def _wrapped(items: Sequence[str]) -> list[str]:
+    """With no break inside an item."""
     text = ", ".join(item.replace(" ", "\0") for item in items)
-    lines = textwrap.wrap(
-        text, tables.page_width(), initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False
-    )
-    return [line.replace("\0", " ") for line in lines]
+    return tables.wrapped(text, "  ", "  ").replace("\0", " ").splitlines()
 
 
 def _graph_lines(report: Report) -> list[str]:
@@ -189,8 +186,4 @@ class Inspect(Planned, DoitCmdBase):
             raise KilnError(f"{task.name} is not of one artifact. Name one, such as unet_fp16.")
         with self.reading():
             report = report_on(self.plan, lasts[0])
-        return print(_as_json(report) if json else "\n".join(_as_text(report, lasts[0], weights)))
-
-
-def _as_json(report: Report) -> str:
-    return json.dumps(report, indent=1)
+        return print(as_json(report) if json else "\n".join(_as_text(report, lasts[0], weights)))

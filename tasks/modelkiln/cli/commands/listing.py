@@ -1,8 +1,6 @@
 """list: a row for each artifact, with the engines that stand beside its own."""
 
 import fnmatch
-import json
-import textwrap
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, get_args
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple, get_args
 from doit import cmd_list
 
 from modelkiln.cli import tables
-from modelkiln.cli.commands.base import BAD_INPUT, Planned, complain, option
+from modelkiln.cli.commands.base import BAD_INPUT, Planned, as_json, complain, option
 from modelkiln.cli.display import painter
 from modelkiln.cli.link import link_of
 from modelkiln.errors import KilnError, suggest
@@ -54,7 +52,7 @@ def _as_json(plan: Plan, tasks: Sequence[Task]) -> str:
         if others := _other_engines(plan, task):
             row["other_engines"] = [{"path": str(engine.path), **engine.status._asdict()} for engine in others]
         rows.append(row)
-    return json.dumps(rows, indent=1) + "\n"
+    return as_json(rows) + "\n"
 
 
 def _rows(plan: Plan, tasks: Sequence[Task]) -> Iterator[_Row]:
@@ -114,7 +112,7 @@ def _as_table(plan: Plan, tasks: Sequence[Task], is_filtered: bool, paint: Calla
         rows = shown
     layout = _Layout(rows, width, paint)
     groups = ["\n".join(line for row in own for line in layout.lines(row)) for _, own in groupby(rows, _model)]
-    wrapped = [textwrap.fill(note, width, break_on_hyphens=False) for note in dict.fromkeys(notes)]
+    wrapped = [tables.wrapped(note) for note in dict.fromkeys(notes)]
     return f"{layout.heading()}\n" + "\n\n".join([*groups, *["\n".join(wrapped)] * bool(notes)]) + "\n"
 
 

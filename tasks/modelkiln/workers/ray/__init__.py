@@ -89,6 +89,8 @@ def _carry_out(ray: Any, order: dict[str, Any], gpus: float) -> dict[str, Any]:
         reply: dict[str, Any] = ray.get(result)
     except ray.exceptions.RayError as error:
         print(error, file=sys.stderr)
+        if isinstance(error, ray.exceptions.RayTaskError):
+            raise KilnError(f"It failed on its node with {type(error.cause).__name__}.") from None
         return {"failure": "lost"}
     sys.stderr.write(reply.pop("log"))
     if "error" in reply:
