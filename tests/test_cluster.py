@@ -18,7 +18,7 @@ from modelkiln.runtime.engine import open_engine
 from servers import SECRET, Cluster, free_ports, wait_for
 from test_faults import Driver, living
 from test_numbers import TOLERANCE
-from workspace import Workspace, manifest, set_value
+from workspace import Workspace, manifest, set_value, write_script
 
 TASK = "compile:unet_fp16"
 SETTINGS = "source = 'model'\nheight = 64\nwidth = 64\nexecutor = 'ray'\n"
@@ -148,6 +148,23 @@ def test_a_cache_that_the_nodes_do_not_share_is_named(kiln, cluster):
     if not cluster.hides:
         pytest.skip("this user cannot mount")
     assert "the same place on every node" in kiln.refusal(TASK, "target=ref", "cache=./store")
+
+
+@on_a_cluster
+def test_a_compile_gets_the_gpu_that_ray_reserves_and_a_node_without_modelkiln_is_named(kiln, cluster, tmp_path):
+    """Stand-ins for nvidia-smi and TensorRT show what the compiler would be given. They build nothing."""
+    write_script(tmp_path / "bin" / "nvidia-smi", "printf 'GPU-aaa, 9.0, H100\\nGPU-bbb, 9.0, H100\\n'")
+    (stand_in := Workspace(tmp_path / "h100")).pretend_version("tensorrt", "10.9")
+    site = stand_in.env["PYTHONPATH"]
+    (site / "tensorrt.py").write_text("import os\nraise RuntimeError('sees ' + os.environ['CUDA_VISIBLE_DEVICES'])")
+    path, python_path = f"{tmp_path / 'bin'}:{os.environ['PATH']}", f"{site}:{os.environ.get('PYTHONPATH', '')}"
+    cluster.add("h100", "--num-gpus=1", PATH=path, PYTHONPATH=python_path, CUDA_VISIBLE_DEVICES="1")
+    (tmp_path / "bare").mkdir()
+    (tmp_path / "bare" / "modelkiln.py").write_text("raise ImportError")
+    cluster.add("bare", PYTHONPATH=tmp_path / "bare")
+
+    assert "sees GPU-bbb" in kiln.refusal(TASK, "target=sm90")
+    assert "bare: modelkiln does not run there" in kiln.refusal(TASK, "target=sm100")
 
 
 @pytest.mark.slow

@@ -90,6 +90,10 @@ def test_a_long_step_in_a_pipe_says_how_far_it_is(monkeypatch):
     )
 
 
+def test_a_download_of_unknown_size_still_has_bytes_and_a_rate():
+    assert display.describe(progress.Update("downloading", 10**6, 0, 2e6)) == "1.0 MB, 2.0 MB/s, downloading"
+
+
 def test_weights_are_counted_to_their_last_byte(build, pipeline, monkeypatch):
     monkeypatch.setattr(progress, "_INTERVAL", 0)
     updates = []

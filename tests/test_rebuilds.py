@@ -10,6 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 import miniatures
 import modelkiln
+from modelkiln.config.load import load_project
+from modelkiln.stages.plan import make_plan
 from workspace import BIN, CHAIN, NEW_WEIGHTS, edit_json, edit_tensors, manifest, set_value, write_script
 
 TASK = "compile:unet_fp16"
@@ -193,6 +195,11 @@ def test_compiler_version_changed(kiln):
 def test_library_version_changed(kiln, library):
     kiln.pretend_version(library, "99.0")
     assert kiln.listing()["trace:unet_fp16"]["reason"].startswith(library)
+
+
+def test_the_safety_checkers_graph_depends_on_both_libraries(pipeline, tmp_path):
+    (trace,) = make_plan(load_project(tmp_path, {"source": pipeline("sd1")})).tasks["trace:safety_checker_fp16"].steps
+    assert {"diffusers", "transformers"} <= set(trace.inputs())
 
 
 def test_transformers_version_leaves_the_unet_alone(kiln):

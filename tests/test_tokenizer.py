@@ -327,7 +327,7 @@ def test_corrupt_file_is_refused(miniature, name, content, message):
     [
         (lambda data: LFS_POINTER, "Git LFS pointer"),
         (lambda data: data[: len(data) // 2], "SentencePiece model"),
-        (lambda data: b"<html>Not found</html>", "SentencePiece model"),
+        (lambda data: b"<html>Not found</html>", "HTML page"),
         (lambda data: data[:-20000] + b"\xff" * 20000, "is damaged"),
         (lambda data: data[:-200000] + b"\x61" * 100000 + data[-100000:], "is damaged"),
     ],

@@ -14,7 +14,7 @@ class Update(NamedTuple):
     phase: str
     done: int = 0
     total: int = 0
-    """In bytes; 0 for work that has no measure."""
+    """In bytes; 0 where it is not known."""
     rate: float = 0
     """In bytes a second."""
 

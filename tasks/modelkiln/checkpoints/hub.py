@@ -15,7 +15,7 @@ from modelkiln.launch import run_worker
 from modelkiln.progress import Say
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
-from modelkiln.units import human_size
+from modelkiln.units import count, human_size
 
 # What planning reads. The rest is fetched when a component needs it.
 INDEX_FILES = ("model_index.json", "*config.json", "*.index.json", "*.index.*.json")
@@ -114,5 +114,7 @@ class HubTree(ListedTree):
 
     def fetch(self, files: Sequence[Path], say: Say) -> None:
         if absent := self._absent(files):
-            say(f"downloading {human_size(self.bytes_awaited(files))} from {self.repo}")
+            # Not every mirror lists sizes.
+            size = self.bytes_awaited(files)
+            say(f"downloading {human_size(size) if size else count(len(absent), 'file')} from {self.repo}")
             self._download(absent)

@@ -27,9 +27,10 @@ def painter(stream: TextIO) -> Callable[[str, str], str]:
 
 
 def describe(update: progress.Update) -> str:
-    if not update.total:
+    if not update.done:
         return update.phase
-    return f"{human_size(update.done)} of {human_size(update.total)}, {human_size(update.rate)}/s, {update.phase}"
+    of_total = f" of {human_size(update.total)}" if update.total else ""
+    return f"{human_size(update.done)}{of_total}, {human_size(update.rate)}/s, {update.phase}"
 
 
 class _Line:

@@ -76,6 +76,11 @@ class Architecture:
     def library(self) -> str:
         return self.module.partition(".")[0]
 
+    @property
+    def libraries(self) -> list[str]:
+        """diffusers' safety checker is made of transformers' layers."""
+        return [self.library, *([self.config_class.partition(".")[0]] if self.config_class else [])]
+
     def load(self) -> Any:
         """The class itself. This imports torch, so planning never calls it."""
         return getattr(importlib.import_module(self.module), self.name)

@@ -75,7 +75,7 @@ class Trace(GraphStep):
             **{f"config.{key}": value for key, value in self.subject.config.items()},
             **self.settings,
             **self.options,
-            **installed.versions("torch", network.architecture.library, "onnx-ir", "onnxscript"),
+            **installed.versions("torch", *network.architecture.libraries, "onnx-ir", "onnxscript"),
             "recipe": installed.recipe("workers/trace/*.py", "store/layout.py", "models/declaration.py", declared_in),
         }
 

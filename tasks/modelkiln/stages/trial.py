@@ -42,7 +42,7 @@ class Trial(Step):
             "engine": self.compile.output_digest(self.engine.name) if self.has_engine else None,
             "engine can run": self.why_not_run() is None,
             **self.sizes,
-            **installed.versions("torch", "onnxruntime", self.subject.network.architecture.library),
+            **installed.versions("torch", "onnxruntime", *self.subject.network.architecture.libraries),
             "recipe": installed.recipe("workers/verify/*.py", "runtime/rounding.py", "runtime/examples.py"),
         }
 

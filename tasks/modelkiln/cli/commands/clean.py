@@ -1,11 +1,13 @@
 """clean: which tasks' files go."""
 
 import contextlib
+import io
 from typing import Any
 
 from doit import cmd_clean
 
 from modelkiln.cli.commands.base import Planned
+from modelkiln.cli.link import link_of
 from modelkiln.stages import PRODUCTS
 from modelkiln.stages.task import with_chains
 
@@ -13,6 +15,12 @@ from modelkiln.stages.task import with_chains
 class Clean(Planned, cmd_clean.Clean):
     doc_purpose = "remove what tasks have built"
     doc_description = "With no task named, removes everything that was built, for any settings."
+
+    def clean_tasks(self, tasks: list[Any], dryrun: bool, cleanforget: bool) -> None:
+        # doit would announce each of our clean actions, by its name in Python.
+        for task in filter(link_of, tasks):
+            task.clean = lambda outstream, dryrun, own=task.clean: own(io.StringIO(), dryrun)
+        super().clean_tasks(tasks, dryrun, cleanforget)
 
     def _execute(self, dryrun: bool, cleandep: bool, cleanall: bool, cleanforget: bool, pos_args: list[str]) -> Any:
         selected = self.select(pos_args)

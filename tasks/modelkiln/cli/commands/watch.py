@@ -1,5 +1,6 @@
 """watch: builds again whenever a checkpoint or the settings have been saved."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -45,8 +46,13 @@ def _build() -> bool:
     ) as build:
         try:
             return build.wait() == 0
-        finally:
-            build.terminate()
+        except KeyboardInterrupt:
+            # So that it clears its live lines.
+            with contextlib.suppress(ValueError, subprocess.TimeoutExpired):
+                build.send_signal(signal.SIGINT)
+                build.wait(2)
+            build.kill()
+            raise
 
 
 class _Watcher:
@@ -122,4 +128,7 @@ class Watch(Planned, DoitCmdBase):
         for name in ("SIGTERM", "SIGHUP"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.default_int_handler)
-        _Watcher(self.links[0].request, tasks, settle).run()
+        with contextlib.suppress(KeyboardInterrupt):
+            _Watcher(self.links[0].request, tasks, settle).run()
+        _say("Stopped.")
+        return 128 + signal.SIGINT

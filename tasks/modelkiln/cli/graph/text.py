@@ -10,7 +10,10 @@ def as_mermaid(nodes: Sequence[Node]) -> str:
     def quoted(text: str) -> str:
         return re.sub(r"[^\w :/.,+-]", lambda match: f"#{ord(match[0])};", text)
 
-    lines = [f'{node.id}["{quoted(node.task.name)}<br>{node.caption}"]:::{node.state}' for node in nodes]
+    def unbroken(text: str) -> str:
+        return text.replace(" ", "\N{NO-BREAK SPACE}")
+
+    lines = [f'{node.id}["{quoted(node.task.name)}<br>{unbroken(node.caption)}"]:::{node.state}' for node in nodes]
     lines += [f"{earlier} --> {node.id}" for node in nodes for earlier in node.after]
     lines += [f"classDef {state} fill:{fill},stroke:{line},color:#111" for state, (fill, line) in COLOURS.items()]
     return "flowchart LR\n" + "".join(f"    {line}\n" for line in lines)

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers
 from transformers import CLIPTokenizer, T5Tokenizer
 from transformers.convert_slow_tokenizer import import_protobuf
 
+from modelkiln.checkpoints.files import refuse_impostor, require_file
 from modelkiln.errors import KilnError
 
 _CLASSES = {"CLIPTokenizer": CLIPTokenizer, "T5Tokenizer": T5Tokenizer}
@@ -123,14 +124,6 @@ def _read_text(path: Path) -> str:
 
 
 def _read_bytes(path: Path) -> bytes:
-    try:
-        content = path.read_bytes()
-    except FileNotFoundError as error:
-        raise KilnError(f"{path} is missing. {_DOWNLOAD_AGAIN}") from error
-    except OSError as error:
-        raise KilnError(f"{path} cannot be read ({error.strerror}). Make it a readable file.") from error
-    if not content.strip():
-        raise KilnError(f"{path} is empty. {_DOWNLOAD_AGAIN}")
-    if content.startswith(b"version https://git-lfs"):
-        raise KilnError(f"{path} is a Git LFS pointer, not the file. Run `git lfs pull` in its repository.")
+    require_file(path)
+    refuse_impostor(path, (content := path.read_bytes()).strip()[:256])
     return content
