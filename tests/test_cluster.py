@@ -80,7 +80,7 @@ def test_the_matrix_builds_once(kiln, cluster, tmp_path):
     result = kiln.run(*arguments)
     for line in ("trace built on", "optimize built on", "tensorrt-rtx-sm89 built on rtx", "migraphx-ref built on amd"):
         assert line in result.out
-    assert result.err == ""
+    assert (result.err, "waiting for another" in result.out) == ("", False)
     assert manifest(engine_file(kiln, "plan"))["inputs"]["compiler version"] == installed.version("tensorrt-rtx")
     assert_matches_pytorch(kiln)
     assert kiln.run(*arguments).ran == []

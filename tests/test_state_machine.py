@@ -35,7 +35,11 @@ def engine_key(workspace):
 
 
 class Machine:
-    def __init__(self, kiln, scratch, seed):
+    """With a shared cache, only the engine is sure to be there after a build, and the cache is damaged too."""
+
+    def __init__(self, kiln, scratch, seed, is_shared):
+        self.arguments = [TASK, *[f"cache={kiln.folder / 'artifacts' / 'shared'}"] * is_shared]
+        self.promised = OUTPUTS[-2:] if is_shared else OUTPUTS
         self.kiln, self.scratch, self.random = kiln, scratch, random.Random(seed)
         self.counts = collections.Counter()
         self.clean_builds = {}
@@ -88,9 +92,9 @@ class Machine:
     def kill(self):
         self.random.choice([self.edit, self.edit, self.change_a_setting])()
         old, (new, _) = contents(self.kiln), self.clean_build()
-        process = self.kiln.start(TASK)
+        process = self.kiln.start(*self.arguments)
         # Counting lines spreads the kills over the steps, whatever the machine's speed.
-        for _ in range(self.random.randint(1, 7)):
+        for _ in range(self.random.randint(1, 7 if self.promised is OUTPUTS else 4)):
             process.stdout.readline()
         time.sleep(self.random.choice([0.003, 0.03, 0.3, 1]) * self.random.random())
         family = psutil.Process(process.pid).children(recursive=True)
@@ -104,10 +108,12 @@ class Machine:
         assert len({self.layout_of[each] for each in graphs_and_weights if each in self.layout_of}) <= 1
 
     def build(self):
-        self.kiln.run(TASK)
-        assert (contents(self.kiln), engine_key(self.kiln)) == self.clean_build()
+        self.counts["hits"] += "restored" in self.kiln.run(*self.arguments).out
+        built, (clean, key) = contents(self.kiln), self.clean_build()
+        assert [built[name] for name in self.promised] == [clean[name] for name in self.promised]
+        assert engine_key(self.kiln) == key
         assert leftovers(self.kiln) == []
-        assert self.kiln.run(TASK).ran == []
+        assert self.kiln.run(*self.arguments).ran == []
 
     def run(self, operations):
         weights = {self.edit: 2, self.revert: 2, self.touch: 2, self.damage: 3, self.change_a_setting: 1}
@@ -118,8 +124,10 @@ class Machine:
 
 
 @pytest.mark.slow
-def test_every_build_equals_a_clean_build(kiln, tmp_path):
-    machine = Machine(kiln, tmp_path, seed=int(os.environ.get("MODELKILN_SOAK_SEED", 0)))
+@pytest.mark.parametrize("is_shared", [False, True], ids=["alone", "with a shared cache"])
+def test_every_build_equals_a_clean_build(kiln, tmp_path, is_shared):
+    machine = Machine(kiln, tmp_path, int(os.environ.get("MODELKILN_SOAK_SEED", 0)), is_shared)
     machine.run(int(os.environ.get("MODELKILN_SOAK", 60)))
     print(dict(machine.counts))
-    assert machine.counts["kills that landed"] >= machine.counts["kill"] / 2
+    assert machine.counts["kills that landed"] >= machine.counts["kill"] / (8 if is_shared else 2)
+    assert bool(machine.counts["hits"]) == is_shared

@@ -23,6 +23,7 @@ class Request(NamedTuple):
     named: Collection[str]
     only_named: bool
     builds: bool
+    made_at: float
 
     def project(self) -> Project:
         return load_project(self.folder, self.overrides, self.typed_in, self.named)

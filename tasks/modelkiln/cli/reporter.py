@@ -30,6 +30,7 @@ class Reporter(ConsoleReporter):
     def initialize(self, tasks: dict[str, Any], selected_tasks: list[str]) -> None:
         for task in (tasks[name] for name in selected_tasks if name in tasks):
             if link := link_of(task):
+                self._started = link.request.made_at  # Planning may have downloaded, or surveyed a cluster.
                 self._asked_for += [link.task] if link.task else [link.plan.tasks[name] for name in task.task_dep]
 
     def write(self, text: str) -> None:

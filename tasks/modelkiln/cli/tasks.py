@@ -4,6 +4,7 @@ import contextlib
 import os
 import sqlite3
 import sys
+import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -130,7 +131,9 @@ def _groups(request: Request, plan: Plan) -> Iterator[dict[str, Any]]:
 
 def _request(ignore: Collection[str]) -> Request:
     overrides, typed = {key: value for key, value in words.overrides().items() if key not in ignore}, sys.argv[1:]
-    return Request(Path.cwd(), overrides, words.typed_in(), *words.models_named(typed), words.builds(typed))
+    return Request(
+        Path.cwd(), overrides, words.typed_in(), *words.models_named(typed), words.builds(typed), time.monotonic()
+    )
 
 
 @contextlib.contextmanager

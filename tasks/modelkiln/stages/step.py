@@ -140,7 +140,7 @@ class Step(ABC):
     def renew(self, produce: Producer, say: Say, force: bool, reads_needs: bool = True) -> bool:
         """Replaces the outputs, unless they have become fresh or `produce` has nothing to give."""
         waiting = f"waiting for another build, which is working in {self.folder}"
-        with folders.claimed(self.folder, lambda: say(waiting)) as staging:
+        with self.workshop.turn_at(self.folder), folders.claimed(self.folder, lambda: say(waiting)) as staging:
             if not force and not self.always_runs and self.status() == FRESH:
                 return False
             read, inputs = self.stamps_of_needs(), self.ready_inputs(reads_needs)

@@ -22,6 +22,7 @@ class Workshop:
         self.fleet = Fleet(project.cluster, may_remember=not builds) if project.cluster else None
         self.place: Callable[[str, str], Placement] = functools.cache(self.fleet.place if self.fleet else place)
         self._held, self._lock = contextlib.ExitStack(), threading.Lock()
+        self._turns: dict[Path, threading.Lock] = {}
         self._occupied: set[Path] = set()
         weakref.finalize(self, self._held.close)
 
@@ -31,6 +32,10 @@ class Workshop:
             for each in {folder, cache_root()} - self._occupied:
                 self._held.enter_context(running.marked(each))
                 self._occupied.add(each)
+
+    def turn_at(self, folder: Path) -> threading.Lock:
+        """Taken before the folder's own lock, so that this build's threads do not report each other as strangers."""
+        return self._turns.setdefault(folder, threading.Lock())
 
     def leave(self) -> None:
         with self._lock:
