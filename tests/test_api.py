@@ -120,6 +120,7 @@ def flux_folder(pipeline, tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "class_name", "settings"),
     [

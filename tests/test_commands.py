@@ -51,7 +51,7 @@ def test_clean_removes_one_tasks_files(kiln):
     before = files(kiln.folder)
     assert "would remove" in kiln.run("clean", "--dry-run", TASK).out
     assert files(kiln.folder) == before
-    assert all(" - removing " in line for line in kiln.run("clean", TASK).out.splitlines())
+    assert {line.split()[2] for line in kiln.run("clean", TASK).out.splitlines()} == {"removing"}
     assert files(kiln.folder) == [file for file in before if "onnxruntime-cpu" not in file]
     assert kiln.run(TASK).ran == [TASK]
 

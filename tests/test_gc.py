@@ -62,6 +62,7 @@ def test_a_file_that_the_user_put_in_an_engines_place_stays(kiln):
 
 
 @pytest.mark.backend("migraphx")
+@pytest.mark.slow
 def test_an_engine_for_other_settings_goes_only_once_it_is_stale(kiln):
     kiln.run(TASK, *SMALL_MXR)
     assert removed_by(kiln) == []
@@ -70,6 +71,7 @@ def test_an_engine_for_other_settings_goes_only_once_it_is_stale(kiln):
     assert [name.rpartition(".")[2] for name in removed_by(kiln)] == ["mxr", "json"]
 
 
+@pytest.mark.slow
 def test_cache_entries_go_by_their_last_use(kiln, cache):
     def age(days):
         for file in cache.rglob("*"):

@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import socket
+import time
 
 import pytest
 
 import modelkiln
+from modelkiln.sharing import storage
 from modelkiln.sharing.storage import without_secrets
 from modelkiln.store import digests
 from servers import S3, SECRET, Tripwire
@@ -82,6 +84,7 @@ def test_what_needs_the_weights_after_a_hit_gets_the_right_ones(kiln, store):
     assert result.out.count("passed") == 2
 
 
+@pytest.mark.slow
 def test_under_a_plain_dodo_and_from_python(kiln, store, monkeypatch):
     other = colleague_of(kiln)
     shutil.copy(CHECKOUT / "examples" / "deploy" / "dodo.py", other.folder)
@@ -97,6 +100,7 @@ def test_under_a_plain_dodo_and_from_python(kiln, store, monkeypatch):
     assert engine(server) != engine(kiln)
 
 
+@pytest.mark.slow
 def test_read_only_takes_and_leaves_nothing(kiln, store):
     other, before = colleague_of(kiln), files(store)
     assert other.run(TASK, "cache_read_only=true").ran == HIT
@@ -148,6 +152,7 @@ def test_a_damaged_entry_is_a_miss_and_is_then_replaced(kiln, store, tmp_path, h
     assert colleague_of(kiln, "third").run(TASK).ran == HIT
 
 
+@pytest.mark.slow
 def test_a_damaged_graph_is_made_again_and_the_engine_is_still_taken(kiln, store):
     DAMAGE["edited"](largest_file(entry_of(store, "optimize")))
     result = colleague_of(kiln).run(TASK)
@@ -176,6 +181,17 @@ def test_a_server_that_never_answers_costs_one_warning_and_shows_no_secret(kiln,
 def assert_keeps_the_secret(result, folder):
     assert SECRET not in result.out + result.err
     assert not [file for file in folder.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
+
+
+def test_a_store_that_is_slow_to_close_a_file_is_waited_for(tmp_path, monkeypatch):
+    from fsspec.implementations.local import LocalFileSystem
+
+    move = LocalFileSystem.mv
+    monkeypatch.setattr(LocalFileSystem, "mv", lambda *arguments: (time.sleep(1.5), move(*arguments)))
+    monkeypatch.setattr(storage, "_SLOWEST_CLOSE", 1)
+    (tmp_path / "engine").write_bytes(data := b"large" * 100)
+    storage.Storage(str(tmp_path / "store"), patience=1).upload(tmp_path / "engine", "v1/engine")
+    assert (tmp_path / "store" / "v1" / "engine").read_bytes() == data
 
 
 def test_secrets_are_cut_from_a_url():

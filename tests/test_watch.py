@@ -53,6 +53,7 @@ def test_it_waits_for_a_whole_file_and_survives_a_failed_build(kiln):
     assert (watch.result.code, watch.result.err.count("holds NaN")) == (130, 1)
 
 
+@pytest.mark.slow
 def test_it_waits_for_a_first_checkpoint_and_follows_the_settings_but_not_a_log(kiln):
     (kiln.folder / "model").rename(kiln.folder / "later")
     with Watch(kiln) as watch:

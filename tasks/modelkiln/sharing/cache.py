@@ -58,16 +58,11 @@ class SharedCache:
 
     def _record(self, stage: str, key: str) -> Manifest | None:
         with tempfile.TemporaryDirectory() as folder:
-            if not self._storage.download(
-                f"{_place(stage, key)}/{_ENTRY}", file := Path(folder, _ENTRY), _LONGEST_ENTRY
-            ):
-                return None
-            record = _parse(file.read_bytes())
-        return (
-            record
-            if record and (record.stage, record.key, digests.of_json(record.inputs)) == (stage, key, key)
-            else None
-        )
+            file = Path(folder, _ENTRY)
+            came = self._storage.download(f"{_place(stage, key)}/{_ENTRY}", file, _LONGEST_ENTRY)
+            record = _parse(file.read_bytes()) if came else None
+        is_the_one = record and record.stage == stage and record.key == digests.of_json(record.inputs) == key
+        return record if is_the_one else None
 
     def _download(self, stage: str, key: str, outputs: Mapping[str, Any], folder: Path) -> bool:
         folders.require_space(folder, size := sum(file["size"] for file in outputs.values()), next(iter(outputs)))
@@ -75,9 +70,8 @@ class SharedCache:
         for name, file in outputs.items():
             (path := folder / name).touch()
             with folders.flushing(path):
-                came = self._storage.download(
-                    f"{_place(stage, key)}/{file['digest']}", path, file["size"], meter.advance
-                )
+                stored = f"{_place(stage, key)}/{file['digest']}"
+                came = self._storage.download(stored, path, file["size"], meter.advance)
                 if not came or digests.read_whole(path) != file["digest"]:
                     return False
         return True
@@ -105,9 +99,8 @@ class SharedCache:
         try:
             if (record := self._record(stage, key)) is None:
                 return None
-            self._is_sound[key] = set(record.outputs) == set(names) and self._download(
-                stage, key, record.outputs, folder
-            )
+            has_our_files = set(record.outputs) == set(names)
+            self._is_sound[key] = has_our_files and self._download(stage, key, record.outputs, folder)
         except Unreachable as error:
             self._fail(error, True, say)
             return None

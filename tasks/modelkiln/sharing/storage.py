@@ -16,6 +16,8 @@ from modelkiln.errors import KilnError
 _PIECE = 8 * 2**20
 # Left to itself, s3fs holds ten pieces of 50 MB.
 _S3_TRANSFER = {"chunksize": _PIECE, "max_concurrency": 4}
+_SLOWEST_CLOSE = 20e6
+"""In bytes a second."""
 _OUR_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Count = Callable[[int], None]
 
@@ -29,11 +31,10 @@ class _TooLong(Exception):
 
 
 def without_secrets(url: str) -> str:
-    return (
-        re.sub(r"[?#].*", "", re.sub(r"(?<=://).*@", "", url, flags=re.DOTALL), flags=re.DOTALL)
-        if "://" in url
-        else url
-    )
+    if "://" not in url:
+        return url
+    without_user = re.sub(r"(?<=://).*@", "", url, flags=re.DOTALL)
+    return re.split(r"[?#]", without_user)[0]
 
 
 def _cause(error: Exception) -> str:
@@ -81,17 +82,19 @@ class Storage:
             system.loop.set_exception_handler(lambda loop, context: None)
         return system, root.rstrip("/")
 
-    def _bounded(self, transfer: Callable[[Count], None], count: Count) -> None:
+    def _bounded(self, transfer: Callable[[Count], None], count: Count, to_store: int = 0) -> None:
         """In a thread that can be left behind: every file system has its own timeouts and retries, or none."""
         self._require_driver()
-        moved, is_abandoned = time.monotonic(), False
+        deadline, sent, is_abandoned = time.monotonic() + self._patience, 0, False
         failures: list[Exception] = []
 
         def note(size: int) -> None:
-            nonlocal moved
+            nonlocal deadline, sent
             if is_abandoned:
                 raise Unreachable
-            moved = time.monotonic()
+            sent += size
+            # Closing a large file, or joining its parts, shows no progress.
+            deadline = time.monotonic() + self._patience + (to_store / _SLOWEST_CLOSE if sent >= to_store else 0)
             count(size)
 
         def work() -> None:
@@ -103,7 +106,7 @@ class Storage:
         (thread := threading.Thread(target=work, daemon=True)).start()
         try:
             while thread.is_alive():
-                if (left := moved + self._patience - time.monotonic()) <= 0:
+                if (left := deadline - time.monotonic()) <= 0:
                     raise Unreachable(f"no answer for {self._patience:g} s")
                 thread.join(left)
         finally:
@@ -152,6 +155,7 @@ class Storage:
 
     def upload(self, path: Path, name: str, count: Count = lambda size: None) -> None:
         """The file appears whole or not at all."""
+        size = path.stat().st_size
 
         def transfer(note: Count) -> None:
             system, root = self._opened
@@ -171,7 +175,7 @@ class Storage:
                 raise
 
         try:
-            self._bounded(transfer, count)
+            self._bounded(transfer, count, size)
         except (KilnError, Unreachable):
             raise
         except Exception as error:

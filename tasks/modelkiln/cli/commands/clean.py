@@ -1,11 +1,11 @@
 """clean: which tasks' files go."""
 
 import contextlib
-import io
 from typing import Any
 
 from doit import cmd_clean
 
+from modelkiln.cli import cleaning
 from modelkiln.cli.commands.base import Planned
 from modelkiln.cli.link import link_of
 from modelkiln.stages import PRODUCTS
@@ -18,8 +18,9 @@ class Clean(Planned, cmd_clean.Clean):
 
     def clean_tasks(self, tasks: list[Any], dryrun: bool, cleanforget: bool) -> None:
         # doit would announce each of our clean actions, by its name in Python.
-        for task in filter(link_of, tasks):
-            task.clean = lambda outstream, dryrun, own=task.clean: own(io.StringIO(), dryrun)
+        for task in tasks:
+            if task.name in self.plan.tasks and (link := link_of(task)):
+                task.clean = lambda _, dryrun, link=link: cleaning.clean(link.task, dryrun, link.force)
         super().clean_tasks(tasks, dryrun, cleanforget)
 
     def _execute(self, dryrun: bool, cleandep: bool, cleanall: bool, cleanforget: bool, pos_args: list[str]) -> Any:
