@@ -16,7 +16,8 @@ from modelkiln.errors import KilnError
 from modelkiln.store import slots
 from modelkiln.workers import weights
 from servers import wait_for
-from workspace import NEW_WEIGHTS, set_value, write_script
+from test_rebuilds import CHECKOUT
+from workspace import BIN, NEW_WEIGHTS, set_value, write_script
 
 TASK = "compile:unet_fp16"
 
@@ -139,6 +140,26 @@ def test_a_failing_compiler_fails_only_its_task(kiln, driver, behaviour, cause):
     assert kiln.engine.read_bytes() == kiln.good_engine
     assert [task for task, state in kiln.states().items() if state == "stale"] == [TASK]
     assert leftovers(kiln) == []
+
+
+def test_a_ctrl_c_that_lands_in_a_finalizer_is_not_lost(kiln):
+    shutil.copy(CHECKOUT / "pyproject.toml", kiln.folder)
+    (kiln.folder / "dodo.py").write_text(f"""{(CHECKOUT / "dodo.py").read_text()}
+import signal, time
+
+class Unlucky:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+
+def task_wait():
+    def wait():
+        Unlucky()
+        time.sleep(20)
+
+    return {{"actions": [wait]}}
+""")
+    kiln.program = [BIN / "doit"]
+    assert kiln.attempt("wait").code == 130
 
 
 def test_dependants_of_a_failed_step_stop_and_others_continue(kiln):

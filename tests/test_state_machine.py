@@ -115,10 +115,23 @@ class Machine:
         assert leftovers(self.kiln) == []
         assert self.kiln.run(*self.arguments).ran == []
 
+    def go_back(self):
+        """To weights that have just been built, so that a cache must have them."""
+        for _ in range(2):
+            self.edit()
+            self.build()
+        self.value, backup = self.history[-1]
+        shutil.copy2(backup, self.kiln.unet)
+        self.build()
+
     def run(self, operations):
         weights = {self.edit: 2, self.revert: 2, self.touch: 2, self.damage: 3, self.change_a_setting: 1}
         weights |= {self.kill: 6, self.build: 4}
-        for operation in [*self.random.choices(list(weights), list(weights.values()), k=operations), self.build]:
+        for operation in [
+            *self.random.choices(list(weights), list(weights.values()), k=operations),
+            self.build,
+            self.go_back,
+        ]:
             self.counts[operation.__name__] += 1
             operation()
 

@@ -7,6 +7,7 @@ import os
 import signal
 import sqlite3
 import sys
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -34,6 +35,16 @@ def option(name: str, kind: type, default: Any, text: str, **more: Any) -> dict[
     return {"name": name, "long": name.replace("_", "-"), "type": kind, "default": default, "help": text, **more}
 
 
+def _keep_interrupts(unraisable: Any) -> None:
+    """Python drops a Ctrl-C that arrives in a finalizer, as at the end of each import. This sends it again."""
+    if not isinstance(unraisable.exc_value, KeyboardInterrupt):
+        sys.__unraisablehook__(unraisable)
+    elif os.name == "posix":
+        threading.Timer(0.01, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]).start()
+    else:
+        threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
+
+
 class Plain:
     """Mixed into each command."""
 
@@ -42,6 +53,7 @@ class Plain:
     def parse_execute(self, arguments: list[str]) -> Any:
         # A plan is many small objects that all live to the end, so looking for garbage among them is wasted.
         gc.set_threshold(200_000)
+        sys.unraisablehook = _keep_interrupts
         try:
             if "--help" in arguments or "-h" in arguments:
                 return print(self.help())  # type: ignore[attr-defined]
