@@ -86,7 +86,10 @@ def _read_file(path: Path) -> dict[str, Any]:
         raise KilnError(f"{path} is not valid TOML: {error}. {cure}") from None
 
 
-def _model(name: str, weights: list[Table], top: Table, own: Table, command_line: Table) -> Model:
+def _model(
+    name: str, weights: list[Table], top: Table, own: Table, command_line: Table, all_modules: Collection[str]
+) -> Model:
+    """The top level's [components] may be meant for any of `all_modules`, whichever model has it."""
     source: Source | None = None
     parts: dict[str, Source] = {}
     modules: dict[str, Module] = {}
@@ -107,10 +110,11 @@ def _model(name: str, weights: list[Table], top: Table, own: Table, command_line
         modules |= read_modules(table.table("modules"))
 
     general = top.read_all(BUILD_READERS) | own.read_all(BUILD_READERS)
-    # The top level's [components] may be meant for any model's module.
-    models = top.table("models")
-    anyones = [name for each in (top, *map(models.table, models.entries)) for name in each.table("modules").entries]
-    shared, private, typed = _components(top, anyones), _components(own, modules), command_line.read_all(BUILD_READERS)
+    shared, private, typed = (
+        _components(top, all_modules),
+        _components(own, modules),
+        command_line.read_all(BUILD_READERS),
+    )
     plain = Build(**general | typed)
     builds = dict.fromkeys((*COMPONENT_NAMES, ONNX_COMPONENT, *modules), plain)
     for component in {*shared, *private}:
@@ -189,6 +193,7 @@ def load_project(
         or any(key in top.entries for key in (*_WEIGHT_KEYS, "modules"))
         or (DEFAULT_MODEL in typed_for and any(key in overrides for key in _WEIGHT_KEYS))
     )
+    all_modules = [name for each in (top, *map(tables.table, tables.entries)) for name in each.table("modules").entries]
     models = {}
     for name in dict.fromkeys([*([DEFAULT_MODEL] if has_default else []), *tables.entries]):
         own = _only(tables.table(name), _MODEL_KEYS)
@@ -197,6 +202,6 @@ def load_project(
             own,
             *([command_line] if name in typed_for else []),
         ]
-        models[name] = _model(name, weights, top, own, command_line)
+        models[name] = _model(name, weights, top, own, command_line, all_modules)
 
     return _project(path, models, top, command_line)

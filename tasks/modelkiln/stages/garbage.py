@@ -12,6 +12,7 @@ from modelkiln.stages.exported import Exported
 from modelkiln.stages.inventory import built_engines
 from modelkiln.stages.step import Pending
 from modelkiln.stages.task import Plan, Task
+from modelkiln.stages.trial import findings_beside
 from modelkiln.store import folders, manifest, running
 from modelkiln.store.cache import cache_folder, cache_root
 
@@ -84,7 +85,7 @@ def stale_artifacts(plan: Plan) -> Iterator[Garbage]:
     for task in plan.tasks.values():
         for output, record, why in _stale_outputs(plan, task):
             files = record.own_files(manifest.path_for(output))
-            for trial in (manifest.path_for(output.with_name(f"{output.name}.{stage}.json")) for stage in TRIALS):
+            for trial in (manifest.path_for(findings_beside(output, stage)) for stage in TRIALS):
                 files += found.own_files(trial) if (found := manifest.read(trial)) else []
             garbage = Garbage(output, f"stale: {why}", _stats(files), task.folder, task.folder.parent)
             # A file that is not what the manifest described is a newer build's, or the user's own.

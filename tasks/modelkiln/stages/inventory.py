@@ -9,6 +9,7 @@ from modelkiln.errors import KilnError
 from modelkiln.stages.compile import model_inputs
 from modelkiln.stages.step import FRESH, Pending, Status
 from modelkiln.stages.task import Plan, Task
+from modelkiln.stages.trial import findings_beside
 from modelkiln.store import manifest
 
 
@@ -26,7 +27,7 @@ class BuiltEngine:
 
     def trial(self, stage: str) -> manifest.Manifest | None:
         """The record of `verify` or `bench`, if it is of this very engine."""
-        found = manifest.read(manifest.path_for(self.path.with_name(f"{self.path.name}.{stage}.json")))
+        found = manifest.read(manifest.path_for(findings_beside(self.path, stage)))
         return found if found and found.inputs.get("engine") == self.record.outputs[self.path.name]["digest"] else None
 
 

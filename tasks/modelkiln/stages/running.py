@@ -19,6 +19,10 @@ def why_due(task: Task) -> str | None:
     return None if (status := task.status()) == FRESH else status.reason
 
 
+def due_steps(task: Task) -> list[Step]:
+    return [step for step in task.steps if step.always_runs or step.status() != FRESH]
+
+
 def restore_engines(task: Task, say: Say) -> list[str]:
     """Takes from the shared cache what it has for a task that `spares_chain`. Returns a line for each engine."""
     lines = []
@@ -55,7 +59,7 @@ def _run_side_by_side(steps: Sequence[Step], say: Say, force: bool) -> None:
 
 def run_task(task: Task, say: Say, force: bool = False) -> None:
     task.check()
-    due = [step for step in task.steps if force or step.always_runs or step.status() != FRESH]
+    due = task.steps if force else due_steps(task)
     if len(due) > 1 and task.stage == "compile" and due[0].workshop.fleet:
         _run_side_by_side(due, say, force)
     else:

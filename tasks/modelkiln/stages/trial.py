@@ -13,6 +13,10 @@ from modelkiln.store.manifest import Inputs
 _BASE_MEMORY = 1_500_000_000
 
 
+def findings_beside(tried: Path, stage: str) -> Path:
+    return tried.with_name(f"{tried.name}.{stage}.json")
+
+
 class Trial(Step):
     def __init__(self, compile_step: Compile, export: Export) -> None:
         self.compile, self.export, self.subject = compile_step, export, export.subject
@@ -21,7 +25,7 @@ class Trial(Step):
         self.has_engine = compile_step.precision in compile_step.backend.precisions
         beside = self.engine if self.has_engine else folder / OPTIMIZED_GRAPH
         needs = [export, compile_step.optimize, *[compile_step] * self.has_engine]
-        super().__init__(folder, [beside.with_name(f"{beside.name}.{self.stage}.json")], needs)
+        super().__init__(folder, [findings_beside(beside, self.stage)], needs)
 
     @property
     def graph(self) -> Path:

@@ -9,8 +9,8 @@ from doit.cmd_base import DoitCmdBase
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.errors import KilnError
-from modelkiln.stages.running import why_due
-from modelkiln.stages.step import FRESH, Pending
+from modelkiln.stages.running import due_steps, why_due
+from modelkiln.stages.step import Pending
 from modelkiln.stages.task import Plan, Task, with_chains
 from modelkiln.store import folders
 from modelkiln.units import count, human_size, human_time
@@ -24,7 +24,7 @@ class _Entry(NamedTuple):
 
 
 def _entry(task: Task, reason: str) -> _Entry:
-    steps = [step for step in task.steps if step.always_runs or step.status() != FRESH]
+    steps = due_steps(task)
     times = [record.seconds for step in steps if (record := step.last_record())]
     size = None
     with contextlib.suppress(Pending, KilnError):
