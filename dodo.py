@@ -4,4 +4,4 @@ DOIT_CONFIG = modelkiln.doit_config()
 
 
 def task_modelkiln():
-    yield from modelkiln.tasks()
+    yield from modelkiln.tasks(on_demand=True)

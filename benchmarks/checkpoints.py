@@ -11,7 +11,7 @@ from accelerate import init_empty_weights
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from modelkiln.models import NETWORKS
+from modelkiln.models import registry
 from modelkiln.workers.seed import seeded_tensors, seeded_values
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
@@ -43,7 +43,11 @@ def sparse_flux(folder: Path) -> Path:
     """The published shards with their real headers, and holes for data."""
     shutil.copytree(PUBLISHED / "flux-schnell" / "transformer", folder, dirs_exist_ok=True)
     with init_empty_weights():
-        model = NETWORKS["flux_transformer"].architecture.instantiate(json.loads((folder / "config.json").read_text()))
+        model = (
+            registry()
+            .networks["flux_transformer"]
+            .architecture.instantiate(json.loads((folder / "config.json").read_text()))
+        )
     shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
     weight_map = json.loads((folder / f"{WEIGHTS}.index.json").read_text())["weight_map"]
     for shard in set(weight_map.values()):

@@ -1,20 +1,20 @@
 import importlib
 import json
 import os
+import pickle
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from filelock import FileLock
 
 import miniatures
-from modelkiln import installed
-from modelkiln.backends import BACKENDS
-from modelkiln.checkpoints import single_file
+from modelkiln import installed, launch
+from modelkiln.backends import all_backends
 from modelkiln.config.load import load_project
-from modelkiln.stages import running, step
-from modelkiln.stages.plan import make_plan
+from modelkiln.stages.plan import Plan
 from servers import S3
 from workspace import Workspace
 
@@ -34,7 +34,7 @@ def require(name, is_there):
 
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("backend"):
-        require(marker.args[0], BACKENDS[marker.args[0]].version())
+        require(marker.args[0], all_backends()[marker.args[0]].version())
     if item.get_closest_marker("s3") or "s3" in item.fixturenames:
         require("SeaweedFS's weed, or s3fs,", shutil.which("weed") and installed.version("s3fs"))
     if item.get_closest_marker("ray"):
@@ -80,16 +80,26 @@ def pipeline(made_once):
     return lambda name, seed=0: made_once(f"{name}-{seed}", lambda f: miniatures.write_pipeline(f, name, seed))
 
 
-@pytest.fixture(scope="session")
-def flan_t5():
-    """The hub id of a trained encoder of the same architecture as FLUX's."""
+def on_the_hub(repo):
     import huggingface_hub
 
     try:
-        huggingface_hub.hf_hub_download("google/flan-t5-base", "config.json")
+        huggingface_hub.hf_hub_download(repo, "config.json")
     except Exception as error:
         pytest.skip(f"the hub cannot be reached: {type(error).__name__}")
-    return "google/flan-t5-base"
+    return repo
+
+
+@pytest.fixture(scope="session")
+def flan_t5():
+    """The hub id of a trained encoder of the same architecture as FLUX's."""
+    return on_the_hub("google/flan-t5-base")
+
+
+@pytest.fixture(scope="session")
+def cifar():
+    """The hub id of a trained diffusion model."""
+    return on_the_hub("google/ddpm-cifar10-32")
 
 
 @pytest.fixture
@@ -117,34 +127,38 @@ def kiln(empty, built_project):
     return empty
 
 
-@pytest.fixture
-def build(tmp_path, monkeypatch):
-    """Brings a task up to date and returns its last step. Most workers run in this
-    process, which spares each trace the import of torch."""
-    in_a_child = step.run_worker
+@pytest.fixture(autouse=True)
+def configs_resolved_here(monkeypatch):
+    """Spares the plans that a test makes in its own process the import of diffusers in another."""
+    run_here(monkeypatch, lambda name: name == "configs")
+
+
+def run_here(monkeypatch, is_wanted):
+    otherwise = launch.run_worker
 
     def run_worker(name, request, folder, log, env=None):
-        if name in ("compile", "bench"):
-            return in_a_child(name, request, folder, log, env)
+        if not is_wanted(name):
+            return otherwise(name, request, folder, log, env)
         log.touch()
         worker = importlib.import_module(f"modelkiln.workers.{name}")
-        return json.loads(json.dumps(worker.run(folder, **json.loads(json.dumps(request)))))
+        return json.loads(json.dumps(worker.run(pickle.loads(pickle.dumps(request)), folder)))
 
-    for caller in (step, single_file):
-        monkeypatch.setattr(caller, "run_worker", run_worker)
+    monkeypatch.setattr(launch, "run_worker", run_worker)
 
-    def run(task, **settings):
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Brings a task up to date. Most workers run in this process, which spares each trace the import of torch."""
+    run_here(monkeypatch, lambda name: name not in ("compile", "bench", "hub"))
+
+    def run(name, **settings):
         overrides = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
-        plan = make_plan(load_project(tmp_path, overrides))
-        chain = plan.tasks[task].chain()
-        run.ran, run.reasons = [], []
-        for each in chain:
-            each.check()
-            if reason := running.why_due(each):
-                run.ran.append(each.name)
-                run.reasons.append(reason)
-                running.run_task(each, print)
-        plan.workshop.leave()
-        return chain[-1].steps[0]
+        plan = Plan(load_project(tmp_path, overrides))
+        task, model = plan.tasks[name], plan.models["default"]
+        reasons = plan.executor.build([task])
+        run.ran, run.reasons = list(reasons), list(reasons.values())
+        artifact = model.artifacts.get(task.artifact)
+        spec = model.open().spec(artifact.component) if artifact and artifact.precision else None
+        return SimpleNamespace(step=task.step, outputs=task.step.outputs, folder=task.folder, spec=spec)
 
     return run

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from safetensors.numpy import save_file
 
-from modelkiln.checkpoints import miniature
+from modelkiln.models import miniature
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
 

@@ -1,6 +1,7 @@
 """load, build, pipeline, sample and bundle."""
 
 import json
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -48,6 +49,10 @@ def test_load_builds_what_is_stale_unless_told_not_to(inside):
     assert inside.run("compile:unet_fp16").ran == []
 
 
+def test_no_module_hides_a_public_function():
+    assert not {module.name for module in pkgutil.iter_modules(modelkiln.__path__)} & set(modelkiln.__all__)
+
+
 def test_build_returns_the_paths(inside):
     assert modelkiln.build("unet_fp16")[0] == inside.artifact("unet_fp16") / ENGINE
     assert modelkiln.build("export:unet_fp16") == [inside.artifact("unet_fp16") / "weights.pb"]
@@ -93,6 +98,7 @@ def test_loading_a_fresh_engine_imports_no_diffusers(kiln):
 def test_batches_are_split_and_padded_to_fit(count, batches):
     class Doubler:
         inputs = {"x": Accepted("float32", [2, 1], [3, 1]), "timestep": Accepted("float32", [2], [3])}  # noqa: RUF012
+        dims = {"x": ["batch", 1], "timestep": ["batch"]}  # noqa: RUF012
         outputs = ("y",)
 
         def __call__(self, x, timestep):

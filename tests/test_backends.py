@@ -6,15 +6,17 @@ write no engine: what a real compiler does is in test_engines.py and test_gpu.py
 
 import os
 import sys
+from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
 
-from modelkiln.backends import BACKENDS, devices, migraphx
+from modelkiln.backends import all_backends, devices, migraphx
 from modelkiln.backends.base import Job
 from modelkiln.backends.placement import place
-from modelkiln.config.settings import Build
+from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
+from modelkiln.stages.compile import with_old_weights
 from test_faults import Driver
 from workspace import manifest, write_script
 
@@ -50,12 +52,12 @@ TWO_NVIDIA = "GPU-aaa, 9.0, NVIDIA H100\\nGPU-bbb, 8.9, NVIDIA L4\\n"
 def test_gpus_are_found_as_their_runtimes_would_find_them(machine):
     machine(TWO_NVIDIA, amd=[90402, 90010, 110000])
     assert devices.describe(devices.nvidia_gpus() + devices.amd_gpus()) == "sm90, sm89, gfx942, gfx90a, gfx1100"
-    assert BACKENDS["tensorrt"].target("sm89").gpu.selector == (("CUDA_VISIBLE_DEVICES", "GPU-bbb"),)
-    assert BACKENDS["tensorrt-rtx"].target("auto").name == "sm89"
+    assert all_backends()["tensorrt"].target("sm89").gpu.selector == (("CUDA_VISIBLE_DEVICES", "GPU-bbb"),)
+    assert all_backends()["tensorrt-rtx"].target("auto").name == "sm89"
     machine(TWO_NVIDIA, amd=[90402, 90010, 110000], CUDA_VISIBLE_DEVICES="1", HIP_VISIBLE_DEVICES="2,0")
     assert devices.describe(devices.nvidia_gpus() + devices.amd_gpus()) == "sm89, gfx1100, gfx942"
     with pytest.raises(KilnError, match="none here fits target=sm90"):
-        BACKENDS["tensorrt"].target("sm90")
+        all_backends()["tensorrt"].target("sm90")
 
 
 @pytest.mark.parametrize(
@@ -70,14 +72,14 @@ def test_gpus_are_found_as_their_runtimes_would_find_them(machine):
 )
 def test_auto(machine, monkeypatch, hardware, installed, chosen):
     machine(**hardware)
-    for backend in BACKENDS.values():
+    for backend in all_backends().values():
         monkeypatch.setattr(type(backend), "version", lambda self: "1" if self.name in installed.split() else None)
     assert place("auto", "auto").backend.name == chosen
 
 
 def test_auto_goes_by_a_target_that_is_named(machine, monkeypatch):
     machine(TWO_NVIDIA, amd=[90402])
-    for backend in BACKENDS.values():
+    for backend in all_backends().values():
         monkeypatch.setattr(type(backend), "version", lambda self: "1")
     chosen = {"sm90": "tensorrt", "sm86": "tensorrt-rtx", "gfx942": "migraphx", "ref": "migraphx", "cpu": "onnxruntime"}
     assert {target: place("auto", target).backend.name for target in chosen} == chosen
@@ -125,9 +127,9 @@ def test_options_reach_the_driver(kiln, tmp_path):
         assert flags & set((tmp_path / "arguments").read_text().split()) == expected
 
 
-def job(backend, folder, with_old_weights=None, **options):
-    options = {name: getattr(Build(), name) for name in BACKENDS[backend].options} | options
-    return Job(folder / "graph", folder / "written", "sm90", {"x": [[2, 4]] * 3}, options, "H100", with_old_weights)
+def job(backend, folder, old=None, **options):
+    options = all_backends()[backend].resolve_options({}, None) | options
+    return Job(folder / "graph", folder / "written", "sm90", {"x": [[2, 4]] * 3}, options, "H100", old)
 
 
 def test_options_reach_migraphxs_module_by_keyword(monkeypatch, tmp_path):
@@ -160,7 +162,7 @@ def trt(monkeypatch, tmp_path):
 
 def test_options_reach_tensorrt(trt, tmp_path):
     options = {"exhaustive_tune": True, "workspace_gb": 1.5, "version_compatible": True, "refit": True}
-    BACKENDS["tensorrt"].compile(job("tensorrt", tmp_path, hardware_compatibility="ampere-plus", **options))
+    all_backends()["tensorrt"].compile(job("tensorrt", tmp_path, hardware_compatibility="ampere-plus", **options))
     assert trt.config.builder_optimization_level == 5
     assert trt.config.hardware_compatibility_level is trt.HardwareCompatibilityLevel.AMPERE_PLUS
     assert trt.config.set_memory_pool_limit.call_args.args == (trt.MemoryPoolType.WORKSPACE, 1_500_000_000)
@@ -171,7 +173,7 @@ def test_options_reach_tensorrt(trt, tmp_path):
 def test_timings_pass_from_one_build_to_the_next(trt, tmp_path):
     for expected in (b"", b"timings"):
         trt.config.create_timing_cache.reset_mock()
-        BACKENDS["tensorrt"].compile(job("tensorrt", tmp_path))
+        all_backends()["tensorrt"].compile(job("tensorrt", tmp_path))
         assert trt.config.create_timing_cache.mock_calls[0].args == (expected,)
 
 
@@ -179,14 +181,18 @@ def test_timings_pass_from_one_build_to_the_next(trt, tmp_path):
 def test_a_refit_that_fails_falls_back_to_a_build_and_says_so(trt, tmp_path, refits, note):
     (old := tmp_path / "old").touch()
     trt.OnnxParserRefitter().refit_from_file.return_value = refits
-    assert BACKENDS["tensorrt"].compile(job("tensorrt", tmp_path, str(old), refit=True)).startswith(note)
+    assert all_backends()["tensorrt"].compile(job("tensorrt", tmp_path, old, refit=True)).startswith(note)
     assert trt.Builder().build_serialized_network.called != refits
 
 
 def test_only_an_engine_that_differs_in_its_weights_alone_is_offered_for_refitting(build, pipeline):
     step = build("compile:text_encoder_fp32", source=pipeline("sd1"), backend="onnxruntime")
-    inputs = step.inputs()
-    assert step._with_old_weights(inputs | {"weights": "new"}) == str(step.outputs[0])
-    assert step._with_old_weights(inputs | {"weights": "new", "graph": "new"}) is None
+    inputs = Scan().action(step.step).inputs
+
+    def offered(**changes):
+        return with_old_weights(step.outputs[0], SimpleNamespace(inputs=inputs | changes))
+
+    assert offered(weights="new") == step.outputs[0]
+    assert offered(weights="new", graph="new") is None
     step.outputs[0].write_bytes(b"")
-    assert step._with_old_weights(inputs | {"weights": "new"}) is None
+    assert offered(weights="new") is None

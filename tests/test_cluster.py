@@ -11,14 +11,14 @@ import pytest
 
 import reference
 from modelkiln import installed
-from modelkiln.cluster.fleet import Fleet
+from modelkiln.cluster import client
 from modelkiln.cluster.nodes import Node, our_code
-from modelkiln.config.settings import Cluster as ClusterSettings
+from modelkiln.config.settings import ClusterSettings
 from modelkiln.runtime.engine import open_engine
 from servers import SECRET, Cluster, free_ports, wait_for
 from test_faults import Driver, living
 from test_numbers import TOLERANCE
-from workspace import Workspace, manifest, set_value, write_script
+from workspace import Workspace, manifest, new_cache, set_value, write_script
 
 TASK = "compile:unet_fp16"
 SETTINGS = "source = 'model'\nheight = 64\nwidth = 64\nexecutor = 'ray'\n"
@@ -75,7 +75,7 @@ def assert_matches_pytorch(kiln):
 @on_a_cluster
 def test_the_matrix_builds_once(kiln, cluster, tmp_path):
     shutil.rmtree(kiln.folder / "artifacts")
-    kiln.env["MODELKILN_CACHE_DIR"] = tmp_path / "own cache"
+    kiln.env["MODELKILN_CACHE_DIR"] = new_cache(tmp_path / "own cache")
     arguments = [TASK, "target=sm89,ref", "fast_math=false"]
     result = kiln.run(*arguments)
     for line in ("trace built on", "optimize built on", "tensorrt-rtx-sm89 built on rtx", "migraphx-ref built on amd"):
@@ -196,7 +196,7 @@ def node(name, compilers, nvidia=(), amd=(), cpus=4, code=None):
 
 
 def test_a_compile_goes_where_its_accelerator_and_compiler_are():
-    fleet = Fleet(ClusterSettings("nowhere", 1), may_remember=False)
+    fleet = client.Cluster(ClusterSettings("nowhere", 1), may_remember=False)
     fleet._surveyed = [
         node("head", {"tensorrt-rtx": "9.0"}, cpus=0),
         node("stranger", {"tensorrt": "12.0"}, [("sm89", "L4")], code="other"),

@@ -36,10 +36,10 @@ def test_builds_an_mxr_that_matches_pytorch(build, pipeline, name, component, pr
     step = build(
         f"compile:{component.name}_{precision}", source=pipeline(name), backend="migraphx", target="ref", **SIZES
     )
-    assert step.outputs[0].stat().st_size > step.export.size() / 2
+    assert step.outputs[0].stat().st_size > (step.folder / "weights.pb").stat().st_size / 2
     (step.folder / "weights.pb").unlink()
-    signature = step.export.subject.signature
-    inputs = reference.random_inputs(signature, {axis: size.best for axis, size in step.sizes.items()})
+    signature = step.spec.module.signature
+    inputs = reference.random_inputs(signature, step.spec.opt_sizes)
     engine = open_engine(step.outputs[0])
     actual = engine(**cast_for(engine, inputs))
     expected = reference.outputs(component.name, reference.load(pipeline(name) / component.part), inputs)

@@ -11,13 +11,14 @@ import threading
 import psutil
 import pytest
 
+from modelkiln import progress
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.errors import KilnError
 from modelkiln.store import slots
-from modelkiln.workers import weights
+from modelkiln.workers.weights.evaluate import pieces
 from servers import wait_for
 from test_rebuilds import CHECKOUT
-from workspace import BIN, NEW_WEIGHTS, set_value, write_script
+from workspace import BIN, NEW_WEIGHTS, new_cache, set_value, write_script
 
 TASK = "compile:unet_fp16"
 
@@ -191,11 +192,11 @@ def test_a_change_during_the_compile_is_not_success(kiln, driver, what):
     assert kiln.states()[TASK] == "stale"
 
 
-def test_export_refuses_bytes_other_than_those_it_was_keyed_on(kiln, tmp_path):
+def test_export_refuses_bytes_other_than_those_it_was_keyed_on(kiln):
     tensor = stored_tensors(kiln.unet)["conv_in.bias"]
     set_value(kiln.unet, "conv_in.bias", 0.5)
     with pytest.raises(KilnError, match="changed while it was being read"):
-        weights.run(tmp_path, [["conv_in.bias", "F32", tensor.shape, 0, tensor.length]], [list(tensor)], {})
+        list(pieces(tensor))
 
 
 @pytest.mark.backend("migraphx")
@@ -211,7 +212,7 @@ def test_two_builds_in_one_folder_do_the_work_once(kiln, driver):
 @pytest.mark.backend("migraphx")
 def test_parallel_steps_wait_for_memory(kiln, driver, tmp_path):
     kiln.run("optimize:unet_fp16", "optimize:text_encoder_fp16")
-    kiln.env["MODELKILN_CACHE_DIR"] = tmp_path / "own cache"
+    kiln.env["MODELKILN_CACHE_DIR"] = new_cache(tmp_path / "own cache")
     process = start_until_compiling(kiln, driver, "-n", "2", TASK, "compile:text_encoder_fp16", "memory_gb=0.7")
     assert any("of memory" in line for line in process.stdout)
     assert driver.starts == 1
@@ -223,10 +224,10 @@ def test_one_compile_at_a_time_on_each_gpu():
     events = []
 
     def compile_on(identity):
-        with slots.gpu(identity, events.append):
+        with progress.sent_to(lambda message: events.append(message.text)), slots.gpu(identity):
             events.append(identity)
 
-    with slots.gpu("first", events.append):
+    with slots.gpu("first"):
         compile_on("second")
         waiter = threading.Thread(target=compile_on, args=["first"])
         waiter.start()

@@ -27,7 +27,7 @@ def test_every_commented_line_of_inits_file_is_a_valid_setting(empty):
     text = (empty.folder / "modelkiln.toml").read_text()
     empty.settings(re.sub(r"^# (?=\[|\w+ = )", "", text, flags=re.MULTILINE))
     models = load_project(empty.folder, {}).models
-    assert (list(models), models["default"].builds["unet"].batch.best) == (["default", "anime"], 4)
+    assert (list(models), models["default"].builds["unet"].sizes["batch"].opt) == (["default", "anime"], 4)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from test_commands import files
 from test_faults import driver, start_until_compiling  # noqa: F401 (a fixture)
 from test_rebuilds import ENGINE, TASK
 from test_reports import SMALL_MXR
-from workspace import set_value
+from workspace import new_cache, set_value
 
 ENGINE_FILES = [f"default/unet_fp16/{ENGINE}{suffix}" for suffix in ("", ".data", ".manifest.json")]
 WEIGHTS_FILES = [f"default/unet_fp16/weights.pb{suffix}" for suffix in ("", ".manifest.json")]
@@ -18,7 +18,7 @@ WEIGHTS_FILES = [f"default/unet_fp16/weights.pb{suffix}" for suffix in ("", ".ma
 
 @pytest.fixture(autouse=True)
 def cache(kiln, tmp_path):
-    kiln.env["MODELKILN_CACHE_DIR"] = tmp_path / "cache"
+    kiln.env["MODELKILN_CACHE_DIR"] = new_cache(tmp_path / "cache")
     return tmp_path / "cache" / "v1"
 
 

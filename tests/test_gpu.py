@@ -7,7 +7,7 @@ import torch
 
 import reference
 from modelkiln.arrays import to_numpy, to_torch
-from modelkiln.backends import BACKENDS, devices
+from modelkiln.backends import all_backends, devices
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
 from test_numbers import TOLERANCE
@@ -21,10 +21,10 @@ def backend(request):
     name = request.param
     gpus = devices.amd_gpus() if name == "migraphx" else devices.nvidia_gpus()
     if name == "tensorrt-rtx":
-        gpus = [gpu for gpu in gpus if gpu.architecture in BACKENDS[name].architectures]
+        gpus = [gpu for gpu in gpus if gpu.architecture in all_backends()[name].architectures]
     if not gpus or not torch.cuda.is_available():
         pytest.skip(f"there is no GPU that {name} and torch can use")
-    if not BACKENDS[name].is_installed():
+    if not all_backends()[name].is_installed():
         pytest.skip(f"{name} is not installed")
     return name
 
@@ -46,7 +46,7 @@ def test_tensors_stay_on_the_gpu(build, pipeline, backend):
     step = build("compile:controlnet_fp16", source=pipeline("sd1"), backend=backend, height=128, width=192, **options)
     engine = open_engine(step.outputs[0])
     inputs = reference.random_inputs(
-        step.export.subject.signature, {axis: size.most for axis, size in step.sizes.items()}
+        step.spec.module.signature, {axis: size.max for axis, size in step.spec.sizes.items()}
     )
     results = engine(**{name: to_torch(value, "cuda") for name, value in cast_for(engine, inputs).items()})
     assert all(result.is_cuda for result in results.values())
@@ -59,5 +59,5 @@ def test_new_weights_are_refitted(build, pipeline, backend):
     notes = []
     for seed in (0, 1, 0):
         step = build("verify:unet_fp16", source=pipeline("sd1", seed), backend=backend, refit=True, height=64, width=64)
-        notes.append(manifest(step.engine)["stats"]["note"])
+        notes.append(manifest(str(step.outputs[0]).removesuffix(".verify.json"))["stats"]["note"])
     assert notes == [None, *["refitted the engine with the new weights"] * 2]

@@ -7,7 +7,7 @@ import pytest
 
 from hub_server import Hub
 from test_rebuilds import TASK
-from workspace import NEW_WEIGHTS, set_value
+from workspace import NEW_WEIGHTS, new_cache, set_value
 
 TOKEN = "hf_notARealTokenButSecretAllTheSame"
 UNET_WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
@@ -19,7 +19,7 @@ def hub(kiln, tmp_path):
     server.first_commit = server.publish("acme/tiny", kiln.folder / "model")
     kiln.env |= {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "HF_HUB_CACHE": tmp_path / "hf" / "hub"}
     kiln.env |= {"HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": 0}
-    kiln.env["MODELKILN_CACHE_DIR"] = tmp_path / "cache"
+    kiln.env["MODELKILN_CACHE_DIR"] = new_cache(tmp_path / "cache")
     kiln.settings('source = "acme/tiny"\nbackend = "onnxruntime"\n')
     yield server
     server.shutdown()
@@ -45,6 +45,12 @@ def test_downloads_what_is_needed_then_stays_pinned_until_refreshed(kiln, hub):
     assert hub.requests == []
     assert kiln.run(TASK, "refresh=true").ran == NEW_WEIGHTS
     assert pins(kiln) == {"acme/tiny": second_commit}
+
+
+def test_trace_downloads_no_weights(kiln, hub):
+    shutil.rmtree(kiln.folder / "artifacts")
+    assert kiln.run("trace:unet_fp16").ran == ["trace:unet_fp16"]
+    assert all(file.endswith(".json") for file in hub.downloads)
 
 
 def test_a_cached_model_builds_offline_even_with_no_pin(kiln, hub, tmp_path):

@@ -11,7 +11,7 @@ import transformers
 
 import miniatures
 import reference
-from modelkiln.models import FAMILIES, NETWORKS
+from modelkiln.models import registry
 from workspace import edit_tensors, manifest
 
 # bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
@@ -25,9 +25,9 @@ SIZES = [
 
 def cases():
     for name, (pipeline, parts) in miniatures.PIPELINES.items():
-        family = next(family for family in FAMILIES if pipeline in family.pipelines)
+        family = next(family for family in registry().families if pipeline in family.pipelines)
         for component in family.components:
-            if component.networks and component.part in parts and component.needs in (None, *parts):
+            if component.networks and component.part in parts and set(component.needs) <= set(parts):
                 yield name, component
 
 
@@ -39,12 +39,11 @@ def graphs(step):
 
 
 def assert_matches(step, model, precision, all_sizes=SIZES, paths=None):
-    subject = step.trace.subject
     opener = onnxruntime.InferenceSession if precision == "fp32" else reference.RoundingSession
     sessions = [opener(path) for path in paths or graphs(step)]
     for sizes in all_sizes:
-        inputs = reference.random_inputs(subject.signature, sizes)
-        expected = reference.outputs(subject.component.name, model, inputs)
+        inputs = reference.random_inputs(step.spec.module.signature, sizes)
+        expected = reference.outputs(step.spec.name, model, inputs)
         for session in sessions:
             assert reference.worst_error(reference.run_session(session, inputs), expected) < TOLERANCE[precision]
 
@@ -56,7 +55,7 @@ def test_every_network_has_a_miniature():
         for network in component.networks
         if network.architecture.name == miniatures.class_of(miniatures.PIPELINES[name][1][component.part])
     }
-    assert covered == set(NETWORKS)
+    assert covered == set(registry().networks)
 
 
 @pytest.mark.parametrize("precision", ["fp32", *(pytest.param(p, marks=pytest.mark.slow) for p in ("fp16", "bf16"))])
@@ -84,7 +83,7 @@ def test_the_onnxruntime_engine_has_fused_attention(build, pipeline):
 def test_the_onnxruntime_engine_matches_without_weights_pb(build, pipeline, precision):
     step = build(f"compile:unet_{precision}", source=pipeline("sd1"), backend="onnxruntime")
     (step.folder / "weights.pb").unlink()
-    inputs = reference.random_inputs(step.export.subject.signature, SIZES[0])
+    inputs = reference.random_inputs(step.spec.module.signature, SIZES[0])
     actual = reference.run_session(onnxruntime.InferenceSession(step.outputs[0]), inputs)
     expected = reference.outputs("unet", reference.load(pipeline("sd1") / "unet"), inputs)
     assert reference.worst_error(actual, expected) < TOLERANCE[precision]
@@ -110,7 +109,7 @@ def test_a_graph_made_beside_equal_weights_is_right_for_unequal_ones(build, pipe
 def test_controlnet_chained_to_the_unet_matches_diffusers(build, pipeline, name, height, width):
     steps = [build(f"optimize:{each}_fp32", source=pipeline(name)) for each in ("controlnet", "unet_controlled")]
     sizes = {"batch": 2, "height": height, "width": width, "sequence_length": 77}
-    inputs = reference.random_inputs(steps[0].trace.subject.signature, sizes)
+    inputs = reference.random_inputs(steps[0].spec.module.signature, sizes)
     shared = {key: value for key, value in inputs.items() if key not in ("controlnet_cond", "conditioning_scale")}
 
     controlnet, unet = (onnxruntime.InferenceSession(step.outputs[0]) for step in steps)
@@ -125,7 +124,7 @@ def test_a_controlnet_that_pools_gives_residuals_of_full_size(build, tmp_path):
     changes = {"global_pool_conditions": True, "controlnet_conditioning_channel_order": "bgr"}
     folder = miniatures.write_part(tmp_path / "shuffle", miniatures.controlnet_for(miniatures.UNET) | changes)
     step = build("optimize:controlnet_fp32", controlnet=folder)
-    inputs = reference.random_inputs(step.trace.subject.signature, SIZES[0])
+    inputs = reference.random_inputs(step.spec.module.signature, SIZES[0])
     actual = reference.run_session(onnxruntime.InferenceSession(step.outputs[0]), inputs)
     assert [actual[f"control_{index}"].shape[2:] for index in (0, 2, 6)] == [(65, 49), (33, 25), (17, 13)]
     pooled = reference.outputs("controlnet", reference.load(folder), inputs)
@@ -142,7 +141,7 @@ def test_the_safety_checker_flags_the_same_pictures(build, pipeline, tmp_path):
 
     edit_tensors(miniatures.weights_file(folder), near_the_scores)
     step = build("optimize:safety_checker_fp32", safety_checker=folder)
-    inputs = reference.random_inputs(step.trace.subject.signature, {"batch": 200})
+    inputs = reference.random_inputs(step.spec.module.signature, {"batch": 200})
     expected = reference.outputs("safety_checker", reference.load(folder), inputs)["has_nsfw_concepts"]
     assert 10 < expected.sum() < 190
     actual = reference.run_session(onnxruntime.InferenceSession(step.outputs[0]), inputs)
@@ -152,7 +151,7 @@ def test_the_safety_checker_flags_the_same_pictures(build, pipeline, tmp_path):
 @pytest.mark.parametrize(("name", "component"), [("sd1", "text_encoder"), ("sdxl", "text_encoder_2")])
 def test_clip_skip_gives_what_diffusers_gives_the_unet(build, pipeline, name, component):
     step = build(f"optimize:{component}_fp32", source=pipeline(name), clip_skip=1)
-    inputs = reference.random_inputs(step.trace.subject.signature, SIZES[1])
+    inputs = reference.random_inputs(step.spec.module.signature, SIZES[1])
     model = reference.load(pipeline(name) / component)
     layers = reference.outputs(component, model, inputs)
     if name == "sd1":
@@ -182,7 +181,7 @@ def test_bf16_tells_neighbouring_timesteps_apart(build, pipeline, name, task):
     step = build(f"optimize:{task}_bf16", source=pipeline(name))
     session, inputs = (
         reference.RoundingSession(step.outputs[0]),
-        reference.random_inputs(step.trace.subject.signature, SIZES[1]),
+        reference.random_inputs(step.spec.module.signature, SIZES[1]),
     )
     unit = 1 if task == "unet" else 1e-3
     first, second = (session.run(None, inputs | {"timestep": np.full(4, t * unit, np.float32)})[0] for t in (999, 1000))
@@ -205,7 +204,7 @@ def test_upcast_attention_survives_scores_that_overflow_fp16(build, pipeline, tm
     for name in ("sd1", "sd2"):
         folder = scaled_copy(pipeline(name) / "unet", tmp_path / name, {"attn1.to_q": 400, "attn1.to_k": 400})
         step = build("optimize:unet_fp16", unet=folder)
-        inputs = reference.random_inputs(step.trace.subject.signature, SIZES[1])
+        inputs = reference.random_inputs(step.spec.module.signature, SIZES[1])
         finite[name] = np.isfinite(reference.RoundingSession(step.outputs[0]).run(None, inputs)[0]).all()
     assert finite == {"sd1": False, "sd2": True}
 
@@ -214,7 +213,7 @@ def test_keep_fp32_cures_an_overflow(build, pipeline, tmp_path):
     factors = {"mid_block.resnets.1.conv2": 1e5}
     folder = scaled_copy(pipeline("sd1") / "vae", tmp_path / "vae", factors)
     step = build("optimize:vae_encoder_fp16", vae=folder)
-    inputs = reference.random_inputs(step.trace.subject.signature, SIZES[1])
+    inputs = reference.random_inputs(step.spec.module.signature, SIZES[1])
     assert not np.isfinite(reference.RoundingSession(step.outputs[0]).run(None, inputs)[0]).all()
 
     step = build("optimize:vae_encoder_fp16", vae=folder, keep_fp32="encoder.mid_block.resnets.1")

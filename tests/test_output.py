@@ -1,6 +1,7 @@
 """What a run prints, in a terminal and in a pipe."""
 
 import io
+import json
 import os
 import pty
 import re
@@ -13,6 +14,10 @@ from modelkiln.cli import display
 from modelkiln.units import human_time, parse_size
 from test_rebuilds import ENGINE, TASK
 from workspace import set_value
+
+
+def phases_of(events):
+    return [event.phase for event in events if isinstance(event, progress.Update)]
 
 
 def in_a_terminal(kiln, *arguments, **environment):
@@ -67,7 +72,7 @@ def test_a_new_size_is_the_reason_and_the_compilers_phases_are_passed_on(build, 
     updates = []
     with progress.sent_to(updates.append):
         build("compile:vae_decoder_fp32", height=64, **settings)
-    assert [update.phase for update in updates][-2:] == ["reading", "compiling"]
+    assert phases_of(updates)[-2:] == ["reading", "compiling"]
     build("compile:vae_decoder_fp32", height=72, **settings)
     assert build.reasons == ["height 64 → 72"]
 
@@ -77,7 +82,7 @@ def test_tensorrts_own_phases_are_passed_on(build, pipeline):
     updates = []
     with progress.sent_to(updates.append):
         build("compile:text_encoder_fp16", source=pipeline("sd2"), backend="tensorrt-rtx")
-    phases = [update.phase for update in updates]
+    phases = phases_of(updates)
     assert set(phases[phases.index("building") : phases.index("writing the engine")]) > {"building"}
 
 
@@ -99,8 +104,12 @@ def test_weights_are_counted_to_their_last_byte(build, pipeline, monkeypatch):
     updates = []
     with progress.sent_to(updates.append):
         step = build("export:unet_fp16", source=pipeline("sd2"))
-    last = [update for update in updates if update.phase == "writing weights"][-1]
-    assert last.done == last.total == sum(slot.length for slot in step.trace.layout()[1])
+    last = [update for update in updates if update[0] == "writing weights"][-1]
+    assert (
+        last.done
+        == last.total
+        == sum(slot["length"] for slot in json.loads((step.folder / "layout.json").read_text())["tensors"])
+    )
 
 
 def test_a_download_is_counted_to_its_last_byte(pipeline, tmp_path, monkeypatch):
@@ -118,7 +127,7 @@ def test_a_download_is_counted_to_its_last_byte(pipeline, tmp_path, monkeypatch)
         monkeypatch.setattr(progress, "_INTERVAL", 0)
         sizes, updates = {file.name: file.stat().st_size for file in folder.iterdir()}, []
         with progress.sent_to(updates.append):
-            assert worker.run(tmp_path, "acme/tiny", commit, str(tmp_path), sizes) == {}
+            assert worker.run(worker.HubRequest("acme/tiny", commit, tmp_path, sizes), tmp_path) == {}
         hub.shutdown()
     assert updates[-1][:3] == ("downloading", sum(sizes.values()), sum(sizes.values()))
 

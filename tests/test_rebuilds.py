@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import miniatures
-import modelkiln
+from modelkiln.builder.scan import Scan
 from modelkiln.config.load import load_project
-from modelkiln.stages.plan import make_plan
-from workspace import BIN, CHAIN, NEW_WEIGHTS, edit_json, edit_tensors, manifest, set_value, write_script
+from modelkiln.stages.plan import Plan
+from workspace import BIN, CHAIN, NEW_WEIGHTS, edit_json, edit_tensors, manifest, new_cache, set_value, write_script
 
 TASK = "compile:unet_fp16"
 ENGINE = "onnxruntime-cpu/model_fp16.onnx"
@@ -198,8 +198,8 @@ def test_library_version_changed(kiln, library):
 
 
 def test_the_safety_checkers_graph_depends_on_both_libraries(pipeline, tmp_path):
-    (trace,) = make_plan(load_project(tmp_path, {"source": pipeline("sd1")})).tasks["trace:safety_checker_fp16"].steps
-    assert {"diffusers", "transformers"} <= set(trace.inputs())
+    (trace,) = Plan(load_project(tmp_path, {"source": pipeline("sd1")})).tasks["trace:safety_checker_fp16"].steps
+    assert {"diffusers", "transformers"} <= set(Scan().action(trace).inputs)
 
 
 def test_transformers_version_leaves_the_unet_alone(kiln):
@@ -207,23 +207,21 @@ def test_transformers_version_leaves_the_unet_alone(kiln):
     assert kiln.run(TASK).ran == []
 
 
+def test_null_in_a_config_is_not_its_default(kiln):
+    edit_json(kiln.unet.with_name("config.json"), mid_block_type=None)
+    assert kiln.listing()["trace:unet_fp16"]["reason"] == "config.mid_block_type default → null"
+
+
+def test_the_count_of_changed_tensors_is_never_above_the_total(kiln):
+    count = len(load_file(kiln.unet))
+    save_file({"other": load_file(kiln.unet)["conv_in.bias"]}, kiln.unet)
+    assert kiln.listing()["checkpoint:unet"]["reason"].startswith(f"{count + 1} of {count + 1} tensors changed")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("recipe", "ran"),
-    [
-        ("workers/trace/layers.py", ["trace:unet_fp16"]),  # The graph comes out the same, which ends the rebuild.
-        ("workers/weights/casts.py", ["export:unet_fp16", TASK]),
-        ("workers/optimize.py", ["optimize:unet_fp16"]),
-        ("backends/onnxruntime.py", [TASK]),
-        ("models/flux.py", []),
-    ],
-)
-def test_our_recipe_changed(kiln, tmp_path, recipe, ran):
-    package = shutil.copytree(Path(modelkiln.__file__).parent, tmp_path / "site" / "modelkiln")
-    with (package / recipe).open("a") as file:
-        file.write("\nCHANGED = True\n")
-    kiln.env["PYTHONPATH"] = package.parent
-    assert kiln.run(TASK).ran == ran
+def test_new_layout_of_the_same_weights_is_not_called_new_weights(kiln):
+    kiln.run("optimize:unet_fp16", "keep_fp32=conv_in")
+    assert kiln.listing("keep_fp32=conv_in")[TASK]["reason"] == "graph changed"
 
 
 def flip_last_byte(file):
@@ -273,7 +271,7 @@ def test_second_checkpoint_of_one_architecture_is_not_traced(kiln, pipeline):
 
 
 def test_a_damaged_cache_entry_is_made_again(kiln, tmp_path):
-    kiln.env["MODELKILN_CACHE_DIR"] = tmp_path / "cache"
+    kiln.env["MODELKILN_CACHE_DIR"] = new_cache(tmp_path / "cache")
     graph = kiln.artifact("unet_fp16") / "model.opt.onnx"
     sound = graph.read_bytes()
     graph.unlink()

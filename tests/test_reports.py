@@ -124,7 +124,7 @@ def test_mermaid_has_each_task_with_its_state(kiln):
     nodes = {id: (name, state) for id, name, state in re.findall(r'(n\d+)\["(.*)<br>.*"\]:::(\w+)', text)}
     assert dict(nodes.values()) == {task: "stale" if task in NEW_WEIGHTS else "fresh" for task in CHAIN}
     edges = [(nodes[a][0], nodes[b][0]) for a, b in re.findall(r"(n\d+) --> (n\d+)", text)]
-    assert edges == list(itertools.pairwise(CHAIN))
+    assert edges == [(CHAIN[0], CHAIN[2]), *itertools.pairwise(CHAIN[1:])]
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")

@@ -1,8 +1,5 @@
 """Settings, and the choices that a plan makes from them and from published configs."""
 
-import importlib
-import inspect
-import json
 import shutil
 
 import pytest
@@ -10,12 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from miniatures import PUBLISHED
-from modelkiln.checkpoints import defaults
+from modelkiln.builder.scan import Scan
 from modelkiln.config.load import load_project
-from modelkiln.config.settings import BUILD_READERS, PROJECT_READERS
+from modelkiln.config.settings import PROJECT_READERS, build_readers
 from modelkiln.errors import KilnError
-from modelkiln.models import NETWORKS
-from modelkiln.stages.plan import make_plan
+from modelkiln.stages.plan import Plan
 
 
 @pytest.fixture
@@ -36,14 +32,18 @@ def test_precedence(load):
     ]
     for count in range(1, 5):
         text = "".join(layers[:count]) + "[models.x]\n" * (count == 1)
-        assert load(text).models["x"].builds["unet"].batch.best == count
-    assert load(text).models["x"].builds["vae_decoder"].batch.best == 2
-    assert load(text, batch="5").models["x"].builds["unet"].batch.best == 5
+        assert load(text).models["x"].builds["unet"].sizes["batch"].opt == count
+    assert load(text).models["x"].builds["vae_decoder"].sizes["batch"].opt == 2
+    assert load(text, batch="5").models["x"].builds["unet"].sizes["batch"].opt == 5
 
 
 def test_a_model_inherits_settings_but_not_weights(load):
     models = load('source = "a"\nvae = "v"\nheight = "768"\n[models.x]\nsource = "b"\n').models
-    assert (models["x"].source.text, models["x"].parts, models["x"].builds["unet"].height.best) == ("b", {}, 768)
+    assert (models["x"].source.text, models["x"].parts, models["x"].builds["unet"].sizes["height"].opt) == (
+        "b",
+        {},
+        768,
+    )
     assert list(models["default"].parts) == ["vae"]
 
 
@@ -96,23 +96,12 @@ VALUES = st.recursive(
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.sampled_from([*BUILD_READERS, *PROJECT_READERS, "source", "vae"]), VALUES)
+@given(st.sampled_from([*build_readers(), *PROJECT_READERS, "source", "vae"]), VALUES)
 def test_any_value_is_taken_or_refused_by_name(shared_folder, key, value):
     try:
         assert "default" in load_project(shared_folder, {key: value}).models
     except KilnError as error:
         assert key in str(error)
-
-
-@pytest.mark.parametrize(
-    "architecture", list(dict.fromkeys(n.architecture for n in NETWORKS.values())), ids=lambda each: each.name
-)
-def test_defaults_read_from_source_are_the_librarys_own(architecture):
-    module, _, name = (architecture.config_class or f"{architecture.module}.{architecture.name}").rpartition(".")
-    parameters = inspect.signature(getattr(importlib.import_module(module), name).__init__).parameters
-    found = defaults.filled(architecture, {})
-    assert len(found) > 3
-    assert found == json.loads(json.dumps({key: parameters[key].default for key in found}))
 
 
 @pytest.fixture
@@ -127,7 +116,7 @@ def published(tmp_path):
             if not list(config.parent.glob("*.index.json")):
                 config.with_name("model.safetensors").touch()
         overrides = {"source": name, "backend": "tensorrt-rtx", "target": "sm89", **overrides}
-        return make_plan(load_project(tmp_path, overrides))
+        return Plan(load_project(tmp_path, overrides))
 
     return plan
 
@@ -183,7 +172,9 @@ def test_default_engines_of_published_models(published, name, engines):
 
 def test_flux_sequence_length_leaves_clip_alone(published):
     tasks = published("flux-schnell", sequence_length="64").tasks
-    lengths = [tasks[f"export:{name}"].steps[0].settings["sequence_length"] for name in ("tokenizer", "tokenizer_2")]
+    lengths = [
+        Scan().action(tasks[f"export:{name}"].step).request.sequence_length for name in ("tokenizer", "tokenizer_2")
+    ]
     assert lengths == [77, 64]
     assert tasks["compile:text_encoder_bf16"].outputs[0].name == "model_b1_l77_bf16.plan"
 
@@ -191,6 +182,6 @@ def test_flux_sequence_length_leaves_clip_alone(published):
 def test_published_controlnet_fits_sd15_and_not_sd21(published, tmp_path):
     controlnet = shutil.copytree(PUBLISHED / "controlnet-canny", tmp_path / "canny")
     (controlnet / "model.safetensors").touch()
-    step = published("sd15", controlnet="canny").tasks["trace:controlnet_fp16"].steps[0]
-    assert step.subject.signature.outputs == tuple(f"control_{index}" for index in range(13))
+    spec = published("sd15", controlnet="canny").models["default"].open().spec("controlnet")
+    assert spec.module.signature.outputs == tuple(f"control_{index}" for index in range(13))
     assert "does not fit" in str(published("sd21", controlnet="canny").tasks["trace:controlnet_fp16"].problem)

@@ -15,7 +15,7 @@ from modelkiln.store import digests
 from servers import S3, SECRET, Tripwire
 from test_commands import files
 from test_rebuilds import CHECKOUT, DAMAGE, ENGINE, TASK
-from workspace import BIN, NEW_WEIGHTS, Workspace, manifest, set_value
+from workspace import BIN, NEW_WEIGHTS, Workspace, manifest, new_cache, set_value
 
 HIT = ["checkpoint:unet", TASK]
 
@@ -28,7 +28,9 @@ def colleague_of(kiln, name="colleague", own_graphs=True):
     """The same checkpoint and settings, and nothing built. With `own_graphs`, no graph in the user cache either."""
     other = Workspace(kiln.folder.parent / name)
     shutil.copytree(kiln.folder, other.folder, ignore=shutil.ignore_patterns("artifacts"))
-    other.env = kiln.env | ({"MODELKILN_CACHE_DIR": kiln.folder.parent / f"{name}-cache"} if own_graphs else {})
+    other.env = kiln.env | (
+        {"MODELKILN_CACHE_DIR": new_cache(kiln.folder.parent / f"{name}-cache")} if own_graphs else {}
+    )
     other.unet = other.folder / kiln.unet.relative_to(kiln.folder)
     return other
 

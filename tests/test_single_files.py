@@ -19,13 +19,17 @@ from safetensors.torch import load_file, save_file
 import miniatures
 import originals
 import reference
-from modelkiln.checkpoints import defaults, inferred, pickles
+from modelkiln.checkpoints import pickles
+from modelkiln.checkpoints.configs import ConfigResolver
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.config.load import load_project
 from modelkiln.errors import KilnError
-from modelkiln.models import NETWORKS
-from modelkiln.stages.plan import make_plan
-from modelkiln.workers.weights.reading import whole
+from modelkiln.models import registry
+from modelkiln.models.families.flux import original as flux
+from modelkiln.models.families.stable_diffusion import single_file as inferred
+from modelkiln.models.networks import t5
+from modelkiln.stages.plan import Plan
+from modelkiln.workers.weights.evaluate import whole
 from test_rebuilds import TASK
 from test_weights import assert_holds
 from workspace import NEW_WEIGHTS
@@ -111,7 +115,7 @@ def test_flux_matches_diffusers_own_loader(build, tmp_path):
 def test_the_config_inferred_from_shapes_is_the_published_one(folder, network, naming):
     config, architecture = (
         json.loads((miniatures.PUBLISHED / folder / "config.json").read_text()),
-        NETWORKS[network].architecture,
+        registry().networks[network].architecture,
     )
     with init_empty_weights():
         tensors = architecture.instantiate(config).state_dict()
@@ -119,13 +123,14 @@ def test_the_config_inferred_from_shapes_is_the_published_one(folder, network, n
         "unet": (inferred.unet, originals.unet),
         "controlnet": (inferred.controlnet, originals.unet),
         "vae_decoder": (inferred.vae, originals.vae),
-        "flux_transformer": (inferred.flux, originals.flux),
+        "flux_transformer": (flux.infer_config, originals.flux),
     }.get(network, (inferred.clip, lambda tensors, _: originals.open_clip(tensors)))
     tensors = rename(tensors, config) if naming == "original" else tensors
     found = infer({name: list(tensor.shape) for name, tensor in tensors.items()})
     config["upcast_attention"] = bool(config.get("upcast_attention"))
     config.pop("upcast_attention" if architecture.config_class else "", None)
-    assert defaults.essential(architecture, found) == defaults.essential(architecture, config)
+    resolve = ConfigResolver().resolve
+    assert resolve(architecture, found).essential == resolve(architecture, config).essential
 
 
 @needs_published
@@ -133,11 +138,12 @@ def test_the_t5_inferred_from_shapes_has_the_published_tensors():
     def shapes(config):
         with init_empty_weights():
             return {
-                n: list(t.shape) for n, t in NETWORKS["t5_text"].architecture.instantiate(config).state_dict().items()
+                n: list(t.shape)
+                for n, t in registry().networks["t5_text"].architecture.instantiate(config).state_dict().items()
             }
 
     published = shapes(json.loads((miniatures.PUBLISHED / "flux-schnell/text_encoder_2/config.json").read_text()))
-    assert shapes(inferred.t5(published)) == published
+    assert shapes(t5.infer_config(published)) == published
 
 
 @pytest.fixture
@@ -157,7 +163,7 @@ def control_sd15(tmp_path):
         text = json.dumps(header).encode()
         (file := tmp_path / "control.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
         os.truncate(file, 8 + len(text) + end)
-        return make_plan(load_project(tmp_path, {"source": file.name, "backend": "onnxruntime", **overrides}))
+        return Plan(load_project(tmp_path, {"source": file.name, "backend": "onnxruntime", **overrides}))
 
     return plan
 
@@ -189,7 +195,7 @@ def test_a_base_supplies_the_tokenizer_and_must_be_of_the_family(control_sd15):
 @needs_published
 def test_prediction_type(control_sd15, tmp_path):
     def predicts(**options):
-        return control_sd15(**options).tasks["checkpoint:unet"].steps[0].subject.prediction_type
+        return control_sd15(**options).models["default"].open().spec("unet").prediction_type
 
     assert predicts() == "epsilon"
     assert predicts(extra=["v_pred"]) == "v_prediction"
@@ -270,7 +276,7 @@ def test_a_damaged_pickle_is_read_within_bounds_or_refused(shared_folder, as_zip
     data = file.read_bytes()
     file.write_bytes(data[:place] if cut else data[:place] + noise + data[place + len(noise) :])
     try:
-        entries = pickles.read_header(file)["tensors"].values()
+        entries = pickles.read_header(file).tensors.values()
     except KilnError as error:
         assert file.name in str(error)
     else:

@@ -17,7 +17,7 @@ from modelkiln.store import digests
 from servers import wait_for
 from test_faults import leftovers, living
 from test_rebuilds import DAMAGE, ENGINE, TASK
-from workspace import Workspace, manifest, set_value
+from workspace import Workspace, manifest, new_cache, set_value
 
 OUTPUTS = ["model.onnx", "layout.json", "weights.pb", "model.opt.onnx", ENGINE, ENGINE + ".data"]
 # The last changes the layout of weights.pb.
@@ -45,7 +45,7 @@ class Machine:
         self.clean_builds = {}
         self.layout_of = {}
         self.history = []
-        kiln.env["MODELKILN_CACHE_DIR"] = scratch / "cache"
+        kiln.env["MODELKILN_CACHE_DIR"] = new_cache(scratch / "cache")
         self.value, self.setting = VALUES[0], SETTINGS[0]
         set_value(kiln.unet, "conv_in.bias", self.value)
         self.build()

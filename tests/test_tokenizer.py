@@ -304,8 +304,8 @@ def test_unreadable_file_is_named(miniature, name, content, message):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("vocab.json", '{"a": 0, "b', "vocab.json is damaged .it is not JSON"),
-        ("vocab.json", "[1]", "not a JSON object"),
+        ("vocab.json", '{"a": 0, "b', "vocab.json is not valid JSON"),
+        ("vocab.json", "[1]", "does not hold a JSON object"),
         ("vocab.json", "{}", "has no tokens"),
         ("vocab.json", '{"a</w>": "x"}', "is damaged"),
         ("vocab.json", '{"hello": 0}', "neither CLIP's nor T5's"),
@@ -313,7 +313,7 @@ def test_unreadable_file_is_named(miniature, name, content, message):
         ("merges.txt", "not there", "is damaged"),
         ("tokenizer.json", '{"model": 3}', "has no tokens"),
         ("tokenizer.json", '{"model": {"vocab": [["a", 0]]}}', "Correct tokenizer_class"),
-        ("added_tokens.json", '{"<a>": 600', "added_tokens.json is damaged"),
+        ("added_tokens.json", '{"<a>": 600', "added_tokens.json is not valid JSON"),
     ],
 )
 def test_corrupt_file_is_refused(miniature, name, content, message):

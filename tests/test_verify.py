@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 import originals
 from modelkiln.errors import KilnError
-from modelkiln.stages.export import Export
+from modelkiln.stages import export
 from test_loras import LORAS, load_pipeline
 from test_numbers import CASES, scaled_copy
 from test_rebuilds import ENGINE
@@ -43,15 +43,14 @@ def test_records_statistics_and_a_new_tolerance_recompiles_nothing(kiln):
 
 
 def test_fails_on_two_swapped_tensors(build, pipeline, monkeypatch):
-    match = Export._match
+    select = export._select
 
-    def swap(self, slots):
-        tensors, names = match(self, slots), [slot.name for slot in slots]
-        first, second = (names.index(f"mid_block.resnets.0.{layer}.bias") for layer in ("norm1", "norm2"))
-        tensors[first], tensors[second] = tensors[second], tensors[first]
-        return tensors
+    def swap(*arguments):
+        tensors = select(*arguments)
+        first, second = (f"mid_block.resnets.0.{layer}.bias" for layer in ("norm1", "norm2"))
+        return type(tensors)(tensors | {first: tensors[second], second: tensors[first]})
 
-    monkeypatch.setattr(Export, "_match", swap)
+    monkeypatch.setattr(export, "_select", swap)
     with pytest.raises(KilnError, match="optimized ONNX does not match PyTorch"):
         build("verify:unet_fp32", source=pipeline("sd1"), **SMALL)
 

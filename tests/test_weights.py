@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import miniatures
 import reference
-from modelkiln.arrays import numpy_type
+from modelkiln.arrays import numpy_dtype
 from modelkiln.workers.weights.casts import all_finite, cast
 from workspace import edit_tensors
 
@@ -45,7 +45,7 @@ def test_casts_round_as_pytorch_does(count, target):
 
 @pytest.mark.parametrize("dtype", ["F16", "BF16"])
 def test_finite_values_are_told_from_the_rest(dtype):
-    every = np.arange(2**16, dtype=np.uint16).view(numpy_type(dtype))
+    every = np.arange(2**16, dtype=np.uint16).view(numpy_dtype(dtype))
     with np.errstate(invalid="ignore"):
         finite = np.isfinite(every.astype(np.float32))
     assert all_finite(every[finite], dtype)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -83,6 +84,12 @@ class Workspace:
         info.mkdir(parents=True)
         (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {distribution}\nVersion: {version}\n")
         self.env["PYTHONPATH"] = site
+
+
+def new_cache(folder):
+    """A user cache with no graph in it. It has the libraries' answers, each of which takes seconds to get."""
+    shutil.copytree(Path(os.environ["MODELKILN_CACHE_DIR"], "v1", "answers"), folder / "v1" / "answers")
+    return folder
 
 
 def edit_tensors(file, change):

@@ -1,4 +1,4 @@
-"""NumPy's types, with those that it lacks, and passing arrays to and from torch."""
+"""Gives NumPy the types that it lacks, and passes arrays to and from torch."""
 
 import functools
 import sys
@@ -6,23 +6,19 @@ from typing import Any
 
 import numpy as np
 
-_NOT_IN_NUMPY = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+from modelkiln.dtypes import DTYPES
 
 
 @functools.cache
-def numpy_type(dtype: str) -> Any:
-    """By a checkpoint's name for it, such as F16."""
-    if dtype in _NOT_IN_NUMPY:
-        # Importing it takes most of a second, as does importing onnx, which imports it.
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, _NOT_IN_NUMPY[dtype]))
-    return np.dtype(bool if dtype == "BOOL" else f"{dtype[0].lower()}{int(dtype[1:]) // 8}")
-
-
 def numpy_dtype(name: str) -> Any:
-    """By NumPy's or torch's name for it, such as float16."""
-    return numpy_type("BF16") if name == "bfloat16" else np.dtype(name)
+    """Returns the type that NumPy calls `name` (float16), or that a checkpoint does (F16)."""
+    name = DTYPES[name].name if name in DTYPES else name
+    if hasattr(np, name):
+        return np.dtype(name)
+    # Importing it takes most of a second, as does importing onnx, which imports it.
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def is_tensor(value: Any) -> bool:
@@ -34,7 +30,7 @@ def to_numpy(value: Any) -> Any:
         return value
     torch = sys.modules["torch"]
     value = value.detach().cpu()
-    return value.view(torch.int16).numpy().view(numpy_type("BF16")) if value.dtype == torch.bfloat16 else value.numpy()
+    return value.view(torch.int16).numpy().view(numpy_dtype("BF16")) if value.dtype == torch.bfloat16 else value.numpy()
 
 
 def to_torch(value: Any, device: Any) -> Any:

@@ -1,15 +1,30 @@
-"""Failures that a user can act on."""
+"""Defines the failures that a user can act on."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class KilnError(Exception):
     """The message names the cause and the cure, and is shown without a traceback."""
 
 
+class Pending(Exception):
+    """Says that an input cannot be known until an earlier step has run."""
+
+
+class NotFetched(Pending):
+    """Says that an input is not on this machine yet. `fetch` brings it, and downloads `size` bytes to do so."""
+
+    def __init__(self, reason: str, fetch: Callable[[], None], size: int = 0) -> None:
+        super().__init__(reason)
+        self.fetch, self.size = fetch, size
+
+
 def suggest(word: str, known: Iterable[str], otherwise: Iterable[str] | None = None) -> str:
-    """A sentence that offers the nearest known word, or else lists the choices (or `otherwise`)."""
+    """Returns a sentence that offers the nearest known word, or else lists the choices (or `otherwise`)."""
     import difflib
 
     choices = list(known)
@@ -19,8 +34,10 @@ def suggest(word: str, known: Iterable[str], otherwise: Iterable[str] | None = N
     return f"Choose from: {listed}." if listed else ""
 
 
-def explain(error: OSError) -> KilnError:
-    """The system's complaint, with its cure."""
+def explain(error: Exception) -> KilnError:
+    """Returns any error that is not a bug as a KilnError, adding the cure to the system's own."""
+    if not isinstance(error, OSError):
+        return error if isinstance(error, KilnError) else KilnError(str(error))
     place = str(error.filename2 or error.filename or "the output")
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return KilnError(f"The disk is full: cannot write {place}. Free some space and run again.")
@@ -32,3 +49,20 @@ def explain(error: OSError) -> KilnError:
             "artifacts=FOLDER and MODELKILN_CACHE_DIR."
         )
     return KilnError(f"Cannot use {place}: {error.strerror or error}. Check that path and run again.")
+
+
+def once(function: Callable[[], T]) -> Callable[[], T]:
+    """Returns a function that calls this one at most once, and then repeats its result or its refusal."""
+    outcome: list[T | KilnError] = []
+
+    def repeat() -> T:
+        if not outcome:
+            try:
+                outcome.append(function())
+            except (KilnError, OSError) as error:
+                outcome.append(explain(error))
+        if isinstance(outcome[0], KilnError):
+            raise outcome[0]
+        return outcome[0]
+
+    return repeat

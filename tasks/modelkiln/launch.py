@@ -13,9 +13,11 @@ from typing import IO, Any
 from modelkiln import progress
 from modelkiln.errors import KilnError
 
+REQUEST = "request.pickle"
+
 
 def describe_exit(code: int) -> str:
-    """How a process ended, given its status as Python or a shell reports it."""
+    """Says how a process ended, given its status as Python or a shell reports it."""
     number = -code if code < 0 else code - 128
     if number not in signal.valid_signals():
         return f"exited with status {code}"
@@ -26,13 +28,15 @@ def describe_exit(code: int) -> str:
 
 
 def _listen(pipe: IO[bytes]) -> dict[str, Any] | None:
-    """A worker sends lines of JSON: its progress, and last its reply."""
+    """Passes on a worker's progress and messages, and returns its reply. Each is a line of JSON."""
     reply, listener = None, progress.listener()
     for line in pipe:
         if not line.endswith(b"\n"):
             break
         if "progress" in (message := json.loads(line)):
             listener(progress.Update(*message["progress"]))
+        elif "message" in message:
+            listener(progress.Message(*message["message"]))
         else:
             reply = message
     return reply
@@ -40,13 +44,15 @@ def _listen(pipe: IO[bytes]) -> dict[str, Any] | None:
 
 def run_worker(
     name: str,
-    request: Mapping[str, Any],
+    request: tuple[Any, ...],
     folder: Path,
     log: Path,
     env: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """The worker writes into `folder`, and what it prints goes to `log`."""
-    (folder / "request.json").write_text(json.dumps(request), encoding="utf-8")
+    """Calls `run(request, folder)` of a module in `modelkiln.workers`. What that prints goes to `log`."""
+    import pickle
+
+    (folder / REQUEST).write_bytes(pickle.dumps(request))
     # -P: a file of the user's in the working folder must not shadow a library.
     command = [sys.executable, "-P", "-m", "modelkiln.workers", name, str(folder)]
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
-"""What long work has to say, and how far it has come. Whoever does the work reports; whoever shows it listens."""
+"""Carries messages and progress from the code that does long work to the code that shows it."""
 
 import contextlib
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,25 +12,35 @@ _INTERVAL = 0.15
 
 
 class Update(NamedTuple):
+    """Says how far a phase has come. Counts are in bytes, and `total` is 0 where it is not known."""
+
     phase: str
     done: int = 0
     total: int = 0
-    """In bytes; 0 where it is not known."""
     rate: float = 0
-    """In bytes a second."""
 
 
-class Caution(str):
-    """Something said that is a warning."""
+class Message(NamedTuple):
+    text: str
+    is_warning: bool = False
+
+    def __str__(self) -> str:
+        return f"WARNING: {self.text}" if self.is_warning else self.text
 
 
-Say = Callable[[str], None]
-Listener = Callable[[Update], None]
-_listener: ContextVar[Listener] = ContextVar("listener", default=lambda update: None)
+Listener = Callable[[Update | Message], None]
+
+
+def _print_messages(event: Update | Message) -> None:
+    if isinstance(event, Message):
+        print(event, file=sys.stderr)
+
+
+_listener: ContextVar[Listener] = ContextVar("listener", default=_print_messages)
 
 
 def listener() -> Listener:
-    """This thread's. A thread that it starts has none, so pass this on."""
+    """Returns this thread's listener. A thread that it starts does not inherit it."""
     return _listener.get()
 
 
@@ -44,6 +55,14 @@ def sent_to(receiver: Listener) -> Iterator[None]:
 
 def phase(name: str) -> None:
     listener()(Update(name))
+
+
+def info(text: str) -> None:
+    listener()(Message(text))
+
+
+def warn(text: str) -> None:
+    listener()(Message(text, is_warning=True))
 
 
 class Meter:

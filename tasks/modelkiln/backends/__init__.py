@@ -1,10 +1,15 @@
-"""The compilers. Importing this package imports none of their libraries."""
+"""Lists the compilers. Importing this package imports none of their libraries."""
 
+import functools
+
+from modelkiln import plugins
 from modelkiln.backends.base import Backend
 from modelkiln.backends.migraphx import MIGraphX
 from modelkiln.backends.onnxruntime import OnnxRuntime
 from modelkiln.backends.tensorrt import TensorRT, TensorRTRTX
 
-BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (TensorRT(), TensorRTRTX(), MIGraphX(), OnnxRuntime())
-}
+
+@functools.cache
+def all_backends() -> dict[str, Backend]:
+    built_in = (TensorRT(), TensorRTRTX(), MIGraphX(), OnnxRuntime())
+    return {backend.name: backend for backend in (*built_in, *plugins.declared("BACKEND"))}

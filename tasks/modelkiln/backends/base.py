@@ -1,35 +1,36 @@
-"""The shape that every backend has."""
+"""Defines the shape that every backend has."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from modelkiln import installed
+from modelkiln import values
 from modelkiln.backends.devices import Gpu
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
+from modelkiln.values import Setting
+
+EXHAUSTIVE_TUNE = Setting("exhaustive_tune", values.flag, False)
+Shapes = dict[str, list[list[int]]]
+"""It gives each input's min, opt and max shape."""
 
 
-@dataclass(frozen=True)
-class Target:
+class Target(NamedTuple):
     name: str
     gpu: Gpu | None = None
-    """The GPU that the compile occupies, where it needs one."""
+    """The compile occupies this GPU, if it needs one."""
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     graph: Path
     engine: Path
     target: str
-    shapes: dict[str, list[list[int]]]
-    """Each input's smallest, best and largest shape."""
+    shapes: Shapes
     options: dict[str, Any]
     gpu: str | None = None
-    with_old_weights: str | None = None
-    """The path of an engine that differs from the wanted one only in its weights."""
+    with_old_weights: Path | None = None
+    """This engine differs from the wanted one only in its weights."""
 
 
 class Runner(Protocol):
@@ -40,28 +41,28 @@ class Runner(Protocol):
 
 
 class Backend(ABC):
-    """All but `compile` and `open` run while planning, and must be quick."""
+    """Wraps one compiler. All but `compile` and `open` run while planning, and must be quick."""
 
     name: str
+    recipe_version: int
+    """Raise it whenever `compile` would make another engine from the same job. tests/test_versions.py checks that."""
     suffix: str
     how_to_install: str
     targets: str
-    """A pattern for the names of its targets, by which `auto` knows them."""
+    """`auto` knows the backend's targets by this pattern."""
     sized = True
-    """Whether an engine is made for particular sizes."""
+    """An engine is made for particular sizes."""
     has_profiles = False
-    """Whether one engine can serve a range of sizes."""
+    """One engine can serve a range of sizes."""
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
     default_precision: str | None = None
-    options: ClassVar[tuple[str, ...]] = ()
-    """The settings that it honours. Any other backend's are refused."""
+    options: tuple[Setting, ...] = ()
+    """It honours these settings. Any other backend's are refused."""
     memory_per_weight_byte = 4
-    helpers: tuple[str, ...] = ()
-    """Our other modules whose code shapes its engines."""
 
     @abstractmethod
     def version(self) -> str | None:
-        """None where the compiler is not installed."""
+        """Returns the compiler's version, or None if it is not installed."""
 
     @abstractmethod
     def target(self, asked: str, machine: Machine = HERE) -> Target:
@@ -69,11 +70,23 @@ class Backend(ABC):
 
     @abstractmethod
     def compile(self, job: Job) -> str | None:
-        """Runs in a child process. May return a note for the user."""
+        """Builds the engine, in a child process. May return a note for the user."""
 
     @abstractmethod
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
-        """`built` is what the engine's manifest gives as its inputs."""
+        """Loads an engine. `built` is what its manifest gives as its inputs."""
+
+    def resolve_options(self, given: Mapping[str, Any], precision: str | None) -> dict[str, Any]:
+        """Returns the value of each of its options, for an engine of this precision. An ONNX source has none."""
+        return {option.name: given.get(option.name, option.default) for option in self.options}
+
+    def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
+        """Returns the precision of the graph that it compiles into an engine of `precision`."""
+        return precision
+
+    def refits(self, options: Mapping[str, Any]) -> bool:
+        """Says whether it can put new weights into an old engine. That takes a GPU."""
+        return False
 
     def check(self, options: Mapping[str, Any], machine: Machine) -> None:  # noqa: B027
         """Refuses options that do not go together, or not on that machine."""
@@ -86,14 +99,11 @@ class Backend(ABC):
         return None
 
     def device(self, target: str) -> str:
-        """Where its engines compute, by torch's name."""
+        """Returns torch's name for the device on which its engines compute."""
         return "cpu"
 
     def files(self, engine: Path) -> list[Path]:
         return [engine]
-
-    def recipe(self) -> str:
-        return installed.recipe(*map(installed.source_file, (type(self).__module__, *self.helpers)))
 
     def is_installed(self) -> bool:
         return self.version() is not None

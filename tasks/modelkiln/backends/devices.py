@@ -4,16 +4,15 @@ import functools
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from modelkiln.errors import KilnError
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     architecture: str
     model: str
     identity: str

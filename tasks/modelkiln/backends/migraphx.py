@@ -10,26 +10,26 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from modelkiln import progress
+from modelkiln import progress, values
 from modelkiln.backends import devices
-from modelkiln.backends.base import Backend, Job, Runner, Target
+from modelkiln.backends.base import EXHAUSTIVE_TUNE, Backend, Job, Runner, Target
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 from modelkiln.launch import describe_exit
 from modelkiln.store import digests, memo
 from modelkiln.store.cache import cache_folder
+from modelkiln.store.files import read_own_json
+from modelkiln.values import Setting
 
 _DRIVER_VARIABLE = "MODELKILN_MIGRAPHX_DRIVER"
 # PyPI has an empty package of the same name.
 _MODULE_PROBE = "import migraphx; migraphx.parse_onnx; print('MIGraphX Version:', migraphx.__version__)"
 
 
-@dataclass(frozen=True)
-class _Installation:
+class _Installation(NamedTuple):
     version: str
     driver: str | None
 
@@ -47,7 +47,7 @@ def _probe(command: list[str], program: str) -> str | None:
     is remembered for as long as the program and the MIGraphX libraries that it loaded stay the same."""
     entry = cache_folder("compilers") / digests.of_json([command, program, os.environ.get("LD_LIBRARY_PATH")])
     with contextlib.suppress(OSError, ValueError, TypeError):
-        version, files, stamps = json.loads(entry.read_bytes())
+        version, files, stamps = read_own_json(entry)
         if _stamps(files) == stamps:
             return str(version)
     try:
@@ -168,7 +168,13 @@ class MIGraphX(Backend):
     name = "migraphx"
     suffix = ".mxr"
     targets = r"gfx\w+|ref"
-    options = ("exhaustive_tune", "offload_copy", "fast_math", "quantize")
+    recipe_version = 1
+    options = (
+        EXHAUSTIVE_TUNE,
+        Setting("offload_copy", values.flag, True),
+        Setting("fast_math", values.flag, True),
+        Setting("quantize", values.flag, False),
+    )
 
     @property
     def how_to_install(self) -> str:  # type: ignore[override]
@@ -188,6 +194,19 @@ class MIGraphX(Backend):
             return Target(asked)
         gpu = devices.require(machine.amd_gpus(), asked, self.name, "AMD", "target=ref for MIGraphX's slow CPU target")
         return Target(gpu.architecture, gpu)
+
+    def resolve_options(self, given: Mapping[str, Any], precision: str | None) -> dict[str, Any]:
+        options = super().resolve_options(given, precision)
+        if options["quantize"] and precision:
+            options["quantize"] = precision != "fp32" and precision
+        return options
+
+    def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
+        return "fp32" if options.get("quantize") else precision
+
+    def check(self, options: Mapping[str, Any], machine: Machine) -> None:
+        if options["quantize"] is True:
+            raise KilnError("quantize needs a precision, and an ONNX source has only its own. Remove it.")
 
     def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:
         # An .mxr records no architecture, and MIGraphX only warns of another version.

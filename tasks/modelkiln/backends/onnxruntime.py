@@ -43,7 +43,7 @@ class OnnxRuntime(Backend):
     sized = False
     precisions = ("fp32", "fp16")
     default_precision = "fp32"
-    helpers = ("modelkiln.backends.onnxruntime_fusion",)
+    recipe_version = 1
 
     def version(self) -> str | None:
         return installed.version(

@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from modelkiln.backends import BACKENDS
+from modelkiln.backends import all_backends
 from modelkiln.backends.base import Backend, Target
+from modelkiln.backends.devices import Gpu
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 
@@ -22,8 +23,17 @@ class Placement(NamedTuple):
     def version(self) -> str | None:
         return self.machine.version_of(self.backend)
 
+    @property
+    def local_gpu(self) -> Gpu | None:
+        """Returns the GPU of this machine that the engine is built on."""
+        return self.target.gpu if self.machine is HERE else None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return dict(self.local_gpu.selector) if self.local_gpu else {}
+
     def toolchain(self) -> dict[str, str | None]:
-        """What an engine owes to the machine. Machines that agree in it can stand in for each other."""
+        """Returns what an engine owes to the machine. Machines that agree in it can stand in for each other."""
         return {
             "backend": self.backend.name,
             "compiler version": self.version,
@@ -43,7 +53,7 @@ def attempt(backend: Backend, asked: str, machine: Machine = HERE) -> Placement:
 
 def _preferred(asked: str, machines: Sequence[Machine]) -> dict[str, str]:
     """The backends that `auto` tries, each with its reason."""
-    if owners := [name for name, backend in BACKENDS.items() if re.fullmatch(backend.targets, asked)]:
+    if owners := [name for name, backend in all_backends().items() if re.fullmatch(backend.targets, asked)]:
         return dict.fromkeys(owners, f"for target={asked}")
     reasons = {"migraphx": "for the AMD GPU"} if any(machine.amd_gpus() for machine in machines) else {}
     reasons |= {"tensorrt": "for the NVIDIA GPU"} if any(machine.nvidia_gpus() for machine in machines) else {}
@@ -60,7 +70,7 @@ def place(named: str, asked: str, machines: Sequence[Machine] = (HERE,)) -> Plac
     reasons: dict[str, str | None] = {**_preferred(asked, machines)} if named == "auto" else {named: None}
     refused = []
     for name, why in reasons.items():
-        attempts = [attempt(BACKENDS[name], asked, machine)._replace(why=why) for machine in machines]
+        attempts = [attempt(all_backends()[name], asked, machine)._replace(why=why) for machine in machines]
         if able := [each for each in attempts if not each.refusal]:
             return max(able, key=_newness)
         refused += attempts

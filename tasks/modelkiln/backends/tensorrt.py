@@ -4,17 +4,24 @@ import importlib
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from modelkiln import installed, progress
+from modelkiln import installed, progress, values
 from modelkiln.backends import devices
-from modelkiln.backends.base import Backend, Job, Runner, Target
+from modelkiln.backends.base import EXHAUSTIVE_TUNE, Backend, Job, Runner, Target
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError, suggest
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
+from modelkiln.values import Setting
 
 _HIGHEST_OPTIMIZATION_LEVEL = 5
+_COMMON_OPTIONS = (
+    EXHAUSTIVE_TUNE,
+    Setting("optimization_level", values.whole(0, _HIGHEST_OPTIMIZATION_LEVEL)),
+    Setting("workspace_gb", values.positive),
+    Setting("refit", values.flag, False),
+)
 _TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 
 
@@ -96,13 +103,11 @@ class TensorRT(Backend):
     targets = r"sm\d+"
     how_to_install = 'In the modelkiln checkout, run: pip install ".[tensorrt]"'
     has_profiles = True
-    options: ClassVar[tuple[str, ...]] = (
-        "exhaustive_tune",
-        "optimization_level",
-        "workspace_gb",
-        "refit",
-        "version_compatible",
-        "hardware_compatibility",
+    recipe_version = 1
+    options: tuple[Setting, ...] = (
+        *_COMMON_OPTIONS,
+        Setting("version_compatible", values.flag, False),
+        Setting("hardware_compatibility", values.one_of(("ampere-plus", "same-compute-capability"))),
     )
 
     def version(self) -> str | None:
@@ -119,6 +124,9 @@ class TensorRT(Backend):
             raise KilnError("exhaustive_tune means the highest optimization_level. Set only one of the two.")
         if options["refit"] and not machine.nvidia_gpus():
             raise KilnError(f"{self.name} can build a refittable engine only where there is a GPU. Remove refit.")
+
+    def refits(self, options: Mapping[str, Any]) -> bool:
+        return bool(options["refit"])
 
     def fits(self, architecture: str, built: Mapping[str, Any]) -> bool:
         if built["target"] == "portable" or built.get("hardware_compatibility") == "ampere-plus":
@@ -223,7 +231,7 @@ class TensorRT(Backend):
         if job.options["refit"] and job.with_old_weights:
             try:
                 plan, note = (
-                    self._refit(trt, job, Path(job.with_old_weights)),
+                    self._refit(trt, job, job.with_old_weights),
                     "refitted the engine with the new weights",
                 )
             except (KilnError, RuntimeError) as error:
@@ -239,7 +247,8 @@ class TensorRTRTX(TensorRT):
     name = "tensorrt-rtx"
     module = "tensorrt_rtx"
     how_to_install = 'In the modelkiln checkout, on x86-64 Linux or Windows, run: pip install ".[rtx]"'
-    options = ("exhaustive_tune", "optimization_level", "workspace_gb", "refit")
+    recipe_version = 1
+    options = _COMMON_OPTIONS
     targets = r"sm\d+(\+sm\d+)*|portable"
     architectures = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 

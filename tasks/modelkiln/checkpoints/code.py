@@ -1,39 +1,24 @@
-"""The code that a user's own module is made of, found by reading its imports: running them would take seconds."""
+"""Finds the code that a user's own module is made of, by reading its imports: running them would take seconds."""
 
-import ast
 import functools
 import importlib.machinery
 import importlib.metadata
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln import installed
 from modelkiln.errors import KilnError
-from modelkiln.store import digests, memo
+from modelkiln.store import code
+from modelkiln.store.keys import File
 
 
 class Code(NamedTuple):
-    files: list[Path]
-    digest: str
+    files: dict[str, File]
     libraries: dict[str, str | None]
-    """The version of each installed package that the files import."""
-
-
-def _read(file: Path) -> tuple[str, list[str]]:
-    """Its digest, and the top-level packages that it imports."""
-    source, names = file.read_bytes(), set()
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except (SyntaxError, ValueError, RecursionError):
-        nodes = []  # If it is ever imported, that will say what is wrong.
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            names |= {alias.name.partition(".")[0] for alias in node.names}
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            names.add(node.module.partition(".")[0])
-    return digests.of_bytes(source.replace(b"\r\n", b"\n")), sorted(names)
+    """It gives the version of each installed package that the files import."""
 
 
 @functools.cache
@@ -43,7 +28,7 @@ def _distributions() -> dict[str, list[str]]:
 
 def is_installed(path: Path) -> bool:
     """Whether it is a library's or Python's own, and so changes only with a version."""
-    in_python = path.is_relative_to(Path(ast.__file__).parent)
+    in_python = path.is_relative_to(Path(os.__file__).parent)
     return in_python or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
@@ -67,9 +52,9 @@ def code_of(file: Path) -> Code:
     waiting = [(file.name, file)]
     while waiting:
         label, path = waiting.pop()
-        digest, imported = memo.remembered(path, "code", _read)
-        found[label] = path, digest
-        for name in sorted(set(imported) - seen):
+        source = code.read(path)
+        found[label] = File(path, source.digest)
+        for name in sorted({name.partition(".")[0] for name in source.imports} - seen):
             seen.add(name)
             for place in _places(name, file.parent):
                 if is_installed(place):
@@ -77,5 +62,4 @@ def code_of(file: Path) -> Code:
                 else:
                     files = place.rglob("*.py") if place.is_dir() else [place]
                     waiting += [(each.relative_to(place.parent).as_posix(), each) for each in files]
-    digest = digests.of_json({label: digest for label, (_, digest) in found.items()})
-    return Code([path for path, _ in found.values()], digest, libraries)
+    return Code(found, libraries)

@@ -4,12 +4,12 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from modelkiln.checkpoints.files import read_json
 from modelkiln.checkpoints.index import UNQUANTIZED
 from modelkiln.checkpoints.locate import WEIGHT_SUFFIXES
 from modelkiln.checkpoints.parts import Part, ShardedPart
-from modelkiln.checkpoints.trees import Place
+from modelkiln.checkpoints.trees import Location
 from modelkiln.errors import KilnError, suggest
+from modelkiln.store.files import read_json
 
 TOKENIZER_FILES = (
     "tokenizer_config.json",
@@ -26,7 +26,7 @@ _SHARD_INDEX = re.compile(rf"{_STEM}(\.(?P<old>\w+))?\.(?P<kind>safetensors|bin)
 _PREFERRED_VARIANTS = (None, "fp32", "bf16", "fp16")
 
 
-def _choose_weights(folder: Place, variant: str | None) -> tuple[str | None, str]:
+def _choose_weights(folder: Location, variant: str | None) -> tuple[str | None, str]:
     """The variant, and the name of its file or shard index."""
     candidates = []
     for name in folder.names():
@@ -52,7 +52,7 @@ def _choose_weights(folder: Place, variant: str | None) -> tuple[str | None, str
     return min(candidates, key=rank)[::2]
 
 
-def _shards(index: Place) -> dict[str, Path]:
+def _shards(index: Location) -> dict[str, Path]:
     weight_map = read_json(index.path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(s, str) for s in weight_map.values()):
         raise KilnError(f"{index} has no weight_map from tensors to files. Download it again.")
@@ -67,7 +67,7 @@ def _shards(index: Place) -> dict[str, Path]:
     return {name: files[shard] for name, shard in weight_map.items()}
 
 
-def network_part(folder: Place, variant: str | None, listed_class: str | None = None) -> Part:
+def network_part(folder: Location, variant: str | None, listed_class: str | None = None) -> Part:
     if "config.json" not in folder.names():
         raise KilnError(f"{folder} has no config.json. Download it, or name the folder that has one.")
     config = read_json((folder / "config.json").path)
@@ -88,30 +88,30 @@ def network_part(folder: Place, variant: str | None, listed_class: str | None = 
     return part
 
 
-def has_weights(folder: Place) -> bool:
+def has_weights(folder: Location) -> bool:
     return any(_SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name) for name in folder.names())
 
 
-def sole_file(place: Place) -> Place:
-    """The place itself if it is a file, or else the one weights file in it."""
-    if place.is_file():
-        return place
-    files = [name for name in place.names() if name.endswith(WEIGHT_SUFFIXES)]
+def sole_file(location: Location) -> Location:
+    """The location itself if it is a file, or else the one weights file in it."""
+    if location.is_file():
+        return location
+    files = [name for name in location.names() if name.endswith(WEIGHT_SUFFIXES)]
     preferred = [name for name in files if name.endswith(".safetensors")] or files
     if len(preferred) == 1:
-        return place / preferred[0]
+        return location / preferred[0]
     cure = f"Name one of its files: {', '.join(files[:8])}." if files else "Name a diffusers folder or a single file."
-    raise KilnError(f"{place} has no model_index.json and no config.json. {cure}")
+    raise KilnError(f"{location} has no model_index.json and no config.json. {cure}")
 
 
-def config_beside(file: Place) -> dict[str, Any] | None:
+def config_beside(file: Location) -> dict[str, Any] | None:
     """For a file that was named inside a diffusers or transformers folder."""
     if _WEIGHTS.fullmatch(file.path.name) and "config.json" in file.parent.names():
         return read_json((file.parent / "config.json").path)
     return None
 
 
-def tokenizer_part(folder: Place) -> Part:
+def tokenizer_part(folder: Location) -> Part:
     names = folder.names()
     if not any(name in names for name in ("tokenizer.json", "vocab.json", "spiece.model")):
         raise KilnError(f"{folder} has no vocabulary (tokenizer.json, vocab.json or spiece.model). Download it.")

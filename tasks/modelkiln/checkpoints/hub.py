@@ -6,15 +6,15 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from modelkiln import launch, progress
 from modelkiln.checkpoints import pins
 from modelkiln.checkpoints.trees import ListedTree
 from modelkiln.errors import KilnError
-from modelkiln.launch import run_worker
-from modelkiln.progress import Say
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
+from modelkiln.store.files import read_own_json
 from modelkiln.units import count, human_size
 
 # What planning reads. The rest is fetched when a component needs it.
@@ -28,9 +28,13 @@ def hub_cache() -> Path:
     return Path(os.path.expandvars(folder)).expanduser().absolute()
 
 
-def _ask(repo: str, work: Path, **request: Any) -> dict[str, Any]:
-    with folders.claimed(work) as staging:
-        return run_worker("hub", {"repo": repo, "cache": str(hub_cache()), **request}, staging, work / "hub.log")
+class HubRequest(NamedTuple):
+    """Asks for a repository's listing, or for some of its files, which are given with their sizes."""
+
+    repo: str
+    revision: str
+    cache: Path
+    files: dict[str, int] | None
 
 
 class HubTree(ListedTree):
@@ -46,13 +50,17 @@ class HubTree(ListedTree):
         if self.commit != pinned:
             pins.write(project, name, self.commit)
 
+    def _ask(self, revision: str, files: dict[str, int] | None = None) -> dict[str, Any]:
+        request = HubRequest(self.repo, revision, hub_cache(), files)
+        with folders.claimed(self._work) as staging:
+            return launch.run_worker("hub", request, staging, self._work / "hub.log")
+
     def _remembered_listing(self, commit: str | None) -> dict[str, Any] | None:
-        with contextlib.suppress(OSError, ValueError):
-            return {"commit": commit, "files": json.loads((self._work / f"{commit}.json").read_bytes())}
-        return None
+        files = read_own_json(self._work / f"{commit}.json")
+        return {"commit": commit, "files": files} if isinstance(files, dict) else None
 
     def _new_listing(self, revision: str, refresh: bool) -> dict[str, Any]:
-        answer = _ask(self.repo, self._work, revision=revision)
+        answer = self._ask(revision)
         if "unreachable" not in answer:
             with folders.claimed(self._work):
                 folders.replace_text(self._work / f"{answer['commit']}.json", json.dumps(answer["files"]))
@@ -90,7 +98,7 @@ class HubTree(ListedTree):
     def _download(self, names: list[str]) -> None:
         sizes = {name: self.sizes.get(name, 0) for name in names}
         folders.require_space(self.root, sum(sizes.values()), f"downloading {self.repo}")
-        answer = _ask(self.repo, self._work, revision=self.commit, files=sizes)
+        answer = self._ask(self.commit, sizes)
         if "unreachable" in answer:
             raise KilnError(answer["unreachable"])
 
@@ -112,9 +120,9 @@ class HubTree(ListedTree):
     def bytes_awaited(self, files: Sequence[Path]) -> int:
         return sum(self.sizes.get(name, 0) for name in self._absent(files))
 
-    def fetch(self, files: Sequence[Path], say: Say) -> None:
+    def fetch(self, files: Sequence[Path]) -> None:
         if absent := self._absent(files):
             # Not every mirror lists sizes.
             size = self.bytes_awaited(files)
-            say(f"downloading {human_size(size) if size else count(len(absent), 'file')} from {self.repo}")
+            progress.info(f"downloading {human_size(size) if size else count(len(absent), 'file')} from {self.repo}")
             self._download(absent)

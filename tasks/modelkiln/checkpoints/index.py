@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln import progress
-from modelkiln.checkpoints import safetensors
-from modelkiln.checkpoints.files import refuse_impostor, require_file
-from modelkiln.checkpoints.tensors import Header, Stored
+from modelkiln.checkpoints.tensors import Entry, Header, Stored
 from modelkiln.errors import KilnError
 from modelkiln.store import digests, memo
+from modelkiln.store.files import refuse_impostor, require_file
 
 _READERS = min(4, os.cpu_count() or 1)
 UNQUANTIZED = "Use the fp16, bf16 or fp32 original."
@@ -22,7 +21,7 @@ _QUANTIZED = {
 
 
 def _read_header(path: Path) -> Header:
-    from modelkiln.checkpoints import pickles
+    from modelkiln.checkpoints import pickles, safetensors
 
     with path.open("rb") as file:
         refuse_impostor(path, start := file.read(256))
@@ -32,33 +31,33 @@ def _read_header(path: Path) -> Header:
     is_pickle = start[8:9] != b"{" and (start.startswith(pickles.STARTS) or path.suffix in pickles.SUFFIXES)
     header = pickles.read_header(path) if is_pickle else safetensors.read_header(path)
     for kind, pattern in _QUANTIZED.items():
-        if name := next(filter(pattern.search, header["tensors"]), None):
+        if name := next(filter(pattern.search, header.tensors), None):
             raise KilnError(f"{path} is quantized with {kind} (it has {name}), which cannot be built. {UNQUANTIZED}")
     return header
 
 
 def header_of(path: Path) -> Header:
-    """Reads no tensor."""
+    """Reads a file's header, and none of its tensors."""
     require_file(path)
-    return memo.remembered(path, "header", _read_header)
+    tensors, metadata = memo.remembered(path, "entries", _read_header)
+    return Header({name: Entry(*entry) for name, entry in tensors.items()}, metadata)
 
 
-def _digests(path: Path) -> dict[str, list[Any]]:
+def _with_checksums(path: Path) -> dict[str, list[Any]]:
     from concurrent.futures import ThreadPoolExecutor
 
-    tensors = sorted(header_of(path)["tensors"].items(), key=lambda item: item[1][2])
-    meter = progress.Meter("reading weights", sum(entry[3] for _, entry in tensors))
+    entries = dict(sorted(header_of(path).tensors.items(), key=lambda item: item[1].offset))
+    meter = progress.Meter("reading weights", sum(entry.length for entry in entries.values()))
 
-    def with_digest(item: tuple[str, list[Any]]) -> tuple[str, list[Any]]:
-        name, entry = item
+    def with_checksum(entry: Entry) -> list[Any]:
         with path.open("rb", buffering=0) as file:
-            digest = digests.of_span(file, entry[2], entry[3])
-        meter.advance(entry[3])
-        return name, [*entry, digest]
+            checksum = digests.of_span(file, entry.offset, entry.length)
+        meter.advance(entry.length)
+        return [*entry, checksum]
 
     pool = ThreadPoolExecutor(_READERS)
     try:
-        return dict(pool.map(with_digest, tensors))
+        return dict(zip(entries, pool.map(with_checksum, entries.values()), strict=True))
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -66,4 +65,4 @@ def _digests(path: Path) -> dict[str, list[Any]]:
 def stored_tensors(path: Path) -> dict[str, Stored]:
     require_file(path)
     file = str(path)
-    return {name: Stored(file, *entry) for name, entry in memo.remembered(path, "tensors", _digests).items()}
+    return {name: Stored(file, *row) for name, row in memo.remembered(path, "checksums", _with_checksums).items()}

@@ -1,10 +1,9 @@
-"""From what the user wrote to a place on disk or on the hub."""
+"""From what the user wrote to a location on disk or on the hub."""
 
 import re
-import sys
 from pathlib import PurePosixPath
 
-from modelkiln.checkpoints.trees import Place, Tree
+from modelkiln.checkpoints.trees import Location, Tree
 from modelkiln.config.settings import Project, Source
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError, suggest
@@ -17,12 +16,12 @@ class NotDownloaded(KilnError):
     """Only a command that builds nothing meets this."""
 
 
-def _descend(place: Place, relative: str) -> Place:
+def _descend(location: Location, relative: str) -> Location:
     for name in PurePosixPath(relative).parts:
-        if name not in (names := place.names()):
-            raise KilnError(f"{place} has no {name!r}. {suggest(name, names[:200]) if names else 'Check the path.'}")
-        place = place / name
-    return place
+        if name not in (names := location.names()):
+            raise KilnError(f"{location} has no {name!r}. {suggest(name, names[:200]) if names else 'Check the path.'}")
+        location = location / name
+    return location
 
 
 class Locator:
@@ -32,13 +31,13 @@ class Locator:
         self._project, self._may_download = project, may_download
         self._hub_trees: dict[tuple[str, str | None], Tree] = {}
 
-    def locate(self, source: Source) -> Place:
+    def locate(self, source: Source) -> Location:
         path = expand(source.text, source.base)
         if path.exists():
             if source.revision:
                 raise KilnError(f"{path} is local, and only a hub id has a revision. Remove `revision`.")
-            place = Place(Tree(path)) if path.is_dir() else Place(Tree(path.parent), path.name)
-            return _descend(place, source.subfolder or "")
+            location = Location(Tree(path)) if path.is_dir() else Location(Tree(path.parent), path.name)
+            return _descend(location, source.subfolder or "")
         hub_id = _HUB_ID.fullmatch(source.text)
         if hub_id and not path.is_symlink() and not hub_id["repo"].endswith(WEIGHT_SUFFIXES):
             try:
@@ -53,7 +52,7 @@ class Locator:
         hint = suggest(path.name, siblings, otherwise=())
         raise KilnError(f"{path} does not exist. {hint or 'Name a checkpoint, or a hub id as owner/name.'}")
 
-    def _on_hub(self, repo: str, inside: str, source: Source) -> Place:
+    def _on_hub(self, repo: str, inside: str, source: Source) -> Location:
         from modelkiln.checkpoints.hub import HubTree
 
         key = (repo, source.revision)
@@ -61,16 +60,16 @@ class Locator:
             self._hub_trees[key] = HubTree(repo, source.revision, self._project.folder, self._project.refresh)
         tree = self._hub_trees[key]
         assert isinstance(tree, HubTree)
-        place = _descend(Place(tree), inside)
-        tree.fetch_index(place.parent.relative if place.is_file() else place.relative)
-        return place
+        location = _descend(Location(tree), inside)
+        tree.fetch_index(location.parent.relative if location.is_file() else location.relative)
+        return location
 
-    def on_disk(self, file: Place) -> Place:
+    def on_disk(self, file: Location) -> Location:
         """For a single file, of which nothing is known until it is here."""
         if file.tree.awaits([file.path]):
             if not self._may_download:
                 raise NotDownloaded(
                     f"{file} has not been downloaded, so its parts are unknown. Run `checkpoint` first."
                 )
-            file.tree.fetch([file.path], lambda text: print(text, file=sys.stderr))
+            file.tree.fetch([file.path])
         return file

@@ -1,63 +1,71 @@
-"""One part of a pipeline, such as its UNet: a config, and files that hold its tensors."""
+"""Describes one part of a pipeline: a config, and the files that hold its tensors."""
 
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln.checkpoints.index import stored_tensors
-from modelkiln.checkpoints.tensors import Stored
-from modelkiln.checkpoints.trees import Place
+from modelkiln.checkpoints.tensors import Stored, Tensor, Tensors
+from modelkiln.checkpoints.trees import Location
 from modelkiln.errors import KilnError
-from modelkiln.models.declaration import Architecture, Config
-from modelkiln.progress import Say
+from modelkiln.models.spec import Architecture, Config
 from modelkiln.store import memo
 
 
+class InFolder(NamedTuple):
+    """Tells the library's `from_pretrained` where a part is."""
+
+    folder: Path
+    variant: str | None
+    is_pickle: bool
+
+
+class InFile(NamedTuple):
+    """Gives a part's tensors as they are stored, with the library's converter for their names."""
+
+    tensors: Mapping[str, Stored]
+    convert: Callable[[dict[str, Any], Config], Any] | None
+    config: Config
+
+
 @functools.cache
-def _renamer(architecture: Architecture) -> Callable[[str], str]:
-    patterns = [(re.compile(pattern), replacement) for pattern, replacement in architecture.renames]
+def _renamer(renames: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
+    patterns = [(re.compile(pattern), replacement) for pattern, replacement in renames]
     return functools.cache(lambda name: functools.reduce(lambda name, rule: rule[0].sub(rule[1], name), patterns, name))
 
 
 class Part:
     variant: str | None = None
 
-    def __init__(self, place: Place, class_name: str | None, config: Config, files: Sequence[Path]) -> None:
-        self.place, self.class_name, self.config, self.files = place, class_name, config, files
-        self._known: dict[tuple[object, ...], dict[str, Stored]] = {}
+    def __init__(self, location: Location, class_name: str | None, config: Config, files: Sequence[Path]) -> None:
+        self.location, self.class_name, self.config, self.files = location, class_name, config, files
+        self._known: dict[tuple[object, ...], Tensors] = {}
 
-    def is_awaited(self) -> bool:
-        """Whether `fetch` must come before `tensors`."""
-        return self.place.tree.awaits(self.files)
-
-    def fetch(self, say: Say) -> None:
-        if self.place.tree.awaits(self.files):
-            self.place.tree.fetch(self.files, say)
-
-    def tensors(self, architecture: Architecture) -> dict[str, Stored]:
-        """As they are on disk at this moment, by the names that the module gives them."""
-        state = (architecture, *(memo.stamp(file) if file.exists() else None for file in self.files))
+    def tensors(self, architecture: Architecture) -> Tensors:
+        """Returns the tensors that are on disk at this moment, by the names that the module gives them."""
+        self.location.tree.require(self.files, self.location)
+        state = (architecture.renames, *map(memo.stamp_if_present, self.files))
         if state not in self._known:
-            rename = _renamer(architecture)
-            self._known[state] = {rename(name): tensor for name, tensor in self.read().items()}
+            rename = _renamer(architecture.renames)
+            self._known[state] = Tensors({rename(name): tensor for name, tensor in self.read().items()})
         return self._known[state]
 
-    def read(self) -> dict[str, Stored]:
+    def read(self) -> Mapping[str, Tensor]:
         return stored_tensors(self.files[0])
 
-    def for_the_library(self) -> dict[str, Any]:
-        """How diffusers or transformers is to load the same weights."""
-        return {"folder": str(self.place.path), "variant": self.variant, "is_pickle": self.files[0].suffix == ".bin"}
+    def for_the_library(self) -> InFolder | InFile:
+        """Says how diffusers or transformers is to load the same weights."""
+        return InFolder(self.location.path, self.variant, self.files[0].suffix == ".bin")
 
 
 class ShardedPart(Part):
-    def __init__(self, place: Place, class_name: str | None, config: Config, shard_of: dict[str, Path]) -> None:
-        super().__init__(place, class_name, config, sorted(set(shard_of.values())))
+    def __init__(self, location: Location, class_name: str | None, config: Config, shard_of: dict[str, Path]) -> None:
+        super().__init__(location, class_name, config, sorted(set(shard_of.values())))
         self._shard_of = shard_of
 
-    def read(self) -> dict[str, Stored]:
+    def read(self) -> Mapping[str, Tensor]:
         shards = {file: stored_tensors(file) for file in self.files}
         for name, file in self._shard_of.items():
             if name not in shards[file]:
@@ -66,7 +74,7 @@ class ShardedPart(Part):
 
 
 class OwnPart(Part):
-    """The state dict of a user's own module."""
+    """Holds the state dict of a user's own module."""
 
-    def for_the_library(self) -> dict[str, Any]:
-        return {"tensors": self.read(), "converter": None, "config": self.config}
+    def for_the_library(self) -> InFile:
+        return InFile(stored_tensors(self.files[0]), None, self.config)

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-from modelkiln.checkpoints.tensors import ITEM_SIZES, MAX_RANK, Header
+from modelkiln.checkpoints.tensors import MAX_RANK, Entry, Header
+from modelkiln.dtypes import CODES, DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.units import human_size
 
@@ -25,8 +26,7 @@ _WRAPPERS = ("state_dict", "model_state_dict", "module", "model")
 
 _STORAGES = {"Double": "F64", "Float": "F32", "Half": "F16", "BFloat16": "BF16", "Long": "I64", "Int": "I32"}
 _STORAGES |= {"Short": "I16", "Char": "I8", "Byte": "U8", "Bool": "BOOL", "Untyped": "U8"}
-_DTYPES = {f"{name}Storage": dtype for name, dtype in _STORAGES.items()}
-_DTYPES |= {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+_TYPE_NAMES = {f"{name}Storage": dtype for name, dtype in _STORAGES.items()} | CODES
 
 
 class _Storage(NamedTuple):
@@ -56,8 +56,8 @@ class _Unpickler(pickle._Unpickler):
         if (module, name) == ("collections", "OrderedDict"):
             return type(name, (dict,), {})
         if module.partition(".")[0] == "torch":
-            if name in _DTYPES:
-                return _DTYPES[name]
+            if name in _TYPE_NAMES:
+                return _TYPE_NAMES[name]
             if name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
                 return lambda *parts: _Tensor(*parts[:4])
             if name == "_rebuild_tensor_v3":
@@ -107,21 +107,21 @@ def _read_legacy(file: BinaryIO) -> tuple[Any, Spans]:
     spans, offset = {}, front.tell()
     for key in keys:
         file.seek(offset)
-        length = struct.unpack("<Q", file.read(8))[0] * ITEM_SIZES[readers[3].storages[key]]
+        length = struct.unpack("<Q", file.read(8))[0] * DTYPES[readers[3].storages[key]].size
         spans[key], offset = (offset + 8, length), offset + 8 + length
     return content, spans.__getitem__
 
 
-def _entry(tensor: _Tensor, spans: Spans, file_size: int) -> list[Any]:
+def _entry(tensor: _Tensor, spans: Spans, file_size: int) -> Entry:
     dtype, shape, strides = tensor.storage.dtype, list(tensor.shape), list(tensor.strides)
     if len(shape) > MAX_RANK or not all(type(n) is int and 0 <= n < 2**48 for n in (tensor.first, *shape, *strides)):
         raise ValueError("a tensor has an impossible shape")
-    (offset, length), item = spans(tensor.storage.key), ITEM_SIZES[dtype]
+    (offset, length), item = spans(tensor.storage.key), DTYPES[dtype].size
     reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True)) if all(shape) else 0
     if (tensor.first + reach) * item > length or offset + length > file_size:
         raise ValueError("a tensor lies past the end of its data")
     in_order = all(size == 1 or strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
-    return [dtype, shape, offset + tensor.first * item, reach * item, [] if in_order else [["strides", shape, strides]]]
+    return Entry(dtype, shape, offset + tensor.first * item, reach * item, None if in_order else strides)
 
 
 def read_header(path: Path) -> Header:
@@ -149,4 +149,4 @@ def read_header(path: Path) -> Header:
             raise KilnError(f"{path} is not a sound PyTorch file: {why}. Download or save it again.") from None
     if not tensors:
         raise KilnError(f"{path} holds no dictionary of tensors. Save the model's state_dict(), not the model.")
-    return {"tensors": tensors, "metadata": {"global_step": str(step)} if type(step) is int else {}}
+    return Header(tensors, {"global_step": str(step)} if type(step) is int else {})

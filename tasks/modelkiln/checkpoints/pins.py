@@ -4,10 +4,10 @@ import json
 import re
 from pathlib import Path
 
-from modelkiln.checkpoints.files import read_json
 from modelkiln.errors import KilnError
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
+from modelkiln.store.files import read_json
 
 FILE_NAME = "modelkiln.lock"
 FORMAT = 1

@@ -1,172 +1,183 @@
-"""A model's family and parts, from its source and the parts that replace or add to it."""
+"""Finds a model's family and parts, from its source and the parts that replace or add to it."""
 
 import contextlib
-import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
-from modelkiln.checkpoints import folder, inferred, miniature, prediction
-from modelkiln.checkpoints.files import read_json
+from modelkiln.checkpoints import folder
 from modelkiln.checkpoints.locate import Locator
 from modelkiln.checkpoints.parts import OwnPart, Part
-from modelkiln.checkpoints.single_file import SingleFile
-from modelkiln.checkpoints.trees import Place
-from modelkiln.config.settings import Model, Module, Source
-from modelkiln.errors import KilnError
-from modelkiln.models import FAMILIES, LOOSE_PARTS, flux, sdxl, stable_diffusion
-from modelkiln.models.declaration import Family
+from modelkiln.checkpoints.trees import Location
+from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
+from modelkiln.errors import KilnError, once
+from modelkiln.models import registry
+from modelkiln.models.spec import Config, Family
+from modelkiln.store.files import read_json
 
-_INDEX = "model_index.json"
+INDEX, SCHEDULER_CONFIG = "model_index.json", "scheduler_config.json"
+Openers = Mapping[str, Callable[[], Part]]
 
 
-@dataclass
-class Pipeline:
+class Pipeline(NamedTuple):
     family: Family
-    openers: dict[str, Callable[[], Part]] = field(default_factory=dict)
-    """Opened one by one, so that a damaged part stops only what needs it."""
+    parts: Openers
+    """Each is opened by itself, so that a damaged part stops only what needs it."""
+    location: Location | None = None
+    """The model_index.json and the scheduler are here."""
     prediction_type: str | None = None
+    """The settings or a single file state this. It overrides the scheduler's."""
     notice: str | None = None
-    folder: Place | None = None
-    """Where its model_index.json and scheduler are."""
+
+    def read_index(self) -> dict[str, Any]:
+        return read_json((self.location / INDEX).path) if self.location else {}
+
+    def scheduler_config(self) -> dict[str, Any] | None:
+        for each in (self.location / "scheduler", self.location) if self.location else ():
+            if SCHEDULER_CONFIG in each.names():
+                return read_json((each / SCHEDULER_CONFIG).path)
+        return None
+
+    def stated_prediction_type(self) -> str | None:
+        with contextlib.suppress(KilnError):
+            if not self.prediction_type and (scheduler := self.scheduler_config()) is not None:
+                return stated if isinstance(stated := scheduler.get("prediction_type"), str) else "epsilon"
+        return self.prediction_type
 
 
-def _family(index: Place) -> tuple[Family, dict[str, str]]:
-    """With the class of each part that the pipeline has."""
-    document = read_json(index.path)
-    pairs = {part: entry for part, entry in document.items() if isinstance(entry, list) and len(entry) == 2}
-    name = document.get("_class_name")
-    for family in FAMILIES:
-        if name in family.pipelines:
-            return family, {part: str(entry[1]) for part, entry in pairs.items() if entry[1] and family.has(part)}
-    known = ", ".join(pipeline for family in FAMILIES for pipeline in family.pipelines)
-    raise KilnError(f"{index} names the pipeline class {name!r}, which modelkiln does not know. It knows: {known}.")
+def _open_folder(name: str, location: Location, variant: str | None, listed_class: str | None = None) -> Part:
+    if not location.names():
+        raise KilnError(f'{location} is missing or empty. Download that folder, or set {name} = "a path or hub id".')
+    return (
+        folder.tokenizer_part(location)
+        if registry().is_tokenizer(name)
+        else folder.network_part(location, variant, listed_class)
+    )
 
 
-def _open_folder(name: str, place: Place, variant: str | None, listed_class: str | None = None) -> Part:
-    if not place.names():
-        raise KilnError(f'{place} is missing or empty. Download that folder, or set {name} = "a path or hub id".')
-    if name.startswith("tokenizer"):
-        return folder.tokenizer_part(place)
-    return folder.network_part(place, variant, listed_class)
+def _whole(location: Location, variant: str | None) -> Pipeline:
+    index, families = read_json((location / INDEX).path), registry().families
+    if (family := next((each for each in families if index.get("_class_name") in each.pipelines), None)) is None:
+        known = ", ".join(pipeline for each in families for pipeline in each.pipelines)
+        raise KilnError(
+            f"{location / INDEX} names the pipeline class {index.get('_class_name')!r}, which modelkiln does not know. "
+            f"It knows: {known}."
+        )
+    classes = {
+        name: str(entry[1])
+        for name in family.parts
+        if isinstance(entry := index.get(name), list) and len(entry) == 2 and entry[1]
+    }
+    # The oldest pipelines have one network, whose files lie beside the index.
+    is_flat = len(classes) == 1 and not classes.keys() & (names := location.names()) and "config.json" in names
+    parts = {
+        name: partial(_open_folder, name, location if is_flat else location / name, variant, listed_class)
+        for name, listed_class in classes.items()
+    }
+    return Pipeline(family, parts, location)
 
 
-def _whole(place: Place, variant: str | None) -> Pipeline:
-    family, classes = _family(place / _INDEX)
-    pipeline = Pipeline(family, folder=place)
-    for name, listed_class in classes.items():
-        pipeline.openers[name] = functools.partial(_open_folder, name, place / name, variant, listed_class)
-    with contextlib.suppress(KilnError):
-        pipeline.prediction_type = prediction.in_folder(place)
-    return pipeline
+def _lone_folder(location: Location, variant: str | None) -> Pipeline:
+    part = folder.network_part(location, variant)
+    for family in (registry().loose, *registry().families) if part.class_name else ():
+        for name, component in family.parts.items():
+            if component.network_for(part.class_name):
+                return Pipeline(registry().loose, {name: lambda: part})
+    raise KilnError(f"{location} holds a {part.class_name}, which is no part of a known pipeline. Name another.")
 
 
-def _lone_folder(place: Place, variant: str | None) -> Pipeline:
-    part = folder.network_part(place, variant)
-    fitting = [each.part for each in LOOSE_PARTS.components if each.network_for(part.class_name)]
-    if not fitting or part.class_name is None:
-        raise KilnError(f"{place} holds a {part.class_name}, which is no part of a known pipeline. Name another.")
-    return Pipeline(LOOSE_PARTS, {fitting[0]: lambda: part})
+def _single_file(location: Location, model: ModelSettings, locator: Locator) -> Pipeline:
+    from modelkiln.checkpoints.single_file import SingleFile
 
-
-def _family_of_file(file: SingleFile) -> Family:
-    if "transformer" in file.parts:
-        return flux.FAMILY
-    if denoiser := next((part for part in ("unet", "controlnet") if part in file.parts), None):
-        has_added_inputs = {"label_emb.0.0.weight", "add_embedding.linear_1.weight"} & set(file.shapes(denoiser))
-        return sdxl.FAMILY if has_added_inputs else stable_diffusion.FAMILY
-    return LOOSE_PARTS
-
-
-def _config_in(base: Place | None, name: str) -> dict[str, Any] | None:
-    for place in (base / name, base) if base else ():
-        if "config.json" in place.names():
-            return read_json((place / "config.json").path)
-    return None
-
-
-def _part_of_file(file: SingleFile, name: str, base: Place | None, ema: bool, predicts: str | None) -> Part:
-    config = None if file.is_original(name) else folder.config_beside(file.place)
-    config = config or _config_in(base, name)
-    if config is None:
-        config = file.inferred_config(name)
-        # SD 2.x comes as a 768-pixel model that predicts v and a 512-pixel one that does not.
-        if name == "unet" and config["cross_attention_dim"] == 1024 and predicts != "epsilon":
-            config["sample_size"] = 96
-    elif name == "unet":
-        # An inpainting model's base is usually the plain one.
-        with contextlib.suppress(KeyError):
-            config["in_channels"] = inferred.in_channels(file.shapes(name))
-    return file.open(name, config, ema)
-
-
-def _single_file(place: Place, model: Model, locator: Locator, ema: bool) -> Pipeline:
-    file = SingleFile(locator.on_disk(place))
+    file = SingleFile(locator.on_disk(location))
     base = locator.locate(model.base) if model.base else None
-    pipeline = Pipeline(_family_of_file(file))
-    if base and _INDEX in base.names():
-        offered = _whole(base, None)
-        if pipeline.family not in (offered.family, LOOSE_PARTS):
-            raise KilnError(f"{place} is {pipeline.family.name}, but its base is {offered.family.name}. Change base.")
-        pipeline = Pipeline(offered.family, prediction_type=offered.prediction_type, folder=base)
-        # A base may be configs and tokenizers alone.
-        pipeline.openers = {
-            name: opener
-            for name, opener in offered.openers.items()
-            if name.startswith("tokenizer") or folder.has_weights(base / name)
-        }
+    pipeline = Pipeline(file.family, {})
+    if base and INDEX in base.names():
+        pipeline = _whole(base, None)
+        if file.family not in (pipeline.family, registry().loose):
+            raise KilnError(f"{location} is {file.family.name}, but its base is {pipeline.family.name}. Change base.")
     elif base and "config.json" not in base.names():
-        raise KilnError(f"The base {base} has no {_INDEX}. Name the top folder of a diffusers checkpoint.")
-    pipeline.prediction_type = model.prediction_type or prediction.marked_in(file) or pipeline.prediction_type
-    for name in file.parts:
-        pipeline.openers[name] = functools.partial(_part_of_file, file, name, base, ema, pipeline.prediction_type)
-    return pipeline
+        raise KilnError(f"The base {base} has no {INDEX}. Name the top folder of a diffusers checkpoint.")
+    pipeline = pipeline._replace(prediction_type=model.prediction_type or file.prediction_type())
+
+    def stated_config(name: str) -> Config | None:
+        if file.has_library_names(name) and (beside := folder.config_beside(file.location)):
+            return beside
+        holders = [each for each in ((base / name, base) if base else ()) if "config.json" in each.names()]
+        return read_json((holders[0] / "config.json").path) if holders else None
+
+    def open_part(name: str) -> Part:
+        return file.open(name, stated_config(name), pipeline.stated_prediction_type(), model.ema)
+
+    # A base may be configs and tokenizers alone.
+    parts = {
+        n: p for n, p in pipeline.parts.items() if base and (registry().is_tokenizer(n) or folder.has_weights(base / n))
+    }
+    return pipeline._replace(parts=parts | {name: partial(open_part, name) for name in file.parts})
 
 
-def _replacement(name: str, source: Source, model: Model, locator: Locator) -> Part:
-    place = locator.locate(source)
-    if _INDEX in place.names():
-        pipeline = _whole(place, source.variant)
-    elif "config.json" in place.names() or name.startswith("tokenizer"):
-        return _open_folder(name, place / name if name in place.names() else place, source.variant)
-    elif name in place.names():
-        return _open_folder(name, place / name, source.variant)
+def _replacement(name: str, source: Source, model: ModelSettings, locator: Locator) -> Part:
+    location = locator.locate(source)
+    if INDEX in (names := location.names()):
+        parts = _whole(location, source.variant).parts
+    elif name in names or "config.json" in names or registry().is_tokenizer(name):
+        return _open_folder(name, location / name if name in names else location, source.variant)
     else:
-        pipeline = _single_file(folder.sole_file(place), model, locator, model.ema)
-    if name not in pipeline.openers:
-        raise KilnError(f"{place} has no {name}, only {', '.join(pipeline.openers)}. Name a checkpoint that has one.")
-    return pipeline.openers[name]()
+        parts = _single_file(folder.sole_file(location), model, locator).parts
+    if name not in parts:
+        raise KilnError(f"{location} has no {name}, only {', '.join(parts)}. Name a checkpoint that has one.")
+    return parts[name]()
 
 
-def _source(source: Source, model: Model, locator: Locator) -> Pipeline:
-    place = locator.locate(source)
-    if _INDEX not in place.names() and "config.json" not in place.names():
-        return _single_file(folder.sole_file(place), model, locator, model.ema)
-    if model.ema and "unet" not in model.parts:
-        raise KilnError(f"ema chooses within a single file, and {place} is a folder. Remove it; see `variant`.")
-    return _whole(place, source.variant) if _INDEX in place.names() else _lone_folder(place, source.variant)
+def _source(source: Source, model: ModelSettings, locator: Locator) -> Pipeline:
+    location = locator.locate(source)
+    if INDEX not in (names := location.names()) and "config.json" not in names:
+        return _single_file(folder.sole_file(location), model, locator)
+    formats = (each for family in registry().families for each in family.single_files.formats)
+    if model.ema and not any(each.ema_name and each.part in model.parts for each in formats):
+        raise KilnError(f"ema chooses within a single file, and {location} is a folder. Remove it; see `variant`.")
+    return _whole(location, source.variant) if INDEX in names else _lone_folder(location, source.variant)
 
 
-def _own_part(module: Module, locator: Locator) -> Part:
+def _own_part(module: ModuleSettings, locator: Locator) -> Part:
     file = folder.sole_file(locator.locate(module.source))
     return OwnPart(file, None, module.arguments, [file.path])
 
 
-def open_pipeline(model: Model, locator: Locator) -> Pipeline:
+def _family_of_loose_parts(parts: Openers) -> Family:
+    """Returns the first family that has all these parts, and if possible their classes too."""
+
+    def misfits(family: Family) -> int:
+        count = 0
+        for name, open_part in parts.items():
+            with contextlib.suppress(KilnError, OSError):
+                count += not registry().is_tokenizer(name) and not family.parts[name].network_for(
+                    open_part().class_name
+                )
+        return count
+
+    candidates = [each for each in (registry().loose, *registry().families) if parts.keys() <= each.parts.keys()]
+    return min(candidates, key=misfits, default=registry().loose)
+
+
+def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     if model.source:
         pipeline = _source(model.source, model, locator)
     elif model.parts or model.modules:
-        pipeline = Pipeline(LOOSE_PARTS)
+        pipeline = Pipeline(registry().loose, {})
     else:
-        pipeline = _whole(Place(miniature.MiniatureTree()), None)
-        pipeline.notice = miniature.NOTICE
-    if pipeline.family is LOOSE_PARTS and "transformer" in {*pipeline.openers, *model.parts}:
-        pipeline.family = flux.FAMILY
-    for name, source in model.parts.items():
-        if not pipeline.family.has(name):
-            raise KilnError(f"{name} is set, but {pipeline.family.name} has no such part. Remove that setting.")
-        pipeline.openers[name] = functools.partial(_replacement, name, source, model, locator)
-    for name, module in model.modules.items():
-        pipeline.openers[name] = functools.partial(_own_part, module, locator)
-    pipeline.prediction_type = model.prediction_type or pipeline.prediction_type
-    return pipeline
+        from modelkiln.checkpoints.miniature import MiniatureTree
+        from modelkiln.models.miniature import NOTICE
+
+        pipeline = _whole(Location(MiniatureTree()), None)._replace(notice=NOTICE)
+    replacements: Openers = {
+        name: partial(_replacement, name, source, model, locator) for name, source in model.parts.items()
+    }
+    parts = {name: once(open_part) for name, open_part in {**pipeline.parts, **replacements}.items()}
+    family = _family_of_loose_parts(parts) if pipeline.family is registry().loose else pipeline.family
+    if stranger := next((name for name in model.parts if name not in family.parts), None):
+        raise KilnError(f"{stranger} is set, but {family.name} has no such part. Remove that setting.")
+    parts |= {name: once(partial(_own_part, module, locator)) for name, module in model.modules.items()}
+    return pipeline._replace(
+        family=family, parts=parts, prediction_type=model.prediction_type or pipeline.prediction_type
+    )

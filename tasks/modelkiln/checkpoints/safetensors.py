@@ -8,7 +8,8 @@ import math
 from pathlib import Path
 from typing import Any
 
-from modelkiln.checkpoints.tensors import ITEM_SIZES, MAX_RANK, Header
+from modelkiln.checkpoints.tensors import MAX_RANK, Entry, Header
+from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.units import human_size
 
@@ -25,7 +26,7 @@ def _truncated(path: Path, size: int, expected: int) -> KilnError:
     )
 
 
-def _entry(path: Path, name: str, entry: Any, start: int) -> list[Any]:
+def _entry(path: Path, name: str, entry: Any, start: int) -> Entry:
     try:
         dtype, shape, (begin, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         sound = (
@@ -34,13 +35,13 @@ def _entry(path: Path, name: str, entry: Any, start: int) -> list[Any]:
             and len(shape) <= MAX_RANK
             and all(type(number) is int and 0 <= number < 2**48 for number in (*shape, begin, end))
             and begin <= end
-            and (dtype not in ITEM_SIZES or math.prod(shape) * ITEM_SIZES[dtype] == end - begin)
+            and (dtype not in DTYPES or math.prod(shape) * DTYPES[dtype].size == end - begin)
         )
     except (KeyError, TypeError, ValueError):
         sound = False
     if not sound:
         raise _damaged(path, f"the type, shape and offsets of {name[:200]!r} do not agree")
-    return [dtype, shape, start + begin, end - begin, []]
+    return Entry(dtype, shape, start + begin, end - begin)
 
 
 def read_header(path: Path) -> Header:
@@ -61,10 +62,10 @@ def read_header(path: Path) -> Header:
 
     index = {name: _entry(path, name, entry, 8 + length) for name, entry in header.items()}
     end = 8 + length
-    for name, (_, _, offset, count, _) in sorted(index.items(), key=lambda item: item[1][2:4]):
-        if offset < end:
+    for name, entry in sorted(index.items(), key=lambda item: (item[1].offset, item[1].length)):
+        if entry.offset < end:
             raise _damaged(path, f"{name[:200]!r} overlaps another tensor")
-        end = offset + count
+        end = entry.offset + entry.length
     if end > size:
         raise _truncated(path, size, end)
-    return {"tensors": index, "metadata": metadata}
+    return Header(index, metadata)

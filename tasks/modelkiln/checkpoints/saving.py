@@ -8,13 +8,14 @@ from pathlib import Path
 
 from modelkiln.checkpoints.code import code_of
 from modelkiln.checkpoints.folder import TOKENIZER_FILES
-from modelkiln.checkpoints.hub import INDEX_FILES
+from modelkiln.checkpoints.hub import INDEX_FILES, hub_cache
 from modelkiln.checkpoints.index import header_of
 from modelkiln.checkpoints.locate import WEIGHT_SUFFIXES
-from modelkiln.config.settings import Model
+from modelkiln.config.settings import ModelSettings
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError
 from modelkiln.store import memo
+from modelkiln.store.cache import cache_root
 
 # A trainer's logs lie in the same folders, and never come to rest.
 _NAMES = (*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), *INDEX_FILES, *TOKENIZER_FILES)
@@ -29,7 +30,7 @@ def _entries(folder: Path, depth: int) -> Iterator[Path]:
                 yield from _entries(entry, depth - 1)
 
 
-def files_of(model: Model) -> Iterator[Path]:
+def files_of(model: ModelSettings) -> Iterator[Path]:
     """Those on this machine that a build may read, and those that are named and not there yet."""
     for source in model.sources:
         path = expand(source.text, source.base) / (source.subfolder or "")
@@ -39,11 +40,11 @@ def files_of(model: Model) -> Iterator[Path]:
         elif not path.is_dir():
             yield from (path.with_name(name) for name in ("config.json", "adapter_config.json"))
     for module in model.modules.values():
-        yield (file := Path(module.declaration["file"]))
+        yield (file := module.module.file)
         with contextlib.suppress(KilnError, OSError):
-            yield from code_of(file).files
-    if model.picture.hint:
-        yield Path(model.picture.hint)
+            yield from (each.path for each in code_of(file).files.values())
+    if model.sample.hint:
+        yield Path(model.sample.hint)
 
 
 def stamps(files: Iterable[Path]) -> dict[Path, object]:
@@ -55,9 +56,11 @@ def stamps(files: Iterable[Path]) -> dict[Path, object]:
 
 
 def require_whole(files: Iterable[Path]) -> None:
-    """A weights file says how long it is."""
+    """Refuses a weights file that is absent or shorter than its header says, unless it is the build's to fetch."""
     for file in files:
-        header_of(file)
+        is_fetched = file.is_relative_to(hub_cache()) or file.is_relative_to(cache_root())
+        if file.name.endswith(WEIGHT_SUFFIXES) and file.suffix != ".onnx" and not is_fetched:
+            header_of(file)
 
 
 def writer_of(files: Sequence[Path]) -> str | None:

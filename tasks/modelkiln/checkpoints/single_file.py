@@ -1,173 +1,148 @@
-"""The parts inside one file, in the original authors' names or in diffusers'."""
+"""Finds the parts inside one file, by the formats that the families declare."""
 
-import contextlib
-import json
-from collections.abc import Callable
-from dataclasses import dataclass
+import inspect
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from modelkiln import installed
-from modelkiln.checkpoints import inferred
+from modelkiln import installed, launch
 from modelkiln.checkpoints.index import header_of, stored_tensors
-from modelkiln.checkpoints.parts import Part
-from modelkiln.checkpoints.tensors import Stored
-from modelkiln.checkpoints.trees import Place
-from modelkiln.errors import KilnError
-from modelkiln.launch import run_worker
-from modelkiln.models.declaration import Config
-from modelkiln.progress import Say
-from modelkiln.store import digests, folders, memo
-from modelkiln.store.cache import cache_folder
+from modelkiln.checkpoints.parts import InFile, Part
+from modelkiln.checkpoints.tensors import Reshaped, Rows, Tensor, Transposed
+from modelkiln.checkpoints.trees import Location
+from modelkiln.errors import KilnError, NotFetched
+from modelkiln.models import registry
+from modelkiln.models.spec import Config, Family, FileFormat, Shapes
+from modelkiln.store import answers, code, digests, memo
 
 
-@dataclass(frozen=True)
-class _Kind:
-    part: str
-    class_name: str
-    prefixes: tuple[str, ...]
-    marker: str
-    """A tensor that only this kind has."""
-    infer: Callable[[inferred.Shapes], dict[str, Any]]
-    converter: str | None = None
-    """None where the names are already the library's."""
+class ConvertRequest(NamedTuple):
+    convert: Callable[[dict[str, Any], Config], Any]
+    shapes: Shapes
+    config: Config
 
 
-_UNET, _CONTROLNET = ("unet", "UNet2DConditionModel"), ("controlnet", "ControlNetModel")
-_VAE, _FLUX = ("vae", "AutoencoderKL"), ("transformer", "FluxTransformer2DModel")
-_TEXT, _TEXT_2 = ("text_encoder", "CLIPTextModel"), ("text_encoder_2", "CLIPTextModelWithProjection")
-_DENOISER = ("model.diffusion_model.", "")
-_CLIP = (
-    "cond_stage_model.transformer.",
-    "conditioner.embedders.0.transformer.",
-    "text_encoders.clip_l.transformer.",
-    "",
-)
-_OPEN_CLIP_MARKER = "transformer.resblocks.0.attn.in_proj_weight"
-_KINDS = (
-    _Kind(*_UNET, _DENOISER, "output_blocks.0.0.in_layers.0.weight", inferred.unet, "unet"),
-    _Kind(*_UNET, ("",), "up_blocks.0.resnets.0.time_emb_proj.weight", inferred.unet),
-    _Kind(*_CONTROLNET, ("control_model.", ""), "input_hint_block.0.weight", inferred.controlnet, "controlnet"),
-    _Kind(*_CONTROLNET, ("",), "controlnet_cond_embedding.conv_in.weight", inferred.controlnet),
-    _Kind(*_VAE, ("first_stage_model.", "vae.", ""), "decoder.mid.block_1.conv1.weight", inferred.vae, "vae"),
-    _Kind(*_VAE, ("",), "decoder.mid_block.resnets.0.conv1.weight", inferred.vae),
-    _Kind(*_FLUX, _DENOISER, "double_blocks.0.img_attn.qkv.weight", inferred.flux, "flux"),
-    _Kind(*_FLUX, ("",), "single_transformer_blocks.0.proj_mlp.weight", inferred.flux),
-    _Kind(*_TEXT, _CLIP, "text_model.embeddings.token_embedding.weight", inferred.clip),
-    _Kind(*_TEXT, _CLIP, "embeddings.token_embedding.weight", inferred.clip),
-    _Kind(*_TEXT, ("cond_stage_model.model.",), _OPEN_CLIP_MARKER, inferred.clip, "open_clip"),
-    _Kind(
-        *_TEXT_2,
-        tuple(f"conditioner.embedders.{n}.model." for n in (1, 0)),
-        _OPEN_CLIP_MARKER,
-        inferred.clip,
-        "open_clip",
-    ),
-    _Kind(
-        "text_encoder_2",
-        "T5EncoderModel",
-        ("text_encoders.t5xxl.transformer.", ""),
-        "encoder.final_layer_norm.weight",
-        inferred.t5,
-    ),
-)
+class Converted(NamedTuple):
+    """Says which rows of which stored tensor the converter made one of the module's tensors from."""
+
+    source: str
+    shape: tuple[int, ...]
+    rows: tuple[tuple[int, int], ...] | None = None
+    transposed: bool = False
+
+    def applied_to(self, tensor: Tensor) -> Tensor:
+        tensor = Rows(tensor, self.rows) if self.rows else tensor
+        return Reshaped(Transposed(tensor) if self.transposed else tensor, self.shape)
 
 
 class FilePart(Part):
-    """diffusers' converters say which tensor goes where. That depends on no value, so it is cached."""
+    """Holds a part of a single file. Where each tensor goes depends on no value, so that is asked once."""
 
     def __init__(
-        self, place: Place, kind: _Kind, names: dict[str, str], shapes: inferred.Shapes, config: Config
+        self, location: Location, file_format: FileFormat, names: dict[str, str], shapes: Shapes, config: Config
     ) -> None:
-        super().__init__(place, kind.class_name, config, [place.path])
-        self._names, self._shapes = names, shapes
-        self._request = {"converter": kind.converter, "shapes": shapes, "config": config} if kind.converter else None
+        super().__init__(location, file_format.class_name, config, [location.path])
+        self._names, self._shapes, self._convert = names, shapes, file_format.convert
+        self._conversion: dict[str, Any] | None = None
 
-    @property
-    def _plan_file(self) -> Path:
-        key = [self._request, installed.version("diffusers"), installed.recipe("workers/convert.py")]
-        return cache_folder("conversions") / digests.of_json(key) / "plan.json"
+    @cached_property
+    def _key(self) -> str:
+        assert self._convert
+        version = code.digest("workers/convert.py", Path(inspect.getfile(self._convert)))
+        return digests.of_json(
+            [self._convert.__name__, self._shapes, self.config, installed.version("diffusers"), version]
+        )
 
-    def _plan(self) -> dict[str, list[Any]] | None:
-        """A module's tensor → [its source, its shape, moves]."""
-        if self._request is None:
-            return {name: [name, shape, []] for name, shape in self._shapes.items()}
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            digest, plan = json.loads(self._plan_file.read_bytes())
-            return plan if digests.of_json(plan) == digest else None
-        return None
+    def _run_converter(self) -> None:
+        assert self._convert
+        request, log = (
+            ConvertRequest(self._convert, self._shapes, self.config),
+            answers.path_of(self._key).with_name("log"),
+        )
+        log.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                self._conversion = launch.run_worker("convert", request, Path(folder), log)
+        except KilnError as error:
+            raise KilnError(f"Cannot read the {self.class_name} in {self.location}. {error}") from None
+        answers.keep(self._key, self._conversion)
 
-    def is_awaited(self) -> bool:
-        return not self._known and self._plan() is None
-
-    def fetch(self, say: Say) -> None:
-        if self._request is None or not self.is_awaited():
-            return
-        file = self._plan_file
-        with folders.claimed(file.parent) as staging:
-            if self.is_awaited():
-                try:
-                    plan = run_worker("convert", self._request, staging, file.with_name("convert.log"))
-                except KilnError as error:
-                    raise KilnError(f"Cannot read the {self.class_name} in {self.place}. {error}") from None
-                folders.replace_text(file, json.dumps([digests.of_json(plan), plan]))
-
-    def read(self) -> dict[str, Stored]:
-        stored, plan = stored_tensors(self.files[0]), self._plan()
-        sources = {name: stored.get(in_file) for name, in_file in self._names.items()}
-        if plan is None or any(not each or each.shape != self._shapes[name] for name, each in sources.items()):
-            raise memo.ChangedWhileRead(str(self.place))
-        return {name: stored[self._names[source]].moved(shape, moves) for name, (source, shape, moves) in plan.items()}
-
-    def for_the_library(self) -> dict[str, Any]:
+    def _as_stored(self) -> InFile:
         stored = stored_tensors(self.files[0])
-        tensors = {name: stored[in_file] for name, in_file in self._names.items()}
-        return {"tensors": tensors, "converter": self._request and self._request["converter"], "config": self.config}
+        tensors = {name: stored[in_file] for name, in_file in self._names.items() if in_file in stored}
+        if {name: tensor.shape for name, tensor in tensors.items()} != self._shapes:
+            raise memo.ChangedWhileRead(str(self.location))
+        return InFile(tensors, self._convert, self.config)
+
+    for_the_library = _as_stored
+
+    def read(self) -> Mapping[str, Tensor]:
+        if self._convert is None:
+            return self._as_stored().tensors
+        if (conversion := self._conversion or answers.recall(self._key)) is None:
+            raise NotFetched(f"the {self.class_name} in {self.location} has not been read yet", self._run_converter)
+        tensors, converted = self._as_stored().tensors, {name: Converted(*each) for name, each in conversion.items()}
+        return {name: each.applied_to(tensors[each.source]) for name, each in converted.items()}
+
+
+class _Found(NamedTuple):
+    format: FileFormat
+    prefix: str
+    shapes: Shapes
 
 
 class SingleFile:
-    def __init__(self, place: Place) -> None:
-        self.place, self.header = place, header_of(place.path)
-        tensors = self.header["tensors"]
-        self._found: dict[str, tuple[_Kind, str]] = {}
-        for kind in _KINDS:
-            for prefix in kind.prefixes:
-                if prefix + kind.marker in tensors:
-                    self._found.setdefault(kind.part, (kind, prefix))
-        if not self._found:
-            is_lora = any("lora" in name for name in tensors)
-            cure = "It is a LoRA: put it in `loras`." if is_lora else "Name a checkpoint of one of those."
-            raise KilnError(f"{place} holds no part of Stable Diffusion 1.x or 2.x, SDXL or FLUX.1. {cure}")
-        if "difference" in tensors:
-            raise KilnError(f"{place} holds only a ControlNet's difference from a UNet. Use the whole ControlNet.")
+    def __init__(self, location: Location) -> None:
+        self.location, self._header = location, header_of(location.path)
+        self._shapes = {name: entry.shape for name, entry in sorted(self._header.tensors.items())}
+        self.family, self.parts = self._recognize()
+        for name, why in self.family.single_files.unsupported.items():
+            if name in self._shapes:
+                raise KilnError(f"{location} {why}")
 
-    @property
-    def parts(self) -> list[str]:
-        return list(self._found)
+    def _find(self, formats: tuple[FileFormat, ...]) -> dict[str, _Found]:
+        found: dict[str, _Found] = {}
+        for each in formats:
+            for prefix in each.prefixes:
+                if each.part not in found and prefix + each.marker in self._shapes:
+                    own = {name.removeprefix(prefix): s for name, s in self._shapes.items() if name.startswith(prefix)}
+                    found[each.part] = _Found(each, prefix, own)
+        return found
 
-    def is_original(self, part: str) -> bool:
-        kind, prefix = self._found[part]
-        return bool(kind.converter or prefix)
+    def _recognize(self) -> tuple[Family, dict[str, _Found]]:
+        for family in (*registry().families, registry().loose):
+            found = self._find(family.single_files.formats)
+            if family.single_files.recognize({part: each.shapes for part, each in found.items()}):
+                return family, found
+        known = [family.name for family in reversed(registry().families) if family.single_files.formats]
+        is_lora = any("lora" in name for name in self._shapes)
+        cure = "It is a LoRA: put it in `loras`." if is_lora else "Name a checkpoint of one of those."
+        raise KilnError(f"{self.location} holds no part of {', '.join(known[:-1])} or {known[-1]}. {cure}")
 
-    def shapes(self, part: str) -> dict[str, Any]:
-        prefix = self._found[part][1]
-        tensors = self.header["tensors"].items()
-        return {name.removeprefix(prefix): entry[1] for name, entry in sorted(tensors) if name.startswith(prefix)}
+    def prediction_type(self) -> str | None:
+        return self.family.single_files.prediction_type(self.location.path, self._shapes, self._header.metadata)
 
-    def inferred_config(self, part: str) -> dict[str, Any]:
+    def has_library_names(self, part: str) -> bool:
+        return not self.parts[part].format.convert and not self.parts[part].prefix
+
+    def open(self, part: str, stated: Config | None, prediction_type: str | None, ema: bool) -> Part:
+        """Opens a part with the config that is stated for it, or else the one that its shapes imply."""
+        file_format, prefix, shapes = self.parts[part]
         try:
-            return self._found[part][0].infer(self.shapes(part))
+            config = file_format.infer(shapes) if stated is None else stated
         except (KeyError, IndexError, ValueError, ZeroDivisionError) as error:
             raise KilnError(
-                f"The {part} in {self.place} is incomplete or not of a standard kind ({error}). "
+                f"The {part} in {self.location} is incomplete or not of a standard kind ({error}). "
                 'Set base = "a diffusers folder or hub id" that has its config.'
             ) from None
-
-    def open(self, part: str, config: Config, ema: bool = False) -> Part:
-        (kind, prefix), shapes = self._found[part], self.shapes(part)
+        config = {**config, **file_format.amend(shapes, stated, prediction_type)}
         names = {name: prefix + name for name in shapes}
-        if ema and part == "unet":
-            names = {name: "model_ema.diffusion_model" + name.replace(".", "") for name in shapes}
-            if absent := [name for name in names.values() if name not in self.header["tensors"]]:
-                raise KilnError(f"ema is set, but {self.place} has no EMA weights ({absent[0]}). Remove the setting.")
-        return FilePart(self.place, kind, names, shapes, config)
+        if ema and file_format.ema_name:
+            names = {name: file_format.ema_name(name) for name in shapes}
+            if absent := [name for name in names.values() if name not in self._shapes]:
+                raise KilnError(
+                    f"ema is set, but {self.location} has no EMA weights ({absent[0]}). Remove the setting."
+                )
+        return FilePart(self.location, file_format, names, shapes, config)

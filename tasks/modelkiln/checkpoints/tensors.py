@@ -1,45 +1,154 @@
-"""Where a tensor lies in a file."""
+"""Describes each weight as an expression over stored tensors. `export` evaluates it, and its digest goes into keys.
+
+Every node has a `dtype`, a `shape` and a `digest`. Equal digests mean equal values, wherever the files lie.
+"""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypedDict
+from functools import cached_property
+from typing import NamedTuple
 
 from modelkiln.store import digests
 
-ITEM_SIZES = {
-    **dict.fromkeys(("F64", "I64", "U64"), 8),
-    **dict.fromkeys(("F32", "I32", "U32"), 4),
-    **dict.fromkeys(("F16", "BF16", "I16", "U16"), 2),
-    **dict.fromkeys(("F8_E4M3", "F8_E5M2", "I8", "U8", "BOOL"), 1),
-}
-FLOATS = ("F64", "F32", "F16", "BF16", "F8_E4M3", "F8_E5M2")
 MAX_RANK = 8
 
-Move = Sequence[Any]
-"""A rearrangement of values: ["strides", shape, strides], ["shape", shape], ["rows", ranges] or ["transpose"]."""
+
+class Entry(NamedTuple):
+    """Says where a tensor lies in its file. `strides` is None for one whose values are in order."""
+
+    dtype: str
+    shape: Sequence[int]
+    offset: int
+    length: int
+    strides: Sequence[int] | None = None
 
 
-class Header(TypedDict):
-    tensors: dict[str, list[Any]]
-    """Name → [dtype, shape, offset, length, moves]."""
+class Header(NamedTuple):
+    tensors: dict[str, Entry]
     metadata: dict[str, str]
 
 
 class Stored(NamedTuple):
+    """Stands for a tensor as it is in a file."""
+
     file: str
     dtype: str
     shape: Sequence[int]
     offset: int
     length: int
-    moves: Sequence[Move]
-    """What turns the bytes in the file into this tensor; nothing, for most."""
-    digest: str
-    """Of the bytes in the file."""
+    strides: Sequence[int] | None
+    checksum: str
+    """This is the digest of its bytes."""
 
     @property
-    def identity(self) -> str:
-        """The same for the same values, wherever they lie."""
-        return f"{self.dtype}:{digests.of_json([self.digest, self.moves]) if self.moves else self.digest}"
+    def digest(self) -> str:
+        if self.strides:
+            return f"{self.dtype}:{digests.of_json([self.checksum, self.shape, self.strides])}"
+        return f"{self.dtype}:{self.checksum}"
 
-    def moved(self, shape: Sequence[int], moves: Sequence[Move]) -> "Stored":
-        first = [["shape", self.shape]] if moves else []
-        return self._replace(shape=shape, moves=[*self.moves, *first, *moves])
+
+class Reshaped(NamedTuple):
+    source: "Tensor"
+    shape: Sequence[int]
+
+    @property
+    def dtype(self) -> str:
+        return self.source.dtype
+
+    @property
+    def digest(self) -> str:
+        return self.source.digest
+
+
+class Rows(NamedTuple):
+    """Joins some ranges of a tensor's rows, in the order given."""
+
+    source: "Tensor"
+    ranges: Sequence[Sequence[int]]
+
+    @property
+    def dtype(self) -> str:
+        return self.source.dtype
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return [sum(stop - start for start, stop in self.ranges), *self.source.shape[1:]]
+
+    @property
+    def digest(self) -> str:
+        return _digest(self, self.source.digest, self.source.shape, self.ranges)
+
+
+class Transposed(NamedTuple):
+    source: "Tensor"
+
+    @property
+    def dtype(self) -> str:
+        return self.source.dtype
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return self.source.shape[::-1]
+
+    @property
+    def digest(self) -> str:
+        return _digest(self, self.source.digest, self.source.shape)
+
+
+class LowRank(NamedTuple):
+    """Describes the update scale × alpha × up × down."""
+
+    scale: float
+    alpha: "Tensor | None"
+    up: "Tensor"
+    down: "Tensor"
+
+
+class Adapted(NamedTuple):
+    """Adds an adapter's update to a weight, in fp32."""
+
+    source: "Tensor"
+    update: LowRank
+
+    @property
+    def dtype(self) -> str:
+        return "F32"
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return self.source.shape
+
+    @property
+    def digest(self) -> str:
+        scale, alpha, up, down = self.update
+        return _digest(self, self.source.digest, scale, alpha and alpha.digest, up.digest, down.digest)
+
+
+Tensor = Stored | Reshaped | Rows | Transposed | Adapted
+
+
+def _digest(node: Tensor, *operands: object) -> str:
+    return f"{node.dtype}:{digests.of_json([type(node).__name__, *operands])}"
+
+
+def origin(tensor: Tensor) -> Stored:
+    """Returns the stored tensor that an expression starts from."""
+    return tensor if isinstance(tensor, Stored) else origin(tensor.source)
+
+
+class Tensors(dict[str, Tensor]):
+    """Holds tensors by name. It must not be changed once its digests have been read."""
+
+    @cached_property
+    def _digests(self) -> dict[str, str]:
+        return {name: tensor.digest for name, tensor in self.items()}
+
+    def key(self) -> dict[str, str]:
+        return self._digests
+
+    @cached_property
+    def digest(self) -> str:
+        return digests.of_json(self._digests)
+
+    @cached_property
+    def shapes_digest(self) -> str:
+        return digests.of_json([self[name].shape for name in sorted(self)])

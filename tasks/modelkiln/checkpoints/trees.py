@@ -1,10 +1,10 @@
 """A place that holds a checkpoint's files, which may not all be on disk yet."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
-from modelkiln.progress import Say
+from modelkiln.errors import NotFetched
 
 
 class Tree:
@@ -24,7 +24,7 @@ class Tree:
     def is_file(self, relative: str) -> bool:
         return not (self.root / relative).is_dir()
 
-    def fetch(self, files: Sequence[Path], say: Say) -> None:
+    def fetch(self, files: Sequence[Path]) -> None:
         """Brings these files onto the disk."""
 
     def awaits(self, files: Sequence[Path]) -> bool:
@@ -34,6 +34,11 @@ class Tree:
     def bytes_awaited(self, files: Sequence[Path]) -> int:
         """What `fetch` would download."""
         return 0
+
+    def require(self, files: Sequence[Path], what: object) -> None:
+        """Raises NotFetched unless these files are on the disk."""
+        if self.awaits(files):
+            raise NotFetched(f"{what} has not been fetched yet", lambda: self.fetch(files), self.bytes_awaited(files))
 
     def version(self) -> str | None:
         """Of a tree that has versions."""
@@ -56,15 +61,14 @@ class ListedTree(Tree):
         return not all(file.exists() for file in files)
 
 
-@dataclass(frozen=True)
-class Place:
+class Location(NamedTuple):
     """A file or folder of a tree."""
 
     tree: Tree
     relative: str = ""
 
-    def __truediv__(self, name: str) -> "Place":
-        return Place(self.tree, str(PurePosixPath(self.relative, name)))
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.tree, str(PurePosixPath(self.relative, name)))
 
     def __str__(self) -> str:
         return self.tree.label(self.relative)
@@ -74,8 +78,8 @@ class Place:
         return self.tree.root / self.relative
 
     @property
-    def parent(self) -> "Place":
-        return Place(self.tree, self.relative.rpartition("/")[0])
+    def parent(self) -> "Location":
+        return Location(self.tree, self.relative.rpartition("/")[0])
 
     def names(self) -> list[str]:
         return self.tree.names(self.relative)

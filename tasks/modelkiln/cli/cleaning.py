@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from modelkiln.builder.task import Task
 from modelkiln.cli.words import shown
-from modelkiln.stages.task import Task
-from modelkiln.store import folders, running
+from modelkiln.store import folders, marks
 
 
 def _own_files(task: Task, every_setting: bool) -> list[Path]:
@@ -30,5 +30,5 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
             print(f"{task.name} - removing {shown(file)}")
         folders.remove(task.folder, files)
     folders.remove_if_empty(task.folder)
-    running.remove_dead_marks(task.folder.parent)
+    marks.remove_dead_marks(task.folder.parent)
     folders.remove_if_empty(task.folder.parent)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -53,8 +54,8 @@ class Display:
             (stream or self.stream).flush()
 
     @contextlib.contextmanager
-    def line(self, name: str, at_once: bool = False) -> Iterator[None]:
-        """Shows this thread's progress, from its first report unless `at_once`."""
+    def line(self, name: str, at_once: bool = False, tell: Callable[[str], None] | None = None) -> Iterator[None]:
+        """Shows this thread's progress, from its first report unless `at_once`. Its messages go to `tell`."""
         line, is_open = _Line(name), True
 
         def show() -> None:
@@ -62,8 +63,11 @@ class Display:
                 if is_open:
                     self._lines[id(line)] = line
 
-        def listen(update: progress.Update) -> None:
-            line.text = describe(update)
+        def listen(event: progress.Update | progress.Message) -> None:
+            if isinstance(event, progress.Message):
+                tell(event.text) if tell and not event.is_warning else self.write(f"{event}\n", sys.stderr)
+                return
+            line.text = describe(event)
             if self._is_live and id(line) not in self._lines:
                 show()
             elif not self._is_live and (now := time.monotonic()) - line.printed >= PLAIN_INTERVAL:

@@ -14,23 +14,6 @@ from modelkiln.cli.tasks import doit_config, tasks
 from modelkiln.config.load import find_project
 
 PLUGINS = {name: f"modelkiln.cli.commands.{place}" for name, place in words.COMMANDS.items()}
-_USAGE = """\
-make for diffusion inference engines: checkpoint → ONNX → TensorRT or MIGraphX.
-
-  modelkiln [OPTION ...] [TASK ...] [key=value ...]
-  modelkiln COMMAND [OPTION ...] [TASK ...] [key=value ...]
-
-Examples
-  modelkiln init ./my-model                  write modelkiln.toml
-  modelkiln                                  build every component's engine
-  modelkiln compile:unet_fp16 height=768     one engine, with a setting changed
-  modelkiln compile:anime/unet_fp16          of another model
-
-Tasks
-  checkpoint, trace, export, optimize, compile    each needs those before it
-  verify, bench, sample, bundle                   only when asked
-
-Commands (each has --help)"""
 
 
 class _Main(DoitMain):
@@ -43,14 +26,18 @@ class _Main(DoitMain):
     def print_help(self) -> None:
         commands = self.get_cmds()
         rows = [[name, commands.get_plugin(name).doc_purpose] for name in words.COMMANDS]
-        print(_USAGE, *tables.table(rows, indent="  "), sep="\n")
+        usage = Path(__file__).with_name("usage.txt").read_text(encoding="utf-8").rstrip()
+        print(usage, *tables.table(rows, indent="  "), sep="\n")
 
 
 def main() -> int:
     here, typed = Path.cwd(), [word for word in sys.argv[1:] if word]
     loader.initial_workdir = str(here)
     os.chdir(find_project(here))
-    namespace = {"task_modelkiln": lambda: (yield from tasks()), "DOIT_CONFIG": doit_config(remember=False)}
+    namespace = {
+        "task_modelkiln": lambda: (yield from tasks(on_demand=True)),
+        "DOIT_CONFIG": doit_config(remember=False),
+    }
     program = _Main(ModuleTaskLoader(namespace), config_filenames=(), extra_config={"COMMAND": PLUGINS})
     if typed[:1] in (["--help"], ["-h"]) or typed == ["help"]:
         program.print_help()

@@ -1,5 +1,6 @@
 """doit's console output, with the reason for each step, its progress, and a summary."""
 
+import contextlib
 import sys
 import time
 from collections import Counter
@@ -9,12 +10,11 @@ from typing import Any
 from doit.exceptions import UnmetDependency
 from doit.reporter import ConsoleReporter
 
+from modelkiln.builder.task import Task
 from modelkiln.cli import tables
 from modelkiln.cli.display import Display
-from modelkiln.cli.link import link_of
+from modelkiln.cli.session import link_of
 from modelkiln.cli.words import shown
-from modelkiln.progress import Caution
-from modelkiln.stages import TRIALS
 from modelkiln.units import human_time
 
 
@@ -25,24 +25,26 @@ class Reporter(ConsoleReporter):
         self._last_named = ""
         self._noticed: set[str] = set()
         self._outcomes: dict[str, str] = {}
-        self._asked_for: list[Any] = []
+        self._asked_for: list[Task] = []
 
     def initialize(self, tasks: dict[str, Any], selected_tasks: list[str]) -> None:
         for task in (tasks[name] for name in selected_tasks if name in tasks):
             if link := link_of(task):
-                self._started = link.request.made_at  # Planning may have downloaded, or surveyed a cluster.
-                self._asked_for += [link.task] if link.task else [link.plan.tasks[name] for name in task.task_dep]
+                self._started = link.session.invocation.started  # Planning may have downloaded, or surveyed a cluster.
+                self._asked_for += (
+                    [link.task] if link.task else [link.session.plan.tasks[name] for name in task.task_dep]
+                )
 
     def write(self, text: str) -> None:
         self._display.write(text)
 
-    def _say(self, name: str, text: str) -> None:
-        if isinstance(text, Caution):
-            self._display.write(f"WARNING: {text}\n", sys.stderr)
-            return
+    def _tell(self, name: str, text: str) -> None:
         # In a parallel build, another task's line may have come between.
         with self._display.lock:
             self.write(f"     {text}\n" if name == self._last_named else f"     ({name}) {text}\n")
+
+    def following(self, name: str, at_once: bool) -> contextlib.AbstractContextManager[None]:
+        return self._display.line(name, at_once, lambda text: self._tell(name, text))
 
     def _name(self, task: Any, mark: str, colour: str) -> None:
         self.write(self._display.paint(f"{mark} {task.title()}", colour) + "\n")
@@ -50,9 +52,8 @@ class Reporter(ConsoleReporter):
 
     def get_status(self, task: Any) -> None:
         if (link := link_of(task)) and link.task:
-            name = link.task.name
-            link.say, link.display = lambda text: self._say(name, text), self._display
-            for notice in link.plan.notices.get(name, ()):
+            link.reporter = self
+            for notice in link.session.plan.notices.get(link.task.name, ()):
                 if notice not in self._noticed:
                     self._noticed.add(notice)
                     self.write(tables.wrapped(notice) + "\n")
@@ -62,7 +63,7 @@ class Reporter(ConsoleReporter):
             if task.actions and task.name[0] != "_":
                 self._name(task, ". ", "bold")
                 if (link := link_of(task)) and link.reason:
-                    self._say(task.name, link.reason)
+                    self._tell(task.name, link.reason)
 
     def skip_uptodate(self, task: Any) -> None:
         with self._display.lock:
@@ -76,14 +77,15 @@ class Reporter(ConsoleReporter):
     def _finish(self, task: Any, outcome: str) -> None:
         if (link := link_of(task)) and link.task and link.task.name == task.name:
             self._outcomes[task.name] = outcome
-            for line in link.task.summary() if link.task.stage in TRIALS else ():
-                self._say(task.name, line)
+            for record in filter(None, map(link.session.plan.executor.scan.record, link.task.steps)):
+                for line in record.stats.get("summary", ()):
+                    self._tell(task.name, line)
 
     def add_failure(self, task: Any, fail: Any) -> None:
         link = link_of(task)
         if not link or (fail.traceback and not isinstance(fail, UnmetDependency)):
             super().add_failure(task, fail)
-        elif not isinstance(fail, UnmetDependency):
+        elif link.task and not isinstance(fail, UnmetDependency):
             self._outcomes[link.task.name] = "failed"
             self._display.write(f"ERROR: {link.task.name}: {fail.message}\n", sys.stderr)
 

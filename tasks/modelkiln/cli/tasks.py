@@ -6,7 +6,6 @@ import sqlite3
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +13,17 @@ import doit
 from doit.dependency import FileChangedChecker
 from doit.exceptions import InvalidDodoFile, TaskFailed
 
+from modelkiln import progress
+from modelkiln.builder.scan import Scan
+from modelkiln.builder.task import Task
 from modelkiln.cli import cleaning, words
 from modelkiln.cli.display import Display
-from modelkiln.cli.link import Link, Request
 from modelkiln.cli.reporter import Reporter
+from modelkiln.cli.session import Invocation, Link, Session
 from modelkiln.config.settings import DEFAULT_MODEL
-from modelkiln.errors import KilnError, explain
-from modelkiln.stages import CHAIN, TRIALS, names, running
-from modelkiln.stages.plan import make_plan
-from modelkiln.stages.step import Pending
-from modelkiln.stages.task import Plan, Task
+from modelkiln.errors import KilnError, Pending, explain
+from modelkiln.stages import CHAIN, COMPARISONS, names
+from modelkiln.stages.plan import Plan
 from modelkiln.store import digests, memo
 
 _DATABASE = ".doit.db.sqlite3"
@@ -43,13 +43,20 @@ class Checker(FileChangedChecker):
         return self._state(dep)
 
 
-def _is_fresh(task: Any, link: Link) -> bool:
-    assert link.task is not None
+def _why_due(link: Link, task: Task) -> str | None:
+    executor = link.session.plan.executor
+    if not link.session.is_partial:
+        # A task of the user's may have written a checkpoint since the last look.
+        executor.scan = Scan()
+    return task.why_due(executor.scan)
+
+
+def _is_fresh(task: Any, link: Link, ours: Task) -> bool:
     if link.restored:
         return False
-    with link.progress_shown():
-        reason = running.why_due(link.task)
-    link.reason = "" if link.task.problem else reason or "asked for, though it is fresh"
+    with link.reported():
+        reason = _why_due(link, ours)
+    link.reason = "" if ours.problem else reason or "asked for, though it is fresh"
     if reason is None:
         # The manifest is the authority: what doit forgot, or saw touched, is no reason to run.
         with contextlib.suppress(OSError):
@@ -59,32 +66,30 @@ def _is_fresh(task: Any, link: Link) -> bool:
 
 def _build(link: Link, task: Task) -> bool:
     for line in link.restored:
-        link.say(line)
-    with link.progress_shown(at_once=True):
-        running.run_task(task, link.say, link.force)
+        progress.info(line)
+    link.session.plan.executor.run(task, link.session.force)
     return True
 
 
 def _look_up(link: Link, task: Task) -> dict[str, list[str]]:
     """Tells doit which further tasks an engine needs: none, if it is fresh or the shared cache has it."""
-    with link.progress_shown():
-        if (reason := running.why_due(task)) and not link.force:
-            link.reason, link.restored = reason, running.restore_engines(task, link.say)
-        is_due = link.force or (reason and running.why_due(task))
+    if (reason := _why_due(link, task)) and not link.session.force:
+        link.reason, link.restored = reason, link.session.plan.executor.look_up(task)
+    is_due = link.session.force or (reason and _why_due(link, task))
     return {"task_dep": [earlier.name for earlier in task.after] if is_due else []}
 
 
-def _act(action: Callable[[Link, Task], Any], link: Link) -> Any:
-    assert link.task is not None
+def _act(action: Callable[[Link, Task], Any], link: Link, ours: Task) -> Any:
     try:
-        return action(link, link.task)
-    except (KilnError, Pending) as error:
-        return TaskFailed(str(error))
-    except OSError as error:
+        with link.reported(at_once=action is _build):
+            return action(link, ours)
+    except (KilnError, Pending, OSError) as error:
         return TaskFailed(str(explain(error)))
 
 
-def _doit_tasks(link: Link, task: Task) -> Iterator[dict[str, Any]]:
+def as_doit_tasks(session: Session, task: Task) -> Iterator[dict[str, Any]]:
+    """Yields doit's task for one of ours, after a hidden one that asks the shared cache if there is one."""
+    link = Link(session, task)
     common = {
         "task_dep": [earlier.name for earlier in task.prerequisites],
         "meta": {"modelkiln": link},
@@ -92,46 +97,34 @@ def _doit_tasks(link: Link, task: Task) -> Iterator[dict[str, Any]]:
         "io": {"capture": False},
         "verbosity": 2,
     }
-    if task.spares_chain:
-        # A file_dep on weights.pb would make doit write it.
-        files, lookups = task.prerequisites[0].outputs, [f"_lookup_{task.name}"]
-        yield {"basename": lookups[0], "actions": [(_act, [_look_up, link])], **common}
-    else:
-        files, lookups = [file for step in task.steps for file in step.sources()], []
-    yield {
-        "basename": task.name,
-        "actions": [(_act, [_build, link])],
-        "file_dep": list(map(str, files)),
-        "calc_dep": lookups,
-        "targets": list(map(str, task.outputs)),
-        "uptodate": [(_is_fresh, [link])],
-        "clean": [lambda dryrun: cleaning.clean(task, dryrun, every_setting=link.force)],
-        **common,
-    }
+    own = {"actions": [(_act, [_build, link, task])], "uptodate": [(_is_fresh, [link, task])], **common}
+    if task.lookup_after:
+        own["calc_dep"] = [lookup := f"_lookup_{task.name}"]
+        yield {"basename": lookup, "actions": [(_act, [_look_up, link, task])], **common}
+    if not session.is_partial:
+        # By these, doit orders the user's tasks and ours. A file_dep on weights.pb would make doit write it.
+        read = [file for earlier in task.lookup_after for file in earlier.outputs] or [
+            file
+            for step in task.steps
+            for file in (*(each for need in step.needs for each in need.outputs), *step.sources)
+        ]
+        own |= {"file_dep": list(map(str, read)), "targets": list(map(str, task.outputs))}
+        own["clean"] = [lambda dryrun: cleaning.clean(task, dryrun, every_setting=session.force)]
+    yield {"basename": task.name, **own}
 
 
-def _last_up_to(stage: str, last: Task, plan: Plan) -> str:
-    if stage in TRIALS:
-        own = f"{stage}:{last.name.partition(':')[2]}"
-        return own if own in plan.tasks else last.name
-    return [task.name for task in last.chain() if CHAIN.index(task.stage) <= CHAIN.index(stage)][-1]
+def group_members(stage: str, plan: Plan) -> list[str]:
+    """Returns the task that takes each component, at its default precision, as far as a stage."""
+    if stage in COMPARISONS:
+        own = {last.name: f"{stage}:{last.name.partition(':')[2]}" for last in plan.default_tasks}
+        return [name if name in plan.tasks else last for last, name in own.items()]
+    stages = CHAIN[: CHAIN.index(stage) + 1]
+    return [[task.name for task in last.chain if task.stage in stages][-1] for last in plan.default_tasks]
 
 
-def _groups(request: Request, plan: Plan) -> Iterator[dict[str, Any]]:
-    for stage in CHAIN + TRIALS:
-        members = [_last_up_to(stage, last, plan) for last in plan.default_tasks]
-        yield {
-            "basename": stage,
-            "actions": None,
-            "task_dep": members,
-            "doc": f"every component at its default precision, as far as {stage}",
-            "meta": {"modelkiln": Link(request, plan, None)},
-        }
-
-
-def _request(ignore: Collection[str]) -> Request:
+def _invocation(ignore: Collection[str]) -> Invocation:
     overrides, typed = {key: value for key, value in words.overrides().items() if key not in ignore}, sys.argv[1:]
-    return Request(
+    return Invocation(
         Path.cwd(), overrides, words.typed_in(), *words.models_named(typed), words.builds(typed), time.monotonic()
     )
 
@@ -147,22 +140,35 @@ def _planning() -> Iterator[None]:
 
 
 def outputs(name: str, ignore: Collection[str] = ()) -> list[Path]:
-    """For a dodo.py's `file_dep`: the files that a task writes with the settings of this command line."""
-    request, model = _request(ignore), names.model_of(names.completed(name)) or DEFAULT_MODEL
+    """Returns the files that a task writes with the settings of this command line, for a dodo.py's `file_dep`."""
     with _planning():
-        task = names.select_one(name, make_plan(replace(request.project(), refresh=False), [model], request.builds))
-        if task.problem and request.builds:
+        invocation, model = _invocation(ignore), names.model_of(names.completed(name)) or DEFAULT_MODEL
+        task = names.select_one(name, Plan(invocation.project()._replace(refresh=False), [model], invocation.builds))
+        if task.problem and invocation.builds:
             raise task.problem
     return task.outputs
 
 
-def tasks(ignore: Collection[str] = ()) -> Iterator[dict[str, Any]]:
-    """For a dodo.py. `ignore` names the `key=value` words that are that file's own."""
+def tasks(ignore: Collection[str] = (), on_demand: bool = False) -> Iterator[dict[str, Any]]:
+    """Yields modelkiln's tasks, for a dodo.py. `ignore` names the `key=value` words that are that file's own.
+
+    With `on_demand`, our commands make only the tasks that they need, so the dodo.py does not see them all.
+    """
     with _planning():
-        plan = (request := _request(ignore)).plan()
-    yield from _groups(request, plan)
-    for task in plan.tasks.values():
-        yield from _doit_tasks(Link(request, plan, task), task)
+        session = Session(_invocation(ignore), on_demand)
+        found = [
+            {
+                "basename": stage,
+                "actions": None,
+                "task_dep": [] if session.is_partial else group_members(stage, session.plan),
+                "doc": f"every component at its default precision, as far as {stage}",
+                "meta": {"modelkiln": Link(session, None)},
+            }
+            for stage in CHAIN + COMPARISONS
+        ]
+        for task in () if session.is_partial else session.plan.tasks.values():
+            found += as_doit_tasks(session, task)
+    yield from found
 
 
 def _database() -> str:

@@ -1,33 +1,49 @@
 """A node of the cluster, as it described itself."""
 
-from collections.abc import Mapping
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from modelkiln import installed
-from modelkiln.backends import BACKENDS, devices
+from modelkiln.backends import all_backends, devices
 from modelkiln.backends.base import Backend
 from modelkiln.backends.devices import Gpu
 from modelkiln.backends.machines import HERE, Machine
+from modelkiln.config.settings import CacheSettings
+from modelkiln.store import code
+from modelkiln.store.manifest import Inputs, Manifest
 
 _GRAPH_LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnx-ir", "onnxscript")
 
 
+class RemoteJob(NamedTuple):
+    """Asks a node to take the outputs of `needs` from the cache, run a worker, and store its `outputs` there."""
+
+    stage: str
+    worker: str
+    request: tuple[Any, ...]
+    inputs: Inputs
+    needs: Sequence[Manifest]
+    outputs: Sequence[str]
+    memory: int
+    needs_gpu: bool
+    cache: CacheSettings
+
+
 def our_code() -> str:
-    return installed.recipe("**/*.py")
+    return code.digest("**/*.py")
 
 
 def software() -> dict[str, Any]:
     return {
         "code": our_code(),
         "platform": HERE.platform,
-        "compilers": {name: backend.version() for name, backend in BACKENDS.items()},
+        "compilers": {name: backend.version() for name, backend in all_backends().items()},
         "libraries": installed.versions(*_GRAPH_LIBRARIES),
     }
 
 
 def describe_this_machine() -> dict[str, Any]:
-    gpus = {"nvidia": list(map(asdict, HERE.nvidia_gpus())), "amd": list(map(asdict, HERE.amd_gpus()))}
+    gpus = {"nvidia": list(map(Gpu._asdict, HERE.nvidia_gpus())), "amd": list(map(Gpu._asdict, HERE.amd_gpus()))}
     return {"software": software(), **gpus}
 
 

@@ -1,15 +1,18 @@
 """Reads [modules.NAME]: a PyTorch module of the user's own, built as a component."""
 
 import json
+import math
 import re
 from typing import Any
 
-from modelkiln.config import values
-from modelkiln.config.settings import ONNX_COMPONENT, PARTS, Module
+from modelkiln import values
+from modelkiln.config.settings import ONNX_COMPONENT, ModuleSettings
 from modelkiln.config.table import Table, expand
+from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError
-from modelkiln.models import COMPONENT_NAMES
-from modelkiln.models.declaration import AXES
+from modelkiln.models import registry
+from modelkiln.models.dims import COMMON_AXES, Dim, Input, Signature, pixel_step
+from modelkiln.models.spec import OwnModule
 
 _REQUIRED = {
     "class": '"upscaler.py:Upscaler"',
@@ -17,7 +20,7 @@ _REQUIRED = {
     "inputs": '{ image = ["batch", 3, "height", "width"] }',
     "outputs": '["upscaled"]',
 }
-_TAKEN = (*COMPONENT_NAMES, *PARTS, ONNX_COMPONENT, "sample", "bundle", "scheduler")
+_TAKEN = (ONNX_COMPONENT, "sample", "bundle", "scheduler")
 _NAME = r"(?!tokenizer)[a-z][a-z0-9_]{0,59}"
 _SIZE = r"batch|sequence_length|(height|width)(/[1-9][0-9]{0,3})?"
 _dtype = values.one_of(("float32", "int32", "int64", "bool"))
@@ -39,7 +42,15 @@ def _arguments(value: Any) -> dict[str, Any]:
     raise ValueError("expected a table of text, finite numbers, flags and lists, such as { width = 64 }.")
 
 
-def _input(name: str, value: Any) -> list[Any]:
+def _dim(size: int | str) -> int | Dim:
+    if isinstance(size, int):
+        return size
+    axis, _, divisor = size.partition("/")
+    return (COMMON_AXES[axis] // int(divisor)).named(f"{axis}_over_{divisor}") if divisor else COMMON_AXES[axis]
+
+
+def _input(name: str, value: Any) -> tuple[Input, list[int]]:
+    """Returns an input, and the numbers by which its sizes are divided."""
     entry = value if isinstance(value, dict) else {"shape": value}
     if (
         not name.isidentifier()
@@ -49,18 +60,22 @@ def _input(name: str, value: Any) -> list[Any]:
         raise ValueError(f"expected each argument of forward() with its shape, such as {_REQUIRED['inputs']}.")
     for size in shape:
         if not (re.fullmatch(_SIZE, size) if isinstance(size, str) else type(size) is int and 0 < size < 2**31):
-            raise ValueError(f'{size!r} is not a size. Give a number, one of {", ".join(AXES)}, or as "height/8".')
-    return [name, shape, _dtype(entry["dtype"]) if "dtype" in entry else None]
+            raise ValueError(
+                f'{size!r} is not a size. Give a number, one of {", ".join(COMMON_AXES)}, or as "height/8".'
+            )
+    divisors = [int(str(size).partition("/")[2] or 1) for size in shape]
+    return Input(name, tuple(map(_dim, shape)), _dtype(entry["dtype"]) if "dtype" in entry else None), divisors
 
 
-def _inputs(value: Any) -> list[list[Any]]:
+def _inputs(value: Any) -> list[tuple[Input, list[int]]]:
     if not isinstance(value, dict) or not value:
         raise ValueError(f"expected a table, such as {_REQUIRED['inputs']}.")
     return [_input(name, each) for name, each in value.items()]
 
 
-def _module(name: str, table: Table) -> Module:
-    if not re.fullmatch(_NAME, name) or name in _TAKEN or name.rpartition("_")[2] in values.PRECISIONS:
+def _module(name: str, table: Table) -> ModuleSettings:
+    taken = (*_TAKEN, *registry().components, *registry().parts)
+    if not re.fullmatch(_NAME, name) or name in taken or name.rpartition("_")[2] in PRECISIONS:
         raise KilnError(
             f"{table.place}: {name!r} cannot name a module. Use lower-case letters, digits and _, "
             "and not the name of a built-in component or a precision."
@@ -70,14 +85,14 @@ def _module(name: str, table: Table) -> Module:
         if key not in table.entries:
             raise KilnError(f"{table.place}: {key} is missing. Add it, as in {key} = {example}.")
     file, class_name = table.read("class", _class)
-    inputs, outputs = table.read("inputs", _inputs), table.read("outputs", values.words)
-    if not outputs or {each[0] for each in inputs} & set(outputs):
+    inputs, divisors = zip(*table.read("inputs", _inputs), strict=True)
+    outputs = table.read("outputs", values.words)
+    if not outputs or {each.name for each in inputs} & set(outputs):
         raise KilnError(f"{table.place}: outputs = {list(outputs)!r}: give each a name that no input has.")
-    declaration = {"name": name, "file": str(expand(file, table.base)), "class": class_name}
-    declaration |= {"inputs": inputs, "outputs": list(outputs)}
-    declaration |= {"size_step": table.read("size_step", values.whole(1, 1024)) or 1}
-    return Module(declaration, table.source("source"), table.read("arguments", _arguments) or {})
+    step = math.lcm(table.read("size_step", values.whole(1, 1024)) or 1, *(each for own in divisors for each in own))
+    module = OwnModule(name, expand(file, table.base), class_name, Signature(inputs, outputs, pixel_step(step)))
+    return ModuleSettings(module, table.source("source"), table.read("arguments", _arguments) or {})
 
 
-def read_modules(tables: Table) -> dict[str, Module]:
+def read_modules(tables: Table) -> dict[str, ModuleSettings]:
     return {name: _module(name, tables.table(name)) for name in tables.entries}

@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from modelkiln.config import values
+from modelkiln import values
 from modelkiln.config.settings import SOURCE_OPTIONS, Source
 from modelkiln.errors import KilnError, suggest
 
@@ -16,14 +15,13 @@ def expand(text: str, base: Path) -> Path:
     return base / os.path.expanduser(text)  # noqa: PTH111
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     """Some keys, and where they were written."""
 
     entries: Mapping[str, Any]
     origin: str
     base: Path
-    path: tuple[str, ...] = field(default=())
+    path: tuple[str, ...] = ()
 
     @property
     def place(self) -> str:
@@ -45,7 +43,7 @@ class Table:
         return {key: self.read(key, readers[key]) for key in self.entries if key in readers}
 
     def table(self, key: str) -> "Table":
-        inner = replace(self, entries=self.entries.get(key, {}), path=(*self.path, key))
+        inner = self._replace(entries=self.entries.get(key, {}), path=(*self.path, key))
         if not isinstance(inner.entries, dict):
             raise KilnError(f"{self.place}: {key!r} must be a table. Write it as [{'.'.join(inner.path)}].")
         return inner

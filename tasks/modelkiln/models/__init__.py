@@ -1,37 +1,65 @@
-"""What each family consists of. Importing this package imports no torch."""
+"""Knows every model family. The rest of the package names none, and asks the registry."""
 
-from collections.abc import Mapping
-from typing import Any
+import functools
+import importlib
+from pathlib import Path
+from typing import NamedTuple
 
-from modelkiln.models import clip, custom, flux, sdxl, stable_diffusion, unet, vae
-from modelkiln.models.declaration import Component, Family, Network
+from modelkiln import plugins
+from modelkiln.errors import KilnError
+from modelkiln.models.dims import COMMON_AXES, Axis
+from modelkiln.models.spec import Component, Family, Network, OwnModule
+from modelkiln.values import Setting
 
-FAMILIES: tuple[Family, ...] = (stable_diffusion.FAMILY, sdxl.FAMILY, flux.FAMILY)
-
-# For a model made of parts alone, with no pipeline to name its family.
-LOOSE_PARTS = Family(
-    name="loose parts",
-    pipelines=(),
-    components=(
-        Component("tokenizer", "tokenizer"),
-        Component("tokenizer_2", "tokenizer_2"),
-        Component("text_encoder", "text_encoder", (clip.TEXT,)),
-        Component("text_encoder_2", "text_encoder_2", (clip.PROJECTED_TEXT, flux.T5)),
-        *unet.COMPONENTS,
-        Component("transformer", "transformer", (flux.TRANSFORMER,)),
-        *vae.COMPONENTS,
-        clip.IMAGE_ENCODER,
-        clip.SAFETY_CHECKER,
-    ),
-    image_size=512,
-    # A lone VAE may be SDXL's.
-    wide_vae=sdxl.FAMILY.wide_vae,
-)
-
-_COMPONENTS = [component for family in (*FAMILIES, LOOSE_PARTS) for component in family.components]
-COMPONENT_NAMES: tuple[str, ...] = tuple(dict.fromkeys(component.name for component in _COMPONENTS))
-NETWORKS: dict[str, Network] = {network.name: network for component in _COMPONENTS for network in component.networks}
+EXAMPLE_ARTIFACT = "unet_fp16"
+"""Messages use this where they need an example."""
 
 
-def find_network(handle: str | Mapping[str, Any]) -> Network:
-    return NETWORKS[handle] if isinstance(handle, str) else custom.network(handle)
+class Registry(NamedTuple):
+    families: list[Family]
+    loose: Family
+    """This is the family of a model whose parts do not tell which pipeline they are from."""
+    components: dict[str, Component]
+    parts: list[str]
+    networks: dict[str, Network]
+    axes: dict[str, Axis]
+    options: dict[str, Setting]
+
+    def is_tokenizer(self, name: str) -> bool:
+        return name in self.components and not self.components[name].networks
+
+
+@functools.cache
+def registry() -> Registry:
+    """Gathers the `FAMILY` of each module in `families`, and of each plugin."""
+    from modelkiln.models.loose import FAMILY as LOOSE
+
+    names = sorted({path.stem for path in Path(__file__).with_name("families").iterdir() if path.name[0].isalpha()})
+    families = [importlib.import_module(f"{__name__}.families.{name}").FAMILY for name in names]
+    families += plugins.declared("FAMILY")
+    components = [component for family in (LOOSE, *families) for component in family.components]
+    networks: dict[str, Network] = {}
+    for network in (network for component in components for network in component.networks):
+        if networks.setdefault(network.name, network) is not network:
+            raise KilnError(f"Two families each declare a network called {network.name!r}. Rename one.")
+    return Registry(
+        families,
+        LOOSE,
+        {component.name: component for component in components},
+        sorted({part for family in (LOOSE, *families) for part in family.parts}),
+        networks,
+        COMMON_AXES | {axis.name: axis for family in families for axis in family.axes},
+        {option.name: option for network in networks.values() for option in network.options},
+    )
+
+
+def find_network(network: str | OwnModule) -> Network:
+    if isinstance(network, str):
+        return registry().networks[network]
+    from modelkiln.models import custom
+
+    return custom.network(network)
+
+
+def find_family(name: str) -> Family:
+    return next(family for family in (*registry().families, registry().loose) if family.name == name)

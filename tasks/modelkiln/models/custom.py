@@ -1,7 +1,6 @@
-"""A user's own PyTorch module, as its table in the settings declares it."""
+"""Turns a user's own PyTorch module into a network."""
 
 import importlib
-import math
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -9,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models.declaration import Architecture, Component, Config, Dim, Input, Network, Signature
+from modelkiln.models.spec import Architecture, Config, Network, OwnModule
 
 
 class OwnArchitecture(Architecture):
-    """`module` is the path of a Python file. Its config is the arguments of the class."""
+    """Names a class in the Python file whose path is `module`. Its config is the arguments of the class."""
 
     @property
-    def library(self) -> str:
-        return "torch"
+    def libraries(self) -> list[str]:
+        return []
 
     def load(self) -> Any:
         file = Path(self.module)
@@ -49,18 +48,8 @@ class OwnArchitecture(Architecture):
             ) from error
 
 
-def _dim(size: int | str) -> int | Dim:
-    if isinstance(size, int):
-        return size
-    axis, _, divisor = size.partition("/")
-    return Dim(f"{axis}_over_{divisor}" if divisor else axis, (axis,), int(divisor or 1))
-
-
-def network(declaration: Mapping[str, Any]) -> Network:
-    """From plain data, so that a worker can make the same."""
-    inputs = tuple(Input(name, tuple(map(_dim, shape)), dtype) for name, shape, dtype in declaration["inputs"])
-    divisors = [dim.divisor for each in inputs for dim in each.shape if isinstance(dim, Dim)]
-    signature = Signature(inputs, tuple(declaration["outputs"]), math.lcm(declaration["size_step"], *divisors))
+def network(module: OwnModule) -> Network:
+    signature = module.signature
 
     def forward(model: Any, /, **tensors: Any) -> list[Any]:
         result = model(**tensors)
@@ -70,9 +59,4 @@ def network(declaration: Mapping[str, Any]) -> Network:
             raise KilnError(f"it returns {len(results)} values, and `outputs` names {len(signature.outputs)}")
         return results
 
-    architecture = OwnArchitecture(declaration["class"], declaration["file"])
-    return Network(declaration["name"], architecture, lambda *_: signature, forward, declaration=declaration)
-
-
-def component(declaration: Mapping[str, Any]) -> Component:
-    return Component(declaration["name"], declaration["name"], (network(declaration),))
+    return Network(module.name, OwnArchitecture(module.class_name, str(module.file)), lambda *_: signature, forward)

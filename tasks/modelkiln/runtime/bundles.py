@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from modelkiln.checkpoints.files import read_json
 from modelkiln.errors import KilnError, suggest
 from modelkiln.runtime.engine import Engine, open_first_runnable, open_tokenizer
 from modelkiln.store import manifest
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT
+from modelkiln.store.files import read_json
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH
 
 
 def load_from_bundle(name: str, folder: Path) -> Engine:
@@ -28,6 +28,6 @@ def load_from_bundle(name: str, folder: Path) -> Engine:
     if damage := record.damage(folder, only=wanted):
         raise KilnError(f"In {folder}, {damage}. Copy the bundle again.")
     engines = [folder / path for path in found["engines"]]
-    if name.startswith("tokenizer"):
+    if engines[0] == folder / found["artifact"] / GRAPH:  # Only a tokenizer's graph is its engine.
         return open_tokenizer(engines[0])
     return open_first_runnable(engines)

@@ -7,27 +7,37 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from modelkiln.arrays import is_tensor, to_numpy, to_torch
-from modelkiln.backends import BACKENDS
+from modelkiln.backends import all_backends
 from modelkiln.backends.base import Runner
 from modelkiln.errors import KilnError, suggest
 from modelkiln.store import manifest
 
 
 class Accepted(NamedTuple):
-    """What an input takes. None in a shape is any size."""
+    """Says what an input takes. None in a shape is any size."""
 
     dtype: str
-    least: list[int | None]
-    most: list[int | None]
+    min: list[int | None]
+    max: list[int | None]
+
+    @property
+    def least(self) -> list[int | None]:
+        """Returns `min`, under the name that the first release gave it."""
+        return self.min
+
+    @property
+    def most(self) -> list[int | None]:
+        """Returns `max`, under the name that the first release gave it."""
+        return self.max
 
     def __str__(self) -> str:
-        sizes = zip(self.least, self.most, strict=True)
+        sizes = zip(self.min, self.max, strict=True)
         return f"{self.dtype}[{', '.join('any' if a is None else str(a) if a == b else f'{a}..{b}' for a, b in sizes)}]"
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) == len(self.least) and all(
-            least is None or most is None or least <= size <= most
-            for size, least, most in zip(shape, self.least, self.most, strict=True)
+        return len(shape) == len(self.min) and all(
+            low is None or high is None or low <= size <= high
+            for size, low, high in zip(shape, self.min, self.max, strict=True)
         )
 
 
@@ -38,11 +48,11 @@ class Engine:
         self.path, self.device, self._runner = path, runner.device, runner
         self.outputs: list[str] = list(interface["outputs"])
         self.inputs: dict[str, Accepted] = {}
-        self._dims = {name: dims for name, (_, dims) in interface["inputs"].items()}
+        self.dims = {name: dims for name, (_, dims) in interface["inputs"].items()}
         for name, (dtype, dims) in interface["inputs"].items():
             fixed = [dim if isinstance(dim, int) else None for dim in dims]
-            least, _, most = shapes.get(name, [fixed] * 3)
-            self.inputs[name] = Accepted(dtype, least, most)
+            smallest, _, largest = shapes.get(name, [fixed] * 3)
+            self.inputs[name] = Accepted(dtype, smallest, largest)
 
     def __repr__(self) -> str:
         return f"Engine({', '.join(f'{name}: {accepted}' for name, accepted in self.inputs.items())})"
@@ -67,7 +77,7 @@ class Engine:
     def _check_agreement(self, values: Mapping[str, Any]) -> None:
         first: dict[str, tuple[str, int]] = {}
         for name, value in values.items():
-            for dim, size in zip(self._dims[name], value.shape, strict=True):
+            for dim, size in zip(self.dims[name], value.shape, strict=True):
                 other, wanted = first.setdefault(dim, (name, size)) if isinstance(dim, str) else (name, size)
                 if size != wanted:
                     raise KilnError(f"{dim} is {wanted} in {other} and {size} in {name}. Make them equal.")
@@ -93,23 +103,23 @@ class Engine:
         return dict(zip(self.outputs, results, strict=True))
 
 
-def _manifest_of(path: Path) -> manifest.Manifest:
+def manifest_of(path: Path) -> manifest.Manifest:
     if (record := manifest.read(manifest.path_for(path))) is None:
         raise KilnError(f"The manifest of {path} is missing or damaged. Build it again.")
     return record
 
 
 def why_not_runnable(path: Path) -> str | None:
-    built = _manifest_of(path).inputs
-    return BACKENDS[built["backend"]].why_not_runnable(built)
+    built = manifest_of(path).inputs
+    return all_backends()[built["backend"]].why_not_runnable(built)
 
 
 def open_engine(path: Path) -> Engine:
-    record = _manifest_of(path)
+    record = manifest_of(path)
     if reason := why_not_runnable(path):
         raise KilnError(f"{path} cannot run here: {reason}. Build an engine on, or for, this machine.")
     interface = record.stats["interface"]
-    runner = BACKENDS[record.inputs["backend"]].open(path, record.inputs, list(interface["outputs"]))
+    runner = all_backends()[record.inputs["backend"]].open(path, record.inputs, list(interface["outputs"]))
     return Engine(path, runner, interface, record.inputs["shapes"])
 
 
@@ -118,11 +128,11 @@ def open_first_runnable(paths: Sequence[Path]) -> Engine:
     return open_engine(next((path for path in paths if why_not_runnable(path) is None), paths[0]))
 
 
-def open_graph(path: Path) -> Engine:
+def open_graph(path: Path, runner: Runner | None = None) -> Engine:
     """An optimized graph on the CPU, rounded as a GPU would round it."""
     from modelkiln.runtime.rounding import RoundingRunner
 
-    return Engine(path, RoundingRunner(path), _manifest_of(path).stats["interface"], {})
+    return Engine(path, runner or RoundingRunner(path), manifest_of(path).stats["interface"], {})
 
 
 def open_tokenizer(path: Path) -> Engine:

@@ -4,25 +4,23 @@ Each is dressed as its library's class, built with no weights, so that a pipelin
 attribute that it looks for. To the pipeline, everything is fp32 on the engines' device.
 """
 
-import inspect
 from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import diffusers
 import torch
 import transformers
 from accelerate import init_empty_weights
-from diffusers.models.autoencoders.vae import DecoderOutput
-from transformers.modeling_outputs import BaseModelOutput, BaseModelOutputWithPooling
-from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 
+from modelkiln import progress
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models import NETWORKS
+from modelkiln.models import find_network
+from modelkiln.models.dims import BATCH
+from modelkiln.models.sampling import short_scheduler_name
+from modelkiln.models.spec import Config
+from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.runtime.engine import Engine, open_engine, open_graph
-
-_NOT_BATCHED = ("img_ids", "txt_ids", "conditioning_scale")
-_PART_OF = {"unet_controlled": "unet", "vae_decoder": "vae"}
 
 
 def run_any_batch(engine: Engine, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
@@ -30,15 +28,16 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any]) -> dict[str, torch.Ten
     if absent := [name for name in engine.inputs if inputs.get(name) is None]:
         raise KilnError(f"The pipeline gave no {absent[0]}, which {engine.path} needs.")
     first = next(iter(engine.inputs))
-    count, least, most = len(inputs[first]), engine.inputs[first].least[0] or 1, engine.inputs[first].most[0]
+    count, fewest, most = len(inputs[first]), engine.inputs[first].min[0] or 1, engine.inputs[first].max[0]
+    batched = [name for name, dims in engine.dims.items() if dims[:1] == [BATCH.name]]
     tensors = {}
     for name, accepted in engine.inputs.items():
         tensor = torch.as_tensor(inputs[name]).to(inputs[first].device, getattr(torch, accepted.dtype))
-        tensors[name] = tensor.reshape(-1) if len(accepted.least) == 1 else tensor
+        tensors[name] = tensor.reshape(-1) if len(accepted.min) == 1 else tensor
     pieces = []
     for rows in torch.arange(count).split(most or count):
-        padded = torch.cat([rows, rows[-1:].repeat(max(least - len(rows), 0))])
-        feed = {n: t if n in _NOT_BATCHED else t.expand(count, *t.shape[1:])[padded] for n, t in tensors.items()}
+        padded = torch.cat([rows, rows[-1:].repeat(max(fewest - len(rows), 0))])
+        feed = tensors | {name: tensors[name].expand(count, *tensors[name].shape[1:])[padded] for name in batched}
         pieces.append({name: result[: len(rows)] for name, result in engine(**feed).items()})
     results = {name: torch.cat([piece[name] for piece in pieces]).float() for name in engine.outputs}
     if bad := next((name for name, result in results.items() if not result.isfinite().all()), None):
@@ -46,90 +45,41 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any]) -> dict[str, torch.Ten
     return results
 
 
-def _text_encoder(engine: Engine) -> Callable[..., Any]:
-    def forward(input_ids: Any, attention_mask: Any = None, **_: Any) -> Any:
-        results = run_any_batch(engine, {"input_ids": input_ids})
-        layers = tuple(results.pop(name) for name in engine.outputs if name.startswith("hidden_states."))
-        kind = (
-            CLIPTextModelOutput
-            if "text_embeds" in results
-            else BaseModelOutputWithPooling
-            if layers
-            else BaseModelOutput
-        )
-        return kind(**results, hidden_states=layers or None)
-
-    return forward
-
-
-def _denoiser(engine: Engine) -> Callable[..., Any]:
-    def forward(*in_order: Any, **named: Any) -> Any:
-        inputs = dict(zip(engine.inputs, in_order, strict=False)) | named | (named.get("added_cond_kwargs") or {})
-        if named.get("guess_mode"):
-            raise KilnError("A ControlNet's engine has no guess mode. Leave guess_mode off.")
-        if (down := named.get("down_block_additional_residuals")) is not None:
-            residuals = [*down, named["mid_block_additional_residual"]]
-            inputs |= {f"control_{index}": residual for index, residual in enumerate(residuals)}
-        *others, last = run_any_batch(engine, inputs).values()
-        return (others, last) if others else (last,)
-
-    return forward
-
-
-def _decoder(engine: Engine) -> Callable[..., Any]:
-    def decode(latents: Any, return_dict: bool = True, generator: Any = None) -> Any:
-        sample = run_any_batch(engine, {"latent_sample": latents})["sample"]
-        return DecoderOutput(sample) if return_dict else (sample,)
-
-    return decode
-
-
-def _dressed(name: str, engine: Engine, network: str, config: dict[str, Any], device: torch.device) -> Any:
+def _dressed(member: Member, engine: Engine, device: torch.device) -> Any:
+    if (network := find_network(member.network)).stand_in is None:
+        raise KilnError(f"The network {network.name} declares no `stand_in`, so a pipeline cannot call it.")
     with init_empty_weights():
-        module = NETWORKS[network].architecture.instantiate(config)
+        module = network.architecture.instantiate(member.config)
     claims = {"device": device, "dtype": torch.float32, "__module__": type(module).__module__}
     module.__class__ = type(type(module).__name__, (type(module),), claims)
     module.engine = engine
-    if name == "vae_decoder":
-        module.decode = _decoder(engine)
-    elif name.startswith("text_encoder"):
-        module.forward = _text_encoder(engine)
-    else:
-        module.forward = _denoiser(engine)
+    network.stand_in(module, partial(run_any_batch, engine))
     return module
 
 
-def _scheduler(config: dict[str, Any]) -> Any:
+def _scheduler(config: Config) -> Any:
     known = {name.lower().removesuffix("scheduler"): name for name in dir(diffusers) if name.endswith("Scheduler")}
     asked = str(config.get("_class_name"))
-    short = asked.lower().replace("-", "").replace("_", "").removesuffix("scheduler")
+    short = short_scheduler_name(asked)
     if (name := known.get(short) or known.get(short + "discrete") or known.get(short + "multistep")) is None:
         hint = (
             suggest(asked, known.values(), otherwise=()) or "Name one of its classes, such as EulerDiscreteScheduler."
         )
         raise KilnError(f"diffusers has no scheduler {asked!r}. {hint}")
-    return getattr(diffusers, name).from_config(config | {"_class_name": name})
+    return getattr(diffusers, name).from_config({**config, "_class_name": name})
 
 
-def assemble(
-    class_name: str,
-    networks: dict[str, Any],
-    tokenizers: dict[str, str],
-    scheduler: dict[str, Any],
-    index: dict[str, Any],
-) -> Any:
-    parts = {"scheduler": _scheduler(scheduler)}
-    engines = {
-        name: (open_engine if each["is_engine"] else open_graph)(Path(each["path"])) for name, each in networks.items()
-    }
-    device = torch.device("cuda" if any(engine.device != "cpu" for engine in engines.values()) else "cpu")
-    for name, each in networks.items():
-        parts[_PART_OF.get(name, name)] = _dressed(name, engines[name], each["network"], each["config"], device)
-    for name, folder in tokenizers.items():
-        parts[name] = transformers.AutoTokenizer.from_pretrained(folder)
-
-    pipeline_class = getattr(diffusers, class_name)
-    stated = {"force_zeros_for_empty_prompt": index.get("force_zeros_for_empty_prompt", True)}
-    options = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False, **stated}
-    accepted = inspect.signature(pipeline_class.__init__).parameters
-    return pipeline_class(**parts, **{name: value for name, value in options.items() if name in accepted})
+def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) -> Any:
+    """Returns the pipeline, and tells which of its networks run without their engines."""
+    members, parts = assembly.networks, {"scheduler": _scheduler(assembly.scheduler_config)}
+    for reason in dict.fromkeys(member.why_not_run for member in members.values() if member.why_not_run):
+        names = ", ".join(name for name, member in members.items() if member.why_not_run == reason)
+        tell(f"using the optimized ONNX for {names}, as the engine cannot run here: {reason}")
+    engines = [
+        open_graph(each.file.path) if each.why_not_run else open_engine(each.file.path) for each in members.values()
+    ]
+    device = torch.device("cuda" if any(engine.device != "cpu" for engine in engines) else "cpu")
+    parts |= {each.part: _dressed(each, engine, device) for each, engine in zip(members.values(), engines, strict=True)}
+    for name, files in assembly.tokenizers.items():
+        parts[name] = transformers.AutoTokenizer.from_pretrained(next(iter(files.values())).path.parent)
+    return getattr(diffusers, assembly.pipeline)(**parts, **assembly.pipeline_options)

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln import progress
-from modelkiln.config.settings import Cache
-from modelkiln.progress import Caution, Say
+from modelkiln.config.settings import CacheSettings
 from modelkiln.sharing.storage import Storage, Unreachable, without_secrets
 from modelkiln.store import digests, folders, manifest, memo
 from modelkiln.store.manifest import Manifest
@@ -40,7 +39,7 @@ def _parse(data: bytes) -> Manifest | None:
 class SharedCache:
     """A failure costs one warning. From then on it is a cache that has nothing, and keeps nothing."""
 
-    def __init__(self, settings: Cache) -> None:
+    def __init__(self, settings: CacheSettings) -> None:
         self.settings, self.label = settings, without_secrets(settings.url)
         self.failure: str | None = None
         self._storage = Storage(settings.url, settings.timeout)
@@ -49,12 +48,12 @@ class SharedCache:
         self._guard = threading.Lock()
         self._writing: dict[str, threading.Lock] = defaultdict(threading.Lock)
 
-    def _fail(self, error: Unreachable, reading: bool, say: Say) -> None:
+    def _fail(self, error: Unreachable, reading: bool) -> None:
         with self._guard:
             self._is_readable &= not reading
             if self.failure is None:
                 self.failure = f"Cannot {'read' if reading else 'write to'} the shared cache {self.label} ({error})."
-                say(Caution(f"{self.failure} Going on without it."))
+                progress.warn(f"{self.failure} Going on without it.")
 
     def _record(self, stage: str, key: str) -> Manifest | None:
         with tempfile.TemporaryDirectory() as folder:
@@ -65,7 +64,9 @@ class SharedCache:
         return record if is_the_one else None
 
     def _download(self, stage: str, key: str, outputs: Mapping[str, Any], folder: Path) -> bool:
-        folders.require_space(folder, size := sum(file["size"] for file in outputs.values()), next(iter(outputs)))
+        folders.require_space(
+            folder, size := sum(file["size"] for file in outputs.values()), next(iter(outputs), "an entry")
+        )
         meter = progress.Meter("from the shared cache", size)
         for name, file in outputs.items():
             (path := folder / name).touch()
@@ -84,15 +85,15 @@ class SharedCache:
             return str(error)
         return None
 
-    def get_files(self, stage: str, key: str, outputs: Mapping[str, Any], folder: Path, say: Say) -> bool:
+    def get_files(self, record: Manifest, folder: Path) -> bool:
         """Exactly these, whatever the entry now lists."""
         try:
-            return self._is_readable and self._download(stage, key, outputs, folder)
+            return self._is_readable and self._download(record.stage, record.key, record.outputs, folder)
         except Unreachable as error:
-            self._fail(error, True, say)
+            self._fail(error, True)
             return False
 
-    def get(self, stage: str, key: str, names: Collection[str], folder: Path, say: Say) -> Manifest | None:
+    def get(self, stage: str, key: str, names: Collection[str], folder: Path) -> Manifest | None:
         """Writes the files into `folder`. Their names are the caller's own, never the entry's."""
         if not self._is_readable or self._is_sound.get(key) is False:
             return None
@@ -102,17 +103,17 @@ class SharedCache:
             has_our_files = set(record.outputs) == set(names)
             self._is_sound[key] = has_our_files and self._download(stage, key, record.outputs, folder)
         except Unreachable as error:
-            self._fail(error, True, say)
+            self._fail(error, True)
             return None
         if not self._is_sound[key]:
-            say(f"the shared cache's entry for {stage} is damaged, so it is not used")
+            progress.info(f"the shared cache's entry for {stage} is damaged, so it is not used")
         return record if self._is_sound[key] else None
 
     def forget(self, key: str) -> None:
         """For an entry that another machine has just written."""
         self._is_sound.pop(key, None)
 
-    def put(self, record: Manifest, folder: Path, say: Say, replace: bool = False) -> bool:
+    def put(self, record: Manifest, folder: Path, replace: bool = False) -> bool:
         """Whether it was sent. A sound entry that is there stays, unless `replace`."""
         with self._guard:
             writing = self._writing[record.key]
@@ -125,7 +126,7 @@ class SharedCache:
                     return False
                 self._is_sound[record.key] = self._upload(record, folder)
             except Unreachable as error:
-                self._fail(error, False, say)
+                self._fail(error, False)
                 return False
             return self._is_sound[record.key]
 

@@ -1,8 +1,8 @@
-"""One module for each stage: what it reads, what it writes and what it is keyed on."""
+"""Has one function for each stage, which makes a step, and the plan that joins the steps into tasks."""
 
 CHAIN = ("checkpoint", "trace", "export", "optimize", "compile")
-TRIALS = ("verify", "bench")
-"""Of one engine, and only when asked."""
+COMPARISONS = ("verify", "bench")
+"""These compare one engine with PyTorch, and run only when asked."""
 PRODUCTS = ("sample", "bundle")
-"""Of a whole model, and only when asked."""
-STAGES = (*CHAIN, *TRIALS, *PRODUCTS)
+"""These are made from a whole model, and run only when asked."""
+STAGES = (*CHAIN, *COMPARISONS, *PRODUCTS)

@@ -1,57 +1,48 @@
-"""checkpoint: fetches a component's files, checks them, and writes down its config and tensors."""
+"""Fetches a component's files, checks them, and writes down its config and tensors."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from modelkiln.progress import Say
-from modelkiln.stages.step import Step
-from modelkiln.stages.subject import Subject
-from modelkiln.store import digests
-from modelkiln.store.manifest import Inputs
+from modelkiln.builder.action import Action, Stats, Step
+from modelkiln.builder.scan import Scan
+from modelkiln.checkpoints.tensors import Tensors
+from modelkiln.models import find_network
+from modelkiln.models.spec import ComponentSpec, Config
+from modelkiln.stages.model import OpenModel
+from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT
 
-FILE_NAME = "checkpoint.json"
-FORMAT = 1
+VERSION = 1
 
 
-class Checkpoint(Step):
-    stage = "checkpoint"
+class _Request(NamedTuple):
+    architecture: str
+    config: Config
+    prediction_type: str | None
+    tensors: Tensors
+    shapes: str
 
-    def __init__(self, folder: Path, subject: Subject) -> None:
-        super().__init__(folder, [folder / FILE_NAME])
-        self.subject = subject
 
-    def sources(self) -> Sequence[Path]:
-        return self.subject.part.files
+def _write(request: _Request, staging: Path) -> Stats:
+    document = {
+        "format": CHECKPOINT_FORMAT,
+        "architecture": request.architecture,
+        "config": request.config,
+        "prediction_type": request.prediction_type,
+        "tensors": {
+            name: {"dtype": tensor.dtype, "shape": tensor.shape, "identity": tensor.digest}
+            for name, tensor in sorted(request.tensors.items())
+        },
+    }
+    (staging / CHECKPOINT).write_text(json.dumps(document), encoding="utf-8")
+    return {"tensors": len(request.tensors)}
 
-    def fetch(self, say: Say) -> None:
-        self.subject.part.fetch(say)
 
-    def disk_needed(self) -> int:
-        return self.subject.part.place.tree.bytes_awaited(self.subject.part.files)
+def checkpoint(model: OpenModel, spec: ComponentSpec, folder: Path) -> Step:
+    def action(_: Scan) -> Action:
+        tensors, architecture = model.tensors(spec), find_network(spec.module.network).architecture
+        request = _Request(architecture.name, spec.module.config, spec.prediction_type, tensors, tensors.shapes_digest)
+        return Action(_write, VERSION, request)
 
-    def inputs(self) -> Inputs:
-        tensors = self.subject.tensors()
-        return {
-            "architecture": self.subject.network.architecture.name,
-            "config": digests.of_json(self.subject.config),
-            "prediction_type": self.subject.prediction_type,
-            "tensors": {name: tensor.identity for name, tensor in tensors.items()},
-            "shapes": digests.of_json([tensors[name].shape for name in sorted(tensors)]),
-        }
-
-    def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
-        tensors = self.subject.tensors()
-        document = {
-            "format": FORMAT,
-            "architecture": inputs["architecture"],
-            "config": self.subject.config,
-            "prediction_type": inputs["prediction_type"],
-            "tensors": {
-                name: {"dtype": tensor.dtype, "shape": tensor.shape, "identity": tensor.identity}
-                for name, tensor in sorted(tensors.items())
-            },
-        }
-        (staging / FILE_NAME).write_text(json.dumps(document), encoding="utf-8")
-        return {"tensors": len(tensors)}
+    sources = [file for part in model.parts_of(spec) for file in part.files]
+    return Step("checkpoint", folder, [folder / CHECKPOINT], action, sources=sources)

@@ -3,34 +3,39 @@
 import contextlib
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-from modelkiln.errors import KilnError
-from modelkiln.stages import TRIALS
-from modelkiln.stages.exported import Exported
+from modelkiln.builder.task import Task
+from modelkiln.errors import KilnError, Pending
+from modelkiln.stages import COMPARISONS
 from modelkiln.stages.inventory import built_engines
-from modelkiln.stages.step import Pending
-from modelkiln.stages.task import Plan, Task
-from modelkiln.stages.trial import findings_beside
-from modelkiln.store import folders, manifest, running
+from modelkiln.stages.plan import Plan
+from modelkiln.store import answers, folders, manifest, marks
 from modelkiln.store.cache import cache_folder, cache_root
 
 _ENTRY = re.compile(r"[0-9a-f]{32}")
 # What we write into an entry of each section.
 _CACHED_FILES = {
     "graphs": ("model*.onnx", "model*.onnx.manifest.json", "layout.json"),
-    "conversions": ("plan.json", "convert.log"),
+    "answers": (answers.FILE_NAME, "log"),
+    "conversions": ("plan.json", "convert.log"),  # Only earlier releases write these.
     "hub": ("?" * 40 + ".json", "hub.log"),
     "clusters": ("nodes.json", "ray.log"),
     "timings": ("timing.cache",),
-    "miniature": ("model_index.json", "seed.log", "*/*config.json", "*/*model.safetensors", "tokenizer/[mv]*.*"),
+    "miniature": (
+        "model_index.json",
+        "seed.log",
+        "*/*config.json",
+        "*/*model.safetensors",
+        "*/vocab.json",
+        "*/merges.txt",
+    ),
 }
 _MEMO = re.compile(r"[0-9a-f]+-[0-9a-f]+\.\w+\.json")
 
 
-@dataclass(frozen=True)
-class Garbage:
+class Garbage(NamedTuple):
     path: Path
     why: str
     files: dict[Path, tuple[int, int]]
@@ -49,7 +54,7 @@ class Garbage:
         return max((changed for _, changed in self.files.values()), default=0) / 1e9
 
     def is_in_use(self) -> bool:
-        return running.is_in_use(self.used_by)
+        return marks.is_in_use(self.used_by)
 
     def remove(self) -> bool:
         """False if a build has come to use it, or has replaced it since it was judged."""
@@ -74,10 +79,10 @@ def _stale_outputs(plan: Plan, task: Task) -> Iterator[tuple[Path, manifest.Mani
     if task.stage == "compile":
         engines = [engine for engine in built_engines(plan, task) if engine.is_outdated]
         yield from ((engine.path, engine.record, engine.status.reason) for engine in engines)
-    for step in task.steps:
-        if isinstance(step, Exported) and (record := manifest.read(step.manifest_path)):
+    for step in task.steps if task.stage == "export" else ():
+        if not step.shared_as and (record := plan.executor.scan.record(step)):
             with contextlib.suppress(Pending, KilnError, OSError):
-                if change := manifest.difference(record.inputs, step.inputs()):
+                if change := plan.executor.scan.change(step):
                     yield step.outputs[0], record, change
 
 
@@ -85,8 +90,8 @@ def stale_artifacts(plan: Plan) -> Iterator[Garbage]:
     for task in plan.tasks.values():
         for output, record, why in _stale_outputs(plan, task):
             files = record.own_files(manifest.path_for(output))
-            for trial in (manifest.path_for(findings_beside(output, stage)) for stage in TRIALS):
-                files += found.own_files(trial) if (found := manifest.read(trial)) else []
+            for path in (manifest.path_for(manifest.findings_beside(output, stage)) for stage in COMPARISONS):
+                files += found.own_files(path) if (found := manifest.read(path)) else []
             garbage = Garbage(output, f"stale: {why}", _stats(files), task.folder, task.folder.parent)
             # A file that is not what the manifest described is a newer build's, or the user's own.
             if not record.damage(output.parent) and manifest.read(manifest.path_for(output)) == record:

@@ -4,19 +4,21 @@ import fnmatch
 import re
 from collections.abc import Collection, Sequence
 
-from modelkiln.config.settings import DEFAULT_MODEL, PARTS
-from modelkiln.config.values import PRECISION_ALIASES, PRECISIONS
+from modelkiln.builder.task import Task
+from modelkiln.config.settings import DEFAULT_MODEL
+from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models import COMPONENT_NAMES
-from modelkiln.stages import CHAIN, PRODUCTS, TRIALS
-from modelkiln.stages.task import Plan, Task
+from modelkiln.models import EXAMPLE_ARTIFACT, registry
+from modelkiln.stages import CHAIN, COMPARISONS, PRODUCTS
+from modelkiln.stages.plan import Plan
+from modelkiln.values import PRECISION_ALIASES
 
-_NAME = re.compile(rf"(?P<stage>{'|'.join(CHAIN + TRIALS)}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)")
+_NAME = re.compile(rf"(?P<stage>{'|'.join(CHAIN + COMPARISONS)}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)")
 _PRODUCT = re.compile(rf"({'|'.join(PRODUCTS)})(:(?P<model>[^/]*))?(?P<artifact>)")
 
 
 def canonical(word: str) -> str:
-    """compile:default/unet_FLOAT16 is compile:unet_fp16."""
+    """Spells a task's name as the plan does: with no `default/`, and with `_fp16` for `_FLOAT16`."""
     if _PRODUCT.fullmatch(word):
         return word.removesuffix(f":{DEFAULT_MODEL}")
     if not _NAME.fullmatch(word):
@@ -29,7 +31,7 @@ def canonical(word: str) -> str:
 def completed(word: str) -> str:
     """An artifact's name stands for the last task of its chain."""
     if ":" not in word and word not in PRODUCTS:
-        word = f"{'export' if word.rpartition('/')[2].startswith('tokenizer') else 'compile'}:{word}"
+        word = f"{'export' if registry().is_tokenizer(word.rpartition('/')[2]) else 'compile'}:{word}"
     return canonical(word)
 
 
@@ -46,20 +48,23 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
         return f"There is no model {model!r}. {cure}"
     component = re.sub(f"_({'|'.join(PRECISIONS)})$", "", artifact)
     present = {task.artifact for task in plan.tasks.values() if task.model == model and task.stage == "checkpoint"}
-    if component in COMPONENT_NAMES and component not in present:
-        part = "controlnet" if component == "unet_controlled" and "unet" in present else component
-        part = part if part in PARTS else part.partition("_")[0]
+    if (declared := registry().components.get(component)) and component not in present:
+        has = {registry().components[name].part for name in present if name in registry().components}
+        part = next((each for each in (declared.part, *declared.needs) if each not in has), component)
         return (
             f"Model {model!r} has no {part}; it has {', '.join(sorted(present))}. "
             f"If its family takes one, set {part} to a path or hub id (or, for a single file, set base)."
         )
-    if component.startswith("tokenizer") and component in present:
+    if registry().is_tokenizer(component) and component in present:
         return f"A tokenizer has no precision and no engine. Use export:{prefix}{component}."
     return None
 
 
 def _why_unknown(word: str, plan: Plan, known: Collection[str], others: Collection[str]) -> str:
-    hint = suggest(word.replace("*", "unet", 1), [*known, *others], otherwise=()) or "`list` shows the tasks."
+    hint = (
+        suggest(word.replace("*", EXAMPLE_ARTIFACT.partition("_")[0], 1), [*known, *others], otherwise=())
+        or "`list` shows the tasks."
+    )
     if "*" in word:
         return f"The pattern {word!r} matches no task. {hint}"
     if (product := _PRODUCT.fullmatch(word)) and (

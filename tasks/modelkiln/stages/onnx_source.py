@@ -1,117 +1,89 @@
-"""An existing ONNX file as a source. It needs no trace, and `export` gathers its weights into one file."""
+"""Takes an existing ONNX file as a source. It needs no trace, and `export` gathers its weights into one file."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from modelkiln import installed
-from modelkiln.checkpoints.files import refuse_impostor, require_file
-from modelkiln.checkpoints.trees import Place
-from modelkiln.config.settings import Build
-from modelkiln.config.values import Range
+from modelkiln.backends.base import Shapes
+from modelkiln.builder.action import Action, Resources, Step
+from modelkiln.builder.scan import Scan
+from modelkiln.checkpoints.trees import Location
+from modelkiln.config.settings import Build, ModelSettings
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models.declaration import AXES
-from modelkiln.progress import Say
-from modelkiln.stages import checkpoint
-from modelkiln.stages.exported import Exported, Shapes
-from modelkiln.stages.step import Pending, Step
-from modelkiln.store import digests, folders
-from modelkiln.store.layout import GRAPH, OPTIMIZED_GRAPH, WEIGHTS
-from modelkiln.store.manifest import Inputs
+from modelkiln.models import registry
+from modelkiln.requests import GraphFiles, OnnxSourceRequest
+from modelkiln.stages.optimize import Graph
+from modelkiln.store import code, digests
+from modelkiln.store.files import require_file
+from modelkiln.store.keys import File
+from modelkiln.store.layout import CHECKPOINT, GRAPH, OPTIMIZED_GRAPH, WEIGHTS
+from modelkiln.values import Range
 
 
-def _memory(graph: Path) -> int:
-    return 300_000_000 + 3 * graph.stat().st_size
+def _file(location: Location) -> File:
+    require_file(location.path)
+    return File(location.path, digests.of_file(location.path))
 
 
-def _digest(place: Place) -> str:
-    if place.tree.awaits([place.path]):
-        raise Pending(f"{place} has not been downloaded yet")
-    require_file(place.path)
-    return digests.of_file(place.path)
+def _action(location: Location, data: list[str] | None) -> Action:
+    others = {name: location.parent / name for name in data or ()}
+    paths = [each.path for each in (location, *others.values())]
+    location.tree.require(paths, location)
+    request = OnnxSourceRequest(
+        _file(location), None if data is None else {n: _file(each) for n, each in others.items()}
+    )
+    resources = Resources(300_000_000 + 3 * location.path.stat().st_size)
+    return Action(
+        "onnx_source", code.digest("workers/onnx_source.py"), request, installed.versions("onnx-ir"), resources
+    )
 
 
-class OnnxCheckpoint(Step):
-    stage = "checkpoint"
-
-    def __init__(self, folder: Path, place: Place) -> None:
-        super().__init__(folder, [folder / checkpoint.FILE_NAME])
-        self.place = place
-
-    def sources(self) -> Sequence[Path]:
-        return [self.place.path]
-
-    def check(self) -> None:
-        if self.place.path.resolve().is_relative_to(self.folder.resolve()):
-            raise KilnError(f"{self.place} lies where its own outputs go. Move it out of {self.folder}.")
-
-    def fetch(self, say: Say) -> None:
-        self.place.tree.fetch([self.place.path], say)
-
-    def inputs(self) -> Inputs:
-        return {"the ONNX file": _digest(self.place), "recipe": installed.recipe("workers/onnx_source.py")}
-
-    def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
-        path = self.place.path
-        with path.open("rb") as file:
-            refuse_impostor(path, file.read(256))
-        with self.reading([path], inputs):
-            found = self.work("onnx_source", {"source": str(path), "gather": False}, staging, _memory(path), say)
-        (staging / checkpoint.FILE_NAME).write_text(
-            json.dumps({"format": checkpoint.FORMAT, **found}), encoding="utf-8"
-        )
-        return {}
-
-    def findings(self) -> dict[str, Any]:
-        """The graph's inputs, and the files that hold its weights."""
-        document: dict[str, Any] = json.loads(self.sound_output(checkpoint.FILE_NAME))
-        return document
+def checkpoint(settings: ModelSettings, location: Location, folder: Path) -> Step:
+    if settings.parts or settings.loras or settings.modules:
+        raise KilnError(f"{location} is an ONNX file, which takes no parts, modules or LoRAs. Remove those settings.")
+    refusal = None
+    if location.path.resolve().is_relative_to(folder.resolve()):
+        refusal = KilnError(f"{location} lies where its own outputs go. Move it out of {folder}.")
+    outputs = [folder / CHECKPOINT]
+    return Step("checkpoint", folder, outputs, lambda _: _action(location, None), (), [location.path], refusal)
 
 
-class OnnxExport(Exported):
-    def __init__(self, folder: Path, source: OnnxCheckpoint, build: Build) -> None:
-        super().__init__(folder, [folder / GRAPH, folder / WEIGHTS], [source])
-        self.source, self.build, self.shapes_setting = source, build, build.shapes
-        self.sizes = {axis: getattr(build, axis) for axis in AXES if getattr(build, axis)}
+def export(location: Location, described: Step) -> Step:
+    folder = described.folder
 
-    def _data_files(self) -> dict[str, Place]:
-        return {name: self.source.place.parent / name for name in self.source.findings()["files"]}
-
-    def fetch(self, say: Say) -> None:
-        self.source.place.tree.fetch([place.path for place in self._data_files().values()], say)
-
-    def inputs(self) -> Inputs:
-        data = digests.of_json({name: _digest(place) for name, place in self._data_files().items()})
-        return {**self.source.inputs(), "its weights": data, **installed.versions("onnx-ir")}
-
-    def size(self) -> int:
-        return int(self.source.findings()["bytes"])
-
-    def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
-        path = self.source.place.path
-        folders.require_space(staging, self.size(), WEIGHTS)
-        with self.reading([path, *(place.path for place in self._data_files().values())], inputs):
-            self.work("onnx_source", {"source": str(path), "gather": True}, staging, _memory(path), say)
-        return {"bytes": (staging / WEIGHTS).stat().st_size}
-
-    def before_commit(self, staging: Path) -> None:
+    def displaced(staging: Path) -> list[Path]:
         # The graph holds the layout, and no graph may sit beside a weights.pb of another.
-        old = self.folder / GRAPH
-        if not old.is_file() or digests.of_file(old) != digests.read_whole(staging / GRAPH):
-            (self.folder / OPTIMIZED_GRAPH).unlink(missing_ok=True)
+        is_same = (folder / GRAPH).is_file() and digests.of_file(folder / GRAPH) == digests.read_whole(staging / GRAPH)
+        return [] if is_same else [folder / OPTIMIZED_GRAPH]
 
-    def input_shapes(self) -> Shapes:
-        inputs: dict[str, list[Any]] = self.source.findings()["inputs"]
-        given = {**self.sizes, **(self.build.shapes or {})}
+    return Step(
+        "export",
+        folder,
+        [folder / GRAPH, folder / WEIGHTS],
+        lambda scan: _action(location, json.loads(scan.content(described))["files"]),
+        [described],
+        disk=lambda scan: json.loads(scan.content(described))["bytes"],
+        displaced=displaced,
+    )
+
+
+def graph(location: Location, build: Build, described: Step, exported: Step, optimized: Step) -> Graph:
+    sizes = {axis: build.sizes[axis] for axis in registry().axes if axis in build.sizes}
+
+    def shapes(scan: Scan) -> Shapes:
+        inputs: dict[str, list[Any]] = json.loads(scan.content(described))["inputs"]
         symbols = sorted({dim for dims in inputs.values() for dim in dims if isinstance(dim, str)})
-        for name in self.build.shapes or {}:
+        for name in build.shapes or {}:
             if name not in (known := [*inputs, *symbols]):
-                raise KilnError(
-                    f"shapes: {self.source.place} has no input or dimension {name!r}. {suggest(name, known)}"
-                )
-        shapes = {name: _resolve(name, dims, given) for name, dims in inputs.items()}
-        return {name: [[size[corner] for size in sizes] for corner in range(3)] for name, sizes in shapes.items()}
+                raise KilnError(f"shapes: {location} has no input or dimension {name!r}. {suggest(name, known)}")
+        ranges = {name: _resolve(name, dims, {**sizes, **(build.shapes or {})}) for name, dims in inputs.items()}
+        return {name: [[size[corner] for size in each] for corner in range(3)] for name, each in ranges.items()}
+
+    def files(scan: Scan) -> GraphFiles:
+        return GraphFiles(scan.output(exported, WEIGHTS), None, scan.output(optimized))
+
+    return Graph(exported, optimized, sizes, files, shapes, build.shapes)
 
 
 def _resolve(name: str, dims: list[Any], given: dict[str, Any]) -> list[Range]:

@@ -1,46 +1,56 @@
-"""optimize: a simpler graph over the same weights.pb."""
+"""Makes a simpler graph over the same weights.pb, and describes the two for the stages that follow."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln import installed
-from modelkiln.cluster.nodes import Node
-from modelkiln.stages.graph_step import GraphStep
-from modelkiln.stages.shared import Order
-from modelkiln.stages.step import Pending, Step
-from modelkiln.store import manifest
-from modelkiln.store.layout import GRAPH, OPTIMIZED_GRAPH
-from modelkiln.store.manifest import Inputs
+from modelkiln.backends.base import Shapes
+from modelkiln.builder.action import Action, Remote, Resources, Step
+from modelkiln.builder.scan import Scan
+from modelkiln.models.spec import ComponentSpec
+from modelkiln.requests import ExportRequest, GraphFiles, OptimizeRequest
+from modelkiln.stages.export import VERSION as EXPORT_VERSION
+from modelkiln.store import code
+from modelkiln.store.keys import File
+from modelkiln.store.layout import OPTIMIZED_GRAPH
+from modelkiln.values import Range
 
-_MEMORY = 600_000_000
+_RESOURCES = Resources(memory=600_000_000)
 
 
-class Optimize(GraphStep):
-    stage = "optimize"
+def optimize(earlier: Step, folder: Path, portable: bool) -> Step:
+    """Follows the step that writes the graph. A graph that is not ours need not be `portable` to every compiler."""
 
-    def __init__(self, folder: Path, trace: Step, portable: bool = True) -> None:
-        """`trace` is the step that writes the graph. One that is not ours need not suit every compiler."""
-        super().__init__(folder, [folder / OPTIMIZED_GRAPH], [trace])
-        self.trace, self.portable = trace, portable
+    def action(scan: Scan) -> Action:
+        libraries = installed.versions("onnx", "onnx-ir", "onnxscript")
+        # The graph of an ONNX source is stored with its weights, which are not worth sending to a node.
+        remote = Remote() if earlier.shared_as else None
+        request = OptimizeRequest(scan.output(earlier), portable)
+        return Action("optimize", code.digest("workers/optimize.py"), request, libraries, _RESOURCES, remote)
 
-    def inputs(self) -> Inputs:
-        return {
-            "graph": self.trace.output_digest(GRAPH),
-            **installed.versions("onnx", "onnx-ir", "onnxscript"),
-            "recipe": installed.recipe("workers/optimize.py"),
-        }
+    return Step("optimize", folder, [folder / OPTIMIZED_GRAPH], action, [earlier], shared_as="graph")
 
-    def interface(self) -> dict[str, Any]:
-        """The graph's inputs with their types and dimensions, and its outputs."""
-        record = manifest.read(self.manifest_path)
-        if record is None:
-            raise Pending("optimize must run first")
-        found: dict[str, Any] = record.stats["interface"]
-        return found
 
-    def can_be_made_by(self, node: Node) -> bool:
-        # The graph of an ONNX source is stored with its weights, which are not worth sending.
-        return isinstance(self.trace, GraphStep) and node.has_libraries_of(self.inputs())
+class Graph(NamedTuple):
+    """Holds what a compiler needs to know of an optimized graph and its weights."""
 
-    def order(self, inputs: Inputs) -> Order:
-        return Order({"graph": str(self.folder / GRAPH), "portable": self.portable}, _MEMORY)
+    export: Step
+    optimize: Step
+    sizes: Mapping[str, Range]
+    files: Callable[[Scan], GraphFiles]
+    shapes: Callable[[Scan], Shapes]
+    shapes_setting: Mapping[str, Any] | None = None
+
+
+def component_graph(spec: ComponentSpec, export: Step, optimized: Step) -> Graph:
+    def files(scan: Scan) -> GraphFiles:
+        request = scan.action(export).request
+        assert isinstance(request, ExportRequest)
+        return GraphFiles(File(export.outputs[0], request.tensors.digest), EXPORT_VERSION, scan.output(optimized))
+
+    def shapes(_: Scan) -> Shapes:
+        corners = [{axis: size[corner] for axis, size in spec.sizes.items()} for corner in range(3)]
+        return {tensor.name: [tensor.sized(corner) for corner in corners] for tensor in spec.module.signature.inputs}
+
+    return Graph(export, optimized, spec.sizes, files, shapes)

@@ -1,27 +1,30 @@
-"""A tokenizer's two stages. It has no weights and no engine: `export` writes the whole model."""
+"""Makes a tokenizer's two steps. It has no weights and no engine, so `export` writes the whole model."""
 
 import json
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from modelkiln import installed
-from modelkiln.checkpoints.files import require_file
+from modelkiln.builder.action import Action, Resources, Stats, Step
+from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.parts import Part
 from modelkiln.config.settings import Build
-from modelkiln.progress import Say
-from modelkiln.stages import checkpoint
-from modelkiln.stages.graph_step import GraphStep
-from modelkiln.stages.step import Pending, Step
-from modelkiln.store import digests, memo
-from modelkiln.store.layout import GRAPH
-from modelkiln.store.manifest import Inputs
+from modelkiln.requests import TokenizerRequest
+from modelkiln.stages.checkpoint import VERSION
+from modelkiln.store import code, digests, memo
+from modelkiln.store.files import require_file
+from modelkiln.store.keys import File, Flat
+from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT, GRAPH
 
-_MEMORY = 500_000_000
+_RESOURCES = Resources(memory=500_000_000)
+
+
+class _Request(NamedTuple):
+    files: Flat[File]
 
 
 def _content(path: Path) -> str:
-    """A digest that reformatting does not change."""
+    """Returns a digest that reformatting does not change."""
     data = path.read_bytes()
     try:
         return digests.of_json(json.loads(data) if path.suffix == ".json" else data.decode("utf-8-sig").splitlines())
@@ -29,50 +32,31 @@ def _content(path: Path) -> str:
         return digests.of_bytes(data)
 
 
-class Vocabulary(Step):
-    stage = "checkpoint"
-
-    def __init__(self, folder: Path, part: Part) -> None:
-        super().__init__(folder, [folder / checkpoint.FILE_NAME])
-        self.part = part
-
-    def sources(self) -> Sequence[Path]:
-        return self.part.files
-
-    def fetch(self, say: Say) -> None:
-        self.part.fetch(say)
-
-    def inputs(self) -> Inputs:
-        if self.part.is_awaited():
-            raise Pending("its vocabulary has not been fetched yet")
-        for file in self.part.files:
-            require_file(file)
-        return {file.name: memo.remembered(file, "content", _content) for file in self.part.files}
-
-    def produce(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
-        document = {"format": checkpoint.FORMAT, "files": inputs}
-        (staging / checkpoint.FILE_NAME).write_text(json.dumps(document), encoding="utf-8")
-        return {}
+def vocabulary_files(part: Part) -> Flat[File]:
+    part.location.tree.require(part.files, part.location)
+    for file in part.files:
+        require_file(file)
+    return Flat({file.name: File(file, memo.remembered(file, "content", _content)) for file in part.files})
 
 
-class ExportTokenizer(GraphStep):
-    stage = "export"
+def _write(request: _Request, staging: Path) -> Stats:
+    document = {"format": CHECKPOINT_FORMAT, "files": {name: file.digest for name, file in request.files.items()}}
+    (staging / CHECKPOINT).write_text(json.dumps(document), encoding="utf-8")
+    return {}
 
-    def __init__(self, folder: Path, vocabulary: Vocabulary, build: Build, length: int) -> None:
-        super().__init__(folder, [folder / GRAPH], [vocabulary])
-        self.vocabulary = vocabulary
-        self.settings = {"sequence_length": length, "padding": build.padding, "offsets": build.offsets}
 
-    def inputs(self) -> Inputs:
-        return {
-            **self.vocabulary.inputs(),
-            **self.settings,
-            **installed.versions("onnx", "onnxruntime-extensions", "transformers", "tokenizers", "regex"),
-            "recipe": installed.recipe("workers/tokenizer/*.py", "workers/export_tokenizer.py"),
-        }
+def vocabulary(part: Part, folder: Path) -> Step:
+    def action(_: Scan) -> Action:
+        return Action(_write, VERSION, _Request(vocabulary_files(part)))
 
-    def make(self, staging: Path, inputs: Inputs, say: Say) -> dict[str, Any]:
-        part = self.vocabulary.part
-        request = {"vocabulary": str(part.place.path), **self.settings}
-        with self.reading(part.files, inputs):
-            return self.work("export_tokenizer", request, staging, _MEMORY, say)
+    return Step("checkpoint", folder, [folder / CHECKPOINT], action, sources=part.files)
+
+
+def export_tokenizer(part: Part, build: Build, length: int, earlier: Step) -> Step:
+    def action(_: Scan) -> Action:
+        request = TokenizerRequest(vocabulary_files(part), length, build.padding, build.offsets)
+        libraries = installed.versions("onnx", "onnxruntime-extensions", "transformers", "tokenizers", "regex")
+        version = code.digest("workers/tokenizer/*.py", "workers/export_tokenizer.py")
+        return Action("export_tokenizer", version, request, libraries, _RESOURCES)
+
+    return Step("export", earlier.folder, [earlier.folder / GRAPH], action, [earlier], shared_as="graph")

@@ -72,6 +72,16 @@ def remove(folder: Path, files: Sequence[Path]) -> None:
             (folder / LOCK).unlink()
 
 
+def displace(files: Sequence[Path], folder: Path) -> None:
+    """Removes files for good, in the order given, before others take their place in a locked folder."""
+    for file in files:
+        file.unlink(missing_ok=True)
+        if file.parent != folder:
+            remove_if_empty(file.parent)
+    if files:
+        sync(folder)
+
+
 def remove_leftovers(folder: Path) -> None:
     """Only for the holder of the folder's lock."""
     for leftover in folder.glob(_STAGING + "*"):

@@ -1,18 +1,20 @@
-"""The names of an artifact's files, and the table of which tensor lies where in weights.pb."""
+"""Names an artifact's files, and lays its tensors out in weights.pb."""
 
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from modelkiln.dtypes import DTYPES
+
 GRAPH = "model.onnx"
 OPTIMIZED_GRAPH = "model.opt.onnx"
 WEIGHTS = "weights.pb"
 LAYOUT = "layout.json"
+CHECKPOINT, CHECKPOINT_FORMAT = "checkpoint.json", 1
 BUNDLE, BUNDLE_FORMAT = "bundle.json", 1
 
 FORMAT = 1
 _PAGE, _CACHE_LINE = 4096, 64
-_ITEM_SIZES = {"F32": 4, "F16": 2, "BF16": 2}
 
 
 class Slot(NamedTuple):
@@ -26,7 +28,7 @@ class Slot(NamedTuple):
 def lay_out(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> list[Slot]:
     slots, end = [], 0
     for name, dtype, shape in tensors:
-        length = math.prod(shape) * _ITEM_SIZES[dtype]
+        length = math.prod(shape) * DTYPES[dtype].size
         # Runtimes map large tensors straight from the file, which needs whole pages.
         alignment = _PAGE if length >= _PAGE else _CACHE_LINE
         offset = -(-end // alignment) * alignment

@@ -1,13 +1,13 @@
-"""The record, beside each output, of exactly what it was made from."""
+"""Records, beside each output, exactly what it was made from."""
 
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln.store import digests
+from modelkiln.store.files import read_own_json
 
 FORMAT = 1
 SUFFIX = ".manifest.json"
@@ -15,17 +15,16 @@ _DIGEST = re.compile(r"[0-9a-f]{32}")
 Inputs = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Manifest:
+class Manifest(NamedTuple):
     stage: str
     key: str
     inputs: Inputs
     outputs: dict[str, dict[str, Any]]
-    """Each file's path from the manifest's folder → its size and digest."""
+    """It gives each file's size and digest, by its path from the manifest's folder."""
     stats: dict[str, Any]
 
     def document(self) -> dict[str, Any]:
-        return {"format": FORMAT, **asdict(self)}
+        return {"format": FORMAT, **self._asdict()}
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps(self.document(), indent=1) + "\n", encoding="utf-8")
@@ -39,11 +38,11 @@ class Manifest:
         return seconds if isinstance(seconds := self.stats.get("seconds"), int | float) else None
 
     def own_files(self, path: Path) -> list[Path]:
-        """All that the step left, given where this manifest is."""
+        """Returns all that the step left, given where this manifest is."""
         return [*(path.parent / name for name in self.outputs), path, log_for(output_of(path))]
 
     def damage(self, folder: Path, only: Sequence[str] | None = None) -> str | None:
-        """What is wrong with the outputs, if anything is."""
+        """Says what is wrong with the outputs, if anything is."""
         for name in self.outputs if only is None else only:
             try:
                 path, recorded = folder / name, self.outputs[name]
@@ -62,6 +61,11 @@ def log_for(output: Path) -> Path:
     return output.with_name(output.name + ".log")
 
 
+def findings_beside(engine: Path, stage: str) -> Path:
+    """Returns the file in which `verify` or `bench` writes about an engine."""
+    return engine.with_name(f"{engine.name}.{stage}.json")
+
+
 def output_of(path: Path) -> Path:
     return path.with_name(path.name.removesuffix(SUFFIX))
 
@@ -75,7 +79,7 @@ def _describes_a_file(entry: Any) -> bool:
         set(entry) == {"size", "digest"}
         and type(entry["size"]) is int
         and entry["size"] >= 0
-        and _is_digest(entry["digest"])
+        and is_digest(entry["digest"])
     )
 
 
@@ -95,43 +99,22 @@ def parse(document: Any) -> Manifest | None:
 
 
 def read(path: Path) -> Manifest | None:
-    """None for a manifest that is absent, damaged or of an unknown format: its output is then built again."""
-    try:
-        manifest = parse(json.loads(path.read_bytes()))
-    except (OSError, ValueError, RecursionError):
-        return None
+    """Returns None for a manifest that is absent, damaged or of an unknown format: its output is then built again."""
+    manifest = parse(read_own_json(path))
     return manifest if manifest and path.name.removesuffix(SUFFIX) in manifest.outputs else None
 
 
-def find(folder: Path, stage: str, depths: Sequence[str] = ("*", "*/*")) -> list[tuple[Path, Manifest]]:
-    """The manifests of one stage in an artifact's folder, without those of a build that is under way."""
+def find(
+    folder: Path, stage: str, depths: Sequence[str] = ("*", "*/*"), besides: Collection[Path] = ()
+) -> list[tuple[Path, Manifest]]:
+    """Returns the manifests of one stage in an artifact's folder, without those of a build that is under way."""
     paths = sorted(path for depth in depths for path in folder.glob(depth + SUFFIX) if path.parent.name[:1] != ".")
-    return [(path, found) for path in paths if (found := read(path)) and found.stage == stage]
+    return [
+        (path, found)
+        for path in paths
+        if output_of(path) not in besides and (found := read(path)) and found.stage == stage
+    ]
 
 
-def _is_digest(value: Any) -> bool:
+def is_digest(value: Any) -> bool:
     return isinstance(value, str) and _DIGEST.fullmatch(value) is not None
-
-
-def _show(value: Any) -> str:
-    return "default" if value is None else value if isinstance(value, str) else json.dumps(value)
-
-
-def difference(old: Inputs, new: Inputs) -> str | None:
-    """Why outputs made from `old` will not do for `new`."""
-    if old == new:
-        return None
-    changes = []
-    for name in dict.fromkeys([*new, *old]):
-        before, after = old.get(name), new.get(name)
-        if before == after:
-            continue
-        if name == "tensors" and isinstance(before, dict) and isinstance(after, dict):
-            changed = sum(before.get(tensor) != after.get(tensor) for tensor in {*before, *after})
-            changes.append(f"{changed} of {len(after)} tensors changed")
-        elif any(_is_digest(value) or len(_show(value)) > 40 for value in (before, after)):
-            changes.append(f"{name} changed")
-        else:
-            changes.append(f"{name} {_show(before)} → {_show(after)}")
-    more = f" and {len(changes) - 4} more" if len(changes) > 4 else ""
-    return ", ".join(changes[:4]) + more if changes else None

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from modelkiln.errors import KilnError
 from modelkiln.store.cache import cache_folder
+from modelkiln.store.files import read_own_json
 
 T = TypeVar("T")
 Stamp = tuple[int, ...]
@@ -25,9 +26,16 @@ class ChangedWhileRead(KilnError):
 
 
 def stamp(path: Path) -> Stamp:
-    """The change time is in it because no program can set that back."""
+    """Returns what changes whenever a file does. No program can set its change time back."""
     status = path.stat()
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def stamp_if_present(path: Path) -> Stamp | None:
+    try:
+        return stamp(path)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
 
 
 def _entry(of: Stamp, kind: str) -> Path:
@@ -58,14 +66,14 @@ def forget(path: Path) -> None:
 
 
 def remembered(path: Path, kind: str, compute: Callable[[Path], T]) -> T:
-    """`compute(path)`, which must return plain JSON data, from memory where that is safe."""
+    """Returns `compute(path)` from memory where that is safe. A result is JSON data, in a form fixed by `kind`."""
     before = stamp(path)
     if (before, kind) not in _in_process:
-        try:
-            stored, value = json.loads(_entry(before, kind).read_bytes())
-        except (OSError, ValueError, TypeError):
-            stored, value = [], None
-        _in_process[before, kind] = value if stored == list(before) else _learn(path, before, kind, compute)
+        match read_own_json(_entry(before, kind)):
+            case [stored, value] if stored == list(before):
+                _in_process[before, kind] = value
+            case _:
+                _in_process[before, kind] = _learn(path, before, kind, compute)
     result: T = _in_process[before, kind]
     return result
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from modelkiln.progress import Say
+from modelkiln import progress
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.folders import is_locked, locked
 from modelkiln.units import human_size
@@ -24,7 +24,7 @@ def _folder() -> Path:
 
 
 def machine_memory() -> tuple[int, int]:
-    """All of it, and what is free."""
+    """Returns the total and the free memory, in bytes."""
     import psutil
 
     memory = psutil.virtual_memory()
@@ -46,7 +46,7 @@ def _reserved(folder: Path) -> int:
 
 
 @contextlib.contextmanager
-def memory(need: int, budget: int | None, say: Say) -> Iterator[None]:
+def memory(need: int, budget: int | None) -> Iterator[None]:
     """Waits until `need` bytes fit beside the steps that are running. A step that is alone always runs."""
     folder, waiting = _folder(), False
     with contextlib.ExitStack() as held:
@@ -57,17 +57,17 @@ def memory(need: int, budget: int | None, say: Say) -> Iterator[None]:
                     held.enter_context(locked(folder / f"memory-{need}-{os.urandom(8).hex()}"))
                     break
             if not waiting:
-                say(f"waiting for {human_size(need)} of memory; other steps hold {human_size(reserved)}")
+                progress.info(f"waiting for {human_size(need)} of memory; other steps hold {human_size(reserved)}")
                 waiting = True
             time.sleep(0.2)
         yield
 
 
 @contextlib.contextmanager
-def gpu(identity: str | None, say: Say) -> Iterator[None]:
-    """Compilers choose kernels by timing them, so two on one GPU would both choose badly."""
+def gpu(identity: str | None) -> Iterator[None]:
+    """Holds a GPU for one step. Compilers choose kernels by timing them, so two at once would both choose badly."""
     if identity is None:
         yield
         return
-    with locked(_folder() / f"gpu-{identity}", lambda: say("waiting for another compile to leave the GPU")):
+    with locked(_folder() / f"gpu-{identity}", lambda: progress.info("waiting for another compile to leave the GPU")):
         yield

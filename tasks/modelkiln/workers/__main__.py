@@ -1,9 +1,10 @@
-"""A child process: `python -m modelkiln.workers NAME FOLDER` runs FOLDER/request.json through worker NAME."""
+"""Runs the request in FOLDER through worker NAME: python -m modelkiln.workers NAME FOLDER"""
 
 import contextlib
 import importlib
 import json
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -13,6 +14,7 @@ from typing import Any, NoReturn
 
 from modelkiln import progress
 from modelkiln.errors import KilnError, explain
+from modelkiln.launch import REQUEST
 
 
 def _die_with_parent() -> None:
@@ -37,12 +39,10 @@ def _supervise() -> None:
 
 def _work(name: str, folder: Path) -> dict[str, Any]:
     try:
-        request = json.loads((folder / "request.json").read_bytes())
-        return {"result": importlib.import_module(f"modelkiln.workers.{name}").run(folder, **request)}
+        request = pickle.loads((folder / REQUEST).read_bytes())
+        return {"result": importlib.import_module(f"modelkiln.workers.{name}").run(request, folder)}
     except Exception as error:
-        if isinstance(error, KilnError):
-            return {"error": str(error)}
-        if isinstance(error, OSError) and error.errno:
+        if isinstance(error, KilnError) or (isinstance(error, OSError) and error.errno):
             return {"error": str(explain(error))}
         if isinstance(error, MemoryError):
             return {"error": "It ran out of memory. Close other programs, or use a machine with more."}
@@ -65,7 +65,7 @@ def main() -> NoReturn:
         with one_at_a_time:
             print(json.dumps(message), file=pipe, flush=True)
 
-    with progress.sent_to(lambda update: send({"progress": update})):
+    with progress.sent_to(lambda event: send({"progress" if isinstance(event, progress.Update) else "message": event})):
         send(_work(sys.argv[1], Path(sys.argv[2])))
     sys.stdout.flush()
     # Unloading torch takes a second and gains nothing.

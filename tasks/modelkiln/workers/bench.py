@@ -1,28 +1,50 @@
-"""Times one contender, an engine or PyTorch, alone in its process."""
+"""Times an engine and PyTorch, each alone in a process."""
 
+import json
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from modelkiln import progress
 from modelkiln.arrays import to_torch
-from modelkiln.runtime.engine import open_engine, open_graph
+from modelkiln.backends import all_backends
+from modelkiln.requests import BenchRequest
+from modelkiln.runtime.engine import manifest_of, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for, example_inputs
+from modelkiln.units import human_size
 
+FORMAT = 1
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 3, 200
+Call = Callable[[], Any]
 
 
-def _pytorch(
-    reference: dict[str, Any], inputs: dict[str, Any], types: dict[str, str], device: str
-) -> Callable[[], Any]:
+def _ours(request: BenchRequest, inputs: dict[str, Any], device: str) -> Call:
+    engine = (
+        open_engine(request.engine.path)
+        if request.engine and not request.why_not_run
+        else open_graph(request.files.graph.path)
+    )
+    feed = {
+        name: each if device == "cpu" else to_torch(each, device) for name, each in cast_for(engine, inputs).items()
+    }
+    return lambda: engine(**feed)
+
+
+def _pytorch(request: BenchRequest, inputs: dict[str, Any], device: str) -> Call:
     import torch
 
     from modelkiln.workers.verify.reference import Reference
 
-    module = Reference(**reference)
+    module = Reference(request.module, request.reference.value)
+    types = {
+        name: dtype for name, (dtype, _) in manifest_of(request.files.graph.path).stats["interface"]["inputs"].items()
+    }
     # A CPU is slow in the narrow types, so there PyTorch has the advantage of fp32.
     narrow = next((getattr(torch, name) for name in types.values() if name.endswith("float16")), None)
     dtype = narrow if narrow and device != "cpu" else torch.float32
@@ -51,19 +73,11 @@ def _finish(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def run(
-    folder: Path, example: dict[str, Any], device: str, path: str | None = None, is_engine: bool = False, **pytorch: Any
+def _measure(
+    prepare: Callable[[BenchRequest, dict[str, Any], str], Call], request: BenchRequest, device: str
 ) -> dict[str, Any]:
-    inputs, idle = example_inputs(**example), 0 if device == "cpu" else _memory(device)
-    if path is None:
-        call = _pytorch(pytorch["reference"], inputs, pytorch["types"], device)
-    else:
-        engine = (open_engine if is_engine else open_graph)(Path(path))
-        feed = {n: v if device == "cpu" else to_torch(v, device) for n, v in cast_for(engine, inputs).items()}
-
-        def call() -> Any:
-            return engine(**feed)
-
+    idle = 0 if device == "cpu" else _memory(device)
+    call = prepare(request, example_inputs(request.module, request.sizes), device)
     call()  # The first call allocates and tunes.
     times: list[float] = []
     while len(times) < _FEWEST_RUNS or (sum(times) < _SECONDS and len(times) < _MOST_RUNS):
@@ -74,3 +88,28 @@ def run(
         times.append(time.perf_counter() - started)
     milliseconds = {"median_ms": 1e3 * statistics.median(times), "min_ms": 1e3 * min(times), "max_ms": 1e3 * max(times)}
     return {**milliseconds, "runs": len(times), "device": device, "memory_bytes": _memory(device) - idle}
+
+
+def run(request: BenchRequest, folder: Path) -> dict[str, Any]:
+    name, device = "optimized ONNX", "cpu"
+    if request.engine and not request.why_not_run:
+        built = manifest_of(request.engine.path).inputs
+        name, device = built["backend"], all_backends()[built["backend"]].device(built["target"])
+    else:
+        progress.info(
+            f"the engine cannot run here ({request.why_not_run}), so this measures the optimized ONNX on the CPU"
+        )
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        contenders = {name: _ours, "PyTorch": _pytorch}
+        results = {
+            each: pool.submit(_measure, prepare, request, device).result() for each, prepare in contenders.items()
+        }
+    document = {"format": FORMAT, "sizes": request.sizes, "results": results}
+    (folder / request.output).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")
+    summary = [
+        f"{name:{max(map(len, results))}} {each['median_ms']:9.1f} ms {human_size(each['memory_bytes']):>8} "
+        f"on {device}, {results['PyTorch']['median_ms'] / each['median_ms']:.2f}× PyTorch's speed "
+        f"(median of {each['runs']})"
+        for name, each in results.items()
+    ]
+    return {"results": results, "summary": summary}

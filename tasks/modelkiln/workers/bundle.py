@@ -1,32 +1,26 @@
-"""Copies graphs into a bundle, changing the two things in which optimum's signatures differ from ours."""
+"""Writes a bundle's files, changing each graph whose signature differs from optimum's."""
 
+import json
+import shutil
 from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import helper
+
+from modelkiln.models import find_network
+from modelkiln.requests import BundleRequest
 
 
-def _take_one_timestep(graph: onnx.GraphProto) -> None:
-    """For the whole batch, as a scalar."""
-    (timestep,) = (value for value in graph.input if value.name == "timestep")
-    del timestep.type.tensor_type.shape.dim[:]
-    for node in graph.node:
-        node.input[:] = ["timesteps" if name == "timestep" else name for name in node.input]
-    graph.node.insert(0, helper.make_node("Expand", ["timestep", "batch_of_sample"], ["timesteps"]))
-    graph.node.insert(0, helper.make_node("Shape", ["sample"], ["batch_of_sample"], end=1))
-
-
-def _put_text_embeds_first(graph: onnx.GraphProto) -> None:
-    """SDXL's pipeline takes the first output for the pooled one."""
-    graph.output.sort(key=lambda value: value.name != "text_embeds")
-
-
-def run(folder: Path, graphs: dict[str, str]) -> dict[str, Any]:
-    for name, source in graphs.items():
-        model = onnx.load(source, load_external_data=False)
-        if name.startswith("unet/"):
-            _take_one_timestep(model.graph)
-        _put_text_embeds_first(model.graph)
+def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
+    for name in (*request.configs, *request.files, *request.graphs):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    for name, document in request.configs.items():
+        (folder / name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+    for name, file in request.files.items():
+        shutil.copyfile(file.path, folder / name)
+    for name, (network, file) in request.graphs.items():
+        model = onnx.load(file.path, load_external_data=False)
+        if edit := find_network(network).edit_for_bundle:
+            edit(model.graph)
         (folder / name).write_bytes(model.SerializeToString())
-    return {}
+    return {"bytes": sum(file.path.stat().st_size for file in request.files.values())}

@@ -3,14 +3,19 @@
 from pathlib import Path
 from typing import Any
 
-from modelkiln.backends import BACKENDS
+from modelkiln import progress
+from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
 from modelkiln.errors import KilnError
+from modelkiln.requests import CompileRequest
 
 
-def run(folder: Path, backend: str, graph: str, engine: str, **job: Any) -> dict[str, Any]:
-    output = folder / engine
-    note = BACKENDS[backend].compile(Job(Path(graph), output, **job))
-    if not output.exists() or not output.stat().st_size:
-        raise KilnError(f"{backend} reported success but wrote no engine.")
-    return {"note": note}
+def run(request: CompileRequest, folder: Path) -> dict[str, Any]:
+    engine, toolchain = folder / request.output, request.toolchain
+    graph, old = request.files.graph.path, request.with_old_weights.value
+    job = Job(graph, engine, toolchain["target"], request.shapes, request.options, toolchain["GPU"], old)
+    if note := all_backends()[toolchain["backend"]].compile(job):
+        progress.info(note)
+    if not engine.exists() or not engine.stat().st_size:
+        raise KilnError(f"{toolchain['backend']} reported success but wrote no engine.")
+    return {"note": note, "interface": request.interface.value}

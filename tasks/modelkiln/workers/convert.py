@@ -1,15 +1,14 @@
 """Runs diffusers' checkpoint converters on stand-ins for tensors, to learn what goes where."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-from diffusers.loaders import single_file_utils as converters
 
+from modelkiln.checkpoints.single_file import Converted, ConvertRequest
 from modelkiln.errors import KilnError
 
 
@@ -72,45 +71,14 @@ class View:
         rows = tuple(span for view in views for span in view.rows or ((0, view.shape[0]),))
         return replace(first, shape=(sum(view.shape[0] for view in views), *first.shape[1:]), rows=rows)
 
-    def plan(self) -> list[Any]:
-        return [self.source, self.shape, [["rows", self.rows]] * bool(self.rows) + [["transpose"]] * self.transposed]
 
-
-Views = dict[str, View]
-
-
-def _under(prefix: str, views: Views) -> Views:
-    return {prefix + name: view for name, view in views.items()}
-
-
-def _controlnet(views: Views, config: dict[str, Any]) -> Any:
-    # diffusers has these names of SDXL's, and its converter does not apply them.
-    added = converters.DIFFUSERS_TO_LDM_MAPPING["unet"]["addition_embed_type"]
-    extra = {new: views[old] for new, old in added.items() if old in views}
-    return converters.convert_controlnet_checkpoint(views, {"layers_per_block": 2} | config) | extra
-
-
-def _open_clip(views: Views, config: dict[str, Any]) -> Any:
-    model = SimpleNamespace(config=SimpleNamespace(hidden_size=views["token_embedding.weight"].shape[1]))
-    return converters.convert_open_clip_checkpoint(model, _under("clip.", views), prefix="clip.")
-
-
-CONVERTERS: dict[str, Callable[[Views, dict[str, Any]], Any]] = {
-    "unet": lambda views, config: converters.convert_ldm_unet_checkpoint(
-        _under(converters.LDM_UNET_KEY, views), {"layers_per_block": 2} | config
-    ),
-    "controlnet": _controlnet,
-    "vae": converters.convert_ldm_vae_checkpoint,
-    "open_clip": _open_clip,
-    "flux": lambda views, _: converters.convert_flux_transformer_checkpoint_to_diffusers(views),
-}
-
-
-def run(folder: Path, converter: str, shapes: dict[str, list[int]], config: dict[str, Any]) -> dict[str, Any]:
+def run(request: ConvertRequest, folder: Path) -> dict[str, Any]:
     try:
-        converted = CONVERTERS[converter]({name: View(name, tuple(shape)) for name, shape in shapes.items()}, config)
+        views = request.convert(
+            {name: View(name, tuple(shape)) for name, shape in request.shapes.items()}, request.config
+        )
     except KeyError as absent:
         raise KilnError(f"It lacks {absent}. Download the whole checkpoint again.") from None
     except ValueError as error:
         raise KilnError(f"{error}. Convert the file to a diffusers folder, and name that.") from None
-    return {name: view.plan() for name, view in converted.items() if view is not None}
+    return {name: Converted(**vars(view)) for name, view in views.items() if view is not None}

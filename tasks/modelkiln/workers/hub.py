@@ -9,6 +9,7 @@ from huggingface_hub import errors
 from tqdm import tqdm
 
 from modelkiln import progress
+from modelkiln.checkpoints.hub import HubRequest
 from modelkiln.errors import KilnError
 
 _SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
@@ -41,7 +42,7 @@ def _list(repo: str, revision: str) -> dict[str, Any]:
     return {"commit": info.sha, "files": {file.rfilename: file.size or 0 for file in info.siblings or []}}
 
 
-def _download(repo: str, revision: str, cache: str, files: dict[str, int]) -> dict[str, Any]:
+def _download(repo: str, revision: str, cache: Path, files: dict[str, int]) -> dict[str, Any]:
     meter = progress.Meter("downloading", sum(files.values()))
 
     class Bar(tqdm):
@@ -62,7 +63,8 @@ def _download(repo: str, revision: str, cache: str, files: dict[str, int]) -> di
     return {}
 
 
-def run(folder: Path, repo: str, revision: str, cache: str, files: dict[str, int] | None = None) -> dict[str, Any]:
+def run(request: HubRequest, folder: Path) -> dict[str, Any]:
+    repo, revision, cache, files = request
     huggingface_hub.logging.set_verbosity_error()
     try:
         return _list(repo, revision) if files is None else _download(repo, revision, cache, files)

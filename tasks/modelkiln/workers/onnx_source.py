@@ -1,5 +1,6 @@
 """Reads somebody else's ONNX file, and gathers its weights, wherever they are, into one weights.pb."""
 
+import json
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,7 +11,9 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
 from modelkiln.errors import KilnError
-from modelkiln.store.layout import GRAPH, WEIGHTS
+from modelkiln.requests import OnnxSourceRequest
+from modelkiln.store.files import refuse_impostor
+from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT, GRAPH, WEIGHTS
 
 # Smaller tensors are mostly shapes and axes, which the optimizer must be able to read.
 _LARGEST_INLINE = 256
@@ -61,8 +64,9 @@ def _lazily(file: Path, tensor: ir.ExternalTensor) -> ir.LazyTensor:
     return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
 
 
-def run(folder: Path, source: str, gather: bool) -> dict[str, Any]:
-    path = Path(source)
+def run(request: OnnxSourceRequest, folder: Path) -> dict[str, Any]:
+    with (path := request.onnx_file.path).open("rb") as file:
+        refuse_impostor(path, file.read(256))
     model = _load(path)
     external = list(_external(path, model))
     findings = {
@@ -77,9 +81,11 @@ def run(folder: Path, source: str, gather: bool) -> dict[str, Any]:
             value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None
         ),
     }
-    if gather:
-        for value, tensor in external:
-            value.const_value = _lazily(path.parent / tensor.location, tensor)
-        ir.save(model, folder / GRAPH, external_data=WEIGHTS, size_threshold_bytes=_LARGEST_INLINE)
-        (folder / WEIGHTS).touch()
-    return findings
+    if request.data_files is None:
+        (folder / CHECKPOINT).write_text(json.dumps({"format": CHECKPOINT_FORMAT, **findings}), encoding="utf-8")
+        return {}
+    for value, tensor in external:
+        value.const_value = _lazily(request.data_files[str(tensor.location)].path, tensor)
+    ir.save(model, folder / GRAPH, external_data=WEIGHTS, size_threshold_bytes=_LARGEST_INLINE)
+    (folder / WEIGHTS).touch()
+    return {"bytes": (folder / WEIGHTS).stat().st_size}

@@ -12,6 +12,7 @@ from onnxscript.rewriter.rules import common as rules
 
 from modelkiln import progress
 from modelkiln.errors import KilnError
+from modelkiln.requests import OptimizeRequest
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 
 # What the ONNX parsers of TensorRT and of MIGraphX both take.
@@ -74,8 +75,8 @@ def _describe(value: ir.Value) -> list[Any]:
     return [dtype, [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]]
 
 
-def run(folder: Path, graph: str, portable: bool) -> dict[str, Any]:
-    model = ir.load(graph)
+def run(request: OptimizeRequest, folder: Path) -> dict[str, Any]:
+    model = ir.load(request.graph.path)
     weights = _hide_weights(model.graph)
 
     def counts() -> dict[str, int]:
@@ -95,7 +96,7 @@ def run(folder: Path, graph: str, portable: bool) -> dict[str, Any]:
         for node in model.graph.all_nodes()
         if node.domain or node.op_type not in PORTABLE_OPERATORS
     }
-    if strangers and portable:
+    if strangers and request.portable:
         raise KilnError(
             f"The graph needs {', '.join(sorted(strangers))}, which TensorRT or MIGraphX would refuse. "
             "Set opset to 18, 19 or 20; if it is, please report this model's config."

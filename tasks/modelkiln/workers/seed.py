@@ -8,10 +8,10 @@ import numpy as np
 from accelerate import init_empty_weights
 from safetensors.numpy import save_file
 
-from modelkiln.models import NETWORKS
-from modelkiln.models.declaration import Config
-
-_ARCHITECTURES = {network.architecture.name: network.architecture for network in NETWORKS.values()}
+from modelkiln.checkpoints.miniature import SeedRequest
+from modelkiln.models import registry
+from modelkiln.models.miniature import name_on_disk
+from modelkiln.models.spec import Config
 
 
 def seeded_values(name: str, shape: tuple[int, ...], seed: int) -> Any:
@@ -22,26 +22,19 @@ def seeded_values(name: str, shape: tuple[int, ...], seed: int) -> Any:
     return noise * np.float32(0.1) + np.float32(name.endswith("weight"))
 
 
-def _name_on_disk(class_name: str, name: str) -> str:
-    if class_name == "CLIPTextModel":
-        return f"text_model.{name}"
-    if class_name == "StableDiffusionSafetyChecker" and name.startswith("vision_model."):
-        return f"vision_model.{name}"
-    return name
-
-
-def seeded_tensors(config: Config, seed: int = 0, class_name: str | None = None) -> dict[str, Any]:
-    class_name = class_name or config.get("_class_name") or config["architectures"][0]
+def seeded_tensors(config: Config, seed: int = 0) -> dict[str, Any]:
+    class_name = config.get("_class_name") or config["architectures"][0]
+    architectures = {network.architecture.name: network.architecture for network in registry().networks.values()}
     with init_empty_weights():
-        model = _ARCHITECTURES[class_name].instantiate(config)
+        model = architectures[class_name].instantiate(config)
     return {
-        _name_on_disk(class_name, name): seeded_values(name, tuple(tensor.shape), seed)
+        on_disk: seeded_values(name, tuple(tensor.shape), seed)
         for name, tensor in model.state_dict().items()
-        if name != "encoder.embed_tokens.weight"  # T5 ties it to `shared`.
+        if (on_disk := name_on_disk(class_name, name))
     }
 
 
-def run(folder: Path, configs: dict[str, Config]) -> dict[str, Any]:
-    for name, config in configs.items():
+def run(request: SeedRequest, folder: Path) -> dict[str, Any]:
+    for name, config in request.configs.items():
         save_file(seeded_tensors(config), folder / name, metadata={"format": "pt"})
     return {}

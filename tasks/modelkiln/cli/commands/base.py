@@ -8,16 +8,21 @@ import signal
 import sqlite3
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from doit.task import dict_to_task
+
+from modelkiln.builder.scan import Scan
+from modelkiln.builder.task import Task
 from modelkiln.cli import words
 from modelkiln.cli.display import Display
-from modelkiln.cli.link import link_of
+from modelkiln.cli.session import Session, link_of
+from modelkiln.cli.tasks import as_doit_tasks, group_members
 from modelkiln.errors import KilnError, explain
 from modelkiln.stages import names
-from modelkiln.stages.task import Plan, Task
+from modelkiln.stages.plan import Plan
 
 TASK_FAILED, BAD_INPUT = 1, 3
 
@@ -78,48 +83,85 @@ class Plain:
 
 
 class Planned(Plain):
-    """Mixed into each command that has tasks."""
+    """Is mixed into each command that has tasks. doit is given only those of ours that the command asks for."""
 
     task_list: list[Any]
     sel_tasks: list[str] | None
 
     def execute(self, params: Any, args: list[str]) -> Any:
-        return super().execute(params, [names.canonical(word) for word in args])  # type: ignore[misc]
+        Session.under_our_command = True
+        try:
+            return super().execute(params, [names.canonical(word) for word in args])  # type: ignore[misc]
+        finally:
+            Session.under_our_command = False
 
     @cached_property
-    def links(self) -> list[Any]:
-        return [link for task in self.task_list if (link := link_of(task))]
-
-    @cached_property
-    def plan(self) -> Plan:
-        if not self.links:
+    def session(self) -> Session:
+        if (link := next(filter(None, map(link_of, self.task_list)), None)) is None:
             raise KilnError(
                 "This dodo.py has none of modelkiln's tasks. Add them, or take its commands out of pyproject.toml."
             )
-        plan: Plan = self.links[0].plan
-        return plan
+        return link.session
+
+    @property
+    def plan(self) -> Plan:
+        return self.session.plan
+
+    @property
+    def scan(self) -> Scan:
+        return self.plan.executor.scan
+
+    @cached_property
+    def users_tasks(self) -> list[Any]:
+        return [task for task in self.task_list if not link_of(task)]
 
     def reading(self) -> contextlib.AbstractContextManager[None]:
-        """Around whatever may have to digest a new checkpoint."""
+        """Shows the progress of whatever may have to digest a new checkpoint, or ask a library."""
         return Display(sys.stderr).line("checking")
+
+    def give_to_doit(self, tasks: Iterable[Task] | None = None) -> None:
+        """Adds tasks that doit does not have yet. With None it adds all, with the files that they read and write."""
+        if not self.session.is_partial:
+            return
+        if tasks is None:
+            for task in self.task_list:
+                self._fill_group(task)
+            self.session.is_partial = False
+        for task in self.plan.tasks.values() if tasks is None else tasks:
+            for each in as_doit_tasks(self.session, task):
+                self.task_list.append(dict_to_task({"name": each.pop("basename"), **each}))
+
+    def _fill_group(self, task: Any) -> None:
+        if self.session.is_partial and (link := link_of(task)) and link.task is None:
+            task.task_dep = group_members(task.name, self.plan)
 
     def select(self, typed: Sequence[str]) -> list[str]:
         known = [task.name for task in self.task_list if not (task.name[0] == "_" and link_of(task))]
-        return names.select(typed, self.plan, known, words.ALL_COMMANDS)
+        known += self.plan.tasks if self.session.is_partial else ()
+        return names.select(typed, self.plan, dict.fromkeys(known), words.ALL_COMMANDS)
 
     def needed_by(self, selected: Sequence[str]) -> list[Task]:
-        """Ours among these tasks and all that they need, in an order that can run."""
+        """Returns ours among these tasks and all that they need, in an order that can run."""
+        if self.users_tasks:
+            self.give_to_doit()
         by_name = {task.name: task for task in self.task_list}
         makers = {target: task.name for task in self.task_list for target in task.targets}
         seen, ordered = set(), []
 
+        def before(name: str) -> list[str]:
+            if (task := by_name.get(name)) is None:
+                return [each.name for each in self.plan.tasks[name].prerequisites] if name in self.plan.tasks else []
+            self._fill_group(task)
+            return [*task.task_dep, *(makers[file] for file in sorted(task.file_dep) if file in makers)]
+
         def visit(name: str) -> None:
-            if name not in seen and (task := by_name.get(name)):
+            if name not in seen:
                 seen.add(name)
-                for earlier in (*task.task_dep, *(makers[file] for file in sorted(task.file_dep) if file in makers)):
+                for earlier in before(name):
                     visit(earlier)
                 ordered.append(name)
 
-        for name in selected:
-            visit(name)
+        with self.reading():
+            for name in selected:
+                visit(name)
         return [self.plan.tasks[name] for name in ordered if name in self.plan.tasks]

@@ -5,11 +5,10 @@ from typing import Any
 
 from doit import cmd_clean
 
+from modelkiln.builder.task import with_chains
 from modelkiln.cli import cleaning
 from modelkiln.cli.commands.base import Planned
-from modelkiln.cli.link import link_of
 from modelkiln.stages import PRODUCTS
-from modelkiln.stages.task import with_chains
 
 
 class Clean(Planned, cmd_clean.Clean):
@@ -19,8 +18,8 @@ class Clean(Planned, cmd_clean.Clean):
     def clean_tasks(self, tasks: list[Any], dryrun: bool, cleanforget: bool) -> None:
         # doit would announce each of our clean actions, by its name in Python.
         for task in tasks:
-            if task.name in self.plan.tasks and (link := link_of(task)):
-                task.clean = lambda _, dryrun, link=link: cleaning.clean(link.task, dryrun, link.force)
+            if ours := self.plan.tasks.get(task.name):
+                task.clean = lambda _, dryrun, ours=ours: cleaning.clean(ours, dryrun, self.session.force)
         super().clean_tasks(tasks, dryrun, cleanforget)
 
     def _execute(self, dryrun: bool, cleandep: bool, cleanall: bool, cleanforget: bool, pos_args: list[str]) -> Any:
@@ -34,7 +33,8 @@ class Clean(Planned, cmd_clean.Clean):
             selected += [task.name for task in with_chains(ours)]
         if cleanall or not selected:
             self.sel_tasks = [*(self.sel_tasks or []), *self.plan.tasks]
-            for link in self.links:
-                link.force = True
+            self.session.force = True
+        with self.reading():
+            self.give_to_doit()
         with contextlib.redirect_stdout(self.outstream):
             return super()._execute(dryrun, cleandep, cleanall, cleanforget, selected)

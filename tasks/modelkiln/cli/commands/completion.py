@@ -8,14 +8,14 @@ from typing import Any
 
 from doit.cmd_base import Command
 
-from modelkiln.backends import BACKENDS
+from modelkiln.backends import all_backends
 from modelkiln.cli import words
 from modelkiln.cli.commands.base import Plain, option
-from modelkiln.config.load import COMMAND_LINE_KEYS, find_project, load_project
-from modelkiln.config.values import PRECISIONS
+from modelkiln.config.load import command_line_keys, find_project, load_project
+from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError
 from modelkiln.stages import STAGES
-from modelkiln.stages.plan import make_plan
+from modelkiln.stages.plan import Plan
 
 # In the environment, since doit would take a `key=value` among the arguments for itself.
 _LINE = "MODELKILN_COMPLETE"
@@ -46,7 +46,6 @@ _NAME_complete() {
 compdef _NAME_complete NAME
 """,
 }
-_VALUES = {"backend": ("auto", *BACKENDS), "precision": PRECISIONS, "executor": ("local", "ray")}
 
 
 def _task_names(earlier: list[str], as_artifacts: bool) -> list[str]:
@@ -56,7 +55,7 @@ def _task_names(earlier: list[str], as_artifacts: bool) -> list[str]:
     }
     with contextlib.suppress(KilnError, OSError):
         here = words.typed_in()
-        plan = make_plan(load_project(find_project(here), settings, here), may_download=False)
+        plan = Plan(load_project(find_project(here), settings, here), builds=False)
         if as_artifacts:
             return [task.name.partition(":")[2] for task in plan.last_tasks if not task.problem]
         return [name for name, task in plan.tasks.items() if not task.problem]
@@ -78,7 +77,8 @@ class TabCompletion(Plain, Command):
             yield from (f"--{each.long}" for each in self._command(command).get_options() if each.long)
             yield from ("--help", *["--version"] * (not earlier))
         elif "=" in word:
-            yield from (f"{key}={value}" for key, values in _VALUES.items() for value in values)
+            choices = {"backend": ("auto", *all_backends()), "precision": PRECISIONS, "executor": ("local", "ray")}
+            yield from (f"{key}={value}" for key, values in choices.items() for value in values)
         elif command == "help" or not earlier:
             yield from words.ALL_COMMANDS
         if "=" in word or word.startswith("-") or command in ("help", "init", "tabcompletion"):
@@ -89,7 +89,7 @@ class TabCompletion(Plain, Command):
             stages = [f"{stage}:" for stage in STAGES if any(name.startswith(f"{stage}:") for name in tasks)]
             yield from tasks if ":" in word else [*stages, *(name for name in tasks if ":" not in name)]
         if word and earlier:
-            yield from (f"{key}=" for key in COMMAND_LINE_KEYS)
+            yield from (f"{key}=" for key in command_line_keys())
 
     def execute(self, params: Any, args: list[str]) -> Any:
         self.take_no_words(args)

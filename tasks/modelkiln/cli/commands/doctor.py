@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from doit.cmd_base import Command
 
 from modelkiln import installed
-from modelkiln.backends import BACKENDS, devices
+from modelkiln.backends import all_backends, devices
 from modelkiln.backends.placement import place
 from modelkiln.checkpoints.hub import hub_cache
 from modelkiln.cli import tables, words
 from modelkiln.cli.commands.base import TASK_FAILED, Plain
 from modelkiln.cli.display import painter
-from modelkiln.cluster.fleet import Fleet
+from modelkiln.cluster.client import Cluster
 from modelkiln.config.load import find_project, load_project
 from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError
@@ -46,7 +46,7 @@ def _machine() -> Iterator[Finding]:
 
 
 def _compilers() -> Iterator[Finding]:
-    for backend in BACKENDS.values():
+    for backend in all_backends().values():
         if (version := backend.version()) is None:
             yield Finding(backend.name, f"not installed. {backend.how_to_install}")
             continue
@@ -87,7 +87,7 @@ def _team(project: Project | None) -> Iterator[Finding]:
             state = f"cannot be read: {problem}" if problem else "answers" + "; read-only" * project.cache.read_only
             yield Finding("shared cache", f"{cache.label} {state}", problem is not None)
         if project and project.cluster:
-            for node in Fleet(project.cluster, may_remember=False).nodes():
+            for node in Cluster(project.cluster, may_remember=False).nodes():
                 yield Finding("node", f"{node.name}: {node.summary()}")
     except KilnError as error:
         yield Finding("team", str(error), True)

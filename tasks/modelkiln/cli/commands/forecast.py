@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 from doit.cmd_base import DoitCmdBase
 
+from modelkiln.builder.action import Step
+from modelkiln.builder.scan import Scan
+from modelkiln.builder.task import Task, with_chains
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import Planned, as_json, option
-from modelkiln.errors import KilnError
-from modelkiln.stages.running import due_steps, why_due
-from modelkiln.stages.step import Pending
-from modelkiln.stages.task import Plan, Task, with_chains
+from modelkiln.errors import KilnError, NotFetched, Pending
+from modelkiln.stages.plan import Plan
 from modelkiln.store import folders
 from modelkiln.units import count, human_size, human_time
 
@@ -23,12 +24,24 @@ class _Entry(NamedTuple):
     seconds: float | None
 
 
-def _entry(task: Task, reason: str) -> _Entry:
-    steps = due_steps(task)
-    times = [record.seconds for step in steps if (record := step.last_record())]
+def _bytes(step: Step, scan: Scan) -> int:
+    """Estimates what a step would write or, for the first of a chain, download."""
+    if step.variant and (last := scan.last_record(step)):
+        return last.size
+    try:
+        if not step.needs:
+            scan.action(step)
+    except NotFetched as missing:
+        return missing.size
+    return step.disk(scan)
+
+
+def _entry(task: Task, reason: str, scan: Scan) -> _Entry:
+    steps = task.due_steps(scan)
+    times = [record.seconds for step in steps if (record := scan.last_record(step))]
     size = None
     with contextlib.suppress(Pending, KilnError):
-        size = sum(step.disk_needed() for step in steps)
+        size = sum(_bytes(step, scan) for step in steps)
     return _Entry(task.name, reason, size, sum(filter(None, times)) if times else None)
 
 
@@ -63,13 +76,13 @@ class Forecast(Planned, DoitCmdBase):
 
     def _execute(self, json: bool) -> Any:
         needed = self.needed_by(self.select(self.sel_tasks or []))
-        for task in with_chains(needed):
-            task.check()
         with self.reading():
-            doubtful = [task for task in needed if task.spares_chain and why_due(task)]
+            for task in with_chains(needed):
+                task.check()
+            doubtful = [task for task in needed if task.lookup_after and task.why_due(self.scan)]
             names = {task.name for task in (*needed, *with_chains(doubtful))}
             needed = [task for task in with_chains(needed) if task.name in names]
-            entries = [_entry(task, reason) for task in needed if (reason := why_due(task))]
+            entries = [_entry(task, reason, self.scan) for task in needed if (reason := task.why_due(self.scan))]
         if json:
             return print(as_json([entry._asdict() for entry in entries]))
         if not entries:

@@ -5,12 +5,12 @@ from typing import Any
 
 from doit.cmd_base import DoitCmdBase
 
+from modelkiln.builder.task import Task
 from modelkiln.cli import words
 from modelkiln.cli.commands.base import Planned, option
 from modelkiln.cli.graph import nodes_of, page, text
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError
-from modelkiln.stages.task import Task
 
 _BY_SUFFIX = {".mmd": "mermaid", ".mermaid": "mermaid", ".dot": "dot", ".gv": "dot", ".html": "html", ".htm": "html"}
 _FORMATS = [(name, "") for name in dict.fromkeys(_BY_SUFFIX.values())]
@@ -41,7 +41,7 @@ class Graph(Planned, DoitCmdBase):
         if (kind := format or (_BY_SUFFIX.get(path.suffix.lower()) if path else "mermaid")) is None:
             raise KilnError(f"{output} names no format. End it in .html, .dot or .mmd, or give --format.")
         with self.reading():
-            nodes = nodes_of(self.needed_by(self.select(pos_args)) if pos_args else self._worth_drawing())
+            nodes = nodes_of(self.needed_by(self.select(pos_args)) if pos_args else self._worth_drawing(), self.scan)
             draw = {"mermaid": text.as_mermaid, "dot": text.as_dot, "html": lambda them: page.as_html(self.plan, them)}
             drawing = draw[kind](nodes).encode(errors="replace")
         if path is None:

@@ -4,17 +4,18 @@ from typing import Any
 
 from doit import cmd_info
 
+from modelkiln.builder.scan import FRESH, Scan
+from modelkiln.builder.task import Task
 from modelkiln.cli.commands.base import Planned
 from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
-from modelkiln.stages.step import FRESH
-from modelkiln.stages.task import Task
+from modelkiln.models import EXAMPLE_ARTIFACT
 
 
-def _explanation(task: Task) -> tuple[str, bool]:
+def _explanation(task: Task, scan: Scan) -> tuple[str, bool]:
     """Why a task and those before it would run, and whether none would."""
-    is_enough = task.spares_chain and task.status() == FRESH
-    statuses = {each.name: each.status() for each in ([*task.prerequisites, task] if is_enough else task.chain())}
+    is_enough = task.lookup_after and task.status(scan) == FRESH
+    statuses = {each.name: each.status(scan) for each in ([*task.prerequisites, task] if is_enough else task.chain)}
     own, width = statuses[task.name], max(map(len, statuses))
     lines = [f"{task.name} is {own.state}" + ("" if own == FRESH else f": {own.reason}"), ""]
     for name, status in statuses.items():
@@ -28,10 +29,11 @@ class Info(Planned, cmd_info.Info):
 
     def _execute(self, pos_args: list[str], hide_status: bool) -> Any:
         if len(selected := self.select(pos_args)) != 1:
-            raise KilnError("`info` takes one task, as in: info compile:unet_fp16")
+            raise KilnError(f"`info` takes one task, as in: info compile:{EXAMPLE_ARTIFACT}")
         if hide_status or selected[0] not in self.plan.tasks:
+            self.give_to_doit()
             return super()._execute(selected, hide_status)
         with self.reading():
-            text, all_fresh = _explanation(self.plan.tasks[selected[0]])
+            text, all_fresh = _explanation(self.plan.tasks[selected[0]], self.scan)
         self.outstream.write(text)
         return 0 if all_fresh else 1

@@ -13,38 +13,7 @@ from modelkiln.cli import words
 from modelkiln.cli.commands.base import Plain
 from modelkiln.config.load import FILE_NAME, FORMAT, load_project
 from modelkiln.errors import KilnError
-from modelkiln.stages.plan import make_plan
-from modelkiln.stages.task import Plan
-
-_TEMPLATE = """\
-# Paths are relative to this file. On the command line, key=value overrides a key.
-format = {format}
-
-# A hub id, a diffusers folder or a single file. With none, it is a built-in miniature.
-{source}
-{typed}
-# backend = "auto"   # tensorrt, tensorrt-rtx, migraphx or onnxruntime; `{program} doctor` shows what is here
-# target = "auto"    # the device to compile for, such as "sm89" or "gfx942"; a list builds one engine for each
-# batch = 1          # a UNet's is 2 unless set, for guidance
-# height = 512       # in pixels, or [min, best, max] with TensorRT; by default the checkpoint's own
-# width = 512
-
-# Share graphs and engines with your team: a folder, or a URL of fsspec's.
-# cache = "s3://bucket/prefix"
-
-# Replace or add a part, or merge LoRAs.
-# vae = "stabilityai/sd-vae-ft-mse"
-# controlnet = "weights/canny.pth"
-# loras = [{{ source = "weights/ink.safetensors", scale = 0.8 }}]
-
-# Settings for one component.
-# [components.unet]
-# batch = 4
-
-# Another model. It inherits the settings above, but not the weights: `{program} compile:anime/unet_fp16`.
-# [models.anime]
-# source = "weights/anime.safetensors"
-"""
+from modelkiln.stages.plan import Plan
 
 
 def _assignment(key: str, value: str) -> str:
@@ -79,14 +48,15 @@ class Init(Plain, Command):
         if os.path.lexists(path := here / FILE_NAME):
             raise KilnError(f"{path} is already there. Edit it, or move it away first.")
         settings = _settings(args, here)
-        plan = make_plan(load_project(here, settings, here), may_download=False)
+        plan = Plan(load_project(here, settings, here), builds=False)
         problems = [task.problem for task in plan.default_tasks if task.problem]
         if len(problems) == len(plan.default_tasks) and not isinstance(problems[0], NotDownloaded):
             raise problems[0]
         source = _assignment("source", settings.pop("source")) if "source" in settings else '# source = "./my-model"'
         typed = "".join(_assignment(key, value) + "\n" for key, value in settings.items())
+        template = Path(__file__).with_name("init.toml").read_text(encoding="utf-8")
         try:
-            text = _TEMPLATE.format(format=FORMAT, source=source, typed=typed, program=self.bin_name).encode()
+            text = template.format(format=FORMAT, source=source, typed=typed, program=self.bin_name).encode()
         except UnicodeEncodeError:
             raise KilnError("A settings file is UTF-8, and that name is not. Rename it, or link to it.") from None
         with path.open("xb") as file:

@@ -1,6 +1,5 @@
 """inspect: what an artifact holds and where it came from, read from its manifests."""
 
-import json
 import math
 import time
 from collections import Counter
@@ -9,40 +8,41 @@ from typing import Any
 
 from doit.cmd_base import DoitCmdBase
 
+from modelkiln.builder.task import Task
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
-from modelkiln.stages import CHAIN, TRIALS, names
-from modelkiln.stages.export import Export
+from modelkiln.models import EXAMPLE_ARTIFACT, find_network, registry
+from modelkiln.stages import CHAIN, COMPARISONS, names
 from modelkiln.stages.inventory import BuiltEngine, built_engines
-from modelkiln.stages.task import Plan, Task
+from modelkiln.stages.plan import Plan
 from modelkiln.store import manifest
+from modelkiln.store.files import read_own_json
 from modelkiln.store.layout import LAYOUT, parse_layout
 from modelkiln.units import count, human_size, human_time
 
 _VERSIONS = ("torch", "diffusers", "transformers", "tokenizers", "onnx", "onnxscript", "onnxruntime-extensions")
-_SETTINGS = ("precision", "opset", "keep_fp32", "clip_skip", "sequence_length")
+_SETTINGS = ("precision", "opset", "keep_fp32")
 Report = dict[str, Any]
 
 
-def _source(plan: Plan, chain: Sequence[Task]) -> Report:
-    """As the settings name it now: a manifest holds no path."""
-    export = next((step for task in chain for step in task.steps if isinstance(step, Export)), None)
-    if export is None:
-        model = plan.project.models[chain[0].model]
-        return {"source": ", ".join(source.text for source in model.sources) or "the built-in miniature"}
-    subject = export.subject
+def _source(plan: Plan, last: Task) -> Report:
+    """Describes the source that the settings name now, as a manifest holds no path."""
+    planned = plan.models[last.model]
+    if last.problem or not (artifact := planned.artifacts[last.artifact]).precision:
+        return {"source": ", ".join(source.text for source in planned.settings.sources) or "the built-in miniature"}
+    spec = (model := planned.open()).spec(artifact.component)
     return {
-        "source": str(subject.part.place),
-        "commit": subject.part.place.tree.version(),
-        "class": subject.network.architecture.name,
-        "LoRAs": [f"{lora.place} × {lora.scale:g}" for lora in subject.loras],
+        "source": str(location := model.part(spec.part).location),
+        "commit": location.tree.version(),
+        "class": find_network(spec.module.network).architecture.name,
+        "LoRAs": [f"{lora.location} × {lora.scale:g}" for lora in model.loras(spec.part)],
     }
 
 
 def _engine(engine: BuiltEngine) -> Report:
-    built, verified = engine.record.inputs, engine.trial("verify")
+    built, verified = engine.record.inputs, engine.findings("verify")
     return {
         "path": str(engine.path),
         **engine.status._asdict(),
@@ -60,18 +60,18 @@ def _weights(chain: Sequence[Task]) -> list[Report]:
             slot
             for task in chain
             if task.stage == "trace"
-            for slot in parse_layout(json.loads((task.folder / LAYOUT).read_bytes()))
+            for slot in parse_layout(read_own_json(task.folder / LAYOUT))
         ]
-    except (OSError, ValueError, KeyError, TypeError):
+    except (KeyError, TypeError):
         return []
     return [{"name": slot.name, "dtype": slot.dtype, "shape": slot.shape, "bytes": slot.length} for slot in slots]
 
 
 def report_on(plan: Plan, last: Task) -> Report:
-    chain, stages = last.chain(), {}
+    chain, stages = last.chain, {}
     facts: Report = {}
     for task in chain:
-        stages[task.stage] = stage = {**task.status()._asdict()}
+        stages[task.stage] = stage = {**task.status(plan.executor.scan)._asdict()}
         path = task.steps[0].manifest_path if task.steps else next((path for path, _ in task.manifests_on_disk()), None)
         if path and (record := manifest.read(path)):
             stage |= {"key": record.key, "bytes": record.size, "seconds": record.seconds}
@@ -89,7 +89,12 @@ def report_on(plan: Plan, last: Task) -> Report:
         "weights": _weights(chain),
         "engines": [_engine(engine) for engine in built_engines(plan, last)],
         "stages": stages,
-        "provenance": _source(plan, chain) | {name: facts[name] for name in (*_SETTINGS, "tracer") if name in facts},
+        "provenance": _source(plan, last)
+        | {
+            name: facts[name]
+            for name in (*_SETTINGS, *registry().options, "sequence_length", "tracer")
+            if name in facts
+        },
         "versions": {name: facts[name] for name in _VERSIONS if facts.get(name)},
     }
 
@@ -179,11 +184,11 @@ class Inspect(Planned, DoitCmdBase):
 
     def _execute(self, weights: bool, json: bool, pos_args: list[str]) -> Any:
         if len(pos_args) != 1:
-            raise KilnError("`inspect` takes one artifact, after any options, as in: inspect unet_fp16")
+            raise KilnError(f"`inspect` takes one artifact, after any options, as in: inspect {EXAMPLE_ARTIFACT}")
         task = names.select_one(pos_args[0], self.plan)
         lasts = [each for each in self.plan.last_tasks if (each.model, each.artifact) == (task.model, task.artifact)]
-        if not lasts or task.stage not in CHAIN + TRIALS:
-            raise KilnError(f"{task.name} is not of one artifact. Name one, such as unet_fp16.")
+        if not lasts or task.stage not in CHAIN + COMPARISONS:
+            raise KilnError(f"{task.name} is not of one artifact. Name one, such as {EXAMPLE_ARTIFACT}.")
         with self.reading():
             report = report_on(self.plan, lasts[0])
         return print(as_json(report) if json else "\n".join(_as_text(report, lasts[0], weights)))

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple, get_args
 
 from doit import cmd_list
 
+from modelkiln.builder.scan import Scan, State
+from modelkiln.builder.task import Task
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import BAD_INPUT, Planned, as_json, complain, option
 from modelkiln.cli.display import painter
-from modelkiln.cli.link import link_of
 from modelkiln.errors import KilnError, suggest
-from modelkiln.stages import CHAIN, STAGES
+from modelkiln.stages import CHAIN, PRODUCTS, STAGES
 from modelkiln.stages.inventory import BuiltEngine, built_engines
-from modelkiln.stages.step import State
-from modelkiln.stages.task import Plan, Task
+from modelkiln.stages.plan import Plan
 from modelkiln.units import human_size
 
 _COLOURS = {"fresh": "green", "stale": "yellow"}
@@ -36,7 +36,7 @@ class _Row(NamedTuple):
 
 def _worth_showing(task: Task) -> bool:
     """A model that cannot be read has tasks for every conceivable component, and only CHAIN is run unasked."""
-    return (task.problem is None and task.stage in CHAIN) or bool(task.manifests_on_disk())
+    return (task.stage in CHAIN and task.problem is None) or bool(task.manifests_on_disk())
 
 
 def _other_engines(plan: Plan, task: Task) -> list[BuiltEngine]:
@@ -48,7 +48,11 @@ def _other_engines(plan: Plan, task: Task) -> list[BuiltEngine]:
 def _as_json(plan: Plan, tasks: Sequence[Task]) -> str:
     rows = []
     for task in filter(_worth_showing, tasks):
-        row: dict[str, Any] = {"task": task.name, **task.status()._asdict(), "outputs": list(map(str, task.outputs))}
+        row: dict[str, Any] = {
+            "task": task.name,
+            **task.status(plan.executor.scan)._asdict(),
+            "outputs": list(map(str, task.outputs)),
+        }
         if others := _other_engines(plan, task):
             row["other_engines"] = [{"path": str(engine.path), **engine.status._asdict()} for engine in others]
         rows.append(row)
@@ -59,9 +63,9 @@ def _rows(plan: Plan, tasks: Sequence[Task]) -> Iterator[_Row]:
     wanted = {task.name for task in tasks}
     states: dict[str, str] = {}
     for last in plan.last_tasks:
-        chain = last.chain()
+        chain = last.chain
         if any(task.name in wanted for task in chain) and any(map(_worth_showing, chain[1:])):
-            states |= {task.name: task.status().state for task in chain if task.name not in states}
+            states |= {task.name: task.status(plan.executor.scan).state for task in chain if task.name not in states}
             by_stage = {task.stage: states[task.name] for task in chain}
             size = sum(task.size for task in chain if task.artifact == last.artifact)
             yield _Row(last, [by_stage.get(stage, "-") for stage in CHAIN], size, _other_engines(plan, last))
@@ -102,7 +106,7 @@ def _as_table(plan: Plan, tasks: Sequence[Task], is_filtered: bool, paint: Calla
     if not rows:
         return ""
     for row in rows:
-        notes += [notice for task in row.last.chain() for notice in plan.notices.get(task.name, ())]
+        notes += [notice for task in row.last.chain for notice in plan.notices.get(task.name, ())]
     if len(plan.project.models) > 1 and not is_filtered:
         defaults = {task.name for task in plan.default_tasks}
         shown = [row for row in rows if row.size or row.engines or row.last.name in defaults]
@@ -120,32 +124,34 @@ def _model(row: _Row) -> str:
     return row.last.model
 
 
-def _filtered(tasks: Sequence[Task], word: str) -> list[Task]:
+def _filtered(tasks: Sequence[Task], word: str, scan: Scan) -> list[Task]:
     if word in _STATES:
-        return [task for task in tasks if task.status().state == word]
+        return [task for task in tasks if task.status(scan).state == word]
     return [task for task in tasks if word.casefold() in f"{task.model}/{task.artifact}".casefold()]
 
 
 class List(Planned, cmd_list.List):
     doc_purpose = "list each artifact, with the state of its stages"
     doc_usage = "[TASK | WORD ...]"
-    doc_description = "A WORD, such as unet, fp16, a model's name or stale, keeps only what has it."
+    doc_description = "A WORD, such as fp16, stale, or a component's or model's name, keeps only what has it."
     cmd_options = (*cmd_list.List.cmd_options, option("json", bool, False, "print every task as JSON"))
 
     def _is_filter(self, word: str) -> bool:
-        is_a_name = any(fnmatch.fnmatchcase(task.name, word) for task in self.task_list)
+        is_a_name = any(
+            fnmatch.fnmatchcase(name, word) for name in (*PRODUCTS, *(task.name for task in self.task_list))
+        )
         return not is_a_name and ":" not in word and "*" not in word and word[:1] != "-"
 
     def _chosen(self, selected: Sequence[str], filters: Sequence[str], stages: Sequence[str]) -> list[Task]:
         wanted = set(selected)
         tasks = [task for name, task in self.plan.tasks.items() if name in wanted or task.stage in stages]
         for word in sorted(filters, key=lambda word: word in _STATES):
-            if word not in _STATES and not _filtered(list(self.plan.tasks.values()), word):
-                known = {name for task in self.plan.last_tasks for name in (task.model, task.chain()[0].artifact)}
+            if word not in _STATES and not _filtered(list(self.plan.tasks.values()), word, self.scan):
+                known = {name for task in self.plan.last_tasks for name in (task.model, task.chain[0].artifact)}
                 raise KilnError(
                     f"No model or artifact has {word!r} in its name. {suggest(word, [*sorted(known), *_STATES])}"
                 )
-            tasks = _filtered(tasks, word)
+            tasks = _filtered(tasks, word, self.scan)
         return tasks
 
     def _execute(self, json: bool, subtasks: bool, quiet: bool, status: bool, private: bool, list_deps: bool,
@@ -157,14 +163,15 @@ class List(Planned, cmd_list.List):
         with self.reading():
             tasks = self._chosen(selected, filters, [name for name in selected if name in STAGES] if named else [])
             if quiet or list_deps or template or (subtasks and not json):
+                self.give_to_doit()
                 names = [task.name for task in tasks] if filters else named and selected
                 return super()._execute(*doits, names) if names or not filters else 0
             paint = painter(self.outstream)
             text = _as_json(self.plan, tasks) if json else _as_table(self.plan, tasks, bool(pos_args), paint)
         self.outstream.write(text)
         wanted = set() if json or filters else set(selected)
-        if theirs := [t.name for t in self.task_list if not link_of(t) and not t.subtask_of and t.name in wanted]:
+        if theirs := [t.name for t in self.users_tasks if not t.subtask_of and t.name in wanted]:
             self.outstream.write("\n")
             super()._execute(*doits, theirs)
-        problems = dict.fromkeys(str(task.problem) for task in tasks if task.problem and task.stage in CHAIN)
+        problems = dict.fromkeys(str(task.problem) for task in tasks if task.stage in CHAIN and task.problem)
         return max((complain(problem, BAD_INPUT) for problem in problems), default=0)

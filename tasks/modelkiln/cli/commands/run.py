@@ -1,14 +1,15 @@
 """run: doit's own, with checks before the work and after it."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from doit import cmd_run
 
+from modelkiln.builder.scan import FRESH
+from modelkiln.builder.task import Task, with_chains
 from modelkiln.cli.commands.base import TASK_FAILED, Planned, complain
-from modelkiln.cli.link import link_of
-from modelkiln.stages.step import FRESH
-from modelkiln.stages.task import Task, with_chains
+from modelkiln.cli.session import link_of
 from modelkiln.store import folders
 from modelkiln.store.cache import cache_folder
 
@@ -30,22 +31,23 @@ class Run(Planned, cmd_run.Run):
     def _execute(self, outfile: Any, verbosity: Any, always: bool, continue_: bool, reporter: Any,
                  num_process: int, single: bool, auto_delayed_regex: bool, force_verbosity: bool,
                  failure_verbosity: int, pdb: bool) -> Any:  # fmt: skip
-        selected = self.select(list(_own_words(self.sel_tasks or [], self.task_list)))
-        needed = (
-            [self.plan.tasks[name] for name in selected if name in self.plan.tasks]
-            if single
-            else self.needed_by(selected)
-        )
-        if not continue_:
-            for task in needed if single else with_chains(needed):
+        typed = self.sel_tasks or []
+        if any(Path(word).is_absolute() for word in typed):  # It may be one of our targets.
+            self.give_to_doit()
+        selected = self.select(list(_own_words(typed, self.task_list)))
+        with self.reading():
+            chains = with_chains(needed := self.needed_by(selected))
+            if single:
+                needed = [self.plan.tasks[name] for name in selected if name in self.plan.tasks]
+            for task in [] if continue_ else needed if single else chains:
                 task.check()
-        for link in self.links:
-            link.force = always
+        self.give_to_doit(chains)
+        self.session.force = always
         for task in self.task_list if single else ():
             if link_of(task):
                 task.calc_dep.clear()
         folders.sweep(self.plan.project.artifacts, "*/*")
-        for section in ("conversions", "graphs", "hub", "miniature"):
+        for section in ("graphs", "hub", "miniature"):
             folders.sweep(cache_folder(section), "*")
 
         code = super()._execute(
@@ -58,9 +60,9 @@ class Run(Planned, cmd_run.Run):
 
     def _confirm(self, tasks: Sequence[Task]) -> int:
         """A build takes minutes. Success must speak of the weights and settings that are on disk at its end."""
-        now = self.links[0].request.plan(again=True).tasks
+        now = self.session.invocation.plan(again=True)
         for task in tasks:
-            status = now[task.name].status() if task.name in now else None
+            status = now.tasks[task.name].status(now.executor.scan) if task.name in now.tasks else None
             if status != FRESH:
                 why = f" ({status.reason})" if status else ""
                 return complain(

@@ -12,22 +12,20 @@ from typing import Any
 from doit import cmd_run
 from doit.cmd_base import DoitCmdBase
 
+from modelkiln.builder.task import Task, with_chains
 from modelkiln.checkpoints import saving
 from modelkiln.checkpoints.locate import NotDownloaded
 from modelkiln.cli import words
 from modelkiln.cli.commands.base import Planned, option
-from modelkiln.cli.link import Request
+from modelkiln.cli.session import Invocation
 from modelkiln.errors import KilnError, explain
-from modelkiln.stages.checkpoint import Checkpoint
-from modelkiln.stages.export import Export
-from modelkiln.stages.task import Task, with_chains
 
 # Polled, because a trainer on another machine causes no file events on this one.
 _POLL = 0.25
 Snapshot = dict[Path, object]
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     print(f"[{time.strftime('%H:%M:%S')}] {text}", flush=True)
 
 
@@ -56,14 +54,14 @@ def _build() -> bool:
 
 
 class _Watcher:
-    def __init__(self, request: Request, tasks: Sequence[Task], settle: float) -> None:
-        self._request, self._settle = request, settle
+    def __init__(self, invocation: Invocation, tasks: Sequence[Task], settle: float) -> None:
+        self._invocation, self._settle = invocation, settle
         self._names, self._models = [task.name for task in tasks], {task.model for task in tasks}
-        self._settings = request.project().file
+        self._settings = invocation.project().file
 
     def snapshot(self) -> Snapshot:
         try:
-            models = [model for name, model in self._request.project().models.items() if name in self._models]
+            models = [model for name, model in self._invocation.project().models.items() if name in self._models]
         except KilnError:
             models = []
         return saving.stamps([self._settings, *(file for model in models for file in saving.files_of(model))])
@@ -71,17 +69,14 @@ class _Watcher:
     def _not_ready(self) -> str | None:
         """What a build would only fail on."""
         try:
-            tasks = self._request.plan(again=True).tasks
+            tasks = self._invocation.plan(again=True).tasks
             for task in (tasks[name] for name in self._names if name in tasks):
                 if task.problem and not isinstance(task.problem, NotDownloaded):
                     raise task.problem
                 for step in task.steps:
-                    if isinstance(step, Checkpoint) and not step.subject.part.is_awaited():
-                        saving.require_whole(step.subject.part.files)
-                    if isinstance(step, Export):
-                        saving.require_whole(lora.place.path for lora in step.subject.loras if not lora.is_awaited())
+                    saving.require_whole(step.sources)
         except (KilnError, OSError) as error:
-            return str(explain(error) if isinstance(error, OSError) else error)
+            return str(explain(error))
         return None
 
     def _at_rest(self, seen: Snapshot) -> Snapshot:
@@ -95,7 +90,7 @@ class _Watcher:
                 if not (writer := saving.writer_of([file for file in now if now[file] != seen.get(file)])):
                     return now
                 if writer != told:
-                    _say(f"Waiting: {writer}.")
+                    _log(f"Waiting: {writer}.")
                 told, since = writer, time.monotonic()
 
     def run(self) -> None:
@@ -103,13 +98,13 @@ class _Watcher:
         while True:
             seen = self._at_rest(seen)
             if problem := self._not_ready():
-                _say(f"Waiting: {problem}")
+                _log(f"Waiting: {problem}")
             elif self.snapshot() == seen:
-                _say("Up to date. Watching; Ctrl-C stops." if _build() else "The build failed. Still watching.")
+                _log("Up to date. Watching; Ctrl-C stops." if _build() else "The build failed. Still watching.")
             while (now := self.snapshot()) == seen:
                 time.sleep(_POLL)
             changed = [file for file in {**now, **seen} if now.get(file) != seen.get(file)]
-            _say(f"Changed: {words.shown(changed[0])}" + f" and {len(changed) - 1} more" * (len(changed) > 1))
+            _log(f"Changed: {words.shown(changed[0])}" + f" and {len(changed) - 1} more" * (len(changed) > 1))
 
 
 class Watch(Planned, DoitCmdBase):
@@ -129,6 +124,6 @@ class Watch(Planned, DoitCmdBase):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
-            _Watcher(self.links[0].request, tasks, settle).run()
-        _say("Stopped.")
+            _Watcher(self.session.invocation, tasks, settle).run()
+        _log("Stopped.")
         return 128 + signal.SIGINT

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from modelkiln.stages.task import Task, with_chains
+from modelkiln.builder.scan import Scan
+from modelkiln.builder.task import Task, with_chains
 from modelkiln.store import manifest
 from modelkiln.units import human_size, human_time
 
@@ -30,11 +31,11 @@ def _cost(task: Task) -> str:
     return f"{human_size(size)}, {human_time(sum(filter(None, times)))}" if (size := task.size) else ""
 
 
-def nodes_of(tasks: Sequence[Task]) -> list[Node]:
+def nodes_of(tasks: Sequence[Task], scan: Scan) -> list[Node]:
     """With all that they need."""
     chain = {task.name: task for task in with_chains(tasks)}
     ids = {name: f"n{number}" for number, name in enumerate(chain)}
     return [
-        Node(ids[name], task, *task.status(), _cost(task), [ids[earlier.name] for earlier in task.after])
+        Node(ids[name], task, *task.status(scan), _cost(task), [ids[earlier.name] for earlier in task.after])
         for name, task in chain.items()
     ]

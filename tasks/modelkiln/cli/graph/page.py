@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.cli.graph import COLOURS, Node
-from modelkiln.stages import CHAIN, PRODUCTS, TRIALS
+from modelkiln.stages import CHAIN, COMPARISONS, PRODUCTS
 from modelkiln.stages.inventory import built_engines
-from modelkiln.stages.task import Plan
+from modelkiln.stages.plan import Plan
 from modelkiln.store import manifest
 from modelkiln.units import human_size, human_time
 
@@ -21,7 +21,7 @@ _MOST_PICTURES = 6
 def _drawing(nodes: Sequence[Node]) -> dict[str, Any]:
     """A column for each stage and a row for each artifact. A task that finds its place taken goes below."""
     stages = [(stage,) for stage in CHAIN] + [
-        group for group in (TRIALS, PRODUCTS) if any(n.task.stage in group for n in nodes)
+        group for group in (COMPARISONS, PRODUCTS) if any(n.task.stage in group for n in nodes)
     ]
     column = {stage: number for number, group in enumerate(stages) for stage in group}
     rows: list[dict[int, Node]] = []

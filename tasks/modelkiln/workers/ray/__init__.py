@@ -1,4 +1,4 @@
-"""Ray's driver: surveys the cluster's nodes, or has one of them carry out an order."""
+"""Ray's driver: surveys the cluster's nodes, or has one of them run a job."""
 
 import os
 import sys
@@ -7,6 +7,8 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from modelkiln.cluster.client import RayRequest
+from modelkiln.cluster.nodes import describe_this_machine
 from modelkiln.errors import KilnError
 from modelkiln.sharing.storage import without_secrets
 from modelkiln.workers.ray import node
@@ -54,7 +56,7 @@ def _living(ray: Any) -> dict[str, Any]:
 
 def _survey(ray: Any, patience: float) -> list[dict[str, Any]]:
     living = _living(ray)
-    asked = {id: _start(ray, node.describe, [id], num_cpus=0) for id in living}
+    asked = {id: _start(ray, describe_this_machine, [id], num_cpus=0) for id in living}
     for _ in range(max(1, round(patience / _POLL))):
         waited_for = [asked[id] for id in _living(ray) if id in asked]
         if not waited_for or not ray.wait(waited_for, num_returns=len(waited_for), timeout=_POLL)[1]:
@@ -78,9 +80,9 @@ def _survey(ray: Any, patience: float) -> list[dict[str, Any]]:
     return reports
 
 
-def _carry_out(ray: Any, order: dict[str, Any], gpus: float) -> dict[str, Any]:
-    nodes = order["software"].keys()
-    result = _start(ray, node.carry_out, nodes, order, num_cpus=1, num_gpus=gpus)
+def _run_job(ray: Any, request: RayRequest) -> dict[str, Any]:
+    nodes = request.nodes.keys()
+    result = _start(ray, node.run_job, nodes, request.job, request.nodes, num_cpus=1, num_gpus=request.gpus)
     # Ray would wait for ever for a node that fits.
     while not ray.wait([result], timeout=_POLL)[0]:
         if not nodes & _living(ray).keys():
@@ -98,6 +100,6 @@ def _carry_out(ray: Any, order: dict[str, Any], gpus: float) -> dict[str, Any]:
     return reply
 
 
-def run(folder: Path, address: str, patience: float, order: Any = None, gpus: float = 0) -> dict[str, Any]:
-    ray = _connect(address, patience)
-    return _carry_out(ray, order, gpus) if order else {"nodes": _survey(ray, patience)}
+def run(request: RayRequest, folder: Path) -> dict[str, Any]:
+    ray = _connect(*request.settings)
+    return _run_job(ray, request) if request.job else {"nodes": _survey(ray, request.settings.timeout)}

@@ -4,28 +4,21 @@ import contextlib
 import os
 import shutil
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkiln.backends import BACKENDS
+from modelkiln.backends import all_backends
 from modelkiln.backends.placement import attempt
-from modelkiln.cluster.nodes import describe_this_machine, software
-from modelkiln.config.settings import Cache
+from modelkiln.cluster.nodes import RemoteJob, software
 from modelkiln.errors import KilnError, explain
 from modelkiln.launch import run_worker
 from modelkiln.sharing.cache import SharedCache
 from modelkiln.store import folders, slots
 from modelkiln.store.cache import cache_folder
+from modelkiln.store.keys import File, Unkeyed
 
 _LONGEST_LOG = 1_000_000
-
-
-def describe() -> dict[str, Any]:
-    return describe_this_machine()
-
-
-def _say(text: str) -> None:
-    """A node has nobody to tell. What matters is in its reply."""
 
 
 def _require_cache(cache: SharedCache) -> None:
@@ -33,59 +26,65 @@ def _require_cache(cache: SharedCache) -> None:
         raise KilnError(f"{cache.failure} Every node needs access to it, with credentials of its own.")
 
 
-def _gpu_for(order: dict[str, Any]) -> Any:
+def _gpu_for(job: RemoteJob) -> Any:
     """Ray has chosen which GPUs this task sees."""
-    inputs = order["inputs"]
-    if not order["needs_gpu"]:
+    inputs = job.inputs
+    if not job.needs_gpu:
         return None
-    placement = attempt(BACKENDS[inputs["backend"]], inputs["target"])
+    placement = attempt(all_backends()[inputs["backend"]], inputs["target"])
     if placement.refusal or inputs | placement.toolchain() != inputs:
         raise KilnError(f"Ray gave it a GPU that is not a {inputs['GPU']}. Give each node one kind of GPU.")
     return placement.target.gpu
 
 
-def _work(order: dict[str, Any], folder: Path, log: Path) -> bool:
-    """False if an input is missing from the cache."""
-    cache, gpu = SharedCache(Cache(**order["cache"])), _gpu_for(order)
+def _moved_to(folder: Path, value: Any) -> Any:
+    """Returns a request with its files in `folder`, and without the paths that exist only on the sender's machine."""
+    if isinstance(value, File):
+        return File(folder / value.path.name, value.digest)
+    if isinstance(value, Unkeyed):
+        return Unkeyed(None) if isinstance(value.value, Path) else value
+    return value._make(_moved_to(folder, item) for item in value) if hasattr(value, "_make") else value
+
+
+def _work(job: RemoteJob, folder: Path, log: Path) -> bool:
+    """Returns False if an input is missing from the cache."""
+    cache, gpu = SharedCache(job.cache), _gpu_for(job)
     given, staging, made = (folder / name for name in ("given", "staging", "made"))
     for each in (given, staging):
         each.mkdir()
-    for stage, key, outputs in order["needs"]:
-        if not cache.get_files(stage, key, outputs, given, _say):
-            _require_cache(cache)
-            return False
-    request = order["request"]
-    request |= {"graph": str(given / request["graph"])} if "graph" in request else {}
-    started = time.monotonic()
-    with slots.gpu(gpu and gpu.identity, _say), slots.memory(order["memory"], None, _say):
-        stats = run_worker(order["worker"], request, staging, log, dict(gpu.selector) if gpu else None)
+    if not all(cache.get_files(record, given) for record in job.needs):
+        _require_cache(cache)
+        return False
+    with slots.gpu(gpu and gpu.identity), slots.memory(job.memory, None):
+        started = time.monotonic()
+        stats = run_worker(job.worker, _moved_to(given, job.request), staging, log, dict(gpu.selector) if gpu else None)
     stats["seconds"] = round(time.monotonic() - started, 3)
-    outputs = [made / name for name in order["outputs"]]
-    cache.put(folders.commit(staging, outputs, order["worker"], order["inputs"], stats), made, _say, replace=True)
+    record = folders.commit(staging, [made / name for name in job.outputs], job.stage, job.inputs, stats)
+    cache.put(record, made, replace=True)
     _require_cache(cache)
     return True
 
 
-def carry_out(order: dict[str, Any]) -> dict[str, Any]:
+def run_job(job: RemoteJob, surveyed: Mapping[str, Any]) -> dict[str, Any]:
     import ray
 
     node, log_text = ray.get_runtime_context().get_node_id(), ""
     jobs = cache_folder("jobs")
     try:
-        if software() != order["software"][node]:
+        if software() != surveyed[node]:
             raise KilnError("Its software has changed since the build began. Run again.")
         _remove_abandoned(jobs)
         with folders.claimed(jobs / os.urandom(16).hex()) as folder:
             log = folder / "log"
             try:
-                reply = {"node": node} if _work(order, folder, log) else {"failure": "input"}
+                reply = {"node": node} if _work(job, folder, log) else {"failure": "input"}
             except KilnError as error:
                 raise KilnError(str(error).removesuffix(f" Log: {log}")) from None
             finally:
                 log_text = log.read_text(errors="replace")[-_LONGEST_LOG:] if log.exists() else ""
         shutil.rmtree(folder.parent, ignore_errors=True)
     except (KilnError, OSError) as error:
-        reply = {"error": f"On a node ({node[:6]}): {explain(error) if isinstance(error, OSError) else error}"}
+        reply = {"error": f"On a node ({node[:6]}): {explain(error)}"}
     return reply | {"log": log_text}
 
 

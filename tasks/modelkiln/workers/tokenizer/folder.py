@@ -10,8 +10,8 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers
 from transformers import CLIPTokenizer, T5Tokenizer
 from transformers.convert_slow_tokenizer import import_protobuf
 
-from modelkiln.checkpoints.files import refuse_impostor, require_file
 from modelkiln.errors import KilnError
+from modelkiln.store.files import read_json, refuse_impostor, require_file
 
 _CLASSES = {"CLIPTokenizer": CLIPTokenizer, "T5Tokenizer": T5Tokenizer}
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
@@ -23,7 +23,7 @@ def load_tokenizer(folder: Path) -> Any:
     """transformers' own tokenizer, so that its many rules for special and added tokens hold here too."""
     if not folder.is_dir():
         raise KilnError(f"{folder} is not a folder. Name a checkpoint that includes its tokenizer.")
-    files = {name: _read_json(folder / name) for name in _SETTINGS_FILES if (folder / name).exists()}
+    files = {name: read_json(folder / name) for name in _SETTINGS_FILES if (folder / name).exists()}
     settings = files.get("tokenizer_config.json", {})
     class_name = str(settings.get("tokenizer_class") or "").removesuffix("Fast")
     if class_name and class_name not in _CLASSES:
@@ -51,11 +51,11 @@ def damaged(path: Path, cause: object) -> KilnError:
 def _read_vocabulary(folder: Path, class_name: str, settings: dict[str, Any]) -> dict[str, Any]:
     """Only the files that transformers would use, so a fault in the others does no harm."""
     if (folder / "tokenizer.json").exists():
-        return {"tokenizer.json": _read_json(folder / "tokenizer.json")}
+        return {"tokenizer.json": read_json(folder / "tokenizer.json")}
     if class_name != "CLIPTokenizer" and (folder / "spiece.model").exists():
         return {"tokenizer.json": _convert_sentencepiece(folder / "spiece.model", settings)}
     if class_name != "T5Tokenizer" and any((folder / name).exists() for name in ("vocab.json", "merges.txt")):
-        vocabulary = _read_json(folder / "vocab.json")
+        vocabulary = read_json(folder / "vocab.json")
         merges = [line for line in _read_text(folder / "merges.txt").splitlines() if line.strip()]
         return {"vocab.json": vocabulary, "merges.txt": "\n".join(merges) + "\n"}
     needed = {"CLIPTokenizer": "vocab.json and merges.txt", "T5Tokenizer": "spiece.model"}
@@ -104,16 +104,6 @@ def _convert_sentencepiece(path: Path, settings: dict[str, Any]) -> Any:
     controls = [piece.piece for piece in model.pieces if piece.type == piece.CONTROL]
     tokenizer.add_special_tokens([AddedToken(text, normalized=False, special=True) for text in controls])
     return json.loads(tokenizer.to_str())
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(_read_text(path))
-    except json.JSONDecodeError as error:
-        raise damaged(path, f"it is not JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise damaged(path, "it is not a JSON object")
-    return content
 
 
 def _read_text(path: Path) -> str:

@@ -4,23 +4,26 @@ import json
 import math
 import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from onnx_ir.passes import common
 
 from modelkiln import progress
+from modelkiln.dtypes import CODES, PRECISIONS
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
+from modelkiln.models.spec import OwnModule
+from modelkiln.requests import TraceRequest
 from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json
 from modelkiln.workers.trace import tracers
 from modelkiln.workers.trace.branches import refusing_choices_by_size
-from modelkiln.workers.trace.recording import NotRecordable
-from modelkiln.workers.trace.subject import Subject
+from modelkiln.workers.trace.recording import NotRecordable, onnx_type
+from modelkiln.workers.trace.wrapper import Wrapper
 
-_STORED_TYPES = {ir.DataType.FLOAT: "F32", ir.DataType.FLOAT16: "F16", ir.DataType.BFLOAT16: "BF16"}
+_STORED_TYPES = {onnx_type(getattr(torch, each.name)): CODES[each.name] for each in PRECISIONS.values()}
 Traced = tuple[ir.Model, list[ir.Value]]
 
 
@@ -40,20 +43,20 @@ def _attach(model: ir.Model, weights: list[ir.Value]) -> list[Slot]:
     return slots
 
 
-def _trace(subject: Callable[[], Subject], opset: int) -> tuple[str, Traced]:
+def _trace(request: TraceRequest) -> tuple[str, Traced]:
     try:
-        return "recorder", tracers.record(subject(), opset)
+        return "recorder", tracers.record(Wrapper(request), request.opset)
     except (NotRecordable, TypeError) as reason:  # TypeError: a Size where only a number will do
         print(f"Using torch.onnx.export, which is slower, because {reason}.", file=sys.stderr)
-        return "torch.onnx.export", tracers.export(subject(), opset)
+        return "torch.onnx.export", tracers.export(Wrapper(request), request.opset)
 
 
-def _trace_own(subject: Callable[[], Subject], opset: int) -> tuple[str, Traced]:
+def _trace_own(request: TraceRequest) -> tuple[str, Traced]:
     """The recorder has been compared with PyTorch only on the calls that our own families make."""
-    module = subject()
+    module = Wrapper(request)
     try:
         with refusing_choices_by_size():
-            return "torch.onnx.export", tracers.export(module, opset)
+            return "torch.onnx.export", tracers.export(module, request.opset)
     except KilnError:
         raise
     except Exception as error:
@@ -70,30 +73,20 @@ def _trace_own(subject: Callable[[], Subject], opset: int) -> tuple[str, Traced]
         ) from error
 
 
-def run(
-    folder: Path,
-    network: Any,
-    config: dict[str, Any],
-    filled_config: dict[str, Any],
-    latent_factor: int,
-    precision: str,
-    keep_fp32: list[str],
-    opset: int,
-    options: dict[str, Any],
-) -> dict[str, Any]:
-    found = find_network(network)
-
-    def subject() -> Subject:
-        return Subject(found, config, found.signature(filled_config, latent_factor), precision, keep_fp32, options)
-
+def run(request: TraceRequest, folder: Path) -> dict[str, Any]:
     progress.phase("tracing")
-    tracer, (model, weights) = (_trace_own if found.declaration else _trace)(subject, opset)
+    is_own = isinstance(request.module.network, OwnModule)
+    tracer, (model, weights) = (_trace_own if is_own else _trace)(request)
 
     # The exporter's notes hold this machine's paths.
     for clean_up in (common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass()):
         clean_up(model)
     slots = _attach(model, weights)
-    model.graph.name, model.producer_name, model.producer_version = found.name, "modelkiln", None
+    model.graph.name, model.producer_name, model.producer_version = (
+        find_network(request.module.network).name,
+        "modelkiln",
+        None,
+    )
     ir.save(model, folder / GRAPH)
     (folder / LAYOUT).write_text(json.dumps(layout_json(slots)), encoding="utf-8")
     return {

@@ -1,33 +1,31 @@
 """Two ways from a module to a graph. In both, an initializer named as a checkpoint's tensor has no data."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
 from modelkiln.errors import KilnError
-from modelkiln.models.declaration import Dim, Signature
+from modelkiln.models.dims import Dim, Signature
 from modelkiln.workers.trace import layers  # noqa: F401 (registers its translations)
 from modelkiln.workers.trace.recording import Recording, Size, Traced
-from modelkiln.workers.trace.subject import Subject
+from modelkiln.workers.trace.wrapper import Wrapper
 
-# Heights and widths count latents. Heights stay odd as they are halved, so that the UNet takes the
-# branch that is right for every size. Widths mix odd and even, so that no two different sizes agree.
-_EXAMPLES = (
-    {"batch": 2, "height": 65, "width": 86, "sequence_length": 11},
-    {"batch": 3, "height": 81, "width": 115, "sequence_length": 13},
-    {"batch": 5, "height": 97, "width": 125, "sequence_length": 14},
-)
+# Sizes count the axis's steps. Heights stay odd as they are halved, so that a network takes the branch that is
+# right for every size. Widths mix odd and even, so that no two different sizes agree.
+_EXAMPLES = {"batch": (2, 3, 5), "height": (65, 81, 97), "width": (86, 115, 125), "sequence_length": (11, 13, 14)}
+_EXAMPLE_COUNT = 3
 
 
-def _example_inputs(subject: Subject, example: Mapping[str, int]) -> list[torch.Tensor]:
-    step = subject.signature.size_step
-    sizes = {**example, "height": example["height"] * step, "width": example["width"] * step}
+def _example_inputs(wrapper: Wrapper, example: int) -> list[torch.Tensor]:
+    sizes = {}
+    for index, axis in enumerate(wrapper.signature.axes):
+        steps = _EXAMPLES.get(axis, (6 + index, 9 + 2 * index, 16 + 3 * index))[example]
+        sizes[axis] = steps * wrapper.signature.limit(axis).step + wrapper.signature.limit(axis).offset
     return [
-        torch.empty(declared.sized(sizes), dtype=subject.input_dtype(declared.dtype), device="meta")
-        for declared in subject.signature.inputs
+        torch.empty(declared.sized(sizes), dtype=wrapper.input_dtype(declared.dtype), device="meta")
+        for declared in wrapper.signature.inputs
     ]
 
 
@@ -62,26 +60,26 @@ def _name_nodes_by_module(model: Any, recording: Recording) -> None:
         module.register_forward_hook(leave)
 
 
-def record(subject: Subject, opset: int) -> tuple[ir.Model, list[ir.Value]]:
+def record(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
     """The fast way. Returns the model, and the weights that are yet to be attached to it."""
-    recording = Recording(len(_EXAMPLES))
+    recording = Recording(_EXAMPLE_COUNT)
     inputs = []
-    examples = zip(*(_example_inputs(subject, example) for example in _EXAMPLES), strict=True)
-    for declared, tensors in zip(subject.signature.inputs, examples, strict=True):
+    examples = zip(*(_example_inputs(wrapper, example) for example in range(_EXAMPLE_COUNT)), strict=True)
+    for declared, tensors in zip(wrapper.signature.inputs, examples, strict=True):
         traced = Traced(recording, list(tensors))
         for size, dim in zip(traced.sizes, declared.shape, strict=True):
             if isinstance(size, Size) and isinstance(dim, Dim):
                 size.name = dim.name
         inputs.append(traced.bind(ir.Value(name=declared.name)))
     graph_inputs = [traced.value for traced in inputs]
-    weights = _replace_tensors(subject.model, recording)
-    _name_nodes_by_module(subject.model, recording)
+    weights = _replace_tensors(wrapper.model, recording)
+    _name_nodes_by_module(wrapper.model, recording)
 
     with torch.no_grad():
-        results = subject(*inputs)
+        results = wrapper(*inputs)
 
     outputs = []
-    for name, result in zip(subject.signature.outputs, results, strict=True):
+    for name, result in zip(wrapper.signature.outputs, results, strict=True):
         output = recording.op("Identity", result)
         output.name, output.type, output.shape = name, result.value.type, result.value.shape
         outputs.append(output)
@@ -120,16 +118,16 @@ def _name_dimensions(graph: ir.Graph, signature: Signature) -> None:
         output.shape = output.shape and ir.Shape(list(map(renamed, output.shape)))
 
 
-def export(subject: Subject, opset: int) -> tuple[ir.Model, list[ir.Value]]:
+def export(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
     """The general way, through torch.onnx.export, with the same results as `record`."""
-    stored = set(subject.model.state_dict())
+    stored = set(wrapper.model.state_dict())
     # The exporter wants one device. Buffers that no checkpoint holds get their values back below.
-    computed = {name: buffer for name, buffer in subject.model.named_buffers() if name not in stored}
-    torch.nn.Module.to(subject, "meta")
-    signature = subject.signature
+    computed = {name: buffer for name, buffer in wrapper.model.named_buffers() if name not in stored}
+    torch.nn.Module.to(wrapper, "meta")
+    signature = wrapper.signature
     program = torch.onnx.export(
-        subject.eval(),
-        tuple(_example_inputs(subject, _EXAMPLES[0])),
+        wrapper.eval(),
+        tuple(_example_inputs(wrapper, 0)),
         dynamic_shapes=(tuple(_dynamic_axes(signature)),),
         input_names=[declared.name for declared in signature.inputs],
         output_names=list(signature.outputs),

@@ -10,13 +10,15 @@ import numpy as np
 import torch
 
 from modelkiln import progress
-from modelkiln.runtime.engine import Engine, open_engine
+from modelkiln.requests import VerifyRequest
+from modelkiln.runtime.engine import Engine, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for, example_inputs
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.workers.verify.reference import Reference
 
 FORMAT = 1
 _FP16_OVERFLOWS_AT = 65520
+_COMPARED = {"onnx": "optimized ONNX", "engine": "engine"}
 
 
 def _statistics(actual: Any, expected: Any) -> dict[str, Any]:
@@ -52,39 +54,45 @@ def _overflow(peaks: Mapping[str, float]) -> dict[str, Any] | None:
     return None
 
 
-def run(
-    folder: Path,
-    record: str,
-    reference: dict[str, Any],
-    example: dict[str, Any],
-    sizes: dict[str, int],
-    graph: str,
-    interface: dict[str, Any],
-    engine: str | None,
-    not_run: str | None,
-    tolerance: float,
-) -> dict[str, Any]:
-    inputs = example_inputs(**example)
+def _cure(request: VerifyRequest, overflow: dict[str, Any] | None) -> str:
+    if overflow:
+        kept = ", ".join(f'"{each}"' for each in (*request.keep_fp32, overflow["keep_fp32"]))
+        return (
+            f"fp16 overflows first in {overflow['module'] or 'the top module'}, at {overflow['magnitude']:.3g}. "
+            f"Set keep_fp32 = [{kept}] under [components.{request.component}], or build in bf16."
+        )
+    if request.precision == "fp32":
+        return "Rounding cannot explain that: do not ship it, and please report it."
+    return "Verify fp32 too: if that passes, widen some layers with keep_fp32, or raise `tolerance`."
+
+
+def run(request: VerifyRequest, folder: Path) -> dict[str, Any]:
+    asked, tolerance = request.comparison, request.tolerance
+    inputs = example_inputs(asked.module, asked.sizes)
     progress.phase("running PyTorch")
-    expected = [each.numpy() for each in Reference(**reference)({n: torch.from_numpy(v) for n, v in inputs.items()})]
+    tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
+    expected = [each.numpy() for each in Reference(asked.module, asked.reference.value)(tensors)]
 
     progress.phase("running the optimized ONNX")
-    runner = RoundingRunner(Path(graph), watch=True)
-    onnx = _compare(Engine(Path(graph), runner, interface, {}), inputs, expected, tolerance)
+    runner = RoundingRunner(asked.files.graph.path, watch=True)
+    results = {"onnx": _compare(open_graph(asked.files.graph.path, runner), inputs, expected, tolerance)}
     overflow = _overflow(runner.peaks)
     del runner
-    compiled = {"result": "not run", "why": not_run}
-    if engine and not not_run:
+    results["engine"] = {"result": "not run", "why": asked.why_not_run}
+    if asked.engine and not asked.why_not_run:
         progress.phase("running the engine")
-        compiled = _compare(open_engine(Path(engine)), inputs, expected, tolerance)
+        results["engine"] = _compare(open_engine(asked.engine.path), inputs, expected, tolerance)
 
-    findings: dict[str, Any] = {
-        "tolerance": tolerance,
-        "sizes": sizes,
-        "onnx": onnx,
-        "engine": compiled,
+    findings = {"format": FORMAT, "tolerance": tolerance, "sizes": asked.sizes, **results, "overflow": overflow}
+    (folder / asked.output).write_text(json.dumps(findings, indent=1) + "\n", encoding="utf-8")
+    failures = [
+        f"The {_COMPARED[name]} does not match PyTorch: {each['why']}. {_cure(request, overflow)}"
+        for name, each in results.items()
+        if each["result"] == "failed"
+    ]
+    return {
+        **{name: {"result": each["result"], "why": each["why"]} for name, each in results.items()},
         "overflow": overflow,
+        "summary": [f"{_COMPARED[name]}: {each['result']} ({each['why']})" for name, each in results.items()],
+        "failure": failures[0] if failures else None,
     }
-    (folder / record).write_text(json.dumps({"format": FORMAT, **findings}, indent=1) + "\n", encoding="utf-8")
-    brief = {name: {key: findings[name][key] for key in ("result", "why")} for name in ("onnx", "engine")}
-    return {**brief, "overflow": overflow}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.arrays import numpy_type
+from modelkiln.arrays import numpy_dtype
 
 # The bits of infinity. With the sign cleared, NaN is above them and every finite value below.
 _INFINITY = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
@@ -51,7 +51,7 @@ def cast(values: Any, source: str, target: str) -> Any:
     if "F32" not in (source, target):
         return cast(cast(values, source, "F32"), "F32", target)
     with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(numpy_type(target))
+        return values.astype(numpy_dtype(target))
 
 
 def all_finite(values: Any, dtype: str) -> bool:

@@ -1,0 +1,1 @@
+"""Decides which steps are stale and runs them. It knows no stage."""

@@ -1,0 +1,97 @@
+"""Defines steps, which a plan knows beforehand, and the actions that they come to once their inputs are known."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from modelkiln.backends.placement import Placement
+from modelkiln.errors import KilnError
+from modelkiln.store import digests, keys, manifest
+from modelkiln.store.manifest import Inputs
+
+if TYPE_CHECKING:
+    from modelkiln.builder.scan import Scan
+
+Stats = dict[str, Any]
+"""These figures go into the manifest. Three names are special: `digests` spares reading outputs again, `summary` is
+shown to the user, and `failure` fails a step whose outputs are still worth keeping."""
+
+
+class Resources(NamedTuple):
+    memory: int = 0
+    environment: Mapping[str, str] = {}
+    gpu: str | None = None
+    """The step has the GPU of this identity to itself."""
+
+
+class Remote(NamedTuple):
+    """Lets a node with the same libraries do an action, and with the same toolchain if there is a `placement`."""
+
+    placement: Placement | None = None
+    needs_gpu: bool = False
+
+
+class Action:
+    """Says what a step has to do now. `worker` names a module of `modelkiln.workers`, or is a function to call here."""
+
+    def __init__(
+        self,
+        worker: str | Callable[[Any, Path], Stats],
+        version: int | str,
+        request: tuple[Any, ...],
+        libraries: Mapping[str, str | None] = {},
+        resources: Resources = Resources(),  # noqa: B008
+        remote: Remote | None = None,
+    ) -> None:
+        self.worker, self.request, self.resources, self.remote = worker, request, resources, remote
+        self.files: list[Path] = []
+        self.inputs: Inputs = {**keys.inputs_of(request, self.files), **libraries, "version": version}
+
+    @cached_property
+    def key(self) -> str:
+        return digests.of_json(self.inputs)
+
+
+class Step(NamedTuple):
+    """Makes some files. The first of its outputs is the one that others open, and its folder's lock guards them all."""
+
+    stage: str
+    folder: Path
+    outputs: Sequence[Path]
+    action: Callable[["Scan"], Action]
+    """It raises Pending while an input cannot be known."""
+    needs: Sequence["Step"] = ()
+    """It reads the outputs of these steps."""
+    sources: Sequence[Path] = ()
+    """It reads these files of the user's."""
+    refusal: KilnError | None = None
+    """This is why it cannot succeed, which is said before any work is done."""
+    shared_as: Literal["graph", "engine"] | None = None
+    """The caches may supply it. A graph holds no weights and always comes out the same, so the user cache keeps it."""
+    always_runs: bool = False
+    variant: Sequence[Inputs] = ()
+    """These inputs, the coarsest first, tell it from the steps whose outputs stand beside its own."""
+    disk: Callable[["Scan"], int] = lambda scan: 0
+    """It estimates the bytes to be written, leaving small files out."""
+    displaced: Callable[[Path], Sequence[Path]] = lambda staging: ()
+    """It names the old files that must go before the prepared ones appear."""
+
+    @property
+    def label(self) -> str:
+        return self.outputs[0].parent.name if self.shared_as == "engine" else self.stage
+
+    @property
+    def manifest_path(self) -> Path:
+        return manifest.path_for(self.outputs[0])
+
+    @property
+    def log(self) -> Path:
+        return manifest.log_for(self.outputs[0])
+
+    def own_files(self) -> list[Path]:
+        return [*self.outputs, self.manifest_path, self.log]
+
+    def graphs(self) -> list["Step"]:
+        """Returns the shared steps before it, in their order."""
+        return [each for step in self.needs if step.shared_as for each in (*step.graphs(), step)]

@@ -1,0 +1,113 @@
+"""Defines tasks, which are what users name."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from modelkiln.builder.action import Step
+from modelkiln.builder.scan import FRESH, Scan, Status
+from modelkiln.errors import KilnError, explain
+from modelkiln.store import manifest
+
+
+class Task:
+    """Has one step, or one for each target. They are made on first use, so a task that nobody asks for is free."""
+
+    def __init__(
+        self,
+        name: str,
+        stage: str,
+        root: Path,
+        artifact: str,
+        make_steps: Callable[[], Sequence[Step]],
+        after: Sequence["Task"] | Callable[[], Sequence["Task"]] = (),
+    ) -> None:
+        self.name, self.stage, self.artifact = name, stage, artifact
+        self._root, self._make_steps, self._after = root, make_steps, after
+        self.lookup_after: Sequence[Task] = ()
+        """If there are any, the shared cache is asked after these. The others run only if it has nothing."""
+
+    @property
+    def model(self) -> str:
+        return self._root.name
+
+    @cached_property
+    def folder(self) -> Path:
+        return self._root / self.artifact
+
+    @cached_property
+    def _outcome(self) -> Sequence[Step] | KilnError:
+        try:
+            return self._make_steps()
+        except (KilnError, OSError) as error:
+            return explain(error)
+
+    @property
+    def problem(self) -> KilnError | None:
+        """Returns the reason why it has no steps. The rest of the project still builds, lists and cleans."""
+        return self._outcome if isinstance(self._outcome, KilnError) else None
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return () if isinstance(self._outcome, KilnError) else self._outcome
+
+    @property
+    def step(self) -> Step:
+        """Returns its first step, or raises its problem."""
+        if self.problem:
+            raise self.problem
+        return self.steps[0]
+
+    @cached_property
+    def after(self) -> Sequence["Task"]:
+        if not callable(self._after):
+            return self._after
+        return () if self.problem else self._after()
+
+    @property
+    def prerequisites(self) -> Sequence["Task"]:
+        """Returns the tasks that come directly before it whatever the shared cache has."""
+        return self.lookup_after or [
+            each for task in self.after for each in (*(task.lookup_after and task.after), task)
+        ]
+
+    @cached_property
+    def chain(self) -> list["Task"]:
+        """Returns all that it needs, in an order that can run, and then itself."""
+        return [*with_chains(self.after), self]
+
+    @property
+    def outputs(self) -> list[Path]:
+        return [output for step in self.steps for output in step.outputs]
+
+    @property
+    def size(self) -> int:
+        """Returns the size of its outputs on disk."""
+        return sum(file.stat().st_size for file in self.outputs if file.is_file())
+
+    def check(self) -> None:
+        """Refuses a task that cannot succeed."""
+        if refusal := self.problem or next((step.refusal for step in self.steps if step.refusal), None):
+            raise refusal
+
+    def manifests_on_disk(self) -> list[tuple[Path, manifest.Manifest]]:
+        """Returns the manifests of its stage, whatever the settings were."""
+        return manifest.find(self.folder, self.stage)
+
+    def status(self, scan: Scan) -> Status:
+        if self.problem:
+            return Status("stale" if self.manifests_on_disk() else "missing", str(self.problem))
+        return next((status for status in map(scan.status, self.steps) if status != FRESH), FRESH)
+
+    def due_steps(self, scan: Scan) -> list[Step]:
+        return [step for step in self.steps if step.always_runs or scan.status(step) != FRESH]
+
+    def why_due(self, scan: Scan) -> str | None:
+        """Returns None for a task that has nothing to do."""
+        if any(step.always_runs for step in self.steps):
+            return "a measurement is taken each time"
+        return None if (status := self.status(scan)) == FRESH else status.reason
+
+
+def with_chains(tasks: Sequence[Task]) -> list[Task]:
+    return list(dict.fromkeys(each for task in tasks for each in task.chain))

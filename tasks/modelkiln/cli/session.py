@@ -1,0 +1,67 @@
+"""Joins doit's tasks to the plan, through each task's `meta`."""
+
+import contextlib
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelkiln import progress
+from modelkiln.builder.task import Task
+from modelkiln.config.load import load_project
+from modelkiln.config.settings import Project
+from modelkiln.stages.plan import Plan
+
+
+class Invocation(NamedTuple):
+    """Holds what it takes to make the same plan again."""
+
+    folder: Path
+    overrides: Mapping[str, Any]
+    typed_in: Path
+    named: Collection[str]
+    only_named: bool
+    builds: bool
+    started: float
+
+    def project(self) -> Project:
+        return load_project(self.folder, self.overrides, self.typed_in, self.named)
+
+    def plan(self, again: bool = False) -> Plan:
+        project = self.project()._replace(refresh=False) if again else self.project()
+        return Plan(project, self.named if self.only_named else None, self.builds and not again)
+
+
+class Session:
+    """Holds what all of modelkiln's tasks in one command share."""
+
+    under_our_command = False
+    """Each of our commands sets this while doit loads the dodo.py."""
+
+    def __init__(self, invocation: Invocation, on_demand: bool) -> None:
+        self.invocation, self.plan = invocation, invocation.plan()
+        self.force = False
+        self.is_partial = on_demand and self.under_our_command
+        """doit has only the tasks that the command has given it, and none of the user's that could touch our files."""
+
+
+class Link:
+    """Stands for one of our tasks, or with none for a stage's group."""
+
+    def __init__(self, session: Session, task: Task | None) -> None:
+        self.session, self.task = session, task
+        self.reason = ""
+        self.restored: list[str] = []
+        """The shared cache supplied these before the task's turn came."""
+        self.reporter: Any = None
+
+    def reported(self, at_once: bool = False) -> contextlib.AbstractContextManager[None]:
+        """Sends this thread's progress and messages to our reporter, or prints the messages under another."""
+        if self.reporter and self.task:
+            shown: contextlib.AbstractContextManager[None] = self.reporter.following(self.task.name, at_once)
+            return shown
+        return progress.sent_to(lambda event: print(event) if isinstance(event, progress.Message) else None)
+
+
+def link_of(task: Any) -> Link | None:
+    link: Link | None = (task.meta or {}).get("modelkiln")
+    return link

@@ -1,0 +1,105 @@
+"""Describes a graph's inputs and outputs, with dimensions that are expressions over the axes that users set."""
+
+import operator
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from modelkiln.store import digests
+
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv}
+Sizes = Mapping[str, int]
+
+
+class Dim:
+    """Computes a dimension from axes and whole numbers, as in `((FRAMES - 1) // 4 + 1).named("latent_frames")`."""
+
+    def __init__(self, left: "Dim", symbol: str, right: "Dim | int", name: str | None = None) -> None:
+        self._left, self._symbol, self._right = left, symbol, right
+        self.formula: str = f"({left.formula} {symbol} {right.formula if isinstance(right, Dim) else right})"
+        self.axes: tuple[Axis, ...] = (*left.axes, *(right.axes if isinstance(right, Dim) else ()))
+        self.name = name or self.formula
+
+    def size(self, sizes: Sizes) -> int:
+        right = self._right.size(sizes) if isinstance(self._right, Dim) else self._right
+        return int(_OPERATORS[self._symbol](self._left.size(sizes), right))
+
+    def named(self, name: str) -> "Dim":
+        """Returns the same dimension under the name that the graph is to give it."""
+        return Dim(self._left, self._symbol, self._right, name)
+
+    def __add__(self, other: "Dim | int") -> "Dim":
+        return Dim(self, "+", other)
+
+    def __sub__(self, other: "Dim | int") -> "Dim":
+        return Dim(self, "-", other)
+
+    def __mul__(self, other: "Dim | int") -> "Dim":
+        return Dim(self, "*", other)
+
+    def __floordiv__(self, other: "Dim | int") -> "Dim":
+        return Dim(self, "//", other)
+
+    def __repr__(self) -> str:
+        return f"{self.name}={self.formula}"
+
+
+class Axis(Dim):
+    """Declares a size that the setting of the same name chooses. `letter` stands for it in an engine's file name."""
+
+    def __init__(self, name: str, letter: str) -> None:
+        self.name = self.formula = name
+        self.letter, self.axes = letter, (self,)
+
+    def size(self, sizes: Sizes) -> int:
+        return sizes[self.name]
+
+    def named(self, name: str) -> Dim:
+        return (self * 1).named(name)
+
+
+BATCH, HEIGHT, WIDTH = Axis("batch", "b"), Axis("height", "h"), Axis("width", "w")
+SEQUENCE = Axis("sequence_length", "l")
+COMMON_AXES = {axis.name: axis for axis in (BATCH, HEIGHT, WIDTH, SEQUENCE)}
+
+
+class Limit(NamedTuple):
+    """Allows an axis the sizes `offset + n * step`, up to `max`."""
+
+    step: int = 1
+    offset: int = 0
+    max: int | None = None
+
+
+def pixel_step(step: int) -> dict[str, Limit]:
+    """Returns the limits of a network whose heights and widths are multiples of `step`."""
+    return dict.fromkeys((HEIGHT.name, WIDTH.name), Limit(step))
+
+
+class Input(NamedTuple):
+    """Declares an input of a graph. With no `dtype` it has the artifact's precision."""
+
+    name: str
+    shape: tuple[int | Dim, ...]
+    dtype: str | None = None
+
+    def sized(self, sizes: Sizes) -> list[int]:
+        return [dim.size(sizes) if isinstance(dim, Dim) else dim for dim in self.shape]
+
+
+class Signature(NamedTuple):
+    inputs: tuple[Input, ...]
+    outputs: tuple[str, ...]
+    limits: Mapping[str, Limit] = {}
+
+    @property
+    def axes(self) -> list[str]:
+        """Returns the names of the axes that the inputs depend on, with the common ones first."""
+        dims = [dim for tensor in self.inputs for dim in tensor.shape if isinstance(dim, Dim)]
+        used = {axis.name for dim in dims for axis in dim.axes}
+        return [name for name in COMMON_AXES if name in used] + sorted(used - COMMON_AXES.keys())
+
+    def limit(self, axis: str) -> Limit:
+        return self.limits.get(axis, Limit())
+
+    def key(self) -> str:
+        return digests.of_bytes(repr(self).encode())

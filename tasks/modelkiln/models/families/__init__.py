@@ -1,0 +1,1 @@
+"""Holds one module for each family, with its `FAMILY`. The registry finds them by itself."""

@@ -1,0 +1,48 @@
+"""Declares Stable Diffusion XL and its refiner."""
+
+from modelkiln.models.families import stable_diffusion
+from modelkiln.models.families.stable_diffusion import single_file
+from modelkiln.models.networks import autoencoder_kl, clip, unet
+from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+
+# The stock VAE gives black pictures in fp16. Those retrained for fp16 turn this key off.
+VAE_COMPONENTS = tuple(
+    component._replace(overflows_fp16=lambda config: bool(config["force_upcast"]))
+    for component in autoencoder_kl.COMPONENTS
+)
+
+
+def _sampling(model: Model, settings: SampleSettings) -> Sampling:
+    text = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
+    sampling = stable_diffusion.unet_sampling(model, settings, "StableDiffusionXL", text)
+    return sampling._replace(
+        # This pipeline picks the layer itself, among the encoders' hidden states.
+        arguments={**sampling.arguments, "clip_skip": model.spec("text_encoder").module.options["clip_skip"]},
+        options={"force_zeros_for_empty_prompt": model.index.get("force_zeros_for_empty_prompt", True)},
+    )
+
+
+FAMILY = Family(
+    name="SDXL",
+    pipelines=(
+        "StableDiffusionXLPipeline",
+        "StableDiffusionXLImg2ImgPipeline",
+        "StableDiffusionXLInpaintPipeline",
+        "StableDiffusionXLControlNetPipeline",
+        "StableDiffusionXLControlNetImg2ImgPipeline",
+        "StableDiffusionXLControlNetInpaintPipeline",
+    ),
+    components=(
+        Component("tokenizer", "tokenizer", feeds="text_encoder"),
+        Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2"),
+        Component("text_encoder", "text_encoder", (clip.SDXL_TEXT,)),
+        Component("text_encoder_2", "text_encoder_2", (clip.PROJECTED_TEXT,)),
+        *unet.COMPONENTS,
+        *VAE_COMPONENTS,
+        clip.IMAGE_ENCODER,
+    ),
+    sizes=lambda model: unet.default_sizes(model, 1024),
+    sampling=_sampling,
+    single_files=single_file.SDXL_FILES,
+    loras=stable_diffusion.FAMILY.loras,
+)

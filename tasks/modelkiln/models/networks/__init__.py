@@ -1,0 +1,1 @@
+"""Declares the networks that several families share."""

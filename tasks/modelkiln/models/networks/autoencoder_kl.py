@@ -1,0 +1,65 @@
+"""Declares the VAE of the latent image models. Latents are unscaled."""
+
+from typing import Any
+
+from modelkiln.models import examples
+from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Dim, Input, Signature, pixel_step
+from modelkiln.models.spec import Architecture, Component, Config, Model, Network, RunEngine
+
+_OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+OLD_ATTENTION_NAMES = tuple((rf"(\.attentions\.\d+)\.{old}\.", rf"\1.{new}.") for old, new in _OLD_NAMES.items())
+_AUTOENCODER = Architecture(
+    "AutoencoderKL", "diffusers.models.autoencoders.autoencoder_kl", renames=OLD_ATTENTION_NAMES
+)
+
+
+def latent_factor(model: Model) -> int:
+    """Returns the number of pixels to a latent, along one side."""
+    config = model.config_if_sound("vae")
+    return 1 << (len(config["block_out_channels"]) - 1) if config else 8
+
+
+def latents(factor: int) -> tuple[Dim, Dim]:
+    return (HEIGHT // factor).named("latent_height"), (WIDTH // factor).named("latent_width")
+
+
+def _decoder_signature(config: Config, model: Model) -> Signature:
+    latent = Input("latent_sample", (BATCH, config["latent_channels"], *latents(factor := latent_factor(model))))
+    return Signature((latent,), ("sample",), pixel_step(factor))
+
+
+def _encoder_signature(config: Config, model: Model) -> Signature:
+    image = Input("sample", (BATCH, config["in_channels"], HEIGHT, WIDTH))
+    return Signature((image,), ("latent_parameters",), pixel_step(latent_factor(model)))
+
+
+def _encode(vae: Any, sample: Any) -> list[Any]:
+    hidden = vae.encoder(sample)
+    return [hidden if vae.quant_conv is None else vae.quant_conv(hidden)]
+
+
+def _example_latents(random: Any, shape: list[int], config: Config, _: Any) -> Any:
+    return random.standard_normal(shape) / config["scaling_factor"] + (config["shift_factor"] or 0)
+
+
+def _stand_in(module: Any, run: RunEngine) -> None:
+    from diffusers.models.autoencoders.vae import DecoderOutput
+
+    def decode(latents: Any, return_dict: bool = True, generator: Any = None) -> Any:
+        sample = run({"latent_sample": latents})["sample"]
+        return DecoderOutput(sample) if return_dict else (sample,)
+
+    module.decode = decode
+
+
+DECODER = Network(
+    "vae_decoder",
+    _AUTOENCODER,
+    _decoder_signature,
+    lambda vae, latent_sample: [vae.decode(latent_sample)[0]],
+    examples={"latent_sample": _example_latents},
+    stand_in=_stand_in,
+)
+ENCODER = Network("vae_encoder", _AUTOENCODER, _encoder_signature, _encode, examples={"sample": examples.picture})
+
+COMPONENTS = (Component("vae_decoder", "vae", (DECODER,)), Component("vae_encoder", "vae", (ENCODER,)))

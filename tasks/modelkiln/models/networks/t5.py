@@ -1,0 +1,74 @@
+"""Declares T5's encoder."""
+
+from typing import Any
+
+from modelkiln.models import examples
+from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature
+from modelkiln.models.shapes import count, shape_of
+from modelkiln.models.spec import Architecture, FileFormat, Network, RunEngine, Shapes
+
+
+def _encode_text(t5: Any, input_ids: Any) -> list[Any]:
+    import torch
+
+    # T5 takes the floor of a logarithm that is a whole number at some distances, so a compiler's
+    # rounding could choose another bucket. A table made by PyTorch leaves nothing to round.
+    attention = t5.encoder.block[0].layer[0].SelfAttention
+    reach = attention.relative_attention_max_distance
+    buckets = type(attention)._relative_position_bucket(
+        torch.arange(-reach, reach + 1), True, attention.relative_attention_num_buckets, reach
+    )
+
+    def look_up(distance: Any, **_: Any) -> Any:
+        return torch.nn.functional.embedding(distance.clamp(-reach, reach) + reach, buckets[:, None])[..., 0]
+
+    attention._relative_position_bucket = look_up
+    return [t5(input_ids).last_hidden_state]
+
+
+def _stand_in(module: Any, run: RunEngine) -> None:
+    from transformers.modeling_outputs import BaseModelOutput
+
+    module.forward = lambda input_ids, attention_mask=None, **_: BaseModelOutput(**run({"input_ids": input_ids}))
+
+
+def infer_config(shapes: Shapes) -> dict[str, Any]:
+    vocabulary, width = shape_of(shapes, "shared.weight", "embed_tokens.weight")
+    buckets, heads = shape_of(shapes, "relative_attention_bias.weight")
+    return {
+        "vocab_size": vocabulary,
+        "d_model": width,
+        "d_ff": shape_of(shapes, "wi_0.weight")[0],
+        "d_kv": shape_of(shapes, "SelfAttention.q.weight")[0] // heads,
+        "num_heads": heads,
+        "num_layers": count(shapes, "encoder.block.{}.layer.0.SelfAttention.q.weight"),
+        "relative_attention_num_buckets": buckets,
+        "feed_forward_proj": "gated-gelu",
+    }
+
+
+TEXT = Network(
+    "t5_text",
+    Architecture(
+        "T5EncoderModel",
+        "transformers.models.t5.modeling_t5",
+        "transformers.models.t5.configuration_t5.T5Config",
+        ((r"^encoder\.embed_tokens\.", "shared."),),
+        part_of=("T5ForConditionalGeneration", "T5WithLMHeadModel"),
+    ),
+    lambda config, _: Signature((Input("input_ids", (BATCH, SEQUENCE), "int32"),), ("last_hidden_state",)),
+    _encode_text,
+    # These layers give values of 3e5 in trained encoders; transformers keeps them in fp32 too.
+    keep_fp32_in_fp16=("*.wo",),
+    examples={
+        "input_ids": lambda random, shape, config, _: examples.prompts(random, shape, config["vocab_size"], 1, 0)
+    },
+    stand_in=_stand_in,
+)
+FILE_FORMAT = FileFormat(
+    "text_encoder_2",
+    "T5EncoderModel",
+    ("text_encoders.t5xxl.transformer.", ""),
+    "encoder.final_layer_norm.weight",
+    infer_config,
+)

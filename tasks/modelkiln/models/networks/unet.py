@@ -1,0 +1,213 @@
+"""Declares the UNet of Stable Diffusion and SDXL, and its ControlNet."""
+
+from typing import Any
+
+from modelkiln.errors import KilnError
+from modelkiln.models import examples
+from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Dim, Input, Signature, Sizes, pixel_step
+from modelkiln.models.networks.autoencoder_kl import latent_factor, latents
+from modelkiln.models.spec import Architecture, Component, Config, Model, Network, RunEngine
+
+_UNET = Architecture("UNet2DConditionModel", "diffusers.models.unets.unet_2d_condition")
+_CONTROLNET = Architecture("ControlNetModel", "diffusers.models.controlnets.controlnet")
+
+
+def _text_width(config: Config) -> int:
+    width = config["encoder_hid_dim"] or config["cross_attention_dim"]
+    return int(width if isinstance(width, int) else width[0])
+
+
+def _added_inputs(config: Config) -> list[Input]:
+    kind = config["addition_embed_type"]
+    if kind is None or kind == "text":
+        return []
+    if kind != "text_time":
+        raise KilnError(f"its addition_embed_type is {kind!r}; only SDXL's 'text_time' is supported.")
+    # The config gives only the sum of both widths. SDXL has six ids. Its refiner has five, and one text
+    # encoder, so that its pooled text is as wide as cross_attention_dim.
+    total, each = config["projection_class_embeddings_input_dim"], config["addition_time_embed_dim"]
+    count = 5 if total - 5 * each == config["cross_attention_dim"] else 6
+    return [Input("text_embeds", (BATCH, total - count * each)), Input("time_ids", (BATCH, count), "float32")]
+
+
+def _denoising_inputs(config: Config, factor: int) -> tuple[Input, ...]:
+    if config["class_embed_type"] is not None or config["num_class_embeds"] is not None:
+        raise KilnError("it takes class labels, as upscalers and unCLIP models do; those are not supported.")
+    guidance_width = config.get("time_cond_proj_dim")
+    return (
+        Input("sample", (BATCH, config["in_channels"], *latents(factor))),
+        Input("timestep", (BATCH,), "float32"),
+        Input("encoder_hidden_states", (BATCH, SEQUENCE, _text_width(config))),
+        *([Input("timestep_cond", (BATCH, guidance_width))] if guidance_width else []),
+        *_added_inputs(config),
+    )
+
+
+def _residual_channels(config: Config) -> list[tuple[int, int]]:
+    """Returns the channels and the number of halvings of each skip connection, then of the mid block."""
+    widths, layers = config["block_out_channels"], config["layers_per_block"]
+    residuals = [(widths[0], 0)]
+    for level, width in enumerate(widths):
+        residuals += [(width, level)] * (layers if isinstance(layers, int) else layers[level])
+        residuals.append((width, min(level + 1, len(widths) - 1)))
+    return residuals
+
+
+def _residuals(config: Config, factor: int) -> tuple[Input, ...]:
+    def at_level(level: int) -> list[Dim]:
+        # With padding, each halving rounds up.
+        rounding = 2**level - 1 if config["downsample_padding"] > 0 else 0
+        return [
+            ((dim + rounding) // 2**level).named(f"{dim.name}_{level}") if level else dim for dim in latents(factor)
+        ]
+
+    return tuple(
+        Input(f"control_{index}", (BATCH, channels, *at_level(level)))
+        for index, (channels, level) in enumerate(_residual_channels(config))
+    )
+
+
+def _unet_signature(config: Config, model: Model) -> Signature:
+    return Signature(_denoising_inputs(config, factor := latent_factor(model)), ("out_sample",), pixel_step(factor))
+
+
+def _controlled_signature(config: Config, model: Model) -> Signature:
+    plain = _unet_signature(config, model)
+    return plain._replace(inputs=plain.inputs + _residuals(config, latent_factor(model)))
+
+
+def _hint_factor(config: Config) -> int:
+    return 1 << (len(config["conditioning_embedding_out_channels"]) - 1)
+
+
+def _controlnet_signature(config: Config, model: Model) -> Signature:
+    if model.has("unet"):
+        _check_fit(config, model.config("unet"), latent_factor(model))
+    factor = _hint_factor(config)
+    hint = Input("controlnet_cond", (BATCH, config["conditioning_channels"], HEIGHT, WIDTH))
+    inputs = (*_denoising_inputs(config, factor), hint, Input("conditioning_scale", (1,)))
+    return Signature(inputs, tuple(each.name for each in _residuals(config, factor)), pixel_step(factor))
+
+
+def _check_fit(controlnet: Config, unet: Config, factor: int) -> None:
+    """Refuses a ControlNet that was made for another kind of UNet."""
+    pairs = {
+        "text width": (_text_width(controlnet), _text_width(unet)),
+        "block_out_channels": (list(controlnet["block_out_channels"]), list(unet["block_out_channels"])),
+        "number of residuals": (len(_residual_channels(controlnet)), len(_residual_channels(unet))),
+        "downsample_padding": (controlnet["downsample_padding"], unet["downsample_padding"]),
+        "number of pixels to a latent": (_hint_factor(controlnet), factor),
+    }
+    for what, (ours, theirs) in pairs.items():
+        if ours != theirs:
+            raise KilnError(
+                f"it does not fit the UNet: its {what} is {ours} and the model's is {theirs}. "
+                "Choose a ControlNet trained for this model's family."
+            )
+
+
+def _call(module: Any, inputs: dict[str, Any], **more: Any) -> Any:
+    added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
+    return module(**inputs, **more, added_cond_kwargs=added, return_dict=False)
+
+
+def _denoise_under_control(unet: Any, **inputs: Any) -> Any:
+    *down, mid = [inputs.pop(name) for name in list(inputs) if name.startswith("control_")]
+    return _call(unet, inputs, down_block_additional_residuals=down, mid_block_additional_residual=mid)
+
+
+def _control(controlnet: Any, **inputs: Any) -> list[Any]:
+    down, mid = _call(controlnet, inputs)
+    residuals = [*down, mid]
+    if controlnet.config.global_pool_conditions:
+        # Pooled residuals are 1×1. PyTorch would broadcast them; an engine's inputs have fixed sizes.
+        height, width = inputs["sample"].shape[2:]
+        padding = controlnet.config.downsample_padding
+        sizes = [(height, width)]
+        for _ in controlnet.config.block_out_channels[1:]:
+            sizes.append(((sizes[-1][0] + padding) // 2, (sizes[-1][1] + padding) // 2))
+        levels = [level for _, level in _residual_channels(controlnet.config)]
+        residuals = [each.expand(-1, -1, *sizes[level]) for each, level in zip(residuals, levels, strict=True)]
+    return residuals
+
+
+def default_sizes(model: Model, otherwise: int, factor: int | None = None) -> Sizes:
+    """Returns the size that the UNet's config states, in pixels. `factor` is by default the VAE's."""
+    stated, factor = model.config_if_sound("unet").get("sample_size"), factor or latent_factor(model)
+    height, width = stated if isinstance(stated, list) else (stated, stated)
+    return {
+        "height": int(height) * factor if height else otherwise,
+        "width": int(width) * factor if width else otherwise,
+    }
+
+
+def _usual_prediction(config: Config) -> str:
+    is_sd2 = config["cross_attention_dim"] == 1024 and config["sample_size"] == 96
+    return "v_prediction" if is_sd2 else "epsilon"
+
+
+def _example_time_ids(_: Any, shape: list[int], __: Config, sizes: Sizes) -> Any:
+    return [[sizes["height"], sizes["width"], 0, 0, sizes["height"], sizes["width"]][: shape[1]]] * shape[0]
+
+
+def _stand_in(module: Any, run: RunEngine) -> None:
+    def forward(sample: Any, timestep: Any, encoder_hidden_states: Any, **named: Any) -> Any:
+        if named.get("guess_mode"):
+            raise KilnError("A ControlNet's engine has no guess mode. Leave guess_mode off.")
+        inputs = {"sample": sample, "timestep": timestep, "encoder_hidden_states": encoder_hidden_states}
+        inputs |= named | (named.get("added_cond_kwargs") or {})
+        if (down := named.get("down_block_additional_residuals")) is not None:
+            residuals = [*down, named["mid_block_additional_residual"]]
+            inputs |= {f"control_{index}": residual for index, residual in enumerate(residuals)}
+        *others, last = run(inputs).values()
+        return (others, last) if others else (last,)
+
+    module.forward = forward
+
+
+def _take_one_timestep(graph: Any) -> None:
+    """Makes the graph take one scalar timestep for the whole batch."""
+    from onnx import helper
+
+    (timestep,) = (value for value in graph.input if value.name == "timestep")
+    del timestep.type.tensor_type.shape.dim[:]
+    for node in graph.node:
+        node.input[:] = ["timesteps" if name == "timestep" else name for name in node.input]
+    graph.node.insert(0, helper.make_node("Expand", ["timestep", "batch_of_sample"], ["timesteps"]))
+    graph.node.insert(0, helper.make_node("Shape", ["sample"], ["batch_of_sample"], end=1))
+
+
+CONTROLNET = Network(
+    "controlnet",
+    _CONTROLNET,
+    _controlnet_signature,
+    _control,
+    # Classifier-free guidance runs the prompt and the negative prompt as one batch of two.
+    default_batch=2,
+    examples={
+        "timestep": examples.timesteps(),
+        "time_ids": _example_time_ids,
+        "controlnet_cond": lambda random, shape, *_: (examples.picture(random, shape) + 1) / 2,
+        "conditioning_scale": examples.constant(1),
+    },
+    stand_in=_stand_in,
+)
+CONTROLLED = CONTROLNET._replace(
+    name="unet_controlled",
+    architecture=_UNET,
+    signature=_controlled_signature,
+    forward=_denoise_under_control,
+    prediction_type=_usual_prediction,
+)
+UNET = CONTROLLED._replace(
+    name="unet",
+    signature=_unet_signature,
+    forward=lambda unet, **inputs: _call(unet, inputs),
+    edit_for_bundle=_take_one_timestep,
+)
+
+COMPONENTS = (
+    Component("unet", "unet", (UNET,)),
+    Component("controlnet", "controlnet", (CONTROLNET,)),
+    Component("unet_controlled", "unet", (CONTROLLED,), needs=("controlnet",)),
+)

@@ -1,0 +1,265 @@
+"""Defines the vocabulary in which a model family is declared. No function here imports torch unless it says so."""
+
+import importlib
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from modelkiln.models.dims import Axis, Signature, Sizes
+from modelkiln.store.keys import Flat
+from modelkiln.values import Range, Setting
+
+Config = Mapping[str, Any]
+Shapes = Mapping[str, Sequence[int]]
+Example = Callable[[Any, list[int], Config, Sizes], Any]
+"""It makes one input, given a NumPy generator, the input's shape, the config and the sizes."""
+RunEngine = Callable[[dict[str, Any]], dict[str, Any]]
+"""It runs an engine on torch tensors of any batch, and gives fp32 results by name."""
+
+# These say where a checkpoint came from, or matter only to training, to sampling or to generating text.
+NOT_IN_GRAPH = frozenset(
+    """architectures attention_dropout classifier_dropout decoder_start_token_id dropout dropout_rate dtype
+    force_upcast gradient_checkpointing initializer_factor initializer_range latents_mean latents_std model_type
+    output_past sample_size scaling_factor shift_factor task_specific_params torch_dtype transformers_version
+    use_cache""".split()  # noqa: SIM905
+)
+
+
+class Model(Protocol):
+    """Tells a declaration about the model that it is being applied to."""
+
+    name: str
+
+    @property
+    def index(self) -> Config:
+        """Returns model_index.json, or nothing if there is none."""
+
+    def has(self, part: str) -> bool: ...
+
+    def config(self, part: str) -> Config:
+        """Returns a part's config, with the library's defaults filled in."""
+
+    def config_if_sound(self, part: str) -> Config:
+        """Returns nothing for a part that is absent or damaged, which is reported when it is built itself."""
+
+    def require(self, *components: str) -> None:
+        """Refuses to draw a picture without these."""
+
+    def spec(self, component: str) -> "ComponentSpec": ...
+
+
+class Architecture(NamedTuple):
+    """Names a class of diffusers or transformers."""
+
+    name: str
+    module: str
+    config_class: str | None = None
+    """It is the dotted name of transformers' config class, for a model that has one."""
+    renames: tuple[tuple[str, str], ...] = ()
+    """These patterns and replacements turn a name on disk into the module's, as the library's loader does."""
+    part_of: tuple[str, ...] = ()
+    """Checkpoints of these classes hold this one's tensors among their own."""
+
+    @property
+    def libraries(self) -> list[str]:
+        """Returns the libraries that define it. diffusers' safety checker is made of transformers' layers."""
+        return [path.partition(".")[0] for path in (self.module, self.config_class) if path]
+
+    def load(self) -> Any:
+        """Imports the class, and torch with it."""
+        return getattr(importlib.import_module(self.module), self.name)
+
+    def instantiate(self, config: Config) -> Any:
+        model_class = self.load()
+        if self.config_class is None:
+            return model_class.from_config(dict(config)).eval()
+        return model_class(model_class.config_class.from_dict(dict(config))).eval()
+
+
+class Network(NamedTuple):
+    """Declares one way to call an architecture, and so one kind of graph."""
+
+    name: str
+    architecture: Architecture
+    signature: Callable[[Config, Model], Signature]
+    forward: Callable[..., Sequence[Any]]
+    """It takes the module, then the inputs and `options` by name, and returns the outputs in order."""
+    options: tuple[Setting, ...] = ()
+    """These settings change the graph."""
+    why_refused: Callable[[Config, Mapping[str, Any]], str | None] = lambda config, options: None
+    """It says what is wrong with those settings' values for this config."""
+    attached: Mapping[str, Architecture] = {}
+    """These further parts go into the same graph, each as the module's attribute of that name."""
+    default_batch: int = 1
+    keep_fp32_in_fp16: tuple[str, ...] = ()
+    prediction_type: Callable[[Config], str] | None = None
+    """For a denoiser, it gives what the model predicts where nothing states that."""
+    examples: Mapping[str, Example] = {}
+    """They make the inputs for `verify` and `bench` that should not be plain noise."""
+    stand_in: Callable[[Any, RunEngine], None] | None = None
+    """It makes a module that has no weights answer a pipeline's calls from an engine."""
+    edit_for_bundle: Callable[[Any], None] | None = None
+    """It changes an `onnx.GraphProto` to the signature that optimum expects."""
+
+
+class Component(NamedTuple):
+    """Declares something that a user builds. One with no networks is a tokenizer."""
+
+    name: str
+    part: str
+    networks: tuple[Network, ...] = ()
+    """The one whose architecture the part has is taken."""
+    needs: tuple[str, ...] = ()
+    """A model has the component only if it has these other parts too."""
+    feeds: str | None = None
+    """A tokenizer keeps within the length that this component takes."""
+    own_axes: tuple[str, ...] = ()
+    """These stay at their limit unless they are set in the component's own table."""
+    overflows_fp16: Callable[[Config], bool] = lambda config: False
+
+    def network_for(self, class_name: str | None) -> Network | None:
+        if class_name is None and len(self.networks) == 1:
+            return self.networks[0]
+        return next((n for n in self.networks if class_name in (n.architecture.name, *n.architecture.part_of)), None)
+
+
+class FileFormat(NamedTuple):
+    """Declares one way in which a single file holds a part."""
+
+    part: str
+    class_name: str
+    prefixes: tuple[str, ...]
+    marker: str
+    """Only this format has a tensor of this name, after one of the prefixes."""
+    infer: Callable[[Shapes], dict[str, Any]]
+    """It works the config out from the tensors' names and shapes."""
+    convert: Callable[[dict[str, Any], Config], Any] | None = None
+    """This module-level function gives the tensors the library's names. It may import torch."""
+    amend: Callable[[Shapes, Config | None, str | None], Config] = lambda shapes, stated, prediction_type: {}
+    """It gives keys that override the config, which is the `stated` one if there is one."""
+    ema_name: Callable[[str], str] | None = None
+
+
+class SingleFiles(NamedTuple):
+    """Declares a family's single files."""
+
+    formats: tuple[FileFormat, ...] = ()
+    recognize: Callable[[Mapping[str, Shapes]], bool] = lambda parts: False
+    """It says whether a file in which the formats found these parts is of this family."""
+    unsupported: Mapping[str, str] = {}
+    """A file with a tensor of one of these names is refused with that text."""
+    prediction_type: Callable[[Path, Shapes, Mapping[str, str]], str | None] = lambda file, shapes, metadata: None
+
+
+class LoraTarget(NamedTuple):
+    """Says which keys of a LoRA are for a part, and which of its modules they change. Names have `_` for each dot."""
+
+    part: str
+    prefixes: tuple[str, ...]
+    """A key is the part's if it starts with one of these, which is then removed."""
+    load: Callable[[Any, str, dict[str, Any], str, Any], None]
+    """It has the library add an adapter, given the module, the part, the tensors, a name and the metadata."""
+    bare: tuple[str, ...] = ()
+    """A key that has no part's prefix is this part's if it starts with one of these."""
+    modules: Callable[[str, Config], list[str]] = lambda layer, config: [layer]
+    """It gives the modules that a layer stands for, in the order of its rows."""
+    swapped: tuple[str, ...] = ()
+    """These layers have their two halves in the other order than the module's."""
+
+
+class SampleSettings(NamedTuple):
+    """Holds what `sample` draws. None leaves the choice to diffusers' pipeline."""
+
+    prompt: str | None = None
+    negative_prompt: str | None = None
+    seed: int = 0
+    steps: int | None = None
+    guidance: float | None = None
+    scheduler: str | None = None
+    hint: str | None = None
+    conditioning_scale: float = 1.0
+
+
+class Sampling(NamedTuple):
+    """Says how one of diffusers' pipelines draws a picture with a model."""
+
+    pipeline: str
+    components: tuple[str, ...]
+    denoiser: str
+    arguments: Mapping[str, Any]
+    """The pipeline is called with these, besides the generator and the `images`."""
+    images: Mapping[str, str] = {}
+    """These arguments are pictures, given here by their paths."""
+    options: Mapping[str, Any] = {}
+    """The pipeline is made with these, besides its parts."""
+    configs: Mapping[str, Config] = {}
+    """These keys override a component's config."""
+    needs_prompt: bool = True
+
+
+class Family(NamedTuple):
+    name: str
+    pipelines: tuple[str, ...]
+    """These are the values of `_class_name` in model_index.json."""
+    components: tuple[Component, ...]
+    sizes: Callable[[Model], Sizes]
+    """It gives the default of each axis but the batch."""
+    precision: str = "fp16"
+    axes: tuple[Axis, ...] = ()
+    """The family has these besides the common ones."""
+    sampling: Callable[[Model, SampleSettings], Sampling] | None = None
+    single_files: SingleFiles = SingleFiles()
+    loras: tuple[LoraTarget, ...] = ()
+    not_in_bundle_index: tuple[str, ...] = ("safety_checker", "feature_extractor")
+    """optimum runs no safety checker, and would look for its picture processor."""
+
+    @property
+    def parts(self) -> dict[str, Component]:
+        """Returns each part's name, with a component that says what the part must be."""
+        networks = [network for component in self.components for network in component.networks]
+        attached = {
+            part: Component(part, part, (network._replace(architecture=architecture),))
+            for network in networks
+            for part, architecture in network.attached.items()
+        }
+        first = {component.part: component for component in reversed(self.components)}
+        return {component.part: first[component.part] for component in self.components} | attached
+
+
+class OwnModule(NamedTuple):
+    """Declares a PyTorch module of the user's own."""
+
+    name: str
+    file: Path
+    class_name: str
+    signature: Signature
+
+    def key(self) -> str:
+        return f"{self.name} ({self.class_name})"
+
+
+class ModuleSpec(NamedTuple):
+    """Holds all that it takes to make a module with no weights, and to call it."""
+
+    network: str | OwnModule
+    config: Config
+    attached: Mapping[str, Config]
+    signature: Signature
+    options: Flat[Any]
+
+
+class ComponentSpec(NamedTuple):
+    """Describes a component of one model, with every choice made that its settings left open."""
+
+    name: str
+    part: str
+    module: ModuleSpec
+    """Its configs have only the keys that can change the graph, and that differ from the defaults."""
+    full_config: Config
+    sizes: Mapping[str, Range]
+    precision: str
+    prediction_type: str | None
+
+    @property
+    def opt_sizes(self) -> dict[str, int]:
+        return {axis: size.opt for axis, size in self.sizes.items()}

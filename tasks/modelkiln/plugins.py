@@ -1,0 +1,24 @@
+"""Imports the modules that MODELKILN_PLUGINS names. Workers inherit the variable, and so find the same ones."""
+
+import importlib
+import os
+from typing import Any
+
+from modelkiln.errors import KilnError
+
+_VARIABLE = "MODELKILN_PLUGINS"
+_KINDS = ("FAMILY", "BACKEND")
+
+
+def declared(kind: str) -> list[Any]:
+    """Returns each plugin's `FAMILY`, or each one's `BACKEND`."""
+    found = []
+    for name in os.environ.get(_VARIABLE, "").replace(",", " ").split():
+        try:
+            module = importlib.import_module(name)
+        except Exception as error:
+            raise KilnError(f"{_VARIABLE} names {name}, which fails to import: {error}. Correct or unset it.") from None
+        if not any(hasattr(module, each) for each in _KINDS):
+            raise KilnError(f"{_VARIABLE} names {name}, which has no FAMILY and no BACKEND. Add one, or unset it.")
+        found += [getattr(module, kind)] if hasattr(module, kind) else []
+    return found

@@ -1,0 +1,113 @@
+"""Defines what each stage asks of its worker. A step's key is derived from its request: see `store.keys`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelkiln.backends.base import Shapes
+from modelkiln.checkpoints.parts import InFile, InFolder
+from modelkiln.checkpoints.tensors import Tensors
+from modelkiln.models.spec import ModuleSpec, OwnModule
+from modelkiln.runtime.assembly import Assembly
+from modelkiln.store.keys import File, Flat, Unkeyed
+
+
+class TraceRequest(NamedTuple):
+    module: ModuleSpec
+    precision: str
+    keep_fp32: Sequence[str]
+    opset: int
+    own_code: Flat[Mapping[str, File]]
+
+
+class ExportRequest(NamedTuple):
+    layout: File
+    tensors: Tensors
+
+
+class TokenizerRequest(NamedTuple):
+    vocabulary: Flat[File]
+    sequence_length: int
+    padding: bool
+    offsets: bool
+
+
+class OnnxSourceRequest(NamedTuple):
+    onnx_file: File
+    data_files: Mapping[str, File] | None
+    """With None, the file is only described."""
+
+
+class OptimizeRequest(NamedTuple):
+    graph: File
+    portable: bool
+
+
+class GraphFiles(NamedTuple):
+    """Identifies an optimized graph with its weights."""
+
+    weights: File
+    """Its digest is of what goes into the file, so that an engine stays fresh without it."""
+    export_version: int | None
+    graph: File
+
+
+class CompileRequest(NamedTuple):
+    files: GraphFiles
+    toolchain: Flat[Any]
+    sizes: Flat[str]
+    shapes: Shapes
+    options: Flat[Any]
+    output: str
+    interface: Unkeyed[Mapping[str, Any]]
+    with_old_weights: Unkeyed[Path | None]
+
+
+class LoraFile(NamedTuple):
+    path: Path
+    is_peft_folder: bool
+    scale: float
+
+
+class ReferenceSource(NamedTuple):
+    """Tells the libraries how to load the weights that a graph has."""
+
+    family: str
+    part: str
+    weights: InFolder | InFile
+    attached: Mapping[str, InFolder | InFile]
+    loras: Sequence[LoraFile]
+
+
+class BenchRequest(NamedTuple):
+    files: GraphFiles
+    engine: File | None
+    why_not_run: str | None
+    module: ModuleSpec
+    sizes: Flat[int]
+    output: str
+    reference: Unkeyed[ReferenceSource]
+
+
+class VerifyRequest(NamedTuple):
+    comparison: BenchRequest
+    tolerance: float
+    component: str
+    precision: str
+    keep_fp32: Sequence[str]
+
+
+class SampleRequest(NamedTuple):
+    assembly: Assembly
+    arguments: Flat[Any]
+    images: Flat[File]
+    seed: int
+    output: str
+
+
+class BundleRequest(NamedTuple):
+    """Gives each file of a bundle under its path there."""
+
+    configs: Mapping[str, Any]
+    files: Mapping[str, File]
+    graphs: Mapping[str, tuple[str | OwnModule, File]]

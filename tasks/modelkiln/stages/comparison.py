@@ -1,0 +1,73 @@
+"""Compares an engine and its graph with the PyTorch module that they came from: in accuracy, and in speed."""
+
+from collections.abc import Callable
+
+from modelkiln import installed
+from modelkiln.builder.action import Action, Resources, Step
+from modelkiln.builder.scan import Scan
+from modelkiln.models import find_network
+from modelkiln.models.spec import ComponentSpec
+from modelkiln.requests import BenchRequest, LoraFile, ReferenceSource, VerifyRequest
+from modelkiln.stages import versions
+from modelkiln.stages.compile import Engine
+from modelkiln.stages.model import OpenModel
+from modelkiln.stages.trace import kept_in_fp32
+from modelkiln.store.keys import Flat, Unkeyed
+from modelkiln.store.layout import OPTIMIZED_GRAPH
+from modelkiln.store.manifest import findings_beside
+
+# These bound the relative L2 error. bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
+_CODE = ("workers/verify/*.py", "workers/bench.py", "runtime/rounding.py", "runtime/examples.py")
+_BASE_MEMORY = 1_500_000_000
+
+
+def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
+    attached = {part: model.part(part).for_the_library() for part in spec.module.attached}
+    loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale) for lora in model.loras(spec.part)]
+    return ReferenceSource(model.family.name, spec.part, model.part(spec.part).for_the_library(), attached, loras)
+
+
+def _comparison(
+    stage: str,
+    model: OpenModel,
+    spec: ComponentSpec,
+    precision: str,
+    engine: Engine,
+    wrap: Callable[[BenchRequest], tuple[object, ...]],
+    gpu: str | None = None,
+) -> Step:
+    backend, graph, folder = engine.placement.backend, engine.graph, engine.step.folder
+    has_engine = precision in backend.precisions
+    output = findings_beside(engine.step.outputs[0] if has_engine else folder / OPTIMIZED_GRAPH, stage)
+
+    def action(scan: Scan) -> Action:
+        request = BenchRequest(
+            graph.files(scan),
+            scan.output(engine.step) if has_engine else None,
+            engine.why_not_runnable(scan) if has_engine else f"{backend.name} builds no {precision} engine",
+            spec.module._replace(config=spec.full_config),
+            Flat(spec.opt_sizes),
+            output.name,
+            Unkeyed(_reference(model, spec)),
+        )
+        libraries = installed.versions(
+            "torch", "onnxruntime", *find_network(spec.module.network).architecture.libraries
+        )
+        resources = Resources(_BASE_MEMORY + 6 * graph.export.disk(scan), engine.placement.environment, gpu)
+        return Action(stage, versions.of(_CODE, spec.module.network), wrap(request), libraries, resources)
+
+    return Step(stage, folder, [output], action, [graph.export, graph.optimize, *[engine.step] * has_engine])
+
+
+def verify(model: OpenModel, spec: ComponentSpec, precision: str, engine: Engine) -> Step:
+    build = model.settings.builds[spec.name]
+    settings = (build.tolerance or TOLERANCES[precision], spec.name, precision, kept_in_fp32(spec, build, precision))
+    return _comparison("verify", model, spec, precision, engine, lambda request: VerifyRequest(request, *settings))
+
+
+def bench(model: OpenModel, spec: ComponentSpec, precision: str, engine: Engine) -> Step:
+    gpu = engine.placement.local_gpu
+    step = _comparison("bench", model, spec, precision, engine, lambda request: request, gpu.identity if gpu else None)
+    # Nobody asks for a measurement in order to see the last one again.
+    return step._replace(always_runs=True)

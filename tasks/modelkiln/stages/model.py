@@ -1,0 +1,187 @@
+"""Applies a family's declarations to one model's configs and settings, which gives each component's spec."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from modelkiln.checkpoints.configs import ConfigResolver, Question, Resolved
+from modelkiln.checkpoints.locate import Locator
+from modelkiln.checkpoints.loras import Lora
+from modelkiln.checkpoints.parts import Part
+from modelkiln.checkpoints.pipeline import open_pipeline
+from modelkiln.checkpoints.tensors import Tensors
+from modelkiln.config.settings import ModelSettings
+from modelkiln.errors import KilnError, once
+from modelkiln.models import find_network
+from modelkiln.models.dims import BATCH, SEQUENCE, Limit
+from modelkiln.models.spec import Component, ComponentSpec, Config, ModuleSpec, Network
+from modelkiln.store.keys import Flat
+from modelkiln.values import Range
+
+# A config with a wrong or missing value makes a declaration raise these.
+_MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError, OverflowError, ZeroDivisionError)
+_USUAL_SIZES = {"height": 512, "width": 512, "sequence_length": 77}
+
+
+def _check_size(component: str, axis: str, value: int, limit: Limit) -> None:
+    if excess := (value - limit.offset) % limit.step:
+        below, plus = value - excess, f" plus {limit.offset}" if limit.offset else ""
+        raise KilnError(
+            f"{axis} = {value} is not a multiple of {limit.step}{plus}, as {component} needs. "
+            f"Use {f'{below} or ' if below > 0 else ''}{below + limit.step}."
+        )
+    if limit.max and value > limit.max:
+        raise KilnError(f"{axis} = {value}, but {component} takes at most {limit.max}. Lower it.")
+
+
+class OpenModel:
+    """Opens each part when it is first needed. It is the `Model` that declarations are given."""
+
+    def __init__(self, settings: ModelSettings, locator: Locator, resolver: ConfigResolver) -> None:
+        self.name, self.settings, self._resolver = settings.name, settings, resolver
+        self.pipeline = open_pipeline(settings, locator)
+        self.family = self.pipeline.family
+        own = [Component(name, name, (find_network(each.module),)) for name, each in settings.modules.items()]
+        self._by_part = self.family.parts | {each.part: each for each in own}
+        self.components = {
+            each.name: each for each in (*self.family.components, *own) if all(map(self.has, (each.part, *each.needs)))
+        }
+        self._all_loras = once(lambda: [Lora(locator.locate(s), scale, self.family) for s, scale in settings.loras])
+        self._configs: dict[str, Resolved] = {}
+        self._specs: dict[str, ComponentSpec] = {}
+
+    @cached_property
+    def index(self) -> Config:
+        return self.pipeline.read_index()
+
+    def has(self, part: str) -> bool:
+        return part in self.pipeline.parts
+
+    def part(self, name: str) -> Part:
+        if not self.has(name):
+            raise KilnError(f'Model {self.name!r} has no {name}. Set {name} = "a path or hub id".')
+        return self.pipeline.parts[name]()
+
+    def _network(self, component: Component) -> Network:
+        if network := component.network_for((part := self.part(component.part)).class_name):
+            return network
+        expected = " or ".join(network.architecture.name for network in component.networks)
+        raise KilnError(
+            f"{part.location} holds a {part.class_name}, and {component.name} must be a {expected}. Name another."
+        )
+
+    def _questions(self) -> Iterator[Question]:
+        for name, component in self._by_part.items():
+            with contextlib.suppress(KilnError, OSError):
+                if component.networks and (architecture := self._network(component).architecture).libraries:
+                    yield Question.about(architecture, self.part(name).config)
+
+    def _resolved(self, name: str) -> Resolved:
+        if name not in self._configs:
+            architecture = self._network(self._by_part[name]).architecture
+            try:
+                self._configs[name] = self._resolver.resolve(architecture, self.part(name).config, self._questions)
+            except KilnError as error:
+                raise KilnError(f"Cannot read {self.part(name).location}: {error}") from None
+        return self._configs[name]
+
+    def config(self, part: str) -> Config:
+        return self._resolved(part).full
+
+    def config_if_sound(self, part: str) -> Config:
+        try:
+            return self.config(part)
+        except (KilnError, OSError):
+            return {}
+
+    def require(self, *components: str) -> None:
+        if absent := [name for name in components if name not in self.components]:
+            raise KilnError(f"A picture needs {', '.join(absent)}, which model {self.name!r} lacks. Set base.")
+
+    def loras(self, part: str) -> list[Lora]:
+        if self.settings.loras and not self.family.loras:
+            raise KilnError(f"{self.family.name} takes no LoRAs. Remove `loras`.")
+        return self._all_loras() if any(target.part == part for target in self.family.loras) else []
+
+    def parts_of(self, spec: ComponentSpec) -> list[Part]:
+        return [self.part(name) for name in (spec.part, *spec.module.attached)]
+
+    def tensors(self, spec: ComponentSpec) -> Tensors:
+        """Returns a component's stored tensors, by the names that its module gives them."""
+        network = find_network(spec.module.network)
+        tensors = self.part(spec.part).tensors(network.architecture)
+        for part, architecture in network.attached.items():
+            more = {f"{part}.{name}": tensor for name, tensor in self.part(part).tensors(architecture).items()}
+            tensors = Tensors(tensors | more)
+        return tensors
+
+    def _size(self, component: Component, axis: str, limit: Limit, default_batch: int = 1) -> Range:
+        build = self.settings.builds[component.name]
+        if axis in build.from_own_table:
+            return build.sizes[axis]
+        if axis in component.own_axes and limit.max:
+            return Range.fixed(limit.max)
+        size = build.sizes.get(axis)
+        size = size or Range.fixed({**_USUAL_SIZES, BATCH.name: default_batch, **self.family.sizes(self)}[axis])
+        # A longer prompt goes through its encoder in pieces, and reaches the denoiser whole.
+        return Range(*(min(value, limit.max or value) for value in size))
+
+    def token_count(self, tokenizer: str) -> int:
+        """Returns the length to which a tokenizer pads, which is one that its encoder takes."""
+        component, limit = self.components[tokenizer], Limit()
+        with contextlib.suppress(KilnError, OSError, *_MALFORMED):
+            if encoder := self.components.get(component.feeds or ""):
+                limit = self._network(encoder).signature(self.config(encoder.part), self).limit(SEQUENCE.name)
+        with self._reading(component):
+            return self._size(component, SEQUENCE.name, limit).max
+
+    @contextlib.contextmanager
+    def _reading(self, component: Component) -> Iterator[None]:
+        location = self.part(component.part).location
+        try:
+            yield
+        except KilnError as error:
+            raise KilnError(f"Cannot build {component.name} from {location}: {error}") from None
+        except _MALFORMED as error:
+            raise KilnError(
+                f"The config of {location}, or of a part beside it, has a wrong or missing value "
+                f"({type(error).__name__}: {error}). Restore the config.json that came with the weights."
+            ) from None
+
+    def _resolve(self, component: Component) -> ComponentSpec:
+        network, build = self._network(component), self.settings.builds[component.name]
+        full, essential = self._resolved(component.part)
+        with self._reading(component):
+            signature = network.signature(full, self)
+            attached = {part: self._resolved(part).essential for part in network.attached}
+            sizes = {
+                axis: self._size(component, axis, signature.limit(axis), network.default_batch)
+                for axis in signature.axes
+            }
+            precision = build.precision or self.family.precision
+            if component.overflows_fp16(full) and precision == "fp16" and "precision" not in build.from_own_table:
+                precision = "fp32"
+            predicts = network.prediction_type and (
+                self.pipeline.stated_prediction_type() or network.prediction_type(full)
+            )
+        for axis, size in sizes.items():
+            for value in set(size):
+                _check_size(component.name, axis, value, signature.limit(axis))
+        options = Flat[Any]({each.name: build.options.get(each.name, each.default) for each in network.options})
+        own = self.settings.modules.get(component.name)
+        module = ModuleSpec(own.module if own else network.name, essential, attached, signature, options)
+        return ComponentSpec(component.name, component.part, module, full, sizes, precision, predicts)
+
+    def spec(self, component: str) -> ComponentSpec:
+        if component not in self._specs:
+            self._specs[component] = self._resolve(self.components[component])
+        return self._specs[component]
+
+    def scheduler_config(self) -> dict[str, Any] | None:
+        """Returns the scheduler's config, with the prediction type of the denoiser that the model really has."""
+        if (config := self.pipeline.scheduler_config()) is not None:
+            for name, component in self.components.items():
+                if any(network.prediction_type for network in component.networks):
+                    return config | {"prediction_type": self.spec(name).prediction_type}
+        return config

@@ -1,0 +1,53 @@
+"""Digests Python source without its comments, docstrings and layout, none of which can change a result."""
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+from modelkiln.store import digests, memo
+
+PACKAGE = Path(__file__).parents[1]
+
+
+class Source(NamedTuple):
+    digest: str
+    imports: list[str]
+    """It lists the dotted name of all that the file imports by an absolute name."""
+
+
+def _read(file: Path) -> tuple[str, list[str]]:
+    import ast
+
+    def is_inert(line: ast.stmt) -> bool:
+        return isinstance(line, ast.Pass) or (isinstance(line, ast.Expr) and isinstance(line.value, ast.Constant))
+
+    text, names = file.read_bytes(), set()
+    try:
+        tree = ast.parse(text)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            if isinstance(body := getattr(node, "body", None), list):
+                body[:] = [line for line in body if not is_inert(line)]
+        text = ast.unparse(tree).encode()
+    except (SyntaxError, ValueError, RecursionError):
+        pass  # If it is ever imported, that will say what is wrong.
+    return digests.of_bytes(text), sorted(names)
+
+
+def read(file: Path) -> Source:
+    return Source(*memo.remembered(file, "source", _read))
+
+
+@functools.cache
+def _files(pattern: str) -> list[Path]:
+    return sorted(PACKAGE.glob(pattern)) if "*" in pattern else [PACKAGE / pattern]
+
+
+@functools.cache
+def digest(*sources: str | Path) -> str:
+    """Digests some of the code that is running. A string is a pattern for files of this package."""
+    files = [file for source in sources for file in (_files(source) if isinstance(source, str) else [source])]
+    return digests.of_json([read(file).digest for file in files])

@@ -1,0 +1,101 @@
+"""Builds the module to be traced with no weights, at its precision, and calls it as its network declares."""
+
+import fnmatch
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from modelkiln.dtypes import PRECISIONS
+from modelkiln.errors import KilnError, suggest
+from modelkiln.models import find_network
+from modelkiln.models.spec import Architecture, Config
+from modelkiln.requests import TraceRequest
+
+
+class _MixedPrecision(TorchFunctionMode):
+    """Lets fp32 values, which modules kept in fp32 give, flow on until a layer with weights reads them."""
+
+    def __init__(self, upcast_attention: bool) -> None:
+        super().__init__()
+        self.upcast_attention = upcast_attention
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if function in (functional.linear, functional.conv2d):
+            return function(args[0].to(args[1].dtype), *args[1:], **kwargs)
+        if function in (functional.layer_norm, functional.group_norm, functional.rms_norm):
+            weight = kwargs.get("weight")
+            if weight is not None and weight.dtype != args[0].dtype:
+                wide = {name: kwargs[name].float() for name in ("weight", "bias") if kwargs.get(name) is not None}
+                return function(args[0].float(), *args[1:], **kwargs | wide).to(weight.dtype)
+        if function is functional.scaled_dot_product_attention:
+            operands = [
+                *args[:3],
+                *(kwargs.pop(name) for name in ("query", "key", "value") if name in kwargs),
+            ]
+            # diffusers leaves `upcast_attention` to PyTorch's kernel, which a graph does not have.
+            if self.upcast_attention or len({operand.dtype for operand in operands}) > 1:
+                if kwargs.get("attn_mask") is not None:
+                    kwargs["attn_mask"] = kwargs["attn_mask"].float()
+                wide_result = function(*(operand.float() for operand in operands), *args[3:], **kwargs)
+                return wide_result.to(operands[2].dtype)
+            args = (*operands, *args[3:])
+        return function(*args, **kwargs)
+
+
+def _widen(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def wide(item: Any) -> Any:
+        return item.float() if isinstance(item, torch.Tensor) and item.is_floating_point() else item
+
+    return tuple(map(wide, args)), {name: wide(item) for name, item in kwargs.items()}
+
+
+def _without_weights(architecture: Architecture, config: Config) -> Any:
+    try:
+        with init_empty_weights(include_buffers=False):
+            return architecture.instantiate(config)
+    except KilnError:
+        raise
+    except Exception as error:
+        raise KilnError(
+            f"{architecture.libraries[0]} cannot build a {architecture.name} from this "
+            f"config.json: {' '.join(str(error).split())} Restore the config that came with the weights."
+        ) from error
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, request: TraceRequest) -> None:
+        super().__init__()
+        module, self.network = request.module, find_network(request.module.network)
+        self.signature, self.options = module.signature, module.options
+        self.dtype: torch.dtype = getattr(torch, PRECISIONS[request.precision].name)
+        self.upcast_attention = bool(module.config.get("upcast_attention"))
+        self.model = _without_weights(self.network.architecture, module.config)
+        for part, architecture in self.network.attached.items():
+            self.model.add_module(part, _without_weights(architecture, module.attached[part]))
+        if hasattr(self.model, "tie_weights"):
+            self.model.tie_weights()
+        torch.nn.Module.to(self.model.requires_grad_(False), self.dtype)
+        for pattern in request.keep_fp32:
+            self._keep_in_fp32(pattern)
+
+    def _keep_in_fp32(self, pattern: str) -> None:
+        modules = dict(self.model.named_modules())
+        if not (names := fnmatch.filter(modules, pattern)):
+            hint = suggest(pattern, modules, otherwise=dict(self.model.named_children()))
+            raise KilnError(f"keep_fp32: {pattern!r} matches no module of {type(self.model).__name__}. {hint}")
+        for name in names:
+            torch.nn.Module.to(modules[name], torch.float32)
+            modules[name].register_forward_pre_hook(_widen, with_kwargs=True)
+
+    def input_dtype(self, declared: str | None) -> torch.dtype:
+        return getattr(torch, declared) if declared else self.dtype
+
+    def forward(self, *inputs: Any) -> tuple[Any, ...]:
+        named = {declared.name: tensor for declared, tensor in zip(self.signature.inputs, inputs, strict=True)}
+        with _MixedPrecision(self.upcast_attention):
+            outputs = self.network.forward(self.model, **named, **self.options)
+        return tuple(output.to(self.dtype) if output.is_floating_point() else output for output in outputs)
