@@ -1,0 +1,254 @@
+"""An upgrade keeps what it can: keys follow what the code does, not how it is written."""
+
+import ast
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import MagicMock
+
+import numpy as np
+import onnx
+import onnx.parser
+import pytest
+import torch
+
+import modelkiln
+import originals
+from modelkiln.backends import all_backends, migraphx
+from modelkiln.backends.base import Job
+from modelkiln.checkpoints.index import stored_tensors
+from modelkiln.checkpoints.tensors import Adapted, LowRank, Reshaped, Rows, Tensor, Tensors, Transposed
+from modelkiln.requests import ExportRequest
+from modelkiln.stages import export
+from modelkiln.store import digests, keys, layout
+from modelkiln.workers import weights
+from test_rebuilds import TASK
+
+# If one of these tests fails, the code makes something else than it did, and users' old files are wrong for it.
+# Raise the version number that the message names, and add a line here. Never change a line that was released.
+FINGERPRINTS = {
+    ("export", 1): "996dd09d100081a1901a9261c6698714",
+    ("tensorrt", 1): "7737a6180f39adcc514643fb8393d1bb",
+    ("tensorrt-rtx", 1): "fd4f9ab01dfc99ce3aa9d8d148d7da16",
+    ("migraphx", 1): "6be5e5959c0dd2a684beeef44394c8e2",
+    ("onnxruntime", 1): "63ec68c50fabfda69cc0be6f7af9f67d",
+}
+
+
+def exported_bytes(folder):
+    """Of every kind of expression, from every type to every type. The values need rounding, and add up exactly."""
+    values = (torch.arange(70_000 * 4) * 7919 % 2**17 - 2**16).reshape(70_000, 4) / 2**10
+    types = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
+    tensors = {str(dtype): values.to(dtype) for dtype in types} | {"strided": values[:8].T, "small": values[:8].clone()}
+    tensors |= {
+        "up": torch.arange(16.0).reshape(8, 2),
+        "down": torch.arange(8.0).reshape(2, 4),
+        "alpha": torch.tensor(2),
+    }
+    torch.save(tensors, folder / "tensors.pt")
+    found = stored_tensors(folder / "tensors.pt")
+    small, update = found["small"], LowRank(0.25, found.pop("alpha"), found["up"], found["down"])
+    found |= {"rows": Rows(small, [[4, 8], [0, 2]]), "transposed": Transposed(small), "flat": Reshaped(small, [32])}
+    found["adapted"] = Adapted(Adapted(small, update), update._replace(scale=-1.0, alpha=None))
+    assert {type(each) for each in found.values()} == set(Tensor.__args__)
+
+    found = Tensors({f"{name} as {dtype}": found[name] for name in sorted(found) for dtype in ("F32", "F16", "BF16")})
+    slots = layout.lay_out((name, name.split()[-1], tensor.shape) for name, tensor in found.items())
+    (folder / "layout.json").write_text(json.dumps(layout.layout_json(slots)))
+    weights.run(ExportRequest(keys.File(folder / "layout.json", ""), found), folder)
+    return (folder / "weights.pb").read_bytes()
+
+
+def test_export_makes_what_its_version_made(tmp_path):
+    found = digests.of_bytes(exported_bytes(tmp_path))
+    assert found == FINGERPRINTS.get(("export", export.VERSION)), "Raise VERSION in stages/export.py."
+
+
+def test_other_rounding_would_be_noticed(tmp_path, monkeypatch):
+    cast = weights.cast
+
+    def truncating(values, source, target):
+        if (source, target) == ("F32", "BF16"):
+            values = (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
+        return cast(values, source, target)
+
+    monkeypatch.setattr(weights, "cast", truncating)
+    assert digests.of_bytes(exported_bytes(tmp_path)) not in FINGERPRINTS.values()
+
+
+ATTENTION = """
+<ir_version: 10, opset_import: ["": 18]>
+attention (float[1,5,2,4] q, float[1,5,2,4] k, float[1,5,2,4] v) => (float[1,2,5,4] y) <float root = {0.5}> {
+    queries = Transpose<perm = [0, 2, 1, 3]>(q)
+    keys = Transpose<perm = [0, 2, 3, 1]>(k)
+    values = Transpose<perm = [0, 2, 1, 3]>(v)
+    left = Mul(queries, root)
+    right = Mul(keys, root)
+    scores = MatMul(left, right)
+    shares = Softmax<axis = -1>(scores)
+    y = MatMul(shares, values)
+}
+"""
+OTHER_VALUES = {"optimization_level": 2, "workspace_gb": 1.5, "hardware_compatibility": "ampere-plus"}
+TARGETS = {"tensorrt-rtx": ["portable", "sm86+sm89"], "migraphx": ["ref", "gfx942"]}
+
+
+class Recorder(MagicMock):
+    """Stands in for a vendor's library, and notes the attributes that are set as it notes calls."""
+
+    def __setattr__(self, name, value):
+        if name.startswith(("_", "mock_", "call", "method_")) or name in ("return_value", "side_effect"):
+            super().__setattr__(name, value)
+        else:
+            getattr(self, f"set_{name}")(value)
+
+
+def builder_calls(backend, folder, monkeypatch):
+    """All that the backend tells its compiler, by default and with each option changed. No engine is built."""
+    library = Recorder(name="library")
+    builder = library.Builder.return_value
+    network, config = builder.create_network.return_value, builder.create_builder_config.return_value
+    vars(library)["ILogger"] = vars(library)["IProgressMonitor"] = object
+    vars(network)["num_inputs"] = 1
+    vars(network.get_input.return_value).update(name="q", shape=(-1, 4))
+    builder.build_serialized_network.return_value = config.create_timing_cache.return_value.serialize.return_value = b""
+    vars(library.Popen.return_value.__enter__.return_value).update(returncode=0, stdout=())
+    for name in ("tensorrt", "tensorrt_rtx", "migraphx", "onnxruntime"):
+        monkeypatch.setitem(sys.modules, name, library)
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **_: library.Popen(command[:-1]))
+    monkeypatch.setattr("modelkiln.backends.onnxruntime._require_whole", lambda *_: None)
+    monkeypatch.setenv("MODELKILN_CACHE_DIR", str(folder))
+    onnx.save(onnx.parser.parse_model(ATTENTION), folder / "graph")
+
+    changes = [{}, *({each.name: OTHER_VALUES.get(each.name, not each.default)} for each in backend.options)]
+    for driver in (None, "driver") if backend.name == "migraphx" else (None,):
+        monkeypatch.setattr(migraphx, "_find", lambda driver=driver: migraphx._Installation("1", driver))
+        for target in TARGETS.get(backend.name, ["any"]):
+            for change in changes:
+                shapes = {"q": [[1, 4], [2, 4], [3, 4]]}
+                backend.compile(
+                    Job(folder / "graph", folder / "out", target, shapes, backend.resolve_options(change, "fp16"))
+                )
+
+    def shown(argument):
+        if isinstance(argument, bytes) and argument:
+            nodes = onnx.load_from_string(argument).graph.node
+            return [
+                (node.op_type, [(a.name, onnx.helper.get_attribute_value(a)) for a in node.attribute]) for node in nodes
+            ]
+        return argument
+
+    calls = [(name, [shown(each) for each in args], kwargs) for name, args, kwargs in library.mock_calls]
+    text = "\n".join(str(call) for call in calls if not call[0].endswith(("__bool__", "__str__")))
+    return re.sub(
+        r" id='\d+'|<modelkiln[^ ]* object at 0x\w+>|<modelkiln.*? at 0x\w+>", "", text.replace(str(folder), "")
+    )
+
+
+@pytest.mark.parametrize("name", all_backends())
+def test_a_backend_asks_its_compiler_what_its_version_asked(name, tmp_path, monkeypatch):
+    backend = all_backends()[name]
+    print(calls := builder_calls(backend, tmp_path, monkeypatch))
+    assert digests.of_json(calls) == FINGERPRINTS.get((name, backend.recipe_version)), f"Raise {name}'s recipe_version."
+
+
+def test_another_builder_setting_would_be_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr("modelkiln.backends.tensorrt._HIGHEST_OPTIMIZATION_LEVEL", 4)
+    calls = builder_calls(all_backends()["tensorrt-rtx"], tmp_path, monkeypatch)
+    assert digests.of_json(calls) not in FINGERPRINTS.values()
+
+
+def test_every_field_of_a_request_is_in_its_key_and_no_path_is():
+    class Inner(NamedTuple):
+        size: tuple[int, int]
+
+    class Request(NamedTuple):
+        inner: Inner
+        more: object
+        graph: object
+
+    files, graph = [], keys.File(Path("graph"), "digest")
+    inputs = keys.inputs_of(Request(Inner((1, 2)), keys.Flat(level=None), {"main": graph}), files)
+    assert (inputs, files) == ({"size": [1, 2], "level": None, "graph": {"main": "digest"}}, [graph.path])
+    for more in (Path("anywhere"), keys.Flat(size=3)):
+        with pytest.raises(TypeError):
+            keys.inputs_of(Request(Inner((1, 2)), more, graph), [])
+
+
+@pytest.fixture
+def upgrade(kiln, tmp_path):
+    """Has the project use a copy of the package from now on, and returns that."""
+
+    def copy():
+        ignored = shutil.ignore_patterns("__pycache__")
+        package = shutil.copytree(Path(modelkiln.__file__).parent, tmp_path / "site" / "modelkiln", ignore=ignored)
+        kiln.env["PYTHONPATH"] = package.parent
+        return package
+
+    return copy
+
+
+def reword(files):
+    """Drops every comment, changes or adds every docstring, and lays the code out afresh."""
+    for file in files:
+        tree = ast.parse(file.read_text())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+                node.body[: ast.get_docstring(node) is not None] = [ast.Expr(ast.Constant("Other words."))]
+        file.write_text(f"{ast.unparse(tree)}\n# Another comment.\n")
+
+
+def test_other_comments_and_docstrings_leave_the_chain_fresh(kiln, upgrade):
+    reword(upgrade().rglob("*.py"))
+    assert kiln.run(TASK).ran == []
+    assert "unet_fp16" not in kiln.run("gc", "--dry-run").out
+
+
+@pytest.mark.slow
+def test_other_comments_and_docstrings_leave_every_stage_and_kind_of_source_fresh(kiln, upgrade, pipeline):
+    from test_modules import EXAMPLES
+    from test_onnx_source import write_model
+
+    write_model(kiln)
+    torch.save(originals.of_miniature("sd2", pipeline("sd2")), kiln.folder / "single.ckpt")
+    own = Path(shutil.copy(EXAMPLES / "custom_module" / "upscaler.py", kiln.folder))
+    subprocess.run([sys.executable, own], cwd=kiln.folder, check=True)
+    module = (EXAMPLES / "custom_module" / "modelkiln.toml").read_text().partition("[modules.upscaler]")[2]
+    kiln.settings(
+        'source = "model"\nbackend = "onnxruntime"\nheight = 64\nwidth = 64\nprompt = "the"\nsteps = 1\n'
+        '[models.single]\nsource = "single.ckpt"\nbase = "model"\n[models.theirs]\nsource = "theirs/net.onnx"\n'
+        f"[models.miniature]\n[models.own.modules.upscaler]{module.partition('[components')[0]}"
+    )
+    tasks = ["verify:unet_fp32", "sample", "bundle", "export:single/unet_fp32", "compile:theirs/model"]
+    tasks += ["checkpoint:miniature/unet", "trace:own/upscaler_fp32"]
+    kiln.run("-n", "2", *tasks)
+    reword([own, *upgrade().rglob("*.py")])
+    assert kiln.run(*tasks).ran == []
+
+
+CODE = "modelkiln's code for this stage changed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "addition", "reasons"),
+    [
+        # The graph comes out the same, which ends the rebuild.
+        ("workers/trace/layers.py", "CHANGED = True", {"trace:unet_fp16": CODE}),
+        ("models/networks/autoencoder_kl.py", "CHANGED = True", {"trace:unet_fp16": CODE}),
+        ("workers/optimize.py", "CHANGED = True", {"optimize:unet_fp16": CODE}),
+        ("models/families/flux/__init__.py", "CHANGED = True", {}),
+        ("workers/weights/casts.py", "CHANGED = True", {}),
+        ("backends/onnxruntime.py", "CHANGED = True", {}),
+        ("backends/onnxruntime.py", "OnnxRuntime.recipe_version = 99", {TASK: CODE}),
+        ("stages/export.py", "VERSION = 99", {"export:unet_fp16": CODE, TASK: f"export_version {export.VERSION} → 99"}),
+    ],
+)
+def test_other_code_rebuilds_only_its_stage_and_says_so(kiln, upgrade, file, addition, reasons):
+    with (upgrade() / file).open("a") as source:
+        source.write(f"\n{addition}\n")
+    assert dict(re.findall(r"^\.  (.+)\n +(.+)", kiln.run(TASK).out, re.MULTILINE)) == reasons
