@@ -1,0 +1,215 @@
+"""Programs written for the released commit keep working, and the files that it made stay known.
+
+The files are made by that very commit, taken from the repository's history, with the libraries installed now.
+"""
+
+import io
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+
+import onnx
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+import modelkiln
+import originals
+import reference
+from hub_server import Hub
+from modelkiln.config.load import command_line_keys
+from test_api import INPUTS, psnr
+from test_commands import files
+from test_loras import in_blocks, kohya, pairs
+from test_rebuilds import CHECKOUT, ENGINE, TASK
+from workspace import BIN, CHAIN, Workspace
+
+pytestmark = pytest.mark.slow
+RELEASED = "e37d286"
+SETTINGS = """\
+format = 1
+source = "model"
+backend = "onnxruntime"
+height = 64
+width = 64
+prompt = "the lighthouse"
+steps = 2
+cache = "shared"
+
+[models.single]
+source = "single.ckpt"
+base = "model"
+loras = [{ source = "ink.safetensors", scale = 0.8 }]
+"""
+BUILT = [TASK, "verify:unet_fp32", "sample", "bundle", "export:single/unet_fp16"]
+
+
+@pytest.fixture(scope="session")
+def release(made_once):
+    def write(folder):
+        archive = subprocess.run(["git", "archive", RELEASED], cwd=CHECKOUT, capture_output=True)
+        if archive.returncode:
+            pytest.skip(f"this is not a clone that has the commit {RELEASED}")
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
+            tar.extractall(folder, filter="data")
+
+    return made_once("release", write)
+
+
+def at(folder, release=None):
+    """A project with a user cache of its own, run by the release or by today's code."""
+    workspace = Workspace(folder)
+    workspace.env["MODELKILN_CACHE_DIR"] = folder / "cache"
+    if release:
+        workspace.program, workspace.env["PYTHONPATH"] = [sys.executable, "-m", "modelkiln"], release / "tasks"
+    return workspace
+
+
+@pytest.fixture(scope="session")
+def made_by_release(made_once, release, pipeline):
+    def write(folder):
+        shutil.copytree(pipeline("sd2"), folder / "model")
+        torch.save(originals.of_miniature("sd2", pipeline("sd2", seed=1)), folder / "single.ckpt")
+        layers = pairs(reference.load(folder / "model" / "unet"), in_blocks)
+        save_file(kohya("lora_unet_", layers), folder / "ink.safetensors")
+        (old := at(folder, release)).settings(SETTINGS)
+        old.run("-n", "2", *BUILT)
+        assert "recipe" in (old.artifact("unet_fp16") / "weights.pb.manifest.json").read_text()
+
+    return made_once("by-release", write)
+
+
+@pytest.fixture
+def upgraded(made_by_release, tmp_path):
+    return at(shutil.copytree(made_by_release, tmp_path / "upgraded"))
+
+
+def test_its_bundle_loads(made_by_release):
+    bundle, model = made_by_release / "artifacts" / "default" / "bundle", made_by_release / "model"
+    ids = modelkiln.load("tokenizer", bundle=bundle)(["the lighthouse"])["input_ids"]
+    wide = {name: value.astype("float32") for name, value in INPUTS.items()}
+    for name, inputs in [("text_encoder", {"input_ids": ids}), ("unet", wide)]:
+        engine, expected = (
+            modelkiln.load(name, bundle=bundle),
+            reference.outputs(name, reference.load(model / name), inputs),
+        )
+        assert reference.worst_error(engine(**inputs), expected) < 1e-4
+    accepted = engine.inputs["sample"]
+    assert (accepted.dtype, accepted.least, accepted.most) == ("float32", [None, 4, None, None], [None, 4, None, None])
+
+
+def test_list_and_inspect_know_its_artifacts_and_give_the_true_reason(upgraded):
+    rows = upgraded.listing()
+    for task in (*CHAIN, *BUILT):
+        assert (rows[task]["state"], "an earlier version of modelkiln" in rows[task]["reason"]) == ("stale", True)
+    (other,) = upgraded.listing("backend=tensorrt-rtx")[TASK]["other_engines"]
+    assert (other["path"].endswith(ENGINE), "an earlier version" in other["reason"]) == (True, True)
+    assert "verify, engine: passed" in upgraded.run("inspect", "unet_fp32").out
+    assert "the lighthouse" in upgraded.run("graph", "--format", "html").out
+
+
+def test_gc_and_clean_know_its_artifacts_and_cache_entries(upgraded):
+    def left(folder):
+        return [name for name in files(upgraded.folder / folder) if not re.search(r"\.lock$|^slots|\.running-", name)]
+
+    assert {"graphs", "conversions"} <= {name.partition("/")[0] for name in left("cache/v1")}
+    upgraded.run("gc", "--days", "0")
+    assert [
+        name for name in left("artifacts") if re.search(r"weights\.pb|onnxruntime-cpu", name) and "bundle" not in name
+    ] == []
+    assert left("cache/v1") == []
+    upgraded.run("clean")
+    assert left("artifacts") == []
+
+
+def outline(value):
+    """A JSON value's keys, at every depth."""
+    if isinstance(value, dict):
+        return {key: outline(each) for key, each in value.items()}
+    return [outline(each) for each in value[:1]] if isinstance(value, list) else None
+
+
+def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded, made_by_release, release):
+    assert set(CHAIN) <= set(upgraded.run("-n", "2", *BUILT).ran)
+    assert upgraded.run(*BUILT).ran == []
+    old, new = made_by_release / "artifacts", upgraded.folder / "artifacts"
+    names = [name for name in files(old) if not name.endswith(".log")]
+    assert [name for name in files(new) if not name.endswith(".log")] == names
+    for name in names:
+        if name.endswith(("weights.pb", "layout.json", "bundle.json", "model_index.json", "scheduler_config.json")):
+            assert (new / name).read_bytes() == (old / name).read_bytes(), name
+        elif name.endswith(".onnx"):
+            first, second = (onnx.load(each / name, load_external_data=False).graph for each in (old, new))
+            assert (list(first.input), list(first.output)) == (list(second.input), list(second.output)), name
+        elif name.endswith(("checkpoint.json", ".verify.json")):
+            assert outline(json.loads((new / name).read_text())) == outline(json.loads((old / name).read_text())), name
+        elif name.endswith(".png"):
+            assert psnr(Image.open(new / name), Image.open(old / name)) >= 60
+
+    theirs = at(shutil.copytree(made_by_release, upgraded.folder.with_name("theirs")), release)
+    for command in (
+        ["inspect", "--json", "unet_fp32"],
+        ["plan", "--json", "compile:text_encoder_fp16"],
+        ["list", "--json"],
+    ):
+        assert outline(json.loads(upgraded.run(*command).out)) == outline(json.loads(theirs.run(*command).out))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "backend=tensorrt-rtx target=sm89,sm86+sm120 batch=1,2,4 exhaustive_tune=true workspace_gb=2",
+        "backend=migraphx target=ref quantize=true fast_math=false sequence_length=90 clip_skip=1",
+        "backend=tensorrt-rtx precision=bf16 height=128 optimization_level=1",
+    ],
+)
+@pytest.mark.parametrize("name", ["sd1", "sdxl", "flux_schnell"])
+def test_tasks_and_their_paths_are_the_same(empty, release, pipeline, name, settings):
+    def paths(workspace):
+        rows = workspace.listing(f"source={pipeline(name)}", *settings.split())
+        return [(task, row["outputs"]) for task, row in rows.items()]
+
+    assert paths(empty) == paths(at(empty.folder, release)) != []
+
+
+def test_its_settings_and_functions_are_all_there(release):
+    code = "import modelkiln, modelkiln.config.load as c; print(*c.COMMAND_LINE_KEYS); print(*modelkiln.__all__)"
+    printed = subprocess.check_output([sys.executable, "-c", code], env={"PYTHONPATH": release / "tasks"}, text=True)
+    settings, functions = map(str.split, printed.splitlines())
+    assert set(settings) <= set(command_line_keys())
+    assert all(callable(getattr(modelkiln, name)) for name in functions)
+
+
+def test_its_dodo_files_and_table_of_commands_work(kiln, release):
+    kiln.program = [BIN / "doit"]
+    shutil.copy(release / "pyproject.toml", kiln.folder)
+    shutil.copy(release / "examples" / "deploy" / "dodo.py", kiln.folder)
+    assert kiln.run("deploy").ran == ["deploy"]
+    assert kiln.run("plan", "deploy").out.startswith("Nothing to do: 5 tasks")
+    # A dodo.py sees every task, and may change one.
+    (kiln.folder / "dodo.py").write_text(
+        (release / "dodo.py").read_text().replace("yield from modelkiln.tasks()", f"""for task in modelkiln.tasks():
+        yield task | ({{"task_dep": ["train"]}} if task["basename"] == {CHAIN[0]!r} else {{}})
+    yield {{"basename": "train", "actions": ["true"]}}""")
+    )  # fmt: skip
+    assert kiln.run(TASK).ran == ["train"]
+
+
+def test_its_lock_file_keeps_its_pins(empty, release, pipeline, tmp_path):
+    with Hub() as hub:
+        pinned = hub.publish("acme/tiny", pipeline("sd2"))
+        environment = {"HF_ENDPOINT": hub.url, "HF_HUB_CACHE": tmp_path / "hub", "NO_PROXY": "127.0.0.1"}
+        old = at(empty.folder, release)
+        for workspace in (old, empty):
+            workspace.env |= environment | {"HF_HUB_OFFLINE": 0}
+        old.run("checkpoint:unet", "source=acme/tiny")
+        lock = (empty.folder / "modelkiln.lock").read_bytes()
+        hub.publish("acme/tiny", pipeline("sd2", seed=1))
+        empty.run("export:unet_fp16", "source=acme/tiny")
+        report = json.loads(empty.run("inspect", "--json", "unet_fp16", "source=acme/tiny").out)
+        hub.shutdown()
+    assert (report["provenance"]["commit"], (empty.folder / "modelkiln.lock").read_bytes()) == (pinned, lock)
