@@ -65,6 +65,21 @@ FLUX = {
     "vae": VAE | {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False},
 }
 
+# As google/ddpm-cifar10-32 is: one attention head, and no padding on the way down.
+DDPM_UNET = {
+    "_class_name": "UNet2DModel",
+    "sample_size": 32,
+    "block_out_channels": [8, 8, 8, 16],
+    "down_block_types": ["DownBlock2D"] * 3 + ["AttnDownBlock2D"],
+    "up_block_types": ["AttnUpBlock2D"] + ["UpBlock2D"] * 3,
+    "layers_per_block": 1,
+    "attention_head_dim": None,
+    "downsample_padding": 0,
+    "flip_sin_to_cos": False,
+    "freq_shift": 1,
+    "norm_num_groups": 4,
+}
+
 
 def controlnet_for(unet):
     config = {key: value for key, value in unet.items() if key not in ("up_block_types", "sample_size")}
@@ -113,6 +128,7 @@ PIPELINES = {
     ),
     "flux_schnell": ("FluxPipeline", FLUX),
     "flux_dev": ("FluxPipeline", {"transformer": FLUX_TRANSFORMER | {"guidance_embeds": True}}),
+    "ddpm": ("DDPMPipeline", {"unet": DDPM_UNET}),
 }
 
 

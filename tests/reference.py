@@ -53,7 +53,7 @@ def _denoiser_arguments(tensors):
             "down_block_additional_residuals": controls[:-1],
             "mid_block_additional_residual": controls[-1],
         }
-    return tensors | {"added_cond_kwargs": added}
+    return tensors | ({"added_cond_kwargs": added} if "encoder_hidden_states" in tensors else {})
 
 
 def _outputs(component, model, tensors):

@@ -225,6 +225,11 @@ def _arange(r: Recording, result: Traced, end: Size, *, dtype: Any = None, devic
     return steps if result.dtype == torch.int64 else r.cast(steps, result.dtype)
 
 
+@translates("ones")
+def _ones(r: Recording, result: Traced, *_: Any, dtype: Any = None, device: Any = None) -> ir.Value:
+    return r.op("Expand", r.tensor(1, result.dtype), r.ints(result.shape))
+
+
 @translates("getitem")
 def _index(r: Recording, result: Traced, x: Traced, index: Any) -> ir.Value:
     items = list(index) if isinstance(index, tuple) else [index]
