@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -12,8 +13,11 @@ import psutil
 import pytest
 
 from modelkiln import progress
+from modelkiln.checkpoints.folder import network_part
 from modelkiln.checkpoints.index import stored_tensors
+from modelkiln.checkpoints.trees import Location, Tree
 from modelkiln.errors import KilnError
+from modelkiln.models import registry
 from modelkiln.store import slots
 from modelkiln.workers.weights.evaluate import pieces
 from servers import wait_for
@@ -197,6 +201,14 @@ def test_export_refuses_bytes_other_than_those_it_was_keyed_on(kiln):
     set_value(kiln.unet, "conv_in.bias", 0.5)
     with pytest.raises(KilnError, match="changed while it was being read"):
         list(pieces(tensor))
+
+
+def test_tensors_that_are_listed_late_must_be_those_that_were_summarized(kiln):
+    part = network_part(Location(Tree(kiln.unet.parent)), None)
+    tensors = part.tensors(registry().networks["unet"].architecture)
+    set_value(kiln.unet, "conv_in.bias", 0.5)
+    with pytest.raises(KilnError, match="changed while it was being read"):
+        pickle.dumps(tensors)
 
 
 @pytest.mark.backend("migraphx")

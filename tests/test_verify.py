@@ -6,9 +6,11 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import miniatures
 import originals
+from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.errors import KilnError
-from modelkiln.stages import export
+from modelkiln.workers import weights
 from test_loras import LORAS, load_pipeline
 from test_numbers import CASES, scaled_copy
 from test_rebuilds import ENGINE
@@ -43,14 +45,15 @@ def test_records_statistics_and_a_new_tolerance_recompiles_nothing(kiln):
 
 
 def test_fails_on_two_swapped_tensors(build, pipeline, monkeypatch):
-    select = export._select
-
-    def swap(*arguments):
-        tensors = select(*arguments)
-        first, second = (f"mid_block.resnets.0.{layer}.bias" for layer in ("norm1", "norm2"))
-        return type(tensors)(tensors | {first: tensors[second], second: tensors[first]})
-
-    monkeypatch.setattr(export, "_select", swap)
+    write = weights._write
+    names = [f"mid_block.resnets.0.{layer}.bias" for layer in ("norm1", "norm2")]
+    swapped = dict(zip(names, reversed(names), strict=True))
+    stored = stored_tensors(miniatures.weights_file(pipeline("sd1") / "unet"))
+    monkeypatch.setattr(
+        weights,
+        "_write",
+        lambda path, slot, _, meter: write(path, slot, stored[swapped.get(slot.name, slot.name)], meter),
+    )
     with pytest.raises(KilnError, match="optimized ONNX does not match PyTorch"):
         build("verify:unet_fp32", source=pipeline("sd1"), **SMALL)
 

@@ -56,10 +56,10 @@ def exported_bytes(folder):
     found["adapted"] = Adapted(Adapted(small, update), update._replace(scale=-1.0, alpha=None))
     assert {type(each) for each in found.values()} == set(Tensor.__args__)
 
-    found = Tensors({f"{name} as {dtype}": found[name] for name in sorted(found) for dtype in ("F32", "F16", "BF16")})
+    found = {f"{name} as {dtype}": found[name] for name in sorted(found) for dtype in ("F32", "F16", "BF16")}
     slots = layout.lay_out((name, name.split()[-1], tensor.shape) for name, tensor in found.items())
     (folder / "layout.json").write_text(json.dumps(layout.layout_json(slots)))
-    weights.run(ExportRequest(keys.File(folder / "layout.json", ""), found), folder)
+    weights.run(ExportRequest(keys.File(folder / "layout.json", ""), Tensors.of(found)), folder)
     return (folder / "weights.pb").read_bytes()
 
 

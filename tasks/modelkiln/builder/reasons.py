@@ -20,6 +20,12 @@ def _show(value: Any) -> str:
     return "default" if value is _ABSENT else value if isinstance(value, str) else json.dumps(value)
 
 
+def _count_tensors(old: str, new: str) -> str:
+    before, after = set(old.split()), set(new.split())
+    changed, named = (len({pair.partition(":")[0] for pair in pairs}) for pairs in (before ^ after, before | after))
+    return f"{changed} of {named} tensors changed" if changed else "tensors changed"
+
+
 def _changes(old: Inputs, new: Inputs, prefix: str = "") -> Iterator[str]:
     for name in dict.fromkeys([*new, *old]):
         before, after = old.get(name, _ABSENT), new.get(name, _ABSENT)
@@ -30,8 +36,7 @@ def _changes(old: Inputs, new: Inputs, prefix: str = "") -> Iterator[str]:
             continue
         are_tables = isinstance(before, dict) and isinstance(after, dict)
         if prefix + name == "tensors" and are_tables:
-            names = {*before, *after}
-            yield f"{sum(before.get(each) != after.get(each) for each in names)} of {len(names)} tensors changed"
+            yield _count_tensors(str(before.get("each")), str(after.get("each")))
         elif prefix + name == "config" and are_tables:
             yield from _changes(before, after, "config.")
         elif prefix + name == "version":

@@ -22,14 +22,10 @@ class Task:
         make_steps: Callable[[], Sequence[Step]],
         after: Sequence["Task"] | Callable[[], Sequence["Task"]] = (),
     ) -> None:
-        self.name, self.stage, self.artifact = name, stage, artifact
+        self.name, self.stage, self.model, self.artifact = name, stage, root.name, artifact
         self._root, self._make_steps, self._after = root, make_steps, after
         self.lookup_after: Sequence[Task] = ()
         """If there are any, the shared cache is asked after these. The others run only if it has nothing."""
-
-    @property
-    def model(self) -> str:
-        return self._root.name
 
     @cached_property
     def folder(self) -> Path:

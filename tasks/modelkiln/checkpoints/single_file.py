@@ -69,21 +69,25 @@ class FilePart(Part):
             raise KilnError(f"Cannot read the {self.class_name} in {self.location}. {error}") from None
         answers.keep(self._key, self._conversion)
 
-    def _as_stored(self) -> InFile:
+    def for_the_library(self) -> InFile:
         stored = stored_tensors(self.files[0])
         tensors = {name: stored[in_file] for name, in_file in self._names.items() if in_file in stored}
         if {name: tensor.shape for name, tensor in tensors.items()} != self._shapes:
             raise memo.ChangedWhileRead(str(self.location))
         return InFile(tensors, self._convert, self.config)
 
-    for_the_library = _as_stored
+    def reading_key(self) -> object:
+        return [code.digest("checkpoints/single_file.py"), self._names, self._convert and self._key]
 
     def read(self) -> Mapping[str, Tensor]:
         if self._convert is None:
-            return self._as_stored().tensors
+            return self.for_the_library().tensors
         if (conversion := self._conversion or answers.recall(self._key)) is None:
             raise NotFetched(f"the {self.class_name} in {self.location} has not been read yet", self._run_converter)
-        tensors, converted = self._as_stored().tensors, {name: Converted(*each) for name, each in conversion.items()}
+        tensors, converted = (
+            self.for_the_library().tensors,
+            {name: Converted(*each) for name, each in conversion.items()},
+        )
         return {name: each.applied_to(tensors[each.source]) for name, each in converted.items()}
 
 

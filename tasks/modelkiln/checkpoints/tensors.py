@@ -3,11 +3,11 @@
 Every node has a `dtype`, a `shape` and a `digest`. Equal digests mean equal values, wherever the files lie.
 """
 
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from modelkiln.store import digests
+from modelkiln.store.memo import ChangedWhileRead
 
 MAX_RANK = 8
 
@@ -135,20 +135,42 @@ def origin(tensor: Tensor) -> Stored:
     return tensor if isinstance(tensor, Stored) else origin(tensor.source)
 
 
-class Tensors(dict[str, Tensor]):
-    """Holds tensors by name. It must not be changed once its digests have been read."""
+class Summary(NamedTuple):
+    digest: str
+    shapes: str
+    """This is the digest of the tensors' shapes."""
+    each: str
+    """It has a short NAME:VALUES pair of digests for each tensor, by which a reason counts those that changed."""
 
-    @cached_property
-    def _digests(self) -> dict[str, str]:
-        return {name: tensor.digest for name, tensor in self.items()}
+
+def summarize(tensors: Mapping[str, Tensor]) -> Summary:
+    found = {name: tensors[name].digest for name in sorted(tensors)}
+    each = " ".join(f"{digests.of_bytes(name.encode())[:8]}:{digest[-8:]}" for name, digest in found.items())
+    return Summary(digests.of_json(found), digests.of_json([tensors[name].shape for name in found]), each)
+
+
+class Tensors:
+    """Holds tensors by name. Given a summary that was remembered, it lists them only when they are asked for."""
+
+    def __init__(self, load: Callable[[], Mapping[str, Tensor]], summary: Summary | None = None) -> None:
+        self._load, self._loaded = load, None if summary else load()
+        self.summary = summary or summarize(self._loaded or {})
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Tensors":
+        return cls(lambda: tensors)
+
+    @property
+    def by_name(self) -> Mapping[str, Tensor]:
+        if self._loaded is None:
+            # Whatever was keyed on the summary must not be made from other values.
+            if summarize(loaded := self._load()) != self.summary:
+                raise ChangedWhileRead("The checkpoint")
+            self._loaded = loaded
+        return self._loaded
 
     def key(self) -> dict[str, str]:
-        return self._digests
+        return {"digest": self.summary.digest, "each": self.summary.each}
 
-    @cached_property
-    def digest(self) -> str:
-        return digests.of_json(self._digests)
-
-    @cached_property
-    def shapes_digest(self) -> str:
-        return digests.of_json([self[name].shape for name in sorted(self)])
+    def __reduce__(self) -> tuple[object, ...]:
+        return Tensors.of, (self.by_name,)

@@ -1,6 +1,7 @@
 """The plan as doit tasks. These alone keep every output right, under doit's own commands too."""
 
 import contextlib
+import inspect
 import os
 import sqlite3
 import sys
@@ -57,11 +58,16 @@ def _is_fresh(task: Any, link: Link, ours: Task) -> bool:
     with link.reported():
         reason = _why_due(link, ours)
     link.reason = "" if ours.problem else reason or "asked for, though it is fresh"
-    if reason is None:
+    database = doit.Globals.dep_manager
+    if reason is None and (task.file_dep or database.backend.get(task.name, "deps:")):
         # The manifest is the authority: what doit forgot, or saw touched, is no reason to run.
         with contextlib.suppress(OSError):
-            doit.Globals.dep_manager.save_success(task)
+            database.save_success(task)
     return reason is None
+
+
+# doit asks for this once for each task, and working it out takes longer than reading a manifest.
+_is_fresh.__signature__ = inspect.signature(_is_fresh)  # type: ignore[attr-defined]
 
 
 def _build(link: Link, task: Task) -> bool:

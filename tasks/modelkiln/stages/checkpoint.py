@@ -31,17 +31,17 @@ def _write(request: _Request, staging: Path) -> Stats:
         "prediction_type": request.prediction_type,
         "tensors": {
             name: {"dtype": tensor.dtype, "shape": tensor.shape, "identity": tensor.digest}
-            for name, tensor in sorted(request.tensors.items())
+            for name, tensor in sorted(request.tensors.by_name.items())
         },
     }
     (staging / CHECKPOINT).write_text(json.dumps(document), encoding="utf-8")
-    return {"tensors": len(request.tensors)}
+    return {"tensors": len(request.tensors.by_name)}
 
 
 def checkpoint(model: OpenModel, spec: ComponentSpec, folder: Path) -> Step:
     def action(_: Scan) -> Action:
         tensors, architecture = model.tensors(spec), find_network(spec.module.network).architecture
-        request = _Request(architecture.name, spec.module.config, spec.prediction_type, tensors, tensors.shapes_digest)
+        request = _Request(architecture.name, spec.module.config, spec.prediction_type, tensors, tensors.summary.shapes)
         return Action(_write, VERSION, request)
 
     sources = [file for part in model.parts_of(spec) for file in part.files]

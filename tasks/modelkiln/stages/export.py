@@ -2,17 +2,19 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.tensors import Adapted, Tensors
+from modelkiln.checkpoints.parts import Part, Selection
+from modelkiln.checkpoints.tensors import Adapted, Tensor, Tensors
 from modelkiln.dtypes import FLOATS, PRECISIONS
 from modelkiln.errors import KilnError, Pending
 from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import ExportRequest
 from modelkiln.stages.model import OpenModel
+from modelkiln.store import code
 from modelkiln.store.layout import LAYOUT, WEIGHTS, Slot, parse_layout, total_size
 
 VERSION = 1
@@ -29,8 +31,9 @@ def _slots(trace: Step, scan: Scan) -> list[Slot]:
     return _layouts[digest]
 
 
-def _select(tensors: Tensors, slots: Sequence[Slot], source: object) -> Tensors:
+def _select(tensors: Mapping[str, Tensor], slots: Sequence[Slot], parts: Sequence[Part]) -> dict[str, Tensor]:
     """Returns the tensor for each slot, having checked that it fits."""
+    source = " with ".join(str(part.location) for part in parts)
     cure = "Its config.json and its weights must come from one checkpoint."
     if absent := [slot.name for slot in slots if slot.name not in tensors]:
         more = f" and {len(absent) - 1} more tensors" if len(absent) > 1 else ""
@@ -43,26 +46,32 @@ def _select(tensors: Tensors, slots: Sequence[Slot], source: object) -> Tensors:
             )
         if tensor.shape != slot.shape:
             raise KilnError(f"{slot.name} in {source} has shape {tensor.shape}, not {slot.shape}. {cure}")
-    return tensors if len(tensors) == len(slots) else Tensors({slot.name: tensors[slot.name] for slot in slots})
+    return {slot.name: tensors[slot.name] for slot in slots}
 
 
 def export(model: OpenModel, spec: ComponentSpec, precision: str, trace: Step, folder: Path) -> Step:
     loras, parts = model.loras(spec.part), model.parts_of(spec)
 
     def action(scan: Scan) -> Action:
-        slots, stored = _slots(trace, scan), model.tensors(spec)
-        tensors = _select(stored, slots, " with ".join(str(part.location) for part in parts))
-        for lora in loras:
-            updates = lora.updates(spec.part, spec.full_config, stored)
-            tensors = Tensors({n: Adapted(each, updates[n]) if n in updates else each for n, each in tensors.items()})
-        return Action("weights", VERSION, ExportRequest(scan.output(trace, LAYOUT), tensors), resources=_RESOURCES)
+        layout, slots = scan.output(trace, LAYOUT), _slots(trace, scan)
+        key = [layout.digest, code.digest("stages/export.py")]
+        tensors = model.tensors(spec, Selection(key, lambda stored: _select(stored, slots, parts)))
+        if loras:
+            adapted, stored = dict(tensors.by_name), model.tensors(spec).by_name
+            for lora in loras:
+                updates = lora.updates(spec.part, spec.full_config, stored)
+                adapted |= {name: Adapted(adapted[name], each) for name, each in updates.items() if name in adapted}
+            tensors = Tensors.of(adapted)
+        return Action("weights", VERSION, ExportRequest(layout, tensors), resources=_RESOURCES)
 
     def disk(scan: Scan) -> int:
         try:
             return total_size(_slots(trace, scan))
         except Pending:
             # Before the first trace, the tensors that the graph will not use cannot be told from the others.
-            return sum(math.prod(each.shape) for each in model.tensors(spec).values()) * PRECISIONS[precision].size
+            return (
+                sum(math.prod(each.shape) for each in model.tensors(spec).by_name.values()) * PRECISIONS[precision].size
+            )
 
     sources = [file for part in parts for file in part.files] + [file for lora in loras for file in lora.files]
     return Step("export", folder, [folder / WEIGHTS], action, [trace], sources, disk=disk)

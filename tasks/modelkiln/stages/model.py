@@ -8,7 +8,7 @@ from typing import Any
 from modelkiln.checkpoints.configs import ConfigResolver, Question, Resolved
 from modelkiln.checkpoints.locate import Locator
 from modelkiln.checkpoints.loras import Lora
-from modelkiln.checkpoints.parts import Part
+from modelkiln.checkpoints.parts import EVERY_TENSOR, Part, Selection
 from modelkiln.checkpoints.pipeline import open_pipeline
 from modelkiln.checkpoints.tensors import Tensors
 from modelkiln.config.settings import ModelSettings
@@ -107,14 +107,19 @@ class OpenModel:
     def parts_of(self, spec: ComponentSpec) -> list[Part]:
         return [self.part(name) for name in (spec.part, *spec.module.attached)]
 
-    def tensors(self, spec: ComponentSpec) -> Tensors:
+    def tensors(self, spec: ComponentSpec, selection: Selection = EVERY_TENSOR) -> Tensors:
         """Returns a component's stored tensors, by the names that its module gives them."""
         network = find_network(spec.module.network)
-        tensors = self.part(spec.part).tensors(network.architecture)
+        if not network.attached:
+            return self.part(spec.part).tensors(network.architecture, selection)
+        found = dict(self.part(spec.part).tensors(network.architecture).by_name)
         for part, architecture in network.attached.items():
-            more = {f"{part}.{name}": tensor for name, tensor in self.part(part).tensors(architecture).items()}
-            tensors = Tensors(tensors | more)
-        return tensors
+            found |= {f"{part}.{name}": each for name, each in self.part(part).tensors(architecture).by_name.items()}
+        return Tensors.of(selection.apply(found))
+
+    @cached_property
+    def _default_sizes(self) -> dict[str, int]:
+        return {**_USUAL_SIZES, **self.family.sizes(self)}
 
     def _size(self, component: Component, axis: str, limit: Limit, default_batch: int = 1) -> Range:
         build = self.settings.builds[component.name]
@@ -123,7 +128,7 @@ class OpenModel:
         if axis in component.own_axes and limit.max:
             return Range.fixed(limit.max)
         size = build.sizes.get(axis)
-        size = size or Range.fixed({**_USUAL_SIZES, BATCH.name: default_batch, **self.family.sizes(self)}[axis])
+        size = size or Range.fixed(default_batch if axis == BATCH.name else self._default_sizes[axis])
         # A longer prompt goes through its encoder in pieces, and reaches the denoiser whole.
         return Range(*(min(value, limit.max or value) for value in size))
 

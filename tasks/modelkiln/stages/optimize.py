@@ -47,7 +47,9 @@ def component_graph(spec: ComponentSpec, export: Step, optimized: Step) -> Graph
     def files(scan: Scan) -> GraphFiles:
         request = scan.action(export).request
         assert isinstance(request, ExportRequest)
-        return GraphFiles(File(export.outputs[0], request.tensors.digest), EXPORT_VERSION, scan.output(optimized))
+        return GraphFiles(
+            File(export.outputs[0], request.tensors.summary.digest), EXPORT_VERSION, scan.output(optimized)
+        )
 
     def shapes(_: Scan) -> Shapes:
         corners = [{axis: size[corner] for axis, size in spec.sizes.items()} for corner in range(3)]

@@ -38,9 +38,10 @@ def read_whole(path: Path) -> str:
         return of_span(file, 0, path.stat().st_size)
 
 
-def of_file(path: Path) -> str:
-    if path.stat().st_size < _QUICKER_TO_READ:
-        return read_whole(path)
+def of_file(path: Path, size: int | None = None) -> str:
+    """Returns a file's digest, which for a large one is remembered. `size` spares asking for that again."""
+    if (path.stat().st_size if size is None else size) < _QUICKER_TO_READ:
+        return of_bytes(path.read_bytes())
     return memo.remembered(path, "digest", read_whole)
 
 

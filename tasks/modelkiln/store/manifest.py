@@ -46,7 +46,10 @@ class Manifest(NamedTuple):
         for name in self.outputs if only is None else only:
             try:
                 path, recorded = folder / name, self.outputs[name]
-                if path.stat().st_size != recorded["size"] or digests.of_file(path) != recorded["digest"]:
+                if (
+                    path.stat().st_size != recorded["size"]
+                    or digests.of_file(path, recorded["size"]) != recorded["digest"]
+                ):
                     return f"{name} was changed after it was built"
             except (FileNotFoundError, IsADirectoryError):
                 return f"{name} is missing"

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ Stamp = tuple[int, ...]
 # A second write within one tick of the file system's clock leaves the same times behind.
 _FINE_TICK, _COARSE_TICK = 0.03, 2.0
 _in_process: dict[tuple[Stamp, str], Any] = {}
+_seen_young: set[Stamp] = set()
 
 
 class ChangedWhileRead(KilnError):
@@ -57,36 +58,47 @@ def remember(path: Path, kind: str, value: Any) -> None:
 
 
 def forget(path: Path) -> None:
+    """Forgets a file that has changed without showing it, and every summary, as any may have been made from it."""
+    _in_process.clear()
     with contextlib.suppress(OSError):
-        now = stamp(path)
-        for key in [key for key in _in_process if key[0] == now]:
-            del _in_process[key]
-        for entry in cache_folder("memo").glob(_entry(now, "*").name):
-            entry.unlink()
+        for pattern in (_entry(stamp(path), "*").name, "*.summary_*.json"):
+            for entry in cache_folder("memo").glob(pattern):
+                entry.unlink()
 
 
-def remembered(path: Path, kind: str, compute: Callable[[Path], T]) -> T:
-    """Returns `compute(path)` from memory where that is safe. A result is JSON data, in a form fixed by `kind`."""
-    before = stamp(path)
-    if (before, kind) not in _in_process:
-        match read_own_json(_entry(before, kind)):
-            case [stored, value] if stored == list(before):
-                _in_process[before, kind] = value
+def remembered(path: Path, kind: str, compute: Callable[[Path], T], others: Sequence[Path] = ()) -> T:
+    """Returns `compute(path)` from memory where that is safe. It may read the `others` too.
+
+    The result is JSON data. Another form of it needs another `kind`.
+    """
+
+    def stamps() -> list[Stamp]:
+        return [stamp(file) for file in (path, *others)]
+
+    before = stamps()
+    if (joined := sum(before, ()), kind) not in _in_process:
+        match read_own_json(_entry(joined, kind)):
+            case [stored, value] if stored == list(joined):
+                _in_process[joined, kind] = value
             case _:
-                _in_process[before, kind] = _learn(path, before, kind, compute)
-    result: T = _in_process[before, kind]
+                age = min(map(_wait_a_tick, before))
+                value = compute(path)
+                if stamps() != before:
+                    raise ChangedWhileRead(path)
+                _in_process[joined, kind] = value
+                # One long write sets the times only as it starts, so a young file is trusted for this run alone.
+                # So is whatever is worked out from it later in the run.
+                _seen_young.update(before if age < _COARSE_TICK else ())
+                if _seen_young.isdisjoint(before):
+                    _store(joined, kind, value)
+    result: T = _in_process[joined, kind]
     return result
 
 
-def _learn(path: Path, before: Stamp, kind: str, compute: Callable[[Path], T]) -> T:
-    changed = before[4] if os.name == "posix" else before[3]
+def _wait_a_tick(of: Stamp) -> float:
+    """Waits until another write would give the file other times. Returns the age that it had, in seconds."""
+    changed = of[4] if os.name == "posix" else of[3]
     tick = _FINE_TICK if changed % 10**7 else _COARSE_TICK
     age = time.time() - changed / 1e9
     time.sleep(min(max(tick - age, 0), tick))
-    value = compute(path)
-    if stamp(path) != before:
-        raise ChangedWhileRead(path)
-    # One long write sets the times only as it starts, so a young file is trusted for this run alone.
-    if age >= _COARSE_TICK:
-        _store(before, kind, value)
-    return value
+    return age

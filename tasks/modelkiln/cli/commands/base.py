@@ -1,5 +1,6 @@
 """What our commands add to doit's: they check names, look along the whole chain and fail in plain words."""
 
+import atexit
 import contextlib
 import gc
 import json
@@ -57,7 +58,8 @@ class Plain:
 
     def parse_execute(self, arguments: list[str]) -> Any:
         # A plan is many small objects that all live to the end, so looking for garbage among them is wasted.
-        gc.set_threshold(200_000)
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
         sys.unraisablehook = _keep_interrupts
         try:
             if "--help" in arguments or "-h" in arguments:

@@ -1,7 +1,7 @@
 """list: a row for each artifact, with the engines that stand beside its own."""
 
 import fnmatch
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, get_args
 
@@ -59,16 +59,19 @@ def _as_json(plan: Plan, tasks: Sequence[Task]) -> str:
     return as_json(rows) + "\n"
 
 
-def _rows(plan: Plan, tasks: Sequence[Task]) -> Iterator[_Row]:
-    wanted = {task.name for task in tasks}
-    states: dict[str, str] = {}
+def _rows(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task]) -> Iterator[_Row]:
+    wanted = set(tasks)
     for last in plan.last_tasks:
-        chain = last.chain
-        if any(task.name in wanted for task in chain) and any(map(_worth_showing, chain[1:])):
-            states |= {task.name: task.status(plan.executor.scan).state for task in chain if task.name not in states}
-            by_stage = {task.stage: states[task.name] for task in chain}
-            size = sum(task.size for task in chain if task.artifact == last.artifact)
+        if last not in hidden and not wanted.isdisjoint(last.chain) and any(map(_worth_showing, last.chain[1:])):
+            by_stage = {task.stage: task.status(plan.executor.scan).state for task in last.chain}
+            size = sum(task.size for task in last.chain if task.artifact == last.artifact)
             yield _Row(last, [by_stage.get(stage, "-") for stage in CHAIN], size, _other_engines(plan, last))
+
+
+def _unbuilt_precisions(plan: Plan) -> set[Task]:
+    """Returns the last task of each artifact that is not at its default precision, and has no file."""
+    others = set(plan.last_tasks) - set(plan.default_tasks)
+    return {last for last in others if not last.folder.is_dir() or not any(last.folder.glob("[!.]*"))}
 
 
 class _Layout:
@@ -101,19 +104,13 @@ class _Layout:
             yield self._line(name, [engine.status.state, human_size(engine.record.size)])
 
 
-def _as_table(plan: Plan, tasks: Sequence[Task], is_filtered: bool, paint: Callable[[str, str], str]) -> str:
-    rows, notes, width = list(_rows(plan, tasks)), [], tables.page_width()
+def _as_table(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task], paint: Callable[[str, str], str]) -> str:
+    rows, width = list(_rows(plan, tasks, hidden)), tables.page_width()
     if not rows:
         return ""
-    for row in rows:
-        notes += [notice for task in row.last.chain for notice in plan.notices.get(task.name, ())]
-    if len(plan.project.models) > 1 and not is_filtered:
-        defaults = {task.name for task in plan.default_tasks}
-        shown = [row for row in rows if row.size or row.engines or row.last.name in defaults]
-        notes += [f"{len(rows) - len(shown)} more at other precisions are not built; `list '*'` shows them."] * (
-            len(shown) < len(rows)
-        )
-        rows = shown
+    notes = [notice for row in rows for task in row.last.chain for notice in plan.notices.get(task.name, ())]
+    if count := sum(not last.chain[0].problem for last in hidden):
+        notes.append(f"{count} more at other precisions are not built; `list '*'` shows them.")
     layout = _Layout(rows, width, paint)
     groups = ["\n".join(line for row in own for line in layout.lines(row)) for _, own in groupby(rows, _model)]
     wrapped = [tables.wrapped(note) for note in dict.fromkeys(notes)]
@@ -166,8 +163,11 @@ class List(Planned, cmd_list.List):
                 self.give_to_doit()
                 names = [task.name for task in tasks] if filters else named and selected
                 return super()._execute(*doits, names) if names or not filters else 0
-            paint = painter(self.outstream)
-            text = _as_json(self.plan, tasks) if json else _as_table(self.plan, tasks, bool(pos_args), paint)
+            is_brief = len(self.plan.project.models) > 1 and not pos_args and not json
+            hidden, paint = _unbuilt_precisions(self.plan) if is_brief else set(), painter(self.outstream)
+            unshown = {(last.model, last.artifact) for last in hidden}
+            tasks = [task for task in tasks if (task.model, task.artifact) not in unshown]
+            text = _as_json(self.plan, tasks) if json else _as_table(self.plan, tasks, hidden, paint)
         self.outstream.write(text)
         wanted = set() if json or filters else set(selected)
         if theirs := [t.name for t in self.users_tasks if not t.subtask_of and t.name in wanted]:

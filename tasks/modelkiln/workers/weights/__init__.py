@@ -56,7 +56,7 @@ def run(request: ExportRequest, folder: Path) -> dict[str, Any]:
     with folders.flushing(path):
         pool = ThreadPoolExecutor(_THREADS)
         try:
-            list(pool.map(lambda slot: _write(path, slot, request.tensors[slot.name], meter), slots))
+            list(pool.map(lambda slot: _write(path, slot, request.tensors.by_name[slot.name], meter), slots))
         finally:
             pool.shutdown(cancel_futures=True)
         progress.phase("syncing")
