@@ -1,4 +1,4 @@
-"""make for diffusion inference engines."""
+"""Builds diffusion inference engines as make builds programs."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""The types that tensors are stored in, under the names that safetensors gives them."""
+"""Lists the types that tensors are stored in, under the names that safetensors gives them."""
 
 from typing import NamedTuple
 

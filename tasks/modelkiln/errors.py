@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 class KilnError(Exception):
-    """The message names the cause and the cure, and is shown without a traceback."""
+    """Carries a message that names the cause and the cure, and is shown without a traceback."""
 
 
 class Pending(Exception):

@@ -1,4 +1,4 @@
-"""Sizes and times as people read them."""
+"""Writes and reads sizes and times as people read them."""
 
 import re
 
@@ -19,7 +19,7 @@ def human_size(size: float) -> str:
 
 
 def parse_size(text: str) -> int | None:
-    """Of "20GB", "1.5 GiB" or "500m". A bare number other than 0 could mean anything, and is not one."""
+    """Reads "20GB", "1.5 GiB" or "500m". A bare number other than 0 could mean anything, and gives None."""
     if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)|0", text.strip().lower()):
         unit: int = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
         return round(float(match[1] or 0) * unit)

@@ -1,4 +1,4 @@
-"""The GPUs that this process may use, found without loading a GPU library."""
+"""Finds the GPUs that this process may use, without loading a GPU library."""
 
 import functools
 import os
@@ -17,7 +17,7 @@ class Gpu(NamedTuple):
     model: str
     identity: str
     selector: tuple[tuple[str, str], ...]
-    """The environment in which a compiler sees this GPU as its first."""
+    """In this environment a compiler sees the GPU as its first."""
 
 
 def _visible(gpus: list[Gpu], variable: str) -> list[Gpu]:

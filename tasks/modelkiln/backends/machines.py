@@ -1,4 +1,4 @@
-"""What decides whether a machine can compile for a target. This one is asked; a cluster's have answered before."""
+"""Describes what decides whether a machine can compile for a target."""
 
 import functools
 import os
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class Machine:
     @functools.cached_property
     def platform(self) -> str:
-        """A TensorRT plan is for one system and one kind of CPU."""
+        """Returns the system and the kind of CPU, since a TensorRT plan is for one of each."""
         machine = os.uname().machine if hasattr(os, "uname") else os.environ.get("PROCESSOR_ARCHITECTURE", "")
         return f"{sys.platform}-{machine.lower()}"
 

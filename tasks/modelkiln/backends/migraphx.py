@@ -1,4 +1,4 @@
-"""AMD's MIGraphX, through its Python module where that imports, else through migraphx-driver."""
+"""Compiles with AMD's MIGraphX, through its Python module where that imports, else through migraphx-driver."""
 
 import contextlib
 import functools
@@ -43,8 +43,11 @@ def _stamps(paths: list[str]) -> list[list[int]]:
 
 
 def _probe(command: list[str], program: str) -> str | None:
-    """The version that `command` prints. That takes longer than a whole build with nothing to do, so it
-    is remembered for as long as the program and the MIGraphX libraries that it loaded stay the same."""
+    """Returns the version that `command` prints.
+
+    That takes longer than a whole build with nothing to do, so it is remembered for as long as the program and the
+    MIGraphX libraries that it loaded stay the same.
+    """
     entry = cache_folder("compilers") / digests.of_json([command, program, os.environ.get("LD_LIBRARY_PATH")])
     with contextlib.suppress(OSError, ValueError, TypeError):
         version, files, stamps = read_own_json(entry)
@@ -86,8 +89,10 @@ def _find() -> _Installation | None:
 
 @contextlib.contextmanager
 def _checked_output(engine: Path) -> Iterator[int]:
-    """A descriptor whose data go to `engine`. MIGraphX reports success when it cannot write, so it writes
-    to a pipe and the writing that can fail is done here."""
+    """Gives a descriptor whose data go to `engine`.
+
+    MIGraphX reports success when it cannot write, so it writes to a pipe and the writing that can fail is done here.
+    """
     from concurrent.futures import ThreadPoolExecutor
 
     source, sink = os.pipe()

@@ -27,7 +27,7 @@ _TYPES |= {10: "int32", 11: "int64", 12: "uint32", 13: "uint64", 17: "bfloat16"}
 
 class Program:
     def __init__(self, library: str, engine: Path, on_gpu: bool) -> None:
-        """`on_gpu` is for an engine built without offload copy, whose buffers are the caller's."""
+        """Loads an engine. `on_gpu` is for an engine built without offload copy, whose buffers are the caller's."""
         self.device, self._library = "cuda" if on_gpu else "cpu", ctypes.CDLL(library)
         with contextlib.ExitStack() as made:
             self._program = self._get("load", c_char_p(os.fsencode(engine)), self._create(made, "file_options"))
@@ -52,7 +52,7 @@ class Program:
         return handle
 
     def _describe(self, shape: Any) -> tuple[str, list[int], list[int]]:
-        """Its type, lengths and strides."""
+        """Returns a shape's type, lengths and strides."""
         lists = []
         for name in ("shape_lengths", "shape_strides"):
             self._call(name, byref(items := POINTER(c_size_t)()), byref(count := c_size_t()), shape)
@@ -98,7 +98,7 @@ class Program:
 
 
 class ProgramInChild:
-    """For the MIGraphX of scripts/setup-migraphx, which needs its own C library."""
+    """Runs an engine in a child process, for the MIGraphX of scripts/setup-migraphx, which needs its own C library."""
 
     device = "cpu"
 

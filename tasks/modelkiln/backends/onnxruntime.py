@@ -1,4 +1,4 @@
-"""ONNX Runtime's CPU provider: the model with its fusions done ahead of time."""
+"""Compiles for ONNX Runtime's CPU provider, by doing the model's fusions ahead of time."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from modelkiln.errors import KilnError
 
 
 def _require_whole(engine: Path, data: Path) -> None:
-    """Not every release of ONNX Runtime notices that a write has failed."""
+    """Refuses a data file that was cut short. Not every release of ONNX Runtime notices a failed write."""
     import onnx_ir as ir
 
     tensors = [value.const_value for value in ir.load(engine).graph.initializers.values()]

@@ -28,7 +28,7 @@ def _scaled(value: Any, perm: tuple[int, ...]) -> tuple[Any, float]:
 
 
 def _match(last: ir.Node) -> tuple[list[Any], int, float]:
-    """The query, key and value, each [batch, tokens, heads, width]; the number of heads; the scale."""
+    """Returns the query, key and value, each [batch, tokens, heads, width], the number of heads and the scale."""
     softmax = _made_by(last.inputs[0], "Softmax")
     scores = _made_by(softmax.inputs[0], "MatMul")
     query, left = _scaled(scores.inputs[0], _HEADS_FIRST)

@@ -1,4 +1,4 @@
-"""Which compiler builds for a target, and on which machine."""
+"""Decides which compiler builds for a target, and on which machine."""
 
 import re
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Placement(NamedTuple):
     machine: Machine
     refusal: KilnError | None = None
     why: str | None = None
-    """For a backend that the user did not name."""
+    """It explains the choice of a backend that the user did not name."""
 
     @property
     def version(self) -> str | None:
@@ -52,7 +52,7 @@ def attempt(backend: Backend, asked: str, machine: Machine = HERE) -> Placement:
 
 
 def _preferred(asked: str, machines: Sequence[Machine]) -> dict[str, str]:
-    """The backends that `auto` tries, each with its reason."""
+    """Returns the backends that `auto` tries, each with its reason."""
     if owners := [name for name, backend in all_backends().items() if re.fullmatch(backend.targets, asked)]:
         return dict.fromkeys(owners, f"for target={asked}")
     reasons = {"migraphx": "for the AMD GPU"} if any(machine.amd_gpus() for machine in machines) else {}
@@ -66,7 +66,7 @@ def _newness(placement: Placement) -> tuple[list[int], str]:
 
 
 def place(named: str, asked: str, machines: Sequence[Machine] = (HERE,)) -> Placement:
-    """`named` is a backend or "auto". Of several machines, one with the newest compiler is taken, every time."""
+    """Chooses where to compile with a backend or "auto". Of several machines, it takes one with the newest compiler."""
     reasons: dict[str, str | None] = {**_preferred(asked, machines)} if named == "auto" else {named: None}
     refused = []
     for name, why in reasons.items():

@@ -1,4 +1,4 @@
-"""NVIDIA's TensorRT and TensorRT-RTX, which share their API."""
+"""Compiles with NVIDIA's TensorRT and TensorRT-RTX, which share their API."""
 
 import importlib
 import sys
@@ -62,7 +62,7 @@ def _monitor(trt: Any) -> Any:
 
 
 class _Plan:
-    """A loaded engine. torch provides the GPU's memory and the stream."""
+    """Runs a loaded engine. torch provides the GPU's memory and the stream."""
 
     device = "cuda"
 
@@ -165,7 +165,7 @@ class TensorRT(Backend):
             config.hardware_compatibility_level = compatibility
 
     def build(self, builder: Any, network: Any, config: Any, job: Job) -> Any:
-        """With the kernel timings of earlier builds on this kind of GPU."""
+        """Builds with the kernel timings of earlier builds on this kind of GPU."""
         folder = cache_folder("timings") / digests.of_json([self.version(), job.target, job.gpu])
         file = folder / "timing.cache"
 

@@ -1,4 +1,4 @@
-"""Has a node of the cluster do an action. Its input files and its outputs travel through the shared cache."""
+"""Sends an action to a node of the cluster. Its input files and its outputs travel through the shared cache."""
 
 from collections.abc import Sequence
 

@@ -11,7 +11,7 @@ from modelkiln.store import manifest
 
 
 class Task:
-    """Has one step, or one for each target. They are made on first use, so a task that nobody asks for is free."""
+    """Holds one step, or one for each target. They are made on first use, so an unwanted task costs nothing."""
 
     def __init__(
         self,

@@ -1,1 +1,1 @@
-"""Any source, turned into a config and a tensor index for each part."""
+"""Turns any source into a config and a tensor index for each part."""

@@ -27,13 +27,13 @@ def _distributions() -> dict[str, list[str]]:
 
 
 def is_installed(path: Path) -> bool:
-    """Whether it is a library's or Python's own, and so changes only with a version."""
+    """Says whether a file is a library's or Python's own, and so changes only with a version."""
     in_python = path.is_relative_to(Path(os.__file__).parent)
     return in_python or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _places(name: str, folder: Path) -> list[Path]:
-    """The file or the folders of a package that is not the standard library's."""
+    """Returns the file or the folders of a package that is not the standard library's."""
     spec = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
     if not (spec and spec.origin) and name not in sys.stdlib_module_names and name != "__main__":
         # A folder with no __init__.py counts only where no other package has its name.
@@ -45,7 +45,7 @@ def _places(name: str, folder: Path) -> list[Path]:
 
 
 def code_of(file: Path) -> Code:
-    """A package that is not installed, or is installed as editable, counts with all its files."""
+    """Returns a file with all that it imports. A package that is not installed, or is editable, counts whole."""
     if not file.is_file():
         raise KilnError(f"{file} is missing. Correct the module's `class`.")
     found, libraries, seen = {}, {}, {file.stem}

@@ -1,4 +1,4 @@
-"""A part stored as diffusers and transformers save one: config.json beside its weights."""
+"""Opens a part stored as diffusers and transformers save one: config.json beside its weights."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -27,7 +27,7 @@ _PREFERRED_VARIANTS = (None, "fp32", "bf16", "fp16")
 
 
 def _choose_weights(folder: Location, variant: str | None) -> tuple[str | None, str]:
-    """The variant, and the name of its file or shard index."""
+    """Returns the variant, and the name of its file or shard index."""
     candidates = []
     for name in folder.names():
         if match := _SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name):
@@ -93,7 +93,7 @@ def has_weights(folder: Location) -> bool:
 
 
 def sole_file(location: Location) -> Location:
-    """The location itself if it is a file, or else the one weights file in it."""
+    """Returns the location itself if it is a file, or else the one weights file in it."""
     if location.is_file():
         return location
     files = [name for name in location.names() if name.endswith(WEIGHT_SUFFIXES)]
@@ -105,7 +105,7 @@ def sole_file(location: Location) -> Location:
 
 
 def config_beside(file: Location) -> dict[str, Any] | None:
-    """For a file that was named inside a diffusers or transformers folder."""
+    """Returns the config of a file that was named inside a diffusers or transformers folder."""
     if _WEIGHTS.fullmatch(file.path.name) and "config.json" in file.parent.names():
         return read_json((file.parent / "config.json").path)
     return None

@@ -1,4 +1,4 @@
-"""A repository of the Hugging Face hub, at its pinned commit."""
+"""Opens a repository of the Hugging Face hub, at its pinned commit."""
 
 import contextlib
 import fnmatch
@@ -22,7 +22,7 @@ INDEX_FILES = ("model_index.json", "*config.json", "*.index.json", "*.index.*.js
 
 
 def hub_cache() -> Path:
-    """huggingface_hub's own rule. Importing it to ask would double the time of a build with nothing to do."""
+    """Finds huggingface_hub's cache. Importing it to ask would double the time of a build with nothing to do."""
     home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
     return Path(os.path.expandvars(folder)).expanduser().absolute()
@@ -71,7 +71,7 @@ class HubTree(ListedTree):
         raise KilnError(answer["unreachable"])
 
     def _note_revision(self, revision: str, commit: str) -> None:
-        """As a download by name would have, so that the name can be resolved offline."""
+        """Records a revision's commit as a download by name would have, so that the name can be resolved offline."""
         ref = self._in_hub_cache / "refs" / revision
         if revision != commit and ".." not in revision and not ref.exists():
             with contextlib.suppress(OSError):
@@ -79,7 +79,7 @@ class HubTree(ListedTree):
                 folders.replace_text(ref, commit)
 
     def _cached_listing(self, revision: str) -> dict[str, Any] | None:
-        """What any program has already downloaded, for building offline."""
+        """Lists what any program has already downloaded, for building offline."""
         commit = revision
         with contextlib.suppress(OSError):
             commit = (self._in_hub_cache / "refs" / revision).read_text().strip()

@@ -1,4 +1,4 @@
-"""Every tensor of a weights file, with its digest."""
+"""Lists every tensor of a weights file, with its digest."""
 
 import os
 import re

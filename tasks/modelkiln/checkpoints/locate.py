@@ -1,4 +1,4 @@
-"""From what the user wrote to a location on disk or on the hub."""
+"""Turns what the user wrote into a location on disk or on the hub."""
 
 import re
 from pathlib import PurePosixPath
@@ -13,7 +13,7 @@ _HUB_ID = re.compile(r"(?P<repo>[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(/(?P<insi
 
 
 class NotDownloaded(KilnError):
-    """Only a command that builds nothing meets this."""
+    """Says that a single file is still on the hub. Only a command that builds nothing meets this."""
 
 
 def _descend(location: Location, relative: str) -> Location:
@@ -65,7 +65,7 @@ class Locator:
         return location
 
     def on_disk(self, file: Location) -> Location:
-        """For a single file, of which nothing is known until it is here."""
+        """Fetches a single file, of which nothing is known until it is here."""
         if file.tree.awaits([file.path]):
             if not self._may_download:
                 raise NotDownloaded(

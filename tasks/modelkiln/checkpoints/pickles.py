@@ -1,4 +1,4 @@
-"""Where the tensors of a PyTorch file (.ckpt, .pth, .bin) lie, found without running any of its code.
+"""Finds where the tensors of a PyTorch file (.ckpt, .pth, .bin) lie, without running any of its code.
 
 torch.load(weights_only=True) refuses what training leaves in a checkpoint, gives no offsets and needs
 torch. Here nothing that a pickle names is imported: every name stands for something inert.
@@ -75,7 +75,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 Spans = Callable[[Any], tuple[int, int]]
-"""A storage's key → its offset and length in the file."""
+"""It gives a storage's offset and length in the file, by its key."""
 
 
 def _read_zip(path: Path, file: BinaryIO) -> tuple[Any, Spans]:
@@ -100,7 +100,7 @@ def _read_zip(path: Path, file: BinaryIO) -> tuple[Any, Spans]:
 
 
 def _read_legacy(file: BinaryIO) -> tuple[Any, Spans]:
-    """Three pickles of preamble, the object, the storages' keys, then each storage after its length."""
+    """Reads three pickles of preamble, the object, the storages' keys, then each storage after its length."""
     front = io.BytesIO(file.read(MAX_PICKLE_BYTES))
     readers = [_Unpickler(front) for _ in range(5)]
     *_, content, keys = [reader.load() for reader in readers]

@@ -1,4 +1,4 @@
-"""modelkiln.lock: the commit that each hub id stands for."""
+"""Reads and writes modelkiln.lock, which gives the commit that each hub id stands for."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""The header of a safetensors file.
+"""Reads the header of a safetensors file.
 
 The safetensors library maps the whole file and does not give out offsets, which streaming needs.
 """

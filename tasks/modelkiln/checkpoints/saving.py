@@ -1,4 +1,4 @@
-"""Telling when a training run has saved a checkpoint, and whether it has finished."""
+"""Tells when a training run has saved a checkpoint, and whether it has finished."""
 
 import contextlib
 import fnmatch
@@ -31,7 +31,7 @@ def _entries(folder: Path, depth: int) -> Iterator[Path]:
 
 
 def files_of(model: ModelSettings) -> Iterator[Path]:
-    """Those on this machine that a build may read, and those that are named and not there yet."""
+    """Yields the files on this machine that a build may read, and those that are named and not there yet."""
     for source in model.sources:
         path = expand(source.text, source.base) / (source.subfolder or "")
         yield from _entries(path, 1) if path.is_dir() else [path]
@@ -64,7 +64,7 @@ def require_whole(files: Iterable[Path]) -> None:
 
 
 def writer_of(files: Sequence[Path]) -> str | None:
-    """A file can have its full length before it has its values. Only this machine's processes can be seen."""
+    """Names a process of this machine that is writing one of the files, which may have its full length already."""
     import psutil
 
     wanted = {os.path.realpath(file) for file in files}

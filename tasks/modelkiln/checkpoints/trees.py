@@ -1,4 +1,4 @@
-"""A place that holds a checkpoint's files, which may not all be on disk yet."""
+"""Describes a place that holds a checkpoint's files, which may not all be on disk yet."""
 
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
@@ -8,7 +8,7 @@ from modelkiln.errors import NotFetched
 
 
 class Tree:
-    """A folder on disk. Other kinds know what they hold before they have fetched it."""
+    """Stands for a folder on disk. Other kinds know what they hold before they have fetched it."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -17,7 +17,7 @@ class Tree:
         return str(self.root / relative)
 
     def names(self, relative: str) -> list[str]:
-        """What a folder holds; nothing if it is not one."""
+        """Lists what a folder holds, or nothing if it is not one."""
         folder = self.root / relative
         return sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else []
 
@@ -28,11 +28,11 @@ class Tree:
         """Brings these files onto the disk."""
 
     def awaits(self, files: Sequence[Path]) -> bool:
-        """Whether `fetch` has anything to do."""
+        """Says whether `fetch` has anything to do."""
         return False
 
     def bytes_awaited(self, files: Sequence[Path]) -> int:
-        """What `fetch` would download."""
+        """Returns the bytes that `fetch` would download."""
         return 0
 
     def require(self, files: Sequence[Path], what: object) -> None:
@@ -41,7 +41,7 @@ class Tree:
             raise NotFetched(f"{what} has not been fetched yet", lambda: self.fetch(files), self.bytes_awaited(files))
 
     def version(self) -> str | None:
-        """Of a tree that has versions."""
+        """Returns the version of a tree that has versions."""
         return None
 
 
@@ -62,7 +62,7 @@ class ListedTree(Tree):
 
 
 class Location(NamedTuple):
-    """A file or folder of a tree."""
+    """Names a file or folder of a tree."""
 
     tree: Tree
     relative: str = ""

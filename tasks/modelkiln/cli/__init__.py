@@ -1,1 +1,1 @@
-"""The doit side: tasks, commands and the reporter."""
+"""Holds all that faces doit: the tasks, the commands and the reporter."""

@@ -1,4 +1,4 @@
-"""Removing a task's files, and no file that modelkiln did not make."""
+"""Removes a task's files, and no file that modelkiln did not make."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ def _own_files(task: Task, every_setting: bool) -> list[Path]:
 
 
 def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
-    """`every_setting` takes in the engines built for other sizes, devices and backends."""
+    """Removes a task's files. `every_setting` takes in the engines for other sizes, devices and backends."""
     if not task.folder.is_dir():
         return
     if dry_run:

@@ -1,4 +1,4 @@
-"""The terminal: lines that stay, and below them a live line for each running step."""
+"""Writes to the terminal: lines that stay, and below them a live line for each running step."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from modelkiln import progress
 from modelkiln.units import human_size, human_time
 
 PLAIN_INTERVAL = 20
-"""Where nothing can be redrawn, the seconds between two lines about one step's progress."""
+"""Where nothing can be redrawn, this many seconds pass between two lines about one step's progress."""
 _COLOURS = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 
 
@@ -86,7 +86,7 @@ class Display:
                     self._lines.pop(id(line), None)
 
     def close(self) -> None:
-        """After an interrupt, other threads may still be in their steps."""
+        """Ends the live lines for good. After an interrupt, other threads may still be in their steps."""
         with self._redrawn():
             self._is_live = False
 

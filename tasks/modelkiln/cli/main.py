@@ -1,4 +1,4 @@
-"""The `modelkiln` command: doit, with modelkiln's tasks, in any folder."""
+"""Implements the `modelkiln` command, which is doit with modelkiln's tasks, in any folder."""
 
 import os
 import sys

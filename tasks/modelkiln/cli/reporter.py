@@ -1,4 +1,4 @@
-"""doit's console output, with the reason for each step, its progress, and a summary."""
+"""Prints doit's console output, with the reason for each step, its progress, and a summary."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""Text in columns, and to the width of the page."""
+"""Sets text in columns, and to the width of the page."""
 
 import shutil
 import textwrap
@@ -10,7 +10,7 @@ def page_width() -> int:
 
 
 def wrapped(text: str, first: str = "", indent: str = "") -> str:
-    """To the page's width. Paths and commands stay whole, so that they can be copied."""
+    """Wraps text to the page's width. Paths and commands stay whole, so that they can be copied."""
     width = max(page_width(), len(indent) + 20)
     return textwrap.fill(
         text, width, initial_indent=first, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
@@ -22,7 +22,7 @@ def widths(rows: Sequence[Sequence[str]]) -> list[int]:
 
 
 def table(rows: Sequence[Sequence[str]], right: Collection[int] = (), indent: str = "") -> list[str]:
-    """`right` numbers the columns that are set to the right."""
+    """Returns the lines of a table. `right` numbers the columns that are set to the right."""
     sizes = widths(rows)
     cells = [[(str.rjust if n in right else str.ljust)(cell, sizes[n]) for n, cell in enumerate(row)] for row in rows]
     return [(indent + "  ".join(row)).rstrip() for row in cells]

@@ -1,4 +1,4 @@
-"""The plan as doit tasks. These alone keep every output right, under doit's own commands too."""
+"""Presents the plan as doit tasks. These alone keep every output right, under doit's own commands too."""
 
 import contextlib
 import inspect
@@ -31,7 +31,7 @@ _DATABASE = ".doit.db.sqlite3"
 
 
 class Checker(FileChangedChecker):
-    """For `file_dep`: never fooled by a kept mtime, and never reading gigabytes."""
+    """Tells doit whether a `file_dep` has changed. A kept mtime does not fool it, and it never reads gigabytes."""
 
     def _state(self, dep: str) -> str:
         path = Path(dep)
@@ -178,7 +178,7 @@ def tasks(ignore: Collection[str] = (), on_demand: bool = False) -> Iterator[dic
 
 
 def _database() -> str:
-    """Nothing of ours is lost with it, so a damaged or unwritable one is not worth an error."""
+    """Returns the path of doit's database. It holds nothing of ours, so a damaged or unwritable one is no error."""
     path = Path(_DATABASE)
     if not os.access(path.parent, os.W_OK) or (path.exists() and not os.access(path, os.W_OK)):
         return ":memory:"
@@ -194,7 +194,7 @@ def _database() -> str:
 
 
 def doit_config(remember: bool = True) -> dict[str, Any]:
-    """For a dodo.py's DOIT_CONFIG. doit's database matters only to tasks that the file adds itself."""
+    """Returns a dodo.py's DOIT_CONFIG. doit's database matters only to tasks that the file adds itself."""
     return {
         "default_tasks": ["compile"],
         "check_file_uptodate": Checker,

@@ -1,4 +1,4 @@
-"""What can be told from the command line before there is a plan."""
+"""Finds what can be told from the command line before there is a plan."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,13 +22,13 @@ COMMANDS = {
     "init": "init:Init",
     "tabcompletion": "completion:TabCompletion",
 }
-"""Ours, in `modelkiln.cli.commands`. pyproject.toml lists the same for `doit`."""
+"""These are ours, in `modelkiln.cli.commands`. pyproject.toml lists the same for `doit`."""
 ALL_COMMANDS = (*COMMANDS, "forget", "ignore", "help")
 _TAKE_A_VALUE = ("--format", "--settle", "--max-size", "--days", "-o", "--output")
 
 
 def overrides() -> dict[str, str]:
-    """The `key=value` words."""
+    """Returns the `key=value` words."""
     return dict(doit_cmd._CMDLINE_VARS or {})
 
 
@@ -37,12 +37,12 @@ def typed_in() -> Path:
 
 
 def shown(path: Path) -> str:
-    """Relative to where the command was typed, if it is below there."""
+    """Returns a path relative to where the command was typed, if it is below there."""
     return str(path.relative_to(here) if path.is_relative_to(here := typed_in()) else path)
 
 
 def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
-    """The command, and the words that may name tasks."""
+    """Returns the command, and the words that may name tasks."""
     words = [
         word
         for before, word in zip(["", *arguments], arguments, strict=False)
@@ -52,12 +52,12 @@ def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
 
 
 def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
-    """The models that a command line names, and whether it can concern no other."""
+    """Returns the models that a command line names, and whether it can concern no other."""
     command, words = _split(arguments)
     models = [names.model_of(names.completed(word) if command == "inspect" else word) for word in words]
     return set(filter(None, models)), bool(models) and all(models)
 
 
 def builds(arguments: Sequence[str]) -> bool:
-    """Whether a command line asks for work, and so may download gigabytes."""
+    """Says whether a command line asks for work, and so may download gigabytes."""
     return not any(word in ALL_COMMANDS[1:] for word in arguments)

@@ -1,1 +1,1 @@
-"""Running steps on a Ray cluster. Ray itself is imported only by `workers/ray`."""
+"""Runs steps on a Ray cluster. Ray itself is imported only by `workers/ray`."""

@@ -1,4 +1,4 @@
-"""The cluster as a build sees it: which nodes it has, and a step sent to those that can do it."""
+"""Asks a cluster which nodes it has, and sends a job to those that can do it."""
 
 import contextlib
 import json
@@ -33,7 +33,7 @@ class RayRequest(NamedTuple):
 
 class Cluster:
     def __init__(self, settings: ClusterSettings, may_remember: bool) -> None:
-        """A command that builds nothing `may_remember` the nodes from the last one that did."""
+        """Connects on first use. A command that builds nothing `may_remember` the nodes from the last one that did."""
         self.label, self._may_remember = without_secrets(settings.address), may_remember
         self._settings = settings
         self._folder = cache_folder("clusters") / digests.of_json([settings.address, our_code()])
@@ -41,7 +41,7 @@ class Cluster:
     def _ask(
         self, log: Path, job: RemoteJob | None = None, nodes: Sequence[Node] = (), gpus: float = 0
     ) -> dict[str, Any]:
-        """Ray's driver is a child process: when that ends, however it ends, Ray stops what it started."""
+        """Runs Ray's driver in a child process. When that ends, however it ends, Ray stops what it started."""
         if not installed.version("ray"):
             raise KilnError('executor = "ray" needs Ray. In the modelkiln checkout, run: pip install ".[ray]"')
         log.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""A node of the cluster, as it described itself."""
+"""Describes a node of the cluster, and the jobs that it is sent."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ def describe_this_machine() -> dict[str, Any]:
 
 class Node(Machine):
     def __init__(self, report: Mapping[str, Any]) -> None:
-        """`report` has Ray's own facts, and then either a `problem` or what `describe_this_machine` gave there."""
+        """Takes Ray's facts about a node, with either a `problem` or what `describe_this_machine` gave there."""
         self.id: str = report["id"]
         self.name: str = report["name"]
         self.software: dict[str, Any] = report.get("software", {})
@@ -79,7 +79,7 @@ class Node(Machine):
 
     @property
     def gpus_to_reserve(self) -> float:
-        """Ray cannot be asked for one kind of GPU on a node that has several, so there a compile takes them all."""
+        """Returns the GPUs that a compile takes. Ray cannot be asked for one kind among several, so then it is all."""
         offered: float = self._report["resources"].get("GPU", 0)
         return offered if len({gpu.model for gpu in self.nvidia_gpus() + self.amd_gpus()}) > 1 else min(offered, 1)
 

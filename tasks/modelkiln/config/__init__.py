@@ -1,1 +1,1 @@
-"""Settings, from modelkiln.toml and the command line, as validated and frozen values."""
+"""Turns modelkiln.toml and the command line into validated, frozen settings."""

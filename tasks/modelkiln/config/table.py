@@ -1,4 +1,4 @@
-"""One table of settings, which knows where it was written and so can say where a fault is."""
+"""Reads one table of settings, which knows where it was written and so can say where a fault is."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -16,7 +16,7 @@ def expand(text: str, base: Path) -> Path:
 
 
 class Table(NamedTuple):
-    """Some keys, and where they were written."""
+    """Holds some keys, and where they were written."""
 
     entries: Mapping[str, Any]
     origin: str

@@ -1,1 +1,1 @@
-"""Running what was built."""
+"""Runs what was built."""

@@ -1,4 +1,4 @@
-"""Loading from a folder that `bundle` made."""
+"""Loads engines from a folder that `bundle` made."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""One callable over every backend."""
+"""Opens any backend's engine as the same kind of callable."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -42,7 +42,7 @@ class Accepted(NamedTuple):
 
 
 class Engine:
-    """Call it with NumPy arrays or torch tensors, by name or in order. It returns the same kind, by name."""
+    """Runs an engine on NumPy arrays or torch tensors, given by name or in order. It returns the same kind."""
 
     def __init__(self, path: Path, runner: Runner, interface: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
         self.path, self.device, self._runner = path, runner.device, runner
@@ -124,12 +124,12 @@ def open_engine(path: Path) -> Engine:
 
 
 def open_first_runnable(paths: Sequence[Path]) -> Engine:
-    """Of engines for several targets. If none can run here, the first one says why."""
+    """Opens the first of several targets' engines that can run here. If none can, the first one says why."""
     return open_engine(next((path for path in paths if why_not_runnable(path) is None), paths[0]))
 
 
 def open_graph(path: Path, runner: Runner | None = None) -> Engine:
-    """An optimized graph on the CPU, rounded as a GPU would round it."""
+    """Opens an optimized graph on the CPU, rounded as a GPU would round it."""
     from modelkiln.runtime.rounding import RoundingRunner
 
     return Engine(path, runner or RoundingRunner(path), manifest_of(path).stats["interface"], {})

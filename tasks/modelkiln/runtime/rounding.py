@@ -17,7 +17,7 @@ _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def _widen_weights(graph: ir.Graph) -> None:
-    """With a Cast each, so that weights.pb is used as it is."""
+    """Widens each weight with a Cast, so that weights.pb is used as it is."""
     for weight in list(graph.initializers.values()):
         if weight.dtype in _NARROW and weight.uses():
             cast = ir.node("Cast", [None], {"to": _FLOAT})
@@ -52,7 +52,7 @@ def _watch(graph: ir.Graph, node: ir.Node) -> None:
 
 
 def _may_overflow(node: ir.Node) -> bool:
-    """A causal mask is the lowest number on purpose, and tanh and sigmoid give the right value for infinity."""
+    """Says whether an overflow is harmless here: in a causal mask, or before a tanh or a sigmoid."""
     if any(each.op_type == "Where" for each in (node, *(node.predecessors() if node.op_type == "Add" else ()))):
         return True
     while len(later := node.successors()) == 1 and later[0].op_type in ("Add", "Mul", "Cast"):
@@ -64,7 +64,7 @@ class RoundingRunner:
     device = "cpu"
 
     def __init__(self, path: Path, watch: bool = False) -> None:
-        """With `watch`, each call leaves in `peaks` the largest magnitude of every fp16 result."""
+        """Loads a graph. With `watch`, each call leaves in `peaks` the largest magnitude of every fp16 result."""
         model = ir.load(path)
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         graph = model.graph

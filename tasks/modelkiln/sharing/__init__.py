@@ -1,1 +1,1 @@
-"""The team's cache of graphs and engines."""
+"""Holds the team's cache of graphs and engines."""

@@ -1,4 +1,4 @@
-"""Steps' outputs under their keys.
+"""Stores steps' outputs under their keys.
 
 An entry is a folder, v1/STAGE/KEY. Its files are named by their digests, so two writers cannot mix theirs, and
 entry.json, which lists them, is written last.
@@ -37,7 +37,7 @@ def _parse(data: bytes) -> Manifest | None:
 
 
 class SharedCache:
-    """A failure costs one warning. From then on it is a cache that has nothing, and keeps nothing."""
+    """Gets and puts entries. A failure costs one warning, and from then on it has nothing and keeps nothing."""
 
     def __init__(self, settings: CacheSettings) -> None:
         self.settings, self.label = settings, without_secrets(settings.url)
@@ -78,7 +78,7 @@ class SharedCache:
         return True
 
     def probe(self) -> str | None:
-        """What keeps it from being read."""
+        """Says what keeps the cache from being read, if anything does."""
         try:
             self._record("trace", "0" * 32)
         except Unreachable as error:
@@ -86,7 +86,7 @@ class SharedCache:
         return None
 
     def get_files(self, record: Manifest, folder: Path) -> bool:
-        """Exactly these, whatever the entry now lists."""
+        """Downloads exactly the files of this manifest, whatever the entry now lists."""
         try:
             return self._is_readable and self._download(record.stage, record.key, record.outputs, folder)
         except Unreachable as error:
@@ -110,11 +110,11 @@ class SharedCache:
         return record if self._is_sound[key] else None
 
     def forget(self, key: str) -> None:
-        """For an entry that another machine has just written."""
+        """Forgets what is known of an entry that another machine has just written."""
         self._is_sound.pop(key, None)
 
     def put(self, record: Manifest, folder: Path, replace: bool = False) -> bool:
-        """Whether it was sent. A sound entry that is there stays, unless `replace`."""
+        """Stores an entry, and says whether it was sent. A sound one that is there stays, unless `replace`."""
         with self._guard:
             writing = self._writing[record.key]
         with writing:

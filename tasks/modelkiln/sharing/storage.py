@@ -1,4 +1,4 @@
-"""Files at any place that fsspec can name, moved with a bounded wait."""
+"""Moves files to and from any place that fsspec can name, with a bounded wait."""
 
 import contextlib
 import errno
@@ -17,13 +17,13 @@ _PIECE = 8 * 2**20
 # Left to itself, s3fs holds ten pieces of 50 MB.
 _S3_TRANSFER = {"chunksize": _PIECE, "max_concurrency": 4}
 _SLOWEST_CLOSE = 20e6
-"""In bytes a second."""
+"""This rate is in bytes a second."""
 _OUR_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Count = Callable[[int], None]
 
 
 class Unreachable(Exception):
-    """Its text is ours: a library's may quote a URL or a header that holds a credential."""
+    """Says in our own words why a transfer failed, as a library's may quote a URL or header with a credential."""
 
 
 class _TooLong(Exception):
@@ -53,7 +53,7 @@ def _copy(source: Any, sink: Any, count: Count) -> None:
 
 class Storage:
     def __init__(self, url: str, patience: float) -> None:
-        """`patience` is the seconds for which a transfer may make no progress."""
+        """Opens the place on first use. A transfer may make no progress for `patience` seconds."""
         self._url, self._patience = url, patience
 
     def _require_driver(self) -> None:
@@ -83,7 +83,7 @@ class Storage:
         return system, root.rstrip("/")
 
     def _bounded(self, transfer: Callable[[Count], None], count: Count, to_store: int = 0) -> None:
-        """In a thread that can be left behind: every file system has its own timeouts and retries, or none."""
+        """Transfers in a thread that can be left behind: each file system has its own timeouts and retries, or none."""
         self._require_driver()
         deadline, sent, is_abandoned = time.monotonic() + self._patience, 0, False
         failures: list[Exception] = []
@@ -124,7 +124,7 @@ class Storage:
         return {"callback": Counter(), **(_S3_TRANSFER if "s3" in self._opened[0].protocol else {})}
 
     def download(self, name: str, path: Path, most: int, count: Count = lambda size: None) -> bool:
-        """False if there is no such file, or it is longer than `most` bytes."""
+        """Downloads a file. Returns False if there is none, or it is longer than `most` bytes."""
         received = 0
 
         def limited(size: int) -> None:
@@ -154,7 +154,7 @@ class Storage:
         return True
 
     def upload(self, path: Path, name: str, count: Count = lambda size: None) -> None:
-        """The file appears whole or not at all."""
+        """Uploads a file, which appears whole or not at all."""
         size = path.stat().st_size
 
         def transfer(note: Count) -> None:

@@ -1,4 +1,4 @@
-"""Has one function for each stage, which makes a step, and the plan that joins the steps into tasks."""
+"""Holds one function for each stage, which makes a step, and the plan that joins the steps into tasks."""
 
 CHAIN = ("checkpoint", "trace", "export", "optimize", "compile")
 COMPARISONS = ("verify", "bench")

@@ -1,4 +1,4 @@
-"""What can be removed at no cost but time: stale engines and weights, and entries of the user's cache."""
+"""Finds what can be removed at no cost but time: stale engines and weights, and entries of the user's cache."""
 
 import contextlib
 import re
@@ -41,9 +41,9 @@ class Garbage(NamedTuple):
     files: dict[Path, tuple[int, int]]
     """Each one's size and time when it was judged."""
     locked_by: Path
-    """The folder whose lock guards the files."""
+    """This folder's lock guards the files."""
     used_by: Path
-    """The folder that a build which may need them marks."""
+    """A build that may need the files marks this folder."""
 
     @property
     def size(self) -> int:
@@ -57,7 +57,7 @@ class Garbage(NamedTuple):
         return marks.is_in_use(self.used_by)
 
     def remove(self) -> bool:
-        """False if a build has come to use it, or has replaced it since it was judged."""
+        """Removes the files. Returns False if a build has come to use them, or has replaced them meanwhile."""
         with folders.locked_if_free(self.locked_by / folders.LOCK) as is_ours:
             if not is_ours or self.is_in_use() or _stats(self.files) != self.files:
                 return False
@@ -108,7 +108,7 @@ def cache_entries() -> Iterator[Garbage]:
 
 
 def remembered_digests(before: float) -> Iterator[Garbage]:
-    """Those learnt before a time, together: each is small, and most are of files that are long gone."""
+    """Yields as one item all that were learnt before a time: each is small, and most are of files long gone."""
     folder = cache_folder("memo")
     ours = _stats([file for file in folder.glob("*.json") if _MEMO.fullmatch(file.name)])
     if files := [file for file, (_, changed) in ours.items() if changed / 1e9 < before]:
@@ -116,7 +116,7 @@ def remembered_digests(before: float) -> Iterator[Garbage]:
 
 
 def space_used(plan: Plan) -> int:
-    """By the project's artifacts and the user's cache."""
+    """Returns the bytes that the project's artifacts and the user cache take."""
     places = [
         path for depth in ("*/*/*", "*/*/[!.]*/*") for path in plan.project.artifacts.glob(depth + manifest.SUFFIX)
     ]

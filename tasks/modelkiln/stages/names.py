@@ -1,4 +1,4 @@
-"""Reading the names that a user gives for tasks."""
+"""Reads the names that a user gives for tasks."""
 
 import fnmatch
 import re
@@ -29,14 +29,14 @@ def canonical(word: str) -> str:
 
 
 def completed(word: str) -> str:
-    """An artifact's name stands for the last task of its chain."""
+    """Turns an artifact's name into that of the last task of its chain."""
     if ":" not in word and word not in PRODUCTS:
         word = f"{'export' if registry().is_tokenizer(word.rpartition('/')[2]) else 'compile'}:{word}"
     return canonical(word)
 
 
 def model_of(word: str) -> str | None:
-    """None for a word that is not the name of one model's task."""
+    """Returns the model that a task's name belongs to, or None for a word that names no one model's task."""
     match = _NAME.fullmatch(word) or _PRODUCT.fullmatch(word)
     return match["model"] or DEFAULT_MODEL if match and "*" not in (match["model"] or match["artifact"]) else None
 
@@ -80,7 +80,10 @@ def _why_unknown(word: str, plan: Plan, known: Collection[str], others: Collecti
 
 
 def select(words: Sequence[str], plan: Plan, known: Collection[str], others: Collection[str] = ()) -> list[str]:
-    """The tasks that these names and patterns stand for. `others` are further words that may have been meant."""
+    """Returns the tasks that these names and patterns stand for.
+
+    `others` are further words that may have been meant.
+    """
     selected = []
     for word in words:
         matches = fnmatch.filter(known, word) if "*" in word else [word] * (word in known)

@@ -1,1 +1,1 @@
-"""What is kept on disk, and how it is kept whole."""
+"""Keeps files on disk, and keeps them whole."""

@@ -1,4 +1,4 @@
-"""The user-level cache, which every project on the machine shares. Deleting it loses only time."""
+"""Locates the user-level cache, which every project on the machine shares. Deleting it loses only time."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Content digests. They guard against accidents, not against forgery."""
+"""Computes content digests. They guard against accidents, not against forgery."""
 
 import json
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Changing a folder safely: one writer at a time, and files that appear whole or not at all."""
+"""Changes a folder safely: there is one writer at a time, and files appear whole or not at all."""
 
 import contextlib
 import os
@@ -20,7 +20,7 @@ _STAGING = ".partial-"
 
 @contextlib.contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """The system drops the lock when its holder dies, however it dies."""
+    """Holds a lock, which the system drops when its holder dies, however it dies."""
     import filelock
 
     lock = filelock.FileLock(path, thread_local=False)
@@ -61,7 +61,7 @@ def remove_if_empty(folder: Path) -> None:
 
 
 def remove(folder: Path, files: Sequence[Path]) -> None:
-    """For the holder of the folder's lock. What that leaves empty goes too, and at last the lock."""
+    """Removes files from a folder whose lock is held. What that leaves empty goes too, and at last the lock."""
     remove_leftovers(folder)
     for file in files:
         file.unlink(missing_ok=True)
@@ -83,7 +83,7 @@ def displace(files: Sequence[Path], folder: Path) -> None:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Only for the holder of the folder's lock."""
+    """Removes what killed builds left in a folder whose lock is held."""
     for leftover in folder.glob(_STAGING + "*"):
         shutil.rmtree(leftover, ignore_errors=True)
 
@@ -162,7 +162,7 @@ def flushing(path: Path) -> Iterator[None]:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Only under a lock: the next write reuses the name of a file that a kill left behind."""
+    """Writes a file whole, under a lock: the next write reuses the name of a file that a kill left behind."""
     prepared = path.with_name(f".{path.name}.partial")
     prepared.write_text(text, encoding="utf-8")
     sync(prepared)
@@ -170,7 +170,7 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def _replace(new: Path, old: Path) -> None:
-    """Freeing gigabytes takes the file system seconds. Held open, the old file is freed while the build goes on."""
+    """Renames a file over another. The old one is held open, so that its gigabytes are freed in the background."""
     held = os.open(old, os.O_RDONLY) if os.name == "posix" and old.is_file() and os.access(old, os.R_OK) else None
     try:
         new.replace(old)

@@ -1,4 +1,4 @@
-"""Marks that say a build is using a folder. Each is a lock, so a killed build's mark says nothing."""
+"""Marks the folders that a build is using. Each mark is a lock, so a killed build's says nothing."""
 
 import contextlib
 import os

@@ -1,1 +1,1 @@
-"""The heavy code. Each module runs in a child process: a request in, files out."""
+"""Holds the heavy code. Each module runs in a child process, where it takes a request and writes files."""

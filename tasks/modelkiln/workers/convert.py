@@ -14,7 +14,7 @@ from modelkiln.errors import KilnError
 
 @dataclass(frozen=True)
 class View:
-    """Some rows of a stored tensor, perhaps transposed. It can do only what the converters ask."""
+    """Stands for some rows of a stored tensor, perhaps transposed. It can do only what the converters ask."""
 
     source: str
     shape: tuple[int, ...]

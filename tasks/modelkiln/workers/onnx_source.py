@@ -50,7 +50,7 @@ def _external(source: Path, model: ir.Model) -> Iterator[tuple[ir.Value, ir.Exte
 
 
 def _lazily(file: Path, tensor: ir.ExternalTensor) -> ir.LazyTensor:
-    """onnx_ir would map the whole file, and refuses the links that the hub's cache is made of."""
+    """Reads a tensor on demand. onnx_ir would map the whole file, and refuses the links in the hub's cache."""
 
     def read() -> Any:
         with file.open("rb") as data:

@@ -48,7 +48,7 @@ def _passes() -> list[tuple[str, Callable[[ir.Model], Any]]]:
 
 
 def _hide_weights(graph: ir.Graph) -> dict[ir.Value, Any]:
-    """As inputs, weights cannot be read, merged or folded by any pass."""
+    """Turns the weights into inputs, so that no pass can read, merge or fold them."""
     hidden = {
         value: value.const_value
         for value in graph.initializers.values()

@@ -1,1 +1,1 @@
-"""One module for each command. `cli/words.py` lists them."""
+"""Holds one module for each command. `cli/words.py` lists them."""

@@ -1,4 +1,4 @@
-"""What our commands add to doit's: they check names, look along the whole chain and fail in plain words."""
+"""Adds to doit's commands what ours share: checks of names, a view of the whole chain, and plain errors."""
 
 import atexit
 import contextlib
@@ -42,7 +42,7 @@ def option(name: str, kind: type, default: Any, text: str, **more: Any) -> dict[
 
 
 def _keep_interrupts(unraisable: Any) -> None:
-    """Python drops a Ctrl-C that arrives in a finalizer, as at the end of each import. This sends it again."""
+    """Sends again a Ctrl-C that Python dropped because it arrived in a finalizer, as at the end of an import."""
     if not isinstance(unraisable.exc_value, KeyboardInterrupt):
         sys.__unraisablehook__(unraisable)
     elif os.name == "posix":
@@ -52,7 +52,7 @@ def _keep_interrupts(unraisable: Any) -> None:
 
 
 class Plain:
-    """Mixed into each command."""
+    """Gives each command its help, and turns its failures into one line."""
 
     name: str
 
@@ -85,7 +85,7 @@ class Plain:
 
 
 class Planned(Plain):
-    """Is mixed into each command that has tasks. doit is given only those of ours that the command asks for."""
+    """Gives a command the plan. Where the dodo.py allows it, doit gets only the tasks that the command needs."""
 
     task_list: list[Any]
     sel_tasks: list[str] | None

@@ -1,4 +1,4 @@
-"""clean: which tasks' files go."""
+"""Implements `clean`, which chooses the tasks whose files go."""
 
 import contextlib
 from typing import Any

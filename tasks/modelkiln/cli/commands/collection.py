@@ -1,4 +1,4 @@
-"""gc: frees disk space."""
+"""Implements `gc`, which frees disk space."""
 
 import time
 from collections.abc import Sequence

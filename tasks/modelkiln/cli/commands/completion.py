@@ -1,4 +1,4 @@
-"""tabcompletion: a script for the shell, which asks this command for the words that fit."""
+"""Implements `tabcompletion`, which prints a script for the shell and answers that script's questions."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""doctor: what this machine can build, and how to get the rest."""
+"""Implements `doctor`, which shows what this machine can build and how to get the rest."""
 
 import itertools
 import platform

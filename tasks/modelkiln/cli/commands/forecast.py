@@ -1,4 +1,4 @@
-"""plan: what a run would do, without doing it."""
+"""Implements `plan`, which shows what a run would do without doing it."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""graph: draws the tasks, coloured by state."""
+"""Implements `graph`, which draws the tasks, coloured by state."""
 
 import sys
 from typing import Any

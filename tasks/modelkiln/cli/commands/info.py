@@ -1,4 +1,4 @@
-"""info: why one task would run."""
+"""Implements `info`, which says why one task would run."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ from modelkiln.models import EXAMPLE_ARTIFACT
 
 
 def _explanation(task: Task, scan: Scan) -> tuple[str, bool]:
-    """Why a task and those before it would run, and whether none would."""
+    """Says why a task and those before it would run, and whether none would."""
     is_enough = task.lookup_after and task.status(scan) == FRESH
     statuses = {each.name: each.status(scan) for each in ([*task.prerequisites, task] if is_enough else task.chain)}
     own, width = statuses[task.name], max(map(len, statuses))

@@ -1,4 +1,4 @@
-"""init: writes a modelkiln.toml to start from."""
+"""Implements `init`, which writes a modelkiln.toml to start from."""
 
 import json
 import os

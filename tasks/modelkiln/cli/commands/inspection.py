@@ -1,4 +1,4 @@
-"""inspect: what an artifact holds and where it came from, read from its manifests."""
+"""Implements `inspect`, which reads from an artifact's manifests what it holds and where it came from."""
 
 import math
 import time
@@ -104,7 +104,7 @@ def _shape(dims: Sequence[Any]) -> str:
 
 
 def _wrapped(items: Sequence[str]) -> list[str]:
-    """With no break inside an item."""
+    """Wraps a list to the page, with no break inside an item."""
     text = ", ".join(item.replace(" ", "\0") for item in items)
     return tables.wrapped(text, "  ", "  ").replace("\0", " ").splitlines()
 

@@ -1,4 +1,4 @@
-"""list: a row for each artifact, with the engines that stand beside its own."""
+"""Implements `list`, which shows a row for each artifact, with the engines that stand beside its own."""
 
 import fnmatch
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -35,7 +35,7 @@ class _Row(NamedTuple):
 
 
 def _worth_showing(task: Task) -> bool:
-    """A model that cannot be read has tasks for every conceivable component, and only CHAIN is run unasked."""
+    """Says whether a task has output, or is one of the chain that can run."""
     return (task.stage in CHAIN and task.problem is None) or bool(task.manifests_on_disk())
 
 
@@ -75,7 +75,7 @@ def _unbuilt_precisions(plan: Plan) -> set[Task]:
 
 
 class _Layout:
-    """With short words if the full ones do not fit, and a name that is still too long on a line of its own."""
+    """Lays the table out, with short words if the full ones do not fit and an overlong name on its own line."""
 
     def __init__(self, rows: Sequence[_Row], width: int, paint: Callable[[str, str], str]) -> None:
         self.header, self._paint = ["task", *CHAIN, "size"], paint
@@ -86,7 +86,7 @@ class _Layout:
         self._widths[0] = max(4, min(self._widths[0], width - sum(self._widths[1:]) - len(CHAIN) - 1))
 
     def _line(self, name: str, cells: Sequence[str]) -> str:
-        """`cells` are the last of the columns, and the name may reach over the others."""
+        """Formats a row. `cells` are the last of the columns, and the name may reach over the others."""
         widths = self._widths[-len(cells) :]
         room = sum(self._widths[: -len(cells)]) + len(self._widths) - len(cells) - 1
         padded = [self._short.get(cell, cell).ljust(width) for cell, width in zip(cells[:-1], widths, strict=False)]

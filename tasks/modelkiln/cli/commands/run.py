@@ -1,4 +1,4 @@
-"""run: doit's own, with checks before the work and after it."""
+"""Adds checks before and after the work to doit's own `run`."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -59,7 +59,7 @@ class Run(Planned, cmd_run.Run):
         return code
 
     def _confirm(self, tasks: Sequence[Task]) -> int:
-        """A build takes minutes. Success must speak of the weights and settings that are on disk at its end."""
+        """Plans again once a build has ended, as success must speak of the weights and settings now on disk."""
         now = self.session.invocation.plan(again=True)
         for task in tasks:
             status = now.tasks[task.name].status(now.executor.scan) if task.name in now.tasks else None

@@ -1,4 +1,4 @@
-"""watch: builds again whenever a checkpoint or the settings have been saved."""
+"""Implements `watch`, which builds again whenever a checkpoint or the settings have been saved."""
 
 import contextlib
 import signal
@@ -30,7 +30,7 @@ def _log(text: str) -> None:
 
 
 def _run_command() -> list[str]:
-    """This very command line, as a build. A new process sees new code and libraries, and takes its memory with it."""
+    """Returns this command line as a build's. A new process sees new libraries, and gives its memory back."""
     typed = sys.argv[1:]
     program = [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(typed)]]
     typed[typed.index("watch")] = "run"
@@ -67,7 +67,7 @@ class _Watcher:
         return saving.stamps([self._settings, *(file for model in models for file in saving.files_of(model))])
 
     def _not_ready(self) -> str | None:
-        """What a build would only fail on."""
+        """Says what a build would only fail on."""
         try:
             tasks = self._invocation.plan(again=True).tasks
             for task in (tasks[name] for name in self._names if name in tasks):

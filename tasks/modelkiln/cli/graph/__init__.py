@@ -1,4 +1,4 @@
-"""The dependency graph as plain data, and its drawings."""
+"""Describes the dependency graph as plain data, for the modules that draw it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def _cost(task: Task) -> str:
 
 
 def nodes_of(tasks: Sequence[Task], scan: Scan) -> list[Node]:
-    """With all that they need."""
+    """Returns a node for each of these tasks, and for all that they need."""
     chain = {task.name: task for task in with_chains(tasks)}
     ids = {name: f"n{number}" for number, name in enumerate(chain)}
     return [

@@ -1,4 +1,4 @@
-"""The graph as one HTML file that needs no network and runs no script."""
+"""Draws the graph as one HTML file that needs no network and runs no script."""
 
 import base64
 import time
@@ -19,7 +19,7 @@ _MOST_PICTURES = 6
 
 
 def _drawing(nodes: Sequence[Node]) -> dict[str, Any]:
-    """A column for each stage and a row for each artifact. A task that finds its place taken goes below."""
+    """Lays out a column for each stage and a row for each artifact. A task that finds its place taken goes below."""
     stages = [(stage,) for stage in CHAIN] + [
         group for group in (COMPARISONS, PRODUCTS) if any(n.task.stage in group for n in nodes)
     ]

@@ -1,4 +1,4 @@
-"""The graph for Mermaid and for Graphviz."""
+"""Writes the graph for Mermaid and for Graphviz."""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Ray's driver: surveys the cluster's nodes, or has one of them run a job."""
+"""Surveys the cluster's nodes as Ray's driver, or has one of them run a job."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""What runs on a node, as Ray tasks. Files come from the shared cache, and go back to it."""
+"""Runs a job on a node, as a Ray task. Files come from the shared cache, and go back to it."""
 
 import contextlib
 import os
@@ -27,7 +27,7 @@ def _require_cache(cache: SharedCache) -> None:
 
 
 def _gpu_for(job: RemoteJob) -> Any:
-    """Ray has chosen which GPUs this task sees."""
+    """Returns the GPU that Ray has chosen for a job, having checked that it is of the right kind."""
     inputs = job.inputs
     if not job.needs_gpu:
         return None
@@ -89,7 +89,7 @@ def run_job(job: RemoteJob, surveyed: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _remove_abandoned(jobs: Path) -> None:
-    """Those of tasks that were cancelled or failed. A new job's folder is not yet locked, and has no files."""
+    """Removes the folders of cancelled or failed jobs. A new job's is not yet locked, and has no files."""
     for lock in jobs.glob(f"*/{folders.LOCK}"):
         with contextlib.suppress(OSError), folders.locked_if_free(lock) as is_ours:
             if is_ours and time.time() - lock.parent.stat().st_mtime > 5:

@@ -1,4 +1,4 @@
-"""Special tokens and added ones, such as those of textual inversion."""
+"""Finds special tokens and added ones, such as those of textual inversion."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,7 +10,7 @@ from modelkiln.workers.tokenizer.stream import FIRST_TOKEN, PROMPT_END, Stream
 
 
 def extract_and_normalize(stream: Stream, backend: Tokenizer, normalize: Callable[[Stream], Stream]) -> Stream:
-    """Some tokens are looked for in the text as typed, the others once it is normalized."""
+    """Finds some added tokens in the text as typed, normalizes it, and then finds the others."""
     tokens: dict[int, AddedToken] = dict(sorted(backend.get_added_tokens_decoder().items()))
     as_typed = {token.content: id_ for id_, token in tokens.items() if not token.normalized}
     spell = backend.normalizer.normalize_str if backend.normalizer else str

@@ -1,4 +1,4 @@
-"""Byte-pair encoding of every word of a batch at once."""
+"""Byte-pair encodes every word of a batch at once."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _LOOKAHEAD_BYTES = 2048
 
 
 def encode(stream: Stream, word: Value, backend: Tokenizer, max_tokens: int) -> Stream:
-    """Turn the text into tokens. Neighbours with the same number in `word` are one word."""
+    """Turns the text into tokens. Neighbours with the same number in `word` are one word."""
     model = json.loads(backend.to_str())["model"]
     vocabulary: dict[str, int] = model["vocab"]
 
@@ -45,14 +45,14 @@ def encode(stream: Stream, word: Value, backend: Tokenizer, max_tokens: int) -> 
 
 
 def _byte_letters() -> list[str]:
-    """How the vocabulary spells each byte: as itself if it is visible, else as a letter from U+0100 on."""
+    """Returns how the vocabulary spells each byte: as itself if it is visible, else as a letter from U+0100 on."""
     stand_ins = iter(range(256, 512))
     is_visible = [chr(byte).isprintable() and byte != ord(" ") for byte in range(256)]
     return [chr(byte if is_visible[byte] else next(stand_ins)) for byte in range(256)]
 
 
 def _merge(code: Value, word: Value, merges: Sequence[tuple[int, int, int]]) -> tuple[Value, Value]:
-    """The codes once nothing more merges, and the index at which each began."""
+    """Returns the codes once nothing more merges, and the index at which each began."""
     ranks = {left * PAIR_STRIDE + right: rank for rank, (left, right, _) in enumerate(merges)}
     no_merge = len(merges)
     in_training_order = _is_in_training_order(merges, ranks)
@@ -80,7 +80,7 @@ def _merge(code: Value, word: Value, merges: Sequence[tuple[int, int, int]]) -> 
 
 
 def _is_in_training_order(merges: Sequence[tuple[int, int, int]], ranks: Mapping[int, int]) -> bool:
-    """Whether no merge can make a pair that outranks it."""
+    """Says whether no merge can make a pair that outranks it."""
     made_at = {merged: rank for rank, (_, _, merged) in enumerate(merges)}
     return all(
         ranks[left * PAIR_STRIDE + right] > max(made_at.get(left, -1), made_at.get(right, -1))

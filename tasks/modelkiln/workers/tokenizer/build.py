@@ -20,7 +20,7 @@ _REQUIRED_SETTINGS = {"padding_side": "right", "truncation_side": "right", "spli
 
 
 def build_tokenizer(folder: Path, *, length: int | None, padding: bool, offsets: bool) -> onnx.ModelProto:
-    """A model from `text` to `input_ids`, `attention_mask` and, with `offsets`, `offset_mapping`.
+    """Builds a model from `text` to `input_ids`, `attention_mask` and, with `offsets`, `offset_mapping`.
 
     Rows are truncated to `length` (None: the tokenizer's own), and padded to it or else to the longest row.
     """

@@ -1,4 +1,4 @@
-"""SentencePiece's precompiled character map, applied as transformers applies it."""
+"""Applies SentencePiece's precompiled character map as transformers applies it."""
 
 import numpy as np
 import regex
@@ -16,7 +16,7 @@ class DamagedCharsmapError(Exception):
 
 
 def read_rules(charsmap: bytes) -> dict[str, str]:
-    """The rules that can apply: short enough, and with no other rule as a prefix."""
+    """Returns the rules that can apply: short enough, and with no other rule as a prefix."""
     try:
         return _walk_rules(charsmap)
     except (IndexError, ValueError) as error:
@@ -24,7 +24,7 @@ def read_rules(charsmap: bytes) -> dict[str, str]:
 
 
 def _walk_rules(charsmap: bytes) -> dict[str, str]:
-    """The map is a byte count, a double-array trie of that size, and NUL-terminated replacements."""
+    """Yields the rules of a map: a byte count, a double-array trie of that size, and NUL-terminated replacements."""
     trie_size = int.from_bytes(charsmap[:4], "little")
     units = np.frombuffer(charsmap, "<u4", trie_size // 4, offset=4).astype(np.int64)
     replacements = charsmap[4 + trie_size :]
@@ -69,7 +69,7 @@ def normalize(stream: Stream, rules: dict[str, str]) -> Stream:
 
 
 def _grapheme_starts(stream: Stream) -> Value:
-    """Unicode's rules, less those for jamo, flags, conjuncts and joined emoji, which join only long ones."""
+    """Finds graphemes by Unicode's rules, less those for jamo, flags, conjuncts and emoji, which join long ones."""
 
     def has_break_property(*names: str) -> Value:
         pattern = "[" + "".join(rf"\p{{Grapheme_Cluster_Break={name}}}" for name in names) + "]"

@@ -1,4 +1,4 @@
-"""CLIP's way from text to words, which byte-pair encoding then turns into tokens."""
+"""Splits text into words as CLIP does. Byte-pair encoding then turns them into tokens."""
 
 from tokenizers import Tokenizer
 
@@ -29,7 +29,7 @@ def _normalize(stream: Stream) -> Stream:
 
 
 def _word_starts(stream: Stream) -> Value:
-    """A word is a contraction, a run of letters, one digit, or a run of other signs."""
+    """Finds where words start. A word is a contraction, a run of letters, one digit, or a run of other signs."""
     code = stream.code
     is_letter = vectors.is_one_of(unicode_tables.matching(r"\p{L}"), code)
     is_digit = vectors.is_one_of(unicode_tables.matching(r"\p{N}"), code)

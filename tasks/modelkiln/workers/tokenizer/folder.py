@@ -20,7 +20,7 @@ _SUPPORTED = "Use a checkpoint whose tokenizer is a CLIPTokenizer or a T5Tokeniz
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """transformers' own tokenizer, so that its many rules for special and added tokens hold here too."""
+    """Loads transformers' own tokenizer, so that its many rules for special and added tokens hold here too."""
     if not folder.is_dir():
         raise KilnError(f"{folder} is not a folder. Name a checkpoint that includes its tokenizer.")
     files = {name: read_json(folder / name) for name in _SETTINGS_FILES if (folder / name).exists()}
@@ -49,7 +49,7 @@ def damaged(path: Path, cause: object) -> KilnError:
 
 
 def _read_vocabulary(folder: Path, class_name: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Only the files that transformers would use, so a fault in the others does no harm."""
+    """Reads only the files that transformers would use, so a fault in the others does no harm."""
     if (folder / "tokenizer.json").exists():
         return {"tokenizer.json": read_json(folder / "tokenizer.json")}
     if class_name != "CLIPTokenizer" and (folder / "spiece.model").exists():
@@ -64,7 +64,7 @@ def _read_vocabulary(folder: Path, class_name: str, settings: dict[str, Any]) ->
 
 
 def _check_class(folder: Path, declared: str, files: dict[str, Any]) -> str:
-    """The class that the vocabulary is for. transformers would take any and give meaningless ids."""
+    """Checks that the class is the one that the vocabulary is for. transformers would give meaningless ids."""
     model = files["tokenizer.json"].get("model") if "tokenizer.json" in files else {"vocab": files["vocab.json"]}
     vocabulary = model.get("vocab") if isinstance(model, dict) else None
     if not vocabulary:
@@ -84,7 +84,7 @@ def _check_class(folder: Path, declared: str, files: dict[str, Any]) -> str:
 
 
 def _convert_sentencepiece(path: Path, settings: dict[str, Any]) -> Any:
-    """The tokenizer.json for a spiece.model. transformers would need the sentencepiece package for it."""
+    """Makes the tokenizer.json for a spiece.model. transformers would need the sentencepiece package for it."""
     model = import_protobuf().ModelProto()
     try:
         model.ParseFromString(_read_bytes(path))

@@ -1,4 +1,4 @@
-"""A small builder of ONNX graphs, in which Python's operators add nodes."""
+"""Builds ONNX graphs, to which Python's operators add nodes."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _binary(op_type: str) -> Callable[[Value, Operand], Value]:
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor in a graph. Indexing gathers along the first axis."""
+    """Stands for a tensor in a graph. Indexing gathers along the first axis."""
 
     graph: Graph
     name: str
@@ -64,7 +64,7 @@ class Value:
 
 
 class Graph:
-    """Nodes in the order they were added. Python integers become int64 constants, floats float64."""
+    """Holds nodes in the order they were added. Python integers become int64 constants, floats float64."""
 
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
@@ -100,7 +100,7 @@ class Graph:
         max_steps: Operand = 2**62,
         state_type: int = TensorProto.INT64,
     ) -> list[Value]:
-        """Repeat `body(step, *state)`, which returns whether to go on and the next state.
+        """Repeats `body(step, *state)`, which returns whether to go on and the next state.
 
         Any int64 values that it returns after the state come back stacked, one row a step.
         """
@@ -125,7 +125,7 @@ class Graph:
     def to_model(
         self, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[tuple[onnx.ValueInfoProto, Value]]
     ) -> onnx.ModelProto:
-        """The model that computes `outputs`, without the nodes and constants that they do not need."""
+        """Returns the model that computes `outputs`, without the nodes and constants that they do not need."""
         for info, value in outputs:
             cast = helper.make_node("Cast", [value.name], [info.name], to=info.type.tensor_type.elem_type)
             self._nodes.append(cast)

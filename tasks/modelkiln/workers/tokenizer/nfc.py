@@ -1,4 +1,4 @@
-"""Unicode's normalization form C: decompose, put the marks in order, compose."""
+"""Applies Unicode's normalization form C: it decomposes, puts the marks in order, and composes."""
 
 from modelkiln.workers.tokenizer import unicode_tables, vectors
 from modelkiln.workers.tokenizer.graph import Value
@@ -26,7 +26,7 @@ def _canonical_order(code: Value) -> Value:
 
 
 def _compose_once(_: Value, code: Value, weight: Value) -> tuple[Value, list[Value]]:
-    """Each base character absorbs the first mark that it can."""
+    """Has each base character absorb the first mark that it can."""
     mark_class = _combining_class(code)
     previous_class = vectors.preceding(mark_class, 0)
     # Before the first base this is -1, which finds the last PROMPT_END and so composes with nothing.

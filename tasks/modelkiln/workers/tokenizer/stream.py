@@ -1,4 +1,4 @@
-"""A whole batch of text as one vector of symbols, each of which remembers where it came from."""
+"""Holds a whole batch of text as one vector of symbols, each of which remembers where it came from."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ PAIR_STRIDE = 2**32
 
 @dataclass(frozen=True)
 class Stream:
-    """`begin` and `end` count code points in the symbol's own prompt. Every prompt has its PROMPT_END."""
+    """Holds symbols. `begin` and `end` count code points in each one's own prompt, which has its PROMPT_END."""
 
     code: Value
     begin: Value
@@ -39,7 +39,7 @@ class Stream:
         return replace(self, code=code)
 
     def fuse(self, starts_group: Value) -> Stream:
-        """One symbol for each group, with the code of its first member and the span of them all."""
+        """Makes one symbol for each group, with the code of its first member and the span of them all."""
         return self.fuse_from(vectors.true_indices(starts_group))
 
     def fuse_from(self, first: Value) -> Stream:
@@ -47,11 +47,11 @@ class Stream:
         return Stream(self.code[first], self.begin[first], self.end[last])
 
     def truncate(self, cost: Value, budget: int) -> Value:
-        """A mask of the symbols that each prompt can afford, and of every PROMPT_END."""
+        """Returns a mask of the symbols that each prompt can afford, and of every PROMPT_END."""
         return (vectors.sum_in_group(cost, self.starts_prompt) <= budget) | self.code.equals(PROMPT_END)
 
     def substitute(self, entry: Value, replacements: Sequence[str]) -> tuple[Value, Value, Value]:
-        """Put `replacements[entry]` in place of each symbol whose entry is not -1.
+        """Puts `replacements[entry]` in place of each symbol whose entry is not -1.
 
         Returns the new codes and, for each, the index of the old symbol and its place in the replacement.
         """
@@ -63,7 +63,7 @@ class Stream:
         return (entry < 0).choose(self.code[source], new_code), source, place
 
     def translate(self, table: dict[int, str]) -> tuple[Stream, Value]:
-        """Like `str.translate`. Also returns each symbol's place in its replacement."""
+        """Translates symbols as `str.translate` does. Also returns each symbol's place in its replacement."""
         entry = vectors.look_up({code: index for index, code in enumerate(table)}, self.code, -1)
         code, source, place = self.substitute(entry, list(table.values()))
         return self[source].with_code(code), place

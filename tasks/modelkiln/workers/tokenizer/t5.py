@@ -1,4 +1,4 @@
-"""T5's way from text to words, which the unigram model then turns into tokens."""
+"""Splits text into words as T5 does. The unigram model then turns them into tokens."""
 
 import base64
 import json
@@ -26,7 +26,7 @@ def tokenize(stream: Stream, backend: Tokenizer, max_tokens: int) -> Stream:
 
 
 def _mark_words(stream: Stream) -> Stream:
-    """Drop the white space, and begin each word with the word mark."""
+    """Drops the white space, and begins each word with the word mark."""
     mark = ord(unigram.WORD_MARK)
     is_space = vectors.is_one_of(unicode_tables.white_space(), stream.code)
     in_word = stream.is_text & ~is_space

@@ -22,7 +22,7 @@ class Trie:
         self._values = [node_values.get(node, NO_MATCH) for node in range(len(self._edges) + 2)]
 
     def longest_match(self, code: Value) -> tuple[Value, Value]:
-        """The value and the length of the longest key that starts at each position (NO_MATCH and 0)."""
+        """Returns the value and the length of the longest key that starts at each position (NO_MATCH and 0)."""
 
         def descend(depth: Value, node: Value, ahead: Value, value: Value, length: Value) -> tuple[Value, list[Value]]:
             go_on, node, ahead, found = self._step(node, ahead)
@@ -34,7 +34,7 @@ class Trie:
         return value, length
 
     def all_matches(self, code: Value) -> Value:
-        """At [length - 1, position], the value of the key of that length that starts there."""
+        """Gives, at [length - 1, position], the value of the key of that length that starts there."""
 
         def descend(_: Value, node: Value, ahead: Value) -> tuple[Value, list[Value]]:
             go_on, *results = self._step(node, ahead)
@@ -49,5 +49,5 @@ class Trie:
 
 
 def scan(length: Value) -> Value:
-    """A mask of the positions where a left-to-right scan stops, if it consumes `length` at each."""
+    """Returns a mask of the positions where a left-to-right scan stops, if it consumes `length` at each."""
     return vectors.visited((vectors.indices(length) + length).op("Min", vectors.size(length) - 1), 0)

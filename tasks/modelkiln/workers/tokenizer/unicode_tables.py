@@ -1,4 +1,4 @@
-"""Character tables, found by asking the tokenizers library.
+"""Makes character tables by asking the tokenizers library.
 
 Its parts follow different versions of Unicode, none of them Python's, and the ids depend on which.
 """
@@ -16,13 +16,13 @@ _LOWEST_CLASS_MARK, _HIGHEST_CLASS_MARK = "\u0334", "\u0345"
 
 @cache
 def all_characters() -> str:
-    """The other planes are empty or private."""
+    """Lists the characters of the planes in use. The others are empty or private."""
     return "".join(map(chr, chain(range(0xD800), range(0xE000, 0x40000), range(0xE0000, 0xE1000))))
 
 
 @cache
 def matching(character_class: str) -> list[int]:
-    """The code points in a class of the library's regular expressions, such as `\\p{L}`."""
+    """Returns the code points in a class of the library's regular expressions, such as `\\p{L}`."""
     remove_others = normalizers.Replace(Regex(f"[^{character_class}]+"), "")
     return [ord(character) for character in remove_others.normalize_str(all_characters())]
 
@@ -33,7 +33,7 @@ def white_space() -> list[int]:
 
 @cache
 def word_characters() -> list[int]:
-    """What may not touch a `single_word` added token."""
+    """Returns the characters that may not touch a `single_word` added token."""
     split = pre_tokenizers.Whitespace().pre_tokenize_str
     runs = (run for run, _ in split(all_characters()))
     return [ord(character) for run in runs if len(split("a" + run[0])) == 1 for character in run]
@@ -61,7 +61,7 @@ def compositions() -> dict[tuple[int, int], int]:
 
 @cache
 def combining_classes() -> dict[int, int]:
-    """A mark's class never changes, so Python's is right for each mark that the library reorders."""
+    """Returns the class of each mark that the library reorders. A class never changes, so Python's is right."""
     decompose = normalizers.NFD().normalize_str
     probe = _HIGHEST_CLASS_MARK + "{}" + _LOWEST_CLASS_MARK
     return {

@@ -1,4 +1,4 @@
-"""The unigram model: each word is cut into the pieces with the best total score."""
+"""Applies the unigram model, which cuts each word into the pieces with the best total score."""
 
 from collections.abc import Sequence
 
@@ -51,7 +51,7 @@ def encode(stream: Stream, pieces: Sequence[tuple[str, float]], unknown_id: int)
 
 
 def _best_last_pieces(score: Value, starts_word: Value) -> Value:
-    """Viterbi's forward pass: for each position, the length less one of the best piece to end there.
+    """Runs Viterbi's forward pass: it gives each position the length, less one, of the best piece to end there.
 
     The text is cut into lanes as long as the longest word, and they advance side by side, each from the
     start of its first word. So the steps grow with that word, and the memory only with the text.

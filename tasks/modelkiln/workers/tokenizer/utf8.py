@@ -1,4 +1,4 @@
-"""Between strings, UTF-8 bytes and code points."""
+"""Converts between strings, UTF-8 bytes and code points."""
 
 from onnx import TensorProto
 
@@ -14,7 +14,7 @@ _LEAD_MARKS = [0, 0, 0xC0, 0xE0, 0xF0]
 
 
 def decode(text: Value) -> Stream:
-    """The code points of a vector of strings. Bytes that are not UTF-8 are dropped or become U+FFFD."""
+    """Returns the code points of a vector of strings. Bytes that are not UTF-8 are dropped or become U+FFFD."""
     code = _join_surrogates(_code_points(_bytes(text)))
     position = vectors.indices(code)
     begin = position - vectors.latest_true(vectors.preceding(code, PROMPT_END).equals(PROMPT_END))
@@ -26,7 +26,7 @@ def encoded_length(code: Value) -> Value:
 
 
 def encode(stream: Stream) -> tuple[Stream, Value]:
-    """Spell out the text in bytes. Also returns the index of the symbol that each came from."""
+    """Spells out the text in bytes. Also returns the index of the symbol that each came from."""
     length = stream.is_text.choose(encoded_length(stream.code), 1)
     source, place = vectors.repeat(length)
     stream, length = stream[source], length[source]
@@ -36,7 +36,7 @@ def encode(stream: Stream) -> tuple[Stream, Value]:
 
 
 def _bytes(text: Value) -> Value:
-    """Every prompt's bytes, each followed by _END_BYTE."""
+    """Returns every prompt's bytes, each followed by _END_BYTE."""
     graph = text.graph
     # The extension reads C strings, so NULs are taken out here and put back as numbers.
     padded_parts, counts = graph.multi_op("StringSplit", 2, text.op("StringConcat", "\0"), delimiter="\0")
@@ -83,7 +83,7 @@ def _code_points(byte: Value) -> Value:
 
 
 def _join_surrogates(code: Value) -> Value:
-    """Java's native interface encodes the two UTF-16 halves of an emoji one by one."""
+    """Joins the two UTF-16 halves of an emoji, which Java's native interface encodes one by one."""
     block = code // _SURROGATE_BLOCK
     is_high = block.equals(_HIGH_SURROGATES // _SURROGATE_BLOCK)
     is_low = block.equals(_LOW_SURROGATES // _SURROGATE_BLOCK)

@@ -1,4 +1,4 @@
-"""Operations on int64 vectors and boolean masks that ONNX has no single operator for."""
+"""Holds operations on int64 vectors and boolean masks that ONNX has no single operator for."""
 
 from collections.abc import Iterable, Mapping
 
@@ -46,32 +46,32 @@ def sum_before(vector: Value) -> Value:
 
 
 def preceding(vector: Value, fill: int) -> Value:
-    """Each element's left neighbour."""
+    """Returns each element's left neighbour."""
     return vector.graph.op("Concat", [fill], vector, axis=0).op("Slice", [0], [-1])
 
 
 def following(vector: Value, fill: int) -> Value:
-    """Each element's right neighbour."""
+    """Returns each element's right neighbour."""
     return vector.op("Concat", [fill], axis=0).op("Slice", [1], [_TO_THE_END])
 
 
 def latest_true(mask: Value) -> Value:
-    """The index of the nearest true element at or before each one, or -1."""
+    """Returns the index of the nearest true element at or before each one, or -1."""
     return mask.graph.op("Concat", [-1], true_indices(mask), axis=0)[running_sum(mask.as_int())]
 
 
 def next_true(mask: Value) -> Value:
-    """The index of the nearest true element after each one, or the length."""
+    """Returns the index of the nearest true element after each one, or the length."""
     return true_indices(mask).op("Concat", size(mask).as_column(), axis=0)[running_sum(mask.as_int())]
 
 
 def sum_in_group(vector: Value, starts_group: Value) -> Value:
-    """A running sum that begins anew with each group."""
+    """Returns a running sum that begins anew with each group."""
     return running_sum(vector) - sum_before(vector)[latest_true(starts_group)]
 
 
 def repeat(counts: Value) -> tuple[Value, Value]:
-    """For `counts[i]` copies of each i: the i, and the number of the copy."""
+    """Returns, for `counts[i]` copies of each i, the i and the number of the copy."""
     ends = running_sum(counts)
     total = ends[-1]
     ending_here = filled(total + 1, 0).op("ScatterElements", ends, filled(size(ends), 1), reduction="add")
@@ -80,7 +80,7 @@ def repeat(counts: Value) -> tuple[Value, Value]:
 
 
 def visited(hop: Value, origin: Operand) -> Value:
-    """A mask of the indices met on the way from `origin` through `hop`, which ends by pointing to itself.
+    """Returns a mask of the indices met on the way from `origin` through `hop`, which ends by pointing to itself.
 
     Each step doubles the hops, so a long text needs few steps.
     """
@@ -109,7 +109,7 @@ def look_up(table: Mapping[int, int], key: Value, default: int) -> Value:
 
 
 def is_one_of(members: Iterable[int], key: Value) -> Value:
-    """Membership of a set of small non-negative numbers, such as code points."""
+    """Tests membership of a set of small non-negative numbers, such as code points."""
     listed = np.fromiter(members, np.int64)
     flags = np.zeros(listed.max(initial=0) + 2, bool)
     flags[listed] = True

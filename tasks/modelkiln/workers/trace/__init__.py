@@ -52,7 +52,7 @@ def _trace(request: TraceRequest) -> tuple[str, Traced]:
 
 
 def _trace_own(request: TraceRequest) -> tuple[str, Traced]:
-    """The recorder has been compared with PyTorch only on the calls that our own families make."""
+    """Traces a user's module with PyTorch's exporter, as the recorder is tested only on our families' calls."""
     module = Wrapper(request)
     try:
         with refusing_choices_by_size():

@@ -1,4 +1,4 @@
-"""A graph keeps one side of a Python `if`, so a user's module must not choose by a size that can vary."""
+"""Refuses a user's module that chooses by a size that can vary, since a graph keeps one side of an `if`."""
 
 import contextlib
 import linecache

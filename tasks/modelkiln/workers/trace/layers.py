@@ -1,4 +1,4 @@
-"""The ONNX nodes for the functions of torch.nn.functional. See `operators` for the conventions."""
+"""Gives the ONNX nodes for the functions of torch.nn.functional. See `operators` for the conventions."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The ONNX nodes for each torch function that reshapes, indexes or works element by element.
+"""Gives the ONNX nodes for each torch function that reshapes, indexes or works element by element.
 
 A translation takes the recording, the result (whose type and shape are already known), and the call's
 own arguments. An argument that it does not name makes the call unrecordable, so none is ever ignored.

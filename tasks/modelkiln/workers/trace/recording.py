@@ -22,7 +22,7 @@ _NEEDS_NO_DATA = {"dim", "is_floating_point", "is_complex", "element_size", "is_
 
 
 class NotRecordable(Exception):
-    """The module did something that only PyTorch's own exporter can follow."""
+    """Says that the module did something that only PyTorch's own exporter can follow."""
 
 
 def onnx_type(dtype: torch.dtype) -> ir.DataType:
@@ -85,7 +85,7 @@ def _taking_a_list(function: Any) -> Any:
 
 
 class Size:
-    """A dynamic dimension, with its value in each example."""
+    """Stands for a dynamic dimension, with its value in each example."""
 
     def __init__(
         self, recording: "Recording", examples: tuple[int, ...], emit: Callable[[], ir.Value], name: str
@@ -96,7 +96,7 @@ class Size:
 
     @property
     def value(self) -> ir.Value:
-        """A tensor of one int64, added to the graph when first needed."""
+        """Returns a tensor of one int64, added to the graph when first needed."""
         if self._value is None:
             self._value = self._emit()
         return self._value
@@ -123,7 +123,7 @@ class Size:
 
 
 class Traced(torch.Tensor):
-    """A value of the graph. It claims to be on the CPU, so that constants made beside it are real."""
+    """Stands for a value of the graph. It claims to be on the CPU, so that constants made beside it are real."""
 
     recording: "Recording"
     examples: list[torch.Tensor]
@@ -176,7 +176,7 @@ class Traced(torch.Tensor):
 
 
 class Recording:
-    """The graph so far."""
+    """Holds the graph so far."""
 
     def __init__(self, example_count: int) -> None:
         self.example_count = example_count
@@ -211,7 +211,7 @@ class Recording:
         return list(node.outputs)
 
     def tensor(self, item: Any, dtype: torch.dtype | None = None) -> ir.Value:
-        """Any operand as a value of the graph, cast to `dtype` if one is given."""
+        """Returns any operand as a value of the graph, cast to `dtype` if one is given."""
         if isinstance(item, ir.Value):
             return item
         if isinstance(item, Traced):
@@ -226,7 +226,7 @@ class Recording:
         return self.op("Cast", value, to=onnx_type(dtype))
 
     def ints(self, items: Sequence[int | Size]) -> ir.Value:
-        """A list of sizes as one int64 tensor."""
+        """Returns a list of sizes as one int64 tensor."""
         if not any(isinstance(item, Size) for item in items):
             return self._constant(np.array(items, np.int64))
         pieces = [item.value if isinstance(item, Size) else self.ints([item]) for item in items]

@@ -1,4 +1,4 @@
-"""Two ways from a module to a graph. In both, an initializer named as a checkpoint's tensor has no data."""
+"""Turns a module into a graph, in two ways. In both, an initializer named as a stored tensor has no data."""
 
 import re
 from typing import Any
@@ -61,7 +61,7 @@ def _name_nodes_by_module(model: Any, recording: Recording) -> None:
 
 
 def record(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
-    """The fast way. Returns the model, and the weights that are yet to be attached to it."""
+    """Traces with the recorder. Returns the model, and the weights that are yet to be attached to it."""
     recording = Recording(_EXAMPLE_COUNT)
     inputs = []
     examples = zip(*(_example_inputs(wrapper, example) for example in range(_EXAMPLE_COUNT)), strict=True)
@@ -101,7 +101,7 @@ def _dynamic_axes(signature: Signature) -> list[dict[int, Any]]:
 
 
 def _name_dimensions(graph: ir.Graph, signature: Signature) -> None:
-    """The exporter calls them s21 and the like."""
+    """Gives dimensions their declared names in place of the exporter's, such as s21."""
     names: dict[str, str] = {}
     for value, declared in zip(graph.inputs, signature.inputs, strict=True):
         for found, dim in zip(value.shape or (), declared.shape, strict=True):
@@ -119,7 +119,7 @@ def _name_dimensions(graph: ir.Graph, signature: Signature) -> None:
 
 
 def export(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
-    """The general way, through torch.onnx.export, with the same results as `record`."""
+    """Traces through torch.onnx.export, which is general but slow, with the same results as `record`."""
     stored = set(wrapper.model.state_dict())
     # The exporter wants one device. Buffers that no checkpoint holds get their values back below.
     computed = {name: buffer for name, buffer in wrapper.model.named_buffers() if name not in stored}

@@ -46,7 +46,7 @@ def _compare(engine: Engine, inputs: Mapping[str, Any], expected: list[Any], tol
 
 
 def _overflow(peaks: Mapping[str, float]) -> dict[str, Any] | None:
-    """The first, since all that follow may be its doing."""
+    """Returns the first overflow, since all that follow may be its doing."""
     for node, peak in peaks.items():
         if _FP16_OVERFLOWS_AT <= peak < np.inf:
             module = node.rpartition("/")[0]

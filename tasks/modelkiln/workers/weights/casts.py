@@ -1,4 +1,4 @@
-"""Converting pieces of tensors between floating-point types, and finding values that are not finite."""
+"""Converts pieces of tensors between floating-point types, and finds values that are not finite."""
 
 import functools
 from typing import Any
@@ -13,7 +13,7 @@ _WORTH_A_SESSION = 2**16
 
 
 def _cast_model(source: int, target: int) -> bytes:
-    """The ONNX model y = Cast(x), in protobuf's encoding, with the field numbers of onnx.proto."""
+    """Returns the ONNX model y = Cast(x), in protobuf's encoding, with the field numbers of onnx.proto."""
 
     def field(number: int, *content: bytes) -> bytes:
         return bytes([number << 3 | 2, sum(map(len, content))]) + b"".join(content)
