@@ -76,8 +76,8 @@ class Backend(ABC):
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
         """Loads an engine. `built` is what its manifest gives as its inputs."""
 
-    def resolve_options(self, given: Mapping[str, Any], precision: str | None) -> dict[str, Any]:
-        """Returns the value of each of its options, for an engine of this precision. An ONNX source has none."""
+    def resolve_options(self, given: Mapping[str, Any], precision: str) -> dict[str, Any]:
+        """Returns the value of each of its options, for an engine of this precision. An ONNX source's is empty."""
         return {option.name: given.get(option.name, option.default) for option in self.options}
 
     def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:

@@ -200,14 +200,14 @@ class MIGraphX(Backend):
         gpu = devices.require(machine.amd_gpus(), asked, self.name, "AMD", "target=ref for MIGraphX's slow CPU target")
         return Target(gpu.architecture, gpu)
 
-    def resolve_options(self, given: Mapping[str, Any], precision: str | None) -> dict[str, Any]:
+    def resolve_options(self, given: Mapping[str, Any], precision: str) -> dict[str, Any]:
         options = super().resolve_options(given, precision)
         if options["quantize"] and precision:
             options["quantize"] = precision != "fp32" and precision
         return options
 
     def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
-        return "fp32" if options.get("quantize") else precision
+        return "fp32" if precision and options.get("quantize") else precision
 
     def check(self, options: Mapping[str, Any], machine: Machine) -> None:
         if options["quantize"] is True:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Backend, Target
-from modelkiln.backends.devices import Gpu
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 
@@ -24,13 +23,13 @@ class Placement(NamedTuple):
         return self.machine.version_of(self.backend)
 
     @property
-    def local_gpu(self) -> Gpu | None:
-        """Returns the GPU of this machine that the engine is built on."""
-        return self.target.gpu if self.machine is HERE else None
+    def local_gpu_id(self) -> str | None:
+        """Returns the identity of the GPU of this machine that the engine is built on."""
+        return self.target.gpu.identity if self.target.gpu and self.machine is HERE else None
 
     @property
     def environment(self) -> dict[str, str]:
-        return dict(self.local_gpu.selector) if self.local_gpu else {}
+        return dict(self.target.gpu.selector) if self.target.gpu and self.machine is HERE else {}
 
     def toolchain(self) -> dict[str, str | None]:
         """Returns what an engine owes to the machine. Machines that agree in it can stand in for each other."""

@@ -46,7 +46,7 @@ class Action:
     ) -> None:
         self.worker, self.request, self.resources, self.remote = worker, request, resources, remote
         self.files: list[Path] = []
-        self.inputs: Inputs = {**keys.inputs_of(request, self.files), **libraries, "version": version}
+        self.inputs: Inputs = {**libraries, **keys.inputs_of(request, self.files), "version": version}
 
     @cached_property
     def key(self) -> str:

@@ -20,10 +20,12 @@ class Task:
         root: Path,
         artifact: str,
         make_steps: Callable[[], Sequence[Step]],
-        after: Sequence["Task"] | Callable[[], Sequence["Task"]] = (),
+        find_earlier: Callable[[], Sequence["Task"]],
     ) -> None:
         self.name, self.stage, self.model, self.artifact = name, stage, root.name, artifact
-        self._root, self._make_steps, self._after = root, make_steps, after
+        self._root, self._make_steps, self.find_earlier = root, make_steps, find_earlier
+        self.notices: Sequence[str] = ()
+        """A user who asks for the task is told these."""
         self.lookup_after: Sequence[Task] = ()
         """If there are any, the shared cache is asked after these. The others run only if it has nothing."""
 
@@ -47,18 +49,9 @@ class Task:
     def steps(self) -> Sequence[Step]:
         return () if isinstance(self._outcome, KilnError) else self._outcome
 
-    @property
-    def step(self) -> Step:
-        """Returns its first step, or raises its problem."""
-        if self.problem:
-            raise self.problem
-        return self.steps[0]
-
     @cached_property
     def after(self) -> Sequence["Task"]:
-        if not callable(self._after):
-            return self._after
-        return () if self.problem else self._after()
+        return self.find_earlier()
 
     @property
     def prerequisites(self) -> Sequence["Task"]:

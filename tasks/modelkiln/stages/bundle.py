@@ -2,19 +2,22 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.pipeline import INDEX, SCHEDULER_CONFIG
 from modelkiln.requests import BundleRequest
-from modelkiln.stages import versions
+from modelkiln.stages import compile, versions
 from modelkiln.stages.compile import Engine
 from modelkiln.stages.model import OpenModel
-from modelkiln.stages.tokenizer import vocabulary_files
+from modelkiln.stages.tokenizer import export_tokenizer, part_of, vocabulary_files
 from modelkiln.store import manifest
 from modelkiln.store.keys import File
 from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, WEIGHTS
+
+if TYPE_CHECKING:
+    from modelkiln.stages.plan import ModelPlan
 
 _RESOURCES = Resources(memory=300_000_000)
 
@@ -31,8 +34,7 @@ def _configs(
     for name, own in engines.items():
         paths = [_in_bundle(name, engine.step.outputs[0]) for engine in own]
         contents[name] = {"artifact": own[0].step.folder.name, "engines": paths}
-        spec = model.spec(name)
-        configs[f"{name}/config.json"] = spec.full_config
+        configs[f"{name}/config.json"] = model.spec(name).full_config
     if scheduler := model.scheduler_config():
         configs[f"scheduler/{SCHEDULER_CONFIG}"] = scheduler
     if index := {key: value for key, value in model.index.items() if key != "_name_or_path"}:
@@ -40,11 +42,12 @@ def _configs(
     return configs
 
 
-def bundle(
-    model: OpenModel, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, Step], folder: Path
-) -> Step:
+def bundle(planned: "ModelPlan") -> Step:
+    model, folder = planned.open(), planned.root / "bundle"
+    engines = {name: each.get(compile.engines) for name, each in planned.defaults.items() if each.precision}
+    tokenizers = {name: each.get(export_tokenizer) for name, each in planned.defaults.items() if not each.precision}
     configs = _configs(model, engines, tokenizers)
-    vocabularies = {name: model.part(model.components[name].part) for name in tokenizers}
+    vocabularies = {name: part_of(planned.defaults[name]) for name in tokenizers}
     graphs = {
         f"{name}/{GRAPH}": (model.spec(name).module.network, own[0].graph.optimize) for name, own in engines.items()
     }

@@ -8,8 +8,8 @@ from modelkiln.builder.action import Action, Stats, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.tensors import Tensors
 from modelkiln.models import find_network
-from modelkiln.models.spec import ComponentSpec, Config
-from modelkiln.stages.model import OpenModel
+from modelkiln.models.spec import Config
+from modelkiln.stages.artifact import Artifact
 from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT
 
 VERSION = 1
@@ -38,7 +38,9 @@ def _write(request: _Request, staging: Path) -> Stats:
     return {"tensors": len(request.tensors.by_name)}
 
 
-def checkpoint(model: OpenModel, spec: ComponentSpec, folder: Path) -> Step:
+def checkpoint(artifact: Artifact) -> Step:
+    model, spec, folder = artifact.model, artifact.spec, artifact.folder
+
     def action(_: Scan) -> Action:
         tensors, architecture = model.tensors(spec), find_network(spec.module.network).architecture
         request = _Request(architecture.name, spec.module.config, spec.prediction_type, tensors, tensors.summary.shapes)

@@ -9,7 +9,8 @@ from modelkiln.models import find_network
 from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import BenchRequest, LoraFile, ReferenceSource, VerifyRequest
 from modelkiln.stages import versions
-from modelkiln.stages.compile import Engine
+from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.compile import Engine, engines
 from modelkiln.stages.model import OpenModel
 from modelkiln.stages.trace import kept_in_fp32
 from modelkiln.store.keys import Flat, Unkeyed
@@ -29,14 +30,9 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
 
 
 def _comparison(
-    stage: str,
-    model: OpenModel,
-    spec: ComponentSpec,
-    precision: str,
-    engine: Engine,
-    wrap: Callable[[BenchRequest], tuple[object, ...]],
-    gpu: str | None = None,
+    stage: str, artifact: Artifact, engine: Engine, wrap: Callable[[BenchRequest], tuple[object, ...]], gpu: str | None
 ) -> Step:
+    model, spec, precision = artifact.model, artifact.spec, artifact.precision
     backend, graph, folder = engine.placement.backend, engine.graph, engine.step.folder
     has_engine = precision in backend.precisions
     output = findings_beside(engine.step.outputs[0] if has_engine else folder / OPTIMIZED_GRAPH, stage)
@@ -60,14 +56,19 @@ def _comparison(
     return Step(stage, folder, [output], action, [graph.export, graph.optimize, *[engine.step] * has_engine])
 
 
-def verify(model: OpenModel, spec: ComponentSpec, precision: str, engine: Engine) -> Step:
-    build = model.settings.builds[spec.name]
-    settings = (build.tolerance or TOLERANCES[precision], spec.name, precision, kept_in_fp32(spec, build, precision))
-    return _comparison("verify", model, spec, precision, engine, lambda request: VerifyRequest(request, *settings))
+def verify(artifact: Artifact) -> list[Step]:
+    def with_tolerance(request: BenchRequest) -> VerifyRequest:
+        tolerance = artifact.build.tolerance or TOLERANCES[artifact.precision]
+        return VerifyRequest(request, tolerance, artifact.component, artifact.precision, kept_in_fp32(artifact))
+
+    return [_comparison("verify", artifact, engine, with_tolerance, None) for engine in artifact.get(engines)]
 
 
-def bench(model: OpenModel, spec: ComponentSpec, precision: str, engine: Engine) -> Step:
-    gpu = engine.placement.local_gpu
-    step = _comparison("bench", model, spec, precision, engine, lambda request: request, gpu.identity if gpu else None)
+def bench(artifact: Artifact) -> list[Step]:
     # Nobody asks for a measurement in order to see the last one again.
-    return step._replace(always_runs=True)
+    return [
+        _comparison("bench", artifact, each, lambda request: request, each.placement.local_gpu_id)._replace(
+            always_runs=True
+        )
+        for each in artifact.get(engines)
+    ]

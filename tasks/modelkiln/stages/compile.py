@@ -9,11 +9,12 @@ from modelkiln.backends.base import EXHAUSTIVE_TUNE, Backend
 from modelkiln.backends.placement import Placement
 from modelkiln.builder.action import Action, Remote, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.config.settings import Build
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.requests import CompileRequest
-from modelkiln.stages.optimize import Graph
+from modelkiln.stages import onnx_source
+from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.optimize import Graph, component_graph
 from modelkiln.store import digests, manifest
 from modelkiln.store.keys import Flat, Unkeyed
 
@@ -29,7 +30,7 @@ class Engine(NamedTuple):
         return self.placement.backend.why_not_runnable(scan.action(self.step).inputs)
 
 
-def _file_name(backend: Backend, sizes: Mapping[str, str], precision: str | None, others: dict[str, Any]) -> str:
+def _file_name(backend: Backend, sizes: Mapping[str, str], precision: str, others: dict[str, Any]) -> str:
     """Names an engine by its sizes and precision, and by a digest of any `others` that are not at their defaults."""
     words = ["model", *(registry().axes[axis].letter + size for axis, size in sizes.items()), precision]
     words += ["exh"] * bool(others.pop(EXHAUSTIVE_TUNE.name, False))
@@ -43,8 +44,8 @@ def _check_ranges(backend: Backend, ranges: Mapping[str, Sequence[Any]]) -> None
             raise KilnError(f"{backend.name} builds an engine for one size, and {name} is a range. Give one.")
 
 
-def _check(placement: Placement, placements: Sequence[Placement], build: Build, precision: str | None) -> None:
-    backend = placement.backend
+def _check(artifact: Artifact, placement: Placement) -> None:
+    backend, build, precision = placement.backend, artifact.build, artifact.precision
     if placement.refusal:
         raise placement.refusal
     if precision and precision not in backend.precisions:
@@ -52,7 +53,8 @@ def _check(placement: Placement, placements: Sequence[Placement], build: Build, 
             f"{backend.name} cannot run {precision} on {placement.target.name}. "
             f"Build {' or '.join(backend.precisions)}, or choose another backend."
         )
-    honoured = {option.name for each in placements for option in each.backend.options}
+    # An option need be honoured for only one of the targets.
+    honoured = {option.name for each in artifact.placements for option in each.backend.options}
     for name in build.options.keys() - honoured:
         owners = [
             other.name
@@ -70,17 +72,28 @@ def with_old_weights(engine: Path, action: Action) -> Path | None:
     return engine if old and is_like and not old.damage(engine.parent) else None
 
 
-def compile_engine(
-    graph: Graph,
-    placement: Placement,
-    placements: Sequence[Placement],
-    build: Build,
-    precision: str | None,
-    folder: Path,
-) -> Engine:
-    """Plans the engine for one of a task's `placements`. An option need be honoured by only one of them."""
+def source_of(artifact: Artifact, placement: Placement) -> Artifact:
+    """Returns the artifact whose graph a backend compiles for this one, which may be at another precision."""
+    options = placement.backend.resolve_options(artifact.build.options, artifact.precision)
+    return artifact.at(placement.backend.graph_precision(options, artifact.precision))
+
+
+def graph_of(artifact: Artifact) -> Graph:
+    return artifact.get(component_graph if artifact.precision else onnx_source.graph)
+
+
+def engines(artifact: Artifact) -> list[Engine]:
+    return [_engine(artifact, placement) for placement in artifact.placements]
+
+
+def compile_steps(artifact: Artifact) -> list[Step]:
+    return [engine.step for engine in artifact.get(engines)]
+
+
+def _engine(artifact: Artifact, placement: Placement) -> Engine:
+    graph, precision, folder = graph_of(source_of(artifact, placement)), artifact.precision, artifact.folder
     backend, target = placement.backend, placement.target
-    options = backend.resolve_options(build.options, precision)
+    options = backend.resolve_options(artifact.build.options, precision)
     ranges = graph.sizes if backend.sized else {}
     sizes = {axis: str(size) for axis, size in ranges.items()}
     others = {each.name: options[each.name] for each in backend.options if options[each.name] != each.default}
@@ -93,9 +106,7 @@ def compile_engine(
         optimized = scan.record(graph.optimize)
         assert optimized
         memory = _BASE_MEMORY + backend.memory_per_weight_byte * graph.export.disk(scan)
-        resources = Resources(
-            memory, placement.environment, placement.local_gpu.identity if placement.local_gpu else None
-        )
+        resources = Resources(memory, placement.environment, placement.local_gpu_id)
         remote = Remote(placement, needs_gpu=target.gpu is not None or backend.refits(options))
 
         def starting_from(old: Path | None) -> Action:
@@ -110,7 +121,7 @@ def compile_engine(
 
     refusal = None
     try:
-        _check(placement, placements, build, precision)
+        _check(artifact, placement)
         backend.check(options, placement.machine)
         _check_ranges(backend, ranges)
     except KilnError as error:

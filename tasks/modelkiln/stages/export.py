@@ -3,7 +3,6 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
@@ -11,9 +10,9 @@ from modelkiln.checkpoints.parts import Part, Selection
 from modelkiln.checkpoints.tensors import Adapted, Tensor, Tensors
 from modelkiln.dtypes import FLOATS, PRECISIONS
 from modelkiln.errors import KilnError, Pending
-from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import ExportRequest
-from modelkiln.stages.model import OpenModel
+from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.trace import trace
 from modelkiln.store import code
 from modelkiln.store.layout import LAYOUT, WEIGHTS, Slot, parse_layout, total_size
 
@@ -25,9 +24,9 @@ _RESOURCES = Resources(300_000_000, dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_
 _layouts: dict[str, list[Slot]] = {}
 
 
-def _slots(trace: Step, scan: Scan) -> list[Slot]:
-    if (digest := scan.output(trace, LAYOUT).digest) not in _layouts:
-        _layouts[digest] = parse_layout(json.loads(scan.content(trace, LAYOUT)))
+def _slots(traced: Step, scan: Scan) -> list[Slot]:
+    if (digest := scan.output(traced, LAYOUT).digest) not in _layouts:
+        _layouts[digest] = parse_layout(json.loads(scan.content(traced, LAYOUT)))
     return _layouts[digest]
 
 
@@ -49,11 +48,12 @@ def _select(tensors: Mapping[str, Tensor], slots: Sequence[Slot], parts: Sequenc
     return {slot.name: tensors[slot.name] for slot in slots}
 
 
-def export(model: OpenModel, spec: ComponentSpec, precision: str, trace: Step, folder: Path) -> Step:
+def export(artifact: Artifact) -> Step:
+    model, spec, traced = artifact.model, artifact.spec, artifact.get(trace)
     loras, parts = model.loras(spec.part), model.parts_of(spec)
 
     def action(scan: Scan) -> Action:
-        layout, slots = scan.output(trace, LAYOUT), _slots(trace, scan)
+        layout, slots = scan.output(traced, LAYOUT), _slots(traced, scan)
         key = [layout.digest, code.digest("stages/export.py")]
         tensors = model.tensors(spec, Selection(key, lambda stored: _select(stored, slots, parts)))
         if loras:
@@ -66,12 +66,13 @@ def export(model: OpenModel, spec: ComponentSpec, precision: str, trace: Step, f
 
     def disk(scan: Scan) -> int:
         try:
-            return total_size(_slots(trace, scan))
+            return total_size(_slots(traced, scan))
         except Pending:
             # Before the first trace, the tensors that the graph will not use cannot be told from the others.
             return (
-                sum(math.prod(each.shape) for each in model.tensors(spec).by_name.values()) * PRECISIONS[precision].size
+                sum(math.prod(each.shape) for each in model.tensors(spec).by_name.values())
+                * PRECISIONS[artifact.precision].size
             )
 
     sources = [file for part in parts for file in part.files] + [file for lora in loras for file in lora.files]
-    return Step("export", folder, [folder / WEIGHTS], action, [trace], sources, disk=disk)
+    return Step("export", artifact.folder, [artifact.folder / WEIGHTS], action, [traced], sources, disk=disk)

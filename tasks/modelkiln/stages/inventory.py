@@ -9,6 +9,7 @@ from modelkiln.builder import reasons
 from modelkiln.builder.scan import FRESH, Status
 from modelkiln.builder.task import Task
 from modelkiln.errors import KilnError, Pending
+from modelkiln.stages.compile import graph_of
 from modelkiln.stages.plan import Plan
 from modelkiln.store import keys, manifest
 
@@ -39,8 +40,8 @@ def _change(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> str |
         return scan.change(own[0])
     if reasons.is_from_earlier_release(built):
         return reasons.EARLIER_RELEASE
-    component, precision, *_ = model.artifacts[task.artifact]
-    graph = model.graphs[component, precision and backend.graph_precision(built, precision)]()
+    artifact = model.artifacts[task.artifact]
+    graph = graph_of(artifact.at(backend.graph_precision(built, artifact.precision)))
     now = built | keys.inputs_of(graph.files(scan), []) | {"version": backend.recipe_version}
     # Of an engine that cannot be built from here, only the model can be judged.
     if not (placement := plan.place(backend.name, str(built.get("target")))).refusal:

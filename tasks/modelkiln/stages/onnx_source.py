@@ -9,11 +9,11 @@ from modelkiln.backends.base import Shapes
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.trees import Location
-from modelkiln.config.settings import Build, ModelSettings
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import registry
 from modelkiln.requests import GraphFiles, OnnxSourceRequest
-from modelkiln.stages.optimize import Graph
+from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.optimize import Graph, optimize_after
 from modelkiln.store import code, digests
 from modelkiln.store.files import require_file
 from modelkiln.store.keys import File
@@ -39,7 +39,13 @@ def _action(location: Location, data: list[str] | None) -> Action:
     )
 
 
-def checkpoint(settings: ModelSettings, location: Location, folder: Path) -> Step:
+def _location(artifact: Artifact) -> Location:
+    assert artifact.owner.settings.source
+    return artifact.owner.plan.locator.locate(artifact.owner.settings.source)
+
+
+def checkpoint(artifact: Artifact) -> Step:
+    settings, location, folder = artifact.owner.settings, artifact.get(_location), artifact.folder
     if settings.parts or settings.loras or settings.modules:
         raise KilnError(f"{location} is an ONNX file, which takes no parts, modules or LoRAs. Remove those settings.")
     refusal = None
@@ -49,8 +55,8 @@ def checkpoint(settings: ModelSettings, location: Location, folder: Path) -> Ste
     return Step("checkpoint", folder, outputs, lambda _: _action(location, None), (), [location.path], refusal)
 
 
-def export(location: Location, described: Step) -> Step:
-    folder = described.folder
+def export(artifact: Artifact) -> Step:
+    location, described, folder = artifact.get(_location), artifact.get(checkpoint), artifact.folder
 
     def displaced(staging: Path) -> list[Path]:
         # The graph holds the layout, and no graph may sit beside a weights.pb of another.
@@ -68,7 +74,13 @@ def export(location: Location, described: Step) -> Step:
     )
 
 
-def graph(location: Location, build: Build, described: Step, exported: Step, optimized: Step) -> Graph:
+def optimize(artifact: Artifact) -> Step:
+    return optimize_after(artifact.get(export), portable=False)
+
+
+def graph(artifact: Artifact) -> Graph:
+    location, build = artifact.get(_location), artifact.build
+    described, exported, optimized = (artifact.get(stage) for stage in (checkpoint, export, optimize))
     sizes = {axis: build.sizes[axis] for axis in registry().axes if axis in build.sizes}
 
     def shapes(scan: Scan) -> Shapes:

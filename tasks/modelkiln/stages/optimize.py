@@ -1,16 +1,17 @@
 """Makes a simpler graph over the same weights.pb, and describes the two for the stages that follow."""
 
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln import installed
 from modelkiln.backends.base import Shapes
 from modelkiln.builder.action import Action, Remote, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import ExportRequest, GraphFiles, OptimizeRequest
+from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.export import VERSION as EXPORT_VERSION
+from modelkiln.stages.export import export
+from modelkiln.stages.trace import trace
 from modelkiln.store import code
 from modelkiln.store.keys import File
 from modelkiln.store.layout import OPTIMIZED_GRAPH
@@ -19,7 +20,7 @@ from modelkiln.values import Range
 _RESOURCES = Resources(memory=600_000_000)
 
 
-def optimize(earlier: Step, folder: Path, portable: bool) -> Step:
+def optimize_after(earlier: Step, portable: bool) -> Step:
     """Follows the step that writes the graph. A graph that is not ours need not be `portable` to every compiler."""
 
     def action(scan: Scan) -> Action:
@@ -29,7 +30,11 @@ def optimize(earlier: Step, folder: Path, portable: bool) -> Step:
         request = OptimizeRequest(scan.output(earlier), portable)
         return Action("optimize", code.digest("workers/optimize.py"), request, libraries, _RESOURCES, remote)
 
-    return Step("optimize", folder, [folder / OPTIMIZED_GRAPH], action, [earlier], shared_as="graph")
+    return Step("optimize", earlier.folder, [earlier.folder / OPTIMIZED_GRAPH], action, [earlier], shared_as="graph")
+
+
+def optimize(artifact: Artifact) -> Step:
+    return optimize_after(artifact.get(trace), portable=isinstance(artifact.spec.module.network, str))
 
 
 class Graph(NamedTuple):
@@ -43,16 +48,18 @@ class Graph(NamedTuple):
     shapes_setting: Mapping[str, Any] | None = None
 
 
-def component_graph(spec: ComponentSpec, export: Step, optimized: Step) -> Graph:
+def component_graph(artifact: Artifact) -> Graph:
+    spec, exported, optimized = artifact.spec, artifact.get(export), artifact.get(optimize)
+
     def files(scan: Scan) -> GraphFiles:
-        request = scan.action(export).request
+        request = scan.action(exported).request
         assert isinstance(request, ExportRequest)
         return GraphFiles(
-            File(export.outputs[0], request.tensors.summary.digest), EXPORT_VERSION, scan.output(optimized)
+            File(exported.outputs[0], request.tensors.summary.digest), EXPORT_VERSION, scan.output(optimized)
         )
 
     def shapes(_: Scan) -> Shapes:
         corners = [{axis: size[corner] for axis, size in spec.sizes.items()} for corner in range(3)]
         return {tensor.name: [tensor.sized(corner) for corner in corners] for tensor in spec.module.signature.inputs}
 
-    return Graph(export, optimized, spec.sizes, files, shapes)
+    return Graph(exported, optimized, spec.sizes, files, shapes)

@@ -1,9 +1,9 @@
 """Draws a picture with diffusers' own pipeline, through what was built."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelkiln import installed
 from modelkiln.builder.action import Action, Resources, Step
@@ -13,11 +13,14 @@ from modelkiln.models.spec import Config, Sampling
 from modelkiln.requests import SampleRequest
 from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.stages import versions
-from modelkiln.stages.compile import Engine
+from modelkiln.stages.compile import Engine, engines
 from modelkiln.stages.model import OpenModel
 from modelkiln.stages.tokenizer import vocabulary_files
 from modelkiln.store import digests
 from modelkiln.store.keys import File, Flat
+
+if TYPE_CHECKING:
+    from modelkiln.stages.plan import ModelPlan
 
 _CODE = ("runtime/*.py", "workers/sample.py")
 _BASE_MEMORY = 1_500_000_000
@@ -50,8 +53,8 @@ class Drawing(NamedTuple):
         return Assembly(self.sampling.pipeline, networks, tokenizers, self.scheduler, self.sampling.options)
 
 
-def drawing(model: OpenModel, engines_of: Callable[[str], Sequence[Engine]]) -> Drawing:
-    family, settings = model.family, model.settings.sample
+def drawing(planned: "ModelPlan") -> Drawing:
+    family, settings = (model := planned.open()).family, planned.settings.sample
     if not family.pipelines:
         raise KilnError(f"Model {model.name!r} has only loose parts, and a picture needs a pipeline. Set source.")
     if family.sampling is None:
@@ -61,7 +64,7 @@ def drawing(model: OpenModel, engines_of: Callable[[str], Sequence[Engine]]) -> 
         raise KilnError("The model has no scheduler/scheduler_config.json. Restore it, or set base.")
     scheduler["_class_name"] = settings.scheduler or scheduler.get("_class_name")
     networks = [name for name in sampling.components if model.components[name].networks]
-    return Drawing(model, sampling, scheduler, {name: engines_of(name) for name in networks})
+    return Drawing(model, sampling, scheduler, {name: planned.defaults[name].get(engines) for name in networks})
 
 
 def _refusal(drawn: Drawing) -> KilnError | None:
@@ -81,7 +84,6 @@ def sample(drawn: Drawing, folder: Path) -> Step:
         drawn.model.spec(sampling.denoiser).opt_sizes,
     ]
     output = folder / f"{words}-{digests.of_json(named_by)[:8]}.png"
-    engines = [engine for each in drawn.engines.values() for engine in each]
 
     def action(scan: Scan) -> Action:
         assembly = drawn.assembly(scan)
@@ -92,5 +94,5 @@ def sample(drawn: Drawing, folder: Path) -> Step:
         version = versions.of(_CODE, *(member.network for member in assembly.networks.values()))
         return Action("sample", version, request, installed.versions("diffusers"), resources)
 
-    needs = [step for engine in engines for step in (*engine.step.needs, engine.step)]
+    needs = [step for each in drawn.engines.values() for engine in each for step in (*engine.step.needs, engine.step)]
     return Step("sample", folder, [output], action, needs, refusal=_refusal(drawn))

@@ -8,8 +8,8 @@ from modelkiln import installed
 from modelkiln.builder.action import Action, Resources, Stats, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.parts import Part
-from modelkiln.config.settings import Build
 from modelkiln.requests import TokenizerRequest
+from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.checkpoint import VERSION
 from modelkiln.store import code, digests, memo
 from modelkiln.store.files import require_file
@@ -32,6 +32,10 @@ def _content(path: Path) -> str:
         return digests.of_bytes(data)
 
 
+def part_of(artifact: Artifact) -> Part:
+    return artifact.model.part(artifact.model.components[artifact.component].part)
+
+
 def vocabulary_files(part: Part) -> Flat[File]:
     part.location.tree.require(part.files, part.location)
     for file in part.files:
@@ -45,14 +49,19 @@ def _write(request: _Request, staging: Path) -> Stats:
     return {}
 
 
-def vocabulary(part: Part, folder: Path) -> Step:
+def vocabulary(artifact: Artifact) -> Step:
+    part, folder = part_of(artifact), artifact.folder
+
     def action(_: Scan) -> Action:
         return Action(_write, VERSION, _Request(vocabulary_files(part)))
 
     return Step("checkpoint", folder, [folder / CHECKPOINT], action, sources=part.files)
 
 
-def export_tokenizer(part: Part, build: Build, length: int, earlier: Step) -> Step:
+def export_tokenizer(artifact: Artifact) -> Step:
+    part, build, earlier = part_of(artifact), artifact.build, artifact.get(vocabulary)
+    length = artifact.model.token_count(artifact.component)
+
     def action(_: Scan) -> Action:
         request = TokenizerRequest(vocabulary_files(part), length, build.padding, build.offsets)
         libraries = installed.versions("onnx", "onnxruntime-extensions", "transformers", "tokenizers", "regex")

@@ -6,12 +6,12 @@ from pathlib import Path
 from modelkiln import installed
 from modelkiln.builder.action import Action, Remote, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.config.settings import Build
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
-from modelkiln.models.spec import ComponentSpec, OwnModule
+from modelkiln.models.spec import OwnModule
 from modelkiln.requests import TraceRequest
 from modelkiln.stages import versions
+from modelkiln.stages.artifact import Artifact
 from modelkiln.store import digests, manifest
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS
@@ -20,9 +20,10 @@ _CODE = ("workers/trace/*.py", "store/layout.py", "dtypes.py")
 _RESOURCES = Resources(memory=1_200_000_000)
 
 
-def kept_in_fp32(spec: ComponentSpec, build: Build, precision: str) -> list[str]:
-    by_default = find_network(spec.module.network).keep_fp32_in_fp16 if precision == "fp16" else ()
-    return [] if precision == "fp32" else sorted(by_default if build.keep_fp32 is None else build.keep_fp32)
+def kept_in_fp32(artifact: Artifact) -> list[str]:
+    precision, asked = artifact.precision, artifact.build.keep_fp32
+    by_default = find_network(artifact.spec.module.network).keep_fp32_in_fp16 if precision == "fp16" else ()
+    return [] if precision == "fp32" else sorted(by_default if asked is None else asked)
 
 
 def _own_code(network: str | OwnModule) -> tuple[Mapping[str, File], Mapping[str, str | None]]:
@@ -33,15 +34,16 @@ def _own_code(network: str | OwnModule) -> tuple[Mapping[str, File], Mapping[str
     return code_of(network.file)
 
 
-def trace(spec: ComponentSpec, build: Build, precision: str, folder: Path) -> Step:
+def trace(artifact: Artifact) -> Step:
+    spec, precision, folder = artifact.spec, artifact.precision, artifact.folder
     module, network = spec.module, find_network(spec.module.network)
 
     def action(_: Scan) -> Action:
         files, imported = _own_code(module.network)
         # ONNX defines bf16 convolutions only from opset 22.
-        opset = build.opset or (22 if precision == "bf16" else 18)
+        opset = artifact.build.opset or (22 if precision == "bf16" else 18)
         own_code = Flat({"the module's code": files} if files else {})
-        request = TraceRequest(module, precision, kept_in_fp32(spec, build, precision), opset, own_code)
+        request = TraceRequest(module, precision, kept_in_fp32(artifact), opset, own_code)
         libraries = [name for each in (network.architecture, *network.attached.values()) for name in each.libraries]
         found = {**imported, **installed.versions("torch", *libraries, "onnx-ir", "onnxscript")}
         remote = Remote() if versions.is_built_in(module.network) else None

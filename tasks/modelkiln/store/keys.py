@@ -47,11 +47,13 @@ def inputs_of(request: Any, files: list[Path]) -> Inputs:
     A named tuple inside the request is flattened into it. An object with a `key()` method stands for what that returns.
     """
     inputs: Inputs = {}
-    for name, value in request.items() if isinstance(request, Flat) else zip(request._fields, request, strict=True):
+    for name, value in zip(request._fields, request, strict=True):
         if isinstance(value, Unkeyed):
             continue
-        is_group = hasattr(value, "_fields") and not isinstance(value, File) and not hasattr(value, "key")
-        entries = inputs_of(value, files) if is_group or isinstance(value, Flat) else {name: _plain(value, files)}
+        if hasattr(value, "_fields") and not isinstance(value, File) and not hasattr(value, "key"):
+            entries = inputs_of(value, files)
+        else:
+            entries = _plain(value if isinstance(value, Flat) else {name: value}, files)
         if clash := entries.keys() & inputs.keys():
             raise TypeError(f"A request has two fields called {clash.pop()!r}.")
         inputs |= entries

@@ -32,7 +32,7 @@ def _source(plan: Plan, last: Task) -> Report:
     planned = plan.models[last.model]
     if last.problem or not (artifact := planned.artifacts[last.artifact]).precision:
         return {"source": ", ".join(source.text for source in planned.settings.sources) or "the built-in miniature"}
-    spec = (model := planned.open()).spec(artifact.component)
+    model, spec = artifact.model, artifact.spec
     return {
         "source": str(location := model.part(spec.part).location),
         "commit": location.tree.version(),

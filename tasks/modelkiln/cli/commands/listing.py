@@ -108,7 +108,7 @@ def _as_table(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task], paint
     rows, width = list(_rows(plan, tasks, hidden)), tables.page_width()
     if not rows:
         return ""
-    notes = [notice for row in rows for task in row.last.chain for notice in plan.notices.get(task.name, ())]
+    notes = [notice for row in rows for task in row.last.chain for notice in task.notices]
     if count := sum(not last.chain[0].problem for last in hidden):
         notes.append(f"{count} more at other precisions are not built; `list '*'` shows them.")
     layout = _Layout(rows, width, paint)

@@ -127,19 +127,21 @@ def _argmax(r: Recording, result: Traced, x: Traced, dim: int) -> ir.Value:
     return r.cast(_reduce(r, "ReduceMin", candidates, dim, False), torch.int64)
 
 
-def reshape(r: Recording, value: ir.Value, old: Sequence[Any], new: Sequence[Any]) -> ir.Value:
-    """Spells the new shape with ONNX's 0 (keep) and -1 (the rest) where it can, so that it is a constant."""
-    kept = [isinstance(size, Size) and axis < len(old) and old[axis] is size for axis, size in enumerate(new)]
-    target = [0 if keep else size for keep, size in zip(kept, new, strict=True)]
-    if sum(isinstance(size, Size) for size in target) == 1:
-        target = [-1 if isinstance(size, Size) else size for size in target]
-    return r.op("Reshape", value, r.ints(target))
-
-
 @translates("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
 def _reshape(r: Recording, result: Traced, x: Traced, *_: Any, **__: Any) -> ir.Value:
+    """Spells the new shape with ONNX's 0 (keep) and -1 (the rest) where it can, so that it is a constant."""
     require(result.dtype == x.dtype, "a view as another type")
-    return reshape(r, x.value, x.shape, result.shape)
+    old = x.shape
+    target = [
+        0 if isinstance(size, Size) and axis < len(old) and old[axis] is size else size
+        for axis, size in enumerate(result.shape)
+    ]
+    dynamic = [size for size in target if isinstance(size, Size)]
+    if len(dynamic) > 1:
+        dynamic = [size for size in dynamic if any(size is new for new in result.new_sizes)]
+    if len(dynamic) == 1:
+        target = [-1 if size is dynamic[0] else size for size in target]
+    return r.op("Reshape", x, r.ints(target))
 
 
 @translates("expand")

@@ -128,20 +128,25 @@ class Traced(torch.Tensor):
     recording: "Recording"
     examples: list[torch.Tensor]
     sizes: tuple[int | Size, ...]
+    new_sizes: list[Size]
+    """These were first seen in this tensor, so they cannot be used to compute it."""
     _value: ir.Value
-    _seen_version: int
+    _seen_version: int | None = None
 
     def __new__(cls, recording: "Recording", examples: list[torch.Tensor]) -> "Traced":
         self: Traced = torch.Tensor._make_wrapper_subclass(cls, examples[0].shape, dtype=examples[0].dtype)
-        self.recording, self.examples = recording, examples
+        self.recording, self.examples, known = recording, examples, len(recording.sizes)
         self.sizes = tuple(
             recording.size(sizes, lambda axis=axis: recording.measure(self, axis))  # type: ignore[misc]
             for axis, sizes in enumerate(zip(*(example.shape for example in examples), strict=True))
         )
+        self.new_sizes = list(recording.sizes.values())[known:] if len(recording.sizes) > known else []
         return self
 
     @property
     def value(self) -> ir.Value:
+        if self._seen_version is None:
+            raise NotRecordable("a tensor's shape is needed in order to compute it")
         if self.examples[0]._version != self._seen_version:
             raise NotRecordable("a tensor was changed in place through a view")
         return self._value
@@ -183,14 +188,14 @@ class Recording:
         self.nodes: list[ir.Node] = []
         self.constants: dict[tuple[Any, ...], ir.Value] = {}
         self.scope: list[str] = []
-        self._sizes: dict[tuple[int, ...], Size] = {}
+        self.sizes: dict[tuple[int, ...], Size] = {}
 
     def size(self, examples: tuple[int, ...], emit: Callable[[], ir.Value]) -> int | Size:
         if len(set(examples)) == 1:
             return examples[0]
-        if examples not in self._sizes:
-            self._sizes[examples] = Size(self, examples, emit, f"size_{len(self._sizes)}")
-        return self._sizes[examples]
+        if examples not in self.sizes:
+            self.sizes[examples] = Size(self, examples, emit, f"size_{len(self.sizes)}")
+        return self.sizes[examples]
 
     def examples_of(self, size: Any) -> tuple[Any, ...]:
         return size.examples if isinstance(size, Size) else (size,) * self.example_count

@@ -55,14 +55,16 @@ def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -
         for key, tensor in stored_tensors(lora.path).items()
         if (parsed := loras.parse(key, targets)) and parsed.target.part == source.part
     }
-    if tensors and lora.is_peft_folder:
+    if not tensors:
+        return False
+    if lora.is_peft_folder:
         import peft
 
         peft.PeftModel.from_pretrained(model, lora.path.parent, adapter_name=name)
-    elif tensors:
+    else:
         metadata = json.loads(header_of(lora.path).metadata.get("lora_adapter_metadata", "null"))
         next(each for each in targets if each.part == source.part).load(model, source.part, tensors, name, metadata)
-    return bool(tensors)
+    return True
 
 
 class Reference:
