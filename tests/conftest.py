@@ -158,7 +158,7 @@ def build(tmp_path, monkeypatch):
         reasons = plan.executor.build([task])
         run.ran, run.reasons = list(reasons), list(reasons.values())
         artifact = model.artifacts.get(task.artifact)
-        spec = model.open().spec(artifact.component) if artifact and artifact.precision else None
-        return SimpleNamespace(step=task.step, outputs=task.step.outputs, folder=task.folder, spec=spec)
+        spec = artifact.spec if artifact and artifact.precision else None
+        return SimpleNamespace(step=task.steps[0], outputs=task.steps[0].outputs, folder=task.folder, spec=spec)
 
     return run

@@ -128,7 +128,7 @@ def test_options_reach_the_driver(kiln, tmp_path):
 
 
 def job(backend, folder, old=None, **options):
-    options = all_backends()[backend].resolve_options({}, None) | options
+    options = all_backends()[backend].resolve_options({}, "fp16") | options
     return Job(folder / "graph", folder / "written", "sm90", {"x": [[2, 4]] * 3}, options, "H100", old)
 
 

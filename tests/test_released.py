@@ -116,12 +116,13 @@ def test_gc_and_clean_know_its_artifacts_and_cache_entries(upgraded):
     def left(folder):
         return [name for name in files(upgraded.folder / folder) if not re.search(r"\.lock$|^slots|\.running-", name)]
 
-    assert {"graphs", "conversions"} <= {name.partition("/")[0] for name in left("cache/v1")}
+    cached = set(left("cache/v1"))
+    assert {"graphs", "conversions", "memo"} <= {name.partition("/")[0] for name in cached}
     upgraded.run("gc", "--days", "0")
     assert [
         name for name in left("artifacts") if re.search(r"weights\.pb|onnxruntime-cpu", name) and "bundle" not in name
     ] == []
-    assert left("cache/v1") == []
+    assert cached & set(left("cache/v1")) == set()
     upgraded.run("clean")
     assert left("artifacts") == []
 

@@ -173,7 +173,7 @@ def test_default_engines_of_published_models(published, name, engines):
 def test_flux_sequence_length_leaves_clip_alone(published):
     tasks = published("flux-schnell", sequence_length="64").tasks
     lengths = [
-        Scan().action(tasks[f"export:{name}"].step).request.sequence_length for name in ("tokenizer", "tokenizer_2")
+        Scan().action(tasks[f"export:{name}"].steps[0]).request.sequence_length for name in ("tokenizer", "tokenizer_2")
     ]
     assert lengths == [77, 64]
     assert tasks["compile:text_encoder_bf16"].outputs[0].name == "model_b1_l77_bf16.plan"
