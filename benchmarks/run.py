@@ -158,17 +158,18 @@ def no_op(bench: Bench) -> None:
     time.sleep(2)
     bench.doit("config=many.toml")
 
-    doit, unet, build, listing = medians(
+    doit, unet, build, listing, many_builds, many_listings = medians(
         15,
         lambda: measure([BIN / "doit", "list"], bare, sync=False),
         timer("compile:unet_fp16"),
         timer(),
         timer("list"),
+        timer("config=many.toml"),
+        timer("list", "config=many.toml"),
     )
     report("Nothing to do, `doit compile:unet_fp16`", unet, ("bare doit", doit))
     report("Nothing to do, `doit`", build, ("bare doit", doit))
     report("`doit list`", listing, ("bare doit", doit))
-    many_builds, many_listings = medians(3, timer("config=many.toml"), timer("list", "config=many.toml"))
     report("Nothing to do, 100 models", many_builds, ("one model", build))
     report("`doit list`, 100 models", many_listings, ("one model", listing))
 

@@ -91,14 +91,15 @@ class Scan:
         try:
             if step.refusal:
                 raise step.refusal
-            if not first.exists():
-                return Status("missing", f"{first.name} is missing" if record else self._why_unbuilt(step))
             if record is None:
-                return Status("stale", "its manifest is missing or damaged")
-            reason = self.change(step) or record.damage(first.parent) or record.stats.get("failure")
+                if first.exists():
+                    return Status("stale", "its manifest is missing or damaged")
+                return Status("missing", self._why_unbuilt(step))
+            if not (reason := self.change(step) or record.damage(first.parent) or record.stats.get("failure")):
+                return FRESH
+            return Status("stale", reason) if first.exists() else Status("missing", f"{first.name} is missing")
         except (Pending, KilnError, OSError) as error:
             return Status("stale" if record and first.exists() else "missing", str(explain(error)))
-        return Status("stale", reason) if reason else FRESH
 
     def status(self, step: Step) -> Status:
         if id(step) not in self._statuses:

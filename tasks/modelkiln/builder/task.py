@@ -7,7 +7,7 @@ from pathlib import Path
 from modelkiln.builder.action import Step
 from modelkiln.builder.scan import FRESH, Scan, Status
 from modelkiln.errors import KilnError, explain
-from modelkiln.store import manifest
+from modelkiln.store import manifest, memo
 
 
 class Task:
@@ -72,7 +72,7 @@ class Task:
     @property
     def size(self) -> int:
         """Returns the size of its outputs on disk."""
-        return sum(file.stat().st_size for file in self.outputs if file.is_file())
+        return sum(stamp[2] for file in self.outputs if (stamp := memo.stamp_if_present(file)))
 
     def check(self) -> None:
         """Refuses a task that cannot succeed."""

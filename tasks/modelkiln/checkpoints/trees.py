@@ -1,7 +1,9 @@
 """Describes a place that holds a checkpoint's files, which may not all be on disk yet."""
 
+import os
+import posixpath
 from collections.abc import Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln.errors import NotFetched
@@ -18,8 +20,10 @@ class Tree:
 
     def names(self, relative: str) -> list[str]:
         """Lists what a folder holds, or nothing if it is not one."""
-        folder = self.root / relative
-        return sorted(entry.name for entry in folder.iterdir()) if folder.is_dir() else []
+        try:
+            return sorted(os.listdir(self.root / relative))  # noqa: PTH208 (several times quicker)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def is_file(self, relative: str) -> bool:
         return not (self.root / relative).is_dir()
@@ -68,7 +72,7 @@ class Location(NamedTuple):
     relative: str = ""
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.tree, str(PurePosixPath(self.relative, name)))
+        return Location(self.tree, posixpath.join(self.relative, name))
 
     def __str__(self) -> str:
         return self.tree.label(self.relative)

@@ -7,9 +7,11 @@ from typing import Any, BinaryIO
 import xxhash
 
 from modelkiln.store import memo
+from modelkiln.store.files import read_small
 
 PIECE = 4 * 2**20
 _QUICKER_TO_READ = 2**18
+_ENCODER = json.JSONEncoder(sort_keys=True, check_circular=False)
 
 
 def new() -> xxhash.xxh3_128:
@@ -21,7 +23,7 @@ def of_bytes(data: bytes) -> str:
 
 
 def of_json(value: Any) -> str:
-    return of_bytes(json.dumps(value, sort_keys=True).encode())
+    return of_bytes(_ENCODER.encode(value).encode())
 
 
 def of_span(file: BinaryIO, offset: int, length: int) -> str:
@@ -41,7 +43,7 @@ def read_whole(path: Path) -> str:
 def of_file(path: Path, size: int | None = None) -> str:
     """Returns a file's digest, which for a large one is remembered. `size` spares asking for that again."""
     if (path.stat().st_size if size is None else size) < _QUICKER_TO_READ:
-        return of_bytes(path.read_bytes())
+        return of_bytes(read_small(path))
     return memo.remembered(path, "digest", read_whole)
 
 

@@ -1,5 +1,6 @@
 """Reads JSON files, and tells what a user's bad file really is."""
 
+import io
 import json
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,12 @@ from modelkiln.errors import KilnError
 from modelkiln.units import human_size
 
 MAX_JSON_BYTES = 100_000_000
+
+
+def read_small(path: Path) -> bytes:
+    """Reads a file without a buffer, the making of which takes longer than reading a manifest."""
+    with io.FileIO(path) as file:
+        return file.readall()
 
 
 def refuse_impostor(path: Path, start: bytes) -> None:
@@ -39,7 +46,7 @@ def read_json(path: Path) -> dict[str, Any]:
         raise KilnError(
             f"{path} is {human_size(size)}; the limit for JSON is {human_size(MAX_JSON_BYTES)}. Restore the original."
         )
-    data = path.read_bytes()
+    data = read_small(path)
     refuse_impostor(path, data[:256])
     try:
         document = json.loads(data)
@@ -55,6 +62,6 @@ def read_json(path: Path) -> dict[str, Any]:
 def read_own_json(path: Path) -> Any:
     """Reads a file that modelkiln can make again. Returns None if it is absent or damaged."""
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(read_small(path))
     except (OSError, ValueError, RecursionError):
         return None

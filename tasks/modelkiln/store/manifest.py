@@ -1,5 +1,6 @@
 """Records, beside each output, exactly what it was made from."""
 
+import glob
 import json
 import re
 from collections.abc import Collection, Sequence
@@ -111,7 +112,8 @@ def find(
     folder: Path, stage: str, depths: Sequence[str] = ("*", "*/*"), besides: Collection[Path] = ()
 ) -> list[tuple[Path, Manifest]]:
     """Returns the manifests of one stage in an artifact's folder, without those of a build that is under way."""
-    paths = sorted(path for depth in depths for path in folder.glob(depth + SUFFIX) if path.parent.name[:1] != ".")
+    # Unlike pathlib's, this glob leaves out hidden folders.
+    paths = sorted(folder / name for depth in depths for name in glob.glob(depth + SUFFIX, root_dir=folder))  # noqa: PTH207
     return [
         (path, found)
         for path in paths

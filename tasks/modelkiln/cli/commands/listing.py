@@ -71,7 +71,8 @@ def _rows(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task]) -> Iterat
 def _unbuilt_precisions(plan: Plan) -> set[Task]:
     """Returns the last task of each artifact that is not at its default precision, and has no file."""
     others = set(plan.last_tasks) - set(plan.default_tasks)
-    return {last for last in others if not last.folder.is_dir() or not any(last.folder.glob("[!.]*"))}
+    present = {name: {each.name for each in model.root.glob("*")} for name, model in plan.models.items()}
+    return {last for last in others if last.artifact not in present[last.model] or not any(last.folder.glob("[!.]*"))}
 
 
 class _Layout:
