@@ -17,7 +17,9 @@ from modelkiln import KilnError
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
 from test_api import psnr
+from test_docs import commands
 from test_numbers import TOLERANCE, assert_matches
+from test_rebuilds import CHECKOUT
 from workspace import NEW_WEIGHTS, manifest
 
 TASK = "compile:unet_fp16"
@@ -122,6 +124,13 @@ def test_the_trained_model_builds_verifies_and_draws(empty, cifar):
             )
             print(f"{pipeline_class}, {backend}: {quality:.1f} dB")
             assert quality >= 40
+
+
+@pytest.mark.slow
+def test_the_readmes_command_draws_its_picture(empty, cifar):
+    (command,) = (each for each in commands(CHECKOUT / "README.md") if cifar in each)
+    drawn = empty.folder / empty.run(*command.split()[1:]).out.split()[-1]
+    assert psnr(Image.open(drawn), Image.open(CHECKOUT / "docs" / "car.png")) >= 40
 
 
 @pytest.mark.slow
