@@ -28,7 +28,7 @@ def optimize_after(earlier: Step, portable: bool) -> Step:
         # The graph of an ONNX source is stored with its weights, which are not worth sending to a node.
         remote = Remote() if earlier.shared_as else None
         request = OptimizeRequest(scan.output(earlier), portable)
-        return Action("optimize", code.digest("workers/optimize.py"), request, libraries, _RESOURCES, remote)
+        return Action("optimize", code.digest("workers/optimize/*.py"), request, libraries, _RESOURCES, remote)
 
     return Step("optimize", earlier.folder, [earlier.folder / OPTIMIZED_GRAPH], action, [earlier], shared_as="graph")
 
