@@ -19,7 +19,7 @@ def load(folder, class_name=None):
         return StableDiffusionSafetyChecker.from_pretrained(folder, dtype=torch.float32)
     if hasattr(diffusers, name):
         return getattr(diffusers, name).from_pretrained(folder)
-    return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32)
+    return getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, return_dict=True)
 
 
 def random_inputs(signature, sizes, seed=0):

@@ -15,8 +15,12 @@ from PIL import Image
 
 import miniatures
 import modelkiln
+import originals
 import reference
 from modelkiln import KilnError
+from modelkiln.runtime import bundles
+from modelkiln.runtime import engine as engine_module
+from modelkiln.runtime import pipeline as pipeline_module
 from modelkiln.runtime.engine import Accepted
 from modelkiln.runtime.pipeline import run_any_batch
 from test_rebuilds import ENGINE, flip_last_byte
@@ -47,6 +51,45 @@ def test_load_builds_what_is_stale_unless_told_not_to(inside):
         modelkiln.load("unet_fp16", build=False)
     assert error_against_pytorch(modelkiln.load("unet_fp16"), inside) < 1e-2
     assert inside.run("compile:unet_fp16").ran == []
+
+
+@pytest.mark.parametrize("may_build", [False, True])
+def test_what_is_opened_is_what_was_checked(inside, pipeline, monkeypatch, may_build):
+    def after_another_build(paths, usual=engine_module.open_first_runnable):
+        if not others:
+            others.append(inside.run("compile:unet_fp16", f"source={pipeline('sd2', seed=1)}"))
+        return usual(paths)
+
+    others = []
+    monkeypatch.setattr(engine_module, "open_first_runnable", after_another_build)
+    if may_build:
+        assert error_against_pytorch(modelkiln.load("unet_fp16"), inside) < 1e-2
+    else:
+        with pytest.raises(KilnError, match="is stale: weights changed"):
+            modelkiln.load("unet_fp16", build=False)
+
+
+def test_a_pipeline_is_made_of_the_engines_that_were_checked(build, pipeline, tmp_path, monkeypatch):
+    def after_another_build(*arguments, usual=pipeline_module.assemble):
+        build("compile:unet_fp32", source=pipeline("ddpm", seed=1), backend="onnxruntime")
+        return usual(*arguments)
+
+    monkeypatch.chdir(tmp_path)
+    build("compile:unet_fp32", source=pipeline("ddpm"), backend="onnxruntime")
+    monkeypatch.setattr(pipeline_module, "assemble", after_another_build)
+    with pytest.raises(KilnError, match="is stale"):
+        modelkiln.pipeline(source=pipeline("ddpm"), backend="onnxruntime", build=False)
+
+
+def test_a_bundle_that_is_replaced_while_it_is_opened_is_refused(build, pipeline, monkeypatch):
+    def after_another_build(paths, usual=bundles.open_first_runnable):
+        build("bundle", source=pipeline("ddpm", seed=1), backend="onnxruntime")
+        return usual(paths)
+
+    folder = build("bundle", source=pipeline("ddpm"), backend="onnxruntime").folder
+    monkeypatch.setattr(bundles, "open_first_runnable", after_another_build)
+    with pytest.raises(KilnError, match="changed while it was being read"):
+        modelkiln.load("unet", bundle=folder)
 
 
 def test_no_module_hides_a_public_function():
@@ -248,3 +291,30 @@ def test_a_new_bundle_replaces_only_our_files_and_knows_its_device(build, pipeli
     ]  # fmt: skip
     with pytest.raises(KilnError, match="it is for the NVIDIA target sm89"):
         modelkiln.load("text_encoder_fp16", bundle=folder)
+
+
+@pytest.mark.parametrize("how", ["clean", "a lost manifest"])
+def test_no_engine_of_other_settings_ships_in_the_next_bundle(empty, pipeline, how):
+    empty.settings(f"source = '{pipeline('ddpm')}'\nbackend = 'onnxruntime'\n")
+    empty.run("bundle", "precision=fp16")
+    if how == "clean":
+        empty.run("clean", "bundle")
+        assert not empty.artifact("bundle").exists()
+    else:
+        (empty.artifact("bundle") / "bundle.json.manifest.json").unlink()
+    empty.run("bundle")
+    assert [file.name for file in empty.artifact("bundle").glob("*/*/*.onnx")] == ["model_fp32.onnx"]
+
+
+def test_a_bundle_says_what_a_single_file_lacks(build, pipeline, empty, tmp_path, capsys):
+    tensors = originals.of_miniature("sd1", pipeline("sd1"))
+    torch.save({name: each for name, each in tensors.items() if name.startswith("model.")}, tmp_path / "unet.ckpt")
+    (tmp_path / "config").mkdir()
+    shutil.copy(pipeline("sd1") / "unet" / "config.json", tmp_path / "config")
+    settings = {"source": tmp_path / "unet.ckpt", "text_encoder": pipeline("sd1") / "text_encoder"}
+    settings |= {"backend": "onnxruntime", "artifacts": tmp_path / "artifacts"}
+    build("bundle", **settings, base=tmp_path / "config")
+    words = "WARNING: The bundle has no tokenizer and no scheduler and no model_index.json"
+    assert words in capsys.readouterr().err
+    again = empty.run("bundle", *(f"{key}={value}" for key, value in settings.items()), f"base={tmp_path / 'config'}")
+    assert (again.ran, words in again.err) == ([], True)

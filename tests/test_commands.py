@@ -67,6 +67,26 @@ def test_clean_removes_only_what_we_made(kiln, source_is_gone):
     assert [file for file in files(kiln.folder / "artifacts") if not file.endswith(".lock")] == theirs
 
 
+@pytest.mark.parametrize("arguments", [[], ["export:mine/model"], ["--dry-run"]], ids=str)
+def test_clean_leaves_a_file_that_only_has_the_name_of_ours(empty, arguments):
+    (folder := empty.folder / "models" / "mine" / "model").mkdir(parents=True)
+    for name in ("model.onnx", "model.onnx.log", "weights.pb"):
+        (folder / name).write_text("mine")
+    empty.settings('artifacts = "models"\n[models.mine]\nsource = "models/mine/model/model.onnx"\n')
+    before = files(empty.folder)
+    assert "leaving models/mine/model/model.onnx," in empty.run("clean", *arguments).out
+    assert files(empty.folder) == before
+
+
+def test_clean_leaves_an_output_that_was_replaced(kiln):
+    (graph := kiln.artifact("unet_fp16") / "model.opt.onnx").write_text("edited by hand")
+    assert "leaving" in kiln.run("clean").out
+    assert [file for file in files(kiln.folder / "artifacts") if not file.endswith(".lock")] == [
+        "default/unet_fp16/model.opt.onnx"
+    ]
+    assert graph.read_text() == "edited by hand"
+
+
 def test_the_miniature_builds_every_component_in_an_empty_folder(empty):
     result = empty.run("-n", "2", "backend=onnxruntime")
     assert result.out.count("built-in miniature") == 1

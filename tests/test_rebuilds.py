@@ -106,7 +106,7 @@ def test_shards_added_and_removed(kiln):
 
 
 def test_a_tensor_that_the_graph_does_not_use_rebuilds_no_weights(kiln):
-    edit_tensors(kiln.unet, lambda tensors: tensors.update(step_count=tensors["conv_in.bias"].copy()))
+    edit_tensors(kiln.unet, lambda tensors: tensors.update(alphas_cumprod=tensors["conv_in.bias"].copy()))
     assert kiln.run(TASK).ran == ["checkpoint:unet"]
 
 

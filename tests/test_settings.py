@@ -37,7 +37,7 @@ def test_precedence(load):
     assert load(text, batch="5").models["x"].builds["unet"].sizes["batch"].opt == 5
 
 
-def test_a_model_inherits_settings_but_not_weights(load):
+def test_a_model_with_a_source_inherits_settings_but_not_weights(load):
     models = load('source = "a"\nvae = "v"\nheight = "768"\n[models.x]\nsource = "b"\n').models
     assert (models["x"].source.text, models["x"].parts, models["x"].builds["unet"].sizes["height"].opt) == (
         "b",
@@ -45,6 +45,13 @@ def test_a_model_inherits_settings_but_not_weights(load):
         768,
     )
     assert list(models["default"].parts) == ["vae"]
+
+
+def test_a_model_that_names_no_weights_inherits_them_all(load):
+    text = 'source = "a"\nvariant = "fp16"\nvae = "v"\nloras = "l"\n[models.x]\nloras = "m"\n[models.y]\nunet = "u"\n'
+    default, x, y = load(text).models.values()
+    assert (x.source, x.parts, [lora.text for lora, _ in x.loras]) == (default.source, default.parts, ["m"])
+    assert (y.source, list(y.parts), y.loras) == (None, ["unet"], ())
 
 
 def test_weights_on_the_command_line_go_to_the_named_model(load):

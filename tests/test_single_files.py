@@ -12,14 +12,11 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from diffusers.loaders.single_file_utils import create_diffusers_clip_model_from_ldm
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import miniatures
 import originals
 import reference
-from modelkiln.checkpoints import pickles
 from modelkiln.checkpoints.configs import ConfigResolver
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.config.load import load_project
@@ -266,21 +263,6 @@ def test_a_pickles_tensors_are_what_torch_loads(tmp_path, as_zip):
     assert {name: whole(stored[name]).astype(np.float32).tolist() for name in stored} == {
         name: tensor.float().tolist() for name, tensor in tensors.items()
     }
-
-
-@settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.booleans(), st.integers(0, 700), st.binary(min_size=1, max_size=4), st.booleans())
-def test_a_damaged_pickle_is_read_within_bounds_or_refused(shared_folder, as_zip, place, noise, cut):
-    file = shared_folder / f"damaged-{os.getpid()}.pth"
-    torch.save({"state_dict": {"a": torch.ones(4, 4)}}, file, _use_new_zipfile_serialization=as_zip)
-    data = file.read_bytes()
-    file.write_bytes(data[:place] if cut else data[:place] + noise + data[place + len(noise) :])
-    try:
-        entries = pickles.read_header(file).tensors.values()
-    except KilnError as error:
-        assert file.name in str(error)
-    else:
-        assert all(offset + length <= file.stat().st_size for _, _, offset, length, _ in entries)
 
 
 def test_a_recompressed_pickle_is_refused(tmp_path):

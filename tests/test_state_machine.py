@@ -13,6 +13,7 @@ import time
 import psutil
 import pytest
 
+import miniatures
 from modelkiln.store import digests
 from servers import wait_for
 from test_faults import leftovers, living
@@ -22,6 +23,8 @@ from workspace import Workspace, manifest, new_cache, set_value
 OUTPUTS = ["model.onnx", "layout.json", "weights.pb", "model.opt.onnx", ENGINE, ENGINE + ".data"]
 # The last changes the layout of weights.pb.
 SETTINGS = ["", "opset = 19", 'keep_fp32 = ["conv_in"]']
+# The second has fewer tensors, and the third the same ones in another graph.
+ARCHITECTURES = [{}, {"mid_block_type": None}, {"flip_sin_to_cos": None}]
 VALUES = [0.125, 0.25, 0.5, 1.0]
 
 
@@ -46,13 +49,13 @@ class Machine:
         self.layout_of = {}
         self.history = []
         kiln.env["MODELKILN_CACHE_DIR"] = new_cache(scratch / "cache")
-        self.value, self.setting = VALUES[0], SETTINGS[0]
+        self.value, self.setting, self.architecture = VALUES[0], SETTINGS[0], 0
         set_value(kiln.unet, "conv_in.bias", self.value)
         self.build()
 
     def clean_build(self):
         """In another folder, with a cache that no kill has touched."""
-        state = (self.value, self.setting)
+        state = (self.value, self.setting, self.architecture)
         if state not in self.clean_builds:
             clean = Workspace(self.scratch / f"clean-{len(self.clean_builds)}")
             shutil.copytree(self.kiln.folder, clean.folder, ignore=shutil.ignore_patterns("artifacts"))
@@ -62,18 +65,27 @@ class Machine:
         return self.clean_builds[state]
 
     def edit(self):
-        backup = shutil.copy2(self.kiln.unet, self.scratch / f"backup-{self.value}")
-        self.history.append((self.value, backup))
+        backup = self.scratch / f"backup-{self.value}-{self.architecture}"
+        shutil.copytree(self.kiln.unet.parent, backup, dirs_exist_ok=True)
+        self.history.append((self.value, self.architecture, backup))
         before = self.kiln.unet.stat()
         self.value = self.random.choice([value for value in VALUES if value != self.value])
         set_value(self.kiln.unet, "conv_in.bias", self.value)
         if self.random.random() < 0.5:
             os.utime(self.kiln.unet, ns=(before.st_atime_ns, before.st_mtime_ns))
 
+    def restore(self, earlier):
+        self.value, self.architecture, backup = earlier
+        shutil.copytree(backup, self.kiln.unet.parent, dirs_exist_ok=True)
+
     def revert(self):
         if self.history:
-            self.value, backup = self.random.choice(self.history)
-            shutil.copy2(backup, self.kiln.unet)
+            self.restore(self.random.choice(self.history))
+
+    def switch_architecture(self):
+        self.architecture = self.random.choice([n for n in range(len(ARCHITECTURES)) if n != self.architecture])
+        miniatures.write_part(self.kiln.unet.parent, miniatures.SD2_UNET | ARCHITECTURES[self.architecture])
+        set_value(self.kiln.unet, "conv_in.bias", self.value)
 
     def touch(self):
         os.utime(self.random.choice(sorted(self.kiln.folder.rglob("*.*"))))
@@ -90,7 +102,7 @@ class Machine:
         self.kiln.settings(f'source = "model"\nbackend = "onnxruntime"\n{self.setting}\n')
 
     def kill(self):
-        self.random.choice([self.edit, self.edit, self.change_a_setting])()
+        self.random.choice([self.edit, self.edit, self.change_a_setting, self.switch_architecture])()
         old, (new, _) = contents(self.kiln), self.clean_build()
         process = self.kiln.start(*self.arguments)
         # Counting lines spreads the kills over the steps, whatever the machine's speed.
@@ -120,13 +132,12 @@ class Machine:
         for _ in range(2):
             self.edit()
             self.build()
-        self.value, backup = self.history[-1]
-        shutil.copy2(backup, self.kiln.unet)
+        self.restore(self.history[-1])
         self.build()
 
     def run(self, operations):
         weights = {self.edit: 2, self.revert: 2, self.touch: 2, self.damage: 3, self.change_a_setting: 1}
-        weights |= {self.kill: 6, self.build: 4}
+        weights |= {self.switch_architecture: 1, self.kill: 6, self.build: 4}
         for operation in [
             *self.random.choices(list(weights), list(weights.values()), k=operations),
             self.build,

@@ -1,19 +1,26 @@
 """verify passes what is right, and fails and explains what is not."""
 
 import json
+import re
 
+import peft
 import pytest
 import torch
 from safetensors.torch import save_file
 
 import miniatures
 import originals
+import reference
+from modelkiln.checkpoints import loras, pickles
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.errors import KilnError
+from modelkiln.models import registry
+from modelkiln.models.networks import unet
 from modelkiln.workers import weights
-from test_loras import LORAS, load_pipeline
+from test_loras import LORAS, kohya, load_pipeline, pairs, spelt
 from test_numbers import CASES, scaled_copy
 from test_rebuilds import ENGINE
+from test_single_files import Callback, Payload
 
 SMALL = {"height": 64, "width": 96, "backend": "onnxruntime"}
 
@@ -58,6 +65,53 @@ def test_fails_on_two_swapped_tensors(build, pipeline, monkeypatch):
         build("verify:unet_fp32", source=pipeline("sd1"), **SMALL)
 
 
+def test_every_network_has_a_reference_of_its_own():
+    assert [name for name, each in registry().networks.items() if each.reference in (None, each.forward)] == []
+
+
+def test_fails_on_a_fault_in_our_forward(build, tmp_path, monkeypatch):
+    call = unet._call
+    monkeypatch.setattr(
+        unet, "_call", lambda module, inputs: call(module, inputs | {"timestep": inputs["timestep"] + 1})
+    )
+    # A config of its own, so that no other test is given this graph.
+    folder = miniatures.write_part(tmp_path / "unet", miniatures.UNET | {"norm_eps": 1.25e-5})
+    with pytest.raises(KilnError, match="does not match PyTorch"):
+        build("verify:unet_fp32", unet=folder, **SMALL)
+
+
+@pytest.mark.parametrize("fault", ["another part", "another layer"])
+def test_fails_on_a_fault_in_our_reading_of_a_loras_names(build, pipeline, tmp_path, monkeypatch, fault):
+    def misread(key, targets, parse=loras.parse):
+        found = parse(key, targets)
+        if fault == "another part":
+            return found._replace(target=targets[-1])
+        return found._replace(layer=re.sub("[qk]_proj", lambda m: {"q": "k_proj", "k": "q_proj"}[m[0][0]], found.layer))
+
+    model = reference.load(pipeline("sd1") / "text_encoder")
+    save_file(kohya("lora_te_text_model_", pairs(model)), tmp_path / "lora.safetensors")
+    settings = {"source": pipeline("sd1"), "loras": "lora.safetensors", **SMALL}
+    assert record(build("verify:text_encoder_fp32", **settings))["engine"]["result"] == "passed"
+    monkeypatch.setattr(loras, "parse", misread)
+    with pytest.raises(KilnError, match="does not match PyTorch"):
+        build("verify:text_encoder_fp32", **settings)
+
+
+def test_fails_on_a_fault_in_our_reading_of_a_pickle(build, pipeline, tmp_path, monkeypatch):
+    tensors = originals.of_miniature("sd1", pipeline("sd1"))
+    name = "cond_stage_model.transformer.text_model.final_layer_norm.weight"
+    tensors[name] = torch._neg_view(tensors[name])
+    content = {"state_dict": tensors, "callbacks": {Callback: Callback(best=1)}, "trap": Payload(tmp_path / "ran")}
+    for stem in ("sound", "misread"):
+        torch.save(content, tmp_path / f"{stem}.ckpt")
+    settings = {"base": pipeline("sd1"), **SMALL}
+    assert record(build("verify:text_encoder_fp32", source="sound.ckpt", **settings))["engine"]["result"] == "passed"
+    monkeypatch.setattr(pickles, "Entry", lambda *fields, entry=pickles.Entry: entry(*fields[:5]))
+    with pytest.raises(KilnError, match="does not match PyTorch"):
+        build("verify:text_encoder_fp32", source="misread.ckpt", **settings)
+    assert not (tmp_path / "ran").exists()
+
+
 def suggested(error):
     return json.loads(str(error.value).partition("keep_fp32 = ")[2].partition(" under ")[0])
 
@@ -75,6 +129,8 @@ def test_fails_on_trained_t5_all_in_fp16(build, flan_t5):
     with pytest.raises(KilnError, match=r"overflows first in encoder\.block") as error:
         build("verify:text_encoder_2_fp16", keep_fp32="", **settings)
     print(error.value)
+    cured = build("verify:text_encoder_2_fp16", keep_fp32=suggested(error), **settings)
+    assert (record(cured)["onnx"]["result"], record(cured)["overflow"]) == ("passed", None)
     assert record(build("verify:text_encoder_2_fp16", **settings))["onnx"]["result"] == "passed"
 
 
@@ -112,6 +168,33 @@ def test_a_single_file_with_a_lora(build, pipeline, tmp_path, component, spellin
     save_file(LORAS[spelling](load_pipeline("sd1", pipeline("sd2"))), tmp_path / "lora.safetensors")
     settings = {"source": "model.ckpt", "base": pipeline("sd2"), "loras": "lora.safetensors:0.7", **SMALL}
     assert record(build(f"verify:{component}_fp32", **settings))["engine"]["result"] == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spelling", [*LORAS, "no prefix", "a PEFT folder"])
+def test_every_spelling_of_a_lora_passes_for_every_part(build, pipeline, tmp_path, spelling):
+    pipe, file = load_pipeline("sdxl", pipeline("sdxl")), tmp_path / "lora.safetensors"
+    if spelling == "a PEFT folder":
+        config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=["to_q"], init_lora_weights=False)
+        peft.get_peft_model(pipe.unet, config).save_pretrained(file := tmp_path / "adapter")
+    else:
+        save_file(LORAS[spelling](pipe) if spelling in LORAS else spelt("{}.lora_{}.weight", pairs(pipe.unet)), file)
+    for component in ("unet", "text_encoder", "text_encoder_2"):
+        step = build(f"verify:{component}_fp32", source=pipeline("sdxl"), loras=f"{file}:0.7", **SMALL)
+        assert record(step)["engine"]["result"] == "passed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "component"),
+    [("sdxl", each) for each in ("controlnet", "text_encoder", "text_encoder_2", "vae_encoder")] + [("sd1", "unet")],
+)
+@pytest.mark.parametrize("clip_skip", [0, 1])
+def test_the_parts_of_a_single_file_pass(build, pipeline, tmp_path, name, component, clip_skip):
+    tensors = originals.of_miniature(name, pipeline(name))
+    torch.save(tensors, tmp_path / "model.ckpt", _use_new_zipfile_serialization=bool(clip_skip))
+    step = build(f"verify:{component}_fp32", source="model.ckpt", base=pipeline(name), clip_skip=clip_skip, **SMALL)
+    assert record(step)["engine"]["result"] == "passed"
 
 
 @pytest.mark.slow

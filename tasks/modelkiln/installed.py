@@ -2,6 +2,8 @@
 
 import functools
 import importlib.metadata
+import os
+from pathlib import Path
 
 
 @functools.cache
@@ -18,3 +20,16 @@ def version(*distributions: str) -> str | None:
 
 def versions(*libraries: str) -> dict[str, str | None]:
     return {library: version(library) for library in libraries}
+
+
+def is_library(path: Path) -> bool:
+    """Says whether a file is an installed library's or Python's own, and so changes only with a version."""
+    in_python = path.is_relative_to(Path(os.__file__).parent)
+    return in_python or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+
+
+@functools.cache
+def is_users(file: str) -> bool:
+    """Says whether a file exists, and is neither a library's nor modelkiln's."""
+    path = Path(file)
+    return not is_library(path) and not path.is_relative_to(Path(__file__).parent) and path.is_file()

@@ -7,9 +7,13 @@ from typing import Any, NamedTuple
 from modelkiln.backends.base import Shapes
 from modelkiln.checkpoints.parts import InFile, InFolder
 from modelkiln.checkpoints.tensors import Tensors
+from modelkiln.models.dims import Sizes
 from modelkiln.models.spec import ModuleSpec, OwnModule
 from modelkiln.runtime.assembly import Assembly
 from modelkiln.store.keys import File, Flat, Unkeyed
+
+OTHER_READS = "what the module reads"
+"""In a `TraceRequest.own_code`, these are the files that no `import` line leads to."""
 
 
 class TraceRequest(NamedTuple):
@@ -18,6 +22,17 @@ class TraceRequest(NamedTuple):
     keep_fp32: Sequence[str]
     opset: int
     own_code: Flat[Mapping[str, File]]
+    reads_key: Unkeyed[str | None]
+    """An own module's worker notes under this key the files that it was seen to read."""
+
+
+class SizesRequest(NamedTuple):
+    module: ModuleSpec
+    precision: str
+    graph: File
+    built: Sequence[Sizes]
+    nearby: Sequence[Sizes]
+    """The engine takes these too, and the module may refuse them."""
 
 
 class ExportRequest(NamedTuple):
@@ -111,3 +126,5 @@ class BundleRequest(NamedTuple):
     configs: Mapping[str, Any]
     files: Mapping[str, File]
     graphs: Mapping[str, tuple[str | OwnModule, File]]
+    lacking: Sequence[str]
+    """A pipeline would need these too, and the model has none."""

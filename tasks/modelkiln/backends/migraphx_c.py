@@ -106,6 +106,9 @@ class ProgramInChild:
         command = [str(wrapper), sys.executable, "-P", "-m", __name__, str(engine)]
         self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         weakref.finalize(self, _stop, self._child)
+        # Until the child has read the file, a build could put another in its place.
+        if not self._child.stdout or not self._child.stdout.read(1):
+            raise KilnError(f"MIGraphX could not load {engine}; it printed the reason. Build the engine again.")
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         assert self._child.stdin and self._child.stdout
@@ -123,9 +126,10 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
 
 
 def _serve(engine: Path) -> None:
-    program = Program(LIBRARY, engine, on_gpu=False)
     with os.fdopen(os.dup(1), "wb") as replies, contextlib.suppress(EOFError):
         os.dup2(2, 1)
+        program = Program(LIBRARY, engine, on_gpu=False)
+        os.write(replies.fileno(), b"\n")
         while True:
             pickle.dump(program(pickle.load(sys.stdin.buffer)), replies)
             replies.flush()

@@ -14,8 +14,9 @@ if TYPE_CHECKING:
     from modelkiln.builder.scan import Scan
 
 Stats = dict[str, Any]
-"""These figures go into the manifest. Three names are special: `digests` spares reading outputs again, `summary` is
-shown to the user, and `failure` fails a step whose outputs are still worth keeping."""
+"""These figures go into the manifest. Some names are special: `digests` spares reading outputs again, `summary` and
+`warning` are shown to the user, `failure` fails a step whose outputs are still worth keeping, and `again` says that the
+worker has learnt of more inputs, and has made nothing."""
 
 
 class Resources(NamedTuple):
@@ -76,6 +77,10 @@ class Step(NamedTuple):
     """It estimates the bytes to be written, leaving small files out."""
     displaced: Callable[[Path], Sequence[Path]] = lambda staging: ()
     """It names the old files that must go before the prepared ones appear."""
+    check: Callable[["Scan"], Action] | None = None
+    """This action must succeed before the step's own. It writes nothing, and the user cache remembers its success."""
+    checked_for: str | None = None
+    """If this differs from what the outputs were made under, they are stale until `check` has succeeded again."""
 
     @property
     def label(self) -> str:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 from modelkiln import launch, progress
 from modelkiln.builder import graph_cache
-from modelkiln.builder.action import Stats, Step
+from modelkiln.builder.action import Action, Stats, Step
 from modelkiln.builder.scan import FRESH, Scan
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.errors import KilnError, NotFetched, Pending
-from modelkiln.store import folders, marks, memo, slots
+from modelkiln.store import answers, folders, marks, memo, slots
 from modelkiln.store.cache import cache_root
 from modelkiln.units import human_size
 
@@ -24,6 +24,11 @@ if TYPE_CHECKING:
     from modelkiln.sharing.cache import SharedCache
 
 _DONE_BY_ANOTHER = "another build has just done it"
+_MOST_ATTEMPTS = 4
+
+
+class _Again(Exception):
+    """Says that a worker has learnt of inputs that its key lacks."""
 
 
 def _require_fresh(steps: Iterable[Step], scan: Scan) -> None:
@@ -100,6 +105,9 @@ class Executor:
                 progress.info(f"{task.name}: {reason}")
                 ran[task.name] = reason
                 self.run(task)
+            for record in filter(None, map(self.scan.record, task.steps)):
+                if warning := record.stats.get("warning"):
+                    progress.warn(warning)
 
         for task in with_chains(tasks):
             task.check()
@@ -121,6 +129,8 @@ class Executor:
                 if step.refusal or not all(self._restore(each) is not False for each in step.graphs()):
                     continue
                 _fetch(step)
+                if step.checked_for:
+                    self._check(step)
                 if self._restore(step):
                     lines.append(f"{step.label} taken from the cache")
                     self._discard_outdated(each for each in step.needs if not each.shared_as)
@@ -141,7 +151,7 @@ class Executor:
 
     def _run_step(self, step: Step, force: bool) -> None:
         self._occupy(step)
-        has_fetched = _fetch(step)
+        has_prepared = _fetch(step) | self._check(step)
         cache = self._cache if step.shared_as else None
         remake = force and step.shared_as == "engine"
         restored = self._restore(step, force) if cache and not remake else False
@@ -149,10 +159,27 @@ class Executor:
             progress.info(f"{step.label} taken from the cache")
         elif restored is False and self._run_remotely(step, force):
             remake = False
-        elif not self._renew(step, self._produce, force) and not has_fetched:
+        elif not self._produce_here(step, force) and not has_prepared:
             progress.info(_DONE_BY_ANOTHER)
         if cache:
             self._publish(step, cache, remake)
+
+    def _check(self, step: Step) -> bool:
+        """Runs a step's check unless it is known to pass, and says whether it ran."""
+        if step.check is None or answers.recall((action := step.check(_Attempt(step, reads_needs=False).scan)).key):
+            return False
+        with folders.claimed(step.folder) as staging, memo.unchanged(action.files):
+            _require_fresh(step.graphs(), Scan())
+            self._launch(step, action, staging)
+        if step.check(Scan()).key == action.key:
+            answers.keep(action.key, True)
+        return True
+
+    def _produce_here(self, step: Step, force: bool) -> bool | None:
+        for _ in range(_MOST_ATTEMPTS):
+            with contextlib.suppress(_Again):
+                return self._renew(step, self._produce, force)
+        raise KilnError("It reads other files each time that it runs, or the user cache cannot be written. Mend that.")
 
     def _occupy(self, step: Step) -> None:
         """Keeps `gc` out of the model's folder and of the user cache, between steps too."""
@@ -185,19 +212,24 @@ class Executor:
             _require_fresh([step], Scan())
         return True
 
+    def _launch(self, step: Step, action: Action, folder: Path) -> Stats:
+        assert isinstance(action.worker, str)
+        step.log.parent.mkdir(exist_ok=True)
+        with slots.gpu(action.resources.gpu), slots.memory(action.resources.memory, self._memory):
+            started = time.monotonic()
+            stats = launch.run_worker(action.worker, action.request, folder, step.log, action.resources.environment)
+        if not step.log.stat().st_size:
+            step.log.unlink()
+        return {**stats, "seconds": round(time.monotonic() - started, 3)}
+
     def _work(self, attempt: _Attempt, folder: Path) -> Stats:
         step, action, started = attempt.step, attempt.action, time.monotonic()
         folders.require_space(folder, step.disk(attempt.scan), step.outputs[0].name)
-        if callable(action.worker):
-            stats = action.worker(action.request, folder)
-        else:
-            step.log.parent.mkdir(exist_ok=True)
-            with slots.gpu(action.resources.gpu), slots.memory(action.resources.memory, self._memory):
-                started = time.monotonic()
-                stats = launch.run_worker(action.worker, action.request, folder, step.log, action.resources.environment)
-            if not step.log.stat().st_size:
-                step.log.unlink()
-        return {**stats, "seconds": round(time.monotonic() - started, 3)}
+        stats = action.worker(action.request, folder) if callable(action.worker) else self._launch(step, action, folder)
+        if stats.get("again"):
+            raise _Again
+        stats |= {"checked_for": step.checked_for} if step.checked_for else {}
+        return {"seconds": round(time.monotonic() - started, 3), **stats}
 
     def _produce(self, attempt: _Attempt, staging: Path) -> Stats:
         if attempt.step.shared_as != "graph":

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from modelkiln.builder import reasons
 from modelkiln.builder.action import Action, Step
 from modelkiln.errors import KilnError, Pending, explain
-from modelkiln.store import digests, manifest
+from modelkiln.store import answers, digests, manifest
 from modelkiln.store.keys import File
 from modelkiln.store.manifest import Manifest
 
@@ -86,6 +86,11 @@ class Scan:
                 return reasons.difference(built, asked)
         return "not built yet"
 
+    def _why_unchecked(self, step: Step, record: Manifest) -> str | None:
+        if step.check and step.checked_for and step.checked_for != record.stats.get("checked_for"):
+            return None if answers.recall(step.check(self).key) else f"not yet checked for {step.checked_for}"
+        return None
+
     def _find_status(self, step: Step) -> Status:
         record, first = self.record(step), step.outputs[0]
         try:
@@ -95,7 +100,8 @@ class Scan:
                 if first.exists():
                     return Status("stale", "its manifest is missing or damaged")
                 return Status("missing", self._why_unbuilt(step))
-            if not (reason := self.change(step) or record.damage(first.parent) or record.stats.get("failure")):
+            reason = self.change(step) or record.damage(first.parent) or record.stats.get("failure")
+            if not (reason := reason or self._why_unchecked(step, record)):
                 return FRESH
             return Status("stale", reason) if first.exists() else Status("missing", f"{first.name} is missing")
         except (Pending, KilnError, OSError) as error:

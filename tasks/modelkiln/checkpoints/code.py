@@ -1,4 +1,4 @@
-"""Finds the code that a user's own module is made of, by reading its imports: running them would take seconds."""
+"""Finds the code that a user's own module is made of, from its imports and from what its last trace read."""
 
 import functools
 import importlib.machinery
@@ -6,30 +6,25 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from modelkiln import installed
 from modelkiln.errors import KilnError
-from modelkiln.store import code
+from modelkiln.store import answers, code, digests
 from modelkiln.store.keys import File
 
 
 class Code(NamedTuple):
     files: dict[str, File]
-    libraries: dict[str, str | None]
+    libraries: dict[str, str]
     """It gives the version of each installed package that the files import."""
 
 
 @functools.cache
 def _distributions() -> dict[str, list[str]]:
     return dict(importlib.metadata.packages_distributions())
-
-
-def is_installed(path: Path) -> bool:
-    """Says whether a file is a library's or Python's own, and so changes only with a version."""
-    in_python = path.is_relative_to(Path(os.__file__).parent)
-    return in_python or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 def _places(name: str, folder: Path) -> list[Path]:
@@ -44,22 +39,48 @@ def _places(name: str, folder: Path) -> list[Path]:
     return [Path(place) for place in spec.submodule_search_locations or filter(None, [spec.origin])]
 
 
-def code_of(file: Path) -> Code:
-    """Returns a file with all that it imports. A package that is not installed, or is editable, counts whole."""
-    if not file.is_file():
-        raise KilnError(f"{file} is missing. Correct the module's `class`.")
-    found, libraries, seen = {}, {}, {file.stem}
-    waiting = [(file.name, file)]
+def _version(name: str) -> str | None:
+    return installed.version(name) or installed.version(*_distributions().get(name, ()))
+
+
+def _from_imports(roots: Mapping[str, Path], folder: Path) -> Code:
+    """Follows imports from these files. A package that is not installed, or is editable, counts whole."""
+    found, libraries, seen = {}, {}, {Path(label).stem for label in roots if "/" not in label}
+    waiting = list(roots.items())
     while waiting:
         label, path = waiting.pop()
+        if path.suffix != ".py":
+            found[label] = File(path, digests.of_file(path))
+            continue
         source = code.read(path)
         found[label] = File(path, source.digest)
         for name in sorted({name.partition(".")[0] for name in source.imports} - seen):
             seen.add(name)
-            for place in _places(name, file.parent):
-                if is_installed(place):
-                    libraries[name] = installed.version(name) or installed.version(*_distributions().get(name, ()))
+            for place in _places(name, folder):
+                if installed.is_library(place) and (version := _version(name)):
+                    libraries[name] = version
                 else:
                     files = place.rglob("*.py") if place.is_dir() else [place]
                     waiting += [(each.relative_to(place.parent).as_posix(), each) for each in files]
     return Code(found, libraries)
+
+
+def code_of(file: Path) -> Code:
+    """Returns a file with all that its `import` lines lead to."""
+    if not file.is_file():
+        raise KilnError(f"{file} is missing. Correct the module's `class`.")
+    return _from_imports({file.name: file}, file.parent)
+
+
+def reads_key(file: Path, class_name: str, arguments: Mapping[str, Any]) -> str:
+    """Returns the key under which the user cache lists what the module has read besides its `code_of`."""
+    return digests.of_json(["reads", str(file), class_name, arguments, os.environ.get("PYTHONPATH")])
+
+
+def other_reads(file: Path, key: str) -> Code | None:
+    """Returns those other files as they are now, or None if the module has not been traced in this place."""
+    if (names := answers.recall(key)) is None:
+        return None
+    paths = [path for name in names if (path := Path(name)).is_file()]
+    found = _from_imports({f"./{os.path.relpath(path, file.parent)}": path for path in paths}, file.parent)
+    return found._replace(files={label: each for label, each in found.files.items() if label.startswith("./")})

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelkiln import installed, launch, progress
 from modelkiln.errors import KilnError
+from modelkiln.models.limits import check_config
 from modelkiln.models.spec import NOT_IN_GRAPH, Architecture, Config
 from modelkiln.store import answers, code, digests
 from modelkiln.store.manifest import Inputs, Manifest
@@ -31,6 +32,7 @@ class Question(NamedTuple):
 
     @classmethod
     def about(cls, architecture: Architecture, config: Config) -> "Question":
+        check_config(config)
         return cls(architecture, _relevant(config) if architecture.config_class else {})
 
     def inputs(self) -> Inputs:
@@ -53,6 +55,7 @@ class ConfigResolver:
     def __init__(self, shared: "SharedCache | None" = None) -> None:
         self._shared = shared
         self._answers: dict[str, Any] = {}
+        self._resolved: dict[tuple[Architecture, str], Resolved] = {}
 
     def _recall(self, key: str) -> Any:
         if not self._answers.get(key):
@@ -83,6 +86,14 @@ class ConfigResolver:
         """Resolves one config. If a worker has to start, it answers the questions that are `likely_next` too."""
         if not architecture.libraries:
             return Resolved(config, config)
+        # Many models have the same config.
+        if (seen := (architecture, repr(config))) not in self._resolved:
+            self._resolved[seen] = self._resolve(architecture, config, likely_next)
+        return self._resolved[seen]
+
+    def _resolve(
+        self, architecture: Architecture, config: Config, likely_next: Callable[[], Iterable[Question]]
+    ) -> Resolved:
         question = Question.about(architecture, config)
         if not self._recall(key := digests.of_json(question.inputs())):
             self._ask([question, *likely_next()])

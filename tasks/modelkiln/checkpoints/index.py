@@ -20,16 +20,22 @@ _QUANTIZED = {
 }
 
 
-def _read_header(path: Path) -> Header:
-    from modelkiln.checkpoints import pickles, safetensors
+def is_pickle(path: Path) -> bool:
+    """Tells a PyTorch file from a safetensors file by its content, as files are renamed freely."""
+    from modelkiln.checkpoints import pickles
 
     with path.open("rb") as file:
         refuse_impostor(path, start := file.read(256))
     if start.startswith(b"GGUF"):
         raise KilnError(f"{path} is a GGUF file, whose quantized weights cannot be built. {UNQUANTIZED}")
-    # By content: files are renamed freely. A safetensors header opens at byte 8.
-    is_pickle = start[8:9] != b"{" and (start.startswith(pickles.STARTS) or path.suffix in pickles.SUFFIXES)
-    header = pickles.read_header(path) if is_pickle else safetensors.read_header(path)
+    # A safetensors header opens at byte 8.
+    return start[8:9] != b"{" and (start.startswith(pickles.STARTS) or path.suffix in pickles.SUFFIXES)
+
+
+def _read_header(path: Path) -> Header:
+    from modelkiln.checkpoints import pickles, safetensors
+
+    header = pickles.read_header(path) if is_pickle(path) else safetensors.read_header(path)
     for kind, pattern in _QUANTIZED.items():
         if name := next(filter(pattern.search, header.tensors), None):
             raise KilnError(f"{path} is quantized with {kind} (it has {name}), which cannot be built. {UNQUANTIZED}")
@@ -39,7 +45,7 @@ def _read_header(path: Path) -> Header:
 def header_of(path: Path) -> Header:
     """Reads a file's header, and none of its tensors."""
     require_file(path)
-    tensors, metadata = memo.remembered(path, "entries", _read_header)
+    tensors, metadata = memo.remembered(path, "listed", _read_header)
     return Header({name: Entry(*entry) for name, entry in tensors.items()}, metadata)
 
 
@@ -64,5 +70,5 @@ def _with_checksums(path: Path) -> dict[str, list[Any]]:
 
 def stored_tensors(path: Path) -> dict[str, Stored]:
     require_file(path)
-    file = str(path)
-    return {name: Stored(file, *row) for name, row in memo.remembered(path, "checksums", _with_checksums).items()}
+    file, rows = str(path), memo.remembered(path, "stored", _with_checksums)
+    return {name: Stored(file, name, *row) for name, row in rows.items()}

@@ -7,24 +7,43 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln.checkpoints.index import stored_tensors
-from modelkiln.checkpoints.tensors import Stored, Summary, Tensor, Tensors, summarize
+from modelkiln.checkpoints.tensors import Summary, Tensor, Tensors, summarize
 from modelkiln.checkpoints.trees import Location
 from modelkiln.errors import KilnError
 from modelkiln.models.spec import Architecture, Config
 from modelkiln.store import code, digests, memo
 from modelkiln.store.files import require_file
 
-_CODE = ("checkpoints/parts.py", "checkpoints/tensors.py", "checkpoints/index.py")
+_CODE = ("checkpoints/parts.py", "checkpoints/tensors.py", "checkpoints/index.py", "checkpoints/pickles.py")
+
+
+class Contents(NamedTuple):
+    """Holds every tensor of a part."""
+
+    named: Mapping[str, Tensor]
+    """These are under the names that the module would give them."""
+    unnamed: Mapping[str, Tensor] = {}
+    """These have no name there: a converter or the shard index leaves them out, or another has taken their name."""
+    safe_to_ignore: Sequence[str] = ()
+
+    def with_attached(self, name: str, other: "Contents") -> "Contents":
+        """Adds the contents of a part that is the module's attribute of that name."""
+
+        def inside(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {f"{name}.{key}": tensor for key, tensor in tensors.items()}
+
+        patterns = [*self.safe_to_ignore, *(f"{name}.{pattern}" for pattern in other.safe_to_ignore)]
+        return Contents({**self.named, **inside(other.named)}, {**self.unnamed, **inside(other.unnamed)}, patterns)
 
 
 class Selection(NamedTuple):
     """Picks some of a part's tensors. `key` identifies all that `apply` depends on."""
 
     key: object
-    apply: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]]
+    apply: Callable[[Contents], Mapping[str, Tensor]]
 
 
-EVERY_TENSOR = Selection(None, lambda tensors: tensors)
+EVERY_TENSOR = Selection(None, lambda contents: contents.named)
 
 
 class InFolder(NamedTuple):
@@ -36,9 +55,11 @@ class InFolder(NamedTuple):
 
 
 class InFile(NamedTuple):
-    """Gives a part's tensors as they are stored, with the library's converter for their names."""
+    """Tells where a part is within a file, and gives the library's converter for its names."""
 
-    tensors: Mapping[str, Stored]
+    file: Path
+    names: Mapping[str, str] | None
+    """It gives each tensor's name in the file. With None, the part is the whole file."""
     convert: Callable[[dict[str, Any], Config], Any] | None
     config: Config
 
@@ -49,31 +70,46 @@ def _renamer(renames: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
     return functools.cache(lambda name: functools.reduce(lambda name, rule: rule[0].sub(rule[1], name), patterns, name))
 
 
+def _is_copy(tensor: Tensor, other: Tensor | None) -> bool:
+    return other is not None and tensor.digest == other.digest
+
+
+def _renamed(contents: Contents, architecture: Architecture) -> Contents:
+    rename = _renamer(architecture.renames)
+    # Where a tensor is stored under both names, the libraries take the one that they have to rename.
+    named = {rename(name): contents.named[name] for name in sorted(contents.named, key=lambda n: rename(n) != n)}
+    shadowed = {name: each for name, each in contents.named.items() if not _is_copy(each, named[rename(name)])}
+    return Contents(named, {**contents.unnamed, **shadowed}, [*contents.safe_to_ignore, *architecture.safe_to_ignore])
+
+
 class Part:
     variant: str | None = None
+    is_ema = False
 
     def __init__(self, location: Location, class_name: str | None, config: Config, files: Sequence[Path]) -> None:
         self.location, self.class_name, self.config, self.files = location, class_name, config, files
-        self._known: dict[tuple[object, ...], Mapping[str, Tensor]] = {}
+        self._known: dict[tuple[object, ...], Contents] = {}
 
-    def _named(self, architecture: Architecture) -> Mapping[str, Tensor]:
-        state = (architecture.renames, *map(memo.stamp_if_present, self.files))
-        if state not in self._known:
-            rename = _renamer(architecture.renames)
-            self._known[state] = {rename(name): tensor for name, tensor in self.read().items()}
-        return self._known[state]
-
-    def tensors(self, architecture: Architecture, selection: Selection = EVERY_TENSOR) -> Tensors:
-        """Returns the tensors that are on disk at this moment, by the names that the module gives them."""
+    def _require_files(self) -> None:
         self.location.tree.require(self.files, self.location)
         for file in self.files:
             require_file(file)
 
+    def contents(self, architecture: Architecture) -> Contents:
+        self._require_files()
+        if (state := (architecture, *map(memo.stamp_if_present, self.files))) not in self._known:
+            self._known[state] = _renamed(self.read(), architecture)
+        return self._known[state]
+
+    def tensors(self, architecture: Architecture, selection: Selection = EVERY_TENSOR) -> Tensors:
+        """Returns the tensors that are on disk at this moment, by the names that the module gives them."""
+        self._require_files()
+
         def load() -> Mapping[str, Tensor]:
-            return selection.apply(self._named(architecture))
+            return selection.apply(self.contents(architecture))
 
         # A build with nothing to do needs only the summary, and would spend most of its time listing tensors.
-        how = [code.digest(*_CODE), self.reading_key(), architecture.renames, selection.key]
+        how = [code.digest(*_CODE), self.reading_key(), architecture, selection.key]
         kind, (first, *others) = f"summary_{digests.of_json(how)}", self.files
         return Tensors(load, Summary(*memo.remembered(first, kind, lambda _: summarize(load()), others)))
 
@@ -81,8 +117,8 @@ class Part:
         """Returns all that `read` depends on besides the content of the files."""
         return None
 
-    def read(self) -> Mapping[str, Tensor]:
-        return stored_tensors(self.files[0])
+    def read(self) -> Contents:
+        return Contents(stored_tensors(self.files[0]))
 
     def for_the_library(self) -> InFolder | InFile:
         """Says how diffusers or transformers is to load the same weights."""
@@ -97,16 +133,18 @@ class ShardedPart(Part):
     def reading_key(self) -> object:
         return {name: file.name for name, file in self._shard_of.items()}
 
-    def read(self) -> Mapping[str, Tensor]:
+    def read(self) -> Contents:
         shards = {file: stored_tensors(file) for file in self.files}
         for name, file in self._shard_of.items():
             if name not in shards[file]:
                 raise KilnError(f"{file} lacks {name}, which the shard index puts there. Download the shards again.")
-        return {name: shards[file][name] for name, file in self._shard_of.items()}
+        named = {name: shards[file][name] for name, file in self._shard_of.items()}
+        everything = (tensor for shard in shards.values() for tensor in shard.values())
+        return Contents(named, {each.name: each for each in everything if not _is_copy(each, named.get(each.name))})
 
 
 class OwnPart(Part):
     """Holds the state dict of a user's own module."""
 
     def for_the_library(self) -> InFile:
-        return InFile(stored_tensors(self.files[0]), None, self.config)
+        return InFile(self.files[0], None, None, self.config)

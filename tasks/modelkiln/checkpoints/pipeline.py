@@ -86,16 +86,21 @@ def _lone_folder(location: Location, variant: str | None) -> Pipeline:
     raise KilnError(f"{location} holds a {part.class_name}, which is no part of a known pipeline. Name another.")
 
 
-def _single_file(location: Location, model: ModelSettings, locator: Locator) -> Pipeline:
+def _single_file(location: Location, variant: str | None, model: ModelSettings, locator: Locator) -> Pipeline:
     from modelkiln.checkpoints.single_file import SingleFile
 
+    if variant:
+        raise KilnError(f"variant chooses among a folder's files, and {location} is a single file. Remove it.")
     file = SingleFile(locator.on_disk(location))
     base = locator.locate(model.base) if model.base else None
     pipeline = Pipeline(file.family, {})
     if base and INDEX in base.names():
-        pipeline = _whole(base, None)
-        if file.family not in (pipeline.family, registry().loose):
-            raise KilnError(f"{location} is {file.family.name}, but its base is {pipeline.family.name}. Change base.")
+        if file.family in ((whole := _whole(base, None)).family, registry().loose):
+            pipeline = whole
+        elif "base" in model.meant_for_it:
+            raise KilnError(f"{location} is {file.family.name}, but its base is {whole.family.name}. Change base.")
+        else:
+            base = None  # It is there for the project's other models.
     elif base and "config.json" not in base.names():
         raise KilnError(f"The base {base} has no {INDEX}. Name the top folder of a diffusers checkpoint.")
     pipeline = pipeline._replace(prediction_type=model.prediction_type or file.prediction_type())
@@ -123,7 +128,7 @@ def _replacement(name: str, source: Source, model: ModelSettings, locator: Locat
     elif name in names or "config.json" in names or registry().is_tokenizer(name):
         return _open_folder(name, location / name if name in names else location, source.variant)
     else:
-        parts = _single_file(folder.sole_file(location), model, locator).parts
+        parts = _single_file(folder.sole_file(location), source.variant, model, locator).parts
     if name not in parts:
         raise KilnError(f"{location} has no {name}, only {', '.join(parts)}. Name a checkpoint that has one.")
     return parts[name]()
@@ -132,10 +137,9 @@ def _replacement(name: str, source: Source, model: ModelSettings, locator: Locat
 def _source(source: Source, model: ModelSettings, locator: Locator) -> Pipeline:
     location = locator.locate(source)
     if INDEX not in (names := location.names()) and "config.json" not in names:
-        return _single_file(folder.sole_file(location), model, locator)
-    formats = (each for family in registry().families for each in family.single_files.formats)
-    if model.ema and not any(each.ema_name and each.part in model.parts for each in formats):
-        raise KilnError(f"ema chooses within a single file, and {location} is a folder. Remove it; see `variant`.")
+        return _single_file(folder.sole_file(location), source.variant, model, locator)
+    if "base" in model.meant_for_it and not model.parts:
+        raise KilnError(f"base completes a single file, and {location} is a folder. Remove it.")
     return _whole(location, source.variant) if INDEX in names else _lone_folder(location, source.variant)
 
 
@@ -160,11 +164,21 @@ def _family_of_loose_parts(parts: Openers) -> Family:
     return min(candidates, key=misfits, default=registry().loose)
 
 
+def _require_ema(parts: Openers) -> None:
+    formats = (each for family in registry().families for each in family.single_files.formats)
+    names = {each.part for each in formats if each.ema_name} & parts.keys()
+    if not any(parts[name]().is_ema for name in names):
+        found = f"{parts[min(names)]().location} is a folder" if names else "this model has no denoiser with them"
+        raise KilnError(f"ema chooses the EMA weights within a single file, and {found}. Remove it; see `variant`.")
+
+
 def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     if model.source:
         pipeline = _source(model.source, model, locator)
     elif model.parts or model.modules:
         pipeline = Pipeline(registry().loose, {})
+    elif "base" in model.meant_for_it:
+        raise KilnError("base completes a single file, and no source is set. Set source.")
     else:
         from modelkiln.checkpoints.miniature import MiniatureTree
         from modelkiln.models.miniature import NOTICE
@@ -177,6 +191,8 @@ def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     family = _family_of_loose_parts(parts) if pipeline.family is registry().loose else pipeline.family
     if stranger := next((name for name in model.parts if name not in family.parts), None):
         raise KilnError(f"{stranger} is set, but {family.name} has no such part. Remove that setting.")
+    if model.ema:
+        _require_ema(parts)
     parts |= {name: once(partial(_own_part, module, locator)) for name, module in model.modules.items()}
     return pipeline._replace(
         family=family, parts=parts, prediction_type=model.prediction_type or pipeline.prediction_type

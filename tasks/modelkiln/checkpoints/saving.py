@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from modelkiln.checkpoints.code import code_of
+from modelkiln.checkpoints.code import code_of, other_reads, reads_key
 from modelkiln.checkpoints.folder import TOKENIZER_FILES
 from modelkiln.checkpoints.hub import INDEX_FILES, hub_cache
 from modelkiln.checkpoints.index import header_of
@@ -42,7 +42,8 @@ def files_of(model: ModelSettings) -> Iterator[Path]:
     for module in model.modules.values():
         yield (file := module.module.file)
         with contextlib.suppress(KilnError, OSError):
-            yield from (each.path for each in code_of(file).files.values())
+            others = other_reads(file, reads_key(file, module.module.class_name, module.arguments))
+            yield from (each.path for found in (code_of(file), others) if found for each in found.files.values())
     if model.sample.hint:
         yield Path(model.sample.hint)
 

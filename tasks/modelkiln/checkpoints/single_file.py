@@ -2,15 +2,15 @@
 
 import inspect
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln import installed, launch
 from modelkiln.checkpoints.index import header_of, stored_tensors
-from modelkiln.checkpoints.parts import InFile, Part
-from modelkiln.checkpoints.tensors import Reshaped, Rows, Tensor, Transposed
+from modelkiln.checkpoints.parts import Contents, InFile, Part
+from modelkiln.checkpoints.tensors import Reshaped, Rows, Stored, Tensor, Transposed
 from modelkiln.checkpoints.trees import Location
 from modelkiln.errors import KilnError, NotFetched
 from modelkiln.models import registry
@@ -45,6 +45,7 @@ class FilePart(Part):
     ) -> None:
         super().__init__(location, file_format.class_name, config, [location.path])
         self._names, self._shapes, self._convert = names, shapes, file_format.convert
+        self._safe = file_format.safe_to_ignore(shapes)
         self._conversion: dict[str, Any] | None = None
 
     @cached_property
@@ -70,25 +71,27 @@ class FilePart(Part):
         answers.keep(self._key, self._conversion)
 
     def for_the_library(self) -> InFile:
+        return InFile(self.files[0], self._names, self._convert, self.config)
+
+    def reading_key(self) -> object:
+        return [code.digest("checkpoints/single_file.py"), self._names, self._safe, self._convert and self._key]
+
+    def _stored(self) -> dict[str, Stored]:
         stored = stored_tensors(self.files[0])
         tensors = {name: stored[in_file] for name, in_file in self._names.items() if in_file in stored}
         if {name: tensor.shape for name, tensor in tensors.items()} != self._shapes:
             raise memo.ChangedWhileRead(str(self.location))
-        return InFile(tensors, self._convert, self.config)
+        return tensors
 
-    def reading_key(self) -> object:
-        return [code.digest("checkpoints/single_file.py"), self._names, self._convert and self._key]
-
-    def read(self) -> Mapping[str, Tensor]:
+    def read(self) -> Contents:
         if self._convert is None:
-            return self.for_the_library().tensors
+            return Contents(self._stored(), {}, self._safe)
         if (conversion := self._conversion or answers.recall(self._key)) is None:
             raise NotFetched(f"the {self.class_name} in {self.location} has not been read yet", self._run_converter)
-        tensors, converted = (
-            self.for_the_library().tensors,
-            {name: Converted(*each) for name, each in conversion.items()},
-        )
-        return {name: each.applied_to(tensors[each.source]) for name, each in converted.items()}
+        tensors, converted = self._stored(), {name: Converted(*each) for name, each in conversion.items()}
+        named = {name: each.applied_to(tensors[each.source]) for name, each in converted.items()}
+        taken = {each.source for each in converted.values()}
+        return Contents(named, {name: each for name, each in tensors.items() if name not in taken}, self._safe)
 
 
 class _Found(NamedTuple):
@@ -108,10 +111,16 @@ class SingleFile:
 
     def _find(self, formats: tuple[FileFormat, ...]) -> dict[str, _Found]:
         found: dict[str, _Found] = {}
+        roots = tuple(prefix.partition(".")[0] + "." for each in formats for prefix in each.prefixes if prefix)
         for each in formats:
             for prefix in each.prefixes:
                 if each.part not in found and prefix + each.marker in self._shapes:
-                    own = {name.removeprefix(prefix): s for name, s in self._shapes.items() if name.startswith(prefix)}
+                    # A part with no prefix has all that is not in another part's place.
+                    own = {
+                        name.removeprefix(prefix): shape
+                        for name, shape in self._shapes.items()
+                        if (name.startswith(prefix) if prefix else not name.startswith(roots))
+                    }
                     found[each.part] = _Found(each, prefix, own)
         return found
 
@@ -149,4 +158,6 @@ class SingleFile:
                 raise KilnError(
                     f"ema is set, but {self.location} has no EMA weights ({absent[0]}). Remove the setting."
                 )
-        return FilePart(self.location, file_format, names, shapes, config)
+        opened = FilePart(self.location, file_format, names, shapes, config)
+        opened.is_ema = bool(ema and file_format.ema_name)
+        return opened

@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     offset: int
     length: int
     strides: Sequence[int] | None = None
+    negated: bool = False
 
 
 class Header(NamedTuple):
@@ -31,18 +32,20 @@ class Stored(NamedTuple):
     """Stands for a tensor as it is in a file."""
 
     file: str
+    name: str
     dtype: str
     shape: Sequence[int]
     offset: int
     length: int
     strides: Sequence[int] | None
+    negated: bool
     checksum: str
     """This is the digest of its bytes."""
 
     @property
     def digest(self) -> str:
-        if self.strides:
-            return f"{self.dtype}:{digests.of_json([self.checksum, self.shape, self.strides])}"
+        if self.strides or self.negated:
+            return f"{self.dtype}:{digests.of_json([self.checksum, self.shape, self.strides, self.negated])}"
         return f"{self.dtype}:{self.checksum}"
 
 

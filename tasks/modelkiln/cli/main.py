@@ -10,8 +10,9 @@ from doit.doit_cmd import DoitMain
 
 from modelkiln import installed
 from modelkiln.cli import tables, words
+from modelkiln.cli.failures import guarded
 from modelkiln.cli.tasks import doit_config, tasks
-from modelkiln.config.load import find_project
+from modelkiln.config.load import find_project, working_folder
 
 PLUGINS = {name: f"modelkiln.cli.commands.{place}" for name, place in words.COMMANDS.items()}
 
@@ -31,7 +32,11 @@ class _Main(DoitMain):
 
 
 def main() -> int:
-    here, typed = Path.cwd(), [word for word in sys.argv[1:] if word]
+    return int(guarded(_run) or 0)
+
+
+def _run() -> int | None:
+    here, typed = working_folder(), [word for word in sys.argv[1:] if word]
     loader.initial_workdir = str(here)
     os.chdir(find_project(here))
     namespace = {
@@ -42,4 +47,5 @@ def main() -> int:
     if typed[:1] in (["--help"], ["-h"]) or typed == ["help"]:
         program.print_help()
         return 0
-    return int(program.run(typed) or 0)
+    code: int | None = program.run(typed)
+    return code

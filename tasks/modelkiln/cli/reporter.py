@@ -80,6 +80,8 @@ class Reporter(ConsoleReporter):
             for record in filter(None, map(link.session.plan.executor.scan.record, link.task.steps)):
                 for line in record.stats.get("summary", ()):
                     self._tell(task.name, line)
+                if warning := record.stats.get("warning"):
+                    self._display.write(f"WARNING: {warning}\n", sys.stderr)
 
     def add_failure(self, task: Any, fail: Any) -> None:
         link = link_of(task)

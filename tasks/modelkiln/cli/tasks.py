@@ -19,6 +19,7 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task
 from modelkiln.cli import cleaning, words
 from modelkiln.cli.display import Display
+from modelkiln.cli.failures import prepare_streams
 from modelkiln.cli.reporter import Reporter
 from modelkiln.cli.session import Invocation, Link, Session
 from modelkiln.config.settings import DEFAULT_MODEL
@@ -195,6 +196,7 @@ def _database() -> str:
 
 def doit_config(remember: bool = True) -> dict[str, Any]:
     """Returns a dodo.py's DOIT_CONFIG. doit's database matters only to tasks that the file adds itself."""
+    prepare_streams()
     return {
         "default_tasks": ["compile"],
         "check_file_uptodate": Checker,

@@ -1,14 +1,15 @@
 """Reads modelkiln.toml and the command line's `key=value` words into a Project."""
 
+import fnmatch
 import math
 import os
 import re
-import tomllib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln import values
+from modelkiln.config.file import read_settings_file
 from modelkiln.config.modules import read_modules
 from modelkiln.config.settings import (
     DEFAULT_MODEL,
@@ -21,7 +22,6 @@ from modelkiln.config.settings import (
     CacheSettings,
     ClusterSettings,
     ModelSettings,
-    ModuleSettings,
     Project,
     Source,
     build_readers,
@@ -81,61 +81,61 @@ def _components(table: Table, modules: Collection[str]) -> dict[str, dict[str, A
     return {name: _only(tables.table(name), build_readers()).read_all(build_readers()) for name in tables.entries}
 
 
-def _read_file(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-        # Windows PowerShell's `>` writes UTF-16.
-        return tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
-    except OSError as error:
-        raise KilnError(f"Cannot read the settings file {path}: {error.strerror}. Check its path.") from None
-    except UnicodeDecodeError:
-        raise KilnError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        backslashes = "\\" in data.decode(errors="replace")
-        cure = "Correct that line" + ("; a path with backslashes goes in 'single quotes'." if backslashes else ".")
-        raise KilnError(f"{path} is not valid TOML: {error}. {cure}") from None
+def _names_own_weights(table: Table) -> bool:
+    return any(key in table.entries for key in ("source", "modules", *registry().parts))
 
 
-def _model(
-    name: str, weights: list[Table], top: Table, own: Table, command_line: Table, all_modules: Collection[str]
-) -> ModelSettings:
-    """Reads one model. The top level's [components] may be meant for any of `all_modules`, whichever model has it."""
-    source: Source | None = None
-    parts: dict[str, Source] = {}
-    modules: dict[str, ModuleSettings] = {}
-    more: dict[str, Any] = {}
-    for table in weights:
+def _weights(tables: Sequence[Table]) -> dict[str, Any]:
+    """Returns the fields of ModelSettings that say what the model is made of. A later table overrides."""
+    found: dict[str, Any] = {"source": None, "parts": {}, "modules": {}}
+    for table in tables:
         if "source" in table.entries:
-            source = table.source("source")
+            found["source"] = table.source("source")
         if options := table.source_options():
-            if source is None:
+            if found["source"] is None:
                 raise KilnError(f"{table.place}: {', '.join(options)} is set but source is not. Add a source.")
-            source = source._replace(**options)
-        more |= table.read_all(WEIGHT_READERS)
+            found["source"] = found["source"]._replace(**options)
+        found |= table.read_all(WEIGHT_READERS)
         if "base" in table.entries:
-            more["base"] = table.source("base")
+            found["base"] = table.source("base")
         if "loras" in table.entries:
-            more["loras"] = _loras(table)
-        parts |= {part: table.source(part) for part in registry().parts if part in table.entries}
-        modules |= read_modules(table.table("modules"))
+            found["loras"] = _loras(table)
+        found["parts"] |= {part: table.source(part) for part in registry().parts if part in table.entries}
+        found["modules"] |= read_modules(table.table("modules"))
+    return found
+
+
+class _Tables(NamedTuple):
+    top: Table
+    command_line: Table
+    all_modules: Collection[str]
+    """The top level's [components] may be meant for any of these, whichever model has it."""
+    has_one_model: bool
+
+
+def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSettings:
+    top, command_line = tables.top, tables.command_line
+    inherited = top
+    if name != DEFAULT_MODEL and _names_own_weights(own):
+        inherited = top._replace(entries={key: value for key, value in top.entries.items() if key == "base"})
+    weights = _weights([inherited, own, *[command_line] * is_named])
 
     general = top.read_all(build_readers()) | own.read_all(build_readers())
-    shared, private, typed = (
-        _components(top, all_modules),
-        _components(own, modules),
-        command_line.read_all(build_readers()),
-    )
-    plain = Build.of(general | typed)
-    builds = dict.fromkeys((*registry().components, ONNX_COMPONENT, *modules), plain)
+    shared, private = _components(top, tables.all_modules), _components(own, weights["modules"])
+    typed = command_line.read_all(build_readers())
+    builds = dict.fromkeys((*registry().components, ONNX_COMPONENT, *weights["modules"]), Build.of(general | typed))
     for component in {*shared, *private}:
         specific = shared.get(component, {}) | private.get(component, {})
-        builds[component] = Build.of(general | specific | typed, frozenset(specific))
+        meant = specific if tables.has_one_model else private.get(component, {})
+        builds[component] = Build.of(general | specific | typed, frozenset(specific), frozenset(meant))
     sample: dict[str, Any] = {}
     for table in (top, own, command_line):
         sample |= table.read_all(SAMPLE_READERS)
         if "hint" in table.entries:
             sample["hint"] = str(expand(sample["hint"], table.base))
-    return ModelSettings(name, source, parts, builds, modules, SampleSettings(**sample), **more)
+    for_it = [own, *[top] * tables.has_one_model, *[command_line] * (is_named or tables.has_one_model)]
+    keys = frozenset(key for table in for_it for key in table.entries)
+    return ModelSettings(name, builds=builds, sample=SampleSettings(**sample), meant_for_it=keys, **weights)
 
 
 def _check_names(models: Table) -> None:
@@ -177,6 +177,13 @@ def _project(file: Path, models: Mapping[str, ModelSettings], top: Table, comman
     )
 
 
+def working_folder() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise KilnError("The working folder has been deleted. Change to one that exists.") from None
+
+
 def find_project(here: Path) -> Path:
     """Returns the nearest folder that has a settings file, or else this one."""
     return next((folder for folder in (here, *here.parents) if os.path.lexists(folder / FILE_NAME)), here)
@@ -185,33 +192,33 @@ def find_project(here: Path) -> Path:
 def load_project(
     folder: Path, overrides: Mapping[str, Any], typed_in: Path | None = None, named: Collection[str] = ()
 ) -> Project:
-    """Reads the settings. `overrides` were typed in `typed_in`, and the weights among them go to `named` models."""
+    """Reads the settings. `overrides` were typed in `typed_in`, and their weights go to the `named` models."""
     command_line = _only(Table(overrides, "Command line", typed_in or folder), command_line_keys())
-    chosen = command_line.read("config", values.text)
-    path = expand(chosen, command_line.base) if chosen else folder / FILE_NAME
-    present = chosen or path.exists() or path.is_symlink()
-    top = Table(_read_file(path) if present else {}, str(path), path.parent)
+    given = command_line.read("config", values.text)
+    path = expand(given, command_line.base) if given else folder / FILE_NAME
+    present = given or path.exists() or path.is_symlink()
+    top = Table(read_settings_file(path) if present else {}, str(path), path.parent)
     if (top.read("format", values.whole(1, 10**6)) or FORMAT) > FORMAT:
         raise KilnError(f"{path} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
     _only(top, _top_keys())
 
     tables = top.table("models")
     _check_names(tables)
-    typed_for = named or [DEFAULT_MODEL]
+    typed_weights = [key for key in _weight_keys() if key in overrides]
+    patterns = named or [DEFAULT_MODEL]
     has_default = (
         not tables.entries
-        or any(key in top.entries for key in (*_weight_keys(), "modules"))
-        or (DEFAULT_MODEL in typed_for and any(key in overrides for key in _weight_keys()))
+        or any(key in top.entries for key in (*_weight_keys(), "modules") if key != "base")
+        or (DEFAULT_MODEL in patterns and _names_own_weights(command_line))
     )
+    names = list(dict.fromkeys([*[DEFAULT_MODEL] * has_default, *tables.entries]))
+    # The default model's name is not in its tasks' names, so no pattern for a name matches it.
+    others = [name for name in names if name != DEFAULT_MODEL]
+    chosen = {
+        name for pattern in patterns for name in (fnmatch.filter(others, pattern) if "*" in pattern else [pattern])
+    }
     all_modules = [name for each in (top, *map(tables.table, tables.entries)) for name in each.table("modules").entries]
-    models = {}
-    for name in dict.fromkeys([*([DEFAULT_MODEL] if has_default else []), *tables.entries]):
-        own = _only(tables.table(name), _model_keys())
-        weights = [
-            *([top] if name == DEFAULT_MODEL else []),
-            own,
-            *([command_line] if name in typed_for else []),
-        ]
-        models[name] = _model(name, weights, top, own, command_line, all_modules)
-
-    return _project(path, models, top, command_line)
+    common = _Tables(top, command_line, all_modules, len(names) == 1)
+    is_named = {name: name in chosen and bool(named or typed_weights) for name in names}
+    models = {name: _model(name, _only(tables.table(name), _model_keys()), common, is_named[name]) for name in names}
+    return _project(path, models, top, command_line)._replace(typed_weights=dict.fromkeys(typed_weights, chosen))

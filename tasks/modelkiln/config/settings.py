@@ -1,7 +1,7 @@
 """Defines every setting: its name, its default, how it is read and where it may stand."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,22 +25,30 @@ class Build(NamedTuple):
     """These are the settings that networks and backends declare."""
     from_own_table: frozenset[str]
     """These settings came from a `components` table."""
+    meant_for_it: frozenset[str]
+    """Of those, these are in a table that no other model reads, so they must apply to this component."""
     backend: str = "auto"
     target: tuple[str, ...] = ("auto",)
     precision: str | None = None
     opset: int | None = None
     keep_fp32: tuple[str, ...] | None = None
+    ignore_tensors: tuple[str, ...] = ()
     tolerance: float | None = None
     padding: bool = True
     offsets: bool = False
     shapes: Mapping[str, Any] | None = None
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], from_own_table: frozenset[str] = frozenset()) -> "Build":
+    def of(
+        cls,
+        given: Mapping[str, Any],
+        from_own_table: frozenset[str] = frozenset(),
+        meant_for_it: frozenset[str] = frozenset(),
+    ) -> "Build":
         sizes = {name: size for name, size in given.items() if name in registry().axes}
         common = {name: value for name, value in given.items() if name in cls._field_defaults}
         options = {name: value for name, value in given.items() if name not in sizes and name not in common}
-        return cls(sizes, options, from_own_table, **common)
+        return cls(sizes, options, from_own_table, meant_for_it, **common)
 
 
 @functools.cache
@@ -53,6 +61,7 @@ def build_readers() -> Readers:
         **dict.fromkeys(registry().axes, values.size),
         "opset": values.whole(18, 22),
         "keep_fp32": values.words,
+        "ignore_tensors": values.words,
         "tolerance": values.positive,
         "padding": values.flag,
         "offsets": values.flag,
@@ -110,6 +119,8 @@ class ModelSettings(NamedTuple):
     """It has an entry for each component."""
     modules: Mapping[str, ModuleSettings]
     sample: SampleSettings
+    meant_for_it: frozenset[str]
+    """These settings were given for this model in particular, so they must apply to it."""
     base: Source | None = None
     loras: tuple[tuple[Source, float], ...] = ()
     ema: bool = False
@@ -143,6 +154,8 @@ class Project(NamedTuple):
     memory: int | None = None
     cache: CacheSettings | None = None
     cluster: ClusterSettings | None = None
+    typed_weights: Mapping[str, Collection[str]] = {}
+    """It gives, for each setting of weights on the command line, the models that it went to."""
 
     @property
     def folder(self) -> Path:

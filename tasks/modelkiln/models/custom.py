@@ -1,14 +1,29 @@
 """Turns a user's own PyTorch module into a network."""
 
+import functools
 import importlib
 import sys
-import tempfile
 from collections.abc import Mapping
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
+from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.spec import Architecture, Config, Network, OwnModule
+
+
+@functools.cache
+def _never_trust_bytecode() -> None:
+    """Has the user's files compiled anew. Python trusts bytecode by the size and the second of its source."""
+    usual = SourceFileLoader.path_stats
+
+    def path_stats(loader: SourceFileLoader, path: str) -> Mapping[str, Any]:
+        if installed.is_users(path):
+            raise OSError("no bytecode is read or written")
+        return usual(loader, path)
+
+    SourceFileLoader.path_stats = path_stats  # type: ignore[method-assign, assignment]
 
 
 class OwnArchitecture(Architecture):
@@ -20,17 +35,12 @@ class OwnArchitecture(Architecture):
 
     def load(self) -> Any:
         file = Path(self.module)
-        # Python trusts compiled files by their size and the second of their last change, so it must find none.
-        sys.dont_write_bytecode, usual = True, sys.pycache_prefix
-        with tempfile.TemporaryDirectory() as empty:
-            sys.path.insert(0, str(file.parent))
-            sys.pycache_prefix = empty
-            try:
-                module = importlib.import_module(file.stem)
-            except Exception as error:
-                raise KilnError(f"Importing {file} fails with {type(error).__name__}: {error}. Correct it.") from error
-            finally:
-                sys.pycache_prefix = usual
+        _never_trust_bytecode()
+        sys.path.insert(0, str(file.parent))
+        try:
+            module = importlib.import_module(file.stem)
+        except Exception as error:
+            raise KilnError(f"Importing {file} fails with {type(error).__name__}: {error}. Correct it.") from error
         if getattr(module, "__file__", None) != str(file):
             raise KilnError(f"{file} has the name of a library that is in use. Rename the file.")
         if not hasattr(module, self.name):

@@ -14,14 +14,22 @@ Shapes = Mapping[str, Sequence[int]]
 Example = Callable[[Any, list[int], Config, Sizes], Any]
 """It makes one input, given a NumPy generator, the input's shape, the config and the sizes."""
 RunEngine = Callable[[dict[str, Any]], dict[str, Any]]
-"""It runs an engine on torch tensors of any batch, and gives fp32 results by name."""
+"""It runs an engine on torch tensors of any batch, and gives fp32 results by name. It refuses an argument that is set
+and is no input, so a stand-in passes on all that it does not handle itself."""
 
-# These say where a checkpoint came from, or matter only to training, to sampling or to generating text.
+# These say where a checkpoint came from or how results are packed, or matter only to training, sampling or text.
 NOT_IN_GRAPH = frozenset(
     """architectures attention_dropout classifier_dropout decoder_start_token_id dropout dropout_rate dtype
     force_upcast gradient_checkpointing initializer_factor initializer_range latents_mean latents_std model_type
-    output_past sample_size scaling_factor shift_factor task_specific_params torch_dtype transformers_version
-    use_cache""".split()  # noqa: SIM905
+    output_attentions output_hidden_states output_past return_dict sample_size scaling_factor shift_factor
+    task_specific_params torch_dtype torchscript transformers_version use_cache""".split()  # noqa: SIM905
+)
+
+# These tensors are in checkpoints of any architecture, and change no result: EMA copies, position ids, the noise
+# schedule, and the marks by which web UIs tell a prediction type.
+LEFTOVERS = tuple(
+    """model_ema.* *position_ids betas alphas_cumprod* sqrt_*alphas_cumprod log_one_minus_alphas_cumprod posterior_*
+    logvar lvlb_weights scale_factor denoiser.sigmas model_sampling.* v_pred ztsnr""".split()  # noqa: SIM905
 )
 
 
@@ -59,6 +67,8 @@ class Architecture(NamedTuple):
     """These patterns and replacements turn a name on disk into the module's, as the library's loader does."""
     part_of: tuple[str, ...] = ()
     """Checkpoints of these classes hold this one's tensors among their own."""
+    safe_to_ignore: tuple[str, ...] = LEFTOVERS
+    """A stored tensor for which the module has no place is an error, unless it matches one of these patterns."""
 
     @property
     def libraries(self) -> list[str]:
@@ -73,7 +83,15 @@ class Architecture(NamedTuple):
         model_class = self.load()
         if self.config_class is None:
             return model_class.from_config(dict(config)).eval()
-        return model_class(model_class.config_class.from_dict(dict(config))).eval()
+        return returning_by_name(model_class(model_class.config_class.from_dict(dict(config))).eval())
+
+
+def returning_by_name(model: Any) -> Any:
+    """Overrides `return_dict: false`, with which the layers of transformers' own models fail to read each other."""
+    for module in model.modules():
+        if hasattr(config := getattr(module, "config", None), "return_dict") and config:
+            config.return_dict = True
+    return model
 
 
 class Network(NamedTuple):
@@ -84,6 +102,9 @@ class Network(NamedTuple):
     signature: Callable[[Config, Model], Signature]
     forward: Callable[..., Sequence[Any]]
     """It takes the module, then the inputs and `options` by name, and returns the outputs in order."""
+    reference: Callable[..., Mapping[str, Any]] | None = None
+    """It takes the same, makes the library's plain call, and returns the outputs by name. `verify` compares with it,
+    so it shares no code with `forward`. It may be left out only if `forward` is itself that plain call."""
     options: tuple[Setting, ...] = ()
     """These settings change the graph."""
     why_refused: Callable[[Config, Mapping[str, Any]], str | None] = lambda config, options: None
@@ -138,6 +159,8 @@ class FileFormat(NamedTuple):
     amend: Callable[[Shapes, Config | None, str | None], Config] = lambda shapes, stated, prediction_type: {}
     """It gives keys that override the config, which is the `stated` one if there is one."""
     ema_name: Callable[[str], str] | None = None
+    safe_to_ignore: Callable[[Shapes], Sequence[str]] = lambda shapes: ()
+    """It gives patterns besides the architecture's own."""
 
 
 class SingleFiles(NamedTuple):
@@ -158,7 +181,7 @@ class LoraTarget(NamedTuple):
     prefixes: tuple[str, ...]
     """A key is the part's if it starts with one of these, which is then removed."""
     load: Callable[[Any, str, dict[str, Any], str, Any], None]
-    """It has the library add an adapter, given the module, the part, the tensors, a name and the metadata."""
+    """It has the library add an adapter, given the module, the part, all the tensors, a name and the metadata."""
     bare: tuple[str, ...] = ()
     """A key that has no part's prefix is this part's if it starts with one of these."""
     modules: Callable[[str, Config], list[str]] = lambda layer, config: [layer]
@@ -195,6 +218,8 @@ class Sampling(NamedTuple):
     configs: Mapping[str, Config] = {}
     """These keys override a component's config."""
     needs_prompt: bool = True
+    defaults: Mapping[str, Any] = {}
+    """Every call has these arguments unless it gives its own, as settings that no graph applies need them."""
 
 
 class Family(NamedTuple):

@@ -26,3 +26,4 @@ class Assembly(NamedTuple):
     tokenizers: Flat[Mapping[str, File]]
     scheduler_config: Config
     pipeline_options: Mapping[str, Any]
+    call_defaults: Mapping[str, Any]

@@ -1,7 +1,7 @@
 """Puts engines into diffusers' own pipelines.
 
-Each is dressed as its library's class, built with no weights, so that a pipeline finds every config and
-attribute that it looks for. To the pipeline, everything is fp32 on the engines' device.
+Each is dressed as its library's class, with no layers, so that a pipeline finds every config and attribute
+that it looks for. To the pipeline, everything is fp32 on the engines' device.
 """
 
 from collections.abc import Callable
@@ -21,10 +21,25 @@ from modelkiln.models.sampling import short_scheduler_name
 from modelkiln.models.spec import Config
 from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.runtime.engine import Engine, open_engine, open_graph
+from modelkiln.runtime.guards import guard_module, guard_pipeline
+
+
+def _is_unset(value: Any) -> bool:
+    # A LoRA's scale of 1 is how its engine was built.
+    return (
+        value is None
+        or value is False
+        or (isinstance(value, dict) and value.keys() <= {"scale"} and value.get("scale", 1) == 1)
+    )
 
 
 def run_any_batch(engine: Engine, inputs: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Splits a batch that is too large for the engine, and pads one that is too small."""
+    if extra := [name for name, value in inputs.items() if name not in engine.inputs and not _is_unset(value)]:
+        raise KilnError(
+            f"The pipeline gave {extra[0]}, for which {engine.path} has no input. Leave out what causes it. To draw "
+            "under control, give controlled=True to modelkiln.pipeline()."
+        )
     if absent := [name for name in engine.inputs if inputs.get(name) is None]:
         raise KilnError(f"The pipeline gave no {absent[0]}, which {engine.path} needs.")
     first = next(iter(engine.inputs))
@@ -50,10 +65,9 @@ def _dressed(member: Member, engine: Engine, device: torch.device) -> Any:
         raise KilnError(f"The network {network.name} declares no `stand_in`, so a pipeline cannot call it.")
     with init_empty_weights():
         module = network.architecture.instantiate(member.config)
-    claims = {"device": device, "dtype": torch.float32, "__module__": type(module).__module__}
-    module.__class__ = type(type(module).__name__, (type(module),), claims)
     module.engine = engine
     network.stand_in(module, partial(run_any_batch, engine))
+    guard_module(module, device)
     return module
 
 
@@ -82,4 +96,6 @@ def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) ->
     parts |= {each.part: _dressed(each, engine, device) for each, engine in zip(members.values(), engines, strict=True)}
     for name, files in assembly.tokenizers.items():
         parts[name] = transformers.AutoTokenizer.from_pretrained(next(iter(files.values())).path.parent)
-    return getattr(diffusers, assembly.pipeline)(**parts, **assembly.pipeline_options)
+    pipeline = getattr(diffusers, assembly.pipeline)(**parts, **assembly.pipeline_options)
+    guard_pipeline(pipeline, assembly.call_defaults)
+    return pipeline

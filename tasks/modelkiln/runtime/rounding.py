@@ -16,36 +16,52 @@ _FLOAT = ir.DataType.FLOAT
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def _widen_weights(graph: ir.Graph) -> None:
-    """Widens each weight with a Cast, so that weights.pb is used as it is."""
-    for weight in list(graph.initializers.values()):
-        if weight.dtype in _NARROW and weight.uses():
-            cast = ir.node("Cast", [None], {"to": _FLOAT})
-            cast.outputs[0].name = f"{weight.name} wide"
-            weight.replace_all_uses_with(cast.outputs[0])
-            cast.replace_input_with(0, weight)
-            graph.insert_before(graph[0], cast)
+def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    return ir.tensor(tensor.numpy().astype(np.float32)) if tensor.dtype in _NARROW else tensor
 
 
-def _round_result(graph: ir.Graph, node: ir.Node) -> None:
-    (result,) = node.outputs
-    narrow = ir.node("Cast", [None], {"to": result.dtype})
+def _results(model: ir.Model) -> list[ir.Value]:
+    return [value for node in model.graph.all_nodes() for value in node.outputs]
+
+
+def widen(model: ir.Model) -> None:
+    """Makes a graph compute in fp32 alone. Each weight gets a Cast, so that weights.pb is used as it is."""
+    for value in (*(each for graph in model.graphs() for each in graph.inputs), *_results(model)):
+        if value.dtype in _NARROW:
+            # Values may share one type object, so it is replaced and not changed.
+            is_tensor = isinstance(value.type, ir.TensorType)
+            value.type = ir.TensorType(_FLOAT) if is_tensor else None
+    for node in model.graph.all_nodes():
+        for name, attribute in list(node.attributes.items()):
+            if name in ("to", "dtype") and attribute.value in _NARROW:
+                node.attributes[name] = ir.AttrInt64(name, _FLOAT)
+            elif attribute.type == ir.AttributeType.TENSOR:
+                node.attributes[name] = ir.AttrTensor(name, _widened(attribute.as_tensor()))
+    for graph in model.graphs():
+        for weight in list(graph.initializers.values()):
+            if weight.const_value is not None and weight.const_value.dtype in _NARROW and weight.uses():
+                cast = ir.node("Cast", [None], {"to": _FLOAT})
+                cast.outputs[0].name = f"{weight.name} wide"
+                weight.replace_all_uses_with(cast.outputs[0])
+                cast.replace_input_with(0, weight)
+                graph.insert_before(graph[0], cast)
+
+
+def _round(node: ir.Node, result: ir.Value, dtype: ir.DataType) -> None:
+    narrow = ir.node("Cast", [None], {"to": dtype})
     wide = ir.node("Cast", narrow.outputs, {"to": _FLOAT})
-    if node.op_type == "Cast":
-        node.attributes["to"] = ir.AttrInt64("to", _FLOAT)
-    result.type = ir.TensorType(_FLOAT)
     rounded = wide.outputs[0]
     result.replace_all_uses_with(rounded, replace_graph_outputs=True)
     narrow.replace_input_with(0, result)
     rounded.type, rounded.shape, rounded.name = result.type, result.shape, result.name
     result.name, narrow.outputs[0].name = f"{rounded.name} exact", f"{rounded.name} narrow"
-    graph.insert_after(node, [narrow, wide])
+    node.append([narrow, wide])
 
 
-def _watch(graph: ir.Graph, node: ir.Node) -> None:
-    size = ir.node("Abs", node.outputs)
+def _watch(graph: ir.Graph, node: ir.Node, result: ir.Value) -> None:
+    size = ir.node("Abs", [result])
     peak = ir.node("ReduceMax", size.outputs, {"keepdims": 0})
-    size.outputs[0].name, peak.outputs[0].name = (f"{node.outputs[0].name} {what}" for what in ("size", "peak"))
+    size.outputs[0].name, peak.outputs[0].name = (f"{result.name} {what}" for what in ("size", "peak"))
     peak.outputs[0].type = ir.TensorType(_FLOAT)
     graph.insert_after(node, [size, peak])
     graph.outputs.append(peak.outputs[0])
@@ -70,22 +86,29 @@ class RoundingRunner:
         graph = model.graph
         self._types = [output.dtype.numpy() if output.dtype else None for output in graph.outputs]
         self._widened = {value.name for value in graph.inputs if value.dtype in _NARROW}
-        for value in graph.inputs:
-            value.type = ir.TensorType(_FLOAT) if value.name in self._widened else value.type
-        if untyped := next((node for node in graph if node.outputs[0].dtype is None), None):
+        if untyped := next((each for each in _results(model) if each.dtype is None and each.uses()), None):
             raise ValueError(f"the type of {untyped.name} is unknown")
-        narrow_nodes = [node for node in graph if node.outputs[0].dtype in _NARROW]
-        watched = [n for n in narrow_nodes if watch and n.outputs[0].dtype == _NARROW[0] and not _may_overflow(n)]
-        _widen_weights(graph)
-        for node in narrow_nodes:
-            _round_result(graph, node)
-        for node in watched:
-            _watch(graph, node)
-        self._watched = [str(node.name) for node in watched]
+        narrow = [
+            (node, value, value.dtype)
+            for node in graph.all_nodes()
+            for value in node.outputs
+            if isinstance(value.type, ir.TensorType) and value.dtype in _NARROW
+        ]
+        watched = [
+            (node, value)
+            for node, value, dtype in narrow
+            if watch and dtype == ir.DataType.FLOAT16 and node.graph is graph and not _may_overflow(node)
+        ]
+        widen(model)
+        for each in narrow:
+            _round(*each)
+        for node, value in watched:
+            _watch(graph, node, value)
+        self._watched = [str(node.name) for node, _ in watched]
         self.peaks: dict[str, float] = {}
 
         options = onnxruntime.SessionOptions()
-        if narrow_nodes:
+        if narrow:
             # It would remove the casts, or fold the weights into a second copy.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
@@ -95,5 +118,7 @@ class RoundingRunner:
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         feed = {name: value.astype(np.float32) if name in self._widened else value for name, value in inputs.items()}
         results, count = self._session.run(None, feed), len(self._types)
-        self.peaks = dict(zip(self._watched, map(float, results[count:]), strict=True))
+        self.peaks = {}
+        for name, peak in zip(self._watched, results[count:], strict=True):
+            self.peaks[name] = max(float(peak), self.peaks.get(name, 0))
         return [result.astype(dtype) for result, dtype in zip(results, self._types, strict=False)]

@@ -42,6 +42,23 @@ def _configs(
     return configs
 
 
+def _lacking(model: OpenModel, configs: Mapping[str, Any]) -> list[str]:
+    """Returns what a pipeline of the model's family would look for in the bundle, and not find."""
+    if not model.family.pipelines:
+        return []
+    tokenizers = [each.name for each in model.family.components if each.feeds in model.components]
+    files = {"scheduler": f"scheduler/{SCHEDULER_CONFIG}", INDEX: INDEX}
+    return [name for name in tokenizers if name not in model.components] + [
+        name for name, file in files.items() if file not in configs
+    ]
+
+
+def _engines_in(folder: Path) -> list[Path]:
+    """Returns the engines of earlier bundles. Each has its own manifest, even where the bundle's is lost."""
+    found = manifest.find(folder, "compile", ["*/*/*"])
+    return [file for path, record in found for file in record.own_files(path) if file.is_file()]
+
+
 def bundle(planned: "ModelPlan") -> Step:
     model, folder = planned.open(), planned.root / "bundle"
     engines = {name: each.get(compile.engines) for name, each in planned.defaults.items() if each.precision}
@@ -67,7 +84,9 @@ def bundle(planned: "ModelPlan") -> Step:
             files |= {f"{name}/{file_name}": file for file_name, file in vocabulary_files(part).items()}
         edited = {path: (network, scan.output(step)) for path, (network, step) in graphs.items()}
         version = versions.of(("workers/bundle.py",), *(network for network, _ in graphs.values()))
-        return Action("bundle", version, BundleRequest(configs, files, edited), resources=_RESOURCES)
+        return Action(
+            "bundle", version, BundleRequest(configs, files, edited, _lacking(model, configs)), resources=_RESOURCES
+        )
 
     def disk(scan: Scan) -> int:
         return sum(
@@ -77,7 +96,8 @@ def bundle(planned: "ModelPlan") -> Step:
     def displaced(_: Path) -> list[Path]:
         # What the last bundle had and this one has not, and every graph before any weights.pb changes.
         old = manifest.read(manifest.path_for(outputs[0]))
-        gone = [folder / name for name in (old.outputs if old else ()) if folder / name not in outputs]
+        before = [*(folder / name for name in (old.outputs if old else ())), *_engines_in(folder)]
+        gone = [file for file in before if file not in outputs]
         return [outputs[0], *(folder / name for name in graphs), *gone]
 
     return Step("bundle", folder, outputs, action, needs, disk=disk, displaced=displaced)

@@ -15,6 +15,8 @@ from modelkiln.requests import CompileRequest
 from modelkiln.stages import onnx_source
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.optimize import Graph, component_graph
+from modelkiln.stages.own_module import size_check
+from modelkiln.stages.trace import trace
 from modelkiln.store import digests, manifest
 from modelkiln.store.keys import Flat, Unkeyed
 
@@ -119,7 +121,12 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
         afresh = starting_from(None)
         return starting_from(with_old_weights(path, afresh)) if backend.refits(options) else afresh
 
-    refusal = None
+    def check(scan: Scan) -> Action:
+        source = source_of(artifact, placement)
+        optimized, traced = scan.output(graph.optimize), scan.action(source.get(trace))
+        return size_check(artifact.spec, source.precision, optimized, traced, takes_any_size=not backend.sized)
+
+    is_own, refusal = artifact.component in artifact.owner.settings.modules, None
     try:
         _check(artifact, placement)
         backend.check(options, placement.machine)
@@ -136,5 +143,8 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
         shared_as="engine",
         variant=[{"backend": backend.name}, {"target": target.name, **sizes, **options}],
         disk=graph.export.disk,
+        check=check if is_own else None,
+        # The sizes are not in this engine's key.
+        checked_for=", ".join(f"{a} = {s}" for a, s in graph.sizes.items()) if is_own and not backend.sized else None,
     )
     return Engine(step, graph, placement)

@@ -2,50 +2,33 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.parts import Part, Selection
+from modelkiln.checkpoints.parts import Contents, Selection
+from modelkiln.checkpoints.selection import select
 from modelkiln.checkpoints.tensors import Adapted, Tensor, Tensors
-from modelkiln.dtypes import FLOATS, PRECISIONS
-from modelkiln.errors import KilnError, Pending
+from modelkiln.dtypes import PRECISIONS
+from modelkiln.errors import Pending
 from modelkiln.requests import ExportRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
-from modelkiln.store.layout import LAYOUT, WEIGHTS, Slot, parse_layout, total_size
+from modelkiln.store.layout import LAYOUT, WEIGHTS, Layout, parse_layout, total_size
 
 VERSION = 1
 """Raise it whenever the same request would give another weights.pb. tests/test_versions.py checks that."""
 # The worker has threads of its own, and a product's last bit may depend on how it is divided.
 _RESOURCES = Resources(300_000_000, dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
 # By digest, since the models of one architecture share theirs.
-_layouts: dict[str, list[Slot]] = {}
+_layouts: dict[str, Layout] = {}
 
 
-def _slots(traced: Step, scan: Scan) -> list[Slot]:
+def _layout(traced: Step, scan: Scan) -> Layout:
     if (digest := scan.output(traced, LAYOUT).digest) not in _layouts:
         _layouts[digest] = parse_layout(json.loads(scan.content(traced, LAYOUT)))
     return _layouts[digest]
-
-
-def _select(tensors: Mapping[str, Tensor], slots: Sequence[Slot], parts: Sequence[Part]) -> dict[str, Tensor]:
-    """Returns the tensor for each slot, having checked that it fits."""
-    source = " with ".join(str(part.location) for part in parts)
-    cure = "Its config.json and its weights must come from one checkpoint."
-    if absent := [slot.name for slot in slots if slot.name not in tensors]:
-        more = f" and {len(absent) - 1} more tensors" if len(absent) > 1 else ""
-        raise KilnError(f"{source} lacks {absent[0]}{more}. {cure}")
-    for slot in slots:
-        if (tensor := tensors[slot.name]).dtype not in FLOATS:
-            raise KilnError(
-                f"{slot.name} in {source} is stored as {tensor.dtype}. Quantized checkpoints cannot be built: "
-                "use the fp16, bf16 or fp32 original."
-            )
-        if tensor.shape != slot.shape:
-            raise KilnError(f"{slot.name} in {source} has shape {tensor.shape}, not {slot.shape}. {cure}")
-    return {slot.name: tensors[slot.name] for slot in slots}
 
 
 def export(artifact: Artifact) -> Step:
@@ -53,9 +36,14 @@ def export(artifact: Artifact) -> Step:
     loras, parts = model.loras(spec.part), model.parts_of(spec)
 
     def action(scan: Scan) -> Action:
-        layout, slots = scan.output(traced, LAYOUT), _slots(traced, scan)
-        key = [layout.digest, code.digest("stages/export.py")]
-        tensors = model.tensors(spec, Selection(key, lambda stored: _select(stored, slots, parts)))
+        layout, ignored = scan.output(traced, LAYOUT), artifact.build.ignore_tensors
+        places = _layout(traced, scan)
+
+        def pick(contents: Contents) -> Mapping[str, Tensor]:
+            return select(contents, places, ignored, " with ".join(str(part.location) for part in parts))
+
+        key = [layout.digest, ignored, code.digest("checkpoints/selection.py")]
+        tensors = model.tensors(spec, Selection(key, pick))
         if loras:
             adapted, stored = dict(tensors.by_name), model.tensors(spec).by_name
             for lora in loras:
@@ -66,7 +54,7 @@ def export(artifact: Artifact) -> Step:
 
     def disk(scan: Scan) -> int:
         try:
-            return total_size(_slots(traced, scan))
+            return total_size(_layout(traced, scan).slots)
         except Pending:
             # Before the first trace, the tensors that the graph will not use cannot be told from the others.
             return (

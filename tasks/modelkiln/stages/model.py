@@ -16,6 +16,7 @@ from modelkiln.errors import KilnError, once
 from modelkiln.models import find_network
 from modelkiln.models.dims import BATCH, SEQUENCE, Limit
 from modelkiln.models.spec import Component, ComponentSpec, Config, ModuleSpec, Network
+from modelkiln.stages import unused
 from modelkiln.store.keys import Flat
 from modelkiln.values import Range
 
@@ -47,6 +48,9 @@ class OpenModel:
         self.components = {
             each.name: each for each in (*self.family.components, *own) if all(map(self.has, (each.part, *each.needs)))
         }
+        unused.check_model(settings, self.components.values())
+        if settings.loras and self.family.loras and not any(self.has(each.part) for each in self.family.loras):
+            raise KilnError(f"Model {self.name!r} has no part that a LoRA can change. Remove `loras`.")
         self._all_loras = once(lambda: [Lora(locator.locate(s), scale, self.family) for s, scale in settings.loras])
         self._configs: dict[str, Resolved] = {}
         self._specs: dict[str, ComponentSpec] = {}
@@ -112,9 +116,9 @@ class OpenModel:
         network = find_network(spec.module.network)
         if not network.attached:
             return self.part(spec.part).tensors(network.architecture, selection)
-        found = dict(self.part(spec.part).tensors(network.architecture).by_name)
+        found = self.part(spec.part).contents(network.architecture)
         for part, architecture in network.attached.items():
-            found |= {f"{part}.{name}": each for name, each in self.part(part).tensors(architecture).by_name.items()}
+            found = found.with_attached(part, self.part(part).contents(architecture))
         return Tensors.of(selection.apply(found))
 
     @cached_property
@@ -134,7 +138,8 @@ class OpenModel:
 
     def token_count(self, tokenizer: str) -> int:
         """Returns the length to which a tokenizer pads, which is one that its encoder takes."""
-        component, limit = self.components[tokenizer], Limit()
+        component, limit, build = self.components[tokenizer], Limit(), self.settings.builds[tokenizer]
+        unused.refuse_unused(build.meant_for_it, build, unused.TOKENIZER_SETTINGS, tokenizer)
         with contextlib.suppress(KilnError, OSError, *_MALFORMED):
             if encoder := self.components.get(component.feeds or ""):
                 limit = self._network(encoder).signature(self.config(encoder.part), self).limit(SEQUENCE.name)
@@ -169,6 +174,10 @@ class OpenModel:
                 precision = "fp32"
             predicts = network.prediction_type and (
                 self.pipeline.stated_prediction_type() or network.prediction_type(full)
+            )
+        if build.meant_for_it:
+            unused.refuse_unused(
+                build.meant_for_it, build, {*sizes, *unused.network_settings([network])}, component.name
             )
         for axis, size in sizes.items():
             for value in set(size):

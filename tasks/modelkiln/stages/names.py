@@ -36,9 +36,11 @@ def completed(word: str) -> str:
 
 
 def model_of(word: str) -> str | None:
-    """Returns the model that a task's name belongs to, or None for a word that names no one model's task."""
-    match = _NAME.fullmatch(word) or _PRODUCT.fullmatch(word)
-    return match["model"] or DEFAULT_MODEL if match and "*" not in (match["model"] or match["artifact"]) else None
+    """Returns the name of the model that a task's name or a pattern belongs to, which may be a pattern itself."""
+    if match := _NAME.fullmatch(word) or _PRODUCT.fullmatch(word):
+        return match["model"] or (None if "*" in match["artifact"] else DEFAULT_MODEL)
+    match = re.fullmatch(r"[^:/]*\*[^:/]*:(?P<model>[^/]+)/[^/]*", word)
+    return match["model"] if match else None
 
 
 def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | None:

@@ -14,6 +14,7 @@ from modelkiln.models import registry
 from modelkiln.requests import GraphFiles, OnnxSourceRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.optimize import Graph, optimize_after
+from modelkiln.stages.unused import check_onnx_source
 from modelkiln.store import code, digests
 from modelkiln.store.files import require_file
 from modelkiln.store.keys import File
@@ -46,8 +47,7 @@ def _location(artifact: Artifact) -> Location:
 
 def checkpoint(artifact: Artifact) -> Step:
     settings, location, folder = artifact.owner.settings, artifact.get(_location), artifact.folder
-    if settings.parts or settings.loras or settings.modules:
-        raise KilnError(f"{location} is an ONNX file, which takes no parts, modules or LoRAs. Remove those settings.")
+    check_onnx_source(settings, str(location))
     refusal = None
     if location.path.resolve().is_relative_to(folder.resolve()):
         refusal = KilnError(f"{location} lies where its own outputs go. Move it out of {folder}.")
@@ -63,11 +63,20 @@ def export(artifact: Artifact) -> Step:
         is_same = (folder / GRAPH).is_file() and digests.of_file(folder / GRAPH) == digests.read_whole(staging / GRAPH)
         return [] if is_same else [folder / OPTIMIZED_GRAPH]
 
+    def action(scan: Scan) -> Action:
+        found, asked = json.loads(scan.content(described)), artifact.build.precision
+        if "precision" in artifact.owner.settings.meant_for_it and asked != (own := found["precision"]):
+            raise KilnError(
+                f"precision = {asked}, but an ONNX source keeps its own, and {location} is {own or 'none of ours'}. "
+                "Remove the setting, or export the file in that precision."
+            )
+        return _action(location, found["files"])
+
     return Step(
         "export",
         folder,
         [folder / GRAPH, folder / WEIGHTS],
-        lambda scan: _action(location, json.loads(scan.content(described))["files"]),
+        action,
         [described],
         disk=lambda scan: json.loads(scan.content(described))["bytes"],
         displaced=displaced,

@@ -50,7 +50,8 @@ class Drawing(NamedTuple):
         tokenizers = Flat[Mapping[str, File]](
             {each.part: vocabulary_files(self.model.part(each.part)) for each in others}
         )
-        return Assembly(self.sampling.pipeline, networks, tokenizers, self.scheduler, self.sampling.options)
+        sampling = self.sampling
+        return Assembly(sampling.pipeline, networks, tokenizers, self.scheduler, sampling.options, sampling.defaults)
 
 
 def drawing(planned: "ModelPlan") -> Drawing:

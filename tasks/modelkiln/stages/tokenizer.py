@@ -8,11 +8,12 @@ from modelkiln import installed
 from modelkiln.builder.action import Action, Resources, Stats, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.parts import Part
+from modelkiln.errors import KilnError
 from modelkiln.requests import TokenizerRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.checkpoint import VERSION
 from modelkiln.store import code, digests, memo
-from modelkiln.store.files import require_file
+from modelkiln.store.files import read_json, require_file
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT, GRAPH
 
@@ -25,11 +26,11 @@ class _Request(NamedTuple):
 
 def _content(path: Path) -> str:
     """Returns a digest that reformatting does not change."""
-    data = path.read_bytes()
     try:
-        return digests.of_json(json.loads(data) if path.suffix == ".json" else data.decode("utf-8-sig").splitlines())
-    except (ValueError, RecursionError):
-        return digests.of_bytes(data)
+        is_json = path.suffix == ".json"
+        return digests.of_json(read_json(path) if is_json else path.read_text(encoding="utf-8-sig").splitlines())
+    except (KilnError, ValueError):
+        return digests.read_whole(path)
 
 
 def part_of(artifact: Artifact) -> Part:

@@ -29,6 +29,9 @@ def _read(file: Path) -> tuple[str, list[str]]:
                 names |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
                 names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+            elif isinstance(node, ast.Call) and node.args and isinstance(first := node.args[0], ast.Constant):
+                is_import = ast.unparse(node.func).endswith(("import_module", "__import__"))
+                names |= {str(first.value)} if is_import and str(first.value)[:1].isalpha() else set()
             if isinstance(body := getattr(node, "body", None), list):
                 body[:] = [line for line in body if not is_inert(line)]
         text = ast.unparse(tree).encode()
@@ -38,7 +41,7 @@ def _read(file: Path) -> tuple[str, list[str]]:
 
 
 def read(file: Path) -> Source:
-    return Source(*memo.remembered(file, "source", _read))
+    return Source(*memo.remembered(file, "module", _read))
 
 
 @functools.cache

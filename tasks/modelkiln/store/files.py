@@ -1,4 +1,4 @@
-"""Reads JSON files, and tells what a user's bad file really is."""
+"""Reads JSON files within limits, and tells what a user's bad file really is."""
 
 import io
 import json
@@ -8,7 +8,10 @@ from typing import Any
 from modelkiln.errors import KilnError
 from modelkiln.units import human_size
 
-MAX_JSON_BYTES = 100_000_000
+MAX_JSON_BYTES, MAX_JSON_VALUES, MAX_DEPTH = 100_000_000, 4_000_000, 32
+TOO_DEEP = f"is nested over the limit of {MAX_DEPTH} deep"
+# Not 64, as transformers writes 1e30 as a whole number.
+TOO_LONG = "has a number over the limit of 128 bits"
 
 
 def read_small(path: Path) -> bytes:
@@ -40,6 +43,18 @@ def require_file(path: Path) -> int:
     raise KilnError(f"{path} {state}. Download or save the checkpoint again.")
 
 
+def why_too_large(value: Any, depth: int = 0) -> str | None:
+    """Says which limit a parsed JSON or TOML document is over, if any."""
+    if not isinstance(value, dict | list):
+        return TOO_LONG if type(value) is int and value.bit_length() > 128 else None
+    if depth >= MAX_DEPTH:
+        return TOO_DEEP
+    for item in value.values() if isinstance(value, dict) else value:
+        if type(item) is not str and (why := why_too_large(item, depth + 1)):
+            return why
+    return None
+
+
 def read_json(path: Path) -> dict[str, Any]:
     """Reads a user's JSON object, or says what is wrong with the file."""
     if (size := require_file(path)) > MAX_JSON_BYTES:
@@ -48,14 +63,22 @@ def read_json(path: Path) -> dict[str, Any]:
         )
     data = read_small(path)
     refuse_impostor(path, data[:256])
+    if len(data) > MAX_JSON_VALUES and sum(map(data.count, b"[{,")) > MAX_JSON_VALUES:
+        raise KilnError(f"{path} is over the limit of {MAX_JSON_VALUES:,} values. Restore the original.")
     try:
         document = json.loads(data)
     except UnicodeDecodeError:
         raise KilnError(f"{path} is not UTF-8 text. Save it as UTF-8 or download it again.") from None
-    except (ValueError, RecursionError) as error:
+    except json.JSONDecodeError as error:
         raise KilnError(f"{path} is not valid JSON: {error}. Correct it or download it again.") from None
+    except (ValueError, RecursionError) as error:
+        raise KilnError(
+            f"{path} {TOO_LONG if isinstance(error, ValueError) else TOO_DEEP}. Restore the original."
+        ) from None
     if not isinstance(document, dict):
         raise KilnError(f"{path} does not hold a JSON object. Correct it or download it again.")
+    if why := why_too_large(document):
+        raise KilnError(f"{path} {why}. Restore the original.")
     return document
 
 

@@ -164,9 +164,14 @@ def flushing(path: Path) -> Iterator[None]:
 def replace_text(path: Path, text: str) -> None:
     """Writes a file whole, under a lock: the next write reuses the name of a file that a kill left behind."""
     prepared = path.with_name(f".{path.name}.partial")
-    prepared.write_text(text, encoding="utf-8")
-    sync(prepared)
-    prepared.replace(path)
+    try:
+        prepared.write_text(text, encoding="utf-8")
+        sync(prepared)
+        prepared.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        prepared.unlink(missing_ok=True)
 
 
 def _replace(new: Path, old: Path) -> None:

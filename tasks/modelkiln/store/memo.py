@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -37,6 +37,17 @@ def stamp_if_present(path: Path) -> Stamp | None:
         return stamp(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+@contextlib.contextmanager
+def unchanged(files: Iterable[Path]) -> Iterator[None]:
+    """Raises ChangedWhileRead if a file changes during the block, in place of any error that this has caused."""
+    before = {file: stamp_if_present(file) for file in files}
+    try:
+        yield
+    finally:
+        if changed := next((file for file in before if stamp_if_present(file) != before[file]), None):
+            raise ChangedWhileRead(changed)
 
 
 def _entry(of: Stamp, kind: str) -> Path:

@@ -24,7 +24,7 @@ _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 3, 200
 Call = Callable[[], Any]
 
 
-def _ours(request: BenchRequest, inputs: dict[str, Any], device: str) -> Call:
+def _ours(request: BenchRequest, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
     engine = (
         open_engine(request.engine.path)
         if request.engine and not request.why_not_run
@@ -36,12 +36,12 @@ def _ours(request: BenchRequest, inputs: dict[str, Any], device: str) -> Call:
     return lambda: engine(**feed)
 
 
-def _pytorch(request: BenchRequest, inputs: dict[str, Any], device: str) -> Call:
+def _pytorch(request: BenchRequest, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
     import torch
 
     from modelkiln.workers.verify.reference import Reference
 
-    module = Reference(request.module, request.reference.value)
+    module = Reference(request.module, request.reference.value, scratch)
     types = {
         name: dtype for name, (dtype, _) in manifest_of(request.files.graph.path).stats["interface"]["inputs"].items()
     }
@@ -74,10 +74,13 @@ def _finish(device: str) -> None:
 
 
 def _measure(
-    prepare: Callable[[BenchRequest, dict[str, Any], str], Call], request: BenchRequest, device: str
+    prepare: Callable[[BenchRequest, dict[str, Any], str, Path], Call],
+    request: BenchRequest,
+    device: str,
+    scratch: Path,
 ) -> dict[str, Any]:
     idle = 0 if device == "cpu" else _memory(device)
-    call = prepare(request, example_inputs(request.module, request.sizes), device)
+    call = prepare(request, example_inputs(request.module, request.sizes), device, scratch)
     call()  # The first call allocates and tunes.
     times: list[float] = []
     while len(times) < _FEWEST_RUNS or (sum(times) < _SECONDS and len(times) < _MOST_RUNS):
@@ -102,7 +105,8 @@ def run(request: BenchRequest, folder: Path) -> dict[str, Any]:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         contenders = {name: _ours, "PyTorch": _pytorch}
         results = {
-            each: pool.submit(_measure, prepare, request, device).result() for each, prepare in contenders.items()
+            each: pool.submit(_measure, prepare, request, device, folder).result()
+            for each, prepare in contenders.items()
         }
     document = {"format": FORMAT, "sizes": request.sizes, "results": results}
     (folder / request.output).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8")

@@ -23,4 +23,10 @@ def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
         if edit := find_network(network).edit_for_bundle:
             edit(model.graph)
         (folder / name).write_bytes(model.SerializeToString())
-    return {"bytes": sum(file.path.stat().st_size for file in request.files.values())}
+    stats: dict[str, Any] = {"bytes": sum(file.path.stat().st_size for file in request.files.values())}
+    if request.lacking:
+        stats["warning"] = (
+            f"The bundle has no {' and no '.join(request.lacking)}, so it cannot draw a picture by itself. "
+            'A single file holds none of that: set base = "a diffusers folder or hub id".'
+        )
+    return stats

@@ -1,6 +1,7 @@
 """Reads somebody else's ONNX file, and gathers its weights, wherever they are, into one weights.pb."""
 
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,6 +11,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
+from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError
 from modelkiln.requests import OnnxSourceRequest
 from modelkiln.store.files import refuse_impostor
@@ -64,6 +66,16 @@ def _lazily(file: Path, tensor: ir.ExternalTensor) -> ir.LazyTensor:
     return ir.LazyTensor(read, tensor.dtype, tensor.shape, name=tensor.name)
 
 
+def _precision(model: ir.Model) -> str | None:
+    """Returns the precision that most of its weights have, or with none, that of its inputs."""
+    known, counts = {dtype.name: name for name, dtype in PRECISIONS.items()}, Counter[str]()
+    for value in (*model.graph.initializers.values(), *model.graph.inputs):
+        tensor = value.const_value
+        if (dtype := value.dtype if tensor is None else tensor.dtype) and dtype.is_floating_point():
+            counts[dtype.numpy().name] += 1 if tensor is None else tensor.size
+    return known.get(counts.most_common(1)[0][0]) if counts else None
+
+
 def run(request: OnnxSourceRequest, folder: Path) -> dict[str, Any]:
     with (path := request.onnx_file.path).open("rb") as file:
         refuse_impostor(path, file.read(256))
@@ -77,6 +89,7 @@ def run(request: OnnxSourceRequest, folder: Path) -> dict[str, Any]:
             for value in model.graph.inputs
         },
         "files": sorted({str(tensor.location) for _, tensor in external}),
+        "precision": _precision(model),
         "bytes": sum(
             value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None
         ),

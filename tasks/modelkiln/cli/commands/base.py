@@ -6,7 +6,6 @@ import gc
 import json
 import os
 import signal
-import sqlite3
 import sys
 import threading
 from collections.abc import Iterable, Sequence
@@ -19,18 +18,12 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task
 from modelkiln.cli import words
 from modelkiln.cli.display import Display
+from modelkiln.cli.failures import guarded
 from modelkiln.cli.session import Session, link_of
 from modelkiln.cli.tasks import as_doit_tasks, group_members
-from modelkiln.errors import KilnError, explain
+from modelkiln.errors import KilnError
 from modelkiln.stages import names
 from modelkiln.stages.plan import Plan
-
-TASK_FAILED, BAD_INPUT = 1, 3
-
-
-def complain(error: object, code: int) -> int:
-    sys.stderr.write(f"ERROR: {error}\n")
-    return code
 
 
 def as_json(value: Any) -> str:
@@ -61,23 +54,14 @@ class Plain:
         gc.set_threshold(1_000_000)
         atexit.register(gc.freeze)
         sys.unraisablehook = _keep_interrupts
-        try:
-            if "--help" in arguments or "-h" in arguments:
-                return print(self.help())  # type: ignore[attr-defined]
-            code = super().parse_execute(arguments)  # type: ignore[misc]
-            sys.stdout.flush()
-            return code
-        except KilnError as error:
-            return complain(error, BAD_INPUT)
-        except BrokenPipeError:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return 128 + signal.SIGPIPE
-        except OSError as error:
-            return complain(explain(error), BAD_INPUT)
-        except sqlite3.Error as error:
-            return complain(f"doit cannot save its database ({error}). Free some space and run again.", BAD_INPUT)
-        except KeyboardInterrupt:
-            return complain("Interrupted. Finished steps are kept.", 128 + signal.SIGINT)
+        return guarded(lambda: self._parse_execute(arguments))
+
+    def _parse_execute(self, arguments: list[str]) -> Any:
+        if "--help" in arguments or "-h" in arguments:
+            return print(self.help())  # type: ignore[attr-defined]
+        # doit took it before a closed one was replaced.
+        self.outstream = sys.stdout
+        return super().parse_execute(arguments)  # type: ignore[misc]
 
     def take_no_words(self, given: Sequence[str]) -> None:
         if given:
@@ -166,4 +150,11 @@ class Planned(Plain):
         with self.reading():
             for name in selected:
                 visit(name)
-        return [self.plan.tasks[name] for name in ordered if name in self.plan.tasks]
+        ours = [self.plan.tasks[name] for name in ordered if name in self.plan.tasks]
+        for key, models in self.plan.project.typed_weights.items():
+            if ours and not any(task.model in models for task in ours):
+                raise KilnError(
+                    f"{key} goes to the models that the command names, and it names none of those that it builds. "
+                    f"Name one, as in {ours[-1].name}, or all, as in '{ours[-1].stage}:*/{ours[-1].artifact}'."
+                )
+        return ours

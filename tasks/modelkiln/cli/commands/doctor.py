@@ -14,8 +14,9 @@ from modelkiln.backends import all_backends, devices
 from modelkiln.backends.placement import place
 from modelkiln.checkpoints.hub import hub_cache
 from modelkiln.cli import tables, words
-from modelkiln.cli.commands.base import TASK_FAILED, Plain
+from modelkiln.cli.commands.base import Plain
 from modelkiln.cli.display import painter
+from modelkiln.cli.failures import TASK_FAILED
 from modelkiln.cluster.client import Cluster
 from modelkiln.config.load import find_project, load_project
 from modelkiln.config.settings import Project

@@ -14,6 +14,7 @@ from modelkiln.cli.commands.base import Plain
 from modelkiln.config.load import FILE_NAME, FORMAT, load_project
 from modelkiln.errors import KilnError
 from modelkiln.stages.plan import Plan
+from modelkiln.store import folders
 
 
 def _assignment(key: str, value: str) -> str:
@@ -56,11 +57,11 @@ class Init(Plain, Command):
         typed = "".join(_assignment(key, value) + "\n" for key, value in settings.items())
         template = Path(__file__).with_name("init.toml").read_text(encoding="utf-8")
         try:
-            text = template.format(format=FORMAT, source=source, typed=typed, program=self.bin_name).encode()
+            folders.replace_text(
+                path, template.format(format=FORMAT, source=source, typed=typed, program=self.bin_name)
+            )
         except UnicodeEncodeError:
             raise KilnError("A settings file is UTF-8, and that name is not. Rename it, or link to it.") from None
-        with path.open("xb") as file:
-            file.write(text)
         for problem in dict.fromkeys(map(str, problems)):
             print(f"Note: {problem}", file=sys.stderr)
         return print(_next_steps(plan, self.bin_name))

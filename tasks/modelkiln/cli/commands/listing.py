@@ -10,8 +10,9 @@ from doit import cmd_list
 from modelkiln.builder.scan import Scan, State
 from modelkiln.builder.task import Task
 from modelkiln.cli import tables
-from modelkiln.cli.commands.base import BAD_INPUT, Planned, as_json, complain, option
+from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.cli.display import painter
+from modelkiln.cli.failures import BAD_INPUT, complain
 from modelkiln.errors import KilnError, suggest
 from modelkiln.stages import CHAIN, PRODUCTS, STAGES
 from modelkiln.stages.inventory import BuiltEngine, built_engines

@@ -1,5 +1,6 @@
 """Adds checks before and after the work to doit's own `run`."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,8 @@ from doit import cmd_run
 
 from modelkiln.builder.scan import FRESH
 from modelkiln.builder.task import Task, with_chains
-from modelkiln.cli.commands.base import TASK_FAILED, Planned, complain
+from modelkiln.cli.commands.base import Planned
+from modelkiln.cli.failures import TASK_FAILED, complain
 from modelkiln.cli.session import link_of
 from modelkiln.store import folders
 from modelkiln.store.cache import cache_folder
@@ -51,7 +53,7 @@ class Run(Planned, cmd_run.Run):
             folders.sweep(cache_folder(section), "*")
 
         code = super()._execute(
-            outfile, verbosity, always, continue_, reporter, num_process, "thread", single,
+            outfile or sys.stdout, verbosity, always, continue_, reporter, num_process, "thread", single,
             auto_delayed_regex, force_verbosity, failure_verbosity, pdb,
         )  # fmt: skip
         if code == 0 and any(task.executed and task.actions and task.name[0] != "_" for task in self.task_list):

@@ -41,8 +41,8 @@ def _example_timesteps(random: Any, shape: list[int], config: Config, sizes: Any
 def _stand_in(module: Any, run: RunEngine) -> None:
     from diffusers.models.unets.unet_2d import UNet2DOutput
 
-    def forward(sample: Any, timestep: Any, return_dict: bool = True) -> Any:
-        result = run({"sample": sample, "timestep": timestep})["out_sample"]
+    def forward(sample: Any, timestep: Any, class_labels: Any = None, return_dict: bool = True) -> Any:
+        result = run({"sample": sample, "timestep": timestep, "class_labels": class_labels})["out_sample"]
         return UNet2DOutput(result) if return_dict else (result,)
 
     module.forward = forward
@@ -78,6 +78,7 @@ UNET = Network(
     Architecture("UNet2DModel", "diffusers.models.unets.unet_2d", renames=OLD_ATTENTION_NAMES),
     _signature,
     lambda module, sample, timestep: module(sample, timestep, return_dict=False),
+    lambda module, sample, timestep: {"out_sample": module(sample, timestep).sample},
     prediction_type=lambda config: "epsilon",
     examples={"timestep": _example_timesteps},
     stand_in=_stand_in,

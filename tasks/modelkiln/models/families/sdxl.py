@@ -1,5 +1,6 @@
 """Declares Stable Diffusion XL and its refiner."""
 
+from modelkiln.errors import KilnError
 from modelkiln.models.families import stable_diffusion
 from modelkiln.models.families.stable_diffusion import single_file
 from modelkiln.models.networks import autoencoder_kl, clip, unet
@@ -15,9 +16,12 @@ VAE_COMPONENTS = tuple(
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     text = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
     sampling = stable_diffusion.unet_sampling(model, settings, "StableDiffusionXL", text)
+    skip, other = (model.spec(name).module.options["clip_skip"] for name in text[2:])
+    if other not in (None, skip):
+        raise KilnError("SDXL's pipeline has one clip_skip for both text encoders. Give both the same.")
     return sampling._replace(
         # This pipeline picks the layer itself, among the encoders' hidden states.
-        arguments={**sampling.arguments, "clip_skip": model.spec("text_encoder").module.options["clip_skip"]},
+        defaults={"clip_skip": skip},
         options={"force_zeros_for_empty_prompt": model.index.get("force_zeros_for_empty_prompt", True)},
     )
 

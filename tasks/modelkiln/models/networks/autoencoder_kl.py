@@ -4,12 +4,15 @@ from typing import Any
 
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Dim, Input, Signature, pixel_step
-from modelkiln.models.spec import Architecture, Component, Config, Model, Network, RunEngine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Model, Network, RunEngine
 
 _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 OLD_ATTENTION_NAMES = tuple((rf"(\.attentions\.\d+)\.{old}\.", rf"\1.{new}.") for old, new in _OLD_NAMES.items())
 _AUTOENCODER = Architecture(
-    "AutoencoderKL", "diffusers.models.autoencoders.autoencoder_kl", renames=OLD_ATTENTION_NAMES
+    "AutoencoderKL",
+    "diffusers.models.autoencoders.autoencoder_kl",
+    renames=OLD_ATTENTION_NAMES,
+    safe_to_ignore=(*LEFTOVERS, "loss.*"),
 )
 
 
@@ -57,9 +60,17 @@ DECODER = Network(
     _AUTOENCODER,
     _decoder_signature,
     lambda vae, latent_sample: [vae.decode(latent_sample)[0]],
+    lambda vae, latent_sample: {"sample": vae.decode(latent_sample).sample},
     examples={"latent_sample": _example_latents},
     stand_in=_stand_in,
 )
-ENCODER = Network("vae_encoder", _AUTOENCODER, _encoder_signature, _encode, examples={"sample": examples.picture})
+ENCODER = Network(
+    "vae_encoder",
+    _AUTOENCODER,
+    _encoder_signature,
+    _encode,
+    lambda vae, sample: {"latent_parameters": vae.encode(sample).latent_dist.parameters},
+    examples={"sample": examples.picture},
+)
 
 COMPONENTS = (Component("vae_decoder", "vae", (DECODER,)), Component("vae_encoder", "vae", (ENCODER,)))

@@ -1,19 +1,32 @@
 """Declares CLIP's networks: the text encoders, IP-Adapter's image encoder and the safety checker."""
 
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 from modelkiln import values
+from modelkiln.errors import KilnError
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Limit, Signature
-from modelkiln.models.spec import Architecture, Component, Config, Network, RunEngine
+from modelkiln.models.networks.text import answer_from_engine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Network, RunEngine
 
 _MODULE = "transformers.models.clip.modeling_clip"
 _CONFIGS = "transformers.models.clip.configuration_clip"
 
-_TEXT_MODEL = Architecture("CLIPTextModel", _MODULE, f"{_CONFIGS}.CLIPTextConfig", ((r"^text_model\.", ""),))
-_PROJECTED_TEXT_MODEL = Architecture("CLIPTextModelWithProjection", _MODULE, f"{_CONFIGS}.CLIPTextConfig")
-_VISION_MODEL = Architecture("CLIPVisionModelWithProjection", _MODULE, f"{_CONFIGS}.CLIPVisionConfig")
+# A file may have all of CLIP: both towers, their projections, and the scale of their product.
+_TEXT_TOWER = (*LEFTOVERS, "logit_scale", "text_model.*", "text_projection*")
+_VISION_TOWER = (*LEFTOVERS, "logit_scale", "vision_model.*", "visual_projection.*")
+
+_PROJECTED_TEXT_MODEL = Architecture(
+    "CLIPTextModelWithProjection", _MODULE, f"{_CONFIGS}.CLIPTextConfig", safe_to_ignore=_VISION_TOWER
+)
+_TEXT_MODEL = _PROJECTED_TEXT_MODEL._replace(
+    name="CLIPTextModel", renames=((r"^text_model\.", ""),), safe_to_ignore=(*_VISION_TOWER, "text_projection*")
+)
+_VISION_MODEL = Architecture(
+    "CLIPVisionModelWithProjection", _MODULE, f"{_CONFIGS}.CLIPVisionConfig", safe_to_ignore=_TEXT_TOWER
+)
 _SAFETY_CHECKER = Architecture(
     "StableDiffusionSafetyChecker",
     "diffusers.pipelines.stable_diffusion.safety_checker",
@@ -51,6 +64,32 @@ def _encode_for_sdxl(encoder: Any, input_ids: Any, clip_skip: int | None = None)
     return outputs
 
 
+def _plain_text(encoder: Any, input_ids: Any) -> dict[str, Any]:
+    results = dict(encoder(input_ids.long(), output_hidden_states=True))
+    return {f"hidden_states.{index}": each for index, each in enumerate(results.pop("hidden_states"))} | results
+
+
+def _plain_sd_text(encoder: Any, input_ids: Any, clip_skip: int | None) -> dict[str, Any]:
+    results, layer = _plain_text(encoder, input_ids), encoder.config.num_hidden_layers - (clip_skip or 0)
+    skipped = {"last_hidden_state": encoder.final_layer_norm(results[f"hidden_states.{layer}"])} if clip_skip else {}
+    return results | skipped
+
+
+def _plain_sdxl_text(encoder: Any, input_ids: Any, clip_skip: int | None) -> dict[str, Any]:
+    results, layer = _plain_text(encoder, input_ids), encoder.config.num_hidden_layers - 1 - (clip_skip or 0)
+    return results if clip_skip is None else results | {"last_hidden_state": results[f"hidden_states.{layer}"]}
+
+
+def _plain_vision(encoder: Any, pixel_values: Any) -> dict[str, Any]:
+    results = encoder(pixel_values=pixel_values, output_hidden_states=True)
+    return {"image_embeds": results["image_embeds"], "penultimate_hidden_state": results["hidden_states"][-2]}
+
+
+def _plain_checker(checker: Any, clip_input: Any) -> dict[str, Any]:
+    _, flags = checker(clip_input, images=clip_input.clone())
+    return {"has_nsfw_concepts": clip_input.new_tensor(flags).bool()}
+
+
 def _image_input(name: str, config: Config) -> Input:
     return Input(name, (BATCH, config["num_channels"], config["image_size"], config["image_size"]))
 
@@ -84,13 +123,16 @@ def _stand_in(module: Any, run: RunEngine) -> None:
     from transformers.modeling_outputs import BaseModelOutputWithPooling
     from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 
-    def forward(input_ids: Any, attention_mask: Any = None, **_: Any) -> Any:
-        results = run({"input_ids": input_ids})
+    def pack(results: dict[str, Any]) -> Any:
         layers = tuple(results.pop(name) for name in list(results) if name.startswith("hidden_states."))
         kind = CLIPTextModelOutput if "text_embeds" in results else BaseModelOutputWithPooling
         return kind(**results, hidden_states=layers)
 
-    module.forward = forward
+    def skip_layers(_: Any) -> None:
+        raise KilnError("clip_skip is part of this text encoder's engine. Give it to modelkiln.pipeline() instead.")
+
+    answer_from_engine(module, run, pack)
+    vars(module)["text_model"] = SimpleNamespace(final_layer_norm=skip_layers)
 
 
 TEXT = Network(
@@ -98,13 +140,14 @@ TEXT = Network(
     _TEXT_MODEL,
     lambda config, _: _text_signature(config, "pooler_output"),
     _encode_for_sd,
+    _plain_sd_text,
     options=(values.Setting("clip_skip", values.whole(0, 64)),),
     why_refused=_too_few_layers,
     examples={"input_ids": _example_ids},
     stand_in=_stand_in,
 )
-POOLED_TEXT = TEXT._replace(name="clip_pooled_text", forward=_encode, options=())
-SDXL_TEXT = TEXT._replace(name="clip_sdxl_text", forward=_encode_for_sdxl)
+POOLED_TEXT = TEXT._replace(name="clip_pooled_text", forward=_encode, reference=_plain_text, options=())
+SDXL_TEXT = TEXT._replace(name="clip_sdxl_text", forward=_encode_for_sdxl, reference=_plain_sdxl_text)
 PROJECTED_TEXT = SDXL_TEXT._replace(
     name="clip_projected_text",
     architecture=_PROJECTED_TEXT_MODEL,
@@ -117,6 +160,7 @@ VISION = Network(
     _VISION_MODEL,
     lambda config, _: Signature((_image_input("pixel_values", config),), ("image_embeds", "penultimate_hidden_state")),
     _encode_image,
+    _plain_vision,
     examples={"pixel_values": examples.picture},
 )
 SAFETY = Network(
@@ -124,6 +168,7 @@ SAFETY = Network(
     _SAFETY_CHECKER,
     lambda config, _: Signature((_image_input("clip_input", config["vision_config"]),), ("has_nsfw_concepts",)),
     lambda checker, clip_input: [checker.forward_onnx(clip_input, _NoImages())[1]],
+    _plain_checker,
     examples={"clip_input": examples.picture},
 )
 

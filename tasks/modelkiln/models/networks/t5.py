@@ -4,8 +4,9 @@ from typing import Any
 
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature
+from modelkiln.models.networks.text import answer_from_engine
 from modelkiln.models.shapes import count, shape_of
-from modelkiln.models.spec import Architecture, FileFormat, Network, RunEngine, Shapes
+from modelkiln.models.spec import LEFTOVERS, Architecture, FileFormat, Network, RunEngine, Shapes
 
 
 def _encode_text(t5: Any, input_ids: Any) -> list[Any]:
@@ -23,13 +24,13 @@ def _encode_text(t5: Any, input_ids: Any) -> list[Any]:
         return torch.nn.functional.embedding(distance.clamp(-reach, reach) + reach, buckets[:, None])[..., 0]
 
     attention._relative_position_bucket = look_up
-    return [t5(input_ids).last_hidden_state]
+    return [t5(input_ids)[0]]
 
 
 def _stand_in(module: Any, run: RunEngine) -> None:
     from transformers.modeling_outputs import BaseModelOutput
 
-    module.forward = lambda input_ids, attention_mask=None, **_: BaseModelOutput(**run({"input_ids": input_ids}))
+    answer_from_engine(module, run, lambda results: BaseModelOutput(**results))
 
 
 def infer_config(shapes: Shapes) -> dict[str, Any]:
@@ -55,9 +56,11 @@ TEXT = Network(
         "transformers.models.t5.configuration_t5.T5Config",
         ((r"^encoder\.embed_tokens\.", "shared."),),
         part_of=("T5ForConditionalGeneration", "T5WithLMHeadModel"),
+        safe_to_ignore=(*LEFTOVERS, "decoder.*", "lm_head.*", "spiece_model"),
     ),
     lambda config, _: Signature((Input("input_ids", (BATCH, SEQUENCE), "int32"),), ("last_hidden_state",)),
     _encode_text,
+    lambda t5, input_ids: {"last_hidden_state": t5(input_ids.long())[0]},
     # These layers give values of 3e5 in trained encoders; transformers keeps them in fp32 too.
     keep_fp32_in_fp16=("*.wo",),
     examples={

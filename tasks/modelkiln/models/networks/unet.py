@@ -1,5 +1,7 @@
 """Declares the UNet of Stable Diffusion and SDXL, and its ControlNet."""
 
+import contextlib
+from types import SimpleNamespace
 from typing import Any
 
 from modelkiln.errors import KilnError
@@ -13,7 +15,8 @@ _CONTROLNET = Architecture("ControlNetModel", "diffusers.models.controlnets.cont
 
 
 def _text_width(config: Config) -> int:
-    width = config["encoder_hid_dim"] or config["cross_attention_dim"]
+    # A ControlNet has the projection from `encoder_hid_dim` too, and never calls it.
+    width = ("up_block_types" in config and config["encoder_hid_dim"]) or config["cross_attention_dim"]
     return int(width if isinstance(width, int) else width[0])
 
 
@@ -68,7 +71,11 @@ def _residuals(config: Config, factor: int) -> tuple[Input, ...]:
 
 
 def _unet_signature(config: Config, model: Model) -> Signature:
-    return Signature(_denoising_inputs(config, factor := latent_factor(model)), ("out_sample",), pixel_step(factor))
+    factor, blocks = latent_factor(model), config["up_block_types"]
+    # Other blocks always double a size, so they cannot undo the halving of an odd one.
+    takes_any_size = set(blocks[:-1]) <= {"UpBlock2D", "CrossAttnUpBlock2D"}
+    step = factor if takes_any_size else factor << (len(blocks) - 1)
+    return Signature(_denoising_inputs(config, factor), ("out_sample",), pixel_step(step))
 
 
 def _controlled_signature(config: Config, model: Model) -> Signature:
@@ -131,6 +138,32 @@ def _control(controlnet: Any, **inputs: Any) -> list[Any]:
     return residuals
 
 
+def _plain_unet(unet: Any, sample: Any, timestep: Any, encoder_hidden_states: Any, **more: Any) -> dict[str, Any]:
+    residuals = [more[f"control_{index}"] for index in range(sum(name.startswith("control_") for name in more))]
+    result = unet(
+        sample,
+        timestep,
+        encoder_hidden_states,
+        timestep_cond=more.get("timestep_cond"),
+        added_cond_kwargs={"text_embeds": more.get("text_embeds"), "time_ids": more.get("time_ids")},
+        down_block_additional_residuals=residuals[:-1] or None,
+        mid_block_additional_residual=residuals[-1] if residuals else None,
+    )
+    return {"out_sample": result.sample}
+
+
+def _plain_controlnet(controlnet: Any, conditioning_scale: Any, **inputs: Any) -> dict[str, Any]:
+    added = {"text_embeds": inputs.pop("text_embeds", None), "time_ids": inputs.pop("time_ids", None)}
+    shapes: list[Any] = []
+    with contextlib.ExitStack() as hooks:
+        # Pooled residuals are broadcast to the shapes that they had before.
+        for layer in (*controlnet.controlnet_down_blocks, controlnet.controlnet_mid_block):
+            hooks.enter_context(layer.register_forward_hook(lambda _, __, output: shapes.append(output.shape)))
+        result = controlnet(**inputs, conditioning_scale=conditioning_scale.item(), added_cond_kwargs=added)
+    residuals = zip([*result.down_block_res_samples, result.mid_block_res_sample], shapes, strict=True)
+    return {f"control_{index}": each.expand(shape) for index, (each, shape) in enumerate(residuals)}
+
+
 def default_sizes(model: Model, otherwise: int, factor: int | None = None) -> Sizes:
     """Returns the size that the UNet's config states, in pixels. `factor` is by default the VAE's."""
     stated, factor = model.config_if_sound("unet").get("sample_size"), factor or latent_factor(model)
@@ -151,18 +184,30 @@ def _example_time_ids(_: Any, shape: list[int], __: Config, sizes: Sizes) -> Any
 
 
 def _stand_in(module: Any, run: RunEngine) -> None:
-    def forward(sample: Any, timestep: Any, encoder_hidden_states: Any, **named: Any) -> Any:
-        if named.get("guess_mode"):
+    from diffusers.models.controlnets.controlnet import ControlNetOutput
+    from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
+
+    def forward(
+        sample: Any, timestep: Any, encoder_hidden_states: Any, *, return_dict: bool = True, **named: Any
+    ) -> Any:
+        # Pipelines turn guess mode on for a ControlNet that pools, on which it has no effect.
+        if named.pop("guess_mode", False) and not module.config.get("global_pool_conditions"):
             raise KilnError("A ControlNet's engine has no guess mode. Leave guess_mode off.")
         inputs = {"sample": sample, "timestep": timestep, "encoder_hidden_states": encoder_hidden_states}
-        inputs |= named | (named.get("added_cond_kwargs") or {})
-        if (down := named.get("down_block_additional_residuals")) is not None:
-            residuals = [*down, named["mid_block_additional_residual"]]
+        inputs |= named.pop("added_cond_kwargs", None) or {}
+        if (down := named.pop("down_block_additional_residuals", None)) is not None:
+            residuals = [*down, named.pop("mid_block_additional_residual", None)]
             inputs |= {f"control_{index}": residual for index, residual in enumerate(residuals)}
-        *others, last = run(inputs).values()
-        return (others, last) if others else (last,)
+        *others, last = run(inputs | named).values()
+        if others:
+            return ControlNetOutput(tuple(others), last) if return_dict else (others, last)
+        return UNet2DConditionOutput(last) if return_dict else (last,)
 
     module.forward = forward
+    if module.config.addition_embed_type == "text_time":
+        # SDXL's pipelines check their sizes against this.
+        first = SimpleNamespace(in_features=module.add_embedding.linear_1.in_features)
+        vars(module)["add_embedding"] = SimpleNamespace(linear_1=first)
 
 
 def _take_one_timestep(graph: Any) -> None:
@@ -182,6 +227,7 @@ CONTROLNET = Network(
     _CONTROLNET,
     _controlnet_signature,
     _control,
+    _plain_controlnet,
     # Classifier-free guidance runs the prompt and the negative prompt as one batch of two.
     default_batch=2,
     examples={
@@ -197,6 +243,7 @@ CONTROLLED = CONTROLNET._replace(
     architecture=_UNET,
     signature=_controlled_signature,
     forward=_denoise_under_control,
+    reference=_plain_unet,
     prediction_type=_usual_prediction,
 )
 UNET = CONTROLLED._replace(

@@ -16,10 +16,11 @@ from modelkiln.dtypes import CODES, PRECISIONS
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
 from modelkiln.models.spec import OwnModule
-from modelkiln.requests import TraceRequest
+from modelkiln.requests import OTHER_READS, TraceRequest
+from modelkiln.store import answers
 from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json
+from modelkiln.workers.own.branches import refusing_choices_by_size
 from modelkiln.workers.trace import tracers
-from modelkiln.workers.trace.branches import refusing_choices_by_size
 from modelkiln.workers.trace.recording import NotRecordable, onnx_type
 from modelkiln.workers.trace.wrapper import Wrapper
 
@@ -43,40 +44,73 @@ def _attach(model: ir.Model, weights: list[ir.Value]) -> list[Slot]:
     return slots
 
 
-def _trace(request: TraceRequest) -> tuple[str, Traced]:
+def _trace(request: TraceRequest, module: Wrapper) -> tuple[str, Traced]:
+    if isinstance(request.module.network, OwnModule):
+        # The recorder is tested only on our families' calls.
+        with refusing_choices_by_size():
+            return "torch.onnx.export", tracers.export(module, request.opset)
     try:
-        return "recorder", tracers.record(Wrapper(request), request.opset)
+        return "recorder", tracers.record(module, request.opset)
     except (NotRecordable, TypeError) as reason:  # TypeError: a Size where only a number will do
         print(f"Using torch.onnx.export, which is slower, because {reason}.", file=sys.stderr)
         return "torch.onnx.export", tracers.export(Wrapper(request), request.opset)
 
 
-def _trace_own(request: TraceRequest) -> tuple[str, Traced]:
-    """Traces a user's module with PyTorch's exporter, as the recorder is tested only on our families' calls."""
-    module = Wrapper(request)
-    try:
-        with refusing_choices_by_size():
-            return "torch.onnx.export", tracers.export(module, request.opset)
-    except KilnError:
-        raise
-    except Exception as error:
-        traceback.print_exc()
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        why = str(cause).strip().partition("\n")[0].rstrip(".")
-        if "user-specified ranges" in why:
-            why = "it fixes a size that `inputs` lets vary, as range() of a size does"
-        raise KilnError(
-            f"torch.onnx.export cannot trace {module.network.architecture.name}: {why}. "
-            "Correct the module, or its `inputs`, `outputs` and `size_step`."
-        ) from error
+def _refusal(error: BaseException, module: Wrapper) -> KilnError:
+    while error.__cause__:
+        error = error.__cause__
+    why, architecture = str(error).strip().partition("\n")[0].rstrip("."), module.network.architecture
+    if architecture.libraries:
+        return KilnError(
+            f"{architecture.name} cannot be traced with this config: {why}. If the model runs in "
+            f"{architecture.libraries[0]}, please report its config; if not, correct that."
+        )
+    if "user-specified ranges" in why:
+        why = "it fixes a size that `inputs` lets vary, as range() of a size does"
+    return KilnError(
+        f"torch.onnx.export cannot trace {architecture.name}: {why}. "
+        "Correct the module, or its `inputs`, `outputs` and `size_step`."
+    )
+
+
+def _knows_reads(request: TraceRequest, read: set[Path], is_final: bool) -> bool:
+    """Says whether the key has exactly the files that the module has read. If not, the next key will."""
+    known = {label: {file.path for file in files.values()} for label, files in request.own_code.items()}
+    keyed = known.pop(OTHER_READS, set())
+    others = {file for file in read.difference(*known.values()) if file.is_file()}
+    if others == keyed or (others < keyed and not is_final):
+        return True
+    answers.keep(str(request.reads_key.value), sorted(map(str, others if is_final else others | keyed)))
+    return False
 
 
 def run(request: TraceRequest, folder: Path) -> dict[str, Any]:
     progress.phase("tracing")
-    is_own = isinstance(request.module.network, OwnModule)
-    tracer, (model, weights) = (_trace_own if is_own else _trace)(request)
+    if not isinstance(request.module.network, OwnModule):
+        return _write(request, Wrapper(request), folder)
+    from modelkiln.workers.own import reads, sizes
+
+    with reads.noted() as read:
+        module = Wrapper(request)
+        if not _knows_reads(request, read, is_final=False):
+            return {"again": True}
+        stats = _write(request, module, folder)
+        if not _knows_reads(request, read, is_final=True):
+            return {"again": True}
+    progress.phase("comparing the graph with the module")
+    sizes.require_general(request.module, request.precision, folder / GRAPH)
+    return stats
+
+
+def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, Any]:
+    stored = set(module.model.state_dict())
+    try:
+        tracer, (model, weights) = _trace(request, module)
+    except (KilnError, MemoryError):
+        raise
+    except Exception as error:
+        traceback.print_exc()
+        raise _refusal(error, module) from error
 
     # The exporter's notes hold this machine's paths.
     for clean_up in (common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass()):
@@ -88,7 +122,8 @@ def run(request: TraceRequest, folder: Path) -> dict[str, Any]:
         None,
     )
     ir.save(model, folder / GRAPH)
-    (folder / LAYOUT).write_text(json.dumps(layout_json(slots)), encoding="utf-8")
+    unreached = sorted(stored - {slot.name for slot in slots})
+    (folder / LAYOUT).write_text(json.dumps(layout_json(slots, unreached)), encoding="utf-8")
     return {
         "tracer": tracer,
         "nodes": len(model.graph),

@@ -99,6 +99,20 @@ def _silu(r: Recording, result: Traced, x: Traced, inplace: bool = False) -> ir.
     return r.op("Mul", x, r.op("Sigmoid", x))
 
 
+@translates("mish")
+def _mish(r: Recording, result: Traced, x: Traced, inplace: bool = False) -> ir.Value:
+    wide = r.tensor(x, torch.float32)
+    return narrow(r, r.op("Mul", wide, r.op("Tanh", r.op("Softplus", wide))), result.dtype)
+
+
+@translates("avg_pool2d")
+def _average_pool(
+    r: Recording, result: Traced, x: Traced, kernel_size: Any, stride: Any = None, *more: Any
+) -> ir.Value:
+    require(more in ((), (0, False, True, None)), "pooling with padding, or that rounds up")
+    return r.op("AveragePool", x, kernel_shape=_pair(kernel_size), strides=_pair(stride or kernel_size))
+
+
 @translates("relu")
 def _relu(r: Recording, result: Traced, x: Traced, inplace: bool = False) -> ir.Value:
     return r.op("Relu", x)

@@ -49,7 +49,9 @@ def _comparison(op_type: str) -> Translation:
     return translate
 
 
-TRANSLATIONS |= {name.lower(): _unary(name) for name in ("Abs", "Cos", "Exp", "Neg", "Sigmoid", "Sin", "Sqrt", "Tanh")}
+TRANSLATIONS |= {
+    name.lower(): _unary(name) for name in ("Abs", "Cos", "Exp", "Log", "Neg", "Sigmoid", "Sin", "Sqrt", "Tanh")
+}
 TRANSLATIONS |= {name.lower(): _binary(name) for name in ("Add", "Sub", "Mul", "Div", "MatMul")}
 TRANSLATIONS |= {"radd": _binary("Add"), "rmul": _binary("Mul"), "rsub": _binary("Sub", swap=True)}
 TRANSLATIONS |= {"truediv": _binary("Div"), "mm": _binary("MatMul"), "bmm": _binary("MatMul")}

@@ -1,5 +1,7 @@
 """Turns a module into a graph, in two ways. In both, an initializer named as a stored tensor has no data."""
 
+import ast
+import operator
 import re
 from typing import Any
 
@@ -118,6 +120,21 @@ def _name_dimensions(graph: ir.Graph, signature: Signature) -> None:
         output.shape = output.shape and ir.Shape(list(map(renamed, output.shape)))
 
 
+def _floor_divide(size: Any, divisor: Any) -> Any:
+    """Divides as Python does. The exporter rounds towards zero, which is wrong in `-(-width // 8) * 8`."""
+    from onnxscript import opset18 as op
+
+    return op.Div(op.Sub(size, op.Mod(size, divisor)), divisor)
+
+
+def _name_nodes_as_recorded(graph: ir.Graph) -> None:
+    """Starts each node's name with its module's, by which `verify` says where an overflow is."""
+    for index, node in enumerate(graph):
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        module = scopes[-2].removeprefix("model").removeprefix(".") if len(scopes) > 1 else ""
+        node.name = f"{module}/{node.op_type}_{index}"
+
+
 def export(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
     """Traces through torch.onnx.export, which is general but slow, with the same results as `record`."""
     stored = set(wrapper.model.state_dict())
@@ -132,12 +149,14 @@ def export(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
         input_names=[declared.name for declared in signature.inputs],
         output_names=list(signature.outputs),
         opset_version=opset,
+        custom_translation_table={operator.floordiv: _floor_divide},
         dynamo=True,
         optimize=False,
         verbose=False,
     )
     model: ir.Model = program.model
     _name_dimensions(model.graph, signature)
+    _name_nodes_as_recorded(model.graph)
     weights = []
     for value in list(model.graph.initializers.values()):
         name = str(value.name).removeprefix("model.")

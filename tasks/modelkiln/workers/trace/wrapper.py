@@ -1,16 +1,19 @@
 """Builds the module to be traced with no weights, at its precision, and calls it as its network declares."""
 
 import fnmatch
+import itertools
 from typing import Any
 
 import torch
 from accelerate import init_empty_weights
 from torch.nn import functional
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import find_network
+from modelkiln.models.limits import MAX_TENSORS
 from modelkiln.models.spec import Architecture, Config
 from modelkiln.requests import TraceRequest
 
@@ -54,8 +57,15 @@ def _widen(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _without_weights(architecture: Architecture, config: Config) -> Any:
+    counter = itertools.count()
+
+    def count(*_: Any) -> None:
+        # A config's counts multiply, so it is not enough that each is within its own limit.
+        if architecture.libraries and next(counter) >= MAX_TENSORS:
+            raise KilnError(f"Its config asks for over the limit of {MAX_TENSORS:,} tensors. Correct config.json.")
+
     try:
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), register_module_parameter_registration_hook(count):
             return architecture.instantiate(config)
     except KilnError:
         raise

@@ -29,14 +29,18 @@ def _statistics(actual: Any, expected: Any) -> dict[str, Any]:
     return {
         "non_finite": 0,
         "relative_l2": float(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1)),
-        "max_abs": float(difference.max()),
+        "max_abs": float(difference.max(initial=0)),
         "mean_abs": float(difference.mean()),
     }
 
 
-def _compare(engine: Engine, inputs: Mapping[str, Any], expected: list[Any], tolerance: float) -> dict[str, Any]:
+def _compare(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
     results = engine(**cast_for(engine, inputs))
-    outputs = {name: _statistics(results[name], wanted) for name, wanted in zip(results, expected, strict=True)}
+    for name, result in results.items():
+        if result.shape != wanted[name].shape:
+            why = f"{name} has shape {list(result.shape)}, not {list(wanted[name].shape)}"
+            return {"result": "failed", "why": why, "outputs": {}}
+    outputs = {name: _statistics(result, wanted[name]) for name, result in results.items()}
     name, worst = max(outputs.items(), key=lambda item: item[1].get("relative_l2", np.inf))
     if worst["non_finite"]:
         return {"result": "failed", "why": f"{name} has values that are not finite", "outputs": outputs}
@@ -55,10 +59,12 @@ def _overflow(peaks: Mapping[str, float]) -> dict[str, Any] | None:
 
 
 def _cure(request: VerifyRequest, overflow: dict[str, Any] | None) -> str:
+    if overflow and not overflow["module"]:
+        return f"fp16 overflows in the top module's own code, at {overflow['magnitude']:.3g}. Build in bf16 or fp32."
     if overflow:
         kept = ", ".join(f'"{each}"' for each in (*request.keep_fp32, overflow["keep_fp32"]))
         return (
-            f"fp16 overflows first in {overflow['module'] or 'the top module'}, at {overflow['magnitude']:.3g}. "
+            f"fp16 overflows first in {overflow['module']}, at {overflow['magnitude']:.3g}. "
             f"Set keep_fp32 = [{kept}] under [components.{request.component}], or build in bf16."
         )
     if request.precision == "fp32":
@@ -70,8 +76,9 @@ def run(request: VerifyRequest, folder: Path) -> dict[str, Any]:
     asked, tolerance = request.comparison, request.tolerance
     inputs = example_inputs(asked.module, asked.sizes)
     progress.phase("running PyTorch")
-    tensors = {name: torch.from_numpy(values) for name, values in inputs.items()}
-    expected = [each.numpy() for each in Reference(asked.module, asked.reference.value)(tensors)]
+    # Copies, as a module may change its inputs in place.
+    tensors = {name: torch.tensor(values) for name, values in inputs.items()}
+    expected = {n: each.numpy() for n, each in Reference(asked.module, asked.reference.value, folder)(tensors).items()}
 
     progress.phase("running the optimized ONNX")
     runner = RoundingRunner(asked.files.graph.path, watch=True)

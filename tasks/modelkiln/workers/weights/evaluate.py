@@ -22,7 +22,8 @@ def _read(tensor: Stored, size: int) -> Iterator[Any]:
         while left and file.readinto((piece := buffer[:left]).data) == piece.size:
             digest.update(piece.data)
             left -= piece.size
-            yield piece.view(numpy_dtype(tensor.dtype))
+            values = piece.view(numpy_dtype(tensor.dtype))
+            yield -values if tensor.negated else values
     if digest.hexdigest() != tensor.checksum:
         memo.forget(Path(tensor.file))
         raise memo.ChangedWhileRead(tensor.file)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelkiln.models import examples, loras
+from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Input, Signature, Sizes, pixel_step
 from modelkiln.models.families.flux import original
 from modelkiln.models.networks import autoencoder_kl, clip, t5
@@ -65,9 +65,13 @@ def _example_positions(_: Any, shape: list[int], __: Config, sizes: Sizes) -> An
 
 
 def _stand_in(module: Any, run: RunEngine) -> None:
-    module.forward = lambda hidden_states, **named: (
-        run({"hidden_states": hidden_states, **named})["out_hidden_states"],
-    )
+    from diffusers.models.modeling_outputs import Transformer2DModelOutput
+
+    def forward(hidden_states: Any, *, return_dict: bool = True, **named: Any) -> Any:
+        result = run({"hidden_states": hidden_states, **named})["out_hidden_states"]
+        return Transformer2DModelOutput(result) if return_dict else (result,)
+
+    module.forward = forward
 
 
 def _sizes(model: Model) -> Sizes:
@@ -90,6 +94,7 @@ TRANSFORMER = Network(
     Architecture("FluxTransformer2DModel", "diffusers.models.transformers.transformer_flux"),
     _transformer_signature,
     _denoise,
+    lambda transformer, **inputs: {"out_hidden_states": transformer(**inputs).sample},
     examples={
         "timestep": examples.timesteps(1 / 1000),
         "img_ids": _example_positions,
@@ -115,5 +120,5 @@ FAMILY = Family(
     precision="bf16",
     sampling=_sampling,
     single_files=original.FILES,
-    loras=(*loras.TEXT_ENCODERS, original.LORAS),
+    loras=original.LORAS,
 )

@@ -49,7 +49,7 @@ def _load_lora(model: Any, part: str, tensors: dict[str, Any], name: str, metada
     from diffusers import FluxPipeline
 
     state, alphas = FluxPipeline.lora_state_dict(tensors, return_alphas=True)
-    loras.load_into_denoiser(model, part, state, alphas, name, metadata)
+    loras.add_adapter(model, part, state, alphas, name, metadata)
 
 
 def infer_config(shapes: Shapes) -> dict[str, Any]:
@@ -81,4 +81,7 @@ _FORMATS = (
     FileFormat(*_TRANSFORMER, ("",), "single_transformer_blocks.0.proj_mlp.weight", infer_config),
 )
 FILES = SingleFiles((*_FORMATS, *SHARED_FORMATS, t5.FILE_FORMAT), lambda parts: "transformer" in parts)
-LORAS = LoraTarget("transformer", loras.DENOISER_PREFIXES, _load_lora, ("",), _modules_for, (_SWAPPED,))
+LORAS = (
+    *(each._replace(load=_load_lora) for each in loras.TEXT_ENCODERS),
+    LoraTarget("transformer", loras.DENOISER_PREFIXES, _load_lora, ("",), _modules_for, (_SWAPPED,)),
+)

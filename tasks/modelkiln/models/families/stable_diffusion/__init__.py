@@ -7,7 +7,7 @@ from modelkiln.models.networks import autoencoder_kl, clip, unet
 from modelkiln.models.sampling import check_hint, text_to_image_arguments
 from modelkiln.models.spec import Component, Family, LoraTarget, Model, SampleSettings, Sampling
 
-UNET_LORAS = LoraTarget("unet", loras.DENOISER_PREFIXES, loras.load_into_unet, ("",), lora_names.modules_for)
+UNET_LORAS = LoraTarget("unet", loras.DENOISER_PREFIXES, loras.load_as_sd_does, ("",), lora_names.modules_for)
 
 
 def unet_sampling(model: Model, settings: SampleSettings, stem: str, text: tuple[str, ...]) -> Sampling:

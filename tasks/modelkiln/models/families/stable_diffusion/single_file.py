@@ -194,6 +194,12 @@ def _ema_name(name: str) -> str:
     return "model_ema.diffusion_model" + name.replace(".", "")
 
 
+def _not_read_by_sd2(shapes: Shapes) -> list[str]:
+    """Returns patterns for OpenCLIP's causal mask, and for the last layer, before which SD 2.x stops."""
+    last = count(shapes, "transformer.resblocks.{}.attn.in_proj_weight") - 1
+    return ["attn_mask", f"*.resblocks.{last}.*"]
+
+
 def _has_added_inputs(parts: Mapping[str, Shapes]) -> bool | None:
     """Tells SDXL from Stable Diffusion. Returns None for a file with no UNet and no ControlNet."""
     shapes = parts.get("unet") or parts.get("controlnet")
@@ -218,8 +224,10 @@ SHARED_FORMATS = (
     FileFormat(*_VAE, ("",), "decoder.mid_block.resnets.0.conv1.weight", vae),
     FileFormat(*_TEXT, _CLIP, "text_model.embeddings.token_embedding.weight", clip),
     FileFormat(*_TEXT, _CLIP, "embeddings.token_embedding.weight", clip),
-    FileFormat(*_TEXT, ("cond_stage_model.model.",), _OPEN_CLIP, clip, _convert_open_clip),
-    FileFormat(*_TEXT_2, _CLIP_G, _OPEN_CLIP, clip, _convert_open_clip),
+    FileFormat(
+        *_TEXT, ("cond_stage_model.model.",), _OPEN_CLIP, clip, _convert_open_clip, safe_to_ignore=_not_read_by_sd2
+    ),
+    FileFormat(*_TEXT_2, _CLIP_G, _OPEN_CLIP, clip, _convert_open_clip, safe_to_ignore=lambda shapes: ["attn_mask"]),
 )
 _DENOISERS = (
     FileFormat(

@@ -4,13 +4,12 @@ import contextlib
 import linecache
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
 
-from modelkiln.checkpoints.code import is_installed
+from modelkiln import installed
 from modelkiln.errors import KilnError
 
 
@@ -24,13 +23,8 @@ def refusing_choices_by_size() -> Iterator[None]:
         def choose(value: Any) -> Any:
             caller = sys._getframe(1)
             file, line = caller.f_code.co_filename, caller.f_lineno
-            is_users = (
-                Path(file).is_file()
-                and not is_installed(Path(file))
-                and "modelkiln" not in caller.f_globals.get("__name__", "")
-            )
             is_check = linecache.getline(file, line).lstrip().startswith("assert")
-            if is_users and not is_check and value.node.expr.free_symbols:
+            if installed.is_users(file) and not is_check and value.node.expr.free_symbols:
                 places.append(f"{file}, line {line}")
             return original(value)
 

@@ -1,0 +1,66 @@
+"""Refuses a setting that was given for a model or a component, and can have no effect on it.
+
+A setting that several models share is not refused for one of them, as it may be there for another.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from modelkiln.backends import all_backends
+from modelkiln.config.settings import ONNX_COMPONENT, Build, ModelSettings, build_readers
+from modelkiln.errors import KilnError
+from modelkiln.models import registry
+from modelkiln.models.dims import SEQUENCE
+from modelkiln.models.spec import Component, Network
+
+TOKENIZER_SETTINGS = frozenset((SEQUENCE.name, "padding", "offsets"))
+_GRAPH_SETTINGS = ("opset", "keep_fp32", "ignore_tensors", "tolerance")
+
+
+def _of_any_engine() -> set[str]:
+    return {"backend", "target", "precision", *(each.name for one in all_backends().values() for each in one.options)}
+
+
+def network_settings(networks: Iterable[Network]) -> set[str]:
+    """Returns the settings besides sizes that apply to any of these."""
+    return {*_of_any_engine(), *_GRAPH_SETTINGS, *(each.name for network in networks for each in network.options)}
+
+
+def _is_set(build: Build, name: str) -> bool:
+    default: Any = registry().options[name].default if name in registry().options else Build._field_defaults.get(name)
+    value = (
+        getattr(build, name) if name in Build._field_defaults else {**build.sizes, **build.options}.get(name, default)
+    )
+    return bool(value != default)
+
+
+def refuse_unused(given: Collection[str], build: Build, applicable: Collection[str], what: str) -> None:
+    for name in sorted(given):
+        if name in build_readers() and name not in applicable and _is_set(build, name):
+            raise KilnError(f"{name} can have no effect on {what}. Remove it.")
+
+
+def check_model(settings: ModelSettings, components: Collection[Component]) -> None:
+    networks = [network for component in components for network in component.networks]
+    what = f"model {settings.name!r}"
+    if given := settings.meant_for_it & build_readers().keys():
+        # Sizes say what pictures are wanted, which is as true of a model that has only some of the parts.
+        applicable = {*network_settings(networks), *registry().axes}
+        applicable |= TOKENIZER_SETTINGS if any(not component.networks for component in components) else set()
+        refuse_unused(given, settings.builds[ONNX_COMPONENT], applicable, what)
+    if settings.prediction_type and not any(network.prediction_type for network in networks):
+        raise KilnError(
+            f"prediction_type can have no effect on {what}, which has no denoiser that takes one. Remove it."
+        )
+
+
+def check_onnx_source(settings: ModelSettings, what: str) -> None:
+    assert settings.source
+    if settings.parts or settings.loras or settings.modules:
+        raise KilnError(f"{what} is an ONNX file, which takes no parts, modules or LoRAs. Remove those settings.")
+    weights = {"ema": settings.ema, "prediction_type": settings.prediction_type, "variant": settings.source.variant}
+    for name, value in (weights | {"base": "base" in settings.meant_for_it}).items():
+        if value:
+            raise KilnError(f"{name} can have no effect on the ONNX file {what}. Remove it.")
+    applicable = {*_of_any_engine(), *registry().axes, "shapes"}
+    refuse_unused(settings.meant_for_it, settings.builds[ONNX_COMPONENT], applicable, f"the ONNX file {what}")

@@ -1,0 +1,1 @@
+"""Guards the tracing of a user's own module, whose code nobody has tested with an exporter."""

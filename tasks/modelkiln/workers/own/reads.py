@@ -1,0 +1,47 @@
+"""Notes the files that a user's module really runs or reads, which its `import` lines need not show."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from modelkiln import installed
+
+_NOT_FILES = ("/proc/", "/sys/", "/dev/", "/etc/")
+
+
+def _is_for_the_user(frame: FrameType | None) -> bool:
+    """Says whether the user's code asked for what this frame does, and not a library that is being imported."""
+    while frame and not frame.f_code.co_filename.startswith("<frozen importlib"):
+        if installed.is_users(frame.f_code.co_filename):
+            return True
+        if frame.f_globals.get("__name__", "").startswith(("modelkiln.", "torch._", "torch.fx", "linecache")):
+            break
+        frame = frame.f_back
+    return False
+
+
+@contextlib.contextmanager
+def noted() -> Iterator[set[Path]]:
+    files: set[Path] = set()
+    is_on = True
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if not is_on or event not in ("exec", "import", "open"):
+            return
+        name = getattr(arguments[0], "co_filename", None) if event == "exec" else arguments[event == "import"]
+        if not isinstance(name, str | bytes | Path) or (file := os.fsdecode(name)).startswith(_NOT_FILES):
+            return
+        if event == "open" and (arguments[2] & (os.O_WRONLY | os.O_RDWR) or not _is_for_the_user(sys._getframe(1))):
+            return
+        if installed.is_users(file):
+            files.add(Path(file).absolute())
+
+    sys.addaudithook(note)
+    try:
+        yield files
+    finally:
+        is_on = False  # A hook cannot be removed.

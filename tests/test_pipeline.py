@@ -1,0 +1,92 @@
+"""A pipeline of engines does what it is asked, or refuses."""
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+import modelkiln
+import reference
+from modelkiln import KilnError
+from test_api import psnr
+from test_loras import in_blocks, kohya, load_pipeline, pairs
+
+SMALL = {"height": 64, "width": 64, "num_inference_steps": 2}
+PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8))
+
+
+def draw(pipe, **more):
+    return pipe("the", **SMALL | more, generator=torch.Generator().manual_seed(0)).images[0]
+
+
+@pytest.fixture
+def pipe(build, pipeline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return modelkiln.pipeline(source=pipeline("sd1"), backend="onnxruntime")
+
+
+def test_what_an_engine_cannot_honour_is_refused_and_changes_nothing(pipe, pipeline, tmp_path):
+    save_file(kohya("lora_unet_", pairs(reference.load(pipeline("sd1") / "unet"), in_blocks)), "lora.safetensors")
+    controlnet, before = reference.load(pipeline("sd1") / "controlnet"), draw(pipe)
+    calls = {
+        "loras=": lambda: pipe.load_lora_weights("lora.safetensors"),
+        "load_lora_adapter": lambda: pipe.unet.load_lora_adapter("lora.safetensors"),
+        "`enable_freeu`": lambda: pipe.enable_freeu(0.9, 0.2, 1.2, 1.4),
+        "enable_freeu` cannot": lambda: pipe.unet.enable_freeu(0.9, 0.2, 1.2, 1.4),
+        "attn_processors": lambda: draw(diffusers.AutoPipelineForText2Image.from_pipe(pipe, enable_pag=True)),
+        "controlled=True": lambda: draw(
+            diffusers.StableDiffusionControlNetPipeline.from_pipe(pipe, controlnet=controlnet), image=PICTURE
+        ),
+        "the encoder's engine": lambda: diffusers.StableDiffusionImg2ImgPipeline(**pipe.components)("a", PICTURE),
+        "load_textual_inversion": lambda: pipe.load_textual_inversion({"x": torch.ones(32)}),
+        "load_ip_adapter": lambda: pipe.load_ip_adapter({}, "", ""),
+        "enable_model_cpu_offload": pipe.enable_model_cpu_offload,
+        "enable_tiling": pipe.vae.enable_tiling,
+        "use_tiling": lambda: setattr(pipe.vae, "use_tiling", True),
+        "save_pretrained": lambda: pipe.save_pretrained(tmp_path / "saved"),
+        "float32 on cpu": lambda: pipe.to(torch.float16),
+        "Leave `to` out": lambda: pipe.to("cuda"),
+        "conv_in": lambda: pipe.unet.conv_in,
+        "state_dict": pipe.unet.state_dict,
+        "center_input_sample": lambda: pipe.unet.register_to_config(center_input_sample=True),
+        "no argument `pag_scale`": lambda: draw(pipe, pag_scale=3),
+        "no argument `image`": lambda: draw(pipe, image=PICTURE),
+        "clip_skip is part": lambda: draw(pipe, clip_skip=1),
+        "cross_attention_kwargs": lambda: draw(pipe, cross_attention_kwargs={"scale": 0.5}),
+        "image_embeds": lambda: draw(pipe, ip_adapter_image_embeds=[torch.ones(2, 1, 24)]),
+        "attention_mask": lambda: pipe.text_encoder(torch.ones(1, 2).int(), torch.tensor([[1, 0]])),
+        "no token 600": lambda: pipe.text_encoder(torch.tensor([[600]])),
+    }
+    for words, call in calls.items():
+        with pytest.raises(KilnError, match=words):
+            call()
+    assert draw(pipe) == before
+
+
+def test_what_needs_no_layer_still_works(pipe, pipeline):
+    theirs, steps = load_pipeline("sd1", pipeline("sd1")), []
+    assert pipe.to("cpu", torch.float32) is pipe
+    assert "UNet2DConditionModel" in repr(pipe) + repr(pipe.unet.eval())
+    for each in (pipe, theirs):
+        each.set_progress_bar_config(disable=True)
+        each.scheduler = diffusers.EulerDiscreteScheduler.from_config(each.scheduler.config)
+    more = {"negative_prompt": "an", "guidance_rescale": 0.5, "cross_attention_kwargs": {"scale": 1.0}}
+    more["callback_on_step_end"] = lambda _, step, __, tensors: steps.append(step) or tensors
+    assert psnr(draw(pipe, **more), draw(theirs, **more)) >= 40
+    assert steps == [0, 1, 0, 1]
+
+    def edit(each):
+        editor = diffusers.StableDiffusionImg2ImgPipeline.from_pipe(each, vae=theirs.vae)
+        return editor("the", PICTURE, num_inference_steps=3, generator=torch.Generator().manual_seed(0)).images[0]
+
+    assert psnr(edit(pipe), edit(theirs)) >= 40
+
+
+@pytest.mark.slow
+def test_sdxls_clip_skip_applies_to_every_call(build, pipeline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ours = modelkiln.pipeline(source=pipeline("sdxl"), backend="onnxruntime", clip_skip=1)
+    theirs = load_pipeline("sdxl", pipeline("sdxl"))
+    assert psnr(draw(ours), draw(theirs, clip_skip=1)) >= 40 > psnr(draw(ours), draw(theirs))
