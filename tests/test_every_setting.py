@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+import modelkiln
 import originals
 import reference
 from modelkiln.builder.scan import Scan
@@ -113,9 +114,14 @@ def test_a_shared_setting_may_be_for_another_model(pipeline, tmp_path):
     text = f"clip_skip = 1\nbase = '{pipeline('sd2')}'\n[components.text_encoder]\nclip_skip = 1\n"
     text += "".join(f"[models.{name}]\nsource = '{pipeline(name)}'\n" for name in ("sd2", "flux_schnell"))
     (tmp_path / "modelkiln.toml").write_text(text)
-    plan = Plan(load_project(tmp_path, {}))
+    plan = Plan(load_project(tmp_path, {"clip_skip": 0}, named=["*"]))
     assert list(plan.models) == ["sd2", "flux_schnell"]
     assert [task.problem for task in plan.default_tasks if task.problem] == []
+
+
+def test_the_file_need_not_fit_a_source_on_the_command_line(build, pipeline, tmp_path):
+    (tmp_path / "modelkiln.toml").write_text("source = 'x.ckpt'\nbase = 'y'\nclip_skip = 1\nprediction_type = 'v'\n")
+    assert build("checkpoint:transformer", source=pipeline("flux_dev")).outputs[0].exists()
 
 
 def test_an_onnx_source_takes_only_its_own_precision(empty):
@@ -126,7 +132,7 @@ def test_an_onnx_source_takes_only_its_own_precision(empty):
 
 
 @pytest.mark.parametrize("pattern", ["export:*/unet_fp32", "export:an*/unet_fp32", "ex*:anime/unet_fp32"])
-def test_weights_go_to_the_models_that_a_pattern_matches(empty, pipeline, pattern):
+def test_weights_go_to_the_models_that_a_pattern_matches(empty, pipeline, monkeypatch, pattern):
     def weights():
         return (empty.artifact("unet_fp32", "anime") / "weights.pb").read_bytes()
 
@@ -136,7 +142,8 @@ def test_weights_go_to_the_models_that_a_pattern_matches(empty, pipeline, patter
         empty.run(pattern, setting)
         assert empty.run("export:anime/unet_fp32", setting).ran == []
         changed = weights()
-        empty.run(pattern)
+        monkeypatch.chdir(empty.folder)
+        modelkiln.build(pattern)
         assert weights() != changed
 
 

@@ -20,9 +20,12 @@ from modelkiln.checkpoints import safetensors as our_safetensors
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.config.load import load_project
 from modelkiln.errors import KilnError
+from modelkiln.models.limits import check_config
+from modelkiln.store.files import read_json
 from modelkiln.workers.verify.files import read_tensors
 from modelkiln.workers.weights.evaluate import whole
 from test_rebuilds import TASK
+from test_single_files import needs_published
 from workspace import edit_json
 
 EXAMPLES = int(os.environ.get("MODELKILN_FUZZ", 300))
@@ -107,6 +110,14 @@ def test_a_config_over_the_limits(kiln, part, changes, words):
     edit_json(kiln.folder / "model" / part / "config.json", **changes)
     (line,) = kiln.refusal(f"compile:{part}_fp16", preexec_fn=within_limits).splitlines()
     assert words in line
+
+
+@needs_published
+def test_every_published_config_is_within_the_limits():
+    files = list(miniatures.PUBLISHED.rglob("config.json"))
+    assert len(files) > 50
+    for file in files:
+        check_config(read_json(file))
 
 
 @pytest.mark.slow

@@ -121,7 +121,14 @@ def test_a_size_that_the_module_refuses_is_refused(build, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "body", ["return x.argmax(1)", "return x + torch.randn_like(x)", "return torch.log(x)", "return self.head(x) * 0.1"]
+    "body",
+    [
+        "return x.argmax(1)",
+        "return x + torch.randn_like(x)",
+        "return torch.log(x)",
+        "return self.head(x) * 0.1",
+        "return x.half().sin()",
+    ],
 )
 def test_a_sound_module_is_not_refused(build, tmp_path, body):
     write(tmp_path, body)

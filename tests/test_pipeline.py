@@ -57,6 +57,7 @@ def test_what_an_engine_cannot_honour_is_refused_and_changes_nothing(pipe, pipel
         "cross_attention_kwargs": lambda: draw(pipe, cross_attention_kwargs={"scale": 0.5}),
         "image_embeds": lambda: draw(pipe, ip_adapter_image_embeds=[torch.ones(2, 1, 24)]),
         "attention_mask": lambda: pipe.text_encoder(torch.ones(1, 2).int(), torch.tensor([[1, 0]])),
+        "steps is a setting of `sample`": lambda: modelkiln.pipeline(steps=4),
         "no token 600": lambda: pipe.text_encoder(torch.tensor([[600]])),
     }
     for words, call in calls.items():

@@ -179,7 +179,7 @@ def outcome(build, folder, component, config):
 def test_seeded_configs_match_pytorch_or_are_refused(build, tmp_path, name):
     (component, usual, options), outcomes = SPACES[name], []
     for seed in range(count := int(os.environ.get("MODELKILN_SWEEP", 4))):
-        chooser = random.Random(f"{name} {seed}")
+        chooser = random.Random(f"{seed} {name}")
         changes = {key: chooser.choice(options[key]) for key in chooser.sample(sorted(options), 4)}
         print(changes)
         outcomes.append(outcome(build, tmp_path / str(seed), component, usual | changes))

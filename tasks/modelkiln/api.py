@@ -12,7 +12,7 @@ from modelkiln import progress
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task
 from modelkiln.config.load import find_project, load_project, working_folder
-from modelkiln.config.settings import DEFAULT_MODEL
+from modelkiln.config.settings import DEFAULT_MODEL, SAMPLE_READERS
 from modelkiln.errors import KilnError, Pending, explain
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
 from modelkiln.stages import names
@@ -98,6 +98,8 @@ def pipeline(model: str = DEFAULT_MODEL, *, controlled: bool = False, build: boo
 
     With `controlled`, it is the pipeline whose calls take a hint as `image`.
     """
+    if for_calls := [name for name in SAMPLE_READERS if name in settings and name not in ("scheduler", "hint")]:
+        raise KilnError(f"{for_calls[0]} is a setting of `sample`. Give it in the pipeline's call, by diffusers' name.")
     # Any hint chooses that pipeline; the file is only read by `sample`.
     hint = {"hint": "given at each call"} if controlled else {}
     with _planned(f"sample:{model}", settings | hint, build) as (plan, task):

@@ -55,7 +55,7 @@ def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
     """Returns the names and patterns of the models that a command line names, and whether it can concern no other."""
     command, words = _split(arguments)
     models = [names.model_of(names.completed(word) if command == "inspect" else word) for word in words]
-    return set(filter(None, models)), bool(models) and all(model and "*" not in model for model in models)
+    return set(filter(None, models)), bool(models) and all(models)
 
 
 def builds(arguments: Sequence[str]) -> bool:

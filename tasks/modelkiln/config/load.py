@@ -111,6 +111,7 @@ class _Tables(NamedTuple):
     all_modules: Collection[str]
     """The top level's [components] may be meant for any of these, whichever model has it."""
     has_one_model: bool
+    names_one_model: bool
 
 
 def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSettings:
@@ -120,21 +121,24 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
         inherited = top._replace(entries={key: value for key, value in top.entries.items() if key == "base"})
     weights = _weights([inherited, own, *[command_line] * is_named])
 
+    # The file was written for its own source, and the command line can change a precision but unset nothing.
+    has_other_source = is_named and "source" in command_line.entries
     general = top.read_all(build_readers()) | own.read_all(build_readers())
     shared, private = _components(top, tables.all_modules), _components(own, weights["modules"])
     typed = command_line.read_all(build_readers())
     builds = dict.fromkeys((*registry().components, ONNX_COMPONENT, *weights["modules"]), Build.of(general | typed))
     for component in {*shared, *private}:
         specific = shared.get(component, {}) | private.get(component, {})
-        meant = specific if tables.has_one_model else private.get(component, {})
+        meant = {} if has_other_source else specific if tables.has_one_model else private.get(component, {})
         builds[component] = Build.of(general | specific | typed, frozenset(specific), frozenset(meant))
     sample: dict[str, Any] = {}
     for table in (top, own, command_line):
         sample |= table.read_all(SAMPLE_READERS)
         if "hint" in table.entries:
             sample["hint"] = str(expand(sample["hint"], table.base))
-    for_it = [own, *[top] * tables.has_one_model, *[command_line] * (is_named or tables.has_one_model)]
-    keys = frozenset(key for table in for_it for key in table.entries)
+    written = {*own.entries, *(top.entries if tables.has_one_model else ())}
+    keys = frozenset(written & {"precision"} if has_other_source else written)
+    keys |= frozenset(command_line.entries if (is_named and tables.names_one_model) or tables.has_one_model else ())
     return ModelSettings(name, builds=builds, sample=SampleSettings(**sample), meant_for_it=keys, **weights)
 
 
@@ -218,7 +222,7 @@ def load_project(
         name for pattern in patterns for name in (fnmatch.filter(others, pattern) if "*" in pattern else [pattern])
     }
     all_modules = [name for each in (top, *map(tables.table, tables.entries)) for name in each.table("modules").entries]
-    common = _Tables(top, command_line, all_modules, len(names) == 1)
+    common = _Tables(top, command_line, all_modules, len(names) == 1, len(chosen) == 1)
     is_named = {name: name in chosen and bool(named or typed_weights) for name in names}
     models = {name: _model(name, _only(tables.table(name), _model_keys()), common, is_named[name]) for name in names}
     return _project(path, models, top, command_line)._replace(typed_weights=dict.fromkeys(typed_weights, chosen))

@@ -1,5 +1,6 @@
 """Turns settings into a plan: every task's name, the tasks that come before it, and how to make its steps."""
 
+import fnmatch
 import functools
 from collections.abc import Callable, Collection
 from functools import cached_property
@@ -135,7 +136,7 @@ class ModelPlan:
 
 
 class Plan:
-    """Plans the models named in `only`, or all. A plan that `builds` may download, and asks the cluster afresh."""
+    """Plans the models that `only` matches, or all. A plan that `builds` may download, and asks the cluster afresh."""
 
     def __init__(self, project: Project, only: Collection[str] | None = None, builds: bool = True) -> None:
         self.project, self.locator = project, Locator(project, may_download=builds)
@@ -152,9 +153,10 @@ class Plan:
         self.resolver = ConfigResolver(cache if builds else None)
         self.place: Callable[[str, str], Placement] = functools.cache(cluster.place if cluster else place)
         self.tasks: dict[str, Task] = {}
-        self.models = {
-            name: ModelPlan(self, settings) for name, settings in project.models.items() if only is None or name in only
+        wanted = {
+            name for pattern in (["*"] if only is None else only) for name in fnmatch.filter(project.models, pattern)
         }
+        self.models = {name: ModelPlan(self, settings) for name, settings in project.models.items() if name in wanted}
 
     @property
     def last_tasks(self) -> list[Task]:

@@ -48,7 +48,7 @@ def check_model(settings: ModelSettings, components: Collection[Component]) -> N
         applicable = {*network_settings(networks), *registry().axes}
         applicable |= TOKENIZER_SETTINGS if any(not component.networks for component in components) else set()
         refuse_unused(given, settings.builds[ONNX_COMPONENT], applicable, what)
-    if settings.prediction_type and not any(network.prediction_type for network in networks):
+    if "prediction_type" in settings.meant_for_it and not any(network.prediction_type for network in networks):
         raise KilnError(
             f"prediction_type can have no effect on {what}, which has no denoiser that takes one. Remove it."
         )
@@ -58,8 +58,8 @@ def check_onnx_source(settings: ModelSettings, what: str) -> None:
     assert settings.source
     if settings.parts or settings.loras or settings.modules:
         raise KilnError(f"{what} is an ONNX file, which takes no parts, modules or LoRAs. Remove those settings.")
-    weights = {"ema": settings.ema, "prediction_type": settings.prediction_type, "variant": settings.source.variant}
-    for name, value in (weights | {"base": "base" in settings.meant_for_it}).items():
+    weights = {"ema": settings.ema, "variant": settings.source.variant}
+    for name, value in (weights | {key: key in settings.meant_for_it for key in ("base", "prediction_type")}).items():
         if value:
             raise KilnError(f"{name} can have no effect on the ONNX file {what}. Remove it.")
     applicable = {*_of_any_engine(), *registry().axes, "shapes"}

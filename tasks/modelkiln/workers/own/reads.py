@@ -27,6 +27,7 @@ def _is_for_the_user(frame: FrameType | None) -> bool:
 @contextlib.contextmanager
 def noted() -> Iterator[set[Path]]:
     files: set[Path] = set()
+    written: set[str] = set()
     is_on = True
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
@@ -35,9 +36,11 @@ def noted() -> Iterator[set[Path]]:
         name = getattr(arguments[0], "co_filename", None) if event == "exec" else arguments[event == "import"]
         if not isinstance(name, str | bytes | Path) or (file := os.fsdecode(name)).startswith(_NOT_FILES):
             return
-        if event == "open" and (arguments[2] & (os.O_WRONLY | os.O_RDWR) or not _is_for_the_user(sys._getframe(1))):
-            return
-        if installed.is_users(file):
+        if event == "open" and arguments[2] & os.O_WRONLY:
+            written.add(file)  # Such as code that a library generates, under another name each time.
+        elif (
+            file not in written and installed.is_users(file) and (event != "open" or _is_for_the_user(sys._getframe(1)))
+        ):
             files.add(Path(file).absolute())
 
     sys.addaudithook(note)

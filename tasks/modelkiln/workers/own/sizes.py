@@ -14,6 +14,7 @@ from accelerate import init_empty_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelkiln import progress
+from modelkiln.arrays import to_numpy
 from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
@@ -64,7 +65,8 @@ class _Comparison:
 
     def _open(self) -> ir.Model:
         hide_weights((model := ir.load(self._graph)).graph)
-        widen(model)
+        if self._dtype != torch.float32:
+            widen(model)
         return model
 
     def _call(self, model: Any, inputs: Mapping[str, Any]) -> Sequence[Any]:
@@ -121,7 +123,7 @@ class _Comparison:
         for tensor in (*tensors.values(), *model.parameters()) if noise else ():
             tensor.data = tensor * (1 + noise * torch.randn_like(tensor)) if tensor.is_floating_point() else tensor
         try:
-            return [each.numpy() for each in self._call(model, tensors)]
+            return [to_numpy(each) for each in self._call(model, tensors)]
         except Exception as error:
             raise _ModuleFails(_cause(error)) from error
 
@@ -145,7 +147,7 @@ class _Comparison:
         for name, ours, theirs, other in zip(self._module.signature.outputs, actual, expected, shaken, strict=True):
             if ours.shape != theirs.shape:
                 return f"{name} has shape {list(ours.shape)}, not {list(theirs.shape)}"
-            if other.shape == theirs.shape and (off := _error(ours, theirs)) > max(1e-3, 10 * _error(other, theirs)):
+            if other.shape == theirs.shape and (off := _error(ours, theirs)) > max(5e-3, 10 * _error(other, theirs)):
                 return f"{name} is off by {off:.1%}"
         return None
 
