@@ -293,6 +293,7 @@ def test_a_new_bundle_replaces_only_our_files_and_knows_its_device(build, pipeli
         modelkiln.load("text_encoder_fp16", bundle=folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["clean", "a lost manifest"])
 def test_no_engine_of_other_settings_ships_in_the_next_bundle(empty, pipeline, how):
     empty.settings(f"source = '{pipeline('ddpm')}'\nbackend = 'onnxruntime'\n")

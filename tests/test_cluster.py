@@ -123,6 +123,7 @@ def test_ctrl_c_stops_the_nodes_work_and_a_failure_brings_its_log(kiln, cluster)
         cluster.driver.hold()
         process = kiln.start(TASK, "target=ref", f"ray_address={address}")
         wait_for(lambda: cluster.driver.starts or process.poll() is not None)  # noqa: B023
+        assert process.poll() is None, kiln.finish(process).err
         family = psutil.Process(cluster.nodes["amd"].pid).children(recursive=True)
         compilers = [each for each in family if is_our_worker(each)]
         process.send_signal(signal.SIGINT)

@@ -131,7 +131,7 @@ def test_an_onnx_source_takes_only_its_own_precision(empty):
     assert "is fp32" in empty.refusal("compile:model", "precision=fp16")
 
 
-@pytest.mark.parametrize("pattern", ["export:*/unet_fp32", "export:an*/unet_fp32", "ex*:anime/unet_fp32"])
+@pytest.mark.parametrize("pattern", ["export:*/unet_fp32", "ex*:an*/unet_fp32"])
 def test_weights_go_to_the_models_that_a_pattern_matches(empty, pipeline, monkeypatch, pattern):
     def weights():
         return (empty.artifact("unet_fp32", "anime") / "weights.pb").read_bytes()

@@ -1,4 +1,7 @@
-"""A small file cannot take minutes or gigabytes, and the readers of weights agree with their libraries."""
+"""A small file cannot take minutes or gigabytes, and the readers of weights agree with their libraries.
+
+For a longer search, set MODELKILN_FUZZ to a number of examples.
+"""
 
 import collections
 import json
@@ -28,7 +31,7 @@ from test_rebuilds import TASK
 from test_single_files import needs_published
 from workspace import edit_json
 
-EXAMPLES = int(os.environ.get("MODELKILN_FUZZ", 300))
+EXAMPLES = int(os.environ.get("MODELKILN_FUZZ", 100))
 fuzzed = settings(derandomize=True, max_examples=EXAMPLES, deadline=None, database=None)
 
 

@@ -1,6 +1,6 @@
 """A user's module gives a graph that is right at the sizes built and keyed on all that it reads, or is refused."""
 
-import json
+import compileall
 import os
 import runpy
 import uuid
@@ -167,23 +167,23 @@ def test_a_weight_with_no_place_is_refused_and_an_unread_layer_is_not(build, tmp
         build("export:net_fp32")
 
 
-HERE = "import sys, json, importlib, runpy; from pathlib import Path; HERE = Path(__file__).parent\n"
-WAYS = {
-    "sys.path": ("sys.path.insert(0, str(HERE / 'lib')); from gain import GAIN", "GAIN"),
-    "a linked package": ("from package.linked.gain import GAIN", "GAIN"),
-    "inside forward": ("sys.path.append(str(HERE / 'lib'))", "importlib.import_module('ga' + 'in').GAIN"),
-    "runpy": ("GAIN = runpy.run_path(str(HERE / 'lib' / 'gain.py'))['GAIN']", "GAIN"),
-    "a data file": ("GAIN = json.loads((HERE / 'lib' / 'gain.json').read_text())", "GAIN"),
-}
+READS = """\
+import importlib, json, runpy, sys
+from pathlib import Path
+from package.linked.second import GAIN as LINKED
+LIB = Path(__file__).with_name("lib")
+sys.path.insert(0, str(LIB))
+from first import GAIN
+GAIN *= LINKED * runpy.run_path(str(LIB / "third.py"))["GAIN"] * json.loads((LIB / "fourth.json").read_text())
+"""
+HELPERS = ["first.py", "second.py", "third.py", "fourth.json", "fifth.py"]
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", WAYS)
-def test_what_was_really_read_is_in_the_key(empty, way):
-    def set_gain(gain):
-        for name, text in (("gain.py", f"GAIN = {gain}\n"), ("gain.json", json.dumps(gain))):
-            (empty.folder / "lib" / name).write_text(text)
-            os.utime(empty.folder / "lib" / name, (1e9, 1e9))  # So that old bytecode would pass for new.
+def test_what_was_really_read_is_in_the_key(empty):
+    def set_gain(name, gain):
+        (empty.folder / "lib" / name).write_text(f"GAIN = {gain}" if name.endswith(".py") else str(gain))
+        os.utime(empty.folder / "lib" / name, (1e9, 1e9))  # So that old bytecode would pass for new.
 
     def result():
         (engine,) = empty.artifact("net_fp32").glob("*/model_fp32.onnx")
@@ -192,19 +192,24 @@ def test_what_was_really_read_is_in_the_key(empty, way):
     for name in ("lib", "package"):
         (empty.folder / name).mkdir()
     (empty.folder / "package" / "linked").symlink_to(empty.folder / "lib")
-    write(empty.folder, f"return x * {WAYS[way][1]}", HERE + WAYS[way][0])
-    arguments = [TASK, "height=8", "width=8"]
-    set_gain(2)
-    empty.run(*arguments)
+    write(empty.folder, "return x * GAIN * importlib.import_module('fif' + 'th').GAIN", READS)
+    for name in HELPERS:
+        set_gain(name, 2)
+    compileall.compile_dir(empty.folder / "lib", quiet=1)
+    small = ["height=8", "width=8"]
+    empty.run(TASK, *small)
     first = result()
-    assert empty.run(*arguments).ran == []
-    set_gain(8)
-    assert "what the module reads changed" in empty.run(*arguments).out
-    np.testing.assert_array_equal(result(), 4 * first)
+    for name in HELPERS:
+        set_gain(name, 4)
+        assert "what the module reads changed" in empty.listing(*small)[TASK]["reason"], name
+        set_gain(name, 2)
+    assert empty.run(TASK, *small).ran == []
 
-    if way == "sys.path":
-        empty.folder = empty.folder.rename(empty.folder.with_name("moved"))
-        assert empty.run(*arguments).ran == ["trace:net_fp32"]
-        set_gain(4)
-        empty.run(*arguments)
-        np.testing.assert_array_equal(result(), 2 * first)
+    empty.folder = empty.folder.rename(empty.folder.with_name("moved"))
+    (empty.folder / "package" / "linked").unlink()
+    (empty.folder / "package" / "linked").symlink_to(empty.folder / "lib")
+    assert empty.run(TASK, *small).ran == ["trace:net_fp32"]
+    for name in HELPERS:
+        set_gain(name, 4)
+    empty.run(TASK, *small)
+    np.testing.assert_array_equal(result(), 32 * first)

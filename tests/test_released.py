@@ -164,7 +164,7 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
     "settings",
     [
         "backend=tensorrt-rtx target=sm89,sm86+sm120 batch=1,2,4 exhaustive_tune=true workspace_gb=2",
-        "backend=migraphx target=ref quantize=true fast_math=false sequence_length=90 clip_skip=1",
+        "backend=migraphx target=ref quantize=true fast_math=false sequence_length=90 opset=19",
         "backend=tensorrt-rtx precision=bf16 height=128 optimization_level=1",
     ],
 )

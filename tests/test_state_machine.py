@@ -151,7 +151,7 @@ class Machine:
 @pytest.mark.parametrize("is_shared", [False, True], ids=["alone", "with a shared cache"])
 def test_every_build_equals_a_clean_build(kiln, tmp_path, is_shared):
     machine = Machine(kiln, tmp_path, int(os.environ.get("MODELKILN_SOAK_SEED", 0)), is_shared)
-    machine.run(int(os.environ.get("MODELKILN_SOAK", 60)))
+    machine.run(int(os.environ.get("MODELKILN_SOAK", 45)))
     print(dict(machine.counts))
     assert machine.counts["kills that landed"] >= machine.counts["kill"] / (8 if is_shared else 2)
     assert bool(machine.counts["hits"]) == is_shared

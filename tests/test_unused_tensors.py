@@ -21,7 +21,7 @@ from modelkiln.errors import KilnError, NotFetched
 from modelkiln.models import find_network
 from modelkiln.stages.plan import Plan
 from modelkiln.store import digests
-from modelkiln.store.layout import Layout, lay_out
+from modelkiln.store.layout import lay_out
 from test_numbers import assert_matches
 from test_rebuilds import TASK
 from test_single_files import needs_published
@@ -172,4 +172,4 @@ def test_every_tensor_of_a_published_file_is_accounted_for(build, tmp_path, monk
         with init_empty_weights():
             state = architecture.instantiate(spec.module.config).state_dict()
         slots = lay_out((name, "F16", each.shape) for name, each in state.items() if "embed_tokens" not in name)
-        assert len(select(contents, Layout(slots, ()), (), listing)) == len(slots) > 100
+        assert len(select(contents, slots, (), (), listing)) == len(slots) > 100

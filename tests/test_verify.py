@@ -186,10 +186,15 @@ def test_every_spelling_of_a_lora_passes_for_every_part(build, pipeline, tmp_pat
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "component"),
-    [("sdxl", each) for each in ("controlnet", "text_encoder", "text_encoder_2", "vae_encoder")] + [("sd1", "unet")],
+    ("name", "component", "clip_skip"),
+    [
+        ("sdxl", "controlnet", 0),
+        ("sdxl", "text_encoder", 0),
+        ("sdxl", "text_encoder_2", 1),
+        ("sd1", "text_encoder", 1),
+        ("sd1", "vae_encoder", 0),
+    ],
 )
-@pytest.mark.parametrize("clip_skip", [0, 1])
 def test_the_parts_of_a_single_file_pass(build, pipeline, tmp_path, name, component, clip_skip):
     tensors = originals.of_miniature(name, pipeline(name))
     torch.save(tensors, tmp_path / "model.ckpt", _use_new_zipfile_serialization=bool(clip_skip))

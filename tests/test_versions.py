@@ -240,7 +240,7 @@ CODE = "modelkiln's code for this stage changed"
         # The graph comes out the same, which ends the rebuild.
         ("workers/trace/layers.py", "CHANGED = True", {"trace:unet_fp16": CODE}),
         ("models/networks/autoencoder_kl.py", "CHANGED = True", {"trace:unet_fp16": CODE}),
-        ("workers/optimize.py", "CHANGED = True", {"optimize:unet_fp16": CODE}),
+        ("workers/optimize/passes.py", "CHANGED = True", {"optimize:unet_fp16": CODE}),
         ("models/families/flux/__init__.py", "CHANGED = True", {}),
         ("workers/weights/casts.py", "CHANGED = True", {}),
         ("backends/onnxruntime.py", "CHANGED = True", {}),

@@ -10,7 +10,7 @@ from modelkiln.checkpoints.parts import Contents
 from modelkiln.checkpoints.tensors import Tensor, origin
 from modelkiln.dtypes import FLOATS
 from modelkiln.errors import KilnError
-from modelkiln.store.layout import Layout, Slot
+from modelkiln.store.layout import Slot
 
 
 def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Slot], source: str) -> None:
@@ -49,11 +49,13 @@ def _patterns_for(unused: Sequence[str], used: Collection[str]) -> list[str]:
     return patterns
 
 
-def select(contents: Contents, layout: Layout, ignored: Sequence[str], source: str) -> dict[str, Tensor]:
-    """Returns the tensor for each slot. Any other must have a place in the module, or be safe or `ignored`."""
-    _require_fit(contents.named, layout.slots, source)
-    selected = {slot.name: contents.named[slot.name] for slot in layout.slots}
-    placed = {*selected, *layout.unreached}
+def select(
+    contents: Contents, slots: Sequence[Slot], unreached: Sequence[str], ignored: Sequence[str], source: str
+) -> dict[str, Tensor]:
+    """Returns the tensor for each slot. Any other must be the module's though `unreached`, safe, or `ignored`."""
+    _require_fit(contents.named, slots, source)
+    selected = {slot.name: contents.named[slot.name] for slot in slots}
+    placed = {*selected, *unreached}
     others = [*(pair for pair in contents.named.items() if pair[0] not in placed), *contents.unnamed.items()]
     allowed = re.compile("|".join(map(fnmatch.translate, [*contents.safe_to_ignore, *ignored])))
     stored_names = {name: origin(tensor).name for name, tensor in others}

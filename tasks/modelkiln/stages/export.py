@@ -15,17 +15,17 @@ from modelkiln.requests import ExportRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
-from modelkiln.store.layout import LAYOUT, WEIGHTS, Layout, parse_layout, total_size
+from modelkiln.store.layout import LAYOUT, WEIGHTS, Slot, parse_layout, total_size
 
 VERSION = 1
 """Raise it whenever the same request would give another weights.pb. tests/test_versions.py checks that."""
 # The worker has threads of its own, and a product's last bit may depend on how it is divided.
 _RESOURCES = Resources(300_000_000, dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
 # By digest, since the models of one architecture share theirs.
-_layouts: dict[str, Layout] = {}
+_layouts: dict[str, list[Slot]] = {}
 
 
-def _layout(traced: Step, scan: Scan) -> Layout:
+def _slots(traced: Step, scan: Scan) -> list[Slot]:
     if (digest := scan.output(traced, LAYOUT).digest) not in _layouts:
         _layouts[digest] = parse_layout(json.loads(scan.content(traced, LAYOUT)))
     return _layouts[digest]
@@ -37,12 +37,14 @@ def export(artifact: Artifact) -> Step:
 
     def action(scan: Scan) -> Action:
         layout, ignored = scan.output(traced, LAYOUT), artifact.build.ignore_tensors
-        places = _layout(traced, scan)
+        slots, record = _slots(traced, scan), scan.record(traced)
+        assert record
+        unreached = record.stats.get("unreached", ())
 
         def pick(contents: Contents) -> Mapping[str, Tensor]:
-            return select(contents, places, ignored, " with ".join(str(part.location) for part in parts))
+            return select(contents, slots, unreached, ignored, " with ".join(str(part.location) for part in parts))
 
-        key = [layout.digest, ignored, code.digest("checkpoints/selection.py")]
+        key = [layout.digest, record.key, ignored, code.digest("checkpoints/selection.py")]
         tensors = model.tensors(spec, Selection(key, pick))
         if loras:
             adapted, stored = dict(tensors.by_name), model.tensors(spec).by_name
@@ -54,7 +56,7 @@ def export(artifact: Artifact) -> Step:
 
     def disk(scan: Scan) -> int:
         try:
-            return total_size(_layout(traced, scan).slots)
+            return total_size(_slots(traced, scan))
         except Pending:
             # Before the first trace, the tensors that the graph will not use cannot be told from the others.
             return (

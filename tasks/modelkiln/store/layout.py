@@ -25,12 +25,6 @@ class Slot(NamedTuple):
     length: int
 
 
-class Layout(NamedTuple):
-    slots: list[Slot]
-    unreached: Sequence[str]
-    """The module has these tensors too, and its forward does not read them."""
-
-
 def lay_out(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> list[Slot]:
     slots, end = [], 0
     for name, dtype, shape in tensors:
@@ -47,10 +41,9 @@ def total_size(slots: Sequence[Slot]) -> int:
     return slots[-1].offset + slots[-1].length if slots else 0
 
 
-def layout_json(slots: Sequence[Slot], unreached: Sequence[str] = ()) -> dict[str, Any]:
-    document = {"format": FORMAT, "tensors": [slot._asdict() for slot in slots]}
-    return document | {"unreached": list(unreached)} if unreached else document
+def layout_json(slots: Sequence[Slot]) -> dict[str, Any]:
+    return {"format": FORMAT, "tensors": [slot._asdict() for slot in slots]}
 
 
-def parse_layout(document: dict[str, Any]) -> Layout:
-    return Layout([Slot(**tensor) for tensor in document["tensors"]], document.get("unreached", ()))
+def parse_layout(document: dict[str, Any]) -> list[Slot]:
+    return [Slot(**tensor) for tensor in document["tensors"]]

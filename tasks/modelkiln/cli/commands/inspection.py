@@ -60,7 +60,7 @@ def _weights(chain: Sequence[Task]) -> list[Report]:
             slot
             for task in chain
             if task.stage == "trace"
-            for slot in parse_layout(read_own_json(task.folder / LAYOUT)).slots
+            for slot in parse_layout(read_own_json(task.folder / LAYOUT))
         ]
     except (KeyError, TypeError):
         return []

@@ -122,11 +122,11 @@ def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, An
         None,
     )
     ir.save(model, folder / GRAPH)
-    unreached = sorted(stored - {slot.name for slot in slots})
-    (folder / LAYOUT).write_text(json.dumps(layout_json(slots, unreached)), encoding="utf-8")
+    (folder / LAYOUT).write_text(json.dumps(layout_json(slots)), encoding="utf-8")
     return {
         "tracer": tracer,
         "nodes": len(model.graph),
         "tensors": len(slots),
         "parameters": sum(math.prod(slot.shape) for slot in slots),
+        "unreached": sorted(stored - {slot.name for slot in slots}),
     }

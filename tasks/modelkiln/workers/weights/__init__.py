@@ -48,7 +48,7 @@ def _write(path: Path, slot: Slot, tensor: Tensor, meter: progress.Meter) -> Non
 
 
 def run(request: ExportRequest, folder: Path) -> dict[str, Any]:
-    slots = parse_layout(read_json(request.layout.path)).slots
+    slots = parse_layout(read_json(request.layout.path))
     path, size = folder / WEIGHTS, total_size(slots)
     with path.open("wb") as file:
         file.truncate(size)
