@@ -26,15 +26,13 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def _supervise() -> None:
-    """Returns in a fork. The watcher needs a process of its own: a compiler may hold the GIL for minutes."""
-    child = os.fork() if os.name == "posix" else None
-    if child == 0:
-        return
-    threading.Thread(target=_die_with_parent, daemon=True).start()
-    if child is not None:
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        os._exit(128 - code if code < 0 else code)
+def _start_watcher() -> None:
+    """Watches from a fork. A compiler may hold the GIL for minutes, and Ray kills a task's direct children."""
+    if os.name != "posix":
+        threading.Thread(target=_die_with_parent, daemon=True).start()
+    elif os.fork() == 0:
+        os.close(1)  # The parent reads it to its end.
+        _die_with_parent()
 
 
 def _work(name: str, folder: Path) -> dict[str, Any]:
@@ -56,7 +54,7 @@ def _work(name: str, folder: Path) -> dict[str, Any]:
 
 
 def main() -> NoReturn:
-    _supervise()
+    _start_watcher()
     # The reply goes down a pipe, which works on a full disk. What libraries print goes to the log.
     pipe, one_at_a_time = os.fdopen(os.dup(1), "w"), threading.Lock()
     os.dup2(2, 1)
