@@ -95,6 +95,19 @@ def leftovers(kiln):
 
 
 @pytest.mark.backend("migraphx")
+def test_a_compiler_dies_though_its_worker_is_killed_first(kiln, driver):
+    process = start_until_compiling(kiln, driver, TASK)
+    build = psutil.Process(process.pid)
+    family = build.children(recursive=True)
+    build.suspend()
+    for each in (*build.children(), build):
+        each.kill()
+    kiln.finish(process)
+    wait_for(lambda: not living(family))
+    assert kiln.engine.read_bytes() == kiln.good_engine
+
+
+@pytest.mark.backend("migraphx")
 @pytest.mark.parametrize("jobs", ["0", "2"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
 def test_a_signal_during_the_compile(kiln, driver, number, jobs):
