@@ -23,7 +23,7 @@ from modelkiln.config.load import load_project
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.families.flux import original as flux
-from modelkiln.models.families.stable_diffusion import single_file as inferred
+from modelkiln.models.families.stable_diffusion import clip_files, single_file, unet_shapes
 from modelkiln.models.networks import t5
 from modelkiln.stages.plan import Plan
 from modelkiln.workers.weights.evaluate import whole
@@ -117,11 +117,13 @@ def test_the_config_inferred_from_shapes_is_the_published_one(folder, network, n
     with init_empty_weights():
         tensors = architecture.instantiate(config).state_dict()
     infer, rename = {
-        "unet": (inferred.unet, originals.unet),
-        "controlnet": (inferred.controlnet, originals.unet),
-        "vae_decoder": (inferred.vae, originals.vae),
+        "unet": (unet_shapes.unet, originals.unet),
+        "controlnet": (unet_shapes.controlnet, originals.unet),
+        "vae_decoder": (single_file.vae, originals.vae),
         "flux_transformer": (flux.infer_config, originals.flux),
-    }.get(network, (inferred.clip, lambda tensors, _: originals.open_clip(tensors)))
+        "clip_text": (clip_files.first_text, lambda tensors, _: originals.open_clip(tensors)),
+        "clip_projected_text": (clip_files.text, lambda tensors, _: originals.open_clip(tensors)),
+    }[network]
     tensors = rename(tensors, config) if naming == "original" else tensors
     found = infer({name: list(tensor.shape) for name, tensor in tensors.items()})
     config["upcast_attention"] = bool(config.get("upcast_attention"))

@@ -172,4 +172,4 @@ def test_every_tensor_of_a_published_file_is_accounted_for(build, tmp_path, monk
         with init_empty_weights():
             state = architecture.instantiate(spec.module.config).state_dict()
         slots = lay_out((name, "F16", each.shape) for name, each in state.items() if "embed_tokens" not in name)
-        assert len(select(contents, slots, (), (), listing)) == len(slots) > 100
+        assert len(select(contents, slots, (), (), listing, "")) == len(slots) > 100

@@ -82,17 +82,17 @@ def test_fails_on_a_fault_in_our_forward(build, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["another part", "another layer"])
 def test_fails_on_a_fault_in_our_reading_of_a_loras_names(build, pipeline, tmp_path, monkeypatch, fault):
-    def misread(key, targets, parse=loras.parse):
-        found = parse(key, targets)
+    def misread(key, targets, place=loras.keys.place):
+        found = place(key, targets)
         if fault == "another part":
-            return found._replace(target=targets[-1])
+            return found._replace(targets=targets[-1:])
         return found._replace(layer=re.sub("[qk]_proj", lambda m: {"q": "k_proj", "k": "q_proj"}[m[0][0]], found.layer))
 
     model = reference.load(pipeline("sd1") / "text_encoder")
     save_file(kohya("lora_te_text_model_", pairs(model)), tmp_path / "lora.safetensors")
     settings = {"source": pipeline("sd1"), "loras": "lora.safetensors", **SMALL}
     assert record(build("verify:text_encoder_fp32", **settings))["engine"]["result"] == "passed"
-    monkeypatch.setattr(loras, "parse", misread)
+    monkeypatch.setattr(loras.keys, "place", misread)
     with pytest.raises(KilnError, match="does not match PyTorch"):
         build("verify:text_encoder_fp32", **settings)
 

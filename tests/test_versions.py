@@ -20,8 +20,10 @@ import modelkiln
 import originals
 from modelkiln.backends import all_backends, migraphx
 from modelkiln.backends.base import Job
+from modelkiln.checkpoints import operations as op
 from modelkiln.checkpoints.index import stored_tensors
-from modelkiln.checkpoints.tensors import Adapted, LowRank, Reshaped, Rows, Tensor, Tensors, Transposed
+from modelkiln.checkpoints.summary import Tensors
+from modelkiln.checkpoints.tensors import Reshaped, Rows, Tensor, Transposed
 from modelkiln.requests import ExportRequest
 from modelkiln.stages import export
 from modelkiln.store import digests, keys, layout
@@ -51,9 +53,10 @@ def exported_bytes(folder):
     }
     torch.save(tensors, folder / "tensors.pt")
     found = stored_tensors(folder / "tensors.pt")
-    small, update = found["small"], LowRank(0.25, found.pop("alpha"), found["up"], found["down"])
+    small, alpha, up, down = found["small"], found.pop("alpha"), found["up"], found["down"]
     found |= {"rows": Rows(small, [[4, 8], [0, 2]]), "transposed": Transposed(small), "flat": Reshaped(small, [32])}
-    found["adapted"] = Adapted(Adapted(small, update), update._replace(scale=-1.0, alpha=None))
+    once = op.added(small, op.product(op.scaled(up, 0.25, alpha), down))
+    found["adapted"] = op.added(once, op.product(op.scaled(up, -1), down))
     assert {type(each) for each in found.values()} == set(Tensor.__args__)
 
     found = {f"{name} as {dtype}": found[name] for name in sorted(found) for dtype in ("F32", "F16", "BF16")}

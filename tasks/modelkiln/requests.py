@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from modelkiln.backends.base import Shapes
 from modelkiln.checkpoints.parts import InFile, InFolder
-from modelkiln.checkpoints.tensors import Tensors
+from modelkiln.checkpoints.summary import Tensors
+from modelkiln.checkpoints.tensors import Tensor
 from modelkiln.models.dims import Sizes
 from modelkiln.models.spec import ModuleSpec, OwnModule
 from modelkiln.runtime.assembly import Assembly
@@ -92,6 +93,10 @@ class ReferenceSource(NamedTuple):
     weights: InFolder | InFile
     attached: Mapping[str, InFolder | InFile]
     loras: Sequence[LoraFile]
+    merged: Mapping[str, Tensor]
+    """These are the tensors that modelkiln has changed by its own arithmetic, for where no library can."""
+    no_library_for: Path | None
+    """Neither diffusers nor PEFT makes the right weights of this file."""
 
 
 class BenchRequest(NamedTuple):
@@ -112,6 +117,17 @@ class VerifyRequest(NamedTuple):
     keep_fp32: Sequence[str]
 
 
+class OnnxVerifyRequest(NamedTuple):
+    original: OnnxSourceRequest
+    files: GraphFiles
+    engine: File | None
+    why_not_run: str | None
+    shapes: Mapping[str, Sequence[int]]
+    tolerance: float
+    precision: str | None
+    output: str
+
+
 class SampleRequest(NamedTuple):
     assembly: Assembly
     arguments: Flat[Any]
@@ -125,6 +141,7 @@ class BundleRequest(NamedTuple):
 
     configs: Mapping[str, Any]
     files: Mapping[str, File]
-    graphs: Mapping[str, tuple[str | OwnModule, File]]
+    graphs: Mapping[str, tuple[str | OwnModule | None, File]]
+    """Each is given with its network. That of an ONNX source has none."""
     lacking: Sequence[str]
     """A pipeline would need these too, and the model has none."""

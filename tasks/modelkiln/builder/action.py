@@ -79,6 +79,8 @@ class Step(NamedTuple):
     """It names the old files that must go before the prepared ones appear."""
     check: Callable[["Scan"], Action] | None = None
     """This action must succeed before the step's own. It writes nothing, and the user cache remembers its success."""
+    warnings: Callable[[], Sequence[str]] = tuple
+    """The user is told these whenever the step is asked for, whether or not it runs."""
     checked_for: str | None = None
     """If this differs from what the outputs were made under, they are stale until `check` has succeeded again."""
 

@@ -89,6 +89,7 @@ class Executor:
         """Brings tasks up to date as doit would, one at a time. Returns the reason for each one that ran."""
         ran: dict[str, str] = {}
         seen: set[Task] = set()
+        warnings: dict[str, None] = {}
 
         def visit(task: Task) -> None:
             if task in seen:
@@ -105,9 +106,7 @@ class Executor:
                 progress.info(f"{task.name}: {reason}")
                 ran[task.name] = reason
                 self.run(task)
-            for record in filter(None, map(self.scan.record, task.steps)):
-                if warning := record.stats.get("warning"):
-                    progress.warn(warning)
+            warnings.update(dict.fromkeys(task.warnings(self.scan)))
 
         for task in with_chains(tasks):
             task.check()
@@ -115,6 +114,8 @@ class Executor:
             for task in tasks:
                 visit(task)
         finally:
+            for warning in warnings:
+                progress.warn(warning)
             with self._lock:
                 self._held.close()
                 self._occupied.clear()

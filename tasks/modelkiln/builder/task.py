@@ -88,6 +88,11 @@ class Task:
             return Status("stale" if self.manifests_on_disk() else "missing", str(self.problem))
         return next((status for status in map(scan.status, self.steps) if status != FRESH), FRESH)
 
+    def warnings(self, scan: Scan) -> list[str]:
+        """Returns what the user is told once the task is up to date."""
+        recorded = [record.stats.get("warning") for record in filter(None, map(scan.record, self.steps))]
+        return [*filter(None, recorded), *(each for step in self.steps for each in step.warnings())]
+
     def due_steps(self, scan: Scan) -> list[Step]:
         return [step for step in self.steps if step.always_runs or scan.status(step) != FRESH]
 

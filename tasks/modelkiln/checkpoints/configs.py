@@ -84,7 +84,7 @@ class ConfigResolver:
         self, architecture: Architecture, config: Config, likely_next: Callable[[], Iterable[Question]] = list
     ) -> Resolved:
         """Resolves one config. If a worker has to start, it answers the questions that are `likely_next` too."""
-        if not architecture.libraries:
+        if architecture.is_own:
             return Resolved(config, config)
         # Many models have the same config.
         if (seen := (architecture, repr(config))) not in self._resolved:

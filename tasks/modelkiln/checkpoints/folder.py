@@ -1,16 +1,17 @@
 """Opens a part stored as diffusers and transformers save one: config.json beside its weights."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from modelkiln.checkpoints.index import UNQUANTIZED
-from modelkiln.checkpoints.locate import WEIGHT_SUFFIXES
 from modelkiln.checkpoints.parts import Part, ShardedPart
+from modelkiln.checkpoints.quantized import UNQUANTIZED
 from modelkiln.checkpoints.trees import Location
 from modelkiln.errors import KilnError, suggest
 from modelkiln.store.files import read_json
 
+WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pth", ".pt", ".bin", ".gguf", ".onnx")
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -24,6 +25,16 @@ _STEM = r"(diffusion_pytorch_model|model|pytorch_model)"
 _WEIGHTS = re.compile(rf"{_STEM}(\.(?P<variant>\w+))?\.(?P<kind>safetensors|bin)")
 _SHARD_INDEX = re.compile(rf"{_STEM}(\.(?P<old>\w+))?\.(?P<kind>safetensors|bin)\.index(\.(?P<variant>\w+))?\.json")
 _PREFERRED_VARIANTS = (None, "fp32", "bf16", "fp16")
+# accelerate and transformers' Trainer save these beside the weights.
+_TRAINING_STATE = re.compile(r"(optimizer|scheduler|sampler|scaler|dl_state_dict|training_args|rng_state)(_\d+)?\.\w+")
+
+
+def is_weights(name: str) -> bool:
+    return name.endswith(WEIGHT_SUFFIXES) and not _TRAINING_STATE.fullmatch(name)
+
+
+def weight_files(folder: Location) -> list[str]:
+    return list(filter(is_weights, folder.names()))
 
 
 def _choose_weights(folder: Location, variant: str | None) -> tuple[str | None, str]:
@@ -33,8 +44,10 @@ def _choose_weights(folder: Location, variant: str | None) -> tuple[str | None, 
         if match := _SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name):
             candidates.append((match["variant"] or match.groupdict().get("old"), match["kind"], name))
     if not candidates:
-        if gguf := next((name for name in folder.names() if name.endswith(".gguf")), None):
-            raise KilnError(f"{folder / gguf} is a GGUF file, whose quantized weights cannot be built. {UNQUANTIZED}")
+        if others := [name for name in weight_files(folder) if not re.search(r"-\d+-of-\d+\.", name)]:
+            raise KilnError(
+                f"{folder} has no weights under the usual names. Name one of its files: {', '.join(others[:8])}."
+            )
         raise KilnError(
             f"{folder} has no weights: expected diffusion_pytorch_model.safetensors or model.safetensors, "
             "or shards with their index. Download the missing files."
@@ -67,18 +80,22 @@ def _shards(index: Location) -> dict[str, Path]:
     return {name: files[shard] for name, shard in weight_map.items()}
 
 
+def class_in(config: Mapping[str, Any]) -> str | None:
+    architectures = config.get("architectures")
+    stated = config.get("_class_name") or (
+        architectures[0] if isinstance(architectures, list) and architectures else None
+    )
+    return stated if isinstance(stated, str) else None
+
+
 def network_part(folder: Location, variant: str | None, listed_class: str | None = None) -> Part:
     if "config.json" not in folder.names():
-        raise KilnError(f"{folder} has no config.json. Download it, or name the folder that has one.")
+        raise KilnError(f"{folder} has no config.json. Download it, or name the folder or the file that is whole.")
     config = read_json((folder / "config.json").path)
     if isinstance(quantized := config.get("quantization_config"), dict):
         method = quantized.get("quant_method", "bitsandbytes")
         raise KilnError(f"{folder} is quantized with {method}, which cannot be built. {UNQUANTIZED}")
-    architectures = config.get("architectures")
-    own_class = config.get("_class_name") or (
-        architectures[0] if isinstance(architectures, list) and architectures else None
-    )
-    class_name = listed_class or (own_class if isinstance(own_class, str) else None)
+    class_name = listed_class or class_in(config)
     chosen, name = _choose_weights(folder, variant)
     if name.endswith(".json"):
         part: Part = ShardedPart(folder, class_name, config, _shards(folder / name))
@@ -96,7 +113,7 @@ def sole_file(location: Location) -> Location:
     """Returns the location itself if it is a file, or else the one weights file in it."""
     if location.is_file():
         return location
-    files = [name for name in location.names() if name.endswith(WEIGHT_SUFFIXES)]
+    files = weight_files(location)
     preferred = [name for name in files if name.endswith(".safetensors")] or files
     if len(preferred) == 1:
         return location / preferred[0]

@@ -1,45 +1,44 @@
 """Lists every tensor of a weights file, with its digest."""
 
+import importlib
 import os
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from modelkiln import progress
+from modelkiln.checkpoints import quantized
 from modelkiln.checkpoints.tensors import Entry, Header, Stored
+from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.store import digests, memo
 from modelkiln.store.files import refuse_impostor, require_file
 
 _READERS = min(4, os.cpu_count() or 1)
-UNQUANTIZED = "Use the fp16, bf16 or fp32 original."
-# Read as plain weights, the tensors beside these would give wrong numbers and no error.
-_QUANTIZED = {
-    "bitsandbytes": re.compile(r"\.(quant_state\.bitsandbytes__\w+|absmax|SCB)$"),
-    "scaled fp8": re.compile(r"(^|\.)(scaled_fp8|scale_weight|weight_scale|weight_scale_inv|comfy_quant)$"),
-}
+_SAFETENSORS_SUFFIXES = (".safetensors", ".sft")
 
 
-def is_pickle(path: Path) -> bool:
-    """Tells a PyTorch file from a safetensors file by its content, as files are renamed freely."""
+def format_of(path: Path) -> Literal["safetensors", "pickles", "gguf"]:
+    """Tells a file's format by its content, as files are renamed freely. The result names the module that reads it."""
     from modelkiln.checkpoints import pickles
 
     with path.open("rb") as file:
         refuse_impostor(path, start := file.read(256))
     if start.startswith(b"GGUF"):
-        raise KilnError(f"{path} is a GGUF file, whose quantized weights cannot be built. {UNQUANTIZED}")
+        return "gguf"
     # A safetensors header opens at byte 8.
-    return start[8:9] != b"{" and (start.startswith(pickles.STARTS) or path.suffix in pickles.SUFFIXES)
+    if start[8:9] != b"{" and start.startswith(pickles.STARTS):
+        return "pickles"
+    if start[8:9] == b"{" or path.suffix in _SAFETENSORS_SUFFIXES:
+        return "safetensors"
+    raise KilnError(
+        f"{path} is an unknown kind of file: it does not begin as a safetensors, PyTorch or GGUF file does. "
+        "Name a file of weights in one of those formats."
+    )
 
 
 def _read_header(path: Path) -> Header:
-    from modelkiln.checkpoints import pickles, safetensors
-
-    header = pickles.read_header(path) if is_pickle(path) else safetensors.read_header(path)
-    for kind, pattern in _QUANTIZED.items():
-        if name := next(filter(pattern.search, header.tensors), None):
-            raise KilnError(f"{path} is quantized with {kind} (it has {name}), which cannot be built. {UNQUANTIZED}")
-    return header
+    reader = importlib.import_module(f"modelkiln.checkpoints.{format_of(path)}")
+    return quantized.checked(path, reader.read_header(path))
 
 
 def header_of(path: Path) -> Header:
@@ -72,3 +71,22 @@ def stored_tensors(path: Path) -> dict[str, Stored]:
     require_file(path)
     file, rows = str(path), memo.remembered(path, "stored", _with_checksums)
     return {name: Stored(file, name, *row) for name, row in rows.items()}
+
+
+def values_of(path: Path, name: str) -> list[float]:
+    """Returns the values of a tensor that holds a few numbers which configure a model."""
+
+    def read(_: Path) -> list[float]:
+        import numpy as np
+
+        from modelkiln.arrays import numpy_dtype
+
+        entry = header_of(path).tensors[name]
+        if entry.dtype in DTYPES and 0 < entry.length <= 4096 and not entry.strides:
+            dtype = np.dtype(numpy_dtype(entry.dtype))
+            values = np.fromfile(path, dtype, entry.length // dtype.itemsize, offset=entry.offset).astype(np.float64)
+            if np.isfinite(values).all():
+                return [-value if entry.negated else value for value in values.tolist()]
+        raise KilnError(f"{name} in {path} should hold a few finite numbers, and does not. Use another file.")
+
+    return memo.remembered(path, f"values_{digests.of_json(name)}", read)

@@ -1,14 +1,18 @@
 """Turns what the user wrote into a location on disk or on the hub."""
 
+import contextlib
+import os
 import re
-from pathlib import PurePosixPath
+from collections.abc import Iterable
+from pathlib import PurePath, PurePosixPath
 
+from modelkiln.checkpoints import runs
+from modelkiln.checkpoints.folder import WEIGHT_SUFFIXES
 from modelkiln.checkpoints.trees import Location, Tree
 from modelkiln.config.settings import Project, Source
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError, suggest
 
-WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pth", ".pt", ".bin", ".gguf", ".onnx")
 _HUB_ID = re.compile(r"(?P<repo>[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(/(?P<inside>.*))?", re.ASCII)
 
 
@@ -16,28 +20,55 @@ class NotDownloaded(KilnError):
     """Says that a single file is still on the hub. Only a command that builds nothing meets this."""
 
 
-def _descend(location: Location, relative: str) -> Location:
-    for name in PurePosixPath(relative).parts:
-        if name not in (names := location.names()):
-            raise KilnError(f"{location} has no {name!r}. {suggest(name, names[:200]) if names else 'Check the path.'}")
-        location = location / name
-    return location
+def split_pattern(text: str) -> tuple[str, str]:
+    """Splits a path before the first name that has a star in it."""
+    parts = PurePath(text).parts
+    first = next((index for index, name in enumerate(parts) if "*" in name), len(parts))
+    return str(PurePath(*parts[:first])), "/".join(parts[first:])
 
 
 class Locator:
-    """Opens each hub repository once."""
+    """Opens each hub repository once, and gives a pattern one meaning, so that no plan mixes two saves."""
 
     def __init__(self, project: Project, may_download: bool) -> None:
         self._project, self._may_download = project, may_download
         self._hub_trees: dict[tuple[str, str | None], Tree] = {}
+        self._choices: dict[tuple[str, str], runs.Choice] = {}
+
+    def _descend(self, location: Location, relative: str) -> Location:
+        for name in PurePosixPath(relative).parts:
+            if name in (names := location.names()):
+                location = location / name
+            elif "*" in name:
+                if (key := (os.path.realpath(location.path), name)) not in self._choices:
+                    self._choices[key] = runs.newest(location, name)
+                location = self._choices[key].location
+            else:
+                raise KilnError(
+                    f"{location} has no {name!r}. {suggest(name, names[:200]) if names else 'Check the path.'}"
+                )
+        return location
+
+    def notices(self, sources: Iterable[Source]) -> list[str]:
+        """Says which checkpoint each pattern among these sources stands for."""
+        found = []
+        for source in sources:
+            if "*" in source.text + (source.subfolder or ""):
+                with contextlib.suppress(KilnError, OSError):
+                    path = self.locate(source).path
+                    found += [each.notice for each in self._choices.values() if path.is_relative_to(each.location.path)]
+        return found
 
     def locate(self, source: Source) -> Location:
-        path = expand(source.text, source.base)
+        path, pattern = expand(source.text, source.base), ""
+        if "*" in source.text and not path.exists():
+            start, pattern = split_pattern(source.text)
+            path = expand(start, source.base)
         if path.exists():
             if source.revision:
                 raise KilnError(f"{path} is local, and only a hub id has a revision. Remove `revision`.")
             location = Location(Tree(path)) if path.is_dir() else Location(Tree(path.parent), path.name)
-            return _descend(location, source.subfolder or "")
+            return self._descend(self._descend(location, pattern), source.subfolder or "")
         hub_id = _HUB_ID.fullmatch(source.text)
         if hub_id and not path.is_symlink() and not hub_id["repo"].endswith(WEIGHT_SUFFIXES):
             try:
@@ -60,7 +91,7 @@ class Locator:
             self._hub_trees[key] = HubTree(repo, source.revision, self._project.folder, self._project.refresh)
         tree = self._hub_trees[key]
         assert isinstance(tree, HubTree)
-        location = _descend(Location(tree), inside)
+        location = self._descend(Location(tree), inside)
         tree.fetch_index(location.parent.relative if location.is_file() else location.relative)
         return location
 

@@ -4,17 +4,30 @@ import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from modelkiln.checkpoints.index import stored_tensors
-from modelkiln.checkpoints.tensors import Summary, Tensor, Tensors, summarize
+from modelkiln.checkpoints.quantized import dequantized
+from modelkiln.checkpoints.summary import Summary, Tensors, summarize
+from modelkiln.checkpoints.tensors import Computed, Tensor
 from modelkiln.checkpoints.trees import Location
 from modelkiln.errors import KilnError
+from modelkiln.models.files import Marks
 from modelkiln.models.spec import Architecture, Config
 from modelkiln.store import code, digests, memo
 from modelkiln.store.files import require_file
 
-_CODE = ("checkpoints/parts.py", "checkpoints/tensors.py", "checkpoints/index.py", "checkpoints/pickles.py")
+_CODE = [
+    f"checkpoints/{name}.py"
+    for name in ("parts", "tensors", "summary", "operations", "quantized", "index", "pickles", "unpickle", "gguf")
+]
+ConfigOrigin = Literal["own", "base", "shapes", "arguments"]
+_CURES: dict[ConfigOrigin, str] = {
+    "own": "Its config.json and its weights must come from one checkpoint.",
+    "base": "Its config is that of `base`: name a base of the same architecture.",
+    "shapes": "It has no config, and is not laid out as any known model: set `base` to a folder that has its config.",
+    "arguments": "The module's `class` and `arguments` must be those that the weights were saved from.",
+}
 
 
 class Contents(NamedTuple):
@@ -52,20 +65,22 @@ class InFolder(NamedTuple):
     folder: Path
     variant: str | None
     is_pickle: bool
+    overrides: Config
+    """These keys take the place of its config's."""
 
 
 class InFile(NamedTuple):
     """Tells where a part is within a file, and gives the library's converter for its names."""
 
-    file: Path
+    files: Sequence[Path]
     names: Mapping[str, str] | None
-    """It gives each tensor's name in the file. With None, the part is the whole file."""
+    """It gives each tensor's name in the file. With None, the part is all that the files hold."""
     convert: Callable[[dict[str, Any], Config], Any] | None
     config: Config
 
 
 @functools.cache
-def _renamer(renames: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
+def renamer(renames: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
     patterns = [(re.compile(pattern), replacement) for pattern, replacement in renames]
     return functools.cache(lambda name: functools.reduce(lambda name, rule: rule[0].sub(rule[1], name), patterns, name))
 
@@ -75,7 +90,7 @@ def _is_copy(tensor: Tensor, other: Tensor | None) -> bool:
 
 
 def _renamed(contents: Contents, architecture: Architecture) -> Contents:
-    rename = _renamer(architecture.renames)
+    rename = renamer(architecture.renames)
     # Where a tensor is stored under both names, the libraries take the one that they have to rename.
     named = {rename(name): contents.named[name] for name in sorted(contents.named, key=lambda n: rename(n) != n)}
     shadowed = {name: each for name, each in contents.named.items() if not _is_copy(each, named[rename(name)])}
@@ -85,10 +100,17 @@ def _renamed(contents: Contents, architecture: Architecture) -> Contents:
 class Part:
     variant: str | None = None
     is_ema = False
+    config_origin: ConfigOrigin = "own"
+    marks = Marks()
 
     def __init__(self, location: Location, class_name: str | None, config: Config, files: Sequence[Path]) -> None:
         self.location, self.class_name, self.config, self.files = location, class_name, config, files
         self._known: dict[tuple[object, ...], Contents] = {}
+
+    @property
+    def cure(self) -> str:
+        """Returns what to do when the tensors do not fit the config."""
+        return _CURES[self.config_origin]
 
     def _require_files(self) -> None:
         self.location.tree.require(self.files, self.location)
@@ -98,7 +120,11 @@ class Part:
     def contents(self, architecture: Architecture) -> Contents:
         self._require_files()
         if (state := (architecture, *map(memo.stamp_if_present, self.files))) not in self._known:
-            self._known[state] = _renamed(self.read(), architecture)
+            found = _renamed(self.read(), architecture)
+            for name, what in architecture.unsupported:
+                if name in found.named or name in found.unnamed:
+                    raise KilnError(f"{self.location} is {what}")
+            self._known[state] = found
         return self._known[state]
 
     def tensors(self, architecture: Architecture, selection: Selection = EVERY_TENSOR) -> Tensors:
@@ -118,11 +144,15 @@ class Part:
         return None
 
     def read(self) -> Contents:
-        return Contents(stored_tensors(self.files[0]))
+        return Contents(dequantized(stored_tensors(self.files[0])))
 
     def for_the_library(self) -> InFolder | InFile:
         """Says how diffusers or transformers is to load the same weights."""
-        return InFolder(self.location.path, self.variant, self.files[0].suffix == ".bin")
+        self._require_files()
+        if any(isinstance(each, Computed) for each in self.read().named.values()):
+            # Their loaders would leave the scales out.
+            return InFile(self.files, None, None, self.config)
+        return InFolder(self.location.path, self.variant, self.files[0].suffix == ".bin", {})
 
 
 class ShardedPart(Part):
@@ -140,11 +170,14 @@ class ShardedPart(Part):
                 raise KilnError(f"{file} lacks {name}, which the shard index puts there. Download the shards again.")
         named = {name: shards[file][name] for name, file in self._shard_of.items()}
         everything = (tensor for shard in shards.values() for tensor in shard.values())
-        return Contents(named, {each.name: each for each in everything if not _is_copy(each, named.get(each.name))})
+        left_out = {each.name: each for each in everything if not _is_copy(each, named.get(each.name))}
+        return Contents(dequantized(named), left_out)
 
 
 class OwnPart(Part):
     """Holds the state dict of a user's own module."""
 
+    config_origin = "arguments"
+
     def for_the_library(self) -> InFile:
-        return InFile(self.files[0], None, None, self.config)
+        return InFile(self.files, None, None, self.config)

@@ -19,7 +19,6 @@ from modelkiln.dtypes import CODES, DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.units import human_size
 
-SUFFIXES = (".ckpt", ".pth", ".pt", ".bin")
 _ZIP = b"PK\x03\x04"
 # Before PyTorch 1.6, a file began with a pickled number, in any protocol.
 STARTS = (_ZIP, b"\x80\x02\x8a\x0a", b"\x80\x03\x8a\x0a", b"\x80\x04\x95\x0d", b"\x80\x05\x95\x0d")
@@ -100,6 +99,8 @@ def _read_zip(path: Path, file: BinaryIO) -> tuple[Any, Spans]:
         file.seek(offset)
         return file.read(length)
 
+    if "data.pkl" not in entries:
+        raise KilnError(f"{path} is a zip archive that PyTorch did not write. Name a file of weights, or unpack it.")
     if "byteorder" in entries and read("byteorder") != b"little":
         raise ValueError("it was saved on a big-endian machine")
     return _load(io.BytesIO(read("data.pkl")), {}), lambda key: span(f"data/{key}")
@@ -158,8 +159,6 @@ def read_header(path: Path) -> Header:
         try:
             start = file.read(4)
             file.seek(0)
-            if start not in STARTS:
-                raise ValueError("it does not begin as one")
             content, spans = _read_zip(path, file) if start == _ZIP else _read_legacy(file)
             tensors = _entries(content, spans, path.stat().st_size)
         except KilnError:
@@ -168,6 +167,9 @@ def read_header(path: Path) -> Header:
             why = "it is truncated" if isinstance(error, zipfile.BadZipFile | EOFError) else str(error)[:200]
             raise KilnError(f"{path} is not a sound PyTorch file: {why}. Download or save it again.") from None
     if not tensors:
-        raise KilnError(f"{path} holds no dictionary of tensors. Save the model's state_dict(), not the model.")
+        raise KilnError(
+            f"{path} is a PyTorch file of an unknown kind: it holds no dictionary of tensors. Name a checkpoint. "
+            "If this one is from torch.save(model), save the model's state_dict() instead."
+        )
     step = content.get("global_step")
     return Header(tensors, {"global_step": str(step)} if type(step) is int and abs(step) < 2**63 else {})

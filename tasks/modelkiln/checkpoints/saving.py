@@ -3,22 +3,25 @@
 import contextlib
 import fnmatch
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from modelkiln.checkpoints import runs
 from modelkiln.checkpoints.code import code_of, other_reads, reads_key
-from modelkiln.checkpoints.folder import TOKENIZER_FILES
+from modelkiln.checkpoints.folder import TOKENIZER_FILES, WEIGHT_SUFFIXES, is_weights
 from modelkiln.checkpoints.hub import INDEX_FILES, hub_cache
 from modelkiln.checkpoints.index import header_of
-from modelkiln.checkpoints.locate import WEIGHT_SUFFIXES
-from modelkiln.config.settings import ModelSettings
+from modelkiln.checkpoints.locate import split_pattern
+from modelkiln.checkpoints.trees import Location, Tree
+from modelkiln.config.settings import ModelSettings, Source
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError
 from modelkiln.store import memo
 from modelkiln.store.cache import cache_root
 
 # A trainer's logs lie in the same folders, and never come to rest.
-_NAMES = (*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), *INDEX_FILES, *TOKENIZER_FILES)
+_NAMES = (*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), *INDEX_FILES, *TOKENIZER_FILES, *runs.WRITTEN_LAST)
 
 
 def _entries(folder: Path, depth: int) -> Iterator[Path]:
@@ -30,17 +33,29 @@ def _entries(folder: Path, depth: int) -> Iterator[Path]:
                 yield from _entries(entry, depth - 1)
 
 
+def _paths(source: Source) -> list[Path]:
+    """Returns a source's path, or for a pattern every checkpoint that it may come to mean."""
+    path = expand(source.text, source.base) / (source.subfolder or "")
+    start, pattern = split_pattern(os.path.join(source.text, source.subfolder or ""))  # noqa: PTH118
+    if not pattern or path.exists():
+        return [path]
+    run = Location(Tree(expand(start, source.base)))
+    return [run.path / name for name in runs.numbered(run.names(), pattern.partition("/")[0])]
+
+
 def files_of(model: ModelSettings) -> Iterator[Path]:
     """Yields the files on this machine that a build may read, and those that are named and not there yet."""
-    for source in model.sources:
-        path = expand(source.text, source.base) / (source.subfolder or "")
+    for path in (path for source in model.sources for path in _paths(source)):
         yield from _entries(path, 1) if path.is_dir() else [path]
         if path.suffix == ".onnx":
             yield from (file for name in (f"{path.name}*", "*.pb") for file in path.parent.glob(name))
         elif not path.is_dir():
             yield from (path.with_name(name) for name in ("config.json", "adapter_config.json"))
+            yield from (path.with_suffix(suffix) for suffix in (".yaml", ".yml"))
     for module in model.modules.values():
-        yield (file := module.module.file)
+        if not isinstance(file := module.module.origin, Path):
+            continue
+        yield file
         with contextlib.suppress(KilnError, OSError):
             others = other_reads(file, reads_key(file, module.module.class_name, module.arguments))
             yield from (each.path for found in (code_of(file), others) if found for each in found.files.values())
@@ -62,6 +77,23 @@ def require_whole(files: Iterable[Path]) -> None:
         is_fetched = file.is_relative_to(hub_cache()) or file.is_relative_to(cache_root())
         if file.name.endswith(WEIGHT_SUFFIXES) and file.suffix != ".onnx" and not is_fetched:
             header_of(file)
+
+
+def half_saved(before: Mapping[Path, object], now: Mapping[Path, object]) -> str | None:
+    """Names weights that are still an earlier save's, where a later one has begun to overwrite their fellows."""
+    weights = [file for file in now if is_weights(file.name)]
+    groups: dict[Path, list[Path]] = {}
+    for file in weights:
+        if (stem := re.sub(r"-\d+(-of-\d+\.)", r"\1", file.name)) != file.name:
+            groups.setdefault(file.with_name(stem), []).append(file)
+    for last in now:
+        if now[last] == before.get(last) and any(fnmatch.fnmatch(last.name, each) for each in runs.WRITTEN_LAST):
+            groups[last] = [file for file in weights if file.is_relative_to(last.parent)]
+    for files in groups.values():
+        old = [file for file in files if now[file] == before.get(file)]
+        if new := next((file for file in files if file in before and file not in old), None) if old else None:
+            return f"{new} has been saved again, and {old[0]} not yet"
+    return None
 
 
 def writer_of(files: Sequence[Path]) -> str | None:

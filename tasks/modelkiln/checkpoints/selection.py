@@ -7,24 +7,26 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from modelkiln.checkpoints.parts import Contents
+from modelkiln.checkpoints.quantized import UNQUANTIZED
 from modelkiln.checkpoints.tensors import Tensor, origin
 from modelkiln.dtypes import FLOATS
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Slot
 
 
-def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Slot], source: str) -> None:
-    cure = "Its config.json and its weights must come from one checkpoint."
+def _first_of(names: Sequence[str]) -> str:
+    return names[0][:200] + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")
+
+
+def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Slot], source: str, cure: str) -> None:
     if absent := [slot.name for slot in slots if slot.name not in tensors]:
-        more = f" and {len(absent) - 1} more tensors" if len(absent) > 1 else ""
-        raise KilnError(f"{source} lacks {absent[0]}{more}. {cure}")
+        raise KilnError(f"{source} lacks {_first_of(absent)}. {cure}")
     for slot in slots:
         if (tensor := tensors[slot.name]).dtype not in FLOATS:
             raise KilnError(
-                f"{slot.name} in {source} is stored as {tensor.dtype}. Quantized checkpoints cannot be built: "
-                "use the fp16, bf16 or fp32 original."
+                f"{slot.name} in {source} is stored as {tensor.dtype}, which cannot be built. {UNQUANTIZED}"
             )
-        if tensor.shape != slot.shape:
+        if list(tensor.shape) != list(slot.shape):
             raise KilnError(f"{slot.name} in {source} has shape {tensor.shape}, not {slot.shape}. {cure}")
 
 
@@ -50,21 +52,20 @@ def _patterns_for(unused: Sequence[str], used: Collection[str]) -> list[str]:
 
 
 def select(
-    contents: Contents, slots: Sequence[Slot], unreached: Sequence[str], ignored: Sequence[str], source: str
+    contents: Contents, slots: Sequence[Slot], unreached: Sequence[str], ignored: Sequence[str], source: str, cure: str
 ) -> dict[str, Tensor]:
     """Returns the tensor for each slot. Any other must be the module's though `unreached`, safe, or `ignored`."""
-    _require_fit(contents.named, slots, source)
+    _require_fit(contents.named, slots, source, cure)
     selected = {slot.name: contents.named[slot.name] for slot in slots}
     placed = {*selected, *unreached}
     others = [*(pair for pair in contents.named.items() if pair[0] not in placed), *contents.unnamed.items()]
     allowed = re.compile("|".join(map(fnmatch.translate, [*contents.safe_to_ignore, *ignored])))
-    stored_names = {name: origin(tensor).name for name, tensor in others}
-    if unused := sorted({each for name, each in stored_names.items() if not any(map(allowed.match, (name, each)))}):
+    names = [(name, origin(tensor).name) for name, tensor in others]
+    if unused := sorted({stored for name, stored in names if not any(map(allowed.match, (name, stored)))}):
         used = {origin(contents.named[name]).name for name in placed if name in contents.named}
-        more = f" and {len(unused) - 1} more tensors" if len(unused) > 1 else ""
         raise KilnError(
-            f"{source} has {unused[0][:200]}{more}, for which its config has no place, so the engine would differ "
-            "from the model. Use the config (or `base`, or `arguments`) that belongs to these weights. To go without, "
+            f"{source} has {_first_of(unused)}, for which the model has no place, so the engine would compute "
+            f"something else. {cure} To go without, "
             f"set ignore_tensors = {json.dumps([*ignored, *_patterns_for(unused, used)], ensure_ascii=False)}."
         )
     return selected

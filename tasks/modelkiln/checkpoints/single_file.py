@@ -1,163 +1,160 @@
 """Finds the parts inside one file, by the formats that the families declare."""
 
-import inspect
-import tempfile
-from collections.abc import Callable
-from functools import cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
-from modelkiln import installed, launch
-from modelkiln.checkpoints.index import header_of, stored_tensors
-from modelkiln.checkpoints.parts import Contents, InFile, Part
-from modelkiln.checkpoints.tensors import Reshaped, Rows, Stored, Tensor, Transposed
+from modelkiln.checkpoints.conversion import Conversion, ConvertRequest
+from modelkiln.checkpoints.index import header_of, stored_tensors, values_of
+from modelkiln.checkpoints.parts import ConfigOrigin, Contents, InFile, Part, renamer
+from modelkiln.checkpoints.quantized import dequantized, weight_shapes
 from modelkiln.checkpoints.trees import Location
-from modelkiln.errors import KilnError, NotFetched
-from modelkiln.models import registry
-from modelkiln.models.spec import Config, Family, FileFormat, Shapes
-from modelkiln.store import answers, code, digests, memo
+from modelkiln.errors import KilnError
+from modelkiln.models import other_files, registry
+from modelkiln.models.files import Config, FileFormat, Marks, Shapes
+from modelkiln.models.spec import Family
+from modelkiln.store import code, memo
+from modelkiln.store.files import read_yaml
 
-
-class ConvertRequest(NamedTuple):
-    convert: Callable[[dict[str, Any], Config], Any]
-    shapes: Shapes
-    config: Config
-
-
-class Converted(NamedTuple):
-    """Says which rows of which stored tensor the converter made one of the module's tensors from."""
-
-    source: str
-    shape: tuple[int, ...]
-    rows: tuple[tuple[int, int], ...] | None = None
-    transposed: bool = False
-
-    def applied_to(self, tensor: Tensor) -> Tensor:
-        tensor = Rows(tensor, self.rows) if self.rows else tensor
-        return Reshaped(Transposed(tensor) if self.transposed else tensor, self.shape)
-
-
-class FilePart(Part):
-    """Holds a part of a single file. Where each tensor goes depends on no value, so that is asked once."""
-
-    def __init__(
-        self, location: Location, file_format: FileFormat, names: dict[str, str], shapes: Shapes, config: Config
-    ) -> None:
-        super().__init__(location, file_format.class_name, config, [location.path])
-        self._names, self._shapes, self._convert = names, shapes, file_format.convert
-        self._safe = file_format.safe_to_ignore(shapes)
-        self._conversion: dict[str, Any] | None = None
-
-    @cached_property
-    def _key(self) -> str:
-        assert self._convert
-        version = code.digest("workers/convert.py", Path(inspect.getfile(self._convert)))
-        return digests.of_json(
-            [self._convert.__name__, self._shapes, self.config, installed.version("diffusers"), version]
-        )
-
-    def _run_converter(self) -> None:
-        assert self._convert
-        request, log = (
-            ConvertRequest(self._convert, self._shapes, self.config),
-            answers.path_of(self._key).with_name("log"),
-        )
-        log.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with tempfile.TemporaryDirectory() as folder:
-                self._conversion = launch.run_worker("convert", request, Path(folder), log)
-        except KilnError as error:
-            raise KilnError(f"Cannot read the {self.class_name} in {self.location}. {error}") from None
-        answers.keep(self._key, self._conversion)
-
-    def for_the_library(self) -> InFile:
-        return InFile(self.files[0], self._names, self._convert, self.config)
-
-    def reading_key(self) -> object:
-        return [code.digest("checkpoints/single_file.py"), self._names, self._safe, self._convert and self._key]
-
-    def _stored(self) -> dict[str, Stored]:
-        stored = stored_tensors(self.files[0])
-        tensors = {name: stored[in_file] for name, in_file in self._names.items() if in_file in stored}
-        if {name: tensor.shape for name, tensor in tensors.items()} != self._shapes:
-            raise memo.ChangedWhileRead(str(self.location))
-        return tensors
-
-    def read(self) -> Contents:
-        if self._convert is None:
-            return Contents(self._stored(), {}, self._safe)
-        if (conversion := self._conversion or answers.recall(self._key)) is None:
-            raise NotFetched(f"the {self.class_name} in {self.location} has not been read yet", self._run_converter)
-        tensors, converted = self._stored(), {name: Converted(*each) for name, each in conversion.items()}
-        named = {name: each.applied_to(tensors[each.source]) for name, each in converted.items()}
-        taken = {each.source for each in converted.values()}
-        return Contents(named, {name: each for name, each in tensors.items() if name not in taken}, self._safe)
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 
 
 class _Found(NamedTuple):
     format: FileFormat
-    prefix: str
+    names: dict[str, str]
+    """It gives each tensor's name in the file, by the name that the format knows."""
     shapes: Shapes
 
 
+class FilePart(Part):
+    """Holds a part of a single file."""
+
+    def __init__(self, location: Location, found: _Found, config: Config) -> None:
+        super().__init__(location, found.format.class_name, config, [location.path])
+        self._found, self._safe = found, found.format.safe_to_ignore(found.shapes)
+        convert, what = found.format.convert, f"the {self.class_name} in {location}"
+        self._conversion = (
+            Conversion(ConvertRequest(convert, found.shapes, config), "diffusers", what) if convert else None
+        )
+
+    def for_the_library(self) -> InFile:
+        return InFile(self.files, self._found.names, self._found.format.convert, self.config)
+
+    def reading_key(self) -> object:
+        conversion = self._conversion
+        return [code.digest("checkpoints/single_file.py"), self._found.names, self._safe, conversion and conversion.key]
+
+    def read(self) -> Contents:
+        stored = dequantized(stored_tensors(self.files[0]))
+        tensors = {name: stored[in_file] for name, in_file in self._found.names.items() if in_file in stored}
+        if {name: tensor.shape for name, tensor in tensors.items()} != self._found.shapes:
+            raise memo.ChangedWhileRead(str(self.location))
+        conversion = self._conversion
+        return conversion.applied_to(tensors, self._safe) if conversion else Contents(tensors, {}, self._safe)
+
+
 class SingleFile:
-    def __init__(self, location: Location) -> None:
-        self.location, self._header = location, header_of(location.path)
-        self._shapes = {name: entry.shape for name, entry in sorted(self._header.tensors.items())}
+    """Finds a file's family and parts, of which the user has named it as the `wanted` one. It is a `SourceFile`."""
+
+    def __init__(self, location: Location, wanted: str | None = None) -> None:
+        self.location, self.path, self._wanted = location, location.path, wanted
+        header = header_of(location.path)
+        self.shapes: Shapes = weight_shapes(header.tensors)
+        self.metadata: Mapping[str, str] = header.metadata
         self.family, self.parts = self._recognize()
-        for name, why in self.family.single_files.unsupported.items():
-            if name in self._shapes:
-                raise KilnError(f"{location} {why}")
+
+    def values(self, name: str) -> list[float]:
+        return values_of(self.path, name)
+
+    def yaml_beside(self) -> Config:
+        for suffix in (".yaml", ".yml"):
+            if (name := self.path.stem + suffix) in self.location.parent.names():
+                self.location.tree.fetch([file := self.path.with_name(name)])
+                document: Config = memo.remembered(file, "yaml", read_yaml) if file.is_file() else {}
+                return document
+        return {}
+
+    def _under(self, prefix: str, file_format: FileFormat, roots: tuple[str, ...]) -> _Found:
+        # A part with no prefix has all that is not in another part's place.
+        names = {
+            name.removeprefix(prefix): name
+            for name in self.shapes
+            if (name.startswith(prefix) if prefix else not name.startswith(roots))
+        }
+        if file_format.renames:
+            # Where a tensor is there under both names, the variant keeps its own and so is not overlooked.
+            rename = renamer(file_format.renames)
+            names = {name if rename(name) in names else rename(name): in_file for name, in_file in names.items()}
+        return _Found(file_format, names, {name: self.shapes[in_file] for name, in_file in names.items()})
 
     def _find(self, formats: tuple[FileFormat, ...]) -> dict[str, _Found]:
         found: dict[str, _Found] = {}
-        roots = tuple(prefix.partition(".")[0] + "." for each in formats for prefix in each.prefixes if prefix)
+        places = {prefix.partition(".")[0] + "." for each in formats for prefix in each.prefixes if prefix}
         for each in formats:
             for prefix in each.prefixes:
-                if each.part not in found and prefix + each.marker in self._shapes:
-                    # A part with no prefix has all that is not in another part's place.
-                    own = {
-                        name.removeprefix(prefix): shape
-                        for name, shape in self._shapes.items()
-                        if (name.startswith(prefix) if prefix else not name.startswith(roots))
-                    }
-                    found[each.part] = _Found(each, prefix, own)
+                if each.part not in found and all(self.shapes.get(prefix + name) for name in each.markers):
+                    roots = tuple(place for place in places if not each.markers[0].startswith(place))
+                    candidate = self._under(prefix, each, roots)
+                    if each.part == self._wanted or each.is_usual(candidate.shapes):
+                        found[each.part] = candidate
         return found
 
     def _recognize(self) -> tuple[Family, dict[str, _Found]]:
         for family in (*registry().families, registry().loose):
             found = self._find(family.single_files.formats)
             if family.single_files.recognize({part: each.shapes for part, each in found.items()}):
+                if family is not registry().loose and (what := other_files.look_alike(self.shapes)):
+                    raise KilnError(f"{self.location} is {what}")
                 return family, found
+        if _SHARD.search(self.path.name):
+            raise KilnError(f"{self.location} is one shard of a checkpoint. Name the folder that has its config.json.")
+        if what := other_files.look_alike(self.shapes) or other_files.other_kind(self.shapes):
+            raise KilnError(f"{self.location} is {what}")
         known = [family.name for family in reversed(registry().families) if family.single_files.formats]
-        is_lora = any("lora" in name for name in self._shapes)
-        cure = "It is a LoRA: put it in `loras`." if is_lora else "Name a checkpoint of one of those."
-        raise KilnError(f"{self.location} holds no part of {', '.join(known[:-1])} or {known[-1]}. {cure}")
-
-    def prediction_type(self) -> str | None:
-        return self.family.single_files.prediction_type(self.location.path, self._shapes, self._header.metadata)
+        raise KilnError(
+            f"{self.location} is an unknown kind of file: it holds no part of {', '.join(known[:-1])} or {known[-1]}. "
+            f"Its tensors are {json.dumps([name[:80] for name in self.shapes][:2], ensure_ascii=False)[1:-1] or 'none'}"
+            f"{' and more' * (len(self.shapes) > 2)}. Name a checkpoint of one of those, or declare it as a module."
+        )
 
     def has_library_names(self, part: str) -> bool:
-        return not self.parts[part].format.convert and not self.parts[part].prefix
+        file_format, names, _ = self.parts[part]
+        return not file_format.convert and all(name == in_file for name, in_file in names.items())
 
-    def open(self, part: str, stated: Config | None, prediction_type: str | None, ema: bool) -> Part:
-        """Opens a part with the config that is stated for it, or else the one that its shapes imply."""
-        file_format, prefix, shapes = self.parts[part]
+    def _ema_names(self, found: _Found) -> dict[str, str]:
+        assert found.format.ema_name
+        names = {name: found.format.ema_name(name) for name in found.shapes}
+        if absent := [name for name in names.values() if name not in self.shapes]:
+            raise KilnError(f"ema is set, but {self.location} has no EMA weights ({absent[0]}). Remove the setting.")
+        return names
+
+    def open(
+        self, part: str, stated: Config | None, origin: ConfigOrigin, predicts: Callable[[Marks], str | None], ema: bool
+    ) -> Part:
+        """Opens a part with the config that is `stated` for it, or else the one that its shapes imply.
+
+        `predicts` gives the prediction type, given the file's marks.
+        """
+        file_format, _, shapes = found = self.parts[part]
         try:
+            marks = file_format.marks(self, shapes)
             config = file_format.infer(shapes) if stated is None else stated
-        except (KeyError, IndexError, ValueError, ZeroDivisionError) as error:
+            if origin != "own":
+                config = {**config, **file_format.amend(shapes, stated, predicts(marks))}
+        except (LookupError, ValueError, ZeroDivisionError) as error:
+            why = (
+                str(error)
+                if isinstance(error, ValueError)
+                else f"it has no {error}"
+                if isinstance(error, KeyError)
+                else "its shapes fit no config"
+            )
             raise KilnError(
-                f"The {part} in {self.location} is incomplete or not of a standard kind ({error}). "
-                'Set base = "a diffusers folder or hub id" that has its config.'
+                f"The {part} in {self.location} is incomplete or not of a standard kind: {why}. If diffusers runs it, "
+                'set base = "a diffusers folder or hub id" that has its config.'
             ) from None
-        config = {**config, **file_format.amend(shapes, stated, prediction_type)}
-        names = {name: prefix + name for name in shapes}
-        if ema and file_format.ema_name:
-            names = {name: file_format.ema_name(name) for name in shapes}
-            if absent := [name for name in names.values() if name not in self._shapes]:
-                raise KilnError(
-                    f"ema is set, but {self.location} has no EMA weights ({absent[0]}). Remove the setting."
-                )
-        opened = FilePart(self.location, file_format, names, shapes, config)
-        opened.is_ema = bool(ema and file_format.ema_name)
+        is_ema = bool(ema and file_format.ema_name)
+        opened = FilePart(self.location, found._replace(names=self._ema_names(found)) if is_ema else found, config)
+        opened.is_ema, opened.marks, opened.config_origin = is_ema, marks, origin
         return opened

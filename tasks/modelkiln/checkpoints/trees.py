@@ -85,6 +85,13 @@ class Location(NamedTuple):
     def parent(self) -> "Location":
         return Location(self.tree, self.relative.rpartition("/")[0])
 
+    @property
+    def enclosing(self) -> "Location":
+        """Returns the folder that holds it, which on disk may lie above the tree."""
+        if self.relative or isinstance(self.tree, ListedTree):
+            return self.parent
+        return Location(Tree(self.path.resolve().parent))
+
     def names(self) -> list[str]:
         return self.tree.names(self.relative)
 

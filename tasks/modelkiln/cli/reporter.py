@@ -77,10 +77,13 @@ class Reporter(ConsoleReporter):
     def _finish(self, task: Any, outcome: str) -> None:
         if (link := link_of(task)) and link.task and link.task.name == task.name:
             self._outcomes[task.name] = outcome
-            for record in filter(None, map(link.session.plan.executor.scan.record, link.task.steps)):
+            scan = link.session.plan.executor.scan
+            for record in filter(None, map(scan.record, link.task.steps)):
                 for line in record.stats.get("summary", ()):
                     self._tell(task.name, line)
-                if warning := record.stats.get("warning"):
+            for warning in link.task.warnings(scan):
+                if warning not in self._noticed:
+                    self._noticed.add(warning)
                     self._display.write(f"WARNING: {warning}\n", sys.stderr)
 
     def add_failure(self, task: Any, fail: Any) -> None:

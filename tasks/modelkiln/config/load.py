@@ -21,9 +21,9 @@ from modelkiln.config.settings import (
     Build,
     CacheSettings,
     ClusterSettings,
+    LoraSettings,
     ModelSettings,
     Project,
-    Source,
     build_readers,
 )
 from modelkiln.config.table import Table, expand
@@ -34,10 +34,12 @@ from modelkiln.models.spec import SampleSettings
 FILE_NAME = "modelkiln.toml"
 FORMAT = 1
 _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
+# The command line's form: ink.safetensors:0.8:0.5,paper.safetensors
+_LORA_WORD = re.compile(r"(?P<source>.*?)(?::(?P<scale>-?[\d.]+)(?::(?P<text_scale>-?[\d.]+))?)?", re.DOTALL)
 
 
 def _weight_keys() -> list[str]:
-    return ["source", "base", "loras", *registry().parts, *SOURCE_OPTIONS, *WEIGHT_READERS]
+    return ["source", "base", "loras", *registry().parts, *SOURCE_OPTIONS, *WEIGHT_READERS, *registry().overrides]
 
 
 def _model_keys() -> list[str]:
@@ -61,18 +63,18 @@ def _only(table: Table, known: Collection[str]) -> Table:
     return table.only(known, "setting")
 
 
-def _loras(table: Table) -> tuple[tuple[Source, float], ...]:
-    listed = table.entries["loras"]
+def _loras(table: Table) -> tuple[LoraSettings, ...]:
+    listed, scales = table.entries["loras"], dict.fromkeys(LoraSettings._field_defaults, values.number)
     if isinstance(listed, str):
-        # The command line's form: ink.safetensors:0.8,paper.safetensors
-        matches = [re.fullmatch(r"(.*?)(?::(-?[\d.]+))?", item, re.DOTALL) for item in listed.split(",") if item]
-        listed = [{"source": match[1], "scale": match[2] or 1} for match in matches if match]
+        matches = [_LORA_WORD.fullmatch(item) for item in listed.split(",") if item]
+        listed = [
+            {key: text for key, text in match.groupdict().items() if text is not None} for match in matches if match
+        ]
     loras = []
     for item in listed if isinstance(listed, list) else [listed]:
         one = table._replace(entries={"loras": item})
-        source = one.source("loras", also=["scale"])
-        scale = one.table("loras").read("scale", values.number) if isinstance(item, dict) else None
-        loras.append((source, 1.0 if scale is None else scale))
+        source = one.source("loras", also=scales)
+        loras.append(LoraSettings(source, **(one.table("loras").read_all(scales) if isinstance(item, dict) else {})))
     return tuple(loras)
 
 
@@ -87,7 +89,7 @@ def _names_own_weights(table: Table) -> bool:
 
 def _weights(tables: Sequence[Table]) -> dict[str, Any]:
     """Returns the fields of ModelSettings that say what the model is made of. A later table overrides."""
-    found: dict[str, Any] = {"source": None, "parts": {}, "modules": {}}
+    found: dict[str, Any] = {"source": None, "parts": {}, "modules": {}, "overrides": {}}
     for table in tables:
         if "source" in table.entries:
             found["source"] = table.source("source")
@@ -96,6 +98,7 @@ def _weights(tables: Sequence[Table]) -> dict[str, Any]:
                 raise KilnError(f"{table.place}: {', '.join(options)} is set but source is not. Add a source.")
             found["source"] = found["source"]._replace(**options)
         found |= table.read_all(WEIGHT_READERS)
+        found["overrides"] |= table.read_all({name: each.read for name, each in registry().overrides.items()})
         if "base" in table.entries:
             found["base"] = table.source("base")
         if "loras" in table.entries:

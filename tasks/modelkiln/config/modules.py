@@ -12,6 +12,7 @@ from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.dims import COMMON_AXES, Dim, Input, Signature, pixel_step
+from modelkiln.models.library import LIBRARIES
 from modelkiln.models.spec import OwnModule
 
 _REQUIRED = {
@@ -28,8 +29,11 @@ _dtype = values.one_of(("float32", "int32", "int64", "bool"))
 
 def _class(value: Any) -> tuple[str, str]:
     file, _, name = values.text(value).rpartition(":")
-    if not name.isidentifier() or not re.search(r"(^|[/\\])[\w-]+\.py$", file):
-        raise ValueError(f"expected a Python file and a class in it, such as {_REQUIRED['class']}.")
+    if not name.isidentifier() or not (file in LIBRARIES or re.search(r"(^|[/\\])[\w-]+\.py$", file)):
+        raise ValueError(
+            f"expected a Python file and a class in it, such as {_REQUIRED['class']}, or a class of "
+            f'{" or ".join(LIBRARIES)}, such as "transformers:Dinov2Model".'
+        )
     return file, name
 
 
@@ -90,7 +94,8 @@ def _module(name: str, table: Table) -> ModuleSettings:
     if not outputs or {each.name for each in inputs} & set(outputs):
         raise KilnError(f"{table.place}: outputs = {list(outputs)!r}: give each a name that no input has.")
     step = math.lcm(table.read("size_step", values.whole(1, 1024)) or 1, *(each for own in divisors for each in own))
-    module = OwnModule(name, expand(file, table.base), class_name, Signature(inputs, outputs, pixel_step(step)))
+    origin = file if file in LIBRARIES else expand(file, table.base)
+    module = OwnModule(name, origin, class_name, Signature(inputs, outputs, pixel_step(step)))
     return ModuleSettings(module, table.source("source"), table.read("arguments", _arguments) or {})
 
 

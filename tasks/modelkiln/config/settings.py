@@ -105,6 +105,13 @@ class Source(NamedTuple):
     variant: str | None = None
 
 
+class LoraSettings(NamedTuple):
+    source: Source
+    scale: float = 1.0
+    text_scale: float | None = None
+    """It is the scale in the parts that read text, if that is another."""
+
+
 class ModuleSettings(NamedTuple):
     module: OwnModule
     source: Source
@@ -122,14 +129,16 @@ class ModelSettings(NamedTuple):
     meant_for_it: frozenset[str]
     """These settings were given for this model in particular, so they must apply to it."""
     base: Source | None = None
-    loras: tuple[tuple[Source, float], ...] = ()
+    loras: tuple[LoraSettings, ...] = ()
     ema: bool = False
     prediction_type: str | None = None
+    overrides: Mapping[str, Any] = {}
+    """These settings take the place of the keys of the same names in its parts' configs."""
 
     @property
     def sources(self) -> list[Source]:
         """Returns every place that the model's weights come from."""
-        named = [self.source, self.base, *self.parts.values(), *(lora for lora, _ in self.loras)]
+        named = [self.source, self.base, *self.parts.values(), *(lora.source for lora in self.loras)]
         return [source for source in named if source] + [module.source for module in self.modules.values()]
 
 

@@ -24,6 +24,7 @@ class Registry(NamedTuple):
     networks: dict[str, Network]
     axes: dict[str, Axis]
     options: dict[str, Setting]
+    overrides: dict[str, Setting]
 
     def is_tokenizer(self, name: str) -> bool:
         return name in self.components and not self.components[name].networks
@@ -50,6 +51,7 @@ def registry() -> Registry:
         networks,
         COMMON_AXES | {axis.name: axis for family in families for axis in family.axes},
         {option.name: option for network in networks.values() for option in network.options},
+        {setting.name: setting for component in components for setting in component.overrides},
     )
 
 

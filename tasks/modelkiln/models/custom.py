@@ -10,6 +10,7 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
+from modelkiln.models.library import LibraryArchitecture
 from modelkiln.models.spec import Architecture, Config, Network, OwnModule
 
 
@@ -32,6 +33,10 @@ class OwnArchitecture(Architecture):
     @property
     def libraries(self) -> list[str]:
         return []
+
+    @property
+    def is_own(self) -> bool:
+        return True
 
     def load(self) -> Any:
         file = Path(self.module)
@@ -63,10 +68,18 @@ def network(module: OwnModule) -> Network:
 
     def forward(model: Any, /, **tensors: Any) -> list[Any]:
         result = model(**tensors)
-        if isinstance(result, Mapping) and set(signature.outputs) <= set(result):
+        if isinstance(result, Mapping):
+            if absent := next((name for name in signature.outputs if name not in result), None):
+                raise KilnError(
+                    f"The module returns no {absent!r}, which `outputs` names. {suggest(absent, map(str, result))}"
+                )
             return [result[name] for name in signature.outputs]
         if len(results := list(result) if isinstance(result, tuple | list) else [result]) != len(signature.outputs):
             raise KilnError(f"it returns {len(results)} values, and `outputs` names {len(signature.outputs)}")
         return results
 
-    return Network(module.name, OwnArchitecture(module.class_name, str(module.file)), lambda *_: signature, forward)
+    origin, name = module.origin, module.class_name
+    architecture = (
+        OwnArchitecture(name, str(origin)) if isinstance(origin, Path) else LibraryArchitecture.of(origin, name)
+    )
+    return Network(module.name, architecture, lambda *_: signature, forward)

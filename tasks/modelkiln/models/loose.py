@@ -1,10 +1,26 @@
 """Declares the family of a model made of parts alone, which several pipelines could have."""
 
 from modelkiln.models import loras
-from modelkiln.models.families import sdxl, stable_diffusion
+from modelkiln.models.families import flux, sdxl, stable_diffusion
 from modelkiln.models.families.stable_diffusion import single_file
+from modelkiln.models.files import Marks, SingleFiles
 from modelkiln.models.networks import clip, t5, unet
-from modelkiln.models.spec import Component, Family, SingleFiles
+from modelkiln.models.spec import Component, Config, Family, Model
+
+
+def _usual(part: str, config: Config, model: Model) -> Marks:
+    """Gives a VAE the latents of the family that the UNet beside it is from, or else of the likeliest one."""
+    if part != "vae":
+        return Marks()
+    if denoiser := model.config_if_sound("unet"):
+        family = sdxl.FAMILY if denoiser["addition_embed_type"] == "text_time" else stable_diffusion.FAMILY
+        return family.usual(part, config, model)
+    family = flux.FAMILY if config["latent_channels"] == 16 else stable_diffusion.FAMILY
+    marks = family.usual(part, config, model)
+    settings = " and ".join(f"{key} = {value}" for key, value in marks.configs[part].items())
+    guess = f"Nothing says which family it is from, so it has {family.name}'s {settings}, which no engine depends on."
+    return marks._replace(guesses={"scaling_factor": guess})
+
 
 FAMILY = Family(
     name="loose parts",
@@ -21,6 +37,7 @@ FAMILY = Family(
         clip.SAFETY_CHECKER,
     ),
     sizes=stable_diffusion.FAMILY.sizes,
-    single_files=SingleFiles((*single_file.SHARED_FORMATS, t5.FILE_FORMAT), lambda parts: bool(parts)),
+    single_files=SingleFiles((*single_file.SHARED_FORMATS, *t5.FILE_FORMATS), lambda parts: bool(parts)),
+    usual=_usual,
     loras=(*loras.TEXT_ENCODERS, stable_diffusion.UNET_LORAS),
 )

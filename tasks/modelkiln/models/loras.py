@@ -1,10 +1,12 @@
 """Says how trainers name a LoRA's keys for each kind of part, and how diffusers loads them."""
 
+import re
 from typing import Any
 
-from modelkiln.models.spec import LoraTarget
+from modelkiln.models.files import LoraTarget
 
-DENOISER_PREFIXES = ("lora_unet_", "lora_transformer_", "unet_", "diffusion_model_")
+OTHER_PARTS = frozenset(("control", "controlnet", "vae", "stage", "image", "vision", "visual", "prior", "refiner"))
+"""A prefix with one of these words in it is for a part that takes no LoRAs."""
 
 
 def add_adapter(model: Any, part: str, state: Any, alphas: Any, name: str, metadata: Any) -> None:
@@ -25,21 +27,28 @@ def load_as_sd_does(model: Any, part: str, tensors: dict[str, Any], name: str, m
 
 
 def _in_text_encoder(layer: str, _: Any) -> list[str]:
-    return [layer.removeprefix("text_model_")]
+    # diffusers' first format has the names of its own attention class.
+    layer = re.sub(r"self_attn_to_(q|k|v|out)(_0)?$", r"self_attn_\1_proj", layer.removeprefix("text_model_"))
+    return ["shared" if layer == "encoder_embed_tokens" else layer]
 
 
+_CLIP = ("text_model", "encoder_layers", "embeddings", "final_layer_norm", "text_projection")
+_T5 = ("encoder_block", "encoder_final_layer_norm", "encoder_embed_tokens", "shared")
+_FIRST = LoraTarget(
+    "text_encoder",
+    _CLIP,
+    load_as_sd_does,
+    _in_text_encoder,
+    labels=("text_encoder_1", "text_encoder", "te", "te1", "clip_l", "clip_h", "cond_stage_model", "embedders_0"),
+    width=lambda config: config.get("hidden_size"),
+    reads_text=True,
+)
 TEXT_ENCODERS = (
-    LoraTarget(
-        "text_encoder_2",
-        ("lora_te2_", "lora_te3_", "text_encoder_2_"),
-        load_as_sd_does,
-        modules=_in_text_encoder,
+    _FIRST._replace(
+        part="text_encoder_2",
+        roots=_CLIP + _T5,
+        labels=("text_encoder_2", "te2", "te3", "clip_g", "t5xxl", "embedders_1"),
+        width=lambda config: config.get("d_model") or config.get("hidden_size"),
     ),
-    LoraTarget(
-        "text_encoder",
-        ("lora_te_", "lora_te1_", "text_encoder_"),
-        load_as_sd_does,
-        bare=("text_model_", "encoder_layers_"),
-        modules=_in_text_encoder,
-    ),
+    _FIRST,
 )

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from modelkiln.models.spec import Shapes
+from modelkiln.models.files import Shapes
 
 
 def count(shapes: Shapes, pattern: str) -> int:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from modelkiln.models.dims import Axis, Signature, Sizes
+from modelkiln.models.files import Config as Config
+from modelkiln.models.files import LoraTarget, Marks, SingleFiles
 from modelkiln.store.keys import Flat
 from modelkiln.values import Range, Setting
 
-Config = Mapping[str, Any]
-Shapes = Mapping[str, Sequence[int]]
 Example = Callable[[Any, list[int], Config, Sizes], Any]
 """It makes one input, given a NumPy generator, the input's shape, the config and the sizes."""
 RunEngine = Callable[[dict[str, Any]], dict[str, Any]]
@@ -26,10 +26,11 @@ NOT_IN_GRAPH = frozenset(
 )
 
 # These tensors are in checkpoints of any architecture, and change no result: EMA copies, position ids, the noise
-# schedule, and the marks by which web UIs tell a prediction type.
+# schedule, and the marks by which web UIs tell how to sample.
 LEFTOVERS = tuple(
     """model_ema.* *position_ids betas alphas_cumprod* sqrt_*alphas_cumprod log_one_minus_alphas_cumprod posterior_*
-    logvar lvlb_weights scale_factor denoiser.sigmas model_sampling.* v_pred ztsnr""".split()  # noqa: SIM905
+    logvar lvlb_weights scale_factor denoiser.sigmas model_sampling.* v_pred ztsnr edm_mean edm_std
+    edm_vpred.*""".split()  # noqa: SIM905
 )
 
 
@@ -69,11 +70,18 @@ class Architecture(NamedTuple):
     """Checkpoints of these classes hold this one's tensors among their own."""
     safe_to_ignore: tuple[str, ...] = LEFTOVERS
     """A stored tensor for which the module has no place is an error, unless it matches one of these patterns."""
+    unsupported: tuple[tuple[str, str], ...] = ()
+    """A part with a tensor of one of these names is refused with that text, whatever the user would ignore."""
 
     @property
     def libraries(self) -> list[str]:
         """Returns the libraries that define it. diffusers' safety checker is made of transformers' layers."""
         return [path.partition(".")[0] for path in (self.module, self.config_class) if path]
+
+    @property
+    def is_own(self) -> bool:
+        """Says whether the user declared it, so that nothing is known about its config's keys."""
+        return False
 
     def load(self) -> Any:
         """Imports the class, and torch with it."""
@@ -89,8 +97,8 @@ class Architecture(NamedTuple):
 def returning_by_name(model: Any) -> Any:
     """Overrides `return_dict: false`, with which the layers of transformers' own models fail to read each other."""
     for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "return_dict") and config:
-            config.return_dict = True
+        if hasattr(getattr(module, "config", None), "return_dict"):
+            module.config.return_dict = True
     return model
 
 
@@ -115,6 +123,8 @@ class Network(NamedTuple):
     keep_fp32_in_fp16: tuple[str, ...] = ()
     prediction_type: Callable[[Config], str] | None = None
     """For a denoiser, it gives what the model predicts where nothing states that."""
+    prediction_varies: Callable[[Config], bool] = lambda config: False
+    """It says whether that is only a guess."""
     examples: Mapping[str, Example] = {}
     """They make the inputs for `verify` and `bench` that should not be plain noise."""
     stand_in: Callable[[Any, RunEngine], None] | None = None
@@ -137,57 +147,17 @@ class Component(NamedTuple):
     own_axes: tuple[str, ...] = ()
     """These stay at their limit unless they are set in the component's own table."""
     overflows_fp16: Callable[[Config], bool] = lambda config: False
+    overrides: tuple[Setting, ...] = ()
+    """These keys of the part's config, which no shape shows, are settings too."""
+    marked_by: tuple[str, ...] = ()
+    """The marks of these other parts apply to this part's config."""
+    inherit: Callable[[Config, Config, bool], Config] = lambda config, replaced, is_own: {}
+    """It gives the keys that a part takes from the one that it replaces, and is told if its config came with it."""
 
     def network_for(self, class_name: str | None) -> Network | None:
         if class_name is None and len(self.networks) == 1:
             return self.networks[0]
         return next((n for n in self.networks if class_name in (n.architecture.name, *n.architecture.part_of)), None)
-
-
-class FileFormat(NamedTuple):
-    """Declares one way in which a single file holds a part."""
-
-    part: str
-    class_name: str
-    prefixes: tuple[str, ...]
-    marker: str
-    """Only this format has a tensor of this name, after one of the prefixes."""
-    infer: Callable[[Shapes], dict[str, Any]]
-    """It works the config out from the tensors' names and shapes."""
-    convert: Callable[[dict[str, Any], Config], Any] | None = None
-    """This module-level function gives the tensors the library's names. It may import torch."""
-    amend: Callable[[Shapes, Config | None, str | None], Config] = lambda shapes, stated, prediction_type: {}
-    """It gives keys that override the config, which is the `stated` one if there is one."""
-    ema_name: Callable[[str], str] | None = None
-    safe_to_ignore: Callable[[Shapes], Sequence[str]] = lambda shapes: ()
-    """It gives patterns besides the architecture's own."""
-
-
-class SingleFiles(NamedTuple):
-    """Declares a family's single files."""
-
-    formats: tuple[FileFormat, ...] = ()
-    recognize: Callable[[Mapping[str, Shapes]], bool] = lambda parts: False
-    """It says whether a file in which the formats found these parts is of this family."""
-    unsupported: Mapping[str, str] = {}
-    """A file with a tensor of one of these names is refused with that text."""
-    prediction_type: Callable[[Path, Shapes, Mapping[str, str]], str | None] = lambda file, shapes, metadata: None
-
-
-class LoraTarget(NamedTuple):
-    """Says which keys of a LoRA are for a part, and which of its modules they change. Names have `_` for each dot."""
-
-    part: str
-    prefixes: tuple[str, ...]
-    """A key is the part's if it starts with one of these, which is then removed."""
-    load: Callable[[Any, str, dict[str, Any], str, Any], None]
-    """It has the library add an adapter, given the module, the part, all the tensors, a name and the metadata."""
-    bare: tuple[str, ...] = ()
-    """A key that has no part's prefix is this part's if it starts with one of these."""
-    modules: Callable[[str, Config], list[str]] = lambda layer, config: [layer]
-    """It gives the modules that a layer stands for, in the order of its rows."""
-    swapped: tuple[str, ...] = ()
-    """These layers have their two halves in the other order than the module's."""
 
 
 class SampleSettings(NamedTuple):
@@ -234,6 +204,8 @@ class Family(NamedTuple):
     """The family has these besides the common ones."""
     sampling: Callable[[Model, SampleSettings], Sampling] | None = None
     single_files: SingleFiles = SingleFiles()
+    usual: Callable[[str, Config, Model], Marks] = lambda part, config, model: Marks()
+    """It gives the keys of a part's inferred config that nothing else states."""
     loras: tuple[LoraTarget, ...] = ()
     not_in_bundle_index: tuple[str, ...] = ("safety_checker", "feature_extractor")
     """optimum runs no safety checker, and would look for its picture processor."""
@@ -252,15 +224,17 @@ class Family(NamedTuple):
 
 
 class OwnModule(NamedTuple):
-    """Declares a PyTorch module of the user's own."""
+    """Declares a PyTorch module that the user has named."""
 
     name: str
-    file: Path
+    origin: Path | str
+    """The class is in this Python file, or in the library of this name."""
     class_name: str
     signature: Signature
 
     def key(self) -> str:
-        return f"{self.name} ({self.class_name})"
+        library = "" if isinstance(self.origin, Path) else f"{self.origin}."
+        return f"{self.name} ({library}{self.class_name})"
 
 
 class ModuleSpec(NamedTuple):

@@ -86,14 +86,14 @@ class RoundingRunner:
         graph = model.graph
         self._types = [output.dtype.numpy() if output.dtype else None for output in graph.outputs]
         self._widened = {value.name for value in graph.inputs if value.dtype in _NARROW}
-        if untyped := next((each for each in _results(model) if each.dtype is None and each.uses()), None):
-            raise ValueError(f"the type of {untyped.name} is unknown")
         narrow = [
             (node, value, value.dtype)
             for node in graph.all_nodes()
             for value in node.outputs
             if isinstance(value.type, ir.TensorType) and value.dtype in _NARROW
         ]
+        if narrow and (untyped := next((each for each in _results(model) if each.dtype is None and each.uses()), None)):
+            raise ValueError(f"the type of {untyped.name} is unknown")
         watched = [
             (node, value)
             for node, value, dtype in narrow

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.pipeline import INDEX, SCHEDULER_CONFIG
+from modelkiln.checkpoints.pipeline import INDEX, SCHEDULER_CONFIG, scheduler_in
+from modelkiln.models import registry
 from modelkiln.requests import BundleRequest
 from modelkiln.stages import compile, versions
 from modelkiln.stages.compile import Engine
@@ -27,24 +28,30 @@ def _in_bundle(component: str, file: Path) -> str:
 
 
 def _configs(
-    model: OpenModel, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, Step]
+    model: OpenModel | None, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, Step]
 ) -> dict[str, Any]:
     contents: dict[str, Any] = {name: {"artifact": name, "engines": [f"{name}/{GRAPH}"]} for name in tokenizers}
     configs: dict[str, Any] = {BUNDLE: {"format": BUNDLE_FORMAT, "components": contents}}
     for name, own in engines.items():
         paths = [_in_bundle(name, engine.step.outputs[0]) for engine in own]
         contents[name] = {"artifact": own[0].step.folder.name, "engines": paths}
-        configs[f"{name}/config.json"] = model.spec(name).full_config
+    if model is None:
+        return configs
+    configs |= {f"{name}/config.json": model.spec(name).full_config for name in engines}
     if scheduler := model.scheduler_config():
         configs[f"scheduler/{SCHEDULER_CONFIG}"] = scheduler
     if index := {key: value for key, value in model.index.items() if key != "_name_or_path"}:
+        if scheduler and scheduler.get("_class_name") != (scheduler_in(model.pipeline.location) or {}).get(
+            "_class_name"
+        ):
+            index["scheduler"] = ["diffusers", scheduler["_class_name"]]
         configs[INDEX] = index | {key: [None, None] for key in model.family.not_in_bundle_index if key in index}
     return configs
 
 
-def _lacking(model: OpenModel, configs: Mapping[str, Any]) -> list[str]:
+def _lacking(model: OpenModel | None, configs: Mapping[str, Any]) -> list[str]:
     """Returns what a pipeline of the model's family would look for in the bundle, and not find."""
-    if not model.family.pipelines:
+    if model is None or not model.family.pipelines:
         return []
     tokenizers = [each.name for each in model.family.components if each.feeds in model.components]
     files = {"scheduler": f"scheduler/{SCHEDULER_CONFIG}", INDEX: INDEX}
@@ -60,13 +67,16 @@ def _engines_in(folder: Path) -> list[Path]:
 
 
 def bundle(planned: "ModelPlan") -> Step:
-    model, folder = planned.open(), planned.root / "bundle"
-    engines = {name: each.get(compile.engines) for name, each in planned.defaults.items() if each.precision}
-    tokenizers = {name: each.get(export_tokenizer) for name, each in planned.defaults.items() if not each.precision}
+    model, folder = None if planned.is_onnx else planned.open(), planned.root / "bundle"
+    tokenizers = {
+        name: each.get(export_tokenizer) for name, each in planned.defaults.items() if registry().is_tokenizer(name)
+    }
+    engines = {name: each.get(compile.engines) for name, each in planned.defaults.items() if name not in tokenizers}
     configs = _configs(model, engines, tokenizers)
     vocabularies = {name: part_of(planned.defaults[name]) for name in tokenizers}
     graphs = {
-        f"{name}/{GRAPH}": (model.spec(name).module.network, own[0].graph.optimize) for name, own in engines.items()
+        f"{name}/{GRAPH}": (model.spec(name).module.network if model else None, own[0].graph.optimize)
+        for name, own in engines.items()
     }
     built = {f"{name}/{GRAPH}": (step, GRAPH) for name, step in tokenizers.items()}
     built |= {f"{name}/{WEIGHTS}": (own[0].graph.export, WEIGHTS) for name, own in engines.items()}
@@ -83,7 +93,7 @@ def bundle(planned: "ModelPlan") -> Step:
         for name, part in vocabularies.items():
             files |= {f"{name}/{file_name}": file for file_name, file in vocabulary_files(part).items()}
         edited = {path: (network, scan.output(step)) for path, (network, step) in graphs.items()}
-        version = versions.of(("workers/bundle.py",), *(network for network, _ in graphs.values()))
+        version = versions.of(("workers/bundle.py",), *(network for network, _ in graphs.values() if network))
         return Action(
             "bundle", version, BundleRequest(configs, files, edited, _lacking(model, configs)), resources=_RESOURCES
         )

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from modelkiln.builder.action import Action, Stats, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.tensors import Tensors
+from modelkiln.checkpoints.summary import Tensors
 from modelkiln.models import find_network
 from modelkiln.models.spec import Config
 from modelkiln.stages.artifact import Artifact
@@ -47,4 +47,6 @@ def checkpoint(artifact: Artifact) -> Step:
         return Action(_write, VERSION, request)
 
     sources = [file for part in model.parts_of(spec) for file in part.files]
-    return Step("checkpoint", folder, [folder / CHECKPOINT], action, sources=sources)
+    return Step(
+        "checkpoint", folder, [folder / CHECKPOINT], action, sources=sources, warnings=lambda: model.guesses(spec)
+    )

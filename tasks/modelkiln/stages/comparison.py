@@ -1,32 +1,47 @@
-"""Compares an engine and its graph with the PyTorch module that they came from: in accuracy, and in speed."""
+"""Compares an engine and its graph with the module or ONNX file that they came from: in accuracy, and in speed."""
 
 from collections.abc import Callable
 
 from modelkiln import installed
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
+from modelkiln.checkpoints.parts import InFile
 from modelkiln.models import find_network
 from modelkiln.models.spec import ComponentSpec
-from modelkiln.requests import BenchRequest, LoraFile, ReferenceSource, VerifyRequest
-from modelkiln.stages import versions
+from modelkiln.requests import BenchRequest, LoraFile, OnnxVerifyRequest, ReferenceSource, VerifyRequest
+from modelkiln.stages import onnx_source, versions
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import Engine, engines
+from modelkiln.stages.export import with_loras
 from modelkiln.stages.model import OpenModel
 from modelkiln.stages.trace import kept_in_fp32
+from modelkiln.store import code
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 from modelkiln.store.manifest import findings_beside
 
 # These bound the relative L2 error. bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
-_CODE = ("workers/verify/*.py", "workers/bench.py", "runtime/rounding.py", "runtime/examples.py")
+_CODE = ("workers/verify/*.py", "workers/compare.py", "workers/bench.py", "runtime/rounding.py", "runtime/examples.py")
 _BASE_MEMORY = 1_500_000_000
 
 
 def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     attached = {part: model.part(part).for_the_library() for part in spec.module.attached}
-    loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale) for lora in model.loras(spec.part)]
-    return ReferenceSource(model.family.name, spec.part, model.part(spec.part).for_the_library(), attached, loras)
+    part, active = model.part(spec.part), [lora for lora in model.loras(spec.part) if lora.scale(spec.part)]
+    loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale(spec.part)) for lora in active]
+    merged, unloadable = (
+        with_loras(model, spec),
+        [lora.files[0] for lora in active if not lora.is_for_the_libraries(spec.part)],
+    )
+    if part.marks.difference_from:
+        merged, unloadable = dict(model.contents(spec).named), [part.files[0]]
+    weights, marked = part.for_the_library(), model.marked(spec.part)
+    if isinstance(weights, InFile):
+        weights = weights._replace(config={**weights.config, **marked})
+    else:
+        weights = weights._replace(overrides={**weights.overrides, **marked})
+    return ReferenceSource(model.family.name, spec.part, weights, attached, loras, merged, next(iter(unloadable), None))
 
 
 def _comparison(
@@ -62,6 +77,33 @@ def verify(artifact: Artifact) -> list[Step]:
         return VerifyRequest(request, tolerance, artifact.component, artifact.precision, kept_in_fp32(artifact))
 
     return [_comparison("verify", artifact, engine, with_tolerance, None) for engine in artifact.get(engines)]
+
+
+def verify_onnx(artifact: Artifact) -> list[Step]:
+    """Compares what was made of an ONNX source with that file itself."""
+
+    def step(engine: Engine) -> Step:
+        graph, output = engine.graph, findings_beside(engine.step.outputs[0], "verify")
+
+        def action(scan: Scan) -> Action:
+            original, precision = onnx_source.original(artifact, scan)
+            request = OnnxVerifyRequest(
+                original,
+                graph.files(scan),
+                scan.output(engine.step),
+                engine.why_not_runnable(scan),
+                {name: corners[1] for name, corners in graph.shapes(scan).items()},
+                artifact.build.tolerance or TOLERANCES[precision or "fp32"],
+                precision,
+                output.name,
+            )
+            version = code.digest("workers/verify_onnx.py", "workers/compare.py", "runtime/rounding.py")
+            resources = Resources(_BASE_MEMORY + 4 * graph.export.disk(scan), engine.placement.environment)
+            return Action("verify_onnx", version, request, installed.versions("onnxruntime"), resources)
+
+        return Step("verify", engine.step.folder, [output], action, [graph.export, graph.optimize, engine.step])
+
+    return list(map(step, artifact.get(engines)))
 
 
 def bench(artifact: Artifact) -> list[Step]:

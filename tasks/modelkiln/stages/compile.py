@@ -143,6 +143,8 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
         shared_as="engine",
         variant=[{"backend": backend.name}, {"target": target.name, **sizes, **options}],
         disk=graph.export.disk,
+        # With a hit in the shared cache, `export` does not get to say these.
+        warnings=graph.export.warnings,
         check=check if is_own else None,
         # The sizes are not in this engine's key.
         checked_for=", ".join(f"{a} = {s}" for a, s in graph.sizes.items()) if is_own and not backend.sized else None,

@@ -8,11 +8,14 @@ from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.parts import Contents, Selection
 from modelkiln.checkpoints.selection import select
-from modelkiln.checkpoints.tensors import Adapted, Tensor, Tensors
+from modelkiln.checkpoints.summary import Tensors
+from modelkiln.checkpoints.tensors import Tensor
 from modelkiln.dtypes import PRECISIONS
-from modelkiln.errors import Pending
+from modelkiln.errors import KilnError, Pending
+from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import ExportRequest
 from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.model import OpenModel
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
 from modelkiln.store.layout import LAYOUT, WEIGHTS, Slot, parse_layout, total_size
@@ -31,6 +34,21 @@ def _slots(traced: Step, scan: Scan) -> list[Slot]:
     return _layouts[digest]
 
 
+def with_loras(model: OpenModel, spec: ComponentSpec) -> dict[str, Tensor]:
+    """Returns each tensor of a component that its model's LoRAs change."""
+    loras, changed = model.loras(spec.part), dict[str, Tensor]()
+    for lora in loras:
+        if lora.settings.text_scale is not None and not any(
+            each.changes_text() for each in loras if each.settings == lora.settings
+        ):
+            raise KilnError(
+                f"text_scale can have no effect on {lora.location}, which changes only the denoiser. Remove it."
+            )
+        original = model.contents(spec)
+        changed |= lora.merged(spec.part, original, {**original.named, **changed})
+    return changed
+
+
 def export(artifact: Artifact) -> Step:
     model, spec, traced = artifact.model, artifact.spec, artifact.get(trace)
     loras, parts = model.loras(spec.part), model.parts_of(spec)
@@ -42,16 +60,13 @@ def export(artifact: Artifact) -> Step:
         unreached = record.stats.get("unreached", ())
 
         def pick(contents: Contents) -> Mapping[str, Tensor]:
-            return select(contents, slots, unreached, ignored, " with ".join(str(part.location) for part in parts))
+            source = " with ".join(str(part.location) for part in parts)
+            return select(contents, slots, unreached, ignored, source, parts[0].cure)
 
         key = [layout.digest, record.key, ignored, code.digest("checkpoints/selection.py")]
         tensors = model.tensors(spec, Selection(key, pick))
-        if loras:
-            adapted, stored = dict(tensors.by_name), model.tensors(spec).by_name
-            for lora in loras:
-                updates = lora.updates(spec.part, spec.full_config, stored)
-                adapted |= {name: Adapted(adapted[name], each) for name, each in updates.items() if name in adapted}
-            tensors = Tensors.of(adapted)
+        if changed := with_loras(model, spec):
+            tensors = Tensors.of({name: changed.get(name, each) for name, each in tensors.by_name.items()})
         return Action("weights", VERSION, ExportRequest(layout, tensors), resources=_RESOURCES)
 
     def disk(scan: Scan) -> int:
@@ -64,5 +79,10 @@ def export(artifact: Artifact) -> Step:
                 * PRECISIONS[artifact.precision].size
             )
 
+    def warnings() -> list[str]:
+        return [warning for lora in loras for warning in lora.warnings()]
+
     sources = [file for part in parts for file in part.files] + [file for lora in loras for file in lora.files]
-    return Step("export", artifact.folder, [artifact.folder / WEIGHTS], action, [traced], sources, disk=disk)
+    return Step(
+        "export", artifact.folder, [artifact.folder / WEIGHTS], action, [traced], sources, disk=disk, warnings=warnings
+    )

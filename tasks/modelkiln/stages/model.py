@@ -5,16 +5,19 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
+from modelkiln.checkpoints import operations
 from modelkiln.checkpoints.configs import ConfigResolver, Question, Resolved
 from modelkiln.checkpoints.locate import Locator
-from modelkiln.checkpoints.loras import Lora
-from modelkiln.checkpoints.parts import EVERY_TENSOR, Part, Selection
-from modelkiln.checkpoints.pipeline import open_pipeline
-from modelkiln.checkpoints.tensors import Tensors
+from modelkiln.checkpoints.loras import Lora, files_in
+from modelkiln.checkpoints.parts import EVERY_TENSOR, Contents, Part, Selection
+from modelkiln.checkpoints.pipeline import prediction_type_in, scheduler_in
+from modelkiln.checkpoints.sources import open_pipeline
+from modelkiln.checkpoints.summary import Tensors
 from modelkiln.config.settings import ModelSettings
 from modelkiln.errors import KilnError, once
 from modelkiln.models import find_network
 from modelkiln.models.dims import BATCH, SEQUENCE, Limit
+from modelkiln.models.files import Marks
 from modelkiln.models.spec import Component, ComponentSpec, Config, ModuleSpec, Network
 from modelkiln.stages import unused
 from modelkiln.store.keys import Flat
@@ -51,7 +54,13 @@ class OpenModel:
         unused.check_model(settings, self.components.values())
         if settings.loras and self.family.loras and not any(self.has(each.part) for each in self.family.loras):
             raise KilnError(f"Model {self.name!r} has no part that a LoRA can change. Remove `loras`.")
-        self._all_loras = once(lambda: [Lora(locator.locate(s), scale, self.family) for s, scale in settings.loras])
+        self._all_loras = once(
+            lambda: [
+                Lora(file, each, self.family, self.config_if_sound)
+                for each in settings.loras
+                for file in files_in(locator.locate(each.source))
+            ]
+        )
         self._configs: dict[str, Resolved] = {}
         self._specs: dict[str, ComponentSpec] = {}
 
@@ -78,14 +87,28 @@ class OpenModel:
     def _questions(self) -> Iterator[Question]:
         for name, component in self._by_part.items():
             with contextlib.suppress(KilnError, OSError):
-                if component.networks and (architecture := self._network(component).architecture).libraries:
+                if component.networks and not (architecture := self._network(component).architecture).is_own:
                     yield Question.about(architecture, self.part(name).config)
+
+    def _usual(self, name: str) -> Marks:
+        part = self.part(name)
+        return self.family.usual(name, part.config, self) if part.config_origin == "shapes" else Marks()
+
+    def marked(self, name: str) -> dict[str, Any]:
+        """Returns the keys that files' marks and the settings put in a part's config."""
+        component, found = self._by_part[name], dict(self.part(name).marks.configs.get(name, {}))
+        for other in component.marked_by:
+            with contextlib.suppress(KilnError, OSError):
+                found |= self.part(other).marks.configs.get(name, {})
+        given = self.settings.overrides
+        return found | {each.name: given[each.name] for each in component.overrides if each.name in given}
 
     def _resolved(self, name: str) -> Resolved:
         if name not in self._configs:
             architecture = self._network(self._by_part[name]).architecture
+            config = {**self._usual(name).configs.get(name, {}), **self.part(name).config, **self.marked(name)}
             try:
-                self._configs[name] = self._resolver.resolve(architecture, self.part(name).config, self._questions)
+                self._configs[name] = self._resolver.resolve(architecture, config, self._questions)
             except KilnError as error:
                 raise KilnError(f"Cannot read {self.part(name).location}: {error}") from None
         return self._configs[name]
@@ -109,17 +132,59 @@ class OpenModel:
         return self._all_loras() if any(target.part == part for target in self.family.loras) else []
 
     def parts_of(self, spec: ComponentSpec) -> list[Part]:
-        return [self.part(name) for name in (spec.part, *spec.module.attached)]
+        return [self.part(name) for name in (spec.part, *spec.module.attached, *self._added_to(spec.part))]
+
+    def _added_to(self, name: str) -> list[str]:
+        if (other := self.part(name).marks.difference_from) and not self.has(other):
+            raise KilnError(
+                f"{self.part(name).location} holds only its difference from a {other}, and model {self.name!r} has "
+                f"none to add it to. Set source or {other}."
+            )
+        return [other] if other else []
+
+    def contents(self, spec: ComponentSpec) -> Contents:
+        """Returns all of a component's stored tensors, by the names that its module gives them."""
+        network, part = find_network(spec.module.network), self.part(spec.part)
+        found = part.contents(network.architecture)
+        for other in self._added_to(spec.part):
+            theirs = self.part(other).contents(self._network(self._by_part[other]).architecture).named
+            shared = [name for name in found.named if name in theirs]
+            if misfit := next(
+                (name for name in shared if list(found.named[name].shape) != list(theirs[name].shape)), None
+            ):
+                raise KilnError(
+                    f"{part.location} holds its difference from a {other} whose {misfit} has another shape than this "
+                    f"model's. Use the whole {spec.part}, or the kind of {other} that it was made from."
+                )
+            sums = {name: operations.added(found.named[name], theirs[name]) for name in shared}
+            found = found._replace(named={**found.named, **sums})
+        for name, architecture in network.attached.items():
+            found = found.with_attached(name, self.part(name).contents(architecture))
+        return found
 
     def tensors(self, spec: ComponentSpec, selection: Selection = EVERY_TENSOR) -> Tensors:
-        """Returns a component's stored tensors, by the names that its module gives them."""
-        network = find_network(spec.module.network)
-        if not network.attached:
-            return self.part(spec.part).tensors(network.architecture, selection)
-        found = self.part(spec.part).contents(network.architecture)
-        for part, architecture in network.attached.items():
-            found = found.with_attached(part, self.part(part).contents(architecture))
-        return Tensors.of(selection.apply(found))
+        if len(self.parts_of(spec)) > 1:
+            return Tensors.of(selection.apply(self.contents(spec)))
+        return self.part(spec.part).tensors(find_network(spec.module.network).architecture, selection)
+
+    def _stated_prediction_type(self, part: str) -> str | None:
+        stated = self.settings.prediction_type or self.part(part).marks.scheduler.get("prediction_type")
+        return stated or prediction_type_in(self.pipeline.location)
+
+    def guesses(self, spec: ComponentSpec) -> list[str]:
+        """Says what has been assumed about a component that nothing states, and which setting settles it."""
+        part, network = self.part(spec.part), find_network(spec.module.network)
+        stated = {**part.config, **self.marked(spec.part)}
+        found = {key: text for key, text in self._usual(spec.part).guesses.items() if key not in stated}
+        found |= part.marks.guesses
+        if network.prediction_varies(spec.full_config) and not self._stated_prediction_type(spec.part):
+            found.setdefault("prediction_type", "Nothing says what it predicts.")
+        if "prediction_type" in found:
+            found["prediction_type"] += f" It is taken to be {spec.prediction_type}, which no engine depends on."
+        settled = {*self.settings.overrides, *(["prediction_type"] if self.settings.prediction_type else [])}
+        return [
+            f"{part.location}: {text} Set {name} to settle that." for name, text in found.items() if name not in settled
+        ]
 
     @cached_property
     def _default_sizes(self) -> dict[str, int]:
@@ -173,7 +238,7 @@ class OpenModel:
             if component.overflows_fp16(full) and precision == "fp16" and "precision" not in build.from_own_table:
                 precision = "fp32"
             predicts = network.prediction_type and (
-                self.pipeline.stated_prediction_type() or network.prediction_type(full)
+                self._stated_prediction_type(component.part) or network.prediction_type(full)
             )
         if build.meant_for_it:
             unused.refuse_unused(
@@ -193,9 +258,12 @@ class OpenModel:
         return self._specs[component]
 
     def scheduler_config(self) -> dict[str, Any] | None:
-        """Returns the scheduler's config, with the prediction type of the denoiser that the model really has."""
-        if (config := self.pipeline.scheduler_config()) is not None:
+        """Returns the scheduler's config, with what the denoiser that the model really has needs of it."""
+        if (config := scheduler_in(self.pipeline.location)) is not None:
             for name, component in self.components.items():
                 if any(network.prediction_type for network in component.networks):
-                    return config | {"prediction_type": self.spec(name).prediction_type}
+                    needed = self.part(component.part).marks.scheduler
+                    # A scheduler of another class would be given keys that mean something else to it.
+                    kept = config if needed.get("_class_name") in (None, config.get("_class_name")) else {}
+                    return {**kept, **needed, "prediction_type": self.spec(name).prediction_type}
         return config

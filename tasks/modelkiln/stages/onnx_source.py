@@ -27,13 +27,15 @@ def _file(location: Location) -> File:
     return File(location.path, digests.of_file(location.path))
 
 
-def _action(location: Location, data: list[str] | None) -> Action:
+def _request(location: Location, data: list[str] | None) -> OnnxSourceRequest:
     others = {name: location.parent / name for name in data or ()}
     paths = [each.path for each in (location, *others.values())]
     location.tree.require(paths, location)
-    request = OnnxSourceRequest(
-        _file(location), None if data is None else {n: _file(each) for n, each in others.items()}
-    )
+    return OnnxSourceRequest(_file(location), None if data is None else {n: _file(each) for n, each in others.items()})
+
+
+def _action(location: Location, data: list[str] | None) -> Action:
+    request = _request(location, data)
     resources = Resources(300_000_000 + 3 * location.path.stat().st_size)
     return Action(
         "onnx_source", code.digest("workers/onnx_source.py"), request, installed.versions("onnx-ir"), resources
@@ -81,6 +83,12 @@ def export(artifact: Artifact) -> Step:
         disk=lambda scan: json.loads(scan.content(described))["bytes"],
         displaced=displaced,
     )
+
+
+def original(artifact: Artifact, scan: Scan) -> tuple[OnnxSourceRequest, str | None]:
+    """Returns the user's own files, and the precision of the weights in them."""
+    found = json.loads(scan.content(artifact.get(checkpoint)))
+    return _request(artifact.get(_location), found["files"]), found["precision"]
 
 
 def optimize(artifact: Artifact) -> Step:

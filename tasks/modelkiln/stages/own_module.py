@@ -1,6 +1,7 @@
 """Holds what the stages do only for a user's own module: it is keyed on its code, and checked at its sizes."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln import installed
@@ -22,8 +23,10 @@ class OwnCode(NamedTuple):
 
 def own_code(module: OwnModule, arguments: Mapping[str, object], last: Manifest | None) -> OwnCode:
     """Returns what a trace is keyed on. If the worker finds that the module reads more, the step runs again."""
-    (files, libraries), key = code_of(module.file), reads_key(module.file, module.class_name, arguments)
-    if (others := other_reads(module.file, key)) is None and last and OTHER_READS in last.inputs:
+    if not isinstance(file := module.origin, Path):
+        return OwnCode(Flat(), {}, None)
+    (files, libraries), key = code_of(file), reads_key(file, module.class_name, arguments)
+    if (others := other_reads(file, key)) is None and last and OTHER_READS in last.inputs:
         raise NotFetched("the files that the module reads are not known here", lambda: answers.keep(key, []))
     found = Flat[Mapping[str, File]]({"the module's code": files})
     if others and others.files:

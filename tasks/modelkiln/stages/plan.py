@@ -19,7 +19,7 @@ from modelkiln.stages import PRODUCTS, onnx_source
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.bundle import bundle
 from modelkiln.stages.checkpoint import checkpoint
-from modelkiln.stages.comparison import bench, verify
+from modelkiln.stages.comparison import bench, verify, verify_onnx
 from modelkiln.stages.compile import compile_steps, source_of
 from modelkiln.stages.export import export
 from modelkiln.stages.model import OpenModel
@@ -43,8 +43,10 @@ class ModelPlan:
         self.open = once(lambda: OpenModel(settings, plan.locator, plan.resolver))
         self.artifacts: dict[str, Artifact] = {}
         self.last_tasks: dict[Artifact, Task] = {}
-        if settings.source and settings.source.text.lower().endswith(".onnx"):
-            self._add_onnx_source()
+        notices = plan.locator.notices(settings.sources)
+        self.is_onnx = bool(settings.source and settings.source.text.lower().endswith(".onnx"))
+        if self.is_onnx:
+            self._add_onnx_source().notices = notices
             return
         try:
             components, notice = self.open().components, self.open().pipeline.notice
@@ -53,7 +55,7 @@ class ModelPlan:
             components, notice = registry().components, None
         for name in dict.fromkeys([*components, *settings.modules]):
             first = self._add_tokenizer(name) if registry().is_tokenizer(name) else self._add_network(name)
-            first.notices = [notice] if notice else []
+            first.notices = [notice, *notices] if notice else notices
         self._add_product(
             "sample", lambda: sample(self.drawing, self.root / "sample"), lambda: self.drawing.sampling.components
         )
@@ -102,11 +104,13 @@ class ModelPlan:
             self._add("bench", artifact, bench, compiled if has_engine else optimized)
         return first
 
-    def _add_onnx_source(self) -> None:
+    def _add_onnx_source(self) -> Task:
         first = self._add("checkpoint", artifact := Artifact(self, ONNX_COMPONENT), onnx_source.checkpoint)
         exported = self._add("export", artifact, onnx_source.export, first)
         self._add("optimize", artifact, onnx_source.optimize, exported)
-        self._add_compile(artifact)
+        self._add("verify", artifact, verify_onnx, self._add_compile(artifact))
+        self._add_product("bundle", lambda: bundle(self), lambda: self.defaults)
+        return first
 
     def _add_product(self, stage: str, make: Callable[[], Step], components: Callable[[], Collection[str]]) -> None:
         def members() -> list[Task]:

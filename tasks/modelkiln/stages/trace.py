@@ -42,9 +42,8 @@ def trace(artifact: Artifact) -> Step:
         libraries = [name for each in (network.architecture, *network.attached.values()) for name in each.libraries]
         found = {**imported, **installed.versions("torch", *libraries, "onnx-ir", "onnxscript")}
         remote = Remote() if versions.is_built_in(module.network) else None
-        return Action(
-            "trace", versions.of(_OWN_CODE if reads_key else _CODE, module.network), request, found, _RESOURCES, remote
-        )
+        version = versions.of(_OWN_CODE if network.architecture.is_own else _CODE, module.network)
+        return Action("trace", version, request, found, _RESOURCES, remote)
 
     def displaced(staging: Path) -> list[Path]:
         # No graph may ever sit beside a weights.pb of another layout.
@@ -56,7 +55,8 @@ def trace(artifact: Artifact) -> Step:
         return [] if fits else [folder / WEIGHTS, folder / OPTIMIZED_GRAPH]
 
     why = network.why_refused(spec.full_config, module.options)
-    code = code_of(module.network.file).files if isinstance(module.network, OwnModule) else {}
+    origin = module.network.origin if isinstance(module.network, OwnModule) else None
+    code = code_of(origin).files if isinstance(origin, Path) else {}
     step = Step(
         "trace",
         folder,

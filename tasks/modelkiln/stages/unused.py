@@ -52,6 +52,10 @@ def check_model(settings: ModelSettings, components: Collection[Component]) -> N
         raise KilnError(
             f"prediction_type can have no effect on {what}, which has no denoiser that takes one. Remove it."
         )
+    if idle := (settings.meant_for_it & settings.overrides.keys()) - {
+        each.name for c in components for each in c.overrides
+    }:
+        raise KilnError(f"{min(idle)} can have no effect on {what}, which has no part whose config has it. Remove it.")
 
 
 def check_onnx_source(settings: ModelSettings, what: str) -> None:
@@ -59,8 +63,10 @@ def check_onnx_source(settings: ModelSettings, what: str) -> None:
     if settings.parts or settings.loras or settings.modules:
         raise KilnError(f"{what} is an ONNX file, which takes no parts, modules or LoRAs. Remove those settings.")
     weights = {"ema": settings.ema, "variant": settings.source.variant}
-    for name, value in (weights | {key: key in settings.meant_for_it for key in ("base", "prediction_type")}).items():
+    for name, value in (
+        weights | {key: key in settings.meant_for_it for key in ("base", "prediction_type", *settings.overrides)}
+    ).items():
         if value:
             raise KilnError(f"{name} can have no effect on the ONNX file {what}. Remove it.")
-    applicable = {*_of_any_engine(), *registry().axes, "shapes"}
+    applicable = {*_of_any_engine(), *registry().axes, "shapes", "tolerance"}
     refuse_unused(settings.meant_for_it, settings.builds[ONNX_COMPONENT], applicable, f"the ONNX file {what}")

@@ -1,4 +1,4 @@
-"""Reads JSON files within limits, and tells what a user's bad file really is."""
+"""Reads JSON and YAML files within limits, and tells what a user's bad file really is."""
 
 import io
 import json
@@ -9,6 +9,7 @@ from modelkiln.errors import KilnError
 from modelkiln.units import human_size
 
 MAX_JSON_BYTES, MAX_JSON_VALUES, MAX_DEPTH = 100_000_000, 4_000_000, 32
+MAX_YAML_BYTES = 100_000
 TOO_DEEP = f"is nested over the limit of {MAX_DEPTH} deep"
 # Not 64, as transformers writes 1e30 as a whole number.
 TOO_LONG = "has a number over the limit of 128 bits"
@@ -88,3 +89,30 @@ def read_own_json(path: Path) -> Any:
         return json.loads(read_small(path))
     except (OSError, ValueError, RecursionError):
         return None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """Reads a user's YAML file as JSON data."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            # Aliases can multiply, so each counts as all that it stands for.
+            node = super().compose_node(parent, index)
+            items = node.value if isinstance(node, yaml.CollectionNode) else ()
+            inside = [each for item in items for each in (item if isinstance(item, tuple) else [item])]
+            sizes[id(node)] = 1 + sum(sizes.get(id(each), MAX_YAML_BYTES) for each in inside)
+            if sizes[id(node)] > MAX_YAML_BYTES:
+                raise ValueError(f"it is over the limit of {MAX_YAML_BYTES:,} values")
+            return node
+
+    sizes: dict[int, int] = {}
+    if require_file(path) > MAX_YAML_BYTES:
+        raise KilnError(f"{path} is over the limit of {human_size(MAX_YAML_BYTES)} for YAML. Restore the original.")
+    if data := read_small(path):
+        refuse_impostor(path, data[:256])
+    try:
+        document = json.loads(json.dumps(yaml.load(data, Loader), default=str, skipkeys=True))
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise KilnError(f"{path} is not valid YAML: {' '.join(str(error).split())[:200]}. Correct it.") from None
+    return document if isinstance(document, dict) else {}

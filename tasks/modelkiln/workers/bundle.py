@@ -20,7 +20,7 @@ def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
         shutil.copyfile(file.path, folder / name)
     for name, (network, file) in request.graphs.items():
         model = onnx.load(file.path, load_external_data=False)
-        if edit := find_network(network).edit_for_bundle:
+        if network and (edit := find_network(network).edit_for_bundle):
             edit(model.graph)
         (folder / name).write_bytes(model.SerializeToString())
     stats: dict[str, Any] = {"bytes": sum(file.path.stat().st_size for file in request.files.values())}

@@ -1,4 +1,4 @@
-"""Runs diffusers' checkpoint converters on stand-ins for tensors, to learn what goes where."""
+"""Runs the libraries' checkpoint converters on stand-ins for tensors, to learn what goes where."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from modelkiln.checkpoints.single_file import Converted, ConvertRequest
+from modelkiln.checkpoints.conversion import Converted, ConvertRequest
 from modelkiln.errors import KilnError
 
 
@@ -28,6 +28,11 @@ class View:
     @property
     def T(self) -> "View":
         return replace(self, shape=self.shape[::-1], transposed=not self.transposed)
+
+    def transpose(self, dim0: int, dim1: int) -> "View":
+        if self.ndim != 2 or (dim0 - dim1) % 2 == 0:
+            raise ValueError(f"{self.source} has its axes moved")
+        return self.T
 
     def clone(self) -> "View":
         return self
@@ -62,12 +67,10 @@ class View:
         if function is not torch.cat:
             return getattr(args[0], function.__name__)(*args[1:], **kwargs or {})
         first, *_ = views = args[0]
-        if (
-            (kwargs or {}).get("dim")
-            or args[1:]
-            or any(view.source != first.source or view.transposed for view in views)
-        ):
-            raise ValueError(f"{first.source} is joined to another tensor")
+        if (kwargs or {}).get("dim") or any(args[1:]):
+            raise ValueError(f"{first.source} is joined to another tensor by its columns")
+        if any(view.source != first.source or view.transposed for view in views):
+            return tuple(views)
         rows = tuple(span for view in views for span in view.rows or ((0, view.shape[0]),))
         return replace(first, shape=(sum(view.shape[0] for view in views), *first.shape[1:]), rows=rows)
 
@@ -78,7 +81,15 @@ def run(request: ConvertRequest, folder: Path) -> dict[str, Any]:
             {name: View(name, tuple(shape)) for name, shape in request.shapes.items()}, request.config
         )
     except KeyError as absent:
-        raise KilnError(f"It lacks {absent}. Download the whole checkpoint again.") from None
+        raise KilnError(
+            f"It has no tensor {absent}, so it is only a part of such a model, or an unknown variant. "
+            "Convert it to a diffusers folder with the tool that made it, and name that."
+        ) from None
     except ValueError as error:
         raise KilnError(f"{error}. Convert the file to a diffusers folder, and name that.") from None
-    return {name: Converted(**vars(view)) for name, view in views.items() if view is not None}
+    joined = {name: view if isinstance(view, tuple) else [view] for name, view in views.items() if view is not None}
+    return {
+        "tensors": {name: [Converted(**vars(view)) for view in pieces] for name, pieces in joined.items()},
+        # A converter gives None under its stored name for a tensor that the library discards on purpose.
+        "dropped": [name for name, view in views.items() if view is None],
+    }

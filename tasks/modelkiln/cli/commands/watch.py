@@ -95,11 +95,15 @@ class _Watcher:
 
     def run(self) -> None:
         seen: Snapshot = {}
+        whole: Snapshot = {}
         while True:
             seen = self._at_rest(seen)
-            if problem := self._not_ready():
+            if mixed := saving.half_saved(whole, seen):
+                _log(f"Waiting: {mixed}. If that is all, start `watch` again.")
+            elif problem := self._not_ready():
                 _log(f"Waiting: {problem}")
             elif self.snapshot() == seen:
+                whole = seen
                 _log("Up to date. Watching; Ctrl-C stops." if _build() else "The build failed. Still watching.")
             while (now := self.snapshot()) == seen:
                 time.sleep(_POLL)

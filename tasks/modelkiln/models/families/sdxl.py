@@ -48,5 +48,6 @@ FAMILY = Family(
     sizes=lambda model: unet.default_sizes(model, 1024),
     sampling=_sampling,
     single_files=single_file.SDXL_FILES,
+    usual=autoencoder_kl.with_latents(scaling_factor=0.13025),
     loras=stable_diffusion.FAMILY.loras,
 )

@@ -1,9 +1,12 @@
 """Declares the VAE of the latent image models. Latents are unscaled."""
 
+from collections.abc import Callable
 from typing import Any
 
+from modelkiln import values
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Dim, Input, Signature, pixel_step
+from modelkiln.models.files import Marks
 from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Model, Network, RunEngine
 
 _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
@@ -14,12 +17,30 @@ _AUTOENCODER = Architecture(
     renames=OLD_ATTENTION_NAMES,
     safe_to_ignore=(*LEFTOVERS, "loss.*"),
 )
+# These are diffusers' defaults.
+_LATENTS = {"scaling_factor": 0.18215, "shift_factor": None, "latents_mean": None, "latents_std": None}
 
 
 def latent_factor(model: Model) -> int:
     """Returns the number of pixels to a latent, along one side."""
     config = model.config_if_sound("vae")
     return 1 << (len(config["block_out_channels"]) - 1) if config else 8
+
+
+def with_latents(**keys: float) -> Callable[[str, Config, Model], Marks]:
+    """Returns the `usual` of a family whose denoisers take latents of this scale and shift."""
+    return lambda part, config, model: Marks({"vae": keys})
+
+
+def _inherited(config: Config, replaced: Config, is_own: bool) -> Config:
+    if config.get("latent_channels", 4) != replaced.get("latent_channels", 4):
+        return {}
+    # No ordinary VAE's config knows the statistics that Playground's denoiser was trained with.
+    if is_own and not (replaced.get("latents_mean") and not config.get("latents_mean")):
+        return {key: replaced[key] for key in _LATENTS if key in replaced and key not in config}
+    is_alike = not is_own and config.get("block_out_channels") == replaced.get("block_out_channels")
+    groups = {key: replaced[key] for key in ["norm_num_groups"] if is_alike and key in replaced}
+    return {key: replaced.get(key, default) for key, default in _LATENTS.items()} | groups
 
 
 def latents(factor: int) -> tuple[Dim, Dim]:
@@ -73,4 +94,15 @@ ENCODER = Network(
     examples={"sample": examples.picture},
 )
 
-COMPONENTS = (Component("vae_decoder", "vae", (DECODER,)), Component("vae_encoder", "vae", (ENCODER,)))
+COMPONENTS = tuple(
+    Component(
+        network.name,
+        "vae",
+        (network,),
+        overrides=(values.Setting("scaling_factor", values.positive), values.Setting("shift_factor", values.number)),
+        # It is the denoiser that was trained on latents of a certain scale.
+        marked_by=("unet",),
+        inherit=_inherited,
+    )
+    for network in (DECODER, ENCODER)
+)

@@ -4,9 +4,10 @@ from typing import Any
 
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature
+from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.networks.text import answer_from_engine
 from modelkiln.models.shapes import count, shape_of
-from modelkiln.models.spec import LEFTOVERS, Architecture, FileFormat, Network, RunEngine, Shapes
+from modelkiln.models.spec import LEFTOVERS, Architecture, Network, RunEngine
 
 
 def _encode_text(t5: Any, input_ids: Any) -> list[Any]:
@@ -68,10 +69,28 @@ TEXT = Network(
     },
     stand_in=_stand_in,
 )
-FILE_FORMAT = FileFormat(
+_FILE_FORMAT = FileFormat(
     "text_encoder_2",
     "T5EncoderModel",
     ("text_encoders.t5xxl.transformer.", ""),
-    "encoder.final_layer_norm.weight",
+    ("encoder.final_layer_norm.weight",),
     infer_config,
 )
+# llama.cpp's names, which GGUF files have.
+_GGUF_LAYERS = {
+    "attn_([qkvo])": r"0.SelfAttention.\2",
+    "attn_rel_b": "0.SelfAttention.relative_attention_bias",
+    "attn_norm": "0.layer_norm",
+    "ffn_gate": "1.DenseReluDense.wi_0",
+    "ffn_up": "1.DenseReluDense.wi_1",
+    "ffn_down": "1.DenseReluDense.wo",
+    "ffn_norm": "1.layer_norm",
+}
+_GGUF_NAMES = (
+    (r"^token_embd\.", "shared."),
+    (r"^enc\.output_norm\.", "encoder.final_layer_norm."),
+    (r"^dec\.", "decoder."),
+    (r"^output\.", "lm_head."),
+    *((rf"^enc\.blk\.(\d+)\.{old}\.", rf"encoder.block.\1.layer.{new}.") for old, new in _GGUF_LAYERS.items()),
+)
+FILE_FORMATS = (_FILE_FORMAT, _FILE_FORMAT._replace(markers=("enc.output_norm.weight",), renames=_GGUF_NAMES))

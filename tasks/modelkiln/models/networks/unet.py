@@ -4,6 +4,7 @@ import contextlib
 from types import SimpleNamespace
 from typing import Any
 
+from modelkiln import values
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Dim, Input, Signature, Sizes, pixel_step
@@ -11,7 +12,12 @@ from modelkiln.models.networks.autoencoder_kl import latent_factor, latents
 from modelkiln.models.spec import Architecture, Component, Config, Model, Network, RunEngine
 
 _UNET = Architecture("UNet2DConditionModel", "diffusers.models.unets.unet_2d_condition")
-_CONTROLNET = Architecture("ControlNetModel", "diffusers.models.controlnets.controlnet")
+_UNION = "a union ControlNet, which takes several kinds of hint and is not supported. Use a ControlNet for one kind."
+_CONTROLNET = Architecture(
+    "ControlNetModel",
+    "diffusers.models.controlnets.controlnet",
+    unsupported=(("control_add_embedding.linear_1.weight", _UNION), ("task_embedding", _UNION)),
+)
 
 
 def _text_width(config: Config) -> int:
@@ -87,8 +93,16 @@ def _hint_factor(config: Config) -> int:
     return 1 << (len(config["conditioning_embedding_out_channels"]) - 1)
 
 
+def _reads_text(config: Config) -> bool:
+    kinds, depths = [*config["down_block_types"], config["mid_block_type"]], config["transformer_layers_per_block"]
+    return any("CrossAttn" in str(kind) for kind in kinds) and any(depths if isinstance(depths, list) else [depths])
+
+
 def _controlnet_signature(config: Config, model: Model) -> Signature:
     if model.has("unet"):
+        if not _reads_text(config):
+            # No shape shows the width of an input that nothing reads.
+            config = {**config, "cross_attention_dim": _text_width(model.config("unet"))}
         _check_fit(config, model.config("unet"), latent_factor(model))
     factor = _hint_factor(config)
     hint = Input("controlnet_cond", (BATCH, config["conditioning_channels"], HEIGHT, WIDTH))
@@ -174,6 +188,12 @@ def default_sizes(model: Model, otherwise: int, factor: int | None = None) -> Si
     }
 
 
+def _inherited(config: Config, replaced: Config, is_own: bool) -> Config:
+    is_alike = all(config.get(key) == replaced.get(key) for key in ("block_out_channels", "cross_attention_dim"))
+    unseen = ("attention_head_dim", "num_attention_heads", "norm_num_groups", "addition_time_embed_dim")
+    return {key: replaced[key] for key in unseen if is_alike and not is_own and replaced.get(key)}
+
+
 def _usual_prediction(config: Config) -> str:
     is_sd2 = config["cross_attention_dim"] == 1024 and config["sample_size"] == 96
     return "v_prediction" if is_sd2 else "epsilon"
@@ -245,6 +265,7 @@ CONTROLLED = CONTROLNET._replace(
     forward=_denoise_under_control,
     reference=_plain_unet,
     prediction_type=_usual_prediction,
+    prediction_varies=lambda config: config["cross_attention_dim"] == 1024 and config["in_channels"] == 4,
 )
 UNET = CONTROLLED._replace(
     name="unet",
@@ -254,7 +275,9 @@ UNET = CONTROLLED._replace(
 )
 
 COMPONENTS = (
-    Component("unet", "unet", (UNET,)),
-    Component("controlnet", "controlnet", (CONTROLNET,)),
+    Component("unet", "unet", (UNET,), inherit=_inherited),
+    Component(
+        "controlnet", "controlnet", (CONTROLNET,), overrides=(values.Setting("global_pool_conditions", values.flag),)
+    ),
     Component("unet_controlled", "unet", (CONTROLLED,), needs=("controlnet",)),
 )

@@ -60,7 +60,7 @@ def _refusal(error: BaseException, module: Wrapper) -> KilnError:
     while error.__cause__:
         error = error.__cause__
     why, architecture = str(error).strip().partition("\n")[0].rstrip("."), module.network.architecture
-    if architecture.libraries:
+    if not architecture.is_own:
         return KilnError(
             f"{architecture.name} cannot be traced with this config: {why}. If the model runs in "
             f"{architecture.libraries[0]}, please report its config; if not, correct that."
@@ -75,6 +75,8 @@ def _refusal(error: BaseException, module: Wrapper) -> KilnError:
 
 def _knows_reads(request: TraceRequest, read: set[Path], is_final: bool) -> bool:
     """Says whether the key has exactly the files that the module has read. If not, the next key will."""
+    if request.reads_key.value is None:  # A library's class is keyed on the library's version.
+        return True
     known = {label: {file.path for file in files.values()} for label, files in request.own_code.items()}
     keyed = known.pop(OTHER_READS, set())
     others = {file for file in read.difference(*known.values()) if file.is_file()}

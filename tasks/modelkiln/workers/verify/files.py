@@ -1,7 +1,10 @@
-"""Reads a weights file with PyTorch or the safetensors library, so that `verify` shares no reader with `export`."""
+"""Reads a weights file with the library of its format, so that `verify` shares no reader with `export`."""
 
+import contextlib
+import json
 import pickle
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -9,7 +12,7 @@ from typing import Any
 import safetensors
 import torch
 
-from modelkiln.checkpoints.index import is_pickle
+from modelkiln.checkpoints.index import format_of
 from modelkiln.checkpoints.pickles import state_dict_in
 
 
@@ -45,19 +48,54 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True).contiguous()
 
 
-def read_tensors(path: Path, names: Collection[str] | None = None) -> dict[str, torch.Tensor]:
-    """Returns these tensors, or all. Floats are fp32."""
-    if is_pickle(path):
-        with path.open("rb") as file:
-            state = state_dict_in(torch.load(file, "cpu", _PICKLE, weights_only=False, errors="replace"))
-        wanted = [name for name in names or state if isinstance(state[name], torch.Tensor)]
-        return {name: _widened(state.pop(name)) for name in wanted}
-    with safetensors.safe_open(path, "pt") as opened:
-        return {name: _widened(opened.get_tensor(name)) for name in names or opened.keys()}
+def _from_gguf(path: Path) -> dict[str, Callable[[], torch.Tensor]]:
+    import gguf
+
+    reader = gguf.GGUFReader(path)
+
+    def read(tensor: Any) -> torch.Tensor:
+        stated = reader.get_field(f"comfy.gguf.orig_shape.{tensor.name}")
+        values = gguf.dequantize(tensor.data, tensor.tensor_type) if tensor.data.dtype == "uint8" else tensor.data
+        return torch.tensor(values).reshape(stated.contents() if stated else tensor.shape.tolist()[::-1])
+
+    return {tensor.name: partial(read, tensor) for tensor in reader.tensors}
+
+
+def _readers(path: Path, files: contextlib.ExitStack) -> dict[str, Callable[[], torch.Tensor]]:
+    if (kind := format_of(path)) == "gguf":
+        return _from_gguf(path)
+    if kind == "safetensors":
+        opened = files.enter_context(safetensors.safe_open(path, "pt"))
+        return {name: partial(opened.get_tensor, name) for name in opened.keys()}  # noqa: SIM118
+    with path.open("rb") as file:
+        state = state_dict_in(torch.load(file, "cpu", _PICKLE, weights_only=False, errors="replace"))
+    return {name: partial(state.pop, name) for name, each in state.items() if isinstance(each, torch.Tensor)}
+
+
+def read_tensors(paths: Sequence[Path], names: Collection[str] | None = None) -> dict[str, torch.Tensor]:
+    """Returns these tensors, or all. Floats are fp32, with the scales of ComfyUI's fp8 applied."""
+    with contextlib.ExitStack() as files:
+        readers = {name: read for path in paths for name, read in _readers(path, files).items()}
+        formats = json.loads(read_metadata(paths[0]).get("_quantization_metadata", "{}")).get("layers", {})
+        is_marked, found = any(name.endswith("scaled_fp8") for name in readers), dict[str, Any]()
+        for name in names or list(readers):
+            if name not in readers:
+                continue
+            tensor, (layer, _, role) = readers[name](), name.rpartition(".")
+            scale = next((key for key in (f"{layer}.scale_weight", f"{layer}.weight_scale") if key in readers), None)
+            if role == "weight" and scale and (is_marked or tensor.itemsize == 1):
+                if tensor.dtype == torch.uint8:
+                    beside = readers.get(f"{layer}.comfy_quant")
+                    stated = json.loads(bytes(beside().tolist())) if beside else formats[layer]
+                    tensor = tensor.view(getattr(torch, stated if isinstance(stated, str) else stated["format"]))
+                factors = found.pop(scale) if scale in found else readers.pop(scale)()
+                tensor = tensor.float() * factors.float().reshape(-1, *[1] * (tensor.ndim - 1))
+            found[name] = _widened(tensor)
+        return found
 
 
 def read_metadata(path: Path) -> dict[str, str]:
-    if is_pickle(path):
+    if format_of(path) != "safetensors":
         return {}
     with safetensors.safe_open(path, "pt") as opened:
         return opened.metadata() or {}

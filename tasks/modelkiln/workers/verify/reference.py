@@ -3,6 +3,7 @@
 import json
 import re
 import tempfile
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,11 @@ import torch
 from safetensors.torch import save_file
 
 from modelkiln.checkpoints.parts import InFile, InFolder
-from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network
 from modelkiln.models.spec import Architecture, ModuleSpec, returning_by_name
 from modelkiln.requests import LoraFile, ReferenceSource
 from modelkiln.workers.verify.files import read_metadata, read_tensors
+from modelkiln.workers.weights.evaluate import whole
 
 
 def _from_file(architecture: Architecture, source: InFile, scratch: Path) -> Any:
@@ -23,7 +24,7 @@ def _from_file(architecture: Architecture, source: InFile, scratch: Path) -> Any
 
     diffusers' own loader of single files drops tensors of some parts, and knows others only at full size.
     """
-    state = read_tensors(source.file, source.names and list(source.names.values()))
+    state = read_tensors(source.files, source.names and list(source.names.values()))
     state = {name: state[stored] for name, stored in source.names.items()} if source.names else state
     if not architecture.libraries:
         (model := architecture.instantiate(source.config)).float().load_state_dict(state, strict=False)
@@ -35,14 +36,14 @@ def _from_file(architecture: Architecture, source: InFile, scratch: Path) -> Any
         copies = {key: state.pop(key).contiguous().clone() for key in list(state) if state[key] is not None}
         save_file(copies, Path(name, f"{stem}.safetensors"), {"format": "pt"})
         del copies
-        return _load(architecture, InFolder(Path(name), None, False), scratch)
+        return _load(architecture, InFolder(Path(name), None, False, {}), scratch)
 
 
 def _load(architecture: Architecture, source: InFolder | InFile, scratch: Path) -> Any:
     if isinstance(source, InFile):
         return _from_file(architecture, source, scratch)
     options = {"variant": source.variant, "use_safetensors": not source.is_pickle, "dtype": torch.float32}
-    return returning_by_name(architecture.load().from_pretrained(str(source.folder), **options))
+    return returning_by_name(architecture.load().from_pretrained(str(source.folder), **options, **source.overrides))
 
 
 def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
@@ -60,7 +61,7 @@ def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
 def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -> None:
     """Hands the library the whole file, so that it is the library that decides which keys are this part's."""
     tensors, target = (
-        read_tensors(lora.path),
+        read_tensors([lora.path]),
         next(t for t in find_family(source.family).loras if t.part == source.part),
     )
     if lora.is_peft_folder:
@@ -76,27 +77,43 @@ def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -
     target.load(model, source.part, tensors, name, metadata)
 
 
+def _with_loras(model: Any, source: ReferenceSource) -> bool:
+    """Has the libraries add the LoRAs. Says whether they have found every layer that modelkiln has."""
+    from diffusers.utils import set_weights_and_activate_adapters
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    scales = {f"lora{index}": lora.scale for index, lora in enumerate(source.loras)}
+    try:
+        for name, lora in zip(scales, source.loras, strict=True):
+            _load_lora(model, source, lora, name)
+        set_weights_and_activate_adapters(model, list(scales), list(scales.values()))
+    except Exception:
+        traceback.print_exc()
+        return False
+    adapted = {name for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+    # A layer that only the library has adapted is a fault of modelkiln's, which the comparison will show.
+    return not adapted < {name.rpartition(".")[0] for name in source.merged}
+
+
 class Reference:
     def __init__(self, module: ModuleSpec, source: ReferenceSource, scratch: Path) -> None:
-        self._network, self._module = find_network(module.network), module
-        self.model = _load(self._network.architecture, source.weights, scratch)
-        for part, architecture in self._network.attached.items():
-            self.model.add_module(part, _load(architecture, source.attached[part], scratch))
-        scales = {f"lora{index}": lora.scale for index, lora in enumerate(source.loras)}
-        for name, lora in zip(scales, source.loras, strict=True):
-            try:
-                _load_lora(self.model, source, lora, name)
-            except Exception as error:
-                cause = " ".join(str(error).split())[:200]
-                raise KilnError(
-                    f"diffusers cannot load {lora.path} ({type(error).__name__}: {cause}), "
-                    "so there is nothing to compare with. Verify without that LoRA."
-                ) from error
-        if scales:
-            from diffusers.utils import set_weights_and_activate_adapters
-
-            set_weights_and_activate_adapters(self.model, list(scales), list(scales.values()))
+        self._network, self._module, self._source = find_network(module.network), module, source
+        self.model, self.unchecked = self._load(scratch), source.no_library_for
+        """For the sake of the `unchecked` file, the model has weights that modelkiln has merged."""
+        if source.loras and not self.unchecked and not _with_loras(self.model, source):
+            self.model = None  # Two models may not fit in memory.
+            self.model, self.unchecked = self._load(scratch), source.loras[0].path
+        if self.unchecked:
+            for name, parameter in self.model.named_parameters():
+                if name in source.merged:
+                    parameter.data = torch.tensor(whole(source.merged[name]).astype("float32"))
         self.model.eval()
+
+    def _load(self, scratch: Path) -> Any:
+        model = _load(self._network.architecture, self._source.weights, scratch)
+        for part, architecture in self._network.attached.items():
+            model.add_module(part, _load(architecture, self._source.attached[part], scratch))
+        return model
 
     def __call__(self, inputs: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         network, arguments = self._network, {**inputs, **self._module.options}

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from modelkiln import progress
-from modelkiln.checkpoints.tensors import Tensor, origin
+from modelkiln.checkpoints.tensors import Stored, Tensor, inputs, origin
 from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.requests import ExportRequest
@@ -17,15 +17,26 @@ from modelkiln.store.files import read_json
 from modelkiln.store.layout import WEIGHTS, Slot, parse_layout, total_size
 from modelkiln.workers.weights.casts import all_finite, cast
 from modelkiln.workers.weights.evaluate import pieces
+from modelkiln.workers.weights.stored import read_whole
 
 _THREADS = min(4, os.cpu_count() or 1)
+
+
+def _first_not_finite(tensor: Tensor, seen: set[int]) -> Stored | None:
+    if isinstance(tensor, Stored):
+        return None if np.isfinite(read_whole(tensor).astype(np.float32)).all() else tensor
+    others = [each for each in inputs(tensor) if id(each) not in seen]
+    seen.update(map(id, others))
+    return next(filter(None, (_first_not_finite(each, seen) for each in others)), None)
 
 
 def _not_finite(slot: Slot, tensor: Tensor, values: Any) -> KilnError:
     wide, where = values.astype(np.float64), f"{slot.name} in {origin(tensor).file}"
     if not np.isfinite(wide).all():
+        if inputs(tensor) and (culprit := _first_not_finite(tensor, set())):
+            where = f"{culprit.name} in {culprit.file}"
         what = "NaN" if np.isnan(wide).any() else "infinity"
-        return KilnError(f"{where} holds {what}. The checkpoint is damaged or its training diverged: use another.")
+        return KilnError(f"{where} holds {what}. The file is damaged or its training diverged: use another.")
     return KilnError(
         f"{where} holds {np.abs(wide).max():g}, which overflows {DTYPES[slot.dtype].precision}. Build in bf16 or fp32, "
         f'or set keep_fp32 = ["{slot.name.rpartition(".")[0]}"].'
@@ -34,7 +45,7 @@ def _not_finite(slot: Slot, tensor: Tensor, values: Any) -> KilnError:
 
 def _write(path: Path, slot: Slot, tensor: Tensor, meter: progress.Meter) -> None:
     fault = None
-    with path.open("r+b") as file:
+    with path.open("r+b") as file, np.errstate(all="ignore"):
         file.seek(slot.offset)
         for values in pieces(tensor):
             converted = cast(values, tensor.dtype, slot.dtype)

@@ -48,6 +48,9 @@ def cast(values: Any, source: str, target: str) -> Any:
         return values
     if {source, target} == {"F32", "F16"} and values.size >= _WORTH_A_SESSION:
         return _session(source, target).run(None, {"x": values})[0]
+    if target == "F32" and values.itemsize == 1:
+        # A table of all 256 values is several times quicker than converting each.
+        return np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32).take(values.view(np.uint8))
     if "F32" not in (source, target):
         return cast(cast(values, source, "F32"), "F32", target)
     with np.errstate(over="ignore", invalid="ignore"):

@@ -1,74 +1,190 @@
-"""Evaluates a weight's expression, checking what it reads against the digests that the step was keyed on."""
+"""Evaluates a weight's expression. Arithmetic is in fp32 and a few rows at a time, so a result is rounded once."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, assert_never
 
 import numpy as np
 
-from modelkiln.arrays import numpy_dtype
-from modelkiln.checkpoints.tensors import Adapted, Reshaped, Rows, Stored, Tensor, Transposed, origin
-from modelkiln.errors import KilnError
-from modelkiln.store import digests, memo
+from modelkiln.checkpoints.tensors import Computed, Reshaped, Rows, Stored, Tensor, Transposed, columns, inputs
+from modelkiln.store import digests
 from modelkiln.workers.weights.casts import cast
+from modelkiln.workers.weights.stored import read, read_whole
+
+Reader = Callable[[int, int], Any]
+"""It gives a tensor's rows from a start to a stop, as an fp32 matrix that the caller may overwrite."""
+# As in LyCORIS, so that a channel of zeros stays zeros.
+_EPSILON = np.finfo(np.float32).eps
 
 
-def _read(tensor: Stored, size: int) -> Iterator[Any]:
-    """Yields the values in the file's order, and fails after the last if the file has changed."""
-    digest, left = digests.new(), tensor.length
-    buffer = np.empty(min(left, size), np.uint8)
-    with Path(tensor.file).open("rb") as file:
-        file.seek(tensor.offset)
-        while left and file.readinto((piece := buffer[:left]).data) == piece.size:
-            digest.update(piece.data)
-            left -= piece.size
-            values = piece.view(numpy_dtype(tensor.dtype))
-            yield -values if tensor.negated else values
-    if digest.hexdigest() != tensor.checksum:
-        memo.forget(Path(tensor.file))
-        raise memo.ChangedWhileRead(tensor.file)
+def _row_count(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[:1])
 
 
-def _factor(tensor: Tensor) -> Any:
-    values = whole(tensor).astype(np.float32)
-    if not np.isfinite(values).all():
-        raise KilnError(f"{origin(tensor).file} holds NaN or infinity. The LoRA's training diverged: use another.")
-    return values
+def _spans(tensor: Tensor) -> list[tuple[int, int]]:
+    step, count = max(1, digests.PIECE // (4 * columns(tensor) or 1)), _row_count(tensor)
+    return [(start, min(start + step, count)) for start in range(0, count, step)]
 
 
-def _adapted(tensor: Adapted) -> Iterator[Any]:
-    """Adds the updates to a few rows at a time, in fp32, so that the sum is rounded to its precision once."""
-    base: Tensor = tensor
-    factors: list[tuple[Any, Any]] = []
-    while isinstance(base, Adapted):
-        scale, alpha, up, down = base.update
-        strength = np.float32(scale * (_factor(alpha).item() if alpha else 1))
-        factors.insert(0, (_factor(up).reshape(up.shape[0], -1) * strength, _factor(down).reshape(down.shape[0], -1)))
-        base = base.source
-    rows = whole(base).reshape(base.shape[0], -1)
-    step = max(1, digests.PIECE // (4 * rows.shape[1]))
-    for start in range(0, len(rows), step):
-        block = cast(rows[start : start + step].ravel(), base.dtype, "F32")
-        for left, right in factors:
-            block += (left[start : start + step] @ right).ravel()
-        yield block
+def _is_computed(tensor: Tensor) -> bool:
+    return isinstance(tensor, Computed) or any(map(_is_computed, inputs(tensor)))
+
+
+def _end_to_end(spans: Sequence[tuple[Callable[[], Reader], int, int]]) -> Reader:
+    """Reads ranges of rows as one matrix. A range is opened only if some of its rows are asked for."""
+
+    def rows(start: int, stop: int) -> Any:
+        blocks = []
+        for opened, first, last in spans:
+            if (begin := max(start, 0)) < (end := min(stop, last - first)):
+                blocks.append(opened()(first + begin, first + end))
+            start, stop = start - (last - first), stop - (last - first)
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    return rows
+
+
+class _Evaluation:
+    """Opens each node of one expression once. It has a method for each function of `checkpoints.operations`."""
+
+    def __init__(self) -> None:
+        self._readers: dict[int, Reader] = {}
+
+    def open(self, tensor: Tensor) -> Reader:
+        if id(tensor) not in self._readers:
+            self._readers[id(tensor)] = self._open(tensor)
+        return self._readers[id(tensor)]
+
+    def _open(self, tensor: Tensor) -> Reader:
+        if isinstance(tensor, Computed):
+            reader: Reader = getattr(self, tensor.operation)(*tensor.operands)
+            return reader
+        if isinstance(tensor, Rows):
+            return _end_to_end([(lambda: self.open(tensor.source), start, stop) for start, stop in tensor.ranges])
+        if isinstance(tensor, Reshaped) and _row_count(tensor) == _row_count(tensor.source):
+            return self.open(tensor.source)
+        values = whole(tensor).reshape(_row_count(tensor), -1)
+
+        def rows(start: int, stop: int) -> Any:
+            block = cast(values[start:stop].ravel(), tensor.dtype, "F32").reshape(stop - start, -1)
+            return block.copy() if tensor.dtype == "F32" else block
+
+        return rows
+
+    def matrix(self, tensor: Tensor) -> Any:
+        return self.open(tensor)(0, _row_count(tensor))
+
+    def _blocks(self, tensor: Tensor) -> Iterator[Any]:
+        return (self.open(tensor)(*span) for span in _spans(tensor))
+
+    def pieces(self, tensor: Tensor) -> Iterator[Any]:
+        try:
+            yield from (block.ravel() for block in self._blocks(tensor))
+        finally:
+            # The readers refer to this object, and would hold their tensors until the garbage collector came by.
+            self._readers.clear()
+
+    def unpacked(self, blocks: Stored) -> Reader:
+        import gguf
+
+        kind, data, width = gguf.GGMLQuantizationType[blocks.dtype], read_whole(blocks), columns(blocks)
+        values_each, bytes_each = gguf.GGML_QUANT_SIZES[kind]
+
+        def rows(start: int, stop: int) -> Any:
+            # A block may reach over the end of a row.
+            (first, skipped), last = divmod(start * width, values_each), -(-stop * width // values_each)
+            values = gguf.dequantize(data[first * bytes_each : last * bytes_each], kind)
+            return values[skipped : skipped + (stop - start) * width].reshape(-1, width)
+
+        return rows
+
+    def scaled(self, source: Tensor, number: float, by: Tensor | None) -> Reader:
+        factors = number * (self.matrix(by).astype(np.float64) if by else np.ones((1, 1)))
+        factors = np.broadcast_to(factors.astype(np.float32), (_row_count(source), 1))
+
+        def rows(start: int, stop: int) -> Any:
+            return np.multiply(block := self.open(source)(start, stop), factors[start:stop], out=block)
+
+        return rows
+
+    def added(self, source: Tensor, other: Tensor) -> Reader:
+        def rows(start: int, stop: int) -> Any:
+            block = self.open(source)(start, stop)
+            block[:, : columns(other)] += self.open(other)(start, stop)
+            return block
+
+        return rows
+
+    def joined(self, *parts: Tensor) -> Reader:
+        return _end_to_end([(functools.partial(self.open, each), 0, each.shape[0]) for each in parts])
+
+    def product(self, left: Tensor, right: Tensor) -> Reader:
+        matrix = self.matrix(right)
+        return lambda start, stop: self.open(left)(start, stop) @ matrix
+
+    def tucker(self, core: Tensor, right: Tensor) -> Reader:
+        values = np.einsum("mnk,nj->mjk", self.matrix(core).reshape(*core.shape[:2], -1), self.matrix(right))
+        return lambda start, stop: values[start:stop].reshape(stop - start, -1).copy()
+
+    def hadamard(self, left: Tensor, right: Tensor) -> Reader:
+        return lambda start, stop: self.open(left)(start, stop) * self.open(right)(start, stop)
+
+    def kronecker(self, left: Tensor, right: Tensor) -> Reader:
+        outer, inner = self.matrix(left), self.matrix(right)
+
+        def rows(start: int, stop: int) -> Any:
+            major, minor = np.divmod(np.arange(start, stop), len(inner))
+            return (outer[major, :, None] * inner[minor, None, :]).reshape(stop - start, -1)
+
+        return rows
+
+    def projected(self, source: Tensor, rank: int, onto: str) -> Reader:
+        matrix = self.matrix(source)
+        if is_tall := onto == "singular vectors" and len(matrix) > matrix.shape[1]:
+            matrix = matrix.T
+        if not np.isfinite(matrix).all():
+            return self.open(source)  # `export` then names the tensor.
+        if onto == "first columns":
+            basis = np.linalg.qr(matrix[:, :rank].astype(np.float64)).Q
+        else:
+            # The smaller Gram matrix has the same vectors, at a fraction of an SVD's time and memory.
+            slabs = (each.astype(np.float64) for each in np.array_split(matrix, 8, axis=1))
+            basis = np.linalg.eigh(sum(each @ each.T for each in slabs)).eigenvectors[:, -rank:]
+        left = basis.astype(np.float32)
+        right = left.T @ matrix
+        left, right = (right.T, left.T) if is_tall else (left, right)
+        return lambda start, stop: left[start:stop] @ right
+
+    def normalized(self, source: Tensor, magnitude: Tensor, axis: int, measured: Tensor | None) -> Reader:
+        wanted, channels = self.matrix(magnitude).ravel(), source.shape[1]
+
+        def by_output(start: int, stop: int) -> Any:
+            block = self.open(source)(start, stop)
+            norms = np.linalg.norm(self.open(measured)(start, stop) if measured else block, axis=1)
+            return np.multiply(block, (wanted[start:stop] / (norms + _EPSILON))[:, None], out=block)
+
+        if axis == 0:
+            return by_output
+        squares = sum(np.square(block).sum(0, np.float64) for block in self._blocks(measured or source))
+        norms = np.sqrt(np.reshape(squares, (channels, -1)).sum(1)).astype(np.float32)
+        factors = np.repeat(wanted / (norms + _EPSILON), columns(source) // channels)
+        return lambda start, stop: np.multiply(block := self.open(source)(start, stop), factors, out=block)
 
 
 def pieces(tensor: Tensor) -> Iterator[Any]:
     """Yields a tensor's values in order, in flat pieces. Each may be overwritten by the next."""
     if isinstance(tensor, Stored) and not tensor.strides:
-        return _read(tensor, digests.PIECE)
+        return read(tensor, digests.PIECE)
     if isinstance(tensor, Reshaped):
         return pieces(tensor.source)
-    return _adapted(tensor) if isinstance(tensor, Adapted) else iter([whole(tensor).ravel()])
+    return _Evaluation().pieces(tensor) if _is_computed(tensor) else iter([whole(tensor).ravel()])
 
 
 def whole(tensor: Tensor) -> Any:
     match tensor:
-        case Stored(strides=strides):
-            (values,) = _read(tensor, tensor.length)
-            if strides:
-                values = np.ndarray(tensor.shape, values.dtype, values, strides=[n * values.itemsize for n in strides])
+        case Stored():
+            values = read_whole(tensor)
         case Reshaped():
             values = whole(tensor.source)
         case Rows():
@@ -76,8 +192,8 @@ def whole(tensor: Tensor) -> Any:
             values = np.concatenate([source[start:stop] for start, stop in tensor.ranges])
         case Transposed():
             values = whole(tensor.source).T
-        case Adapted():
-            values = np.concatenate(list(_adapted(tensor)))
+        case Computed():
+            values = np.concatenate(list(_Evaluation().pieces(tensor)))
         case _:
             assert_never(tensor)
     return np.ascontiguousarray(values).reshape(tensor.shape)

@@ -120,5 +120,6 @@ FAMILY = Family(
     precision="bf16",
     sampling=_sampling,
     single_files=original.FILES,
+    usual=autoencoder_kl.with_latents(scaling_factor=0.3611, shift_factor=0.1159),
     loras=original.LORAS,
 )

@@ -5,9 +5,9 @@ from typing import Any
 
 from modelkiln.models import loras
 from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES, SHARED_FORMATS
+from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
 from modelkiln.models.networks import t5
 from modelkiln.models.shapes import shape_of
-from modelkiln.models.spec import Config, FileFormat, LoraTarget, Shapes, SingleFiles
 
 # A fused layer stands for several, in the order of its rows.
 _DOUBLE = {
@@ -21,12 +21,22 @@ _DOUBLE = {
     "txt_mlp_2": ("ff_context_net_2",),
     "img_mod_lin": ("norm1_linear",),
     "txt_mod_lin": ("norm1_context_linear",),
+    **{f"img_attn_norm_{role}_norm": (f"attn_norm_{role[0]}",) for role in ("query", "key")},
+    **{f"txt_attn_norm_{role}_norm": (f"attn_norm_added_{role[0]}",) for role in ("query", "key")},
 }
 _SINGLE = {
     "linear1": ("attn_to_q", "attn_to_k", "attn_to_v", "proj_mlp"),
     "linear2": ("proj_out",),
     "modulation_lin": ("norm_linear",),
+    **{f"norm_{role}_norm": (f"attn_norm_{role[0]}",) for role in ("query", "key")},
 }
+# XLabs' trainer names the layers by its attention processors.
+_DOUBLE |= {
+    f"{kind}_lora{n}": _DOUBLE[f"{side}_attn_{kind}"]
+    for n, side in ((1, "img"), (2, "txt"))
+    for kind in ("qkv", "proj")
+}
+_SINGLE |= {"qkv": _SINGLE["linear1"][:3], "proj": _SINGLE["linear2"]}
 _ENDS = {"img_in": "x_embedder", "txt_in": "context_embedder", "final_layer_linear": "proj_out"}
 _ENDS |= {
     f"{old}_in_{layer}_layer": f"time_text_embed_{new}_embedder_linear_{number}"
@@ -36,6 +46,7 @@ _ENDS |= {
 # FLUX stores this layer's shift before its scale, and diffusers after.
 _SWAPPED = "final_layer_adaLN_modulation_1"
 _ENDS[_SWAPPED] = "norm_out_linear"
+_ROOTS = (*_ENDS, *_ENDS.values(), "double_blocks", "single_blocks", "transformer_blocks", "single_transformer_blocks")
 
 
 def _modules_for(layer: str, _: Config) -> list[str]:
@@ -77,11 +88,23 @@ def _convert(tensors: dict[str, Any], _: Config) -> Any:
 
 _TRANSFORMER = ("transformer", "FluxTransformer2DModel")
 _FORMATS = (
-    FileFormat(*_TRANSFORMER, DENOISER_PREFIXES, "double_blocks.0.img_attn.qkv.weight", infer_config, _convert),
-    FileFormat(*_TRANSFORMER, ("",), "single_transformer_blocks.0.proj_mlp.weight", infer_config),
+    FileFormat(
+        *_TRANSFORMER,
+        DENOISER_PREFIXES,
+        ("double_blocks.0.img_attn.qkv.weight",),
+        infer_config,
+        _convert,
+        renames=((r"(\.(query|key)_norm)\.weight$", r"\1.scale"),),
+    ),
+    FileFormat(
+        *_TRANSFORMER,
+        (*DENOISER_PREFIXES, "transformer."),
+        ("single_transformer_blocks.0.proj_mlp.weight",),
+        infer_config,
+    ),
 )
-FILES = SingleFiles((*_FORMATS, *SHARED_FORMATS, t5.FILE_FORMAT), lambda parts: "transformer" in parts)
+FILES = SingleFiles((*_FORMATS, *SHARED_FORMATS, *t5.FILE_FORMATS), lambda parts: "transformer" in parts)
 LORAS = (
     *(each._replace(load=_load_lora) for each in loras.TEXT_ENCODERS),
-    LoraTarget("transformer", loras.DENOISER_PREFIXES, _load_lora, ("",), _modules_for, (_SWAPPED,)),
+    LoraTarget("transformer", _ROOTS, _load_lora, _modules_for, swapped=(_SWAPPED,), inputs=("x_embedder",)),
 )

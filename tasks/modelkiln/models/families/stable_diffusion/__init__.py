@@ -3,11 +3,12 @@
 from modelkiln.errors import KilnError
 from modelkiln.models import loras
 from modelkiln.models.families.stable_diffusion import lora_names, single_file
+from modelkiln.models.files import LoraTarget
 from modelkiln.models.networks import autoencoder_kl, clip, unet
 from modelkiln.models.sampling import check_hint, text_to_image_arguments
-from modelkiln.models.spec import Component, Family, LoraTarget, Model, SampleSettings, Sampling
+from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
-UNET_LORAS = LoraTarget("unet", loras.DENOISER_PREFIXES, loras.load_as_sd_does, ("",), lora_names.modules_for)
+UNET_LORAS = LoraTarget("unet", lora_names.ROOTS, loras.load_as_sd_does, lora_names.modules_for, inputs=("conv_in",))
 
 
 def unet_sampling(model: Model, settings: SampleSettings, stem: str, text: tuple[str, ...]) -> Sampling:
@@ -56,5 +57,6 @@ FAMILY = Family(
     sizes=lambda model: unet.default_sizes(model, 512),
     sampling=_sampling,
     single_files=single_file.SD_FILES,
+    usual=autoencoder_kl.with_latents(scaling_factor=0.18215),
     loras=(*loras.TEXT_ENCODERS, UNET_LORAS),
 )

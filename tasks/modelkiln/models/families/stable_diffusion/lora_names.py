@@ -4,11 +4,15 @@ import re
 
 from modelkiln.models.spec import Config
 
-_UNET_ENDS = {"input_blocks_0_0": "conv_in", "out_2": "conv_out"}
+ROOTS = tuple(
+    """conv_in conv_norm_out conv_out time_embedding add_embedding encoder_hid_proj down_blocks mid_block up_blocks
+    time_embed label_emb input_blocks middle_block output_blocks out_0 out_2""".split()  # noqa: SIM905
+)
+_UNET_ENDS = {"input_blocks_0_0": "conv_in", "out_0": "conv_norm_out", "out_2": "conv_out"}
 _UNET_ENDS |= {"time_embed_0": "time_embedding_linear_1", "time_embed_2": "time_embedding_linear_2"}
 _UNET_ENDS |= {"label_emb_0_0": "add_embedding_linear_1", "label_emb_0_2": "add_embedding_linear_2"}
 _RESNET = {"in_layers_2": "conv1", "out_layers_3": "conv2", "emb_layers_1": "time_emb_proj"}
-_RESNET |= {"skip_connection": "conv_shortcut"}
+_RESNET |= {"skip_connection": "conv_shortcut", "in_layers_0": "norm1", "out_layers_0": "norm2"}
 
 
 def _in_unet(layer: str, config: Config) -> str:

@@ -1,0 +1,90 @@
+"""Reads an adapter's keys, in any trainer's spelling, as a role, a layer and the parts that may have that layer.
+
+kohya writes underscores for dots, which cannot be undone, so layers are compared with all dots flattened.
+"""
+
+import functools
+import re
+from collections.abc import Collection
+from typing import NamedTuple
+
+from modelkiln.models.files import LoraTarget
+from modelkiln.models.loras import OTHER_PARTS
+
+EMBEDDINGS = "bundle_emb."
+"""A textual inversion that is bundled with a LoRA has keys that start with this."""
+WHOLE = ("weight", "bias")
+"""A tensor in one of these roles takes the place of the layer's own."""
+_ADAPTER_NAME = r"(?:\.(?!weight$|bias$)[\w-]+)?"
+_KEY = re.compile(
+    r"(?P<layer>.+?)(?:"
+    r"(?:[._](?:lora|lora_linear_layer)[._]|(?<=_lora\d)\.)(?P<factor>down|up|mid|A|B|embedding_[AB])"
+    rf"{_ADAPTER_NAME}(?:\.weight|(?P<bias>\.bias))?"
+    r"|\.(?P<named>alpha|dora_scale|magnitude|lora_magnitude_vector|diff|diff_b|[wb]_norm"
+    rf"|hada_(?:w[12]_[ab]|t[12])|lokr_(?:w[12](?:_[ab])?|t2)){_ADAPTER_NAME}(?:\.weight)?"
+    r"|(?:\.base_layer)?\.(?P<whole>weight|bias|set_weight|(?<=_norm\.)scale))"
+)
+_SYNONYMS = {"A": "down", "B": "up", "magnitude": "dora_scale", "w_norm": "diff", "b_norm": "diff_b"}
+_SYNONYMS |= {"set_weight": "weight", "scale": "weight"}
+# torch.compile, FSDP and activation checkpointing put these anywhere in a name.
+_INSERTED = re.compile(r"_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)_")
+_OTHER_KINDS = {
+    "OFT or BOFT": r"oft_",
+    "GLoRA": r"\.[ab][12]\.weight$",
+    "IA3": r"\.(on_input|ia3_l)",
+    "T-LoRA": r"\.lambda_layer",
+    "AdaLoRA": r"\.lora_E",
+    "VeRA": r"vera_",
+    "a Control-LoRA or ControlNet-LLLite": r"^(lora_controlnet$|lllite_)",
+    "a LoRA that reshapes a layer": r"\.reshape_weight$",
+}
+_ANY_OTHER_KIND = re.compile("|".join(_OTHER_KINDS.values()), re.MULTILINE)
+
+
+class Place(NamedTuple):
+    """Says which layer some keys are for."""
+
+    layer: str
+    targets: tuple[LoraTarget, ...]
+    """It is in one of these parts. With none, no part has such a layer."""
+
+
+def flatten(name: str) -> str:
+    return name.replace(".", "_")
+
+
+def other_kind(keys: Collection[str]) -> tuple[str, str] | None:
+    """Returns a key of a kind of adapter that is not supported, and the name of that kind."""
+    if not _ANY_OTHER_KIND.search("\n".join(keys)):
+        return None
+    return next(
+        ((key, kind) for kind, pattern in _OTHER_KINDS.items() for key in keys if re.search(pattern, key)), None
+    )
+
+
+def split(key: str) -> tuple[str, str] | None:
+    """Returns the name of a key's layer as the trainer spelt it, and the tensor's role in that layer."""
+    if not (match := _KEY.fullmatch(key)):
+        return None
+    role = match["factor"] or match["named"] or match["whole"]
+    return match["layer"], _SYNONYMS.get(role, role) + "_bias" * bool(match["bias"])
+
+
+@functools.cache
+def _words(words: tuple[str, ...]) -> re.Pattern[str]:
+    # The end of a label is not the start of a root that begins with the same word.
+    return re.compile(rf"(?<![^_])(?<!text_)(?:{'|'.join(sorted(words, key=len, reverse=True))})(?![^_])")
+
+
+def place(spelt: str, targets: tuple[LoraTarget, ...]) -> Place:
+    name = re.sub(r"_to_out$", "_to_out_0", _INSERTED.sub("", flatten(spelt)).replace("_processor_", "_"))
+    root = _words(sum((each.roots for each in targets), ())).search(name)
+    prefix, layer = (name[: root.start()], name[root.start() :]) if root else (name, "")
+    owners = tuple(each for each in targets if root and root[0] in each.roots)
+    for target in targets:
+        if target.labels and _words(target.labels).search(prefix):
+            prefix, owners = _words(target.labels).sub("", prefix), (target,)
+            break
+    # A number means that this is a layer of some other architecture, whose name only ends as a root does.
+    is_foreign = root and any(word.isdigit() or word in OTHER_PARTS for word in prefix.split("_"))
+    return Place(layer, () if is_foreign else owners)

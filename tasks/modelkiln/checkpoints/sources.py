@@ -1,0 +1,246 @@
+"""Finds a model's family and parts, from its source and the parts that replace or add to it."""
+
+import contextlib
+from functools import partial
+
+from modelkiln.checkpoints import folder
+from modelkiln.checkpoints.locate import Locator
+from modelkiln.checkpoints.parts import ConfigOrigin, OwnPart, Part
+from modelkiln.checkpoints.pipeline import (
+    INDEX,
+    Openers,
+    Pipeline,
+    config_in,
+    lone_folder,
+    open_folder,
+    open_subfolder,
+    prediction_type_in,
+    whole_pipeline,
+)
+from modelkiln.checkpoints.runs import EMA_SUFFIX
+from modelkiln.checkpoints.trees import Location
+from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
+from modelkiln.errors import KilnError, once
+from modelkiln.models import registry
+from modelkiln.models.files import Config, Marks
+from modelkiln.models.spec import Family
+
+
+def _predicts(name: str) -> bool:
+    families = (registry().loose, *registry().families)
+    return any(n.prediction_type for each in families if name in each.parts for n in each.parts[name].networks)
+
+
+def _with_its_scheduler(name: str, part: Part) -> Part:
+    """Notes what a denoiser predicts, if its folder lies in a pipeline that says so."""
+    if _predicts(name):
+        above = next((each for each in (part.location, part.location.enclosing) if INDEX in each.names()), None)
+        if stated := prediction_type_in(above):
+            part.marks = Marks(scheduler={"prediction_type": stated})
+    return part
+
+
+def _replaced(name: str, pipeline: Pipeline) -> tuple[Config | None, Marks]:
+    """Returns the stated config and the marks of the part that another takes the place of, as far as they are there."""
+    with contextlib.suppress(KilnError, OSError, KeyError):
+        part = pipeline.parts[name]()
+        return part.config if part.config_origin != "shapes" else None, part.marks
+    with contextlib.suppress(KilnError, OSError):
+        return config_in(pipeline.location / name) if pipeline.location else None, Marks()
+    return None, Marks()
+
+
+class _Sources:
+    def __init__(self, model: ModelSettings, locator: Locator) -> None:
+        self._model, self._locator = model, locator
+
+    def _base(self, family: Family, what: str) -> tuple[Location | None, Pipeline]:
+        """Returns the model's base and the pipeline in it, unless that is there for the project's other models."""
+        base, nothing = self._locator.locate(self._model.base) if self._model.base else None, Pipeline(family, {})
+        if base and INDEX in base.names():
+            if family in ((whole := whole_pipeline(base, None)).family, registry().loose):
+                # A base may be configs and tokenizers alone.
+                usable = [
+                    name for name in whole.parts if registry().is_tokenizer(name) or folder.has_weights(base / name)
+                ]
+                return base, whole._replace(parts={name: whole.parts[name] for name in usable})
+            if "base" in self._model.meant_for_it:
+                raise KilnError(f"{what} is {family.name}, but its base is {whole.family.name}. Change base.")
+            return None, nothing
+        if base and "config.json" not in base.names():
+            raise KilnError(f"The base {base} has no {INDEX}. Name the top folder of a diffusers checkpoint.")
+        return base, nothing
+
+    def _single_file(self, location: Location, source: Source, wanted: str | None, within: Pipeline | None) -> Pipeline:
+        from modelkiln.checkpoints.single_file import SingleFile
+
+        if source.variant:
+            raise KilnError(f"variant chooses among a folder's files, and {location} is a single file. Remove it.")
+        file = SingleFile(self._locator.on_disk(location), wanted)
+        if within and file.family is registry().loose:
+            base, pipeline = self._base(within.family, f"Model {self._model.name!r}")
+        else:
+            base, pipeline = self._base(file.family, str(location))
+
+        def stated_config(name: str) -> tuple[Config | None, ConfigOrigin]:
+            if (beside := folder.config_beside(file.location)) and file.has_library_names(name):
+                return beside, "own"
+            if base and (stated := config_in(base / name)) is not None:
+                return stated, "base"
+            # A base that is one part's folder says nothing about the file's other parts.
+            lone = config_in(base) if base else None
+            is_its = lone is not None and (
+                len(file.parts) == 1 or folder.class_in(lone) in (None, file.parts[name].format.class_name)
+            )
+            return (lone, "base") if is_its else (None, "shapes")
+
+        def predicts(marks: Marks) -> str | None:
+            stated = self._model.prediction_type or marks.scheduler.get("prediction_type")
+            return stated or prediction_type_in((within or pipeline).location)
+
+        def open_part(name: str) -> Part:
+            return file.open(name, *stated_config(name), predicts, self._model.ema)
+
+        # A file that is named for one part must have that part itself.
+        others = {} if wanted else pipeline.parts
+        return pipeline._replace(parts={**others, **{name: partial(open_part, name) for name in file.parts}})
+
+    def _trained_parts(self, location: Location, source: Source) -> Pipeline | None:
+        """Opens a trainer's checkpoint, which has a folder for each part that it trains. The base has the rest."""
+        saved = [name for name in location.names() if "config.json" in (location / name).names()]
+        if not any(name.removesuffix(EMA_SUFFIX) in registry().parts for name in saved):
+            return None
+        if stranger := next((name for name in saved if name.removesuffix(EMA_SUFFIX) not in registry().parts), None):
+            raise KilnError(
+                f"{location} has a {stranger}, which is no part of a known pipeline. Name its other parts one by one."
+            )
+        names = {name.removesuffix(EMA_SUFFIX) for name in saved} | set(
+            filter(registry().is_tokenizer, location.names())
+        )
+        base, pipeline = self._base(registry().loose, str(location))
+        if base and not (pipeline.location and names <= pipeline.family.parts.keys()):
+            if "base" in self._model.meant_for_it:
+                raise KilnError(
+                    f"{location} has {', '.join(sorted(names))}, and its base is no pipeline with those. Change base."
+                )
+            pipeline = Pipeline(registry().loose, {})
+        trained = {
+            name: partial(open_subfolder, name, location, source.variant, self._model.ema) for name in sorted(names)
+        }
+        return pipeline._replace(parts={**pipeline.parts, **trained})
+
+    def source(self, source: Source) -> Pipeline:
+        location = self._locator.locate(source)
+        if INDEX not in (names := location.names()) and "config.json" not in names:
+            return self._trained_parts(location, source) or self._single_file(
+                folder.sole_file(location), source, None, None
+            )
+        if "base" in self._model.meant_for_it and not self._model.parts:
+            raise KilnError(
+                f"base completes a single file or a trainer's checkpoint, and {location} is neither. Remove it."
+            )
+        if INDEX in names:
+            return whole_pipeline(location, source.variant, self._model.ema)
+        for name, open_part in (pipeline := lone_folder(location, source.variant)).parts.items():
+            _with_its_scheduler(name, open_part())
+        return pipeline
+
+    def _named_part(self, name: str, source: Source, pipeline: Pipeline) -> Part:
+        location = self._locator.locate(source)
+        if INDEX in (names := location.names()):
+            parts = whole_pipeline(location, source.variant, self._model.ema).parts
+        elif name in names:
+            return open_subfolder(name, location, source.variant, self._model.ema)
+        elif "config.json" in names or registry().is_tokenizer(name):
+            return open_folder(name, location, source.variant)
+        else:
+            parts = self._single_file(folder.sole_file(location), source, name, pipeline).parts
+        if name not in parts:
+            raise KilnError(f"{location} has no {name}, only {', '.join(parts)}. Name a checkpoint that has one.")
+        return parts[name]()
+
+    def replacement(self, name: str, source: Source, pipeline: Pipeline) -> Part:
+        part = self._named_part(name, source, pipeline)
+        if registry().is_tokenizer(name):
+            return part
+        config, marks = _replaced(name, pipeline)
+        if config is not None and name in pipeline.family.parts:
+            part.config = {
+                **part.config,
+                **pipeline.family.parts[name].inherit(part.config, config, part.config_origin == "own"),
+            }
+        if is_folder := not part.location.is_file():
+            _with_its_scheduler(name, part)
+        if "prediction_type" in marks.scheduler and "prediction_type" not in part.marks.scheduler:
+            # A folder has no way to say, and has most likely been trained from the part that it replaces.
+            guess = {"prediction_type": "It does not say what it predicts, as the file whose part it replaces does."}
+            part.marks = (marks if is_folder else part.marks)._replace(guesses={**part.marks.guesses, **guess})
+        return part
+
+    def own_part(self, module: ModuleSettings) -> Part:
+        location = self._locator.locate(module.source)
+        if isinstance(module.module.origin, str):
+            from modelkiln.checkpoints.library import LibraryPart
+
+            return LibraryPart(location, module)
+        file = folder.sole_file(location)
+        return OwnPart(file, None, module.arguments, [file.path])
+
+
+def _family_of_loose_parts(parts: Openers) -> Family:
+    """Returns the first family that has all these parts, and if possible their classes too."""
+
+    def misfits(family: Family) -> int:
+        count = 0
+        for name, open_part in parts.items():
+            with contextlib.suppress(KilnError, OSError):
+                count += not registry().is_tokenizer(name) and not family.parts[name].network_for(
+                    open_part().class_name
+                )
+        return count
+
+    candidates = [each for each in (registry().loose, *registry().families) if parts.keys() <= each.parts.keys()]
+    return min(candidates, key=misfits, default=registry().loose)
+
+
+def _require_ema(parts: Openers) -> None:
+    denoisers = [parts[name]() for name in sorted(parts) if _predicts(name)]
+    for open_part in parts.values():
+        with contextlib.suppress(KilnError, OSError):
+            if open_part().is_ema:
+                return
+    found = (
+        f"{denoisers[0].location} is a folder with none beside it"
+        if denoisers
+        else "this model has no denoiser with them"
+    )
+    raise KilnError(
+        f"ema chooses the EMA weights of a single file or a trainer's checkpoint, and {found}. "
+        "Remove it; see `variant`."
+    )
+
+
+def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
+    sources = _Sources(model, locator)
+    if model.source:
+        pipeline = sources.source(model.source)
+    elif model.parts or model.modules:
+        pipeline = Pipeline(registry().loose, {})
+    elif "base" in model.meant_for_it:
+        raise KilnError("base completes a single file, and no source is set. Set source.")
+    else:
+        from modelkiln.checkpoints.miniature import MiniatureTree
+        from modelkiln.models.miniature import NOTICE
+
+        pipeline = whole_pipeline(Location(MiniatureTree()), None)._replace(notice=NOTICE)
+    replacements: Openers = {
+        name: partial(sources.replacement, name, source, pipeline) for name, source in model.parts.items()
+    }
+    parts = {name: once(open_part) for name, open_part in {**pipeline.parts, **replacements}.items()}
+    family = _family_of_loose_parts(parts) if pipeline.family is registry().loose else pipeline.family
+    if stranger := next((name for name in model.parts if name not in family.parts), None):
+        raise KilnError(f"{stranger} is set, but {family.name} has no such part. Remove that setting.")
+    if model.ema:
+        _require_ema(parts)
+    parts |= {name: once(partial(sources.own_part, module)) for name, module in model.modules.items()}
+    return pipeline._replace(family=family, parts=parts)

@@ -1,0 +1,123 @@
+"""Reads what trainers and web UIs leave in a single file, or in the YAML file beside it, and no shape shows."""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from modelkiln.errors import KilnError
+from modelkiln.models.families.stable_diffusion import unet_shapes
+from modelkiln.models.files import Config, Marks, Shapes, SourceFile
+
+_PARAMETERIZATIONS = {"eps": "epsilon", "v": "v_prediction", "x0": "sample"}
+# The training steps of Stability's own checkpoints: 2.0-base, 2.1-base and 2.1.
+_SD2_STEPS = {"875000": "epsilon", "220000": "epsilon", "110000": "v_prediction"}
+# Playground v2.5 has the statistics of its latents, and CosXL the range of its noise.
+_EDM = {"_class_name": "EDMDPMSolverMultistepScheduler", "sigma_min": 0.002, "sigma_max": 80.0, "sigma_data": 0.5}
+_EDM_V = {"_class_name": "EDMEulerScheduler", "sigma_min": 0.002, "sigma_data": 1.0, "sigma_schedule": "exponential"}
+_EDM_SCALE = 0.5
+
+
+def _at(document: Any, path: str) -> Any:
+    return functools.reduce(lambda at, key: at.get(key) if isinstance(at, Mapping) else None, path.split("."), document)
+
+
+def _network(params: Config, *places: str) -> Config:
+    return next((found for place in places if isinstance(found := _at(params, f"{place}.params"), Mapping)), {})
+
+
+def _original_config(file: SourceFile) -> Config:
+    """Returns the model's parameters from the YAML file. One that was copied from another family's says nothing."""
+    if not isinstance(params := _at(file.yaml_beside(), "model.params"), Mapping):
+        return {}
+    stated = _network(params, "control_stage_config", "unet_config", "network_config").get("context_dim")
+    found = (shape[-1] for name, shape in file.shapes.items() if name.endswith("attn2.to_k.weight") and shape)
+    return params if stated is None or stated == next(found, stated) else {}
+
+
+def _positive(file: SourceFile, key: str, value: Any) -> Any:
+    if type(value) not in (int, float) or not 0 < value < 2**24:
+        raise KilnError(f"The {key} in or beside {file.path} is not a positive number. Correct it.")
+    return value
+
+
+def _heads(file: SourceFile, network: Config, shapes: Shapes) -> Config:
+    if (width := network.get("num_head_channels", -1)) != -1:
+        width = _positive(file, "num_head_channels", width)
+        return {"attention_head_dim": [int(each // width) for each in unet_shapes.widths(shapes)]}
+    heads = network.get("num_heads", -1)
+    return {"attention_head_dim": _positive(file, "num_heads", heads)} if heads != -1 else {}
+
+
+def _latents(file: SourceFile, params: Config) -> Config:
+    if {"edm_mean", "edm_std"} <= file.shapes.keys():
+        mean, deviation = file.values("edm_mean"), file.values("edm_std")
+        return {"scaling_factor": _EDM_SCALE, "latents_mean": mean, "latents_std": deviation}
+    # The tensor is there if training worked the scale out by itself.
+    scale = file.values("scale_factor")[0] if "scale_factor" in file.shapes else params.get("scale_factor")
+    return {} if scale is None else {"scaling_factor": _positive(file, "scale_factor", scale)}
+
+
+def _is_turbo(file: SourceFile) -> bool:
+    """Says whether this is SD 2.1 in the layout of SDXL's code, in which only SD-Turbo was published."""
+    return list(file.shapes.get("conditioner.embedders.0.model.ln_final.weight", ())) == [1024]
+
+
+def _prediction_type(file: SourceFile, shapes: Shapes, params: Config) -> str | None:
+    if {"v_pred", "edm_vpred.sigma_max"} & file.shapes.keys() or file.metadata.get("ss_v_parameterization") == "True":
+        return "v_prediction"
+    if stated := file.metadata.get("modelspec.prediction_type"):
+        return "v_prediction" if stated in ("v", "v_prediction") else "epsilon"
+    if params:
+        # SDXL's code names a class, such as VScaling, in place of a parameterization.
+        scaling = _at(params, "denoiser_config.params.scaling_config.target")
+        stated = params.get("parameterization", "v" if isinstance(scaling, str) and ".VScaling" in scaling else "eps")
+        if not isinstance(stated, str) or stated not in _PARAMETERIZATIONS:
+            raise KilnError(f"The parameterization beside {file.path} is not eps, v or x0. Correct it.")
+        return _PARAMETERIZATIONS[stated]
+    if "edm_mean" in file.shapes:
+        return "epsilon"
+    if unet_shapes.text_width(shapes) != 1024:
+        return None
+    is_depth_or_inpainting = unet_shapes.in_channels(shapes) in (5, 9)
+    return (
+        "epsilon" if is_depth_or_inpainting or _is_turbo(file) else _SD2_STEPS.get(file.metadata.get("global_step", ""))
+    )
+
+
+def _noise_schedule(file: SourceFile) -> Config:
+    if "edm_mean" in file.shapes:
+        return _EDM
+    if "edm_vpred.sigma_max" in file.shapes:
+        stated = [key for key in ("sigma_min", "sigma_max") if f"edm_vpred.{key}" in file.shapes]
+        return _EDM_V | {key: file.values(f"edm_vpred.{key}")[0] for key in stated}
+    # Both start from pure noise, which only this spacing reaches.
+    spacing = {"timestep_spacing": "trailing"} if "ztsnr" in file.shapes or _is_turbo(file) else {}
+    return {**spacing, "rescale_betas_zero_snr": True} if "ztsnr" in file.shapes else spacing
+
+
+def of_unet(file: SourceFile, shapes: Shapes) -> Marks:
+    params = _original_config(file)
+    heads = _heads(file, _network(params, "unet_config", "network_config"), shapes)
+    predicts = _prediction_type(file, shapes, params)
+    scheduler = {**_noise_schedule(file), **({"prediction_type": predicts} if predicts else {})}
+    is_stray = not params and _at(file.yaml_beside(), "model.params")
+    guesses = {"prediction_type": "The YAML file beside it is for a UNet of another text width, and is not used."}
+    return Marks({"unet": heads, "vae": _latents(file, params)}, scheduler, guesses if is_stray else {})
+
+
+def of_vae(file: SourceFile, _: Shapes) -> Marks:
+    return Marks({"vae": _latents(file, _original_config(file))})
+
+
+def of_controlnet(file: SourceFile, shapes: Shapes) -> Marks:
+    params, guesses = _original_config(file), {}
+    if params.get("only_mid_control"):
+        raise KilnError(f"The YAML file beside {file.path} sets only_mid_control, which is not supported. Use another.")
+    config = dict(_heads(file, _network(params, "control_stage_config"), shapes))
+    if params:
+        config["global_pool_conditions"] = bool(params.get("global_average_pooling"))
+    elif re.search(r"(?<![a-z])shuffle(?![a-z])", file.path.stem.lower()):
+        config["global_pool_conditions"] = True
+        guesses["global_pool_conditions"] = "By its name it is the shuffle model, so its residuals are pooled."
+    return Marks({"controlnet": config}, {}, guesses, "unet" if "difference" in file.shapes else None)

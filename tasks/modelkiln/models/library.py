@@ -1,0 +1,116 @@
+"""Lets a class of transformers or diffusers be a user's module, made and loaded as its library would."""
+
+import copy
+import importlib
+import inspect
+import re
+from typing import Any
+
+from modelkiln.errors import KilnError, suggest
+from modelkiln.models.spec import Architecture, Config
+
+LIBRARIES = ("transformers", "diffusers")
+
+
+class LibraryArchitecture(Architecture):
+    """Names a class of the library that is its `module`."""
+
+    @classmethod
+    def of(cls, library: str, name: str) -> "LibraryArchitecture":
+        return cls(name, library, f"{library}.{name}.config_class" if library == "transformers" else None)
+
+    @property
+    def is_own(self) -> bool:
+        return True
+
+    def load(self) -> Any:
+        library = importlib.import_module(self.module)
+        if not hasattr(library, self.name):
+            hint = suggest(self.name, dir(library), otherwise=()) or "Correct the module's `class`."
+            raise KilnError(f"{self.module} has no class {self.name!r}. {hint}")
+        found, base = (
+            getattr(library, self.name),
+            getattr(library, "PreTrainedModel" if self.config_class else "ModelMixin"),
+        )
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise KilnError(
+                f"{self.module}.{self.name} is not the class of one model. Name that class, as the `architectures` or "
+                "`_class_name` of its config.json does."
+            )
+        return found
+
+
+def _require_config_of(model_class: Any, config: Config, arguments: list[str]) -> None:
+    if config_class := getattr(model_class, "config_class", None):
+        known, stated = set(config_class().to_dict()) | set(config_class.attribute_map), config.get("model_type")
+        if stated not in (None, config_class.model_type):
+            raise KilnError(
+                f"Its config is of the type {stated!r}, and the class takes {config_class.model_type!r}. "
+                "Name another class or source."
+            )
+    else:
+        known = set(inspect.signature(model_class).parameters)
+    if unknown := next((key for key in arguments if key not in known), None):
+        raise KilnError(
+            f"`arguments` has {unknown!r}, which is no key of its config. {suggest(unknown, known, otherwise=())}"
+        )
+
+
+def _as_transformers_loads(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+    transforms, wanted, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
+    renamings, converters = (
+        [each for each in transforms if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
+    )
+    found, converting = dict[str, Any](), dict[str, Any]()
+    for stored in sorted(tensors, key=dot_natural_key):
+        name, pattern = rename_source_key(stored, renamings, converters, prefix, wanted)
+        if name not in wanted and stored in wanted:
+            name, pattern = stored, None
+        if name not in wanted:
+            if any(re.search(each, name) for each in model._keys_to_ignore_on_load_unexpected or ()):
+                found[stored] = None
+        elif pattern is None:
+            found.setdefault(name, tensors[stored])
+        else:
+            converter = copy.deepcopy(next(each for each in converters if pattern in each.source_patterns))
+            converting.setdefault(name, converter).add_tensor(name, stored, pattern, lambda view=tensors[stored]: view)
+    for name, converter in converting.items():
+        try:
+            made = converter.convert(name, model=model, config=model.config)
+        except Exception as error:
+            raise KilnError(
+                f"transformers rearranges {name} on loading in a way that cannot be streamed. Load the model, save it "
+                "with save_pretrained(folder, save_original_format=False), and name that folder."
+            ) from error
+        found |= {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+    return found
+
+
+def as_the_library_loads(tensors: dict[str, Any], question: Config) -> dict[str, Any]:
+    """Gives tensors the module's names, as a `FileFormat.convert` does. It imports torch."""
+    from accelerate import init_empty_weights
+
+    architecture = LibraryArchitecture.of(question["library"], question["class"])
+    _require_config_of(architecture.load(), question["config"], question["arguments"])
+    try:
+        with init_empty_weights(include_buffers=False):
+            model = architecture.instantiate(question["config"])
+    except Exception as error:
+        cause = " ".join(str(error).split())[:300]
+        raise KilnError(f"The class cannot be made from its config: {cause} Correct `class` or `arguments`.") from error
+    if not architecture.config_class:
+        model._fix_state_dict_keys_on_load(tensors)
+        unexpected = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+        return {name: None if any(re.search(each, name) for each in unexpected) else tensors[name] for name in tensors}
+    found, tied = _as_transformers_loads(model, tensors), dict[int, list[str]]()
+    model.tie_weights()
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        tied.setdefault(id(parameter), []).append(name)
+    for names in (names for names in tied.values() if len(names) > 1):
+        # A graph has one tensor for all these names, so a second stored one is left to be accounted for.
+        if stored := [found[name] for name in names if found.get(name)]:
+            found |= dict.fromkeys(names, stored[0])
+    return found

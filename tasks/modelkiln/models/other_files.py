@@ -1,0 +1,38 @@
+"""Names the kinds of file that people download, and that are not checkpoints of any family here."""
+
+import re
+from collections.abc import Collection
+
+_NO_FAMILY = "modelkiln has no family for it."
+_CHECKPOINT = "Name a checkpoint."
+# These have the layers of a family that is known, and more. Each is told by how a tensor's name ends.
+_LOOK_ALIKES = {
+    ("controlnet_x_embedder.weight", "pos_embed_input.weight"): "a ControlNet for FLUX or SD 3, which is not "
+    "supported. Only those for Stable Diffusion and SDXL are.",
+    ("distilled_guidance_layer.in_proj.weight",): f"Chroma. {_NO_FAMILY}",
+    ("double_stream_modulation_img.lin.weight", "double_stream_modulation_img.linear.weight"): f"FLUX.2. {_NO_FAMILY}",
+    ("individual_token_refiner.blocks.0.norm1.weight",): f"HunyuanVideo. {_NO_FAMILY}",
+    ("time_mixer.mix_factor",): f"Stable Video Diffusion. {_NO_FAMILY}",
+}
+_ENDINGS = tuple(ending for endings in _LOOK_ALIKES for ending in endings)
+_OTHERS = {
+    r"^lora_controlnet$|^lllite_": "a Control-LoRA or ControlNet-LLLite, which is not supported. Use a ControlNet.",
+    r"lora|\.(hada_w1_a|lokr_w1(_a)?|diff)$": "a LoRA: put it in `loras`.",
+    r"^(emb_params|clip_l|clip_g)$": f"a textual inversion embedding, which is not supported. {_CHECKPOINT}",
+    r"to_k_ip\.": f"an IP-Adapter, which is not supported. {_CHECKPOINT}",
+    r"^(adapter\.)?body\.\d+\.(block1|resnets)\.": "a T2I-Adapter, which is not supported. Use a ControlNet.",
+    r"motion_modules\.": f"an AnimateDiff motion module, which is not supported. {_CHECKPOINT}",
+    r"^(taesd_decoder|decoder\.layers)\.": "a TAESD autoencoder, which is not supported. Use the model's own VAE.",
+    r"joint_blocks\.": f"Stable Diffusion 3. {_NO_FAMILY}",
+}
+
+
+def look_alike(names: Collection[str]) -> str | None:
+    """Says what a file is that a family would take for its own, and would then build wrong."""
+    found = next((name for name in names if name.endswith(_ENDINGS)), "")
+    return next((text for endings, text in _LOOK_ALIKES.items() if found.endswith(endings)), None)
+
+
+def other_kind(names: Collection[str]) -> str | None:
+    """Says what a file is that no family recognizes, and what to do about it."""
+    return next((text for pattern, text in _OTHERS.items() if any(map(re.compile(pattern).search, names))), None)

@@ -1,0 +1,35 @@
+"""Reads stored tensors, checking their bytes against the digests that the step was keyed on."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelkiln.arrays import numpy_dtype
+from modelkiln.checkpoints.tensors import Stored
+from modelkiln.dtypes import DTYPES
+from modelkiln.store import digests, memo
+
+
+def read(tensor: Stored, size: int) -> Iterator[Any]:
+    """Yields the values in the file's order, and fails after the last if the file has changed. Blocks stay bytes."""
+    digest, left = digests.new(), tensor.length
+    buffer = np.empty(min(left, size), np.uint8)
+    with Path(tensor.file).open("rb") as file:
+        file.seek(tensor.offset)
+        while left and file.readinto((piece := buffer[:left]).data) == piece.size:
+            digest.update(piece.data)
+            left -= piece.size
+            values = piece.view(numpy_dtype(tensor.dtype)) if tensor.dtype in DTYPES else piece
+            yield -values if tensor.negated else values
+    if digest.hexdigest() != tensor.checksum:
+        memo.forget(Path(tensor.file))
+        raise memo.ChangedWhileRead(tensor.file)
+
+
+def read_whole(tensor: Stored) -> Any:
+    (values,) = read(tensor, tensor.length)
+    if tensor.strides:
+        return np.ndarray(tensor.shape, values.dtype, values, strides=[n * values.itemsize for n in tensor.strides])
+    return values
