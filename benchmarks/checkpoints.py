@@ -5,11 +5,13 @@ import math
 import shutil
 from pathlib import Path
 
+import gguf
+import ml_dtypes
 import numpy as np
 import torch
 from accelerate import init_empty_weights
 from safetensors import safe_open
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from modelkiln.models import registry
 from modelkiln.workers.seed import seeded_tensors, seeded_values
@@ -62,8 +64,8 @@ def sparse_flux(folder: Path) -> Path:
     return folder
 
 
-def kohya_lora(unet: Path, file: Path, rank: int = 32) -> Path:
-    """On every layer of the UNet's transformer blocks, as kohya's trainer makes by default."""
+def kohya_lora(unet: Path, file: Path, rank: int = 32, dora_axis: int | None = None) -> Path:
+    """On every layer of the UNet's transformer blocks, as kohya's trainer makes by default, or a DoRA on the same."""
     tensors = {}
     with safe_open(unet, "np") as weights:
         for name in weights.keys():  # noqa: SIM118
@@ -75,8 +77,33 @@ def kohya_lora(unet: Path, file: Path, rank: int = 32) -> Path:
                     np.float16
                 )
                 tensors[f"{key}.alpha"] = np.array(rank / 2, np.float16)
+                if dora_axis is not None:
+                    magnitudes = [size if axis == dora_axis else 1 for axis, size in enumerate(shape)]
+                    tensors[f"{key}.dora_scale"] = np.ones(magnitudes, np.float16)
     save_file(tensors, file)
     return file
+
+
+def quantized(unet: Path, fp8: Path, blocks: Path) -> None:
+    """The UNet's matrices and kernels in ComfyUI's scaled fp8, and in GGUF's Q4_0."""
+    tensors, writer = {"scaled_fp8": np.zeros(0, np.float32)}, gguf.GGUFWriter(blocks, "sd1")
+    for name, values in load_file(unet).items():
+        if values.ndim < 2 or values.size % 256:
+            writer.add_tensor(name, tensors.setdefault(name, values))
+            continue
+        tensors[name.replace(".weight", ".scale_weight")] = scale = np.array(np.abs(values).max() / 448)
+        tensors[name] = (values / scale).astype(ml_dtypes.float8_e4m3fn)
+        writer.add_array(f"comfy.gguf.orig_shape.{name}", values.shape)
+        kind = gguf.GGMLQuantizationType.Q4_0
+        writer.add_tensor(name, gguf.quantize(values.reshape(-1, 256), kind), raw_dtype=kind)
+    save_file(tensors, fp8)
+    for write in (
+        writer.write_header_to_file,
+        writer.write_kv_data_to_file,
+        writer.write_tensors_to_file,
+        writer.close,
+    ):
+        write()
 
 
 def control_sd15(file: Path) -> Path:

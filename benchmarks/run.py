@@ -97,6 +97,26 @@ def updates(bench: Bench) -> None:
     report("LoRA scale change, UNet, fp16", ours, bench.script("fp16", lora, 0.8))
 
 
+def adapters(bench: Bench) -> None:
+    def export(*settings: str) -> Cost:
+        (bench.built / "unet_fp16" / "weights.pb").unlink()
+        read_into_cache(bench.unet, *files.values(), fp8, blocks)
+        return bench.doit("export:unet_fp16", *settings)
+
+    axes = {"LoRA": None, "DoRA by output": 0, "DoRA by input": 1}
+    files = {
+        name: checkpoints.kohya_lora(bench.unet, bench.project / f"{axis}.sft", 32, axis) for name, axis in axes.items()
+    }
+    checkpoints.quantized(bench.unet, fp8 := bench.project / "fp8.sft", blocks := bench.project / "q4.gguf")
+    bench.doit("export:unet_fp16")
+    lora, *doras = medians(3, *(functools.partial(export, f"loras={file}:0.8") for file in files.values()))
+    for name, cost in zip(list(files)[1:], doras, strict=True):
+        report(f"Export with a {name}, UNet, fp16, rank 32", cost, ("a plain LoRA", lora))
+    plain, *others = medians(3, export, *(functools.partial(export, f"unet={file}") for file in (fp8, blocks)))
+    for name, cost in zip(("scaled fp8", "GGUF Q4_0"), others, strict=True):
+        report(f"Export from {name}, UNet, fp16", cost, ("from fp32", plain))
+
+
 def fine_tune(bench: Bench) -> None:
     def build() -> Cost:
         bench.remove("artifacts", "copy")
@@ -237,7 +257,8 @@ def large(bench: Bench) -> None:
 
 
 SECTIONS = {
-    section.__name__: section for section in (updates, fine_tune, pipeline, no_op, engines, shared, single_file, large)
+    section.__name__: section
+    for section in (updates, adapters, fine_tune, pipeline, no_op, engines, shared, single_file, large)
 }
 
 if __name__ == "__main__":

@@ -27,6 +27,7 @@ VALUES = {
     "fast_math": False, "quantize": True, "prompt": "an", "negative_prompt": "of", "seed": 1, "steps": 2, "guidance": 2,
     "scheduler": "ddim", "hint": "hint.png", "conditioning_scale": 0.5, "loras": "lora.safetensors", "subfolder": "vae",
     "revision": "main", "variant": "fp16", "ema": True, "prediction_type": "sample", "artifacts": "elsewhere",
+    "scaling_factor": 0.5, "shift_factor": 0.5, "global_pool_conditions": True,
 }  # fmt: skip
 # These say how a build is done, and not what it makes. Each has a test of its own.
 NOT_IN_A_KEY = """config refresh memory_gb cache cache_read_only cache_timeout executor ray_address ray_timeout
@@ -43,7 +44,7 @@ def fingerprint(folder, settings):
     try:
         plan, scan, found = Plan(load_project(folder, settings)), Scan(), {}
         model = plan.models["default"]
-        extras = [f"verify:{each.name}" for each in model.defaults.values() if each.precision] + ["sample", "bundle"]
+        extras = [f"verify:{each.name}" for each in model.defaults.values()] + ["sample", "bundle"]
         for last in (*plan.default_tasks, *(plan.tasks[name] for name in extras if name in plan.tasks)):
             for task in last.chain:
                 task.check()

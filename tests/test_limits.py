@@ -162,7 +162,7 @@ def test_any_saved_tensor_is_what_torch_loads(shared_folder, state, as_zip, prot
     loaded = torch.load(file, weights_only=False)["state_dict"]
     expected = {name: each.double().tolist() for name, each in loaded.items()}
     assert {name: whole(each).astype(np.float64).tolist() for name, each in stored_tensors(file).items()} == expected
-    assert {name: each.double().tolist() for name, each in read_tensors(file).items()} == expected
+    assert {name: each.double().tolist() for name, each in read_tensors([file]).items()} == expected
 
 
 def assert_read_within_bounds_or_refused(read, file):

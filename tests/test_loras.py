@@ -199,10 +199,9 @@ DOWN, UP = torch.ones(2, 4, 3, 3), torch.ones(16, 2, 1, 1)
         (kohya("lora_unet_", [("conv_inn", DOWN, UP)]), "lora_unet_conv_inn.lora_down.weight .* matches no layer"),
         (kohya("lora_te2_", [("fc1", DOWN, UP)]), "lora_te2_fc1.* which Stable Diffusion does not have"),
         (kohya("lora_unet_", [("conv_out", DOWN, UP)]), "lora_unet_conv_out.* do not fit conv_out.weight"),
-        (kohya("lora_unet_", [("conv_in", DOWN * np.nan, UP)]), "holds NaN"),
+        (kohya("lora_unet_", [("conv_in", DOWN * np.nan, UP)]), "lora_down.weight in .*lora.safetensors holds NaN"),
         ({"lora_unet_conv_in.lora_up.weight": UP}, "lacks the other half"),
-        ({"lora_unet_conv_in.hada_w1_a": UP}, "hada_w1_a .* LoHa"),
-        (kohya("lora_unet_", [("conv_in", DOWN, UP)]) | {"lora_unet_conv_in.dora_scale": UP + 1}, "dora_scale .* DoRA"),
+        ({"lora_unet_conv_in.hada_w1_a": UP}, "hada_w1_a .* lacks the other half"),
         ({"conv_in.weight": UP}, "is not a key of a LoRA"),
     ],
 )

@@ -1,5 +1,8 @@
 """An existing ONNX file as a source."""
 
+import contextlib
+import json
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -7,6 +10,9 @@ import onnxruntime
 import pytest
 from onnx.numpy_helper import from_array
 
+import modelkiln
+from modelkiln.errors import KilnError
+from modelkiln.workers import onnx_source
 from workspace import manifest
 
 STORAGE = {
@@ -78,6 +84,49 @@ def test_input_shapes_come_from_the_settings(empty, backend):
         assert empty.run("compile:model").ran == ["compile:model"]
         (engine,) = empty.listing()["compile:model"]["outputs"]
         assert manifest(engine)["inputs"]["shapes"] == {"x": [[3, 5, 32]] * 3}
+
+
+def test_is_verified_against_itself_and_bundled(build, empty, monkeypatch):
+    expected = write_model(empty, storage="scattered")
+    # The hub's cache holds links.
+    (link := empty.folder / "theirs" / "first").rename(empty.folder / "blob")
+    link.symlink_to(empty.folder / "blob")
+    settings = {"source": "project/theirs/net.onnx", "backend": "onnxruntime", "shapes": {"tokens": 5}}
+    found = json.loads(build("verify:model", **settings).outputs[0].read_text())
+    assert (found["onnx"]["result"], found["engine"]["result"], found["shapes"]) == (
+        "passed",
+        "passed",
+        {"x": [1, 5, 32]},
+    )
+    actual = modelkiln.load("model", bundle=build("bundle", **settings).folder)(X)["y"]
+    assert np.linalg.norm(actual - expected) < 1e-5 * np.linalg.norm(expected)
+
+    write_model(empty, seed=1, storage="scattered")
+    lazily = onnx_source._lazily
+    monkeypatch.setattr(
+        onnx_source,
+        "_lazily",
+        lambda file, tensor: lazily(file.with_name("second") if file.name == "first" else file, tensor),
+    )
+    with pytest.raises(KilnError, match="does not match the original"):
+        build("verify:model", **settings)
+
+
+@pytest.mark.parametrize(("factor", "words"), [(2, None), (60000, "fp16 overflows")])
+def test_an_fp16_file_is_held_to_fp32(build, tmp_path, factor, words):
+    model = onnx.parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 17]>
+        theirs (float16[4, 8] x) => (float16[4, 8] y) {
+            root = Sqrt(x)
+            large = Mul(root, factor)
+            y = Div(large, factor)
+        }
+    """)
+    model.graph.initializer.append(from_array(np.full(1, factor, np.float16), "factor"))
+    onnx.save(model, tmp_path / "net.onnx")
+    with pytest.raises(KilnError, match=words) if words else contextlib.nullcontext():
+        step = build("verify:model", source="net.onnx", backend="onnxruntime")
+        assert json.loads(step.outputs[0].read_text())["tolerance"] == 1e-2
 
 
 def test_damaged_files_are_refused(empty):

@@ -50,7 +50,7 @@ def test_a_model_with_a_source_inherits_settings_but_not_weights(load):
 def test_a_model_that_names_no_weights_inherits_them_all(load):
     text = 'source = "a"\nvariant = "fp16"\nvae = "v"\nloras = "l"\n[models.x]\nloras = "m"\n[models.y]\nunet = "u"\n'
     default, x, y = load(text).models.values()
-    assert (x.source, x.parts, [lora.text for lora, _ in x.loras]) == (default.source, default.parts, ["m"])
+    assert (x.source, x.parts, [lora.source.text for lora in x.loras]) == (default.source, default.parts, ["m"])
     assert (y.source, list(y.parts), y.loras) == (None, ["unet"], ())
 
 

@@ -29,7 +29,7 @@ from modelkiln.stages.plan import Plan
 from modelkiln.workers.weights.evaluate import whole
 from test_rebuilds import TASK
 from test_weights import assert_holds
-from workspace import NEW_WEIGHTS
+from workspace import NEW_WEIGHTS, write_sparse
 
 needs_published = pytest.mark.skipif(not miniatures.PUBLISHED.is_dir(), reason="the published configs are absent")
 
@@ -154,14 +154,9 @@ def control_sd15(tmp_path):
             line.split("\t")
             for line in (miniatures.PUBLISHED / "original/control_sd15.tensors.tsv").read_text().splitlines()
         ]
-        header, end = {"__metadata__": metadata or {}}, 0
-        for name, dims in [*(row for row in rows if row[0].startswith(keep)), *((name, "0") for name in extra)]:
-            shape = [int(dim) for dim in dims.split("x")]
-            start, end = end, end + 2 * int(np.prod(shape))
-            header[name.removeprefix(strip)] = {"dtype": "F16", "shape": shape, "data_offsets": [start, end]}
-        text = json.dumps(header).encode()
-        (file := tmp_path / "control.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
-        os.truncate(file, 8 + len(text) + end)
+        rows = [*(row for row in rows if row[0].startswith(keep)), *((name, "0") for name in extra)]
+        shapes = {name.removeprefix(strip): [int(dim) for dim in dims.split("x")] for name, dims in rows}
+        file = write_sparse(tmp_path / "control.safetensors", shapes, metadata)
         return Plan(load_project(tmp_path, {"source": file.name, "backend": "onnxruntime", **overrides}))
 
     return plan
@@ -314,15 +309,12 @@ def test_a_weights_file_named_inside_its_folder(build, pipeline):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        (b"GGUF\3\0\0\0" + bytes(64), "is a GGUF file"),
         ({"x.weight.quant_state.bitsandbytes__nf4": torch.ones(1)}, "quantized with bitsandbytes"),
-        ({"scaled_fp8": torch.ones(1)}, "quantized with scaled fp8"),
-        ({"lora_unet_conv_in.lora_up.weight": torch.ones(1)}, "It is a LoRA"),
+        ({"lora_unet_conv_in.lora_up.weight": torch.ones(1)}, "is a LoRA"),
         ({"fc.weight": torch.ones(1)}, "holds no part of Stable Diffusion"),
         ({"decoder.mid.block_1.conv1.weight": torch.ones(1)}, "incomplete or not of a standard kind"),
     ],
 )
 def test_files_that_cannot_be_built_are_named(empty, content, words):
-    file = empty.folder / "model.safetensors"
-    file.write_bytes(content) if isinstance(content, bytes) else save_file(content, file)
+    save_file(content, file := empty.folder / "model.safetensors")
     assert words in empty.refusal("compile:vae_decoder_fp32", f"source={file}")

@@ -1,30 +1,19 @@
 """Every tensor of a part is used, or safe to ignore, or refused by name."""
 
 import json
-import math
-import os
-import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
-from accelerate import init_empty_weights
 from safetensors.torch import load_file, save_file
 
 import miniatures
 import originals
 import reference
-from modelkiln.checkpoints.selection import select
-from modelkiln.config.load import load_project
-from modelkiln.errors import KilnError, NotFetched
-from modelkiln.models import find_network
-from modelkiln.stages.plan import Plan
-from modelkiln.store import digests
-from modelkiln.store.layout import lay_out
+from modelkiln.errors import KilnError
 from test_numbers import assert_matches
 from test_rebuilds import TASK
-from test_single_files import needs_published
 from test_weights import assert_holds
 from workspace import edit_json, edit_tensors
 
@@ -140,36 +129,3 @@ def test_a_null_in_the_config_is_a_change(build, tmp_path):
     edit_json(folder / "config.json", mid_block_type=None)
     with pytest.raises(KilnError, match=r'ignore_tensors = \["mid_block\.\*"\]'):
         build("export:unet_fp32", unet=folder)
-
-
-@pytest.mark.slow
-@needs_published
-@pytest.mark.parametrize(
-    "listing",
-    """clip_v2_sd clip_v2_wd controlnet_v1_sd flux_dev_all_in_one sd1_with_ema sdxl_base unet_v1_inpainting
-    unet_v1_pix2pix unet_v2_depth unet_v2_sd unet_xl_refiner vae_v1_sd clip_xl_sd""".split(),  # noqa: SIM905
-)
-def test_every_tensor_of_a_published_file_is_accounted_for(build, tmp_path, monkeypatch, listing):
-    header, end = {}, 0
-    for line in (miniatures.PUBLISHED / "listings" / f"{listing}.tsv").read_text().splitlines():
-        name, dims, *_ = line.split("\t")
-        shape = [int(dim) for dim in re.findall(r"\d+", dims)]
-        start, end = end, end + 2 * math.prod(shape)
-        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    (file := tmp_path / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text)
-    os.truncate(file, 8 + len(text) + end)
-    monkeypatch.setattr(digests, "of_span", lambda file, offset, length: str(offset))  # The file is all holes.
-
-    model = Plan(load_project(tmp_path, {"source": file.name})).models["default"].open()
-    for spec in map(model.spec, model.components):
-        architecture, part = find_network(spec.module.network).architecture, model.part(spec.part)
-        try:
-            contents = part.contents(architecture)
-        except NotFetched as missing:
-            missing.fetch()
-            contents = part.contents(architecture)
-        with init_empty_weights():
-            state = architecture.instantiate(spec.module.config).state_dict()
-        slots = lay_out((name, "F16", each.shape) for name, each in state.items() if "embed_tokens" not in name)
-        assert len(select(contents, slots, (), (), listing, "")) == len(slots) > 100

@@ -23,6 +23,13 @@ def bits(tensor):
     return tensor.contiguous().view(torch.uint8).numpy().tobytes()
 
 
+def exported(step):
+    """The values in weights.pb, by name."""
+    names = {slot["name"] for slot in json.loads((step.folder / "layout.json").read_text())["tensors"]}
+    stored = ir.load(step.folder / "model.onnx").graph.initializers
+    return {name: stored[name].const_value.numpy().copy() for name in names}
+
+
 def assert_holds(step, model, dtype=torch.float32):
     expected = model.state_dict()
     stored = [v for v in ir.load(step.folder / "model.onnx").graph.initializers.values() if v.name in expected]

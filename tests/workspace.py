@@ -1,6 +1,7 @@
 """Running the real command in a folder, and reading what it did."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -96,6 +97,18 @@ def edit_tensors(file, change):
     tensors = load_file(file)
     change(tensors)
     save_file(tensors, file, metadata={"format": "pt"})
+
+
+def write_sparse(file, shapes, metadata=None):
+    """A safetensors file with these names and shapes, and holes for data."""
+    header, end = {"__metadata__": metadata or {}}, 0
+    for name, shape in shapes.items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "F16", "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    file.write_bytes(len(text).to_bytes(8, "little") + text)
+    os.truncate(file, 8 + len(text) + end)
+    return file
 
 
 def set_value(file, name, value):

@@ -2,7 +2,7 @@
 
 from modelkiln.checkpoints import folder
 from modelkiln.checkpoints.conversion import Conversion, ConvertRequest, version_of
-from modelkiln.checkpoints.parts import Contents, InFile, InFolder, Part
+from modelkiln.checkpoints.parts import Contents, InFile, InFolder, Part, is_copy
 from modelkiln.checkpoints.trees import Location
 from modelkiln.config.settings import ModuleSettings
 from modelkiln.errors import KilnError
@@ -42,8 +42,7 @@ class LibraryPart(Part):
         new = Conversion(request, self._library, f"{self.location} as a {self._question['class']}")
         found = self._conversions.setdefault(new.key, new).applied_to(stored.named)
         # A tied tensor may be stored under each of its names.
-        used = {each.digest for each in found.named.values()}
-        left = {name: each for name, each in found.unnamed.items() if each.digest not in used}
+        left = {name: each for name, each in found.unnamed.items() if not is_copy(each, found.named.get(name))}
         return found._replace(unnamed={**stored.unnamed, **left})
 
     def for_the_library(self) -> InFolder | InFile:

@@ -85,7 +85,7 @@ def renamer(renames: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
     return functools.cache(lambda name: functools.reduce(lambda name, rule: rule[0].sub(rule[1], name), patterns, name))
 
 
-def _is_copy(tensor: Tensor, other: Tensor | None) -> bool:
+def is_copy(tensor: Tensor, other: Tensor | None) -> bool:
     return other is not None and tensor.digest == other.digest
 
 
@@ -93,7 +93,7 @@ def _renamed(contents: Contents, architecture: Architecture) -> Contents:
     rename = renamer(architecture.renames)
     # Where a tensor is stored under both names, the libraries take the one that they have to rename.
     named = {rename(name): contents.named[name] for name in sorted(contents.named, key=lambda n: rename(n) != n)}
-    shadowed = {name: each for name, each in contents.named.items() if not _is_copy(each, named[rename(name)])}
+    shadowed = {name: each for name, each in contents.named.items() if not is_copy(each, named[rename(name)])}
     return Contents(named, {**contents.unnamed, **shadowed}, [*contents.safe_to_ignore, *architecture.safe_to_ignore])
 
 
@@ -170,7 +170,7 @@ class ShardedPart(Part):
                 raise KilnError(f"{file} lacks {name}, which the shard index puts there. Download the shards again.")
         named = {name: shards[file][name] for name, file in self._shard_of.items()}
         everything = (tensor for shard in shards.values() for tensor in shard.values())
-        left_out = {each.name: each for each in everything if not _is_copy(each, named.get(each.name))}
+        left_out = {each.name: each for each in everything if not is_copy(each, named.get(each.name))}
         return Contents(dequantized(named), left_out)
 
 

@@ -22,8 +22,7 @@ Openers = Mapping[str, Callable[[], Part]]
 def scheduler_in(location: Location | None) -> dict[str, Any] | None:
     for each in (location / "scheduler", location) if location else ():
         if SCHEDULER_CONFIG in each.names():
-            each.tree.fetch([file := (each / SCHEDULER_CONFIG).path])
-            return read_json(file)
+            return read_json((each / SCHEDULER_CONFIG).fetched())
     return None
 
 

@@ -30,7 +30,7 @@ def numbered(names: Sequence[str], pattern: str) -> list[str]:
     return sorted(found, key=lambda name: (found[name], -len(name), name), reverse=True)
 
 
-def _has_finished(checkpoint: Location) -> bool:
+def has_finished(checkpoint: Location) -> bool:
     return any(fnmatch.filter(checkpoint.names(), pattern) for pattern in WRITTEN_LAST)
 
 
@@ -48,8 +48,8 @@ def _require_whole(checkpoint: Location, older: Sequence[Location]) -> None:
         return
     if not (entries := _entries(checkpoint)):
         raise KilnError("it has no weights yet")
-    if not _has_finished(checkpoint):
-        if any(map(_has_finished, older)):
+    if not has_finished(checkpoint):
+        if any(map(has_finished, older)):
             raise KilnError("the trainer has not yet written its random states, which come last")
         expected = {name.removesuffix(EMA_SUFFIX) for name in entries} | (_entries(older[0]) if older else set())
         if absent := sorted(expected - entries):

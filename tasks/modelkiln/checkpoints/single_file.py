@@ -70,7 +70,7 @@ class SingleFile:
     def yaml_beside(self) -> Config:
         for suffix in (".yaml", ".yml"):
             if (name := self.path.stem + suffix) in self.location.parent.names():
-                self.location.tree.fetch([file := self.path.with_name(name)])
+                file = (self.location.parent / name).fetched()
                 document: Config = memo.remembered(file, "yaml", read_yaml) if file.is_file() else {}
                 return document
         return {}

@@ -17,7 +17,7 @@ from modelkiln.checkpoints.pipeline import (
     prediction_type_in,
     whole_pipeline,
 )
-from modelkiln.checkpoints.runs import EMA_SUFFIX
+from modelkiln.checkpoints.runs import EMA_SUFFIX, has_finished
 from modelkiln.checkpoints.trees import Location
 from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
 from modelkiln.errors import KilnError, once
@@ -34,7 +34,9 @@ def _predicts(name: str) -> bool:
 def _with_its_scheduler(name: str, part: Part) -> Part:
     """Notes what a denoiser predicts, if its folder lies in a pipeline that says so."""
     if _predicts(name):
-        above = next((each for each in (part.location, part.location.enclosing) if INDEX in each.names()), None)
+        is_subfolder = part.location.path.resolve().name.removesuffix(EMA_SUFFIX) == name
+        places = [part.location, *([part.location.enclosing] if is_subfolder else [])]
+        above = next((each for each in places if INDEX in each.names()), None)
         if stated := prediction_type_in(above):
             part.marks = Marks(scheduler={"prediction_type": stated})
     return part
@@ -77,10 +79,9 @@ class _Sources:
         if source.variant:
             raise KilnError(f"variant chooses among a folder's files, and {location} is a single file. Remove it.")
         file = SingleFile(self._locator.on_disk(location), wanted)
-        if within and file.family is registry().loose:
-            base, pipeline = self._base(within.family, f"Model {self._model.name!r}")
-        else:
-            base, pipeline = self._base(file.family, str(location))
+        # A file that may be of any family must not take its config from a base that is there for other models.
+        is_shared = within and file.family is registry().loose and "base" not in self._model.meant_for_it
+        base, pipeline = self._base(within.family if within and is_shared else file.family, str(location))
 
         def stated_config(name: str) -> tuple[Config | None, ConfigOrigin]:
             if (beside := folder.config_beside(file.location)) and file.has_library_names(name):
@@ -107,6 +108,8 @@ class _Sources:
 
     def _trained_parts(self, location: Location, source: Source) -> Pipeline | None:
         """Opens a trainer's checkpoint, which has a folder for each part that it trains. The base has the rest."""
+        if folder.weight_files(location) and not has_finished(location):
+            return None  # It is a single file, which has been published with some parts' folders.
         saved = [name for name in location.names() if "config.json" in (location / name).names()]
         if not any(name.removesuffix(EMA_SUFFIX) in registry().parts for name in saved):
             return None

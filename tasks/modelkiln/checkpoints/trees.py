@@ -92,6 +92,12 @@ class Location(NamedTuple):
             return self.parent
         return Location(Tree(self.path.resolve().parent))
 
+    def fetched(self) -> Path:
+        """Brings a small file that planning needs onto the disk, and returns its path."""
+        if self.tree.awaits([self.path]):
+            self.tree.fetch([self.path])
+        return self.path
+
     def names(self) -> list[str]:
         return self.tree.names(self.relative)
 

@@ -92,7 +92,9 @@ def _module(name: str, table: Table) -> ModuleSettings:
     inputs, divisors = zip(*table.read("inputs", _inputs), strict=True)
     outputs = table.read("outputs", values.words)
     if not outputs or {each.name for each in inputs} & set(outputs):
-        raise KilnError(f"{table.place}: outputs = {list(outputs)!r}: give each a name that no input has.")
+        raise KilnError(
+            f"{table.place}: outputs = {list(outputs)!r}: give each a name that no input has, as out_sample is for a key `sample`."
+        )
     step = math.lcm(table.read("size_step", values.whole(1, 1024)) or 1, *(each for own in divisors for each in own))
     origin = file if file in LIBRARIES else expand(file, table.base)
     module = OwnModule(name, origin, class_name, Signature(inputs, outputs, pixel_step(step)))

@@ -69,11 +69,13 @@ def network(module: OwnModule) -> Network:
     def forward(model: Any, /, **tensors: Any) -> list[Any]:
         result = model(**tensors)
         if isinstance(result, Mapping):
-            if absent := next((name for name in signature.outputs if name not in result), None):
+            # diffusers' models return a `sample`, which is their input's name too.
+            keys = [name if name in result else name.removeprefix("out_") for name in signature.outputs]
+            if absent := next((key for key in keys if key not in result), None):
                 raise KilnError(
                     f"The module returns no {absent!r}, which `outputs` names. {suggest(absent, map(str, result))}"
                 )
-            return [result[name] for name in signature.outputs]
+            return [result[key] for key in keys]
         if len(results := list(result) if isinstance(result, tuple | list) else [result]) != len(signature.outputs):
             raise KilnError(f"it returns {len(results)} values, and `outputs` names {len(signature.outputs)}")
         return results

@@ -7,6 +7,8 @@ from modelkiln.models.files import LoraTarget
 
 OTHER_PARTS = frozenset(("control", "controlnet", "vae", "stage", "image", "vision", "visual", "prior", "refiner"))
 """A prefix with one of these words in it is for a part that takes no LoRAs."""
+OTHER_NETWORKS = {"a Control-LoRA or ControlNet-LLLite": r"^(lora_controlnet$|lllite_)"}
+"""These have keys much like a LoRA's, and are networks of their own."""
 
 
 def add_adapter(model: Any, part: str, state: Any, alphas: Any, name: str, metadata: Any) -> None:

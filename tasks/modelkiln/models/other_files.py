@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection
 
+from modelkiln.models.loras import OTHER_NETWORKS
+
 _NO_FAMILY = "modelkiln has no family for it."
 _CHECKPOINT = "Name a checkpoint."
 # These have the layers of a family that is known, and more. Each is told by how a tensor's name ends.
@@ -16,7 +18,7 @@ _LOOK_ALIKES = {
 }
 _ENDINGS = tuple(ending for endings in _LOOK_ALIKES for ending in endings)
 _OTHERS = {
-    r"^lora_controlnet$|^lllite_": "a Control-LoRA or ControlNet-LLLite, which is not supported. Use a ControlNet.",
+    **{keys: f"{kind}, which is not supported. Use a whole ControlNet." for kind, keys in OTHER_NETWORKS.items()},
     r"lora|\.(hada_w1_a|lokr_w1(_a)?|diff)$": "a LoRA: put it in `loras`.",
     r"^(emb_params|clip_l|clip_g)$": f"a textual inversion embedding, which is not supported. {_CHECKPOINT}",
     r"to_k_ip\.": f"an IP-Adapter, which is not supported. {_CHECKPOINT}",

@@ -118,7 +118,7 @@ class OpenModel:
 
     def config_if_sound(self, part: str) -> Config:
         try:
-            return self.config(part)
+            return self.config(part) if self.has(part) else {}
         except (KilnError, OSError):
             return {}
 

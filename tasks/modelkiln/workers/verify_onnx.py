@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes import common
@@ -29,6 +30,12 @@ def _session(request: OnnxVerifyRequest) -> Any:
             list(data), list(data.values()), list(map(len, data.values()))
         )
     model = ir.load(file.path, format="protobuf")
+    for value in model.graph.initializers.values():
+        # It reads shapes and axes only from within the graph.
+        if isinstance(tensor := value.const_value, ir.ExternalTensor) and 0 < tensor.nbytes <= 1024:
+            raw = data[str(tensor.location)][tensor.offset or 0 :][: tensor.nbytes].tobytes()
+            proto = onnx.TensorProto(name=value.name, data_type=tensor.dtype, dims=tensor.shape.numpy(), raw_data=raw)
+            value.const_value = ir.serde.deserialize_tensor(proto)
     common.InlinePass()(model)
     widen(model)
     return onnxruntime.InferenceSession(

@@ -18,6 +18,7 @@ from modelkiln.checkpoints.trees import Location
 from modelkiln.config.settings import LoraSettings
 from modelkiln.dtypes import DTYPES, FLOATS
 from modelkiln.errors import KilnError
+from modelkiln.models import registry
 from modelkiln.models.files import Config, LoraTarget
 from modelkiln.models.spec import Family
 from modelkiln.store import memo
@@ -45,11 +46,8 @@ def files_in(location: Location) -> list[Location]:
     names = location.names()
     if saved := next((name for name in _SAVED_AS if name in names), None):
         return [location / saved]
-    parts = [location / name for name in names if peft.CONFIG in (location / name).names()]
-    is_split = (
-        parts and not folder.weight_files(location) and not any(re.search(r"\d\d", each.path.name) for each in parts)
-    )
-    return [folder.sole_file(each) for each in (parts if is_split else [location])]
+    parts = [location / name for name in registry().parts if name in names and peft.CONFIG in (location / name).names()]
+    return [folder.sole_file(each) for each in (parts if parts and not folder.weight_files(location) else [location])]
 
 
 class Lora:
@@ -92,7 +90,7 @@ class Lora:
                 f"{other[0][:200]} in {self.location} belongs to {other[1]}, which is not supported. {cure}"
             )
         for key, tensor in tensors.items():
-            if key.startswith(keys.EMBEDDINGS):
+            if key.startswith(keys.EMBEDDINGS) or keys.is_spare(key, tensors):
                 continue
             if (found := keys.split(key)) is None or tensor.dtype not in (DTYPES if found[1] == "alpha" else FLOATS):
                 raise KilnError(f"{key[:200]} in {self.location} is not a key of a LoRA. {cure}")

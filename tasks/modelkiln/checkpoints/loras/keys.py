@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from modelkiln.models.files import LoraTarget
-from modelkiln.models.loras import OTHER_PARTS
+from modelkiln.models.loras import OTHER_NETWORKS, OTHER_PARTS
 
 EMBEDDINGS = "bundle_emb."
 """A textual inversion that is bundled with a LoRA has keys that start with this."""
@@ -35,8 +35,8 @@ _OTHER_KINDS = {
     "T-LoRA": r"\.lambda_layer",
     "AdaLoRA": r"\.lora_E",
     "VeRA": r"vera_",
-    "a Control-LoRA or ControlNet-LLLite": r"^(lora_controlnet$|lllite_)",
     "a LoRA that reshapes a layer": r"\.reshape_weight$",
+    **OTHER_NETWORKS,
 }
 _ANY_OTHER_KIND = re.compile("|".join(_OTHER_KINDS.values()), re.MULTILINE)
 
@@ -60,6 +60,11 @@ def other_kind(keys: Collection[str]) -> tuple[str, str] | None:
     return next(
         ((key, kind) for kind, pattern in _OTHER_KINDS.items() for key in keys if re.search(pattern, key)), None
     )
+
+
+def is_spare(key: str, keys: Collection[str]) -> bool:
+    """Says whether a key is one of the copies that PEFT saves beside the bias of a layer that it trains whole."""
+    return any(word in key and key.replace(word, ".") in keys for word in (".modules_to_save.", ".original_module."))
 
 
 def split(key: str) -> tuple[str, str] | None:
