@@ -1,7 +1,9 @@
 """Every form of adapter gives what LyCORIS, PEFT or diffusers gives, under any trainer's names."""
 
+import contextlib
 import json
 import logging
+from random import Random
 
 import diffusers
 import lycoris
@@ -13,8 +15,15 @@ from safetensors.torch import load_file, save_file
 
 import originals
 import reference
+from modelkiln.checkpoints.index import stored_tensors
+from modelkiln.checkpoints.loras import Lora
+from modelkiln.checkpoints.parts import Contents
+from modelkiln.checkpoints.trees import Location, Tree
+from modelkiln.config.settings import LoraSettings
 from modelkiln.errors import KilnError
+from modelkiln.models import find_family
 from modelkiln.store import digests
+from modelkiln.workers.weights.evaluate import whole
 from test_loras import DOWN, UP, assert_merged, kohya, load_pipeline, pairs, snapshot, spelt
 from test_numbers import assert_matches
 from test_verify import SMALL, record
@@ -122,14 +131,14 @@ def test_a_scale_moves_evenly_from_the_model_to_the_adapted_one(build, pipeline,
         trained.save_pretrained(tmp_path / "adapter")
     else:
         with_lycoris(model, tmp_path / "adapter", algo="locon", dora_wd=True)
-    none, some, whole = (
+    none, some, full = (
         exported(build("export:text_encoder_fp32", source=pipeline("sd1"), loras=f"adapter:{scale}"))[
             "encoder.layers.0.mlp.fc1.weight"
         ]
         for scale in (0, 0.25, 1)
     )
-    assert reference.relative_error(whole, none) > 0.01
-    np.testing.assert_allclose(some, 0.75 * none + 0.25 * whole, rtol=0, atol=1e-6)
+    assert reference.relative_error(full, none) > 0.01
+    np.testing.assert_allclose(some, 0.75 * none + 0.25 * full, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("form", ["LoKr", "DoRA by input", "DoRA by output", "difference"])
@@ -341,3 +350,27 @@ def test_verify_says_when_no_library_has_checked_the_merge(build, pipeline, tmp_
     step = build("verify:text_encoder_fp32", source=pipeline("sd1"), loras="adapter:0.7", **SMALL)
     assert record(step)["engine"]["result"] == "passed"
     assert ("not checked" in str(manifest(step.outputs[0])["stats"]["summary"])) == (form != "PEFT's DoRA")
+
+
+ROLES = """lora_down.weight lora_up.weight; lora_down.weight lora_up.weight lora_mid.weight; diff; diff_b; weight;
+    lora_embedding_A lora_embedding_B; hada_w1_a hada_w1_b hada_w2_a hada_w2_b; lokr_w1 lokr_w2;
+    hada_w1_a hada_w1_b hada_w2_a hada_w2_b hada_t1 hada_t2; lokr_w1_a lokr_w1_b lokr_w2_a lokr_w2_b lokr_t2"""
+
+
+def test_any_shapes_are_merged_or_refused(tmp_path):
+    random, merged = Random(0), 0
+    save_file({"conv_in.weight": torch.ones(2, 2, 1, 1), "conv_in.bias": torch.ones(2)}, tmp_path / "model.sft")
+    original, file = Contents(stored_tensors(tmp_path / "model.sft")), Location(Tree(tmp_path), "adapter.sft")
+    shapes = [(), (0, 2), (2,), (1, 2), (2, 1), (2, 2, 1, 1), (2, 2, 1, 1), (2, 2, 2), *[(2, 2)] * 8]
+    for _ in range(120):
+        roles = random.choice(ROLES.split(";")).split()
+        roles += random.sample(
+            ["alpha", "dora_scale", "lora_magnitude_vector", "lora_B.bias", "bias"], random.randrange(2)
+        )
+        save_file({f"conv_in.{role}": torch.ones(random.choice(shapes)) for role in roles}, file.path)
+        lora = Lora(file, LoraSettings(None, 0.5), find_family("SDXL"), lambda part: {})
+        with contextlib.suppress(KilnError):
+            for name, tensor in lora.merged("unet", original, original.named).items():
+                assert list(whole(tensor).shape) == original.named[name].shape
+                merged += 1
+    assert merged > 10

@@ -66,8 +66,8 @@ def check_adapter(folder, listing):
         set(),
     )
     for spec in (model.spec(name) for name in model.components if model.loras(name)):
-        contents_of(model, spec)
-        used = used.union(*map(stored_in, with_loras(model, spec).values()))
+        changed = with_loras(model.loras(spec.part), spec.part, contents_of(model, spec))
+        used = used.union(*map(stored_in, changed.values()))
     assert used >= set(shapes_in(listing))
 
 

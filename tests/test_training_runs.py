@@ -79,6 +79,8 @@ def test_a_pattern_follows_the_newest_whole_checkpoint(pipeline, tmp_path, with_
     with pytest.raises(KilnError, match="matches no whole checkpoint"):
         taken()
     done(save(tmp_path / "run" / "checkpoint-900", unet=base / "unet", text_encoder=base / "text_encoder"))
+    with pytest.raises(KilnError, match=r"name .*run/checkpoint-\*"):
+        opened(tmp_path, source="run")
     (new := tmp_path / "run" / "checkpoint-1000").mkdir()
     assert taken() == "checkpoint-900"
     save(new, unet=base / "unet")

@@ -109,6 +109,12 @@ def has_weights(folder: Location) -> bool:
     return any(_SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name) for name in folder.names())
 
 
+def pattern_hint(run: Location) -> str | None:
+    """Says what to name in place of a folder of numbered checkpoints."""
+    numbered = next(filter(None, (re.fullmatch(r"(checkpoint-)[0-9]+", name) for name in run.names())), None)
+    return f"To take its newest checkpoint, name {run / numbered[1]}*." if numbered else None
+
+
 def sole_file(location: Location) -> Location:
     """Returns the location itself if it is a file, or else the one weights file in it."""
     if location.is_file():
@@ -117,7 +123,11 @@ def sole_file(location: Location) -> Location:
     preferred = [name for name in files if name.endswith(".safetensors")] or files
     if len(preferred) == 1:
         return location / preferred[0]
-    cure = f"Name one of its files: {', '.join(files[:8])}." if files else "Name a diffusers folder or a single file."
+    cure = (
+        f"Name one of its files: {', '.join(files[:8])}."
+        if files
+        else pattern_hint(location) or "Name a diffusers folder or a single file."
+    )
     raise KilnError(f"{location} has no model_index.json and no config.json. {cure}")
 
 

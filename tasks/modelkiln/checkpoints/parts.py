@@ -50,10 +50,11 @@ class Contents(NamedTuple):
 
 
 class Selection(NamedTuple):
-    """Picks some of a part's tensors. `key` identifies all that `apply` depends on."""
+    """Picks some of a part's tensors, and may change them. `key` and `files` identify all that `apply` depends on."""
 
     key: object
     apply: Callable[[Contents], Mapping[str, Tensor]]
+    files: Sequence[Path] = ()
 
 
 EVERY_TENSOR = Selection(None, lambda contents: contents.named)
@@ -136,7 +137,7 @@ class Part:
 
         # A build with nothing to do needs only the summary, and would spend most of its time listing tensors.
         how = [code.digest(*_CODE), self.reading_key(), architecture, selection.key]
-        kind, (first, *others) = f"summary_{digests.of_json(how)}", self.files
+        kind, (first, *others) = f"summary_{digests.of_json(how)}", (*self.files, *selection.files)
         return Tensors(load, Summary(*memo.remembered(first, kind, lambda _: summarize(load()), others)))
 
     def reading_key(self) -> object:

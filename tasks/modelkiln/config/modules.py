@@ -93,7 +93,8 @@ def _module(name: str, table: Table) -> ModuleSettings:
     outputs = table.read("outputs", values.words)
     if not outputs or {each.name for each in inputs} & set(outputs):
         raise KilnError(
-            f"{table.place}: outputs = {list(outputs)!r}: give each a name that no input has, as out_sample is for a key `sample`."
+            f"{table.place}: outputs = {list(outputs)!r}: give each a name that no input has, "
+            "such as out_sample for a key `sample`."
         )
     step = math.lcm(table.read("size_step", values.whole(1, 1024)) or 1, *(each for own in divisors for each in own))
     origin = file if file in LIBRARIES else expand(file, table.base)

@@ -31,7 +31,7 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     part, active = model.part(spec.part), [lora for lora in model.loras(spec.part) if lora.scale(spec.part)]
     loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale(spec.part)) for lora in active]
     merged, unloadable = (
-        with_loras(model, spec),
+        with_loras(model.loras(spec.part), spec.part, model.contents(spec)),
         [lora.files[0] for lora in active if not lora.is_for_the_libraries(spec.part)],
     )
     if part.marks.difference_from:

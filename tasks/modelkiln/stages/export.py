@@ -2,20 +2,18 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
+from modelkiln.checkpoints.loras import Lora
 from modelkiln.checkpoints.parts import Contents, Selection
 from modelkiln.checkpoints.selection import select
-from modelkiln.checkpoints.summary import Tensors
 from modelkiln.checkpoints.tensors import Tensor
 from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError, Pending
-from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import ExportRequest
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.model import OpenModel
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
 from modelkiln.store.layout import LAYOUT, WEIGHTS, Slot, parse_layout, total_size
@@ -34,24 +32,23 @@ def _slots(traced: Step, scan: Scan) -> list[Slot]:
     return _layouts[digest]
 
 
-def with_loras(model: OpenModel, spec: ComponentSpec) -> dict[str, Tensor]:
-    """Returns each tensor of a component that its model's LoRAs change."""
-    loras, changed = model.loras(spec.part), dict[str, Tensor]()
+def with_loras(loras: Sequence[Lora], part: str, original: Contents) -> dict[str, Tensor]:
+    """Returns each tensor of a part that these LoRAs change."""
+    changed: dict[str, Tensor] = {}
     for lora in loras:
-        if lora.settings.text_scale is not None and not any(
-            each.changes_text() for each in loras if each.settings == lora.settings
-        ):
+        fellows = (each for each in loras if each.settings == lora.settings)
+        if lora.settings.text_scale is not None and not any(each.changes_text() for each in fellows):
             raise KilnError(
                 f"text_scale can have no effect on {lora.location}, which changes only the denoiser. Remove it."
             )
-        original = model.contents(spec)
-        changed |= lora.merged(spec.part, original, {**original.named, **changed})
+        changed |= lora.merged(part, original, {**original.named, **changed})
     return changed
 
 
 def export(artifact: Artifact) -> Step:
     model, spec, traced = artifact.model, artifact.spec, artifact.get(trace)
     loras, parts = model.loras(spec.part), model.parts_of(spec)
+    lora_files = [file for lora in loras for file in lora.files]
 
     def action(scan: Scan) -> Action:
         layout, ignored = scan.output(traced, LAYOUT), artifact.build.ignore_tensors
@@ -61,12 +58,12 @@ def export(artifact: Artifact) -> Step:
 
         def pick(contents: Contents) -> Mapping[str, Tensor]:
             source = " with ".join(str(part.location) for part in parts)
-            return select(contents, slots, unreached, ignored, source, parts[0].cure)
+            selected = select(contents, slots, unreached, ignored, source, parts[0].cure)
+            changed = with_loras(loras, spec.part, contents)
+            return {name: changed.get(name, each) for name, each in selected.items()}
 
-        key = [layout.digest, record.key, ignored, code.digest("checkpoints/selection.py")]
-        tensors = model.tensors(spec, Selection(key, pick))
-        if changed := with_loras(model, spec):
-            tensors = Tensors.of({name: changed.get(name, each) for name, each in tensors.by_name.items()})
+        key = [layout.digest, record.key, ignored, code.digest("checkpoints/selection.py"), *map(Lora.key, loras)]
+        tensors = model.tensors(spec, Selection(key, pick, lora_files))
         return Action("weights", VERSION, ExportRequest(layout, tensors), resources=_RESOURCES)
 
     def disk(scan: Scan) -> int:
@@ -82,7 +79,7 @@ def export(artifact: Artifact) -> Step:
     def warnings() -> list[str]:
         return [warning for lora in loras for warning in lora.warnings()]
 
-    sources = [file for part in parts for file in part.files] + [file for lora in loras for file in lora.files]
+    sources = [file for part in parts for file in part.files] + lora_files
     return Step(
         "export", artifact.folder, [artifact.folder / WEIGHTS], action, [traced], sources, disk=disk, warnings=warnings
     )

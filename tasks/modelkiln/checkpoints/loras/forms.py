@@ -38,7 +38,7 @@ def _as(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor
 
 
-class Layer:
+class Update:
     """Holds an adapter's tensors for one layer, by role. Its methods raise ValueError where shapes do not fit."""
 
     def __init__(self, tensors: Mapping[str, Tensor], scale: float, peft: Settings, names: Sequence[str]) -> None:

@@ -2,8 +2,10 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
+
+from modelkiln import values
 
 CONFIG = "adapter_config.json"
 _TYPES = ("LORA", "LOHA", "LOKR")
@@ -18,6 +20,10 @@ _OTHER_METHODS = """layer_replication alora_invocation_tokens use_qalora use_bdl
     target_parameters trainable_token_indices""".split()  # noqa: SIM905
 
 
+def _patterns(stated: Mapping[str, Any] | None, read: Callable[[Any], float]) -> dict[re.Pattern[str], float]:
+    return {re.compile(rf"(.*\.)?({pattern})"): read(value) for pattern, value in (stated or {}).items()}
+
+
 class Settings:
     """Holds one part's settings. With none, an update is not scaled."""
 
@@ -25,6 +31,10 @@ class Settings:
         self._stated, self._start = stated, str(stated.get("init_lora_weights")).lower()
         self.subtracted = _SUBTRACTED.get(self._start)
         """Training began by taking this part out of each weight and into the adapter."""
+        alpha = stated.get("lora_alpha", stated.get("alpha"))
+        self._alpha, self._rank = None if alpha is None else values.number(alpha), values.positive(stated.get("r", 1))
+        self._alphas = _patterns(stated.get("alpha_pattern"), values.number)
+        self._ranks = _patterns(stated.get("rank_pattern"), values.positive)
 
     def why_unsupported(self) -> str | None:
         if (kind := str(self._stated.get("peft_type") or "LORA").upper()) not in _TYPES:
@@ -39,14 +49,12 @@ class Settings:
             )
         return None
 
-    def _for_layer(self, patterns: str, names: Sequence[str], otherwise: Any) -> Any:
-        for pattern, value in (self._stated.get(patterns) or {}).items():
-            if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in names):
-                return value
-        return otherwise
-
     def factor(self, names: Sequence[str], rank: int | None) -> float:
         """Returns what multiplies the update of a layer that has these names. Full matrices show no rank."""
-        rank = rank or self._for_layer("rank_pattern", names, self._stated.get("r", 1))
-        alpha = self._for_layer("alpha_pattern", names, self._stated.get("lora_alpha", self._stated.get("alpha", rank)))
-        return float(alpha / (math.sqrt(rank) if self._stated.get("use_rslora") else rank))
+
+        def for_layer(patterns: Mapping[re.Pattern[str], float], otherwise: float) -> float:
+            return next((value for each, value in patterns.items() if any(map(each.fullmatch, names))), otherwise)
+
+        size = rank or for_layer(self._ranks, self._rank)
+        alpha = for_layer(self._alphas, size if self._alpha is None else self._alpha)
+        return alpha / (math.sqrt(size) if self._stated.get("use_rslora") else size)
