@@ -277,6 +277,7 @@ def test_a_bundled_embedding_is_left_out_aloud(kiln):
     for ran in (["export:unet_fp16"], []):
         result = kiln.run("export:unet_fp16", "loras=ink.safetensors")
         assert (result.ran, result.err.count("the embedding 'ink' bundled in, which is left out")) == (ran, 1)
+    assert "ink.safetensors × 0.5" in kiln.run("inspect", "unet_fp16", "loras=ink.safetensors:0.5").out
 
 
 def test_a_layer_that_the_class_lacks_may_be_adapted(build, pipeline, tmp_path):

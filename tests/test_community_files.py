@@ -335,6 +335,7 @@ def test_a_controlnets_yaml(tmp_path):
     assert (found(), found(global_pool_conditions=False)) == ((True, 8, 1), (False, 8, 0))
     assert found("model:\r\n  params:\r\n    global_average_pooling: True # pooled\r\n") == (True, 8, 0)
     assert found("model: {params: {control_stage_config: {params: {num_head_channels: 8}}}}") == (False, [2, 4, 4], 0)
+    assert found("model: {params: {global_average_pooling: 'False'}}") == (False, 8, 0)
     bomb = "a0: &a0 [1, 1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
     for yaml, words in (
         ("model: {params: {only_mid_control: true}}", "only_mid_control"),
@@ -353,6 +354,15 @@ def test_a_bundle_has_the_scale_and_the_scheduler_of_the_files(build, pipeline, 
     vae, scheduler, index = (json.loads((step.folder / name).read_text()) for name in files)
     assert (vae["scaling_factor"], index["scheduler"][1]) == (0.5, scheduler["_class_name"])
     assert "warning" not in manifest(step.outputs[0])["stats"]
+
+
+def test_an_unknown_denoiser_is_not_replaced_by_the_bases(pipeline, tmp_path):
+    shapes = originals.under("first_stage_model.", vae_shapes()) | {"model.diffusion_model.joint_blocks.0.x": [2]}
+    file = write_sparse(tmp_path / "sd3.sft", shapes)
+    assert "a denoiser of an unknown kind" in opened(tmp_path, source=file).pipeline.notice
+    assert opened(tmp_path, source=pipeline("sd1"), vae=file).part("vae").files == [file]
+    with pytest.raises(KilnError, match="a denoiser of an unknown kind"):
+        opened(tmp_path, source=file, base=pipeline("sd1"))
 
 
 def without(shapes, word):

@@ -96,6 +96,20 @@ def test_tied_tensors_and_old_names(build, tmp_path):
 
 
 @pytest.mark.slow
+def test_one_tower_of_a_model(build, tmp_path):
+    tower = SMALL | {"intermediate_size": 8}
+    saved(tmp_path, "CLIPModel", text_config=tower, vision_config=tower | {"image_size": 8, "patch_size": 4})
+    declare(
+        tmp_path,
+        name="transformers:CLIPVisionModel",
+        source="net",
+        **PIXELS | {"inputs": {"pixel_values": [1, 3, 8, 8]}},
+    )
+    step = build("export:net_fp32", ignore_tensors=["text_*", "visual_projection.*", "logit_scale"])
+    assert_holds(step, transformers.CLIPVisionModel.from_pretrained(tmp_path / "net"))
+
+
+@pytest.mark.slow
 def test_a_class_of_diffusers_with_its_old_attention_names(build, tmp_path):
     config = miniatures.VAE | {
         "block_out_channels": [8],

@@ -55,9 +55,12 @@ def test_a_checkpoint_folder_is_a_source_a_part_or_a_lora(build, pipeline, tmp_p
         opened(tmp_path, source=base, loras=lora).loras("unet")[0].files[0].name == "pytorch_lora_weights.safetensors"
     )
 
+    (folder / "vae").mkdir()
+    with pytest.raises(KilnError, match="checkpoint-5/vae is missing or empty"):
+        opened(tmp_path, source=folder, base=base).part("vae")
     with pytest.raises(KilnError, match="its base is no pipeline with those"):
         opened(tmp_path, source=folder, base=pipeline("flux_dev"))
-    with pytest.raises(KilnError, match="has a t2iadapter, which is no part"):
+    with pytest.raises(KilnError, match="has t2iadapter, which is no part"):
         opened(tmp_path, source=save(folder, t2iadapter=base / "unet"), base=base)
 
 

@@ -21,6 +21,7 @@ from test_loras import LORAS, kohya, load_pipeline, pairs, spelt
 from test_numbers import CASES, scaled_copy
 from test_rebuilds import ENGINE
 from test_single_files import Callback, Payload
+from workspace import manifest
 
 SMALL = {"height": 64, "width": 96, "backend": "onnxruntime"}
 
@@ -93,6 +94,7 @@ def test_fails_on_a_fault_in_our_reading_of_a_loras_names(build, pipeline, tmp_p
     settings = {"source": pipeline("sd1"), "loras": "lora.safetensors", **SMALL}
     assert record(build("verify:text_encoder_fp32", **settings))["engine"]["result"] == "passed"
     monkeypatch.setattr(loras.keys, "place", misread)
+    (tmp_path / "lora.safetensors").touch()  # What was made of the file is remembered until it changes.
     with pytest.raises(KilnError, match="does not match PyTorch"):
         build("verify:text_encoder_fp32", **settings)
 
@@ -182,6 +184,7 @@ def test_every_spelling_of_a_lora_passes_for_every_part(build, pipeline, tmp_pat
     for component in ("unet", "text_encoder", "text_encoder_2"):
         step = build(f"verify:{component}_fp32", source=pipeline("sdxl"), loras=f"{file}:0.7", **SMALL)
         assert record(step)["engine"]["result"] == "passed"
+        assert "not checked" not in str(manifest(step.outputs[0])["stats"]["summary"])
 
 
 @pytest.mark.slow

@@ -28,12 +28,14 @@ from modelkiln.requests import ExportRequest
 from modelkiln.stages import export
 from modelkiln.store import digests, keys, layout
 from modelkiln.workers import weights
+from test_quantized_files import write_gguf
 from test_rebuilds import TASK
 
 # If one of these tests fails, the code makes something else than it did, and users' old files are wrong for it.
 # Raise the version number that the message names, and add a line here. Never change a line that was released.
 FINGERPRINTS = {
     ("export", 1): "996dd09d100081a1901a9261c6698714",
+    ("export's operations", 1): "cbda214a3a9db4bcb46daccc4224d163",
     ("tensorrt", 1): "7737a6180f39adcc514643fb8393d1bb",
     ("tensorrt-rtx", 1): "fd4f9ab01dfc99ce3aa9d8d148d7da16",
     ("migraphx", 1): "6be5e5959c0dd2a684beeef44394c8e2",
@@ -59,6 +61,30 @@ def exported_bytes(folder):
     found["adapted"] = op.added(once, op.product(op.scaled(up, -1), down))
     assert {type(each) for each in found.values()} == set(Tensor.__args__)
 
+    return written(found, folder)
+
+
+def computed_bytes(folder):
+    """Of every operation, on values for which no order of adding could change a result."""
+    tensors = {
+        "a": torch.arange(16.0).reshape(4, 4),
+        "b": torch.arange(4.0) + 1,
+        "core": torch.arange(48.0).reshape(4, 4, 3),
+    }
+    torch.save(tensors | {"diagonal": torch.diag(tensors["b"])}, folder / "tensors.pt")
+    write_gguf(folder / "blocks.gguf", {"blocks": torch.arange(128.0).reshape(4, 32)})
+    a, b, core, diagonal = map(stored_tensors(folder / "tensors.pt").get, [*tensors, "diagonal"])
+    found = [op.unpacked(stored_tensors(folder / "blocks.gguf")["blocks"]), op.scaled(a, 3, b), op.added(a, b)]
+    found += [op.joined([a, diagonal]), op.product(a, a), op.tucker(core, a), op.hadamard(a, a), op.kronecker(a, core)]
+    found += [op.normalized(a, b, 0), op.normalized(core, b, 1), op.normalized(a, b, 0, diagonal)]
+    # Adding to them hides the sign of a zero.
+    found += [op.added(a, op.projected(diagonal, 2, onto)) for onto in ("singular vectors", "first columns")]
+    declared = {name for name, each in vars(op).items() if getattr(each, "__module__", "") == op.__name__}
+    assert {each.operation for each in found} == declared - {"_computed", "projected"}
+    return written(dict(enumerate(found)), folder)
+
+
+def written(found, folder):
     found = {f"{name} as {dtype}": found[name] for name in sorted(found) for dtype in ("F32", "F16", "BF16")}
     slots = layout.lay_out((name, name.split()[-1], tensor.shape) for name, tensor in found.items())
     (folder / "layout.json").write_text(json.dumps(layout.layout_json(slots)))
@@ -66,9 +92,10 @@ def exported_bytes(folder):
     return (folder / "weights.pb").read_bytes()
 
 
-def test_export_makes_what_its_version_made(tmp_path):
-    found = digests.of_bytes(exported_bytes(tmp_path))
-    assert found == FINGERPRINTS.get(("export", export.VERSION)), "Raise VERSION in stages/export.py."
+@pytest.mark.parametrize(("name", "make"), [("export", exported_bytes), ("export's operations", computed_bytes)])
+def test_export_makes_what_its_version_made(tmp_path, name, make):
+    found = digests.of_bytes(make(tmp_path))
+    assert found == FINGERPRINTS.get((name, export.VERSION)), "Raise VERSION in stages/export.py."
 
 
 def test_other_rounding_would_be_noticed(tmp_path, monkeypatch):

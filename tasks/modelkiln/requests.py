@@ -95,8 +95,8 @@ class ReferenceSource(NamedTuple):
     loras: Sequence[LoraFile]
     merged: Mapping[str, Tensor]
     """These are the tensors that modelkiln has changed by its own arithmetic, for where no library can."""
-    no_library_for: Path | None
-    """Neither diffusers nor PEFT makes the right weights of this file."""
+    has_no_loader: bool
+    """Neither diffusers nor PEFT makes the right weights of these files."""
 
 
 class BenchRequest(NamedTuple):

@@ -105,8 +105,12 @@ def network_part(folder: Location, variant: str | None, listed_class: str | None
     return part
 
 
+def has_usual_name(name: str) -> bool:
+    return bool(_SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name))
+
+
 def has_weights(folder: Location) -> bool:
-    return any(_SHARD_INDEX.fullmatch(name) or _WEIGHTS.fullmatch(name) for name in folder.names())
+    return any(map(has_usual_name, folder.names()))
 
 
 def pattern_hint(run: Location) -> str | None:

@@ -165,6 +165,8 @@ def read_header(path: Path) -> Header:
             raise
         except Exception as error:
             why = "it is truncated" if isinstance(error, zipfile.BadZipFile | EOFError) else str(error)[:200]
+            if "limit" in why or "big-endian" in why:
+                raise KilnError(f"{path} cannot be read: {why}. If you trust it, convert it to safetensors.") from None
             raise KilnError(f"{path} is not a sound PyTorch file: {why}. Download or save it again.") from None
     if not tensors:
         raise KilnError(

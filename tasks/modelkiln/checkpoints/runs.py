@@ -1,4 +1,4 @@
-"""Finds the newest whole checkpoint among those that a training run has saved."""
+"""Knows the checkpoints that a training run saves: which parts one has, and which is the newest whole one."""
 
 import fnmatch
 import re
@@ -9,6 +9,7 @@ from modelkiln.checkpoints import folder
 from modelkiln.checkpoints.index import header_of
 from modelkiln.checkpoints.trees import ListedTree, Location
 from modelkiln.errors import KilnError, explain
+from modelkiln.models import registry
 
 EMA_SUFFIX = "_ema"
 WRITTEN_LAST = ("random_states_*.pkl", "rng_state*.pth")
@@ -30,8 +31,26 @@ def numbered(names: Sequence[str], pattern: str) -> list[str]:
     return sorted(found, key=lambda name: (found[name], -len(name), name), reverse=True)
 
 
-def has_finished(checkpoint: Location) -> bool:
+def _has_finished(checkpoint: Location) -> bool:
     return any(fnmatch.filter(checkpoint.names(), pattern) for pattern in WRITTEN_LAST)
+
+
+def trained_parts(location: Location) -> list[str]:
+    """Returns the parts that a trainer's checkpoint has folders for, or none if it is no such checkpoint."""
+    if folder.weight_files(location) and not _has_finished(location):
+        return []  # It is a single file, which has been published with some parts' folders.
+    folders = {name: name.removesuffix(EMA_SUFFIX) for name in location.names() if not (location / name).is_file()}
+    names = set(folders.values()) & set(registry().parts)
+    if not any("config.json" in (location / name).names() for name, part in folders.items() if part in names):
+        return []
+    # Under the usual names of weights, accelerate saves a second copy of a part.
+    others = [name for name in folder.weight_files(location) if not folder.has_usual_name(re.sub(r"_\d+\.", ".", name))]
+    others += [name for name, part in folders.items() if part not in names and folder.has_weights(location / name)]
+    if others:
+        raise KilnError(
+            f"{location} has {others[0]}, which is no part of a known pipeline. Name its other parts one by one."
+        )
+    return sorted(names)
 
 
 def _entries(checkpoint: Location) -> set[str]:
@@ -48,8 +67,8 @@ def _require_whole(checkpoint: Location, older: Sequence[Location]) -> None:
         return
     if not (entries := _entries(checkpoint)):
         raise KilnError("it has no weights yet")
-    if not has_finished(checkpoint):
-        if any(map(has_finished, older)):
+    if not _has_finished(checkpoint):
+        if any(map(_has_finished, older)):
             raise KilnError("the trainer has not yet written its random states, which come last")
         expected = {name.removesuffix(EMA_SUFFIX) for name in entries} | (_entries(older[0]) if older else set())
         if absent := sorted(expected - entries):

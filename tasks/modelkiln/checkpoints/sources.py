@@ -17,11 +17,11 @@ from modelkiln.checkpoints.pipeline import (
     prediction_type_in,
     whole_pipeline,
 )
-from modelkiln.checkpoints.runs import EMA_SUFFIX, has_finished
+from modelkiln.checkpoints.runs import EMA_SUFFIX, trained_parts
 from modelkiln.checkpoints.trees import Location
 from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
 from modelkiln.errors import KilnError, once
-from modelkiln.models import registry
+from modelkiln.models import other_files, registry
 from modelkiln.models.files import Config, Marks
 from modelkiln.models.spec import Family
 
@@ -83,6 +83,12 @@ class _Sources:
         is_shared = within and file.family is registry().loose and "base" not in self._model.meant_for_it
         base, pipeline = self._base(within.family if within and is_shared else file.family, str(location))
 
+        if file.family is registry().loose and not wanted and other_files.unknown_denoiser(file.shapes):
+            text = f"{location} has a denoiser of an unknown kind, which cannot be built."
+            if pipeline.location:
+                raise KilnError(f"{text} To use its other parts with the base's, name the file as each of them.")
+            pipeline = pipeline._replace(notice=f"{text} Its other parts can.")
+
         def stated_config(name: str) -> tuple[Config | None, ConfigOrigin]:
             if (beside := folder.config_beside(file.location)) and file.has_library_names(name):
                 return beside, "own"
@@ -108,28 +114,16 @@ class _Sources:
 
     def _trained_parts(self, location: Location, source: Source) -> Pipeline | None:
         """Opens a trainer's checkpoint, which has a folder for each part that it trains. The base has the rest."""
-        if folder.weight_files(location) and not has_finished(location):
-            return None  # It is a single file, which has been published with some parts' folders.
-        saved = [name for name in location.names() if "config.json" in (location / name).names()]
-        if not any(name.removesuffix(EMA_SUFFIX) in registry().parts for name in saved):
+        if not (names := trained_parts(location)):
             return None
-        if stranger := next((name for name in saved if name.removesuffix(EMA_SUFFIX) not in registry().parts), None):
-            raise KilnError(
-                f"{location} has a {stranger}, which is no part of a known pipeline. Name its other parts one by one."
-            )
-        names = {name.removesuffix(EMA_SUFFIX) for name in saved} | set(
-            filter(registry().is_tokenizer, location.names())
-        )
         base, pipeline = self._base(registry().loose, str(location))
-        if base and not (pipeline.location and names <= pipeline.family.parts.keys()):
+        if base and not (pipeline.location and pipeline.family.parts.keys() >= set(names)):
             if "base" in self._model.meant_for_it:
                 raise KilnError(
-                    f"{location} has {', '.join(sorted(names))}, and its base is no pipeline with those. Change base."
+                    f"{location} has {', '.join(names)}, and its base is no pipeline with those. Change base."
                 )
             pipeline = Pipeline(registry().loose, {})
-        trained = {
-            name: partial(open_subfolder, name, location, source.variant, self._model.ema) for name in sorted(names)
-        }
+        trained = {name: partial(open_subfolder, name, location, source.variant, self._model.ema) for name in names}
         return pipeline._replace(parts={**pipeline.parts, **trained})
 
     def source(self, source: Source) -> Pipeline:

@@ -39,8 +39,28 @@ class LibraryArchitecture(Architecture):
             )
         return found
 
+    def instantiate(self, config: Config) -> Any:
+        return super().instantiate(_tower_in(config, self.load()) or config)
+
+
+def _tower_in(config: Config, model_class: Any) -> Config | None:
+    """Returns the nested config that a class takes if it is one tower of the model, as CLIP's are."""
+    if config_class := getattr(model_class, "config_class", None):
+        nested = {key: value for key, value in config.items() if isinstance(value, dict)}
+        if config_class.base_config_key in nested:
+            return nested[config_class.base_config_key]
+        if config.get("model_type") != config_class.model_type:
+            return next((each for each in nested.values() if each.get("model_type") == config_class.model_type), None)
+    return None
+
 
 def _require_config_of(model_class: Any, config: Config, arguments: list[str]) -> None:
+    if _tower_in(config, model_class) is not None:
+        if arguments:
+            raise KilnError(
+                "`arguments` cannot override the config of one tower. Save that tower by itself, or remove them."
+            )
+        return
     if config_class := getattr(model_class, "config_class", None):
         known, stated = set(config_class().to_dict()) | set(config_class.attribute_map), config.get("model_type")
         if stated not in (None, config_class.model_type):

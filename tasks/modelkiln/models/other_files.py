@@ -38,3 +38,8 @@ def look_alike(names: Collection[str]) -> str | None:
 def other_kind(names: Collection[str]) -> str | None:
     """Says what a file is that no family recognizes, and what to do about it."""
     return next((text for pattern, text in _OTHERS.items() if any(map(re.compile(pattern).search, names))), None)
+
+
+def unknown_denoiser(names: Collection[str]) -> bool:
+    """Says whether a file in which no family has found a denoiser has one all the same."""
+    return any(name.startswith("model.diffusion_model.") for name in names)

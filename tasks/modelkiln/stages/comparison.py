@@ -30,18 +30,15 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     attached = {part: model.part(part).for_the_library() for part in spec.module.attached}
     part, active = model.part(spec.part), [lora for lora in model.loras(spec.part) if lora.scale(spec.part)]
     loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale(spec.part)) for lora in active]
-    merged, unloadable = (
-        with_loras(model.loras(spec.part), spec.part, model.contents(spec)),
-        [lora.files[0] for lora in active if not lora.is_for_the_libraries(spec.part)],
-    )
-    if part.marks.difference_from:
-        merged, unloadable = dict(model.contents(spec).named), [part.files[0]]
+    contents, is_difference = model.contents(spec), bool(part.marks.difference_from)
+    merged = contents.named if is_difference else with_loras(model.loras(spec.part), spec.part, contents)
+    has_no_loader = is_difference or not all(lora.is_for_the_libraries(spec.part) for lora in active)
     weights, marked = part.for_the_library(), model.marked(spec.part)
     if isinstance(weights, InFile):
         weights = weights._replace(config={**weights.config, **marked})
     else:
         weights = weights._replace(overrides={**weights.overrides, **marked})
-    return ReferenceSource(model.family.name, spec.part, weights, attached, loras, merged, next(iter(unloadable), None))
+    return ReferenceSource(model.family.name, spec.part, weights, attached, loras, merged, has_no_loader)
 
 
 def _comparison(

@@ -37,7 +37,7 @@ def _source(plan: Plan, last: Task) -> Report:
         "source": str(location := model.part(spec.part).location),
         "commit": location.tree.version(),
         "class": find_network(spec.module.network).architecture.name,
-        "LoRAs": [f"{lora.location} × {lora.scale:g}" for lora in model.loras(spec.part)],
+        "LoRAs": [f"{lora.location} × {lora.scale(spec.part):g}" for lora in model.loras(spec.part)],
     }
 
 

@@ -34,7 +34,8 @@ def run(request: VerifyRequest, folder: Path) -> dict[str, Any]:
     # Copies, as a module may change its inputs in place.
     tensors = {name: torch.tensor(values) for name, values in inputs.items()}
     reference = Reference(asked.module, asked.reference.value, folder)
-    expected, unchecked = {name: each.numpy() for name, each in reference(tensors).items()}, reference.unchecked
+    expected = {name: each.numpy() for name, each in reference(tensors).items()}
+    has_our_merge = reference.has_our_merge
     del reference
 
     found, heading = (
@@ -42,9 +43,9 @@ def run(request: VerifyRequest, folder: Path) -> dict[str, Any]:
         {"tolerance": tolerance, "sizes": asked.sizes},
     )
     stats = compare.report(found, heading, folder / asked.output, "PyTorch", partial(_cure, request))
-    if unchecked:
+    if has_our_merge:
         stats["summary"].append(
-            f"not checked: the merging of {unchecked.name}, which neither diffusers nor PEFT loads whole. "
-            "PyTorch was given modelkiln's merged weights."
+            "not checked: the merging of the weights, as neither diffusers nor PEFT loads these files whole. "
+            "PyTorch was given modelkiln's result."
         )
     return stats

@@ -98,12 +98,12 @@ def _with_loras(model: Any, source: ReferenceSource) -> bool:
 class Reference:
     def __init__(self, module: ModuleSpec, source: ReferenceSource, scratch: Path) -> None:
         self._network, self._module, self._source = find_network(module.network), module, source
-        self.model, self.unchecked = self._load(scratch), source.no_library_for
-        """For the sake of the `unchecked` file, the model has weights that modelkiln has merged."""
-        if source.loras and not self.unchecked and not _with_loras(self.model, source):
+        self.model, is_ours = self._load(scratch), source.has_no_loader
+        if source.loras and not is_ours and not _with_loras(self.model, source):
             self.model = None  # Two models may not fit in memory.
-            self.model, self.unchecked = self._load(scratch), source.loras[0].path
-        if self.unchecked:
+            self.model, is_ours = self._load(scratch), True
+        self.has_our_merge = is_ours and bool(source.merged)
+        if self.has_our_merge:
             for name, parameter in self.model.named_parameters():
                 if name in source.merged:
                     parameter.data = torch.tensor(whole(source.merged[name]).astype("float32"))

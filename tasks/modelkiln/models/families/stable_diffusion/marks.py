@@ -2,9 +2,10 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from modelkiln import values
 from modelkiln.errors import KilnError
 from modelkiln.models.families.stable_diffusion import unet_shapes
 from modelkiln.models.files import Config, Marks, Shapes, SourceFile
@@ -16,6 +17,7 @@ _SD2_STEPS = {"875000": "epsilon", "220000": "epsilon", "110000": "v_prediction"
 _EDM = {"_class_name": "EDMDPMSolverMultistepScheduler", "sigma_min": 0.002, "sigma_max": 80.0, "sigma_data": 0.5}
 _EDM_V = {"_class_name": "EDMEulerScheduler", "sigma_min": 0.002, "sigma_data": 1.0, "sigma_schedule": "exponential"}
 _EDM_SCALE = 0.5
+_COUNT = values.whole(1, 4096)
 
 
 def _at(document: Any, path: str) -> Any:
@@ -35,18 +37,25 @@ def _original_config(file: SourceFile) -> Config:
     return params if stated is None or stated == next(found, stated) else {}
 
 
-def _positive(file: SourceFile, key: str, value: Any) -> Any:
-    if type(value) not in (int, float) or not 0 < value < 2**24:
-        raise KilnError(f"The {key} in or beside {file.path} is not a positive number. Correct it.")
-    return value
+def _read(file: SourceFile, where: Config, key: str, reader: Callable[[Any], Any]) -> Any:
+    """Reads a key as a setting is read. Returns None for one that is not set, which some configs write as -1."""
+    try:
+        return None if where.get(key) in (None, -1) else reader(where[key])
+    except ValueError as expected:
+        raise KilnError(f"The {key} in or beside {file.path} is wrong: {expected} Correct it.") from None
 
 
 def _heads(file: SourceFile, network: Config, shapes: Shapes) -> Config:
-    if (width := network.get("num_head_channels", -1)) != -1:
-        width = _positive(file, "num_head_channels", width)
-        return {"attention_head_dim": [int(each // width) for each in unet_shapes.widths(shapes)]}
-    heads = network.get("num_heads", -1)
-    return {"attention_head_dim": _positive(file, "num_heads", heads)} if heads != -1 else {}
+    if width := _read(file, network, "num_head_channels", _COUNT):
+        return {"attention_head_dim": [each // width for each in unet_shapes.widths(shapes)]}
+    return {"attention_head_dim": heads} if (heads := _read(file, network, "num_heads", _COUNT)) else {}
+
+
+def _unused_yaml(file: SourceFile, setting: str) -> dict[str, str]:
+    is_unused = _at(file.yaml_beside(), "model.params") and not _original_config(file)
+    return (
+        {setting: "The YAML file beside it is for a model of another text width, and is not used."} if is_unused else {}
+    )
 
 
 def _latents(file: SourceFile, params: Config) -> Config:
@@ -54,8 +63,8 @@ def _latents(file: SourceFile, params: Config) -> Config:
         mean, deviation = file.values("edm_mean"), file.values("edm_std")
         return {"scaling_factor": _EDM_SCALE, "latents_mean": mean, "latents_std": deviation}
     # The tensor is there if training worked the scale out by itself.
-    scale = file.values("scale_factor")[0] if "scale_factor" in file.shapes else params.get("scale_factor")
-    return {} if scale is None else {"scaling_factor": _positive(file, "scale_factor", scale)}
+    stated = {"scale_factor": file.values("scale_factor")[0]} if "scale_factor" in file.shapes else params
+    return {"scaling_factor": scale} if (scale := _read(file, stated, "scale_factor", values.positive)) else {}
 
 
 def _is_turbo(file: SourceFile) -> bool:
@@ -71,10 +80,8 @@ def _prediction_type(file: SourceFile, shapes: Shapes, params: Config) -> str | 
     if params:
         # SDXL's code names a class, such as VScaling, in place of a parameterization.
         scaling = _at(params, "denoiser_config.params.scaling_config.target")
-        stated = params.get("parameterization", "v" if isinstance(scaling, str) and ".VScaling" in scaling else "eps")
-        if not isinstance(stated, str) or stated not in _PARAMETERIZATIONS:
-            raise KilnError(f"The parameterization beside {file.path} is not eps, v or x0. Correct it.")
-        return _PARAMETERIZATIONS[stated]
+        stated = _read(file, params, "parameterization", values.one_of(list(_PARAMETERIZATIONS)))
+        return _PARAMETERIZATIONS[stated or ("v" if isinstance(scaling, str) and ".VScaling" in scaling else "eps")]
     if "edm_mean" in file.shapes:
         return "epsilon"
     if unet_shapes.text_width(shapes) != 1024:
@@ -101,9 +108,7 @@ def of_unet(file: SourceFile, shapes: Shapes) -> Marks:
     heads = _heads(file, _network(params, "unet_config", "network_config"), shapes)
     predicts = _prediction_type(file, shapes, params)
     scheduler = {**_noise_schedule(file), **({"prediction_type": predicts} if predicts else {})}
-    is_stray = not params and _at(file.yaml_beside(), "model.params")
-    guesses = {"prediction_type": "The YAML file beside it is for a UNet of another text width, and is not used."}
-    return Marks({"unet": heads, "vae": _latents(file, params)}, scheduler, guesses if is_stray else {})
+    return Marks({"unet": heads, "vae": _latents(file, params)}, scheduler, _unused_yaml(file, "prediction_type"))
 
 
 def of_vae(file: SourceFile, _: Shapes) -> Marks:
@@ -111,12 +116,12 @@ def of_vae(file: SourceFile, _: Shapes) -> Marks:
 
 
 def of_controlnet(file: SourceFile, shapes: Shapes) -> Marks:
-    params, guesses = _original_config(file), {}
-    if params.get("only_mid_control"):
+    params, guesses = _original_config(file), _unused_yaml(file, "global_pool_conditions")
+    if _read(file, params, "only_mid_control", values.flag):
         raise KilnError(f"The YAML file beside {file.path} sets only_mid_control, which is not supported. Use another.")
     config = dict(_heads(file, _network(params, "control_stage_config"), shapes))
     if params:
-        config["global_pool_conditions"] = bool(params.get("global_average_pooling"))
+        config["global_pool_conditions"] = bool(_read(file, params, "global_average_pooling", values.flag))
     elif re.search(r"(?<![a-z])shuffle(?![a-z])", file.path.stem.lower()):
         config["global_pool_conditions"] = True
         guesses["global_pool_conditions"] = "By its name it is the shuffle model, so its residuals are pooled."
