@@ -27,7 +27,7 @@ VALUES = {
     "fast_math": False, "quantize": True, "prompt": "an", "negative_prompt": "of", "seed": 1, "steps": 2, "guidance": 2,
     "scheduler": "ddim", "hint": "hint.png", "conditioning_scale": 0.5, "loras": "lora.safetensors", "subfolder": "vae",
     "revision": "main", "variant": "fp16", "ema": True, "prediction_type": "sample", "artifacts": "elsewhere",
-    "scaling_factor": 0.5, "shift_factor": 0.5, "global_pool_conditions": True,
+    "scaling_factor": 0.5, "shift_factor": 0.5, "global_pool_conditions": True, "runtime_weights": True,
 }  # fmt: skip
 # These say how a build is done, and not what it makes. Each has a test of its own.
 NOT_IN_A_KEY = """config refresh memory_gb cache cache_read_only cache_timeout executor ray_address ray_timeout

@@ -31,7 +31,7 @@ def test_what_an_engine_cannot_honour_is_refused_and_changes_nothing(pipe, pipel
     save_file(kohya("lora_unet_", pairs(reference.load(pipeline("sd1") / "unet"), in_blocks)), "lora.safetensors")
     controlnet, before = reference.load(pipeline("sd1") / "controlnet"), draw(pipe)
     calls = {
-        "loras=": lambda: pipe.load_lora_weights("lora.safetensors"),
+        "runtime_weights = true.*loras=": lambda: pipe.load_lora_weights("lora.safetensors"),
         "load_lora_adapter": lambda: pipe.unet.load_lora_adapter("lora.safetensors"),
         "`enable_freeu`": lambda: pipe.enable_freeu(0.9, 0.2, 1.2, 1.4),
         "enable_freeu` cannot": lambda: pipe.unet.enable_freeu(0.9, 0.2, 1.2, 1.4),

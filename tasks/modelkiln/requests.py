@@ -22,6 +22,7 @@ class TraceRequest(NamedTuple):
     precision: str
     keep_fp32: Sequence[str]
     opset: int
+    runtime_weights: bool
     own_code: Flat[Mapping[str, File]]
     reads_key: Unkeyed[str | None]
     """An own module's worker notes under this key the files that it was seen to read."""
@@ -68,8 +69,17 @@ class GraphFiles(NamedTuple):
     graph: File
 
 
+class GraphAlone(NamedTuple):
+    """Identifies an optimized graph whose weights are to be the engine's inputs."""
+
+    graph: File
+    layout: str
+    """This is the digest of layout.json."""
+    runtime_weights: bool = True
+
+
 class CompileRequest(NamedTuple):
-    files: GraphFiles
+    files: GraphFiles | GraphAlone
     toolchain: Flat[Any]
     sizes: Flat[str]
     shapes: Shapes
@@ -107,6 +117,8 @@ class BenchRequest(NamedTuple):
     sizes: Flat[int]
     output: str
     reference: Unkeyed[ReferenceSource]
+    embedded: File | None = None
+    """This engine has in it the weights that the other takes at run time."""
 
 
 class VerifyRequest(NamedTuple):

@@ -1,7 +1,7 @@
 """Defines the shape that every backend has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -9,6 +9,7 @@ from modelkiln import values
 from modelkiln.backends.devices import Gpu
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
+from modelkiln.store.layout import Slot
 from modelkiln.values import Setting
 
 EXHAUSTIVE_TUNE = Setting("exhaustive_tune", values.flag, False)
@@ -31,6 +32,8 @@ class Job(NamedTuple):
     gpu: str | None = None
     with_old_weights: Path | None = None
     """This engine differs from the wanted one only in its weights."""
+    weights: Collection[str] = ()
+    """These inputs of the graph are weights, which `Binding.bind` supplies."""
 
 
 class Runner(Protocol):
@@ -38,6 +41,13 @@ class Runner(Protocol):
     """On "cpu" it takes and gives NumPy arrays; elsewhere, torch tensors."""
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]: ...
+
+
+class Binding(Runner, Protocol):
+    """Runs an engine that takes its weights at run time."""
+
+    def bind(self, slots: Sequence[Slot]) -> Mapping[str, Any]:
+        """Gives the weights their memory, once. Returns by name an array of each slot's shape, to be written to."""
 
 
 class Backend(ABC):
@@ -54,6 +64,8 @@ class Backend(ABC):
     """An engine is made for particular sizes."""
     has_profiles = False
     """One engine can serve a range of sizes."""
+    binds_weights = False
+    """It builds engines that take their weights at run time, and opens each as a `Binding`."""
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
     default_precision: str | None = None
     options: tuple[Setting, ...] = ()
@@ -79,6 +91,12 @@ class Backend(ABC):
     def resolve_options(self, given: Mapping[str, Any], precision: str) -> dict[str, Any]:
         """Returns the value of each of its options, for an engine of this precision. An ONNX source's is empty."""
         return {option.name: given.get(option.name, option.default) for option in self.options}
+
+    def with_runtime_weights(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns these settings with the defaults that such an engine needs, and refuses those that it cannot have."""
+        if not self.binds_weights:
+            raise KilnError(f"{self.name} cannot take weights at run time. Remove runtime_weights.")
+        return given
 
     def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
         """Returns the precision of the graph that it compiles into an engine of `precision`."""

@@ -173,6 +173,7 @@ class MIGraphX(Backend):
     name = "migraphx"
     suffix = ".mxr"
     targets = r"gfx\w+|ref"
+    binds_weights = True
     recipe_version = 1
     options = (
         EXHAUSTIVE_TUNE,
@@ -206,6 +207,12 @@ class MIGraphX(Backend):
             options["quantize"] = precision != "fp32" and precision
         return options
 
+    def with_runtime_weights(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        for name, cost in (("offload_copy", "copy every weight to the GPU"), ("quantize", "convert every weight")):
+            if given.get(name):
+                raise KilnError(f"With runtime_weights, {name} would {cost} at every call. Remove {name}.")
+        return {**given, "offload_copy": False}
+
     def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
         return "fp32" if precision and options.get("quantize") else precision
 
@@ -227,11 +234,16 @@ class MIGraphX(Backend):
 
         found = _find()
         beside = Path(found.driver).resolve().parent if found and found.driver else _rocm() / "bin"
+        on_gpu = built["target"] != "ref" and not built["offload_copy"]
         if (wrapper := beside / "with-migraphx").is_file():
+            if on_gpu:
+                raise KilnError(
+                    f"{engine} keeps its tensors on the GPU, which the MIGraphX of scripts/setup-migraphx cannot share "
+                    "with this process. Install ROCm's migraphx package."
+                )
             return ProgramInChild(wrapper, engine)
         own = beside.parent / "lib" / LIBRARY
         try:
-            on_gpu = built["target"] != "ref" and not built["offload_copy"]
             return Program(str(own) if own.exists() else LIBRARY, engine, on_gpu)
         except OSError as error:
             raise KilnError(f"Cannot load MIGraphX's C library: {error}. Set ROCM_PATH or LD_LIBRARY_PATH.") from None

@@ -41,6 +41,7 @@ class OnnxRuntime(Backend):
     targets = "cpu"
     how_to_install = "Run: pip install onnxruntime"
     sized = False
+    binds_weights = True
     precisions = ("fp32", "fp16")
     default_precision = "fp32"
     recipe_version = 1
@@ -66,6 +67,10 @@ class OnnxRuntime(Backend):
         return [engine, engine.with_name(engine.name + ".data")]
 
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
+        if built.get("runtime_weights"):
+            from modelkiln.backends.onnxruntime_binding import BindingRunner
+
+            return BindingRunner(engine)
         return SessionRunner(engine)
 
     def compile(self, job: Job) -> None:

@@ -2,7 +2,7 @@
 
 import importlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError, suggest
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
+from modelkiln.store.layout import Slot
 from modelkiln.values import Setting
 
 _HIGHEST_OPTIMIZATION_LEVEL = 5
@@ -73,16 +74,30 @@ class _Plan:
         self._runtime.engine_host_code_allowed = has_host_code
         self.engine = self._require(self._runtime.deserialize_cuda_engine(path.read_bytes()), f"load {path}")
         self._context: Any = None
+        self._weights: dict[str, Any] = {}
 
     def _require(self, result: Any, what: str) -> Any:
         if not result:
             raise KilnError(f"TensorRT could not {what}: {self._errors[-1] if self._errors else 'no reason given'}")
         return result
 
+    def _started(self) -> Any:
+        self._context = self._context or self._require(self.engine.create_execution_context(), "start")
+        return self._context
+
+    def bind(self, slots: Sequence[Slot]) -> Mapping[str, Any]:
+        from modelkiln.backends.buffers import on_device
+
+        names = set(map(self.engine.get_tensor_name, range(self.engine.num_io_tensors)))
+        self._weights = {name: each for name, each in on_device(slots, self.device).items() if name in names}
+        for name, tensor in self._weights.items():
+            self._require(self._started().set_tensor_address(name, tensor.data_ptr()), f"bind {name}")
+        return self._weights
+
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         import torch
 
-        context = self._context = self._context or self._require(self.engine.create_execution_context(), "start")
+        context = self._started()
         for name, tensor in inputs.items():
             self._require(context.set_input_shape(name, tuple(tensor.shape)), f"take the shape of {name}")
         outputs = {}
@@ -103,6 +118,7 @@ class TensorRT(Backend):
     targets = r"sm\d+"
     how_to_install = 'In the modelkiln checkout, run: pip install ".[tensorrt]"'
     has_profiles = True
+    binds_weights = True
     recipe_version = 1
     options: tuple[Setting, ...] = (
         *_COMMON_OPTIONS,
@@ -124,6 +140,11 @@ class TensorRT(Backend):
             raise KilnError("exhaustive_tune means the highest optimization_level. Set only one of the two.")
         if options["refit"] and not machine.nvidia_gpus():
             raise KilnError(f"{self.name} can build a refittable engine only where there is a GPU. Remove refit.")
+
+    def with_runtime_weights(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
+        if given.get("refit"):
+            raise KilnError("With runtime_weights, an engine holds no weights to refit. Remove refit.")
+        return given
 
     def refits(self, options: Mapping[str, Any]) -> bool:
         return bool(options["refit"])
@@ -208,7 +229,12 @@ class TensorRT(Backend):
             # The plugin that the parser would use otherwise is not compatible in either way.
             parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
         progress.phase("reading the graph")
-        if not parser.parse_from_file(str(job.graph)):
+        formats: Mapping[str, str] = {}
+        if job.weights:
+            from modelkiln.backends.tensorrt_formats import with_formats
+
+            graph, formats = with_formats(job.graph, job.weights)
+        if not (parser.parse(graph) if job.weights else parser.parse_from_file(str(job.graph))):
             cause = parser.get_error(0).desc() if parser.num_errors else "it gave no reason"
             raise KilnError(f"{self.name} cannot read the graph: {cause}")
 
@@ -218,6 +244,8 @@ class TensorRT(Backend):
             tensor = network.get_input(index)
             if -1 in tuple(tensor.shape):
                 profile.set_shape(tensor.name, *job.shapes[tensor.name])
+            if tensor.name in formats:
+                tensor.allowed_formats = 1 << int(getattr(trt.TensorFormat, formats[tensor.name]))
         config.add_optimization_profile(profile)
         self.configure(trt, config, job)
         config.progress_monitor = _monitor(trt)

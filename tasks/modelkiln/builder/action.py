@@ -69,7 +69,7 @@ class Step(NamedTuple):
     refusal: KilnError | None = None
     """This is why it cannot succeed, which is said before any work is done."""
     shared_as: Literal["graph", "engine"] | None = None
-    """The caches may supply it. A graph holds no weights and always comes out the same, so the user cache keeps it."""
+    """The caches may supply it. The user cache keeps only what holds no weights."""
     always_runs: bool = False
     variant: Sequence[Inputs] = ()
     """These inputs, the coarsest first, tell it from the steps whose outputs stand beside its own."""
@@ -83,6 +83,14 @@ class Step(NamedTuple):
     """The user is told these whenever the step is asked for, whether or not it runs."""
     checked_for: str | None = None
     """If this differs from what the outputs were made under, they are stale until `check` has succeeded again."""
+    companions: Mapping[Path, "Step"] = {}
+    """It holds no weights, and is of use only with these files, which those steps write. They are not in its key."""
+    reuse: Literal["copy", "link"] | None = None
+    """Another model's outputs of the same key may supply it: as copies, or as hard links too."""
+
+    @property
+    def is_in_user_cache(self) -> bool:
+        return self.shared_as == "graph" or bool(self.companions)
 
     @property
     def label(self) -> str:

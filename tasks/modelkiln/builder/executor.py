@@ -6,11 +6,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelkiln import launch, progress
-from modelkiln.builder import graph_cache
+from modelkiln.builder import graph_cache, twins
 from modelkiln.builder.action import Action, Stats, Step
 from modelkiln.builder.scan import FRESH, Scan
 from modelkiln.builder.task import Task, with_chains
@@ -66,8 +67,15 @@ class _Attempt:
         _require_fresh(step.needs if reads_needs else (), self.scan)
         self._others = {file: memo.stamp_if_present(file) for file in self.action.files if file not in self._built}
 
+    def _has_changed(self, earlier: Step) -> bool:
+        stamps = [(self._built[file], memo.stamp_if_present(file)) for file in earlier.outputs]
+        if all(before == after for before, after in stamps):
+            return False
+        may_be_links = earlier.reuse == "link" and all(memo.differs_only_by_links(*pair) for pair in stamps)
+        return not may_be_links or Scan().status(earlier) != FRESH
+
     def require_unchanged(self) -> None:
-        if any(memo.stamp_if_present(file) != stamp for file, stamp in self._built.items()):
+        if any(map(self._has_changed, self.step.needs)):
             raise KilnError("A file that an earlier step wrote changed while it was being read. Run again.")
         changed = [file for file, stamp in self._others.items() if memo.stamp_if_present(file) != stamp]
         # These were stamped only after they were digested.
@@ -132,8 +140,8 @@ class Executor:
                 _fetch(step)
                 if step.checked_for:
                     self._check(step)
-                if self._restore(step):
-                    lines.append(f"{step.label} taken from the cache")
+                if line := self._reuse(step) or (self._restore(step) and f"{step.label} taken from the cache"):
+                    lines.append(line)
                     self._discard_outdated(each for each in step.needs if not each.shared_as)
         return lines
 
@@ -149,10 +157,32 @@ class Executor:
                     self._run_step(step, force)
         finally:
             self.scan = Scan()
+        _require_fresh(task.companions.values(), self.scan)
 
     def _run_step(self, step: Step, force: bool) -> None:
         self._occupy(step)
         has_prepared = _fetch(step) | self._check(step)
+        if not step.reuse:
+            return self._make(step, force, has_prepared)
+        with twins.turn(step, _Attempt(step, reads_needs=False).action.key):
+            if not force and (line := self._reuse(step)):
+                progress.info(line)
+                has_prepared = True
+            self._make(step, force, has_prepared)
+
+    def _reuse(self, step: Step) -> str | None:
+        """Renews a step from another model's outputs. If it does, it returns a line that says so."""
+
+        def take(twin: twins.Twin, attempt: _Attempt, staging: Path) -> Stats | None:
+            return twin.copy_to(staging, step) if attempt.action.key == twin.record.key else None
+
+        self._occupy(step)
+        for twin in twins.find(step, _Attempt(step, reads_needs=False).action.key) if step.reuse else ():
+            if self._renew(step, partial(take, twin), force=False, reads_needs=False):
+                return f"{step.label} taken from model {twin.model!r}, which has the same"
+        return None
+
+    def _make(self, step: Step, force: bool, has_prepared: bool) -> None:
         cache = self._cache if step.shared_as else None
         remake = force and step.shared_as == "engine"
         restored = self._restore(step, force) if cache and not remake else False
@@ -179,7 +209,7 @@ class Executor:
     def _produce_here(self, step: Step, force: bool) -> bool | None:
         for _ in range(_MOST_ATTEMPTS):
             with contextlib.suppress(_Again):
-                return self._renew(step, self._produce, force)
+                return self._renew(step, partial(self._produce, force and step.shared_as == "engine"), force)
         raise KilnError("It reads other files each time that it runs, or the user cache cannot be written. Mend that.")
 
     def _occupy(self, step: Step) -> None:
@@ -232,11 +262,11 @@ class Executor:
         stats |= {"checked_for": step.checked_for} if step.checked_for else {}
         return {"seconds": round(time.monotonic() - started, 3), **stats}
 
-    def _produce(self, attempt: _Attempt, staging: Path) -> Stats:
-        if attempt.step.shared_as != "graph":
+    def _produce(self, remake: bool, attempt: _Attempt, staging: Path) -> Stats:
+        if not attempt.step.is_in_user_cache:
             return self._work(attempt, staging)
         with (entry := graph_cache.Entry(attempt.step, attempt.action)).claimed() as work:
-            if stats := entry.copy_to(staging):
+            if not remake and (stats := entry.copy_to(staging)):
                 progress.info(f"{attempt.step.label} taken from the cache")
                 return stats
             stats = {**self._work(attempt, work), "cached": False}
@@ -247,7 +277,7 @@ class Executor:
 
     def _take(self, attempt: _Attempt, staging: Path) -> Stats | None:
         step, action = attempt.step, attempt.action
-        if step.shared_as == "graph" and (entry := graph_cache.Entry(step, action)).folder.is_dir():
+        if step.is_in_user_cache and (entry := graph_cache.Entry(step, action)).folder.is_dir():
             with entry.claimed():
                 if stats := entry.copy_to(staging):
                     return stats

@@ -1,4 +1,4 @@
-"""Keeps graphs in the user cache, where every checkpoint of one architecture finds them."""
+"""Keeps graphs and weightless engines in the user cache, where every checkpoint of one architecture finds them."""
 
 import contextlib
 import os
@@ -14,12 +14,14 @@ from modelkiln.store.cache import cache_folder
 
 class Entry:
     def __init__(self, step: Step, action: Action) -> None:
-        self.folder = cache_folder("graphs") / digests.of_json([step.stage, action.key])
+        self._kind = step.shared_as
+        self.folder = cache_folder(f"{self._kind}s") / digests.of_json([step.stage, action.key])
         self._stage, self._action, self._names = step.stage, action, [output.name for output in step.outputs]
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[Path]:
-        with folders.claimed(self.folder, lambda: progress.info("waiting for another build of the same graph")) as work:
+        waiting = f"waiting for another build of the same {self._kind}"
+        with folders.claimed(self.folder, lambda: progress.info(waiting)) as work:
             yield work
 
     def copy_to(self, staging: Path) -> Stats | None:

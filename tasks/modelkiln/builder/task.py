@@ -70,6 +70,16 @@ class Task:
         return [output for step in self.steps for output in step.outputs]
 
     @property
+    def companions(self) -> dict[Path, Step]:
+        """Returns the files of earlier tasks without which its outputs are of no use."""
+        return {file: each for step in self.steps for file, each in step.companions.items()}
+
+    @property
+    def files(self) -> list[Path]:
+        """Returns all that a user of its result needs."""
+        return [*self.outputs, *self.companions]
+
+    @property
     def size(self) -> int:
         """Returns the size of its outputs on disk."""
         return sum(stamp[2] for file in self.outputs if (stamp := memo.stamp_if_present(file)))
@@ -86,7 +96,14 @@ class Task:
     def status(self, scan: Scan) -> Status:
         if self.problem:
             return Status("stale" if self.manifests_on_disk() else "missing", str(self.problem))
-        return next((status for status in map(scan.status, self.steps) if status != FRESH), FRESH)
+        own = (status for status in map(scan.status, self.steps) if status != FRESH)
+        return next(own, None) or self.status_of_companions(scan)
+
+    def status_of_companions(self, scan: Scan) -> Status:
+        for file, step in self.companions.items():
+            if (status := scan.status(step)) != FRESH:
+                return Status("stale", f"its {file.name} is {status.state} ({status.reason})")
+        return FRESH
 
     def warnings(self, scan: Scan) -> list[str]:
         """Returns what the user is told once the task is up to date."""

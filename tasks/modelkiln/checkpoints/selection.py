@@ -11,14 +11,14 @@ from modelkiln.checkpoints.quantized import UNQUANTIZED
 from modelkiln.checkpoints.tensors import Tensor, origin
 from modelkiln.dtypes import FLOATS
 from modelkiln.errors import KilnError
-from modelkiln.store.layout import Slot
+from modelkiln.store.layout import Place
 
 
 def _first_of(names: Sequence[str]) -> str:
     return names[0][:200] + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")
 
 
-def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Slot], source: str, cure: str) -> None:
+def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Place], source: str, cure: str) -> None:
     if absent := [slot.name for slot in slots if slot.name not in tensors]:
         raise KilnError(f"{source} lacks {_first_of(absent)}. {cure}")
     for slot in slots:
@@ -52,7 +52,7 @@ def _patterns_for(unused: Sequence[str], used: Collection[str]) -> list[str]:
 
 
 def select(
-    contents: Contents, slots: Sequence[Slot], unreached: Sequence[str], ignored: Sequence[str], source: str, cure: str
+    contents: Contents, slots: Sequence[Place], unreached: Sequence[str], ignored: Sequence[str], source: str, cure: str
 ) -> dict[str, Tensor]:
     """Returns the tensor for each slot. Any other must be the module's though `unreached`, safe, or `ignored`."""
     _require_fit(contents.named, slots, source, cure)

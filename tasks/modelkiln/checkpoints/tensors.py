@@ -4,7 +4,7 @@ Every node has a `dtype`, a `shape` and a `digest`. Equal digests mean equal val
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from modelkiln.store import digests
@@ -47,6 +47,17 @@ class Stored(NamedTuple):
         if self.strides or self.negated:
             return f"{self.dtype}:{digests.of_json([self.checksum, self.shape, self.strides, self.negated])}"
         return f"{self.dtype}:{self.checksum}"
+
+
+class Held(NamedTuple):
+    """Stands for a tensor of a file that this process holds open, and that may have lost its path."""
+
+    file: str
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    digest: str
+    read: Callable[[], Any]
 
 
 class Reshaped(NamedTuple):
@@ -110,7 +121,7 @@ class Computed(NamedTuple):
         return "F32"
 
 
-Tensor = Stored | Reshaped | Rows | Transposed | Computed
+Tensor = Stored | Held | Reshaped | Rows | Transposed | Computed
 
 
 def _digest(node: Tensor, *operands: object) -> str:
@@ -125,9 +136,9 @@ def columns(tensor: Tensor) -> int:
 def inputs(tensor: Tensor) -> list[Tensor]:
     if isinstance(tensor, Computed):
         return [each for each in tensor.operands if isinstance(each, Tensor)]
-    return [] if isinstance(tensor, Stored) else [tensor.source]
+    return [] if isinstance(tensor, Stored | Held) else [tensor.source]
 
 
-def origin(tensor: Tensor) -> Stored:
+def origin(tensor: Tensor) -> Stored | Held:
     """Returns the stored tensor that an expression starts from."""
-    return tensor if isinstance(tensor, Stored) else origin(inputs(tensor)[0])
+    return tensor if isinstance(tensor, Stored | Held) else origin(inputs(tensor)[0])

@@ -153,7 +153,7 @@ def outputs(name: str, ignore: Collection[str] = ()) -> list[Path]:
         task = names.select_one(name, Plan(invocation.project()._replace(refresh=False), [model], invocation.builds))
         if task.problem and invocation.builds:
             raise task.problem
-    return task.outputs
+    return task.files
 
 
 def tasks(ignore: Collection[str] = (), on_demand: bool = False) -> Iterator[dict[str, Any]]:

@@ -38,12 +38,12 @@ _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
 _LORA_WORD = re.compile(r"(?P<source>.*?)(?::(?P<scale>-?[\d.]+)(?::(?P<text_scale>-?[\d.]+))?)?", re.DOTALL)
 
 
-def _weight_keys() -> list[str]:
+def weight_keys() -> list[str]:
     return ["source", "base", "loras", *registry().parts, *SOURCE_OPTIONS, *WEIGHT_READERS, *registry().overrides]
 
 
 def _model_keys() -> list[str]:
-    return [*build_readers(), *SAMPLE_READERS, *_weight_keys(), "components", "modules"]
+    return [*build_readers(), *SAMPLE_READERS, *weight_keys(), "components", "modules"]
 
 
 def _top_keys() -> list[str]:
@@ -51,7 +51,7 @@ def _top_keys() -> list[str]:
 
 
 def command_line_keys() -> list[str]:
-    return [*build_readers(), *SAMPLE_READERS, *_weight_keys(), *PROJECT_READERS, "config"]
+    return [*build_readers(), *SAMPLE_READERS, *weight_keys(), *PROJECT_READERS, "config"]
 
 
 def _only(table: Table, known: Collection[str]) -> Table:
@@ -63,7 +63,7 @@ def _only(table: Table, known: Collection[str]) -> Table:
     return table.only(known, "setting")
 
 
-def _loras(table: Table) -> tuple[LoraSettings, ...]:
+def read_loras(table: Table) -> tuple[LoraSettings, ...]:
     listed, scales = table.entries["loras"], dict.fromkeys(LoraSettings._field_defaults, values.number)
     if isinstance(listed, str):
         matches = [_LORA_WORD.fullmatch(item) for item in listed.split(",") if item]
@@ -102,7 +102,7 @@ def _weights(tables: Sequence[Table]) -> dict[str, Any]:
         if "base" in table.entries:
             found["base"] = table.source("base")
         if "loras" in table.entries:
-            found["loras"] = _loras(table)
+            found["loras"] = read_loras(table)
         found["parts"] |= {part: table.source(part) for part in registry().parts if part in table.entries}
         found["modules"] |= read_modules(table.table("modules"))
     return found
@@ -211,11 +211,11 @@ def load_project(
 
     tables = top.table("models")
     _check_names(tables)
-    typed_weights = [key for key in _weight_keys() if key in overrides]
+    typed_weights = [key for key in weight_keys() if key in overrides]
     patterns = named or [DEFAULT_MODEL]
     has_default = (
         not tables.entries
-        or any(key in top.entries for key in (*_weight_keys(), "modules") if key != "base")
+        or any(key in top.entries for key in (*weight_keys(), "modules") if key != "base")
         or (DEFAULT_MODEL in patterns and _names_own_weights(command_line))
     )
     names = list(dict.fromkeys([*[DEFAULT_MODEL] * has_default, *tables.entries]))

@@ -31,6 +31,7 @@ class Build(NamedTuple):
     target: tuple[str, ...] = ("auto",)
     precision: str | None = None
     opset: int | None = None
+    runtime_weights: bool = False
     keep_fp32: tuple[str, ...] | None = None
     ignore_tensors: tuple[str, ...] = ()
     tolerance: float | None = None
@@ -60,6 +61,7 @@ def build_readers() -> Readers:
         "precision": values.precision,
         **dict.fromkeys(registry().axes, values.size),
         "opset": values.whole(18, 22),
+        "runtime_weights": values.flag,
         "keep_fp32": values.words,
         "ignore_tensors": values.words,
         "tolerance": values.positive,

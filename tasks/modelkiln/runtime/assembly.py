@@ -16,7 +16,7 @@ class Member(NamedTuple):
     file: File
     """This is the engine or, where that cannot run, the optimized graph."""
     weights: File | None
-    """Only a graph has these."""
+    """An engine that holds its own has none."""
     why_not_run: str | None
 
 

@@ -1,40 +1,61 @@
 """Loads engines from a folder that `bundle` made."""
 
+import contextlib
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from modelkiln.errors import KilnError, suggest
 from modelkiln.runtime.engine import Engine, open_first_runnable, open_tokenizer
 from modelkiln.store import manifest, memo
 from modelkiln.store.files import read_json
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, LAYOUT, WEIGHTS
 
 
-def load_from_bundle(name: str, folder: Path) -> Engine:
+class Bundle:
+    def __init__(self, folder: Path) -> None:
+        record = manifest.read(manifest.path_for(folder / BUNDLE))
+        if record is None or not (folder / BUNDLE).is_file():
+            raise KilnError(f"{folder} is not a whole bundle. Copy the folder that the `bundle` task wrote.")
+        self.folder, self._record = folder, record
+        with self.checked([BUNDLE]):
+            self.document = read_json(folder / BUNDLE)
+        if self.document["format"] > BUNDLE_FORMAT:
+            raise KilnError(f"{folder} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
+        self.components: dict[str, dict[str, Any]] = self.document["components"]
+
+    @contextlib.contextmanager
+    def checked(self, names: Sequence[str]) -> Iterator[None]:
+        """Vouches for some of its files while they are read. A server may be given only those that it needs."""
+        wanted = [name for name in names if name in self._record.outputs]
+        with memo.unchanged(self.folder / name for name in wanted):
+            if damage := self._record.damage(self.folder, only=wanted):
+                raise KilnError(f"In {self.folder}, {damage}. Copy the bundle again.")
+            yield
+
+    def component(self, name: str) -> str:
+        """Returns the component that a component's or an artifact's name stands for."""
+        by_artifact = {each["artifact"]: component for component, each in self.components.items()}
+        if name not in by_artifact and name not in self.components:
+            raise KilnError(f"{self.folder} has no {name!r}. {suggest(name, by_artifact)}")
+        return by_artifact.get(name, name)
+
+    def weights_records(self, component: str) -> list[str]:
+        """Returns the files against which runtime weights are checked as they are read."""
+        return [f"{component}/{name}" for name in (LAYOUT, WEIGHTS + manifest.SUFFIX)]
+
+    def load(self, component: str) -> Engine:
+        found = self.components[component]
+        own = [file for file in self._record.outputs if file.startswith(tuple(found["engines"]))]
+        with self.checked([*own, *self.weights_records(component)]):
+            engines = [self.folder / path for path in found["engines"]]
+            if engines[0] == self.folder / found["artifact"] / GRAPH:  # Only a tokenizer's graph is its engine.
+                return open_tokenizer(engines[0])
+            return open_first_runnable(engines)
+
+
+@contextlib.contextmanager
+def opened(folder: Path) -> Iterator[Bundle]:
     # A new bundle starts by removing bundle.json.
     with memo.unchanged([folder / BUNDLE, manifest.path_for(folder / BUNDLE)]):
-        return _load(name, folder)
-
-
-def _load(name: str, folder: Path) -> Engine:
-    record = manifest.read(manifest.path_for(folder / BUNDLE))
-    if record is None or not (folder / BUNDLE).is_file():
-        raise KilnError(f"{folder} is not a whole bundle. Copy the folder that the `bundle` task wrote.")
-    if damage := record.damage(folder, only=[BUNDLE]):
-        raise KilnError(f"In {folder}, {damage}. Copy the bundle again.")
-    document = read_json(folder / BUNDLE)
-    if document["format"] > BUNDLE_FORMAT:
-        raise KilnError(f"{folder} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
-    components = document["components"]
-    by_name = {each["artifact"]: each for each in components.values()}
-    if (found := by_name.get(name) or components.get(name)) is None:
-        raise KilnError(f"{folder} has no {name!r}. {suggest(name, by_name)}")
-
-    # A server may be given only the engines, so only they are checked.
-    wanted = [file for file in record.outputs if file.startswith(tuple(found["engines"]))]
-    with memo.unchanged(folder / file for file in wanted):
-        if damage := record.damage(folder, only=wanted):
-            raise KilnError(f"In {folder}, {damage}. Copy the bundle again.")
-        engines = [folder / path for path in found["engines"]]
-        if engines[0] == folder / found["artifact"] / GRAPH:  # Only a tokenizer's graph is its engine.
-            return open_tokenizer(engines[0])
-        return open_first_runnable(engines)
+        yield Bundle(folder)

@@ -1,15 +1,17 @@
 """Opens any backend's engine as the same kind of callable."""
 
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
 from modelkiln.arrays import is_tensor, to_numpy, to_torch
 from modelkiln.backends import all_backends
-from modelkiln.backends.base import Runner
+from modelkiln.backends.base import Binding, Runner
 from modelkiln.errors import KilnError, suggest
+from modelkiln.runtime.weights import BoundWeights
 from modelkiln.store import manifest
 
 
@@ -41,11 +43,23 @@ class Accepted(NamedTuple):
         )
 
 
+class Changer(Protocol):
+    """Changes an engine's runtime weights. That takes the code that reads checkpoints, which `load` supplies."""
+
+    def set_weights(
+        self, model: str | None, bundle: str | os.PathLike[str] | None, build: bool | None, settings: Mapping[str, Any]
+    ) -> None: ...
+
+    def set_loras(self, loras: Sequence[Any]) -> None: ...
+
+
 class Engine:
     """Runs an engine on NumPy arrays or torch tensors, given by name or in order. It returns the same kind."""
 
     def __init__(self, path: Path, runner: Runner, interface: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
         self.path, self.device, self._runner = path, runner.device, runner
+        self.bound: BoundWeights | None = None
+        self.changer: Changer | None = None
         self.outputs: list[str] = list(interface["outputs"])
         self.inputs: dict[str, Accepted] = {}
         self.dims = {name: dims for name, (_, dims) in interface["inputs"].items()}
@@ -56,6 +70,29 @@ class Engine:
 
     def __repr__(self) -> str:
         return f"Engine({', '.join(f'{name}: {accepted}' for name, accepted in self.inputs.items())})"
+
+    def _changing(self, method: str) -> Changer:
+        if self.changer is None:
+            raise KilnError(
+                f"{self.path} has its weights embedded, so {method} cannot change them. "
+                "A network's engine takes new ones if it is built with runtime_weights = true."
+            )
+        return self.changer
+
+    def set_weights(
+        self,
+        model: str | None = None,
+        *,
+        bundle: str | os.PathLike[str] | None = None,
+        build: bool | None = None,
+        **settings: Any,
+    ) -> None:
+        """Takes the current weights of a model of the project, by default its own, or those of a bundle."""
+        self._changing("set_weights").set_weights(model, bundle, build, settings)
+
+    def set_loras(self, loras: Sequence[Any]) -> None:
+        """Replaces its LoRAs with these pairs of a source and a scale. An empty list removes them."""
+        self._changing("set_loras").set_loras(loras)
 
     def _checked(self, name: str, value: Any) -> Any:
         accepted = self.inputs[name]
@@ -83,6 +120,8 @@ class Engine:
                     raise KilnError(f"{dim} is {wanted} in {other} and {size} in {name}. Make them equal.")
 
     def __call__(self, *in_order: Any, **named: Any) -> dict[str, Any]:
+        if self.bound and not self.bound.is_whole:
+            raise KilnError("A change of this engine's weights was interrupted. Make it again, or call set_weights.")
         given = dict(zip(self.inputs, in_order, strict=False))
         if len(in_order) > len(self.inputs) or given.keys() & named.keys():
             raise KilnError(f"Too many inputs. Give each of these once: {', '.join(self.inputs)}.")
@@ -120,7 +159,10 @@ def open_engine(path: Path) -> Engine:
         raise KilnError(f"{path} cannot run here: {reason}. Build an engine on, or for, this machine.")
     interface = record.stats["interface"]
     runner = all_backends()[record.inputs["backend"]].open(path, record.inputs, list(interface["outputs"]))
-    return Engine(path, runner, interface, record.inputs["shapes"])
+    engine = Engine(path, runner, interface, record.inputs["shapes"])
+    if record.inputs.get("runtime_weights"):
+        engine.bound = BoundWeights(cast(Binding, runner), path.parents[1], record.inputs)
+    return engine
 
 
 def open_first_runnable(paths: Sequence[Path]) -> Engine:

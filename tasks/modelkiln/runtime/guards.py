@@ -21,7 +21,8 @@ _PIPELINE_METHODS = (
 _OLD_ARGUMENTS = ("callback", "callback_steps")
 """The pipelines that have `**kwargs` take these from there, and drop the rest."""
 _CURES = {
-    "lora": "Give loras=… to modelkiln.pipeline(), which merges them into the engines.",
+    "lora": "Use the pipeline's load_lora_weights and set_adapters, which merge LoRAs into runtime weights, or give "
+    "loras=… to modelkiln.pipeline().",
     "encode": "modelkiln.load() has the encoder's engine, or give the pipeline that module in PyTorch.",
 }
 

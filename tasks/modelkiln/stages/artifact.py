@@ -35,6 +35,10 @@ class Artifact:
     def at(self, precision: str) -> "Artifact":
         return self.owner.artifacts[f"{self.component}_{precision}"] if precision else self
 
+    @property
+    def has_runtime_weights(self) -> bool:
+        return bool(self.precision) and self.build.runtime_weights
+
     @cached_property
     def folder(self) -> Path:
         return self.owner.root / self.name

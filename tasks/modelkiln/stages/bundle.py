@@ -15,7 +15,7 @@ from modelkiln.stages.model import OpenModel
 from modelkiln.stages.tokenizer import export_tokenizer, part_of, vocabulary_files
 from modelkiln.store import manifest
 from modelkiln.store.keys import File
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, WEIGHTS
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, LAYOUT, WEIGHTS
 
 if TYPE_CHECKING:
     from modelkiln.stages.plan import ModelPlan
@@ -31,12 +31,19 @@ def _configs(
     model: OpenModel | None, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, Step]
 ) -> dict[str, Any]:
     contents: dict[str, Any] = {name: {"artifact": name, "engines": [f"{name}/{GRAPH}"]} for name in tokenizers}
-    configs: dict[str, Any] = {BUNDLE: {"format": BUNDLE_FORMAT, "components": contents}}
+    configs: dict[str, Any] = {BUNDLE: {"format": 1, "components": contents}}
     for name, own in engines.items():
         paths = [_in_bundle(name, engine.step.outputs[0]) for engine in own]
         contents[name] = {"artifact": own[0].step.folder.name, "engines": paths}
     if model is None:
         return configs
+    if any(own[0].step.companions for own in engines.values()):
+        # Placing a LoRA's keys takes all this.
+        adaptable = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
+        configs[BUNDLE] |= {"format": BUNDLE_FORMAT, "family": model.family.name, "configs": adaptable}
+        for name in engines:
+            network = model.spec(name).module.network
+            contents[name] |= {"part": model.spec(name).part, "network": network if isinstance(network, str) else None}
     configs |= {f"{name}/config.json": model.spec(name).full_config for name in engines}
     if scheduler := model.scheduler_config():
         configs[f"scheduler/{SCHEDULER_CONFIG}"] = scheduler
@@ -83,9 +90,13 @@ def bundle(planned: "ModelPlan") -> Step:
     steps = [(name, engine.step) for name, own in engines.items() for engine in own]
     built |= {_in_bundle(name, file): (step, file.name) for name, step in steps for file in step.outputs}
     manifests = {_in_bundle(name, step.manifest_path): step for name, step in steps}
+    for name, own in engines.items():
+        if (graph := own[0].graph).layout:
+            built[f"{name}/{LAYOUT}"] = graph.layout, LAYOUT
+            manifests[f"{name}/{graph.export.manifest_path.name}"] = graph.export
     words = [f"{name}/{file.name}" for name, part in vocabularies.items() for file in part.files]
     outputs = [folder / name for name in (*configs, *graphs, *words, *built, *manifests)]
-    needs = [*tokenizers.values(), *(each for _, step in steps for each in (*step.needs, step))]
+    needs = [*tokenizers.values(), *(step for own in engines.values() for engine in own for step in engine.steps)]
 
     def action(scan: Scan) -> Action:
         files = {path: scan.output(step, name) for path, (step, name) in built.items()}

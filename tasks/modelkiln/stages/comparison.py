@@ -11,12 +11,12 @@ from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import BenchRequest, LoraFile, OnnxVerifyRequest, ReferenceSource, VerifyRequest
 from modelkiln.stages import onnx_source, versions
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.compile import Engine, engines
+from modelkiln.stages.compile import Engine, engine_path, engines
 from modelkiln.stages.export import with_loras
 from modelkiln.stages.model import OpenModel
 from modelkiln.stages.trace import kept_in_fp32
-from modelkiln.store import code
-from modelkiln.store.keys import Flat, Unkeyed
+from modelkiln.store import code, manifest
+from modelkiln.store.keys import File, Flat, Unkeyed
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 from modelkiln.store.manifest import findings_beside
 
@@ -41,6 +41,17 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     return ReferenceSource(model.family.name, spec.part, weights, attached, loras, merged, has_no_loader)
 
 
+def _with_embedded_weights(artifact: Artifact, engine: Engine, scan: Scan) -> File | None:
+    """Returns the engine that was built for the same weights and settings, but without runtime_weights."""
+    path = engine_path(artifact, engine.placement, engine.graph, runtime_weights=False)
+    theirs, ours = manifest.read(manifest.path_for(path)), scan.record(engine.step)
+    if not (ours and theirs) or theirs.inputs.get("weights") != engine.graph.files(scan).weights.digest:
+        return None
+    is_like = all(theirs.inputs.get(name) == ours.inputs[name] for name in (*engine.placement.toolchain(), "shapes"))
+    is_like &= theirs.stats.get("interface") == ours.stats["interface"]
+    return File(path, theirs.outputs[path.name]["digest"]) if is_like and not theirs.damage(path.parent) else None
+
+
 def _comparison(
     stage: str, artifact: Artifact, engine: Engine, wrap: Callable[[BenchRequest], tuple[object, ...]], gpu: str | None
 ) -> Step:
@@ -58,6 +69,7 @@ def _comparison(
             Flat(spec.opt_sizes),
             output.name,
             Unkeyed(_reference(model, spec)),
+            _with_embedded_weights(artifact, engine, scan) if stage == "bench" and graph.layout else None,
         )
         libraries = installed.versions(
             "torch", "onnxruntime", *find_network(spec.module.network).architecture.libraries
@@ -65,7 +77,7 @@ def _comparison(
         resources = Resources(_BASE_MEMORY + 6 * graph.export.disk(scan), engine.placement.environment, gpu)
         return Action(stage, versions.of(_CODE, spec.module.network), wrap(request), libraries, resources)
 
-    return Step(stage, folder, [output], action, [graph.export, graph.optimize, *[engine.step] * has_engine])
+    return Step(stage, folder, [output], action, engine.steps if has_engine else engine.steps[:-1])
 
 
 def verify(artifact: Artifact) -> list[Step]:

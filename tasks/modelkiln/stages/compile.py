@@ -1,5 +1,6 @@
 """Compiles an optimized graph into an engine for one backend, device and set of sizes."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,13 +21,18 @@ from modelkiln.stages.trace import trace
 from modelkiln.store import digests, manifest
 from modelkiln.store.keys import Flat, Unkeyed
 
-_BASE_MEMORY = 500_000_000
+_BASE_MEMORY, _MEMORY_WITHOUT_WEIGHTS = 500_000_000, 1_500_000_000
 
 
 class Engine(NamedTuple):
     step: Step
     graph: Graph
     placement: Placement
+
+    @property
+    def steps(self) -> list[Step]:
+        """Returns the steps that it takes to run it, or its graph in its place."""
+        return [*filter(None, [self.graph.layout]), self.graph.export, self.graph.optimize, self.step]
 
     def why_not_runnable(self, scan: Scan) -> str | None:
         return self.placement.backend.why_not_runnable(scan.action(self.step).inputs)
@@ -35,6 +41,7 @@ class Engine(NamedTuple):
 def _file_name(backend: Backend, sizes: Mapping[str, str], precision: str, others: dict[str, Any]) -> str:
     """Names an engine by its sizes and precision, and by a digest of any `others` that are not at their defaults."""
     words = ["model", *(registry().axes[axis].letter + size for axis, size in sizes.items()), precision]
+    words += ["rw"] * others.pop("runtime_weights")
     words += ["exh"] * bool(others.pop(EXHAUSTIVE_TUNE.name, False))
     words += [digests.of_json(others)[:8]] if others else []
     return "_".join(filter(None, words)) + backend.suffix
@@ -55,6 +62,8 @@ def _check(artifact: Artifact, placement: Placement) -> None:
             f"{backend.name} cannot run {precision} on {placement.target.name}. "
             f"Build {' or '.join(backend.precisions)}, or choose another backend."
         )
+    if artifact.has_runtime_weights:
+        backend.with_runtime_weights(build.options)
     # An option need be honoured for only one of the targets.
     honoured = {option.name for each in artifact.placements for option in each.backend.options}
     for name in build.options.keys() - honoured:
@@ -76,6 +85,8 @@ def with_old_weights(engine: Path, action: Action) -> Path | None:
 
 def source_of(artifact: Artifact, placement: Placement) -> Artifact:
     """Returns the artifact whose graph a backend compiles for this one, which may be at another precision."""
+    if artifact.has_runtime_weights:
+        return artifact
     options = placement.backend.resolve_options(artifact.build.options, artifact.precision)
     return artifact.at(placement.backend.graph_precision(options, artifact.precision))
 
@@ -92,22 +103,37 @@ def compile_steps(artifact: Artifact) -> list[Step]:
     return [engine.step for engine in artifact.get(engines)]
 
 
-def _engine(artifact: Artifact, placement: Placement) -> Engine:
-    graph, precision, folder = graph_of(source_of(artifact, placement)), artifact.precision, artifact.folder
-    backend, target = placement.backend, placement.target
-    options = backend.resolve_options(artifact.build.options, precision)
-    ranges = graph.sizes if backend.sized else {}
-    sizes = {axis: str(size) for axis, size in ranges.items()}
+def engine_path(artifact: Artifact, placement: Placement, graph: Graph, runtime_weights: bool) -> Path:
+    backend = placement.backend
+    options = backend.resolve_options(artifact.build.options, artifact.precision)
     others = {each.name: options[each.name] for each in backend.options if options[each.name] != each.default}
     others |= {"shapes": graph.shapes_setting} if backend.sized and graph.shapes_setting else {}
-    path = folder / f"{backend.name}-{target.name}" / _file_name(backend, sizes, precision, others)
+    sizes = {axis: str(size) for axis, size in graph.sizes.items() if backend.sized}
+    name = _file_name(backend, sizes, artifact.precision, others | {"runtime_weights": runtime_weights})
+    return artifact.folder / f"{backend.name}-{placement.target.name}" / name
+
+
+def _engine(artifact: Artifact, placement: Placement) -> Engine:
+    graph, precision, folder = graph_of(source_of(artifact, placement)), artifact.precision, artifact.folder
+    backend, target, given = placement.backend, placement.target, artifact.build.options
+    if is_weightless := artifact.has_runtime_weights:
+        with contextlib.suppress(KilnError):  # The step's refusal says it.
+            given = backend.with_runtime_weights(given)
+    options, path = backend.resolve_options(given, precision), engine_path(artifact, placement, graph, is_weightless)
+    ranges = graph.sizes if backend.sized else {}
+    sizes = {axis: str(size) for axis, size in ranges.items()}
+
+    def disk(scan: Scan) -> int:
+        return 0 if is_weightless else graph.export.disk(scan)
 
     def action(scan: Scan) -> Action:
-        files, shapes = graph.files(scan), graph.shapes(scan) if backend.sized else {}
+        files, shapes = graph.for_compiler(scan), graph.shapes(scan) if backend.sized else {}
         _check_ranges(backend, shapes)
         optimized = scan.record(graph.optimize)
         assert optimized
-        memory = _BASE_MEMORY + backend.memory_per_weight_byte * graph.export.disk(scan)
+        memory = (
+            _MEMORY_WITHOUT_WEIGHTS if is_weightless else _BASE_MEMORY + backend.memory_per_weight_byte * disk(scan)
+        )
         resources = Resources(memory, placement.environment, placement.local_gpu_id)
         remote = Remote(placement, needs_gpu=target.gpu is not None or backend.refits(options))
 
@@ -138,15 +164,21 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
         folder,
         backend.files(path),
         action,
-        [graph.export, graph.optimize],
+        [graph.optimize] if is_weightless else [graph.export, graph.optimize],
         refusal=refusal,
         shared_as="engine",
-        variant=[{"backend": backend.name}, {"target": target.name, **sizes, **options}],
-        disk=graph.export.disk,
+        variant=[
+            {"backend": backend.name},
+            {"target": target.name, **sizes, **options, "runtime_weights": is_weightless or None},
+        ],
+        disk=disk,
         # With a hit in the shared cache, `export` does not get to say these.
         warnings=graph.export.warnings,
         check=check if is_own else None,
         # The sizes are not in this engine's key.
         checked_for=", ".join(f"{a} = {s}" for a, s in graph.sizes.items()) if is_own and not backend.sized else None,
+        companions=graph.companions,
+        # A runtime may map an engine's data file, and the onnx library refuses one that has a second hard link.
+        reuse="link" if len(backend.files(path)) == 1 else "copy",
     )
     return Engine(step, graph, placement)

@@ -16,19 +16,19 @@ from modelkiln.requests import ExportRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
-from modelkiln.store.layout import LAYOUT, WEIGHTS, Slot, parse_layout, total_size
+from modelkiln.store.layout import LAYOUT, WEIGHTS, Place, parse_layout, places, total_size
 
 VERSION = 1
 """Raise it whenever the same request would give another weights.pb. tests/test_versions.py checks that."""
 # The worker has threads of its own, and a product's last bit may depend on how it is divided.
 _RESOURCES = Resources(300_000_000, dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
 # By digest, since the models of one architecture share theirs.
-_layouts: dict[str, list[Slot]] = {}
+_layouts: dict[str, list[Place]] = {}
 
 
-def _slots(traced: Step, scan: Scan) -> list[Slot]:
+def _places(traced: Step, scan: Scan) -> list[Place]:
     if (digest := scan.output(traced, LAYOUT).digest) not in _layouts:
-        _layouts[digest] = parse_layout(json.loads(scan.content(traced, LAYOUT)))
+        _layouts[digest] = places(parse_layout(json.loads(scan.content(traced, LAYOUT))))
     return _layouts[digest]
 
 
@@ -52,7 +52,7 @@ def export(artifact: Artifact) -> Step:
 
     def action(scan: Scan) -> Action:
         layout, ignored = scan.output(traced, LAYOUT), artifact.build.ignore_tensors
-        slots, record = _slots(traced, scan), scan.record(traced)
+        slots, record = _places(traced, scan), scan.record(traced)
         assert record
         unreached = record.stats.get("unreached", ())
 
@@ -68,7 +68,7 @@ def export(artifact: Artifact) -> Step:
 
     def disk(scan: Scan) -> int:
         try:
-            return total_size(_slots(traced, scan))
+            return total_size(_places(traced, scan))
         except Pending:
             # Before the first trace, the tensors that the graph will not use cannot be told from the others.
             return (
@@ -80,6 +80,8 @@ def export(artifact: Artifact) -> Step:
         return [warning for lora in loras for warning in lora.warnings()]
 
     sources = [file for part in parts for file in part.files] + lora_files
+    outputs = [artifact.folder / WEIGHTS]
+    # The onnx library refuses a data file that has a second hard link.
     return Step(
-        "export", artifact.folder, [artifact.folder / WEIGHTS], action, [traced], sources, disk=disk, warnings=warnings
+        "export", artifact.folder, outputs, action, [traced], sources, disk=disk, warnings=warnings, reuse="copy"
     )

@@ -18,6 +18,7 @@ _ENTRY = re.compile(r"[0-9a-f]{32}")
 # What we write into an entry of each section.
 _CACHED_FILES = {
     "graphs": ("model*.onnx", "model*.onnx.manifest.json", "layout.json"),
+    "engines": ("model*_rw*",),
     "answers": (answers.FILE_NAME, "log"),
     "conversions": ("plan.json", "convert.log"),  # Only earlier releases write these.
     "hub": ("?" * 40 + ".json", "hub.log"),
@@ -35,11 +36,17 @@ _CACHED_FILES = {
 _MEMO = re.compile(r"[0-9a-f]+-[0-9a-f]+\.\w+\.json")
 
 
+class Seen(NamedTuple):
+    size: int
+    changed: int
+    inode: tuple[int, int]
+
+
 class Garbage(NamedTuple):
     path: Path
     why: str
-    files: dict[Path, tuple[int, int]]
-    """Each one's size and time when it was judged."""
+    files: dict[Path, Seen]
+    """Each is as it was when it was judged."""
     locked_by: Path
     """This folder's lock guards the files."""
     used_by: Path
@@ -47,11 +54,11 @@ class Garbage(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(size for size, _ in self.files.values())
+        return sum(each.size for each in self.files.values())
 
     @property
     def last_used(self) -> float:
-        return max((changed for _, changed in self.files.values()), default=0) / 1e9
+        return max((each.changed for each in self.files.values()), default=0) / 1e9
 
     def is_in_use(self) -> bool:
         return marks.is_in_use(self.used_by)
@@ -66,12 +73,12 @@ class Garbage(NamedTuple):
         return True
 
 
-def _stats(files: Iterable[Path]) -> dict[Path, tuple[int, int]]:
+def _stats(files: Iterable[Path]) -> dict[Path, Seen]:
     found = {}
     for file in files:
         with contextlib.suppress(FileNotFoundError):
             status = file.lstat()
-            found[file] = status.st_size, status.st_mtime_ns
+            found[file] = Seen(status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
     return found
 
 
@@ -111,15 +118,20 @@ def remembered_digests(before: float) -> Iterator[Garbage]:
     """Yields as one item all that were learnt before a time: each is small, and most are of files long gone."""
     folder = cache_folder("memo")
     ours = _stats([file for file in folder.glob("*.json") if _MEMO.fullmatch(file.name)])
-    if files := [file for file, (_, changed) in ours.items() if changed / 1e9 < before]:
+    if files := [file for file, seen in ours.items() if seen.changed / 1e9 < before]:
         yield Garbage(folder, "cached", _stats(files), folder, cache_root())
 
 
-def space_used(plan: Plan) -> int:
-    """Returns the bytes that the project's artifacts and the user cache take."""
+def files_kept(plan: Plan) -> dict[Path, Seen]:
+    """Returns the files of the project's artifacts and of the user cache."""
     places = [
         path for depth in ("*/*/*", "*/*/[!.]*/*") for path in plan.project.artifacts.glob(depth + manifest.SUFFIX)
     ]
-    records = [manifest.read(path) for path in places if manifest.output_of(path).exists()]
+    built = [path.parent / name for path in places if (record := manifest.read(path)) for name in record.outputs]
     cached = [*cache_entries(), *remembered_digests(float("inf"))]
-    return sum(record.size for record in records if record) + sum(entry.size for entry in cached)
+    return _stats(built) | {file: seen for entry in cached for file, seen in entry.files.items()}
+
+
+def space_taken(files: Iterable[Seen]) -> int:
+    """Returns the bytes of some files, counting hard links to one file once."""
+    return sum({each.inode: each.size for each in files}.values())

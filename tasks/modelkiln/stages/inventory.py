@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from modelkiln.backends import all_backends
 from modelkiln.builder import reasons
-from modelkiln.builder.scan import FRESH, Status
+from modelkiln.builder.scan import Status
 from modelkiln.builder.task import Task
 from modelkiln.errors import KilnError, Pending
 from modelkiln.stages.compile import graph_of
 from modelkiln.stages.plan import Plan
 from modelkiln.store import keys, manifest
+from modelkiln.store.layout import WEIGHTS
 
 
 class BuiltEngine(NamedTuple):
@@ -20,15 +21,18 @@ class BuiltEngine(NamedTuple):
     status: Status
     is_outdated: bool
     """It is known to be from other weights, another graph or another compiler. A stale one may only be in doubt."""
+    weights: str | None
+    """This is the digest of the weights that it holds, or that are there for it to take."""
 
     @property
     def label(self) -> str:
         return f"{self.path.parent.name}/{self.path.name}"
 
     def findings(self, stage: str) -> manifest.Manifest | None:
-        """Returns the record of `verify` or `bench`, if it is of this very engine."""
+        """Returns the record of `verify` or `bench`, if it is of this very engine and its weights."""
         found = manifest.read(manifest.path_for(manifest.findings_beside(self.path, stage)))
-        return found if found and found.inputs.get("engine") == self.record.outputs[self.path.name]["digest"] else None
+        is_ours = found and found.inputs.get("engine") == self.record.outputs[self.path.name]["digest"]
+        return found if found and is_ours and found.inputs.get("weights") == self.weights else None
 
 
 def _change(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> str | None:
@@ -42,11 +46,26 @@ def _change(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> str |
         return reasons.EARLIER_RELEASE
     artifact = model.artifacts[task.artifact]
     graph = graph_of(artifact.at(backend.graph_precision(built, artifact.precision)))
-    now = built | keys.inputs_of(graph.files(scan), []) | {"version": backend.recipe_version}
+    # With the other setting it has another graph, which says nothing of whether it is outdated.
+    is_other_kind = bool(built.get("runtime_weights")) != artifact.has_runtime_weights
+    if is_other_kind:
+        files = {"weights": graph.files(scan).weights.digest} if "weights" in built else {}
+    else:
+        files = keys.inputs_of(graph.for_compiler(scan), [])
+    now = built | files | {"version": backend.recipe_version}
     # Of an engine that cannot be built from here, only the model can be judged.
     if not (placement := plan.place(backend.name, str(built.get("target")))).refusal:
         now["compiler version"] = placement.version
+    if is_other_kind and now == built:
+        raise Pending(f"it was built {'without' if artifact.has_runtime_weights else 'with'} runtime_weights")
     return None if now == built else reasons.difference(built, now)
+
+
+def _weights(task: Task, engine: manifest.Manifest) -> str | None:
+    if not engine.inputs.get("runtime_weights"):
+        return engine.inputs.get("weights")
+    exported = manifest.read(manifest.path_for(task.folder / WEIGHTS))
+    return tensors.get("digest") if exported and isinstance(tensors := exported.inputs.get("tensors"), dict) else None
 
 
 def built_engines(plan: Plan, task: Task, besides: Collection[Path] = ()) -> list[BuiltEngine]:
@@ -60,5 +79,6 @@ def built_engines(plan: Plan, task: Task, besides: Collection[Path] = ()) -> lis
             reason = change or record.damage(path.parent)
         except (Pending, KilnError, OSError) as doubt:
             change, reason = None, str(doubt)
-        engines.append(BuiltEngine(path, record, Status("stale", reason) if reason else FRESH, change is not None))
+        status = Status("stale", reason) if reason else task.status_of_companions(plan.executor.scan)
+        engines.append(BuiltEngine(path, record, status, change is not None, _weights(task, record)))
     return engines

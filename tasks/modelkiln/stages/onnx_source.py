@@ -82,6 +82,7 @@ def export(artifact: Artifact) -> Step:
         [described],
         disk=lambda scan: json.loads(scan.content(described))["bytes"],
         displaced=displaced,
+        reuse="copy",
     )
 
 

@@ -1,20 +1,21 @@
 """Makes a simpler graph over the same weights.pb, and describes the two for the stages that follow."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln import installed
 from modelkiln.backends.base import Shapes
 from modelkiln.builder.action import Action, Remote, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.requests import ExportRequest, GraphFiles, OptimizeRequest
+from modelkiln.requests import ExportRequest, GraphAlone, GraphFiles, OptimizeRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.export import VERSION as EXPORT_VERSION
 from modelkiln.stages.export import export
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
 from modelkiln.store.keys import File
-from modelkiln.store.layout import OPTIMIZED_GRAPH
+from modelkiln.store.layout import LAYOUT, OPTIMIZED_GRAPH
 from modelkiln.values import Range
 
 _RESOURCES = Resources(memory=600_000_000)
@@ -46,6 +47,18 @@ class Graph(NamedTuple):
     files: Callable[[Scan], GraphFiles]
     shapes: Callable[[Scan], Shapes]
     shapes_setting: Mapping[str, Any] | None = None
+    layout: Step | None = None
+    """With runtime weights, this is the step that writes layout.json."""
+
+    @property
+    def companions(self) -> dict[Path, Step]:
+        """Returns the files that its engines need at run time."""
+        return {self.layout.folder / LAYOUT: self.layout, self.export.outputs[0]: self.export} if self.layout else {}
+
+    def for_compiler(self, scan: Scan) -> GraphFiles | GraphAlone:
+        if self.layout is None:
+            return self.files(scan)
+        return GraphAlone(scan.output(self.optimize), scan.output(self.layout, LAYOUT).digest)
 
 
 def component_graph(artifact: Artifact) -> Graph:
@@ -62,4 +75,5 @@ def component_graph(artifact: Artifact) -> Graph:
         corners = [{axis: size[corner] for axis, size in spec.sizes.items()} for corner in range(3)]
         return {tensor.name: [tensor.sized(corner) for corner in corners] for tensor in spec.module.signature.inputs}
 
-    return Graph(exported, optimized, spec.sizes, files, shapes)
+    layout = artifact.get(trace) if artifact.build.runtime_weights else None
+    return Graph(exported, optimized, spec.sizes, files, shapes, layout=layout)

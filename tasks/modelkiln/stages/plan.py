@@ -98,7 +98,8 @@ class ModelPlan:
             exported = self._add("export", artifact, export, first, traced)
             optimized = self._add("optimize", artifact, optimize, exported)
             compiled = self._add_compile(artifact)
-            compiled.lookup_after = [first] if self.plan.project.cache else []
+            # An engine that holds its weights is all that is needed, so a cache can spare the tasks before it.
+            compiled.lookup_after = [first] if self.plan.project.cache and not artifact.has_runtime_weights else []
             has_engine = any(precision in each.backend.precisions for each in artifact.placements)
             self._add("verify", artifact, verify, compiled if has_engine else optimized)
             self._add("bench", artifact, bench, compiled if has_engine else optimized)

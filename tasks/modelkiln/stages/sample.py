@@ -44,7 +44,8 @@ class Drawing(NamedTuple):
         for name in self.engines:
             spec, (engine, why_not) = self.model.spec(name), self.engine(name, scan)
             config, files = {**spec.full_config, **self.sampling.configs.get(name, {})}, engine.graph.files(scan)
-            file, weights = (files.graph, files.weights) if why_not else (scan.output(engine.step), None)
+            file = files.graph if why_not else scan.output(engine.step)
+            weights = files.weights if why_not or engine.step.companions else None
             networks[name] = Member(str(spec.module.network), spec.part, config, file, weights, why_not)
         others = (self.model.components[name] for name in self.sampling.components if name not in self.engines)
         tokenizers = Flat[Mapping[str, File]](
@@ -95,5 +96,5 @@ def sample(drawn: Drawing, folder: Path) -> Step:
         version = versions.of(_CODE, *(member.network for member in assembly.networks.values()))
         return Action("sample", version, request, installed.versions("diffusers"), resources)
 
-    needs = [step for each in drawn.engines.values() for engine in each for step in (*engine.step.needs, engine.step)]
+    needs = [step for each in drawn.engines.values() for engine in each for step in engine.steps]
     return Step("sample", folder, [output], action, needs, refusal=_refusal(drawn))

@@ -38,7 +38,8 @@ def trace(artifact: Artifact) -> Step:
             files, imported, reads_key = own_code(module.network, module.config, scan.record(step))
         # ONNX defines bf16 convolutions only from opset 22.
         opset = artifact.build.opset or (22 if precision == "bf16" else 18)
-        request = TraceRequest(module, precision, kept_in_fp32(artifact), opset, files, Unkeyed(reads_key))
+        kept, at_run_time = kept_in_fp32(artifact), artifact.build.runtime_weights
+        request = TraceRequest(module, precision, kept, opset, at_run_time, files, Unkeyed(reads_key))
         libraries = [name for each in (network.architecture, *network.attached.values()) for name in each.libraries]
         found = {**imported, **installed.versions("torch", *libraries, "onnx-ir", "onnxscript")}
         remote = Remote() if versions.is_built_in(module.network) else None

@@ -14,7 +14,7 @@ from modelkiln.models.dims import SEQUENCE
 from modelkiln.models.spec import Component, Network
 
 TOKENIZER_SETTINGS = frozenset((SEQUENCE.name, "padding", "offsets"))
-_GRAPH_SETTINGS = ("opset", "keep_fp32", "ignore_tensors", "tolerance")
+_GRAPH_SETTINGS = ("opset", "runtime_weights", "keep_fp32", "ignore_tensors", "tolerance")
 
 
 def _of_any_engine() -> set[str]:

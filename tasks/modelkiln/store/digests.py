@@ -44,7 +44,14 @@ def of_file(path: Path, size: int | None = None) -> str:
     """Returns a file's digest, which for a large one is remembered. `size` spares asking for that again."""
     if (path.stat().st_size if size is None else size) < _QUICKER_TO_READ:
         return of_bytes(read_small(path))
-    return memo.remembered(path, "digest", read_whole)
+    while True:
+        before = memo.stamp(path)
+        try:
+            return memo.remembered(path, "digest", read_whole)
+        except memo.ChangedWhileRead:
+            # Another model may have linked to an engine meanwhile.
+            if not memo.differs_only_by_links(before, memo.stamp(path)):
+                raise
 
 
 def note(path: Path, digest: str) -> None:

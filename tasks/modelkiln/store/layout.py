@@ -1,7 +1,7 @@
 """Names an artifact's files, and lays its tensors out in weights.pb."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from modelkiln.dtypes import DTYPES
@@ -11,38 +11,70 @@ OPTIMIZED_GRAPH = "model.opt.onnx"
 WEIGHTS = "weights.pb"
 LAYOUT = "layout.json"
 CHECKPOINT, CHECKPOINT_FORMAT = "checkpoint.json", 1
-BUNDLE, BUNDLE_FORMAT = "bundle.json", 1
+BUNDLE, BUNDLE_FORMAT = "bundle.json", 2
+"""A bundle with no runtime weights stays in format 1, which every release loads."""
 
 FORMAT = 1
 _PAGE, _CACHE_LINE = 4096, 64
+# TensorRT takes an input only at a multiple of this.
+_BINDABLE = 256
 
 
 class Slot(NamedTuple):
+    """Says where one of a graph's weights lies in weights.pb."""
+
     name: str
     dtype: str
     shape: Sequence[int]
     offset: int
     length: int
+    parts: Mapping[str, Sequence[int]] | None = None
+    """It joins these of the module's tensors along the first axis. Each is given with the shape that it has there."""
+    axes: Sequence[int] | None = None
+    """It has the module's axes in this order."""
 
 
-def lay_out(tensors: Iterable[tuple[str, str, Sequence[int]]]) -> list[Slot]:
+class Place(NamedTuple):
+    """Says where one of a module's own tensors lies in weights.pb."""
+
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    offset: int
+    length: int
+    axes: Sequence[int] | None
+
+
+def lay_out(tensors: Iterable[tuple[str, str, Sequence[int]]], as_inputs: bool = False) -> list[Slot]:
     slots, end = [], 0
     for name, dtype, shape in tensors:
         length = math.prod(shape) * DTYPES[dtype].size
         # Runtimes map large tensors straight from the file, which needs whole pages.
-        alignment = _PAGE if length >= _PAGE else _CACHE_LINE
+        alignment = _PAGE if length >= _PAGE else _BINDABLE if as_inputs else _CACHE_LINE
         offset = -(-end // alignment) * alignment
         slots.append(Slot(name, dtype, list(shape), offset, length))
         end = offset + length
     return slots
 
 
-def total_size(slots: Sequence[Slot]) -> int:
+def places(slots: Sequence[Slot]) -> list[Place]:
+    found = []
+    for slot in slots:
+        offset = slot.offset
+        for name, shape in (slot.parts or {slot.name: slot.shape}).items():
+            length = math.prod(shape) * DTYPES[slot.dtype].size
+            found.append(Place(name, slot.dtype, shape, offset, length, slot.axes))
+            offset += length
+    return found
+
+
+def total_size(slots: Sequence[Slot] | Sequence[Place]) -> int:
     return slots[-1].offset + slots[-1].length if slots else 0
 
 
 def layout_json(slots: Sequence[Slot]) -> dict[str, Any]:
-    return {"format": FORMAT, "tensors": [slot._asdict() for slot in slots]}
+    tensors = [{key: value for key, value in slot._asdict().items() if value is not None} for slot in slots]
+    return {"format": FORMAT, "tensors": tensors}
 
 
 def parse_layout(document: dict[str, Any]) -> list[Slot]:

@@ -39,6 +39,11 @@ def stamp_if_present(path: Path) -> Stamp | None:
         return None
 
 
+def differs_only_by_links(before: Stamp | None, after: Stamp | None) -> bool:
+    """Says whether a hard link that came or went would explain two stamps. Only a digest can show that it does."""
+    return before is not None and after is not None and before[:4] == after[:4]
+
+
 @contextlib.contextmanager
 def unchanged(files: Iterable[Path]) -> Iterator[None]:
     """Raises ChangedWhileRead if a file changes during the block, in place of any error that this has caused."""

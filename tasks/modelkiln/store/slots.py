@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from modelkiln import progress
@@ -71,3 +71,14 @@ def gpu(identity: str | None) -> Iterator[None]:
         return
     with locked(_folder() / f"gpu-{identity}", lambda: progress.info("waiting for another compile to leave the GPU")):
         yield
+
+
+@contextlib.contextmanager
+def alone(name: str, on_wait: Callable[[], None]) -> Iterator[None]:
+    """Holds a lock that is needed only once, and so leaves no file behind."""
+    with locked(lock := _folder() / f"only-{name}", on_wait):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                lock.unlink()

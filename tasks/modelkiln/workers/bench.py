@@ -36,6 +36,10 @@ def _ours(request: BenchRequest, inputs: dict[str, Any], device: str, scratch: P
     return lambda: engine(**feed)
 
 
+def _embedded(request: BenchRequest, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
+    return _ours(request._replace(engine=request.embedded), inputs, device, scratch)
+
+
 def _pytorch(request: BenchRequest, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
     import torch
 
@@ -94,16 +98,20 @@ def _measure(
 
 
 def run(request: BenchRequest, folder: Path) -> dict[str, Any]:
-    name, device = "optimized ONNX", "cpu"
+    name, device, others = "optimized ONNX", "cpu", {}
     if request.engine and not request.why_not_run:
         built = manifest_of(request.engine.path).inputs
         name, device = built["backend"], all_backends()[built["backend"]].device(built["target"])
+        if request.embedded:
+            others[f"{name}, embedded weights"] = _embedded
+        elif built.get("runtime_weights"):
+            progress.info("build it once with runtime_weights=false, and that engine is measured beside this one")
     else:
         progress.info(
             f"the engine cannot run here ({request.why_not_run}), so this measures the optimized ONNX on the CPU"
         )
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        contenders = {name: _ours, "PyTorch": _pytorch}
+        contenders = {name: _ours, **others, "PyTorch": _pytorch}
         results = {
             each: pool.submit(_measure, prepare, request, device, folder).result()
             for each, prepare in contenders.items()

@@ -1,7 +1,6 @@
 """Writes a bundle's files, changing each graph whose signature differs from optimum's."""
 
 import json
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import onnx
 
 from modelkiln.models import find_network
 from modelkiln.requests import BundleRequest
+from modelkiln.store import copies
 
 
 def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
@@ -17,7 +17,7 @@ def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
     for name, document in request.configs.items():
         (folder / name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
     for name, file in request.files.items():
-        shutil.copyfile(file.path, folder / name)
+        copies.clone(file.path, folder / name)
     for name, (network, file) in request.graphs.items():
         model = onnx.load(file.path, load_external_data=False)
         if network and (edit := find_network(network).edit_for_bundle):

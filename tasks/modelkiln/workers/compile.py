@@ -7,13 +7,26 @@ from modelkiln import progress
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
 from modelkiln.errors import KilnError
-from modelkiln.requests import CompileRequest
+from modelkiln.requests import CompileRequest, GraphAlone
+
+
+def _without_weights(job: Job, folder: Path) -> Job:
+    """Returns the job for a copy of its graph that takes the weights as inputs."""
+    import onnx_ir as ir
+
+    from modelkiln.workers.optimize import hide_weights
+
+    model, graph = ir.load(job.graph), folder / job.graph.name
+    weights = {str(weight.name) for weight in hide_weights(model.graph)}
+    ir.save(model, graph)
+    return job._replace(graph=graph, weights=weights)
 
 
 def run(request: CompileRequest, folder: Path) -> dict[str, Any]:
     engine, toolchain = folder / request.output, request.toolchain
     graph, old = request.files.graph.path, request.with_old_weights.value
     job = Job(graph, engine, toolchain["target"], request.shapes, request.options, toolchain["GPU"], old)
+    job = _without_weights(job, folder) if isinstance(request.files, GraphAlone) else job
     if note := all_backends()[toolchain["backend"]].compile(job):
         progress.info(note)
     if not engine.exists() or not engine.stat().st_size:

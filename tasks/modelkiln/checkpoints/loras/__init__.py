@@ -91,8 +91,12 @@ class Lora:
             self._known[stamp] = by_part(self.location, self._family, self._config_of)
         return self._known[stamp].get(part, [])
 
+    def parts(self) -> list[str]:
+        """Returns the parts that it has keys for."""
+        return [each.part for each in self._family.loras if self._layers(each.part)]
+
     def changes_text(self) -> bool:
-        return any(self._layers(each.part) for each in self._family.loras if each.reads_text)
+        return any(self._target(part).reads_text for part in self.parts())
 
     def _peft_settings(self, part: str) -> peft.Settings:
         try:

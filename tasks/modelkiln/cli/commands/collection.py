@@ -46,19 +46,20 @@ class Gc(Planned, DoitCmdBase):
             raise KilnError(f"--days {days} is not an age. Give 0 or more.")
         with self.reading():
             candidates = self._candidates(budget is not None, time.time() - min(days, 10**5) * _DAY)
-        used, freed, spared = garbage.space_used(self.plan), 0, 0
+        kept, spared = garbage.files_kept(self.plan), 0
+        used = left = garbage.space_taken(kept.values())
         for item in candidates:
-            if budget is not None and used - freed <= budget:
+            if budget is not None and left <= budget:
                 break
             if item.is_in_use() or not (dry_run or item.remove()):
                 spared += 1
                 continue
-            freed += item.size
+            kept = {file: seen for file, seen in kept.items() if file not in item.files}
+            left = garbage.space_taken(kept.values())
             print(
                 f"{'would remove' if dry_run else 'removed'} {shown(item.path)} ({human_size(item.size)}, {item.why})"
             )
-        left = max(0, used - freed)
-        print(f"{'Would free' if dry_run else 'Freed'} {human_size(freed)}, leaving {human_size(left)}.")
+        print(f"{'Would free' if dry_run else 'Freed'} {human_size(used - left)}, leaving {human_size(left)}.")
         if spared:
             print(f"Left {count(spared, 'item')} that a running build may need.")
         if budget is not None and left > budget:

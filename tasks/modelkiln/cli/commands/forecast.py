@@ -82,7 +82,9 @@ class Forecast(Planned, DoitCmdBase):
             doubtful = [task for task in needed if task.lookup_after and task.why_due(self.scan)]
             names = {task.name for task in (*needed, *with_chains(doubtful))}
             needed = [task for task in with_chains(needed) if task.name in names]
-            entries = [_entry(task, reason, self.scan) for task in needed if (reason := task.why_due(self.scan))]
+            # A task that lacks only its companions is fresh once the tasks before it have run.
+            due = [task for task in needed if task.due_steps(self.scan)]
+            entries = [_entry(task, reason, self.scan) for task in due if (reason := task.why_due(self.scan))]
         if json:
             return print(as_json([entry._asdict() for entry in entries]))
         if not entries:

@@ -23,7 +23,7 @@ from modelkiln.store.layout import LAYOUT, parse_layout
 from modelkiln.units import count, human_size, human_time
 
 _VERSIONS = ("torch", "diffusers", "transformers", "tokenizers", "onnx", "onnxscript", "onnxruntime-extensions")
-_SETTINGS = ("precision", "opset", "keep_fp32")
+_SETTINGS = ("precision", "opset", "keep_fp32", "runtime_weights")
 Report = dict[str, Any]
 
 

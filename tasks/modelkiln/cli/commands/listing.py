@@ -54,6 +54,8 @@ def _as_json(plan: Plan, tasks: Sequence[Task]) -> str:
             **task.status(plan.executor.scan)._asdict(),
             "outputs": list(map(str, task.outputs)),
         }
+        if companions := task.companions:
+            row["used_with"] = list(map(str, companions))
         if others := _other_engines(plan, task):
             row["other_engines"] = [{"path": str(engine.path), **engine.status._asdict()} for engine in others]
         rows.append(row)

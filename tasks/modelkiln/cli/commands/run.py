@@ -49,7 +49,7 @@ class Run(Planned, cmd_run.Run):
             if link_of(task):
                 task.calc_dep.clear()
         folders.sweep(self.plan.project.artifacts, "*/*")
-        for section in ("graphs", "hub", "miniature"):
+        for section in ("graphs", "engines", "hub", "miniature"):
             folders.sweep(cache_folder(section), "*")
 
         code = super()._execute(

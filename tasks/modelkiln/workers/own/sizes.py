@@ -23,6 +23,8 @@ from modelkiln.models.spec import ModuleSpec
 from modelkiln.requests import SizesRequest
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.runtime.rounding import widen
+from modelkiln.store.files import read_json
+from modelkiln.store.layout import LAYOUT, Slot, parse_layout
 from modelkiln.workers.optimize import hide_weights
 from modelkiln.workers.optimize.passes import fold_constants
 from modelkiln.workers.seed import seeded_values
@@ -56,6 +58,11 @@ def _error(actual: Any, expected: Any) -> float:
     if not expected.size:
         return 0
     return float(np.quantile(np.abs(actual - expected), 0.999) / (np.sqrt(np.mean(expected**2)) or 1))
+
+
+def _laid_out(slot: Slot, state: Mapping[str, Any]) -> Any:
+    values = torch.cat([state[name] for name in slot.parts]) if slot.parts else state[slot.name]
+    return (values.permute(slot.axes) if slot.axes else values).contiguous().numpy()
 
 
 class _Comparison:
@@ -137,7 +144,10 @@ class _Comparison:
         except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
             return self._shape_difference(sizes, [list(each.shape) for each in expected])
         state = model.state_dict()
-        weights = {each.name: state[each.name].numpy() for each in graph.graph.inputs if each.name not in inputs}
+        slots = {slot.name: slot for slot in parse_layout(read_json(self._graph.with_name(LAYOUT)))}
+        weights = {
+            each.name: _laid_out(slots[str(each.name)], state) for each in graph.graph.inputs if each.name not in inputs
+        }
         try:
             actual = session.run(None, inputs | weights)
         except Exception as error:

@@ -18,9 +18,10 @@ from modelkiln.models import find_network
 from modelkiln.models.spec import OwnModule
 from modelkiln.requests import OTHER_READS, TraceRequest
 from modelkiln.store import answers
-from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json
+from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json, places
 from modelkiln.workers.own.branches import refusing_choices_by_size
 from modelkiln.workers.trace import tracers
+from modelkiln.workers.trace.packing import Packing, pack
 from modelkiln.workers.trace.recording import NotRecordable, onnx_type
 from modelkiln.workers.trace.wrapper import Wrapper
 
@@ -28,15 +29,20 @@ _STORED_TYPES = {onnx_type(getattr(torch, each.name)): CODES[each.name] for each
 Traced = tuple[ir.Model, list[ir.Value]]
 
 
-def _attach(model: ir.Model, weights: list[ir.Value]) -> list[Slot]:
-    used = [weight for weight in weights if weight.uses()]
+def _attach(model: ir.Model, weights: list[ir.Value], at_run_time: bool) -> list[Slot]:
+    packed = pack(model, weights) if at_run_time else {weight: Packing() for weight in weights if weight.uses()}
+    used = list(packed)
     if odd := next((weight for weight in used if weight.dtype not in _STORED_TYPES), None):
         raise KilnError(f"{odd.name} is stored, and is not of a floating type. Register it with persistent=False.")
     shapes = [weight.shape.numpy() if weight.shape else () for weight in used]
-    slots = lay_out(
+    tensors = [
         (str(weight.name), _STORED_TYPES[ir.DataType(weight.dtype or 0)], shape)
         for weight, shape in zip(used, shapes, strict=True)
-    )
+    ]
+    slots = [
+        slot._replace(parts=packing.parts, axes=packing.axes)
+        for slot, packing in zip(lay_out(tensors, at_run_time), packed.values(), strict=True)
+    ]
     for weight, slot in zip(used, slots, strict=True):
         dtype, shape = ir.DataType(weight.dtype or 0), ir.Shape(slot.shape)
         weight.const_value = ir.ExternalTensor(WEIGHTS, slot.offset, slot.length, dtype, shape=shape, name=slot.name)
@@ -105,7 +111,7 @@ def run(request: TraceRequest, folder: Path) -> dict[str, Any]:
 
 
 def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, Any]:
-    stored = set(module.model.state_dict())
+    stored = {name: list(tensor.shape) for name, tensor in module.model.state_dict().items()}
     try:
         tracer, (model, weights) = _trace(request, module)
     except (KilnError, MemoryError):
@@ -117,18 +123,21 @@ def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, An
     # The exporter's notes hold this machine's paths.
     for clean_up in (common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass()):
         clean_up(model)
-    slots = _attach(model, weights)
+    slots = _attach(model, weights, request.runtime_weights)
+    unreached = {name: stored[name] for name in sorted(stored.keys() - {each.name for each in places(slots)})}
     model.graph.name, model.producer_name, model.producer_version = (
         find_network(request.module.network).name,
         "modelkiln",
         None,
     )
     ir.save(model, folder / GRAPH)
-    (folder / LAYOUT).write_text(json.dumps(layout_json(slots)), encoding="utf-8")
+    # A LoRA that is given to a running engine is checked against these too, and there may be no checkpoint at hand.
+    layout = layout_json(slots) | ({"unreached": unreached} if request.runtime_weights else {})
+    (folder / LAYOUT).write_text(json.dumps(layout), encoding="utf-8")
     return {
         "tracer": tracer,
         "nodes": len(model.graph),
         "tensors": len(slots),
         "parameters": sum(math.prod(slot.shape) for slot in slots),
-        "unreached": sorted(stored - {slot.name for slot in slots}),
+        "unreached": list(unreached),
     }

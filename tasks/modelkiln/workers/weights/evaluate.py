@@ -7,7 +7,7 @@ from typing import Any, assert_never
 
 import numpy as np
 
-from modelkiln.checkpoints.tensors import Computed, Reshaped, Rows, Stored, Tensor, Transposed, columns, inputs
+from modelkiln.checkpoints.tensors import Computed, Held, Reshaped, Rows, Stored, Tensor, Transposed, columns, inputs
 from modelkiln.store import digests
 from modelkiln.workers.weights.casts import cast
 from modelkiln.workers.weights.stored import read, read_whole
@@ -185,6 +185,8 @@ def whole(tensor: Tensor) -> Any:
     match tensor:
         case Stored():
             values = read_whole(tensor)
+        case Held():
+            values = tensor.read()
         case Reshaped():
             values = whole(tensor.source)
         case Rows():

@@ -1,0 +1,38 @@
+"""Holds an engine's runtime weights in one buffer, laid out as weights.pb is."""
+
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from modelkiln.arrays import numpy_dtype
+from modelkiln.dtypes import DTYPES
+from modelkiln.errors import KilnError
+from modelkiln.store.layout import Slot, total_size
+from modelkiln.units import human_size
+
+
+def on_host(slots: Sequence[Slot], descriptor: int = -1) -> dict[str, Any]:
+    """Returns an array for each slot. Processes that give the same file's descriptor share the memory."""
+    shared = mmap.ACCESS_COPY if descriptor < 0 else mmap.ACCESS_WRITE
+    buffer = mmap.mmap(descriptor, total_size(slots) or 1, access=shared)
+    return {slot.name: np.ndarray(slot.shape, numpy_dtype(slot.dtype), buffer, slot.offset) for slot in slots}
+
+
+def on_device(slots: Sequence[Slot], device: str) -> dict[str, Any]:
+    """Returns a torch tensor for each slot."""
+    import torch
+
+    try:
+        buffer = torch.empty(total_size(slots), dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError:
+        raise KilnError(
+            f"The GPU has no room for {human_size(total_size(slots))} of weights. Free its memory, or use a larger one."
+        ) from None
+    return {
+        slot.name: buffer.narrow(0, slot.offset, slot.length)
+        .view(getattr(torch, DTYPES[slot.dtype].name))
+        .view(slot.shape)
+        for slot in slots
+    }

@@ -1,0 +1,1 @@
+"""Changes the runtime weights of engines that a process has loaded."""

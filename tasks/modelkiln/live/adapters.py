@@ -1,0 +1,214 @@
+"""Gives a pipeline of engines the LoRA methods of diffusers, which here merge into the engines' runtime weights."""
+
+import itertools
+import os
+import posixpath
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import safetensors.torch
+
+from modelkiln import progress, values
+from modelkiln.arrays import is_tensor
+from modelkiln.calls import reported
+from modelkiln.checkpoints.trees import Location, Tree
+from modelkiln.config.load import working_folder
+from modelkiln.config.settings import LoraSettings, Source
+from modelkiln.config.table import Table
+from modelkiln.errors import KilnError, suggest
+from modelkiln.live.origins import Origin
+from modelkiln.live.weights import LiveWeights, change
+from modelkiln.runtime.assembly import Assembly
+from modelkiln.store import copies
+from modelkiln.store.files import require_file
+
+_METHODS = """load_lora_weights set_adapters unload_lora_weights delete_adapters enable_lora disable_lora
+    get_active_adapters get_list_adapters""".split()  # noqa: SIM905
+_MERGE_THEM = "With loras=…, modelkiln.pipeline() merges LoRAs as it builds."
+Scales = Mapping[str, Mapping[str, float]]
+"""It gives, for each part, its active adapters with their scales."""
+
+
+class _Copy(Tree):
+    """Holds a copy of an adapter's files, as diffusers lets the originals go once they are loaded."""
+
+    def __init__(self, original: str) -> None:
+        self._original, self._folder = original, tempfile.TemporaryDirectory(prefix="modelkiln-")
+        super().__init__(Path(self._folder.name))
+
+    def label(self, relative: str) -> str:
+        return self._original
+
+
+class _Adapter(NamedTuple):
+    source: Source
+    files: Sequence[Location]
+    parts: Sequence[str]
+
+
+def _saved(tensors: Mapping[str, Any]) -> Location:
+    if not all(isinstance(name, str) and is_tensor(each) for name, each in tensors.items()):
+        raise KilnError("A LoRA's state dict must give torch tensors by name. Give that, or the LoRA's file.")
+    file = Location(_Copy("the state dict"), "lora.safetensors")
+    safetensors.torch.save_file(
+        {name: each.detach().cpu().contiguous().clone() for name, each in tensors.items()}, file.path
+    )
+    return file
+
+
+def _copied(location: Location, source: Source, origin: Origin) -> Location:
+    # The name of its folder may say which part it is for.
+    folder = Location(_Copy(str(location)), location.path.parent.name)
+    folder.path.mkdir(exist_ok=True)
+    for file in origin.lora(location, LoraSettings(source)).files:
+        require_file(file)
+        copies.clone(file, folder.path / file.name)
+    return folder / location.path.name
+
+
+def _listed(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
+
+
+def _scale(weight: Any) -> float:
+    try:
+        return 1.0 if weight is None else values.number(weight)
+    except ValueError:
+        raise KilnError(
+            f"An adapter's weight is a number, or one for each part, and not {weight!r:.80}. "
+            "Weights for single blocks are not supported."
+        ) from None
+
+
+class _Adapters:
+    def __init__(self, engines: Mapping[str, LiveWeights], obstacles: Mapping[str, str]) -> None:
+        """`obstacles` says why each of the other parts cannot change."""
+        self._engines, self._obstacles = engines, obstacles
+        self._loaded: Mapping[str, _Adapter] = {}
+        self._scales: Scales = {part: {} for part in engines}
+        self._is_enabled = True
+
+    def _apply(self, loaded: Mapping[str, _Adapter], scales: Scales, is_enabled: bool) -> None:
+        states = {}
+        for part, live in self._engines.items():
+            # A scale of 0 changes nothing, and still has every key checked.
+            adapters = [
+                (file, LoraSettings(loaded[name].source, scale * is_enabled))
+                for name, scale in scales[part].items()
+                if part in loaded[name].parts
+                for file in loaded[name].files
+            ]
+            states[live] = live.state._replace(adapters=adapters)
+        with reported():
+            change(states)
+        self._loaded, self._scales, self._is_enabled = loaded, scales, is_enabled
+
+    def _known(self, names: str | Sequence[str]) -> list[str]:
+        for name in (listed := _listed(names)):
+            if name not in self._loaded:
+                hint = suggest(str(name), self._loaded) or "Call load_lora_weights first."
+                raise KilnError(f"The pipeline has no adapter {name!r}. {hint}")
+        return listed
+
+    def _read(self, given: Any, place: Mapping[str, Any]) -> _Adapter:
+        if not self._engines:
+            raise KilnError(f"This pipeline cannot load a LoRA: {next(iter(self._obstacles.values()))}")
+        origin = next(iter(self._engines.values())).state.origin
+        if isinstance(given, Mapping):
+            if place:
+                raise KilnError(f"{next(iter(place))} can have no effect on a state dict. Leave it out.")
+            source, files = Source("", working_folder()), [_saved(given)]
+        else:
+            source = Table({"LoRA": {"source": given, **place}}, "load_lora_weights", working_folder()).source("LoRA")
+            files = [_copied(each, source, origin) for each in origin.locate(source)]
+        loras = [origin.lora(file, LoraSettings(source)) for file in files]
+        parts = [part for lora in loras for part in lora.parts()]
+        if fixed := next((part for part in parts if part not in self._engines), None):
+            raise KilnError(
+                f"{files[0]} changes the {fixed}, and {self._obstacles.get(fixed, 'the pipeline has none.')}"
+            )
+        for warning in (warning for lora in loras for warning in lora.warnings()):
+            progress.warn(warning)
+        return _Adapter(source, files, parts)
+
+    def load_lora_weights(
+        self,
+        pretrained_model_name_or_path_or_dict: Any,
+        adapter_name: str | None = None,
+        hotswap: bool = False,
+        *,
+        weight_name: str | None = None,
+        subfolder: str | None = None,
+        revision: str | None = None,
+        **others: Any,
+    ) -> None:
+        if others:
+            raise KilnError(
+                f"`{next(iter(others))}` can have no effect on a LoRA that goes into engines. Leave it out."
+            )
+        unused = (f"default_{n}" for n in itertools.count(len(self._loaded)))
+        name = adapter_name or next(each for each in unused if each not in self._loaded)
+        if hotswap:
+            self._known(name)
+        elif name in self._loaded:
+            raise KilnError(f"The adapter name {name!r} is in use. Choose another, or give hotswap=True.")
+        inside = posixpath.join(*map(os.fspath, filter(None, (subfolder, weight_name))), "").rstrip("/")
+        place = {key: value for key, value in (("subfolder", inside), ("revision", revision)) if value}
+        with reported():
+            adapter = self._read(pretrained_model_name_or_path_or_dict, place)
+        scales = self._scales if hotswap else {part: {**each, name: 1.0} for part, each in self._scales.items()}
+        self._apply({**self._loaded, name: adapter}, scales, self._is_enabled)
+
+    def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = None) -> None:
+        names = self._known(adapter_names)
+        weights = adapter_weights if isinstance(adapter_weights, list | tuple) else [adapter_weights] * len(names)
+        if len(weights) != len(names) or len(set(names)) < len(names):
+            raise KilnError(f"There are {len(set(names))} adapters and {len(weights)} weights. Give one for each.")
+        scales: dict[str, dict[str, float]] = {part: {} for part in self._engines}
+        for name, weight in zip(names, weights, strict=True):
+            by_part = weight if isinstance(weight, dict) else dict.fromkeys(self._loaded[name].parts, weight)
+            if idle := next((part for part in by_part if part not in self._loaded[name].parts), None):
+                raise KilnError(f"The adapter {name!r} has no keys for {idle!r}. Leave that weight out.")
+            for part in scales:
+                scales[part][name] = _scale(by_part.get(part))
+        self._apply(self._loaded, scales, self._is_enabled)
+
+    def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
+        gone = self._known(adapter_names)
+        loaded = {name: each for name, each in self._loaded.items() if name not in gone}
+        scales = {part: {name: own[name] for name in own if name in loaded} for part, own in self._scales.items()}
+        self._apply(loaded, scales, self._is_enabled)
+
+    def unload_lora_weights(self) -> None:
+        self._apply({}, {part: {} for part in self._engines}, True)
+
+    def enable_lora(self) -> None:
+        self._apply(self._loaded, self._scales, True)
+
+    def disable_lora(self) -> None:
+        self._apply(self._loaded, self._scales, False)
+
+    def get_active_adapters(self) -> list[str]:
+        return list(dict.fromkeys(name for own in self._scales.values() for name in own))
+
+    def get_list_adapters(self) -> dict[str, list[str]]:
+        found = {part: [name for name, each in self._loaded.items() if part in each.parts] for part in self._engines}
+        return {part: names for part, names in found.items() if names}
+
+
+def give_lora_methods(pipeline: Any, assembly: Assembly) -> None:
+    engines, obstacles = {}, {}
+    for member in assembly.networks.values():
+        if isinstance(changer := getattr(pipeline, member.part).engine.changer, LiveWeights):
+            if changer.state.origin.takes_loras:
+                engines[member.part] = changer
+        elif member.why_not_run:
+            obstacles[member.part] = f"its engine cannot run here, as {member.why_not_run}. {_MERGE_THEM}"
+        else:
+            obstacles[member.part] = f"its engine has embedded weights. Set runtime_weights = true. {_MERGE_THEM}"
+    adapters = _Adapters(engines, obstacles)
+    # The class is this pipeline's alone.
+    for name in _METHODS if hasattr(pipeline, _METHODS[0]) else ():
+        setattr(type(pipeline), name, staticmethod(getattr(adapters, name)))

@@ -1,0 +1,85 @@
+"""Rewrites some tensors of loaded engines: all of them, or on a failure none."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelkiln.arrays import numpy_dtype
+from modelkiln.checkpoints.tensors import Held, Tensor
+from modelkiln.runtime.weights import BoundWeights, WeightsFile
+from modelkiln.store import folders, slots
+from modelkiln.store.layout import Place
+from modelkiln.workers.weights import THREADS
+from modelkiln.workers.weights.arrange import arranged
+
+
+def _values(file: WeightsFile, place: Place) -> Any:
+    values = file.read_into(place, np.empty(place.length, np.uint8)).view(numpy_dtype(place.dtype))
+    if not place.axes:
+        return values
+    return values.reshape([place.shape[axis] for axis in place.axes]).transpose(np.argsort(place.axes))
+
+
+def held_tensors(file: WeightsFile) -> dict[str, Tensor]:
+    """Returns all of the module's tensors. Those that the graph does not read stand only for their shapes."""
+    path = str(file.path)
+    found: dict[str, Tensor] = {
+        name: Held(path, name, "F32", shape, "unread", partial(np.zeros, shape, np.float32))
+        for name, shape in file.unreached.items()
+    }
+    for each in file.places:
+        found[each.name] = Held(
+            path, each.name, each.dtype, each.shape, file.digests[each.name], partial(_values, file, each)
+        )
+    return found
+
+
+def _staging(size: int) -> Any:
+    """Returns room for the new values: in memory or, if they would take over half of what is free, on the disk."""
+    if size <= slots.machine_memory()[1] // 2:
+        return np.empty(size, np.uint8)
+    folders.require_space(Path(tempfile.gettempdir()), size, "the change of weights")
+    with tempfile.TemporaryFile() as file:
+        return np.memmap(file, np.uint8, "w+", shape=size)
+
+
+class Change:
+    """Works out each tensor that differs from an engine's own. Nothing is written until `commit`."""
+
+    def __init__(self, bound: BoundWeights, file: WeightsFile, tensors: Mapping[str, Tensor]) -> None:
+        self.bound, self._file, self._tensors = bound, file, tensors
+        due = [place for place in file.places if tensors[place.name].digest != bound.digests[place.name]]
+        ends = np.cumsum([0, *(place.length for place in due)])
+        self._staged = list(zip(due, np.split(_staging(int(ends[-1])), ends[1:]), strict=False))
+        pool = ThreadPoolExecutor(THREADS)
+        try:
+            list(pool.map(lambda pair: self._fill(*pair), self._staged))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _fill(self, place: Place, room: Any) -> None:
+        if (tensor := self._tensors[place.name]).digest == self._file.digests[place.name]:
+            self._file.read_into(place, room)
+            return
+        for piece in arranged(place, tensor):
+            room[: len(piece)], room = piece, room[len(piece) :]
+
+    def write(self) -> None:
+        for place, data in self._staged:
+            self.bound.write(place, data, self._tensors[place.name].digest)
+        self.bound.file = self._file
+
+
+def commit(changes: Sequence[Change]) -> None:
+    """Writes the changes. If that is interrupted, their engines refuse to run until another change has finished."""
+    for change in changes:
+        change.bound.is_whole = False
+    for change in changes:
+        change.write()
+    for change in changes:
+        change.bound.is_whole = True

@@ -1,0 +1,139 @@
+"""Finds the weights of a project's model or of a bundle, with all that it takes to merge LoRAs into them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelkiln.calls import open_fresh, planned
+from modelkiln.checkpoints.locate import Locator
+from modelkiln.checkpoints.loras import Lora, files_in
+from modelkiln.checkpoints.tensors import Tensor
+from modelkiln.checkpoints.trees import Location
+from modelkiln.config.load import FILE_NAME, weight_keys, working_folder
+from modelkiln.config.settings import LoraSettings, Project, Source
+from modelkiln.errors import KilnError
+from modelkiln.models import find_family, find_network
+from modelkiln.models.spec import Config, Family
+from modelkiln.runtime import bundles
+from modelkiln.runtime.weights import BoundWeights, WeightsFile
+from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.export import with_loras
+from modelkiln.stages.plan import task_name
+from modelkiln.store import manifest, memo
+from modelkiln.store.files import read_json
+
+
+class Call(NamedTuple):
+    """Holds what a project's weights were asked for with."""
+
+    model: str
+    settings: Mapping[str, Any]
+    may_build: bool
+    folder: Path
+
+
+class Origin(NamedTuple):
+    """Says what an engine's weights are of. It stays true whatever becomes of the files."""
+
+    artifact: str
+    family: Family
+    part: str
+    configs: Mapping[str, Config]
+    safe_to_ignore: Sequence[str]
+    project: Project
+    unmerged: Mapping[str, Tensor] = {}
+    """These are the checkpoint's own values of the tensors that the model's `loras` have changed."""
+    stamps: Mapping[Path, memo.Stamp | None] = {}
+    """The checkpoint's files had these."""
+    call: Call | None = None
+
+    @property
+    def takes_loras(self) -> bool:
+        return any(each.part == self.part for each in self.family.loras)
+
+    def require_checkpoint(self) -> None:
+        if changed := next((file for file in self.stamps if memo.stamp_if_present(file) != self.stamps[file]), None):
+            raise KilnError(
+                f"The model's `loras` cannot be taken out of this engine, as {changed} has changed since it was "
+                "loaded. Call set_weights() first."
+            )
+
+    def locate(self, source: Source) -> list[Location]:
+        """Returns the file of a LoRA, or one for each part, and brings what it needs onto the disk."""
+        found = files_in(Locator(self.project, may_download=True).locate(source))
+        for location in found:
+            if location.tree.awaits(files := self.lora(location, LoraSettings(source)).files):
+                location.tree.fetch(files)
+        return found
+
+    def lora(self, location: Location, settings: LoraSettings) -> Lora:
+        return Lora(location, settings, self.family, lambda part: self.configs.get(part, {}))
+
+
+def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool, folder: Path | None = None) -> Origin:
+    model, spec = artifact.model, artifact.spec
+    safe, unmerged, stamps = find_network(spec.module.network).architecture.safe_to_ignore, {}, {}
+    if loras := model.loras(spec.part):
+        stamps = {file: memo.stamp_if_present(file) for part in model.parts_of(spec) for file in part.files}
+        contents = model.contents(spec)
+        unmerged = {name: contents.named[name] for name in with_loras(loras, spec.part, contents)}
+    configs = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
+    call, project = Call(model.name, settings, may_build, folder or working_folder()), artifact.owner.plan.project
+    return Origin(
+        artifact.name, model.family, spec.part, configs, safe, project._replace(refresh=False), unmerged, stamps, call
+    )
+
+
+def of_bundle(bundle: bundles.Bundle, component: str) -> Origin:
+    family, own = find_family(bundle.document["family"]), bundle.components[component]
+    safe = find_network(own["network"]).architecture.safe_to_ignore if own["network"] else ()
+    here = working_folder()
+    project = Project(here / FILE_NAME, here, {})
+    return Origin(own["artifact"], family, own["part"], bundle.document["configs"], safe, project)
+
+
+def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> WeightsFile:
+    # The same tensors may be wired in another way, so the same layout is not enough.
+    if graph != bound.graph:
+        raise KilnError(
+            f"{what} has another graph or layout than this engine: its config, its settings or the version of "
+            "modelkiln differs. Load its own engine."
+        )
+    file = WeightsFile(folder, bound.layout)
+    for _ in file.read_through():
+        pass
+    return file
+
+
+def from_project(
+    now: Origin, bound: BoundWeights, model: str | None, build: bool | None, given: Mapping[str, Any]
+) -> tuple[WeightsFile, Origin]:
+    """Returns a model's current weights. The settings of the last call hold, but its weights only for its own model."""
+    if now.call is None and model is None:
+        raise KilnError("This engine's weights are a bundle's. Name a model of the project, or give bundle=FOLDER.")
+    last = now.call or Call("", {}, True, working_folder())
+    model, may_build = last.model if model is None else model, last.may_build if build is None else build
+    kept = {key: value for key, value in last.settings.items() if model == last.model or key not in weight_keys()}
+    settings = {**kept, "runtime_weights": True, **given}
+    if not isinstance(model, str) or any(sign in model for sign in "/*:"):
+        raise KilnError(f"{str(model)!r} is not a model's name. For a checkpoint, call set_weights(source=…).")
+    with planned(task_name("optimize", model, now.artifact), settings, may_build, last.folder) as (plan, task):
+        artifact = plan.models[model].artifacts[now.artifact]
+
+        def opened() -> tuple[WeightsFile, Origin]:
+            digest = plan.executor.scan.output(task.steps[0]).digest
+            file = _opened(task.folder, digest, bound, f"The {now.artifact} of model {model!r}")
+            return file, of_artifact(artifact, settings, may_build, last.folder)
+
+        return open_fresh(plan, task.chain, may_build, opened)
+
+
+def from_bundle(now: Origin, bound: BoundWeights, folder: Path) -> tuple[WeightsFile, Origin]:
+    with bundles.opened(folder) as bundle:
+        component = bundle.component(now.artifact)
+        engine = bundle.components[component]["engines"][0] + manifest.SUFFIX
+        with bundle.checked([engine, *bundle.weights_records(component)]):
+            if not (built := read_json(folder / engine)["inputs"]).get("runtime_weights"):
+                raise KilnError(f"The {component} in {folder} was built without runtime_weights. Bundle it with that.")
+            file = _opened(folder / component, built["graph"], bound, f"The {component} in {folder}")
+        return file, of_bundle(bundle, component)

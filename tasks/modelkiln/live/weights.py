@@ -1,0 +1,107 @@
+"""Implements an engine's `set_weights` and `set_loras`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelkiln import progress
+from modelkiln.calls import reported
+from modelkiln.checkpoints.loras import Lora
+from modelkiln.checkpoints.parts import Contents
+from modelkiln.checkpoints.tensors import Held, Tensor
+from modelkiln.checkpoints.trees import Location
+from modelkiln.config.load import read_loras, working_folder
+from modelkiln.config.settings import LoraSettings
+from modelkiln.config.table import Table
+from modelkiln.errors import KilnError
+from modelkiln.live import origins
+from modelkiln.live.changes import Change, commit, held_tensors
+from modelkiln.live.origins import Origin
+from modelkiln.runtime.engine import Engine
+from modelkiln.runtime.weights import BoundWeights, WeightsFile
+from modelkiln.stages.export import with_loras
+from modelkiln.store import memo
+
+
+class State(NamedTuple):
+    """Says what an engine's weights are made of. Each of the last two is merged into what comes before it."""
+
+    file: WeightsFile
+    origin: Origin
+    with_own_loras: Mapping[str, Tensor] = {}
+    """These are the tensors that `set_loras` has changed."""
+    adapters: Sequence[tuple[Location, LoraSettings]] = ()
+    """These are a pipeline's."""
+
+    def merged(self, loras: Sequence[Lora], changed: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns every tensor, with LoRAs merged into the file's own and those that are `changed` already."""
+        named = {**held_tensors(self.file), **changed}
+        return named | with_loras(loras, self.origin.part, Contents(named, {}, self.origin.safe_to_ignore))
+
+
+def _read(loras: Sequence[Any]) -> Sequence[LoraSettings]:
+    fields = LoraSettings._fields
+    if not isinstance(loras, list | tuple) or any(
+        isinstance(each, list | tuple) and not 0 < len(each) <= len(fields) for each in loras
+    ):
+        raise KilnError('set_loras takes a list of sources with their scales, such as [("ink.safetensors", 0.8)].')
+    tables = [dict(zip(fields, each, strict=False)) if isinstance(each, list | tuple) else each for each in loras]
+    return read_loras(Table({"loras": tables}, "set_loras", working_folder()))
+
+
+class LiveWeights:
+    def __init__(self, bound: BoundWeights, origin: Origin) -> None:
+        self.bound, self.state = bound, State(bound.file, origin)
+
+    def set_weights(
+        self, model: str | None, bundle: str | os.PathLike[str] | None, build: bool | None, settings: Mapping[str, Any]
+    ) -> None:
+        with reported():
+            if bundle is None:
+                found = origins.from_project(self.state.origin, self.bound, model, build, settings)
+            elif model is not None or settings:
+                raise KilnError("A bundle is already built, so a model or a setting cannot apply. Give it alone.")
+            else:
+                found = origins.from_bundle(self.state.origin, self.bound, Path(bundle).expanduser())
+            change({self: State(*found, adapters=self.state.adapters)})
+
+    def set_loras(self, loras: Sequence[Any]) -> None:
+        origin = self.state.origin
+        with reported():
+            asked = _read(loras)
+            if asked and not origin.takes_loras:
+                raise KilnError(
+                    f"The {origin.part} of {origin.family.name} takes no LoRAs. Give them to another engine."
+                )
+            found = [[origin.lora(file, each) for file in origin.locate(each.source)] for each in asked]
+            merged = self.state.merged([lora for files in found for lora in files], origin.unmerged)
+            changed = {name: each for name, each in merged.items() if not isinstance(each, Held)}
+            try:
+                change({self: self.state._replace(with_own_loras=changed)})
+            except (memo.ChangedWhileRead, FileNotFoundError):
+                origin.require_checkpoint()
+                raise
+            for files in found:
+                if not any(origin.part in lora.parts() for lora in files):
+                    progress.warn(f"{files[0].location} has no keys for the {origin.part}, and so does not change it.")
+                for warning in (warning for lora in files for warning in lora.warnings()):
+                    progress.warn(warning)
+
+
+def change(states: Mapping[LiveWeights, State]) -> None:
+    """Brings some engines into new states together."""
+    changes = []
+    for live, state in states.items():
+        tensors = state.merged([state.origin.lora(*each) for each in state.adapters], state.with_own_loras)
+        changes.append(Change(live.bound, state.file, tensors))
+    commit(changes)
+    for live, state in states.items():
+        live.state = state
+
+
+def make_changeable(engine: Engine, origin: Callable[[], Origin]) -> Engine:
+    """Lets an engine take new weights, if it takes them at run time."""
+    if engine.bound:
+        engine.changer = LiveWeights(engine.bound, origin())
+    return engine

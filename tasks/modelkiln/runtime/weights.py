@@ -1,0 +1,95 @@
+"""Gives an engine that takes its weights at run time the weights.pb that lies beside it."""
+
+import json
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from modelkiln.arrays import is_tensor, numpy_dtype, to_torch
+from modelkiln.backends.base import Binding
+from modelkiln.errors import KilnError
+from modelkiln.store import digests, manifest
+from modelkiln.store.files import read_small
+from modelkiln.store.layout import LAYOUT, WEIGHTS, Place, parse_layout, places
+
+_CURE = "Build it again, or copy the whole bundle."
+
+
+class WeightsFile:
+    """Holds a weights.pb open, so that it stays the same when a build puts another in its place."""
+
+    def __init__(self, folder: Path, layout: str) -> None:
+        """Refuses weights that are not in the layout of this digest."""
+        self.path = folder / WEIGHTS
+        record = manifest.read(manifest.path_for(self.path))
+        if record is None or not self.path.is_file() or not (folder / LAYOUT).is_file():
+            raise KilnError(
+                f"The engine needs {self.path}, with its manifest and {LAYOUT}, and one is missing. {_CURE}"
+            )
+        if {record.inputs.get("layout"), digests.of_bytes(text := read_small(folder / LAYOUT))} != {layout}:
+            raise KilnError(f"The weights in {folder} have another layout than the engine takes. {_CURE}")
+        document = json.loads(text)
+        self.slots = parse_layout(document)
+        self.places = places(self.slots)
+        self.unreached: Mapping[str, Sequence[int]] = document["unreached"]
+        """It gives the shape of each tensor that the module has and the graph does not read."""
+        self.digests: dict[str, str] = {}
+        self._whole, self._file, self._lock = record.outputs[WEIGHTS]["digest"], self.path.open("rb"), threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def _changed(self) -> KilnError:
+        return KilnError(f"{self.path} was changed after it was built. {_CURE}")
+
+    def _read(self, offset: int, data: Any) -> Any:
+        with self._lock:
+            self._file.seek(offset)
+            if self._file.readinto(data) != len(data):
+                raise self._changed()
+        return data
+
+    def read_through(self) -> Iterator[tuple[Place, Any]]:
+        """Yields each tensor's bytes and notes their digest. It fails after the last if the file is damaged."""
+        whole, end = digests.new(), 0
+        buffer = np.empty(max((place.length for place in self.places), default=0), np.uint8)
+        for place in self.places:
+            whole.update(self._read(end, bytearray(place.offset - end)))
+            whole.update(data := self._read(place.offset, buffer[: place.length]))
+            self.digests[place.name], end = digests.of_bytes(data), place.offset + place.length
+            yield place, data
+        if whole.hexdigest() != self._whole:
+            raise self._changed()
+
+    def read_into(self, place: Place, data: Any) -> Any:
+        """Reads again the bytes that `read_through` gave."""
+        if digests.of_bytes(self._read(place.offset, data)) != self.digests[place.name]:
+            raise self._changed()
+        return data
+
+
+class BoundWeights:
+    """Holds the weights that one engine reads, and knows what each tensor now is."""
+
+    def __init__(self, runner: Binding, folder: Path, built: Mapping[str, Any]) -> None:
+        self.layout, self.graph = built["layout"], built["graph"]
+        self.file = WeightsFile(folder, self.layout)
+        self._arrays = runner.bind(self.file.slots)
+        self._slots = {name: slot for slot in self.file.slots for name in slot.parts or [slot.name]}
+        self.digests: dict[str, str | None] = {}
+        self.is_whole = True
+        """It is False from the first write of a change to the last."""
+        for place, data in self.file.read_through():
+            self.write(place, data, self.file.digests[place.name])
+
+    def write(self, place: Place, data: Any, digest: str) -> None:
+        slot, self.digests[place.name] = self._slots[place.name], None
+        if (array := self._arrays.get(slot.name)) is not None and place.length:
+            if place.length < slot.length:
+                row = slot.length // slot.shape[0]
+                array = array[(place.offset - slot.offset) // row :][: place.length // row]
+            values = data.view(numpy_dtype(place.dtype)).reshape(tuple(array.shape))
+            array[...] = to_torch(values, "cpu") if is_tensor(array) else values
+        self.digests[place.name] = digest
