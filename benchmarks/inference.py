@@ -1,6 +1,8 @@
 """The latency of several exports of one component in ONNX Runtime, and the error of ours."""
 
+import functools
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,24 +21,29 @@ INPUTS = {
 }
 
 
-def best_seconds(component: str, graphs: list[Path]) -> list[float]:
-    """The graphs take turns, and each one's first run is not counted."""
-    options = onnxruntime.SessionOptions()
-    # An idle session's threads would otherwise spin while the next is timed.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    sessions = [onnxruntime.InferenceSession(graph, options) for graph in graphs]
-    times: list[list[float]] = [[] for _ in sessions]
-    for _ in range(40 if component == "text_encoder" else 4):
-        for session, own in zip(sessions, times, strict=True):
-            feed = {}
-            for wanted in session.get_inputs():
-                value = INPUTS[component][wanted.name]
-                value = value.astype(np.int64) if wanted.type == "tensor(int64)" else value
-                feed[wanted.name] = value if wanted.shape else value.reshape(())
+def best_of(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """The calls take turns, and each one's first run is not counted."""
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, own in zip(calls, times, strict=True):
+            # The last session's threads spin for a while.
+            time.sleep(0.2)
             started = time.perf_counter()
-            session.run(None, feed)
+            call()
             own.append(time.perf_counter() - started)
     return [min(own[1:]) for own in times]
+
+
+def best_seconds(component: str, graphs: list[Path]) -> list[float]:
+    calls = []
+    for session in map(onnxruntime.InferenceSession, graphs):
+        feed = {}
+        for wanted in session.get_inputs():
+            value = INPUTS[component][wanted.name]
+            value = value.astype(np.int64) if wanted.type == "tensor(int64)" else value
+            feed[wanted.name] = value if wanted.shape else value.reshape(())
+        calls.append(functools.partial(session.run, None, feed))
+    return best_of(calls, 40 if component == "text_encoder" else 4)
 
 
 def errors_of_unet(checkpoint: Path, graphs: list[Path]) -> list[float]:

@@ -16,66 +16,13 @@ from pathlib import Path
 import checkpoints
 import inference
 import modelkiln
+import runtime_weights
 from measure import Cost, measure, medians, report
+from project import BIN, HERE, Bench, read_into_cache, weight_files
 
-BIN, HERE = Path(sys.executable).parent, Path(__file__).parent
 # optimum needs transformers 4, and so an environment of its own.
 OPTIMUM = ["torch==2.13.0", "optimum-onnx==0.1.0", "transformers==4.57.1", "diffusers==0.35.2"]
 OPTIMUM += ["accelerate", "onnxruntime", "onnxscript"]
-
-
-def weight_files(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*/*.safetensors"))
-
-
-def read_into_cache(*files: Path) -> None:
-    subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
-
-
-class Bench:
-    def __init__(self, scratch: Path) -> None:
-        self.scratch, self.project = scratch, scratch / "project"
-        self.built = self.project / "artifacts" / "default"
-        shutil.rmtree(self.project, ignore_errors=True)
-        self.project.mkdir(parents=True)
-        for name in ("dodo.py", "pyproject.toml"):
-            shutil.copy(HERE.parent / name, self.project)
-        os.environ["MODELKILN_CACHE_DIR"] = str(self.project / "cache")
-        self.sd15 = checkpoints.seeded_sd15(scratch / "sd15")
-        self.tuned = checkpoints.seeded_sd15(scratch / "sd15-tuned", seed=1)
-        self.unet = self.sd15 / "unet" / checkpoints.WEIGHTS
-        self.settings(f"source = '{self.sd15}'")
-
-    def settings(self, text: str) -> None:
-        (self.project / "modelkiln.toml").write_text(text)
-
-    def doit(self, *arguments: object, sync: bool = True) -> Cost:
-        return measure([BIN / "doit", *arguments], self.project, sync)
-
-    def remove(self, *names: str) -> None:
-        for name in names:
-            shutil.rmtree(self.project / name, ignore_errors=True)
-
-    def copy(self, *files: Path) -> Cost:
-        """Over the last copy, if that has not been removed."""
-        (self.project / "copy").mkdir(exist_ok=True)
-        read_into_cache(*files)
-        return measure(["cp", "--reflink=never", "--parents", *files, "copy"], self.project)
-
-    def script(self, *arguments: object) -> tuple[str, Cost]:
-        read_into_cache(self.unet)
-        cost = measure([sys.executable, HERE / "usual_script.py", self.sd15, "script", *arguments], self.project)
-        self.remove("script")
-        return "the script", cost
-
-    def swap_weights(self) -> None:
-        """Every value changes. A rename changes a file's stamp, so nothing remembered of it is used."""
-        for ours, theirs in zip(weight_files(self.sd15), weight_files(self.tuned), strict=True):
-            spare = ours.rename(self.scratch / "spare")
-            theirs.rename(ours)
-            spare.rename(theirs)
-        read_into_cache(*weight_files(self.sd15))
-        time.sleep(2)
 
 
 def updates(bench: Bench) -> None:
@@ -256,10 +203,28 @@ def large(bench: Bench) -> None:
     stages("FLUX transformer, bf16, 23.8 GB", "transformer", "bf16", checkpoints.sparse_flux(bench.project / "flux"))
 
 
+def fleet(bench: Bench) -> None:
+    """Twenty models differ only by a LoRA of the UNet."""
+    lora = checkpoints.kohya_lora(bench.unet, bench.project / "lora.safetensors")
+    models = "".join(f"[models.m{n}]\nloras = '{lora}:{(n + 1) / 20}'\n" for n in range(20))
+    bench.settings(f"source = '{bench.sd15}'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\n{models}")
+
+    def build(pattern: str) -> Cost:
+        bench.remove("artifacts")
+        return bench.doit(f"compile:{pattern}/text_encoder_fp16", f"compile:{pattern}/vae_decoder_fp16")
+
+    build("m0")
+    one, twenty = build("m0"), build("m*")
+    report("Text encoder and VAE decoder of 20 models to `.plan` files", twenty, ("one model", one))
+    plans = [file.stat() for file in bench.project.glob("artifacts/*/*/*/*.plan")]
+    stored = sum({each.st_ino: each.st_size for each in plans}.values())
+    print(f"{len(plans)} plans of {sum(each.st_size for each in plans) / 1e6:.0f} MB take {stored / 1e6:.0f} MB.")
+
+
 SECTIONS = {
     section.__name__: section
-    for section in (updates, adapters, fine_tune, pipeline, no_op, engines, shared, single_file, large)
-}
+    for section in (updates, adapters, fine_tune, pipeline, no_op, engines, shared, single_file, large, fleet)
+} | {section.__name__: section for section in runtime_weights.SECTIONS}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(SECTIONS):

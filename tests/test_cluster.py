@@ -96,6 +96,15 @@ def test_the_matrix_builds_once(kiln, cluster, tmp_path):
 
 
 @on_a_cluster
+def test_a_node_is_sent_no_runtime_weights(kiln, cluster, tmp_path):
+    shutil.rmtree(kiln.folder / "artifacts")
+    arguments = [TASK, "target=ref", "runtime_weights=true", f"cache={tmp_path / 'shared'}"]
+    assert "migraphx-ref built on amd" in kiln.run(*arguments).out
+    assert not (tmp_path / "shared" / "v1" / "export").exists()
+    assert_matches_pytorch(kiln)
+
+
+@on_a_cluster
 def test_a_lost_nodes_step_goes_to_another_and_with_none_left_is_an_error(kiln, cluster):
     cluster.driver.hold()
     process = kiln.start(TASK, "target=sm89,ref")

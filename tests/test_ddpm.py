@@ -40,6 +40,17 @@ def assert_engine_matches(engine, model, side, precision):
     assert error < TOLERANCE[precision]
 
 
+def train(pipe):
+    random, optimizer = torch.Generator().manual_seed(0), torch.optim.AdamW(pipe.unet.parameters(), 1e-4)
+    for _ in range(3):
+        pictures = torch.rand(2, 3, 1, 1, generator=random).expand(2, 3, 32, 32) * 2 - 1
+        noise, steps = torch.randn(pictures.shape, generator=random), torch.randint(1000, (2,), generator=random)
+        predicted = pipe.unet(pipe.scheduler.add_noise(pictures, noise, steps), steps).sample
+        torch.nn.functional.mse_loss(predicted, noise).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 @pytest.mark.parametrize(("scheduler", "pipeline_class"), [(None, "DDPMPipeline"), ("ddim", "DDIMPipeline")])
 def test_the_picture_is_diffusers_own(build, pipeline, scheduler, pipeline_class):
     chosen = {"scheduler": scheduler} if scheduler else {}
@@ -150,17 +161,32 @@ def test_after_training_only_the_weights_and_the_engine_are_rebuilt(empty, cifar
     (file,) = empty.artifact("unet_fp16").glob("*/model_fp16.onnx")
     before = open_engine(file)
 
-    random, optimizer = torch.Generator().manual_seed(0), torch.optim.AdamW(pipe.unet.parameters(), 1e-4)
-    for _ in range(3):
-        pictures = torch.rand(2, 3, 1, 1, generator=random).expand(2, 3, 32, 32) * 2 - 1
-        noise, steps = torch.randn(pictures.shape, generator=random), torch.randint(1000, (2,), generator=random)
-        predicted = pipe.unet(pipe.scheduler.add_noise(pictures, noise, steps), steps).sample
-        torch.nn.functional.mse_loss(predicted, noise).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    train(pipe)
     pipe.save_pretrained(empty.folder / "trained")
 
     assert empty.run(TASK, "source=trained").ran == NEW_WEIGHTS
     assert_engine_matches(open_engine(file), pipe.unet, 32, "fp16")
     with pytest.raises(AssertionError):
         assert_engine_matches(before, pipe.unet, 32, "fp16")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("where", "side"),
+    [
+        ({"backend": "onnxruntime"}, 32),
+        pytest.param({"backend": "migraphx", "target": "ref"}, 8, marks=pytest.mark.backend("migraphx")),
+    ],
+    ids=["onnxruntime", "migraphx"],
+)
+def test_the_trained_model_takes_new_weights_at_run_time(build, cifar, tmp_path, monkeypatch, where, side):
+    monkeypatch.chdir(tmp_path)
+    pipe, settings = diffusers.DDPMPipeline.from_pretrained(cifar), where | {"height": side, "width": side}
+    engine = modelkiln.load("unet_fp16", source=cifar, runtime_weights=True, **settings)
+    assert_engine_matches(engine, pipe.unet, side, "fp16")
+    train(pipe)
+    pipe.save_pretrained("trained")
+    with pytest.raises(AssertionError):
+        assert_engine_matches(engine, pipe.unet, side, "fp16")
+    engine.set_weights(source="trained")
+    assert_engine_matches(engine, pipe.unet, side, "fp16")

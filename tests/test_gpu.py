@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+import modelkiln
 import reference
 from modelkiln.arrays import to_numpy, to_torch
 from modelkiln.backends import all_backends, devices
@@ -61,3 +62,16 @@ def test_new_weights_are_refitted(build, pipeline, backend):
         step = build("verify:unet_fp16", source=pipeline("sd1", seed), backend=backend, refit=True, height=64, width=64)
         notes.append(manifest(str(step.outputs[0]).removesuffix(".verify.json"))["stats"]["note"])
     assert notes == [None, *["refitted the engine with the new weights"] * 2]
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_runtime_weights_are_bound_and_changed(build, pipeline, backend, precision, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"source": pipeline("sd1"), "backend": backend, "runtime_weights": True, "height": 64, "width": 64}
+    spec = build(f"compile:unet_{precision}", **settings).spec
+    inputs = reference.random_inputs(spec.module.signature, spec.opt_sizes)
+    engine = modelkiln.load(f"unet_{precision}", **settings)
+    for seed in (0, 1, 0):
+        engine.set_weights(source=pipeline("sd1", seed))
+        expected = reference.outputs("unet", reference.load(pipeline("sd1", seed) / "unet"), inputs)
+        assert reference.worst_error(engine(**cast_for(engine, inputs)), expected) < TOLERANCE[precision]

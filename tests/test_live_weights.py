@@ -250,7 +250,7 @@ def test_a_pipeline_changes_all_its_engines_or_none(here):
     before, good = draw(pipe), kohya("lora_te_text_model_", pairs(theirs.text_encoder))
     bad = {name: each * torch.inf for name, each in kohya("lora_unet_", pairs(theirs.unet, in_blocks)).items()}
     calls = {
-        "holds infinity": lambda: pipe.load_lora_weights(good | bad),
+        "in the state dict holds infinity": lambda: pipe.load_lora_weights(good | bad),
         "is in use": lambda: pipe.load_lora_weights("a.sft", adapter_name="b"),
         "`token` can have no effect": lambda: pipe.load_lora_weights("a.sft", token="x"),
         "no adapter 'c'": lambda: pipe.set_adapters(["b", "c"]),

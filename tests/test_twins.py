@@ -73,7 +73,7 @@ def test_what_befalls_one_copy_never_passes_unseen_in_another(fleet, tmp_path):
     assert "taken from model 'm2'" in project.run(everything).out
     assert {plan.read_bytes() for plan in plans} == {good}
 
-    set_value(project.folder / "model/text_encoder/model.safetensors", "final_layer_norm.bias", 1)
+    set_value(project.folder / "model/text_encoder/model.safetensors", "text_model.final_layer_norm.bias", 1)
     sizes = [file.stat().st_size for file in project.folder.glob("artifacts/*/*/weights.pb")]
     sizes += [len(good)] * (3 if has_reflinks(tmp_path) else 1)
     assert f"Freed {human_size(sum(sizes))}" in project.run("gc").out

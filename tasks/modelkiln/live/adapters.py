@@ -101,8 +101,14 @@ class _Adapters:
                 for file in loaded[name].files
             ]
             states[live] = live.state._replace(adapters=adapters)
-        with reported():
-            change(states)
+        try:
+            with reported():
+                change(states)
+        except KilnError as error:
+            message = str(error)
+            for copy in (file for adapter in loaded.values() for file in adapter.files):
+                message = message.replace(str(copy.path), str(copy))
+            raise KilnError(message) from None
         self._loaded, self._scales, self._is_enabled = loaded, scales, is_enabled
 
     def _known(self, names: str | Sequence[str]) -> list[str]:
@@ -158,7 +164,8 @@ class _Adapters:
         place = {key: value for key, value in (("subfolder", inside), ("revision", revision)) if value}
         with reported():
             adapter = self._read(pretrained_model_name_or_path_or_dict, place)
-        scales = self._scales if hotswap else {part: {**each, name: 1.0} for part, each in self._scales.items()}
+        # As in diffusers, it becomes the only active one in each part that it has keys for.
+        scales = self._scales if hotswap else {**self._scales, **{part: {name: 1.0} for part in adapter.parts}}
         self._apply({**self._loaded, name: adapter}, scales, self._is_enabled)
 
     def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = None) -> None:

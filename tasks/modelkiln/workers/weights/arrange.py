@@ -27,7 +27,7 @@ def _not_finite(place: Place, tensor: Tensor, values: Any) -> KilnError:
     wide, where = values.astype(np.float64), f"{place.name} in {origin(tensor).file}"
     if not np.isfinite(wide).all():
         if inputs(tensor) and (culprit := _first_not_finite(tensor, set())):
-            where = f"{culprit.name} in {culprit.file}"
+            wide, where = read_whole(culprit).astype(np.float32), f"{culprit.name} in {culprit.file}"
         what = "NaN" if np.isnan(wide).any() else "infinity"
         return KilnError(f"{where} holds {what}. The file is damaged or its training diverged: use another.")
     return KilnError(

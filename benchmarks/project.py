@@ -1,0 +1,67 @@
+"""A project with SD 1.5 at real size, in which commands are measured."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import checkpoints
+from measure import Cost, measure
+
+BIN, HERE = Path(sys.executable).parent, Path(__file__).parent
+
+
+def weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*/*.safetensors"))
+
+
+def read_into_cache(*files: Path) -> None:
+    subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
+
+
+class Bench:
+    def __init__(self, scratch: Path) -> None:
+        self.scratch, self.project = scratch, scratch / "project"
+        self.built = self.project / "artifacts" / "default"
+        shutil.rmtree(self.project, ignore_errors=True)
+        self.project.mkdir(parents=True)
+        for name in ("dodo.py", "pyproject.toml"):
+            shutil.copy(HERE.parent / name, self.project)
+        os.environ["MODELKILN_CACHE_DIR"] = str(self.project / "cache")
+        self.sd15 = checkpoints.seeded_sd15(scratch / "sd15")
+        self.tuned = checkpoints.seeded_sd15(scratch / "sd15-tuned", seed=1)
+        self.unet = self.sd15 / "unet" / checkpoints.WEIGHTS
+        self.settings(f"source = '{self.sd15}'")
+
+    def settings(self, text: str) -> None:
+        (self.project / "modelkiln.toml").write_text(text)
+
+    def doit(self, *arguments: object, sync: bool = True) -> Cost:
+        return measure([BIN / "doit", *arguments], self.project, sync)
+
+    def remove(self, *names: str) -> None:
+        for name in names:
+            shutil.rmtree(self.project / name, ignore_errors=True)
+
+    def copy(self, *files: Path) -> Cost:
+        """Over the last copy, if that has not been removed."""
+        (self.project / "copy").mkdir(exist_ok=True)
+        read_into_cache(*files)
+        return measure(["cp", "--reflink=never", "--parents", *files, "copy"], self.project)
+
+    def script(self, *arguments: object) -> tuple[str, Cost]:
+        read_into_cache(self.unet)
+        cost = measure([sys.executable, HERE / "usual_script.py", self.sd15, "script", *arguments], self.project)
+        self.remove("script")
+        return "the script", cost
+
+    def swap_weights(self) -> None:
+        """Every value changes. A rename changes a file's stamp, so nothing remembered of it is used."""
+        for ours, theirs in zip(weight_files(self.sd15), weight_files(self.tuned), strict=True):
+            spare = ours.rename(self.scratch / "spare")
+            theirs.rename(ours)
+            spare.rename(theirs)
+        read_into_cache(*weight_files(self.sd15))
+        time.sleep(2)

@@ -1,0 +1,113 @@
+"""The sections that measure engines which take their weights at run time."""
+
+import contextlib
+import functools
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+
+import checkpoints
+import inference
+import kernels
+import modelkiln
+from measure import Cost, medians, report
+from project import Bench, read_into_cache, weight_files
+
+ON = "runtime_weights=true"
+RTX, REF = ["backend=tensorrt-rtx", "target=sm89"], ["backend=migraphx", "target=ref"]
+
+
+def runnable(bench: Bench) -> None:
+    def update(*arguments: str) -> Cost:
+        bench.swap_weights()
+        return bench.doit(*arguments)
+
+    def first_copy() -> Cost:
+        bench.remove("artifacts", "copy")
+        return bench.copy(*weight_files(bench.sd15))
+
+    def fine_tune() -> Cost:
+        bench.remove("artifacts", "copy")
+        cost = update(*RTX, ON)
+        for name in ("model.onnx", "*/*.plan"):
+            manifests = list(bench.built.glob(f"*_fp*/{name}.manifest.json"))
+            assert manifests and all(json.loads(each.read_text())["stats"]["cached"] for each in manifests)
+        return cost
+
+    bench.copy(bench.unet)
+    task = "compile:unet_fp16"
+    for suffix, where in ((".plan", RTX), (".mxr", REF)):
+        bench.doit(task, *where)
+        embedded = update(task, *where)
+        bench.doit(task, *where, ON)
+        ours, copy = medians(3, functools.partial(update, task, *where, ON), lambda: bench.copy(bench.unet))
+        report(f"New weights to a runnable `{suffix}`, UNet, fp16", ours, ("`cp`", copy), ("embedded", embedded))
+    bench.doit(*RTX, ON)
+    copy, ours = medians(3, first_copy, fine_tune)
+    report("New fine-tune, whole pipeline to `.plan` files", ours, ("`cp`", copy))
+
+
+def _timed(call: Callable[[], object]) -> Cost:
+    os.sync()
+    started = time.perf_counter()
+    call()
+    return Cost(time.perf_counter() - started, 0)
+
+
+def live(bench: Bench) -> None:
+    """It uses ONNX Runtime, in this process."""
+    lora = checkpoints.kohya_lora(bench.unet, bench.project / "lora.safetensors")
+    bench.settings(f"source = '{bench.sd15}'\nbackend = 'onnxruntime'\n")
+
+    def compare(artifact: str) -> None:
+        scales = (step / 10 for step in range(1, 10))
+        engine = modelkiln.load(artifact, runtime_weights=True, artifacts="runtime")
+        modelkiln.build(artifact)
+        read_into_cache(bench.unet)
+        ours, theirs = medians(
+            3,
+            lambda: _timed(lambda: engine.set_loras([(lora, next(scales))])),
+            lambda: _timed(lambda: modelkiln.load(artifact, loras=f"{lora}:{next(scales)}")),
+        )
+        ratio = (
+            f"{ours.seconds / theirs.seconds:.3f}× a rebuild and reload with embedded weights ({theirs.seconds:.1f} s)"
+        )
+        print(f"| `set_loras`, rank 32, {artifact} | {ours.seconds:.2f} s | | {ratio} |", flush=True)
+
+    with contextlib.chdir(bench.project):
+        for artifact in ("unet_fp32", "unet_fp16"):
+            compare(artifact)
+            bench.remove("artifacts", "runtime")
+
+
+def running(bench: Bench) -> None:
+    counts = []
+    for settings in ([], [ON]):
+        bench.doit("optimize:unet_fp16", *settings)
+        counts.append(kernels.count(bench.built / "unet_fp16" / "model.opt.onnx", kernels.SD15_UNET, bool(settings)))
+    print(f"Kernels of the fp16 UNet: {counts[1].beside(counts[0])}", flush=True)
+
+    with contextlib.chdir(bench.project):
+        for component, inputs in inference.INPUTS.items():
+            engines = [
+                modelkiln.load(f"{component}_fp32", backend="onnxruntime", runtime_weights=each)
+                for each in (False, True)
+            ]
+            calls = [functools.partial(engine, **inputs) for engine in engines]
+            theirs, ours = inference.best_of(calls, 40 if component == "text_encoder" else 6)
+            print(f"| Inference, {component} | {ours:.3f} s | | {ours / theirs:.2f}× embedded ({theirs:.3f} s) |")
+            sys.stdout.flush()
+
+
+def large_engines(bench: Bench) -> None:
+    bench.settings(f"transformer = '{checkpoints.sparse_flux(bench.project / 'flux')}'")
+    bench.doit("optimize:transformer_bf16", ON)
+    for suffix, where in ((".plan", RTX), (".mxr", REF)):
+        cost = bench.doit("compile:transformer_bf16", *where, ON)
+        (engine,) = bench.built.glob(f"transformer_bf16/*/*{suffix}")
+        report(f"FLUX transformer, bf16, to a `{suffix}` of {engine.stat().st_size / 1e6:.0f} MB", cost)
+
+
+SECTIONS = (runnable, live, running, large_engines)
