@@ -23,11 +23,12 @@ from modelkiln.backends.base import Job
 from modelkiln.checkpoints import operations as op
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.checkpoints.summary import Tensors
-from modelkiln.checkpoints.tensors import Reshaped, Rows, Tensor, Transposed
+from modelkiln.checkpoints.tensors import Held, Reshaped, Rows, Tensor, Transposed
 from modelkiln.requests import ExportRequest
 from modelkiln.stages import export
 from modelkiln.store import digests, keys, layout
 from modelkiln.workers import weights
+from modelkiln.workers.weights import arrange
 from test_quantized_files import write_gguf
 from test_rebuilds import TASK
 
@@ -59,7 +60,7 @@ def exported_bytes(folder):
     found |= {"rows": Rows(small, [[4, 8], [0, 2]]), "transposed": Transposed(small), "flat": Reshaped(small, [32])}
     once = op.added(small, op.product(op.scaled(up, 0.25, alpha), down))
     found["adapted"] = op.added(once, op.product(op.scaled(up, -1), down))
-    assert {type(each) for each in found.values()} == set(Tensor.__args__)
+    assert {type(each) for each in found.values()} == set(Tensor.__args__) - {Held}
 
     return written(found, folder)
 
@@ -99,14 +100,14 @@ def test_export_makes_what_its_version_made(tmp_path, name, make):
 
 
 def test_other_rounding_would_be_noticed(tmp_path, monkeypatch):
-    cast = weights.cast
+    cast = arrange.cast
 
     def truncating(values, source, target):
         if (source, target) == ("F32", "BF16"):
             values = (values.view(np.uint32) & 0xFFFF0000).view(np.float32)
         return cast(values, source, target)
 
-    monkeypatch.setattr(weights, "cast", truncating)
+    monkeypatch.setattr(arrange, "cast", truncating)
     assert digests.of_bytes(exported_bytes(tmp_path)) not in FINGERPRINTS.values()
 
 

@@ -164,8 +164,12 @@ class _Adapters:
         place = {key: value for key, value in (("subfolder", inside), ("revision", revision)) if value}
         with reported():
             adapter = self._read(pretrained_model_name_or_path_or_dict, place)
-        # As in diffusers, it becomes the only active one in each part that it has keys for.
-        scales = self._scales if hotswap else {**self._scales, **{part: {name: 1.0} for part in adapter.parts}}
+        scales = dict(self._scales)
+        for part in adapter.parts:
+            if not hotswap:  # As in diffusers, it becomes the only active one there.
+                scales[part] = {name: 1.0}
+            elif name in self.get_active_adapters():
+                scales[part] = {**scales[part], name: scales[part].get(name, 1.0)}
         self._apply({**self._loaded, name: adapter}, scales, self._is_enabled)
 
     def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = None) -> None:
