@@ -4,6 +4,7 @@ import contextlib
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -28,9 +29,16 @@ def _tree_memory(root: psutil.Process) -> int:
     return total
 
 
+def settle() -> None:
+    """A virtual machine gives idle memory back to its host, and whoever next touches it waits several seconds."""
+    os.sync()
+    subprocess.run([sys.executable, "-c", "b'x' * (5 << 30)"], check=True)
+
+
 def measure(command: Sequence[Any], cwd: Path, sync: bool = True) -> Cost:
     """The time includes getting what the command wrote onto the disk, for every contender alike."""
-    os.sync()
+    if sync:
+        settle()
     peak, done = 0, threading.Event()
 
     def watch(process: psutil.Process) -> None:

@@ -3,16 +3,14 @@
 import contextlib
 import functools
 import json
-import os
 import sys
 import time
 from collections.abc import Callable
 
 import checkpoints
 import inference
-import kernels
 import modelkiln
-from measure import Cost, medians, report
+from measure import Cost, medians, report, settle
 from project import Bench, read_into_cache, weight_files
 
 ON = "runtime_weights=true"
@@ -39,7 +37,7 @@ def runnable(bench: Bench) -> None:
     bench.copy(bench.unet)
     task = "compile:unet_fp16"
     for suffix, where in ((".plan", RTX), (".mxr", REF)):
-        bench.doit(task, *where)
+        bench.doit("optimize:unet_fp16")
         embedded = update(task, *where)
         bench.doit(task, *where, ON)
         ours, copy = medians(3, functools.partial(update, task, *where, ON), lambda: bench.copy(bench.unet))
@@ -50,7 +48,7 @@ def runnable(bench: Bench) -> None:
 
 
 def _timed(call: Callable[[], object]) -> Cost:
-    os.sync()
+    settle()
     started = time.perf_counter()
     call()
     return Cost(time.perf_counter() - started, 0)
@@ -83,12 +81,6 @@ def live(bench: Bench) -> None:
 
 
 def running(bench: Bench) -> None:
-    counts = []
-    for settings in ([], [ON]):
-        bench.doit("optimize:unet_fp16", *settings)
-        counts.append(kernels.count(bench.built / "unet_fp16" / "model.opt.onnx", kernels.SD15_UNET, bool(settings)))
-    print(f"Kernels of the fp16 UNet: {counts[1].beside(counts[0])}", flush=True)
-
     with contextlib.chdir(bench.project):
         for component, inputs in inference.INPUTS.items():
             engines = [
