@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
 
 import gguf
@@ -20,12 +21,13 @@ PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
-def seeded_part(published: str, folder: Path, seed: int = 0, dtype: str = "float32") -> Path:
+def seeded_part(published: str, folder: Path, seed: int = 0, dtype: str = "float32", changes: Mapping = {}) -> Path:
     """Returns the weights file."""
-    config = json.loads((PUBLISHED / published / "config.json").read_text())
+    config = json.loads((PUBLISHED / published / "config.json").read_text()) | changes
     file = folder / (WEIGHTS if "_class_name" in config else "model.safetensors")
     if not file.exists():
-        shutil.copytree(PUBLISHED / published, folder, dirs_exist_ok=True)
+        folder.mkdir(exist_ok=True)
+        (folder / "config.json").write_text(json.dumps(config))
         tensors = seeded_tensors(config, seed)
         save_file({name: tensors.pop(name).astype(dtype, copy=False) for name in list(tensors)}, file, {"format": "pt"})
     return file

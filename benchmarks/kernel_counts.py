@@ -1,53 +1,72 @@
-"""Counts the kernels of a TensorRT-RTX plan, from what its builder logs. It needs no GPU."""
+"""The section that counts the kernels which TensorRT-RTX makes of our graph and of the peers'. It needs no GPU."""
 
-import re
-import tempfile
-from collections.abc import Mapping, Sequence
+import json
+import multiprocessing
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
-from unittest import mock
 
-from modelkiln.backends import all_backends, tensorrt
+import onnx
+
+import checkpoints
+from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
-from modelkiln.workers.compile import _without_weights
+from project import HERE, Bench
 
-SD15_UNET = {"sample": [2, 4, 64, 64], "timestep": [2], "encoder_hidden_states": [2, 77, 768]}
-
-
-class Count(NamedTuple):
-    kernels: int
-    activation_bytes: int
-
-    def beside(self, other: "Count") -> str:
-        return (
-            f"{self.kernels} against {other.kernels} ({self.kernels / other.kernels:.2f}×), with "
-            f"{self.activation_bytes / 1e6:.0f} MB of activations against {other.activation_bytes / 1e6:.0f} MB"
-        )
+# Each has its published part, its artifact, and any changes to its config.
+CASES = {
+    "FLUX, 2 + 2 blocks": ("flux-schnell/transformer", "transformer_bf16", {"num_layers": 2, "num_single_layers": 2}),
+    "SD 1.5 UNet": ("sd15/unet", "unet_fp16", {}),
+    "SD 2.1 UNet": ("sd21/unet", "unet_fp16", {}),
+    "VAE decoder": ("sd15/vae", "vae_decoder_fp16", {}),
+    "SDXL UNet": ("sdxl/unet", "unet_fp16", {}),
+}
 
 
-def count(graph: Path, shapes: Mapping[str, Sequence[int]], runtime_weights: bool) -> Count:
-    import tensorrt_rtx as trt
+def _count(graph: Path, shapes: dict) -> dict:
+    """Builds a graph as it is, with modelkiln's builder settings."""
+    ranks = {
+        each.name: len(each.type.tensor_type.shape.dim)
+        for each in onnx.load(graph, load_external_data=False).graph.input
+    }
+    shapes = {name: [corner[:rank] for corner in shapes[name]] for name, rank in ranks.items()}
+    backend = all_backends()["tensorrt-rtx"]
+    return backend.compile(Job(graph, graph.with_name("plan"), "sm89", shapes, backend.resolve_options({}, "")))
 
-    backend, lines = all_backends()["tensorrt-rtx"], []
-    configure = backend.configure
 
-    class Logger(trt.ILogger):
-        def log(self, severity: Any, message: str) -> None:
-            lines.append(message)
+def _cell(stats: dict) -> str:
+    return f"{stats['kernels']}, {stats['fused_attention']}, {stats['activation_bytes'] / 1e6:.0f} MB"
 
-    def in_detail(trt: Any, config: Any, job: Job) -> None:
-        configure(trt, config, job)
-        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(backend, "configure", in_detail),
-        mock.patch.object(tensorrt, "_logger", lambda *_: Logger()),
-    ):
-        profile = {name: [list(shape)] * 3 for name, shape in shapes.items()}
-        job = Job(graph, Path(folder) / "plan", "sm89", profile, backend.resolve_options({}, "fp16"))
-        backend.compile(_without_weights(job, Path(folder)) if runtime_weights else job)
-    log = "\n".join(lines)
-    kinds = re.findall(r"^Name: .*?, LayerType: (\w+)", log, re.MULTILINE)
-    memory = re.findall(r"Total Activation Memory: (\d+)", log)
-    return Count(sum(kind not in ("signal", "wait") for kind in kinds), int(memory[-1]))
+def _ours(bench: Bench, artifact: str, *settings: str) -> dict:
+    bench.remove("artifacts")
+    bench.doit(f"compile:{artifact}", *settings)
+    (manifest,) = bench.built.glob(f"{artifact}/*/*.plan.manifest.json")
+    return json.loads(manifest.read_text())
+
+
+def _peers(bench: Bench, peer: str, python: Path | str, part: Path, artifact: str, ours: dict) -> dict:
+    out, inputs = bench.project / "peer", json.dumps(ours["stats"]["interface"]["inputs"])
+    with (bench.scratch / "peer.log").open("w") as log:
+        command = [python, HERE / "peer_export.py", peer, part, out, artifact[-4:], inputs]
+        subprocess.run(command, check=True, stdout=log, stderr=log)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        stats = pool.submit(_count, out / "model.onnx", ours["inputs"]["shapes"]).result()
+    shutil.rmtree(out)
+    return stats
+
+
+def kernels(bench: Bench) -> None:
+    """Each cell gives kernels, fused attention and activation memory."""
+    peers = {"script": sys.executable, "optimum": bench.optimum() / "python"}
+    print("| Component | modelkiln | The script | optimum | modelkiln, runtime weights |\n|---|---|---|---|---|")
+    for name, (published, artifact, changes) in CASES.items():
+        part = checkpoints.seeded_part(published, bench.project / "part", dtype="float16", changes=changes).parent
+        bench.settings(f"{published.partition('/')[2]} = '{part}'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\n")
+        ours, weightless = _ours(bench, artifact), _ours(bench, artifact, "runtime_weights=true")
+        bench.remove("artifacts")
+        theirs = [_peers(bench, peer, python, part, artifact, ours) for peer, python in peers.items()]
+        print(f"| {name} | {' | '.join(map(_cell, [ours['stats'], *theirs, weightless['stats']]))} |", flush=True)
+        shutil.rmtree(part)

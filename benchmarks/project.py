@@ -11,6 +11,9 @@ import checkpoints
 from measure import Cost, measure
 
 BIN, HERE = Path(sys.executable).parent, Path(__file__).parent
+# optimum needs transformers 4, and so an environment of its own.
+OPTIMUM = ["torch==2.13.0", "optimum-onnx==0.1.0", "transformers==4.57.1", "diffusers==0.35.2"]
+OPTIMUM += ["accelerate", "onnxruntime", "onnxscript"]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -31,7 +34,6 @@ class Bench:
             shutil.copy(HERE.parent / name, self.project)
         os.environ["MODELKILN_CACHE_DIR"] = str(self.project / "cache")
         self.sd15 = checkpoints.seeded_sd15(scratch / "sd15")
-        self.tuned = checkpoints.seeded_sd15(scratch / "sd15-tuned", seed=1)
         self.unet = self.sd15 / "unet" / checkpoints.WEIGHTS
         self.settings(f"source = '{self.sd15}'")
 
@@ -51,6 +53,13 @@ class Bench:
         read_into_cache(*files)
         return measure(["cp", "--reflink=never", "--parents", *files, "copy"], self.project)
 
+    def optimum(self) -> Path:
+        """Returns the folder of its programs."""
+        if not (environment := self.scratch / "optimum").exists():
+            subprocess.run([sys.executable, "-m", "venv", environment], check=True)
+            subprocess.run([environment / "bin" / "pip", "install", "--quiet", *OPTIMUM], check=True)
+        return environment / "bin"
+
     def script(self, *arguments: object) -> tuple[str, Cost]:
         read_into_cache(self.unet)
         cost = measure([sys.executable, HERE / "usual_script.py", self.sd15, "script", *arguments], self.project)
@@ -59,7 +68,8 @@ class Bench:
 
     def swap_weights(self) -> None:
         """Every value changes. A rename changes a file's stamp, so nothing remembered of it is used."""
-        for ours, theirs in zip(weight_files(self.sd15), weight_files(self.tuned), strict=True):
+        tuned = checkpoints.seeded_sd15(self.scratch / "sd15-tuned", seed=1)
+        for ours, theirs in zip(weight_files(self.sd15), weight_files(tuned), strict=True):
             spare = ours.rename(self.scratch / "spare")
             theirs.rename(ours)
             spare.rename(theirs)

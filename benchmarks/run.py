@@ -7,7 +7,6 @@ import compileall
 import functools
 import os
 import shutil
-import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -17,12 +16,9 @@ import checkpoints
 import inference
 import modelkiln
 import runtime_weights
+from kernel_counts import kernels
 from measure import Cost, measure, medians, report
 from project import BIN, HERE, Bench, read_into_cache, weight_files
-
-# optimum needs transformers 4, and so an environment of its own.
-OPTIMUM = ["torch==2.13.0", "optimum-onnx==0.1.0", "transformers==4.57.1", "diffusers==0.35.2"]
-OPTIMUM += ["accelerate", "onnxruntime", "onnxscript"]
 
 
 def updates(bench: Bench) -> None:
@@ -80,11 +76,8 @@ def fine_tune(bench: Bench) -> None:
 
 
 def pipeline(bench: Bench) -> None:
-    if not (environment := bench.scratch / "optimum").exists():
-        subprocess.run([sys.executable, "-m", "venv", environment], check=True)
-        subprocess.run([environment / "bin" / "pip", "install", "--quiet", *OPTIMUM], check=True)
+    command = [bench.optimum() / "optimum-cli", "export", "onnx", "--task", "text-to-image", "--model", bench.sd15]
     read_into_cache(*weight_files(bench.sd15))
-    command = [environment / "bin" / "optimum-cli", "export", "onnx", "--task", "text-to-image", "--model", bench.sd15]
     optimum = ("optimum", measure([*command, "optimum"], bench.project))
     read_into_cache(*weight_files(bench.sd15))
     report("Cold, whole pipeline, fp32", bench.doit("optimize", "precision=fp32"), optimum)
@@ -223,7 +216,7 @@ def fleet(bench: Bench) -> None:
 
 SECTIONS = {
     section.__name__: section
-    for section in (updates, adapters, fine_tune, pipeline, no_op, engines, shared, single_file, large, fleet)
+    for section in (updates, adapters, fine_tune, pipeline, no_op, engines, shared, single_file, large, fleet, kernels)
 } | {section.__name__: section for section in runtime_weights.SECTIONS}
 
 if __name__ == "__main__":

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelkiln import progress
+from modelkiln.backends import all_backends
 from modelkiln.calls import open_fresh, planned, reported
 from modelkiln.config.settings import DEFAULT_MODEL, SAMPLE_READERS
+from modelkiln.config.table import Table
 from modelkiln.errors import KilnError
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
 
@@ -32,11 +34,13 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
     from modelkiln.runtime import bundles, engine
 
     if bundle is not None:
-        if settings:
-            raise KilnError(f"A bundle is already built, so {', '.join(settings)} cannot apply. Leave settings out.")
+        readers = {each.name: each.read for backend in all_backends().values() for each in backend.run_options}
+        if others := [name for name in settings if name not in readers]:
+            raise KilnError(f"A bundle is already built, so {', '.join(others)} cannot apply. Leave settings out.")
+        run_options = Table(settings, "load", Path()).read_all(readers)
         with reported(), bundles.opened(Path(bundle).expanduser()) as found:
             component = found.component(name)
-            return make_changeable(found.load(component), partial(origins.of_bundle, found, component))
+            return make_changeable(found.load(component, run_options), partial(origins.of_bundle, found, component))
     with planned(name, settings, build) as (plan, task):
         is_tokenizer = task.stage == "export" and registry().is_tokenizer(task.artifact)
         if task.stage != "compile" and not is_tokenizer:
@@ -44,8 +48,10 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
         paths = [step.outputs[0] for step in task.steps]
         if is_tokenizer:
             return open_fresh(plan, [task], build, partial(engine.open_tokenizer, *paths))
-        origin = partial(origins.of_artifact, plan.models[task.model].artifacts[task.artifact], settings, build)
-        return open_fresh(plan, [task], build, lambda: make_changeable(engine.open_first_runnable(paths), origin))
+        artifact = plan.models[task.model].artifacts[task.artifact]
+        origin = partial(origins.of_artifact, artifact, settings, build)
+        opened = partial(engine.open_first_runnable, paths, artifact.build.options)
+        return open_fresh(plan, [task], build, lambda: make_changeable(opened(), origin))
 
 
 def pipeline(model: str = DEFAULT_MODEL, *, controlled: bool = False, build: bool = True, **settings: Any) -> Any:

@@ -84,6 +84,8 @@ class CompileRequest(NamedTuple):
     sizes: Flat[str]
     shapes: Shapes
     options: Flat[Any]
+    variables: Flat[str]
+    is_traced: Unkeyed[bool]
     output: str
     interface: Unkeyed[Mapping[str, Any]]
     with_old_weights: Unkeyed[Path | None]
@@ -117,13 +119,23 @@ class BenchRequest(NamedTuple):
     sizes: Flat[int]
     output: str
     reference: Unkeyed[ReferenceSource]
-    embedded: File | None = None
+    embedded: File | None
     """This engine has in it the weights that the other takes at run time."""
+    run_options: Flat[Any]
+
+
+class Tolerances(NamedTuple):
+    tolerance: float
+    engine_tolerance: float | None
+    """An engine that computes more coarsely than its graph has its own."""
+
+    def heading(self) -> dict[str, float]:
+        return {name: value for name, value in self._asdict().items() if value}
 
 
 class VerifyRequest(NamedTuple):
     comparison: BenchRequest
-    tolerance: float
+    tolerances: Tolerances
     component: str
     precision: str
     keep_fp32: Sequence[str]
@@ -135,9 +147,10 @@ class OnnxVerifyRequest(NamedTuple):
     engine: File | None
     why_not_run: str | None
     shapes: Mapping[str, Sequence[int]]
-    tolerance: float
+    tolerances: Tolerances
     precision: str | None
     output: str
+    run_options: Flat[Any]
 
 
 class SampleRequest(NamedTuple):

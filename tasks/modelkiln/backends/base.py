@@ -13,6 +13,10 @@ from modelkiln.store.layout import Slot
 from modelkiln.values import Setting
 
 EXHAUSTIVE_TUNE = Setting("exhaustive_tune", values.flag, False)
+LOW_VRAM = Setting("low_vram", values.flag, False)
+ENGINE_FIGURES = ("kernels", "fused_attention", "activation_bytes")
+"""An engine's manifest has those of these that its compiler reports."""
+Stats = dict[str, Any]
 Shapes = dict[str, list[list[int]]]
 """It gives each input's min, opt and max shape."""
 
@@ -34,6 +38,10 @@ class Job(NamedTuple):
     """This engine differs from the wanted one only in its weights."""
     weights: Collection[str] = ()
     """These inputs of the graph are weights, which `Binding.bind` supplies."""
+    is_traced: bool = False
+    """modelkiln made the graph, so a backend may rewrite the forms that it knows. An ONNX source stays as it is."""
+    variables: Mapping[str, str] = {}
+    """These are what `Backend.variables` gave on the machine that asked for the engine."""
 
 
 class Runner(Protocol):
@@ -51,7 +59,7 @@ class Binding(Runner, Protocol):
 
 
 class Backend(ABC):
-    """Wraps one compiler. All but `compile` and `open` run while planning, and must be quick."""
+    """Wraps one compiler. All but `compile`, `open` and `device` run while planning, and must be quick."""
 
     name: str
     recipe_version: int
@@ -60,16 +68,22 @@ class Backend(ABC):
     how_to_install: str
     targets: str
     """`auto` knows the backend's targets by this pattern."""
+    cpu_target: str | None = None
+    """`auto` never takes this target, and the self-test does where there is no GPU."""
     sized = True
     """An engine is made for particular sizes."""
     has_profiles = False
     """One engine can serve a range of sizes."""
     binds_weights = False
     """It builds engines that take their weights at run time, and opens each as a `Binding`."""
+    has_runtime_cache = False
+    """It compiles kernels when an engine is loaded, and keeps them in the user cache."""
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
     default_precision: str | None = None
     options: tuple[Setting, ...] = ()
     """It honours these settings. Any other backend's are refused."""
+    run_options: tuple[Setting, ...] = ()
+    """These settings say how an engine is run, and do not change it."""
     memory_per_weight_byte = 4
 
     @abstractmethod
@@ -81,16 +95,24 @@ class Backend(ABC):
         """Resolves `auto`, and refuses what cannot be built there."""
 
     @abstractmethod
-    def compile(self, job: Job) -> str | None:
-        """Builds the engine, in a child process. May return a note for the user."""
+    def compile(self, job: Job) -> Stats | None:
+        """Builds the engine, in a child process. May return figures for its manifest, and a `note` for the user."""
 
     @abstractmethod
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
-        """Loads an engine. `built` is what its manifest gives as its inputs."""
+        """Loads an engine. `built` is what its manifest gives as its inputs, and any run options."""
 
     def resolve_options(self, given: Mapping[str, Any], precision: str) -> dict[str, Any]:
         """Returns the value of each of its options, for an engine of this precision. An ONNX source's is empty."""
         return {option.name: given.get(option.name, option.default) for option in self.options}
+
+    def chosen_run_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns those of its run options that these settings take from their defaults."""
+        return {o.name: given[o.name] for o in self.run_options if given.get(o.name, o.default) != o.default}
+
+    def variables(self, target: str) -> dict[str, str]:
+        """Returns the environment variables that change what its compiler makes. They go into an engine's key."""
+        return {}
 
     def with_runtime_weights(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns these settings with the defaults that such an engine needs, and refuses those that it cannot have."""
@@ -106,8 +128,15 @@ class Backend(ABC):
         """Says whether it can put new weights into an old engine. That takes a GPU."""
         return False
 
-    def check(self, options: Mapping[str, Any], machine: Machine) -> None:  # noqa: B027
-        """Refuses options that do not go together, or not on that machine."""
+    def check(self, options: Mapping[str, Any], target: str, machine: Machine) -> None:  # noqa: B027
+        """Refuses options that do not go together, or not for that target or on that machine."""
+
+    def check_run(self, options: Mapping[str, Any]) -> None:  # noqa: B027
+        """Refuses run options that an engine cannot have. It is given both kinds of option."""
+
+    def misfit(self, machine: Machine) -> str | None:
+        """Says why what it builds for `auto` can run on none of a machine's GPUs, and what to do instead."""
+        return None
 
     def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:
         if (version := self.version()) != built["compiler version"]:
@@ -116,9 +145,12 @@ class Backend(ABC):
             )
         return None
 
-    def device(self, target: str) -> str:
-        """Returns torch's name for the device on which its engines compute."""
+    def device(self, built: Mapping[str, Any]) -> str:
+        """Returns torch's name for the device on which an engine computes."""
         return "cpu"
+
+    def settings(self) -> tuple[Setting, ...]:
+        return (*self.options, *self.run_options)
 
     def files(self, engine: Path) -> list[Path]:
         return [engine]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.arrays import numpy_dtype
+from modelkiln.arrays import is_tensor, numpy_dtype, to_torch
 from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Slot, total_size
@@ -25,7 +25,9 @@ def on_device(slots: Sequence[Slot], device: str) -> dict[str, Any]:
     import torch
 
     try:
-        buffer = torch.empty(total_size(slots), dtype=torch.uint8, device=device)
+        # A tensor that is made in inference mode cannot be written outside it.
+        with torch.inference_mode(False):
+            buffer = torch.empty(total_size(slots), dtype=torch.uint8, device=device)
     except torch.OutOfMemoryError:
         raise KilnError(
             f"The GPU has no room for {human_size(total_size(slots))} of weights. Free its memory, or use a larger one."
@@ -36,3 +38,8 @@ def on_device(slots: Sequence[Slot], device: str) -> dict[str, Any]:
         .view(slot.shape)
         for slot in slots
     }
+
+
+def fill(array: Any, values: Any) -> None:
+    """Copies a NumPy array into one that `on_host` or `on_device` gave."""
+    array[...] = to_torch(values, "cpu") if is_tensor(array) else values

@@ -1,9 +1,12 @@
 """Finds the GPUs that this process may use, without loading a GPU library."""
 
 import functools
+import itertools
 import os
+import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -20,7 +23,7 @@ class Gpu(NamedTuple):
     """In this environment a compiler sees the GPU as its first."""
 
 
-def _visible(gpus: list[Gpu], variable: str) -> list[Gpu]:
+def _visible(gpus: list[Gpu], variable: str, slices: Mapping[str, Gpu] = {}) -> list[Gpu]:
     if variable not in os.environ:
         return gpus
     chosen = []
@@ -30,27 +33,54 @@ def _visible(gpus: list[Gpu], variable: str) -> list[Gpu]:
             for index, gpu in enumerate(gpus)
             if word == str(index) or (word[:4] == "GPU-" and gpu.identity.startswith(word))
         ]
-        if not matches:
+        if not (gpu := slices.get(word) or next(iter(matches), None)):
             break  # As in the vendors' runtimes, an invalid entry ends the list.
-        chosen.append(matches[0])
+        chosen.append(gpu)
     return chosen
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    if (program := shutil.which("nvidia-smi")) is None:
+        return ""
+    try:
+        return subprocess.run([program, *arguments], capture_output=True, text=True, check=True, timeout=60).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""
+
+
+def _mig_slices(gpus: list[Gpu]) -> dict[str, Gpu]:
+    """Returns the slices of GPUs that CUDA_VISIBLE_DEVICES names by their MIG ids."""
+    if not (words := re.findall(r"MIG-[\w/-]+", os.environ.get("CUDA_VISIBLE_DEVICES", ""))):
+        return {}
+    # Each GPU's line is followed by those of its slices.
+    blocks, slices = re.split(r"^(?=GPU )", _nvidia_smi("-L"), flags=re.MULTILINE), {}
+    for word, gpu in itertools.product(words, gpus):
+        # The older form of id, MIG-GPU-uuid/1/0, holds its GPU's.
+        if gpu.identity in word or any(gpu.identity in block and word in block for block in blocks):
+            slices[word] = gpu._replace(identity=word.replace("/", "-"), selector=(("CUDA_VISIBLE_DEVICES", word),))
+    return slices
+
+
+@functools.cache
+def all_nvidia_gpus() -> list[Gpu]:
+    report = _nvidia_smi("--query-gpu=uuid,compute_cap,name", "--format=csv,noheader")
+    rows = [line.split(", ", 2) for line in report.splitlines() if line.count(", ") >= 2]
+    return [
+        Gpu(f"sm{capability.replace('.', '')}", model.strip(), uuid, (("CUDA_VISIBLE_DEVICES", uuid),))
+        for uuid, capability, model in rows
+    ]
 
 
 @functools.cache
 def nvidia_gpus() -> list[Gpu]:
-    if (program := shutil.which("nvidia-smi")) is None:
-        return []
-    command = [program, "--query-gpu=uuid,compute_cap,name", "--format=csv,noheader"]
-    try:
-        report = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
-    except (OSError, subprocess.SubprocessError):
-        return []
-    rows = [line.split(", ", 2) for line in report.splitlines() if line.count(", ") >= 2]
-    gpus = [
-        Gpu(f"sm{capability.replace('.', '')}", model.strip(), uuid, (("CUDA_VISIBLE_DEVICES", uuid),))
-        for uuid, capability, model in rows
-    ]
-    return _visible(gpus, "CUDA_VISIBLE_DEVICES")
+    return _visible(gpus := all_nvidia_gpus(), "CUDA_VISIBLE_DEVICES", _mig_slices(gpus))
+
+
+def has_uncertain_order() -> bool:
+    """Says whether CUDA may take a number in CUDA_VISIBLE_DEVICES for another GPU than nvidia-smi does."""
+    is_by_number = any(word.strip().isdigit() for word in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))
+    is_fastest_first = os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    return is_by_number and is_fastest_first and len({gpu.model for gpu in all_nvidia_gpus()}) > 1
 
 
 @functools.cache

@@ -9,13 +9,13 @@ import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln import progress, values
-from modelkiln.backends import devices
-from modelkiln.backends.base import EXHAUSTIVE_TUNE, Backend, Job, Runner, Target
+from modelkiln.backends import devices, migraphx_variables
+from modelkiln.backends.base import EXHAUSTIVE_TUNE, LOW_VRAM, Backend, Job, Runner, Target
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 from modelkiln.launch import describe_exit
@@ -32,6 +32,8 @@ _MODULE_PROBE = "import migraphx; migraphx.parse_onnx; print('MIGraphX Version:'
 class _Installation(NamedTuple):
     version: str
     driver: str | None
+    folders: Sequence[Path] = ()
+    """Its module or driver, and the libraries that those load, lie in these."""
 
 
 def _rocm() -> Path:
@@ -42,8 +44,8 @@ def _stamps(paths: list[str]) -> list[list[int]]:
     return [list(memo.stamp(Path(path))) for path in paths]
 
 
-def _probe(command: list[str], program: str) -> str | None:
-    """Returns the version that `command` prints.
+def _probe(command: list[str], program: str) -> tuple[str, list[Path]] | None:
+    """Returns the version that `command` prints, and the folders of the program and its MIGraphX libraries.
 
     That takes longer than a whole build with nothing to do, so it is remembered for as long as the program and the
     MIGraphX libraries that it loaded stay the same.
@@ -52,7 +54,7 @@ def _probe(command: list[str], program: str) -> str | None:
     with contextlib.suppress(OSError, ValueError, TypeError):
         version, files, stamps = read_own_json(entry)
         if _stamps(files) == stamps:
-            return str(version)
+            return version, [Path(file).parent for file in files]
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=120,
@@ -64,26 +66,26 @@ def _probe(command: list[str], program: str) -> str | None:
         return None
     # The module writes 2.14.0.dev+abc where the driver writes 2.14.0.abc.
     version = re.sub(r"dev\+?", "", match[1]).rstrip(".")
-    if libraries := re.findall(r"calling init: (.*libmigraphx.*)", done.stderr):
+    files = [program, *re.findall(r"calling init: (.*libmigraphx.*)", done.stderr)]
+    if len(files) > 1:
         with contextlib.suppress(OSError):
             entry.parent.mkdir(parents=True, exist_ok=True)
-            files = [program, *libraries]
             entry.write_text(json.dumps([version, files, _stamps(files)]))
-    return version
+    return version, [Path(file).parent for file in files]
 
 
 @functools.cache
 def _find() -> _Installation | None:
     module = importlib.util.find_spec("migraphx")
-    if module and module.origin and (version := _probe([sys.executable, "-P", "-c", _MODULE_PROBE], module.origin)):
-        return _Installation(version, None)
+    if module and module.origin and (probed := _probe([sys.executable, "-P", "-c", _MODULE_PROBE], module.origin)):
+        return _Installation(probed[0], None, probed[1])
     named = os.environ.get(_DRIVER_VARIABLE)
     in_rocm = _rocm() / "bin" / "migraphx-driver"
     found = (
         shutil.which(Path(named).expanduser()) if named else shutil.which("migraphx-driver") or shutil.which(in_rocm)
     )
-    if found and (version := _probe([driver := str(Path(found).absolute()), "--version"], driver)):
-        return _Installation(version, driver)
+    if found and (probed := _probe([driver := str(Path(found).absolute()), "--version"], driver)):
+        return _Installation(probed[0], driver, probed[1])
     return None
 
 
@@ -173,8 +175,10 @@ class MIGraphX(Backend):
     name = "migraphx"
     suffix = ".mxr"
     targets = r"gfx\w+|ref"
+    cpu_target = "ref"
     binds_weights = True
     recipe_version = 1
+    run_options = (LOW_VRAM,)
     options = (
         EXHAUSTIVE_TUNE,
         Setting("offload_copy", values.flag, True),
@@ -207,6 +211,9 @@ class MIGraphX(Backend):
             options["quantize"] = precision != "fp32" and precision
         return options
 
+    def variables(self, target: str) -> dict[str, str]:
+        return migraphx_variables.wanted(target)
+
     def with_runtime_weights(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         for name, cost in (("offload_copy", "copy every weight to the GPU"), ("quantize", "convert every weight")):
             if given.get(name):
@@ -216,7 +223,7 @@ class MIGraphX(Backend):
     def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
         return "fp32" if precision and options.get("quantize") else precision
 
-    def check(self, options: Mapping[str, Any], machine: Machine) -> None:
+    def check(self, options: Mapping[str, Any], target: str, machine: Machine) -> None:
         if options["quantize"] is True:
             raise KilnError("quantize needs a precision, and an ONNX source has only its own. Remove it.")
 
@@ -226,31 +233,39 @@ class MIGraphX(Backend):
             return f"it is for the AMD target {built['target']}, and the GPUs here are: {devices.describe(gpus)}"
         return super().why_not_runnable(built)
 
-    def device(self, target: str) -> str:
-        return "cpu" if target == "ref" else "cuda"
+    def device(self, built: Mapping[str, Any]) -> str:
+        if built["target"] == "ref":
+            return "cpu"
+        from modelkiln.backends import torch_gpu
+
+        return torch_gpu.choose("AMD", lambda architecture: architecture == built["target"])
 
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
-        from modelkiln.backends.migraphx_c import LIBRARY, Program, ProgramInChild
+        from modelkiln.backends.migraphx_c import LIBRARY, GpuProgram, Program, ProgramInChild
 
-        found = _find()
+        found, gpus = _find(), devices.amd_gpus() if built["target"] != "ref" else []
         beside = Path(found.driver).resolve().parent if found and found.driver else _rocm() / "bin"
-        on_gpu = built["target"] != "ref" and not built["offload_copy"]
+        on_gpu, gpu = built["target"] != "ref" and not built["offload_copy"], devices.pick(gpus, built["target"])
+        selector = dict(gpu.selector) if gpu else {}
         if (wrapper := beside / "with-migraphx").is_file():
             if on_gpu:
                 raise KilnError(
                     f"{engine} keeps its tensors on the GPU, which the MIGraphX of scripts/setup-migraphx cannot share "
                     "with this process. Install ROCm's migraphx package."
                 )
-            return ProgramInChild(wrapper, engine)
-        own = beside.parent / "lib" / LIBRARY
-        try:
-            return Program(str(own) if own.exists() else LIBRARY, engine, on_gpu)
-        except OSError as error:
-            raise KilnError(f"Cannot load MIGraphX's C library: {error}. Set ROCM_PATH or LD_LIBRARY_PATH.") from None
+            return ProgramInChild([str(wrapper)], LIBRARY, engine, selector)
+        files = (folder / LIBRARY for folder in (*(found.folders if found else ()), beside.parent / "lib"))
+        library = next((str(file) for file in files if file.exists()), LIBRARY)
+        if on_gpu:
+            return GpuProgram(library, engine, self.device(built))
+        # MIGraphX loads onto the current GPU, whichever an engine was made for.
+        is_mixed = len({each.architecture for each in gpus}) > 1
+        return ProgramInChild([], library, engine, selector) if is_mixed else Program(library, engine)
 
     def compile(self, job: Job) -> None:
         if (found := _find()) is None:
             raise self.absence()
+        migraphx_variables.apply(job.variables)
         if found.driver:
             _compile_with_driver(found.driver, job)
         else:

@@ -3,35 +3,43 @@ module, takes bf16. As a program, it serves a process that cannot load that libr
 
 import contextlib
 import ctypes
+import math
 import os
 import pickle
-import re
 import subprocess
 import sys
+import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from modelkiln.arrays import numpy_dtype
+from modelkiln.arrays import is_tensor, numpy_dtype
 from modelkiln.backends import buffers
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Slot, total_size
 
 LIBRARY = "libmigraphx_c.so.3"
-# migraphx_shape_datatype_t
+# migraphx_shape_datatype_t, from ROCm 7.1 on. Before that each code is one lower, under the same soname.
 _TYPES = {2: "bool", 3: "float16", 4: "float32", 5: "float64", 6: "uint8", 7: "int8", 8: "uint16", 9: "int16"}
 _TYPES |= {10: "int32", 11: "int64", 12: "uint32", 13: "uint64", 17: "bfloat16"}
 
 
 class Program:
-    def __init__(self, library: str, engine: Path, on_gpu: bool) -> None:
-        """Loads an engine. `on_gpu` is for an engine built without offload copy, whose buffers are the caller's."""
-        self.device, self._library = "cuda" if on_gpu else "cpu", ctypes.CDLL(library)
+    """Runs an engine that takes and gives the host's memory."""
+
+    device = "cpu"
+
+    def __init__(self, library: str, engine: Path) -> None:
+        try:
+            self._library = ctypes.CDLL(library)
+        except OSError as error:
+            raise KilnError(f"Cannot load MIGraphX's C library: {error}. Set ROCM_PATH or LD_LIBRARY_PATH.") from None
         with contextlib.ExitStack() as made:
+            self._types = self._type_names(made)
             self._program = self._get("load", c_char_p(os.fsencode(engine)), self._create(made, "file_options"))
         shapes = self._get("program_get_parameter_shapes", self._program)
         weakref.finalize(self, self._library.migraphx_program_destroy, self._program)
@@ -39,6 +47,8 @@ class Program:
         names = (c_char_p * self._get("program_parameter_shapes_size", shapes, kind=c_size_t).value)()
         self._call("program_parameter_shapes_names", names, shapes)
         self._shapes = {n.decode(): self._get("program_parameter_shapes_get", shapes, c_char_p(n)) for n in names}
+        self._described = {name: self._describe(shape) for name, shape in self._shapes.items()}
+        self._lock = threading.Lock()
         self._parameters = self._get("program_parameters_create")
         weakref.finalize(self, self._library.migraphx_program_parameters_destroy, self._parameters)
         self._weights: Mapping[str, Any] = {}
@@ -56,19 +66,35 @@ class Program:
         made.callback(self._call, f"{kind}_destroy", handle)
         return handle
 
+    def _type_names(self, made: contextlib.ExitStack) -> Mapping[int, str]:
+        """Asks the library how it numbers its types: 3 is either float16 or float32."""
+        shape = self._get("shape_create_scalar", c_int(3))
+        made.callback(self._call, "shape_destroy", shape)
+        is_old = self._get("shape_bytes", shape, kind=c_size_t).value == 4
+        return {code - is_old: name for code, name in _TYPES.items()}
+
     def _describe(self, shape: Any) -> tuple[str, list[int], list[int]]:
         """Returns a shape's type, lengths and strides."""
         lists = []
         for name in ("shape_lengths", "shape_strides"):
             self._call(name, byref(items := POINTER(c_size_t)()), byref(count := c_size_t()), shape)
             lists.append(list(items[: count.value]))
-        return _TYPES[self._get("shape_type", shape, kind=c_int).value], lists[0], lists[1]
+        if (code := self._get("shape_type", shape, kind=c_int).value) not in self._types:
+            raise KilnError(f"The engine has an input or output of MIGraphX's type {code}. Cast it in the graph.")
+        return self._types[code], lists[0], lists[1]
 
     def _point_at(self, arrays: Mapping[str, Any]) -> None:
         """Has the parameters of these names read these arrays, until they are given others."""
         with contextlib.ExitStack() as made:
             for name in arrays.keys() & self._shapes.keys():
-                address = arrays[name].ctypes.data if self.device == "cpu" else arrays[name].data_ptr()
+                array, (dtype, lengths, _) = arrays[name], self._described[name]
+                # MIGraphX takes a bare address, and would read whatever lies there.
+                if (str(array.dtype).removeprefix("torch."), math.prod(array.shape)) != (dtype, math.prod(lengths)):
+                    raise KilnError(
+                        f"The engine takes {name} as {dtype}{lengths}, not {array.dtype}{list(array.shape)}. "
+                        "Build it again."
+                    )
+                address = array.data_ptr() if is_tensor(array) else array.ctypes.data
                 argument = self._create(made, "argument", self._shapes[name], c_void_p(address))
                 self._call("program_parameters_add", self._parameters, c_char_p(name.encode()), argument)
 
@@ -85,42 +111,75 @@ class Program:
         data = (ctypes.c_char * size).from_address(self._get("argument_buffer", argument).value)
         return np.ndarray(lengths, dtype, data, strides=[stride * dtype.itemsize for stride in strides]).copy()
 
-    def _run_on_gpu(self, made: contextlib.ExitStack, inputs: Mapping[str, Any]) -> list[Any]:
-        import torch
-
-        outputs = {}
-        for name in sorted(
-            self._shapes.keys() - {*inputs, *self._weights}, key=lambda name: int(re.split(r"\D", name)[-1] or 0)
-        ):
-            dtype, lengths, strides = self._describe(self._shapes[name])
-            outputs[name] = torch.empty_strided(lengths, strides, dtype=getattr(torch, dtype), device=self.device)
-        self._point_at({**inputs, **outputs})
-        stream = c_void_p(torch.cuda.current_stream().cuda_stream)
-        results = self._get("program_run_async", self._program, self._parameters, stream, c_char_p(b"ihipStream_t"))
+    def _results(self, made: contextlib.ExitStack, call: str, *arguments: Any) -> list[Any]:
+        results = self._get(call, self._program, self._parameters, *arguments)
         made.callback(self._call, "arguments_destroy", results)
-        return [tensor for name, tensor in outputs.items() if "#output_" in name]
+        count = self._get("arguments_size", results, kind=c_size_t).value
+        return [self._get("arguments_get", results, c_size_t(index)) for index in range(count)]
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
-        with contextlib.ExitStack() as made:
-            if self.device != "cpu":
-                return self._run_on_gpu(made, inputs)
+        with self._lock, contextlib.ExitStack() as made:
             self._point_at(inputs)
-            results = self._get("program_run", self._program, self._parameters)
-            made.callback(self._call, "arguments_destroy", results)
-            count = self._get("arguments_size", results, kind=c_size_t).value
-            return [self._to_array(self._get("arguments_get", results, c_size_t(index))) for index in range(count)]
+            return [self._to_array(result) for result in self._results(made, "program_run")]
+
+
+class GpuProgram(Program):
+    """Runs an engine that was built without offload copy. Its buffers are torch's."""
+
+    def __init__(self, library: str, engine: Path, device: str) -> None:
+        import torch
+
+        from modelkiln.backends.torch_gpu import OwnStream
+
+        self.device, self._stream = device, OwnStream(device)
+        with torch.cuda.device(device):
+            super().__init__(library, engine)
+        # The last of these to be made is the first to be called, so the GPU is done before the program goes.
+        weakref.finalize(self, self._stream.stream.synchronize).atexit = False
+
+    def _to_tensor(self, argument: Any, tensors: Iterable[Any]) -> Any:
+        """Returns a result, which is a view of any of the parameters, and need not have that one's shape."""
+        import torch
+
+        name, lengths, strides = self._describe(self._get("argument_shape", argument))
+        address, dtype = self._get("argument_buffer", argument).value or 0, getattr(torch, name)
+        for storage in (tensor.untyped_storage() for tensor in tensors):
+            if 0 <= (offset := address - storage.data_ptr()) < storage.nbytes():
+                return torch.empty(0, dtype=dtype, device=self.device).set_(
+                    storage, offset // dtype.itemsize, lengths, strides
+                )
+        raise KilnError("MIGraphX left a result in memory of its own. Build the engine with offload_copy = true.")
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
+        import torch
+
+        outputs = {
+            name: torch.empty_strided(lengths, strides, dtype=getattr(torch, dtype), device=self.device)
+            for name, (dtype, lengths, strides) in self._described.items()
+            if name not in inputs and name not in self._weights
+        }
+        with self._lock, contextlib.ExitStack() as made:
+            self._point_at({**inputs, **outputs})
+            with self._stream.in_order() as stream:
+                results = self._results(made, "program_run_async", c_void_p(stream), c_char_p(b"ihipStream_t"))
+            return [self._to_tensor(result, [*outputs.values(), *inputs.values()]) for result in results]
 
 
 class ProgramInChild:
-    """Runs an engine in a child process, for the MIGraphX of scripts/setup-migraphx, which needs its own C library."""
+    """Runs an engine in a child process, which may have another C library, or see other GPUs."""
 
     device = "cpu"
 
-    def __init__(self, wrapper: Path, engine: Path) -> None:
+    def __init__(self, wrapper: Sequence[str], library: str, engine: Path, environment: Mapping[str, str]) -> None:
         self._memory = os.memfd_create("weights")
         weakref.finalize(self, os.close, self._memory)
-        command = [str(wrapper), sys.executable, "-P", "-m", __name__, str(engine), str(self._memory)]
-        self._child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[self._memory])
+        self._child = subprocess.Popen(
+            [*wrapper, sys.executable, "-P", "-m", __name__, library, str(engine), str(self._memory)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            pass_fds=[self._memory],
+            env={**os.environ, **environment},
+        )
         weakref.finalize(self, _stop, self._child)
         # Until the child has read the file, a build could put another in its place.
         if not self._child.stdout or not self._child.stdout.read(1):
@@ -149,10 +208,10 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
         child.kill()
 
 
-def _serve(engine: Path, memory: int) -> None:
+def _serve(library: str, engine: Path, memory: int) -> None:
     with os.fdopen(os.dup(1), "wb") as replies, contextlib.suppress(EOFError):
         os.dup2(2, 1)
-        program = Program(LIBRARY, engine, on_gpu=False)
+        program = Program(library, engine)
         os.write(replies.fileno(), b"\n")
         while True:
             message = pickle.load(sys.stdin.buffer)
@@ -161,4 +220,4 @@ def _serve(engine: Path, memory: int) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Path(sys.argv[1]), int(sys.argv[2]))
+    _serve(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

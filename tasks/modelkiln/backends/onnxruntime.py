@@ -9,6 +9,9 @@ from modelkiln.backends.base import Backend, Job, Runner, Target
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 
+DISTRIBUTIONS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-migraphx", "onnxruntime-rocm")
+"""Each of these installs the module `onnxruntime`."""
+
 
 def _require_whole(engine: Path, data: Path) -> None:
     """Refuses a data file that was cut short. Not every release of ONNX Runtime notices a failed write."""
@@ -47,13 +50,7 @@ class OnnxRuntime(Backend):
     recipe_version = 1
 
     def version(self) -> str | None:
-        return installed.version(
-            "onnxruntime",
-            "onnxruntime-gpu",
-            "onnxruntime-directml",
-            "onnxruntime-migraphx",
-            "onnxruntime-rocm",
-        )
+        return installed.version(*DISTRIBUTIONS)
 
     def target(self, asked: str, machine: Machine = HERE) -> Target:
         if asked not in ("auto", "cpu"):

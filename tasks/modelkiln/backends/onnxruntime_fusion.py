@@ -6,39 +6,30 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from modelkiln.backends.patterns import NoMatch, made_by
+
 _HEADS_FIRST, _HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
 
 
-class _NoMatch(Exception):
-    pass
-
-
-def _made_by(value: Any, op_type: str, perm: tuple[int, ...] | None = None) -> Any:
-    node = value.producer()
-    if node is None or node.op_type != op_type or (perm and tuple(node.attributes.get_ints("perm", ())) != perm):
-        raise _NoMatch
-    return node
-
-
 def _scaled(value: Any, perm: tuple[int, ...]) -> tuple[Any, float]:
-    transposed, factor = _made_by(value, "Mul").inputs
+    transposed, factor = made_by(value, "Mul").inputs
     if factor.const_value is None or factor.const_value.size != 1:
-        raise _NoMatch
-    return _made_by(transposed, "Transpose", perm).inputs[0], factor.const_value.numpy().item()
+        raise NoMatch
+    return made_by(transposed, "Transpose", perm).inputs[0], factor.const_value.numpy().item()
 
 
 def _match(last: ir.Node) -> tuple[list[Any], int, float]:
     """Returns the query, key and value, each [batch, tokens, heads, width], the number of heads and the scale."""
-    softmax = _made_by(last.inputs[0], "Softmax")
-    scores = _made_by(softmax.inputs[0], "MatMul")
+    softmax = made_by(last.inputs[0], "Softmax")
+    scores = made_by(softmax.inputs[0], "MatMul")
     query, left = _scaled(scores.inputs[0], _HEADS_FIRST)
     key, right = _scaled(scores.inputs[1], _HEADS_FIRST_TRANSPOSED)
-    value = _made_by(last.inputs[1], "Transpose", _HEADS_FIRST).inputs[0]
+    value = made_by(last.inputs[1], "Transpose", _HEADS_FIRST).inputs[0]
     # The fused operator does not broadcast.
     frames = {(each.shape[0], each.shape[2]) if each.shape else None for each in (query, key, value)}
     heads = query.shape[2] if len(frames) == 1 and query.shape else None
     if not isinstance(heads, int) or query.dtype != ir.DataType.FLOAT or softmax.attributes.get_int("axis") != -1:
-        raise _NoMatch
+        raise NoMatch
     return [query, key, value], heads, left * right
 
 
@@ -61,7 +52,7 @@ def with_fused_attention(graph: Path) -> bytes:
     for last in [node for node in model.graph if node.op_type == "MatMul"]:
         try:
             nodes = _fused(*_match(last))
-        except _NoMatch:
+        except NoMatch:
             continue
         ir.convenience.replace_nodes_and_values(model.graph, last, [last], nodes, last.outputs, nodes[-1].outputs)
         model.opset_imports["com.microsoft"] = 1

@@ -17,6 +17,8 @@ class Placement(NamedTuple):
     refusal: KilnError | None = None
     why: str | None = None
     """It explains the choice of a backend that the user did not name."""
+    misfit: str | None = None
+    """It says why an engine for target=auto will run on none of this machine's GPUs."""
 
     @property
     def version(self) -> str | None:
@@ -64,6 +66,19 @@ def _newness(placement: Placement) -> tuple[list[int], str]:
     return [int(number) for number in re.findall(r"\d+", placement.version or "")], str(placement.toolchain())
 
 
+def _misfit(chosen: Placement, is_named: bool) -> str | None:
+    if (own := chosen.backend.misfit(HERE)) or is_named or chosen.target.gpu:
+        return own
+    has_nvidia = bool(gpus := HERE.nvidia_gpus())
+    if (has_nvidia and chosen.target.name != "cpu") or not (gpus := gpus or HERE.amd_gpus()):
+        return None
+    wanted = all_backends()["tensorrt" if has_nvidia else "migraphx"]
+    return (
+        f"{chosen.backend.name}'s engines do not run on this machine's {gpus[0].architecture} GPU, "
+        f"and {wanted.name} is not installed. {wanted.how_to_install}"
+    )
+
+
 def place(named: str, asked: str, machines: Sequence[Machine] = (HERE,)) -> Placement:
     """Chooses where to compile with a backend or "auto". Of several machines, it takes one with the newest compiler."""
     reasons: dict[str, str | None] = {**_preferred(asked, machines)} if named == "auto" else {named: None}
@@ -71,6 +86,8 @@ def place(named: str, asked: str, machines: Sequence[Machine] = (HERE,)) -> Plac
     for name, why in reasons.items():
         attempts = [attempt(all_backends()[name], asked, machine)._replace(why=why) for machine in machines]
         if able := [each for each in attempts if not each.refusal]:
-            return max(able, key=_newness)
+            chosen = max(able, key=_newness)
+            is_for_here = asked == "auto" and list(machines) == [HERE]
+            return chosen._replace(misfit=_misfit(chosen, named != "auto")) if is_for_here else chosen
         refused += attempts
     return next((each for each in refused if each.version), refused[-1])

@@ -1,7 +1,6 @@
 """Has TensorRT read a convolution's runtime weights where they lie. It would carry out a Transpose at every call."""
 
 from collections.abc import Collection
-from pathlib import Path
 
 import onnx_ir as ir
 
@@ -15,9 +14,9 @@ def _format(weight: ir.Value, channels: int) -> str | None:
     return "HWC8" if channels % 8 == 0 else None
 
 
-def with_formats(graph: Path, weights: Collection[str]) -> tuple[bytes, dict[str, str]]:
-    """Returns the graph without those nodes, and the name of the TensorFormat that each of their inputs now has."""
-    model, formats = ir.load(graph), {}
+def take_formats(model: ir.Model, weights: Collection[str]) -> dict[str, str]:
+    """Removes those nodes, and returns the name of the TensorFormat that each of their inputs now has."""
+    formats = {}
     for node in [node for node in model.graph if node.op_type == "Transpose"]:
         weight, (result,) = node.inputs[0], node.outputs
         if not (weight and weight.shape and weight.name in weights and len(weight.uses()) == 1):
@@ -28,4 +27,4 @@ def with_formats(graph: Path, weights: Collection[str]) -> tuple[bytes, dict[str
             formats[str(weight.name)], weight.shape = name, ir.Shape([shape[axis] for axis in _TO_CHANNELS_FIRST])
             result.replace_all_uses_with(weight)
             model.graph.remove(node, safe=True)
-    return bytes(ir.to_proto(model).SerializeToString()), formats
+    return formats

@@ -54,7 +54,10 @@ class Build(NamedTuple):
 
 @functools.cache
 def build_readers() -> Readers:
-    options = [*registry().options.values(), *(each for backend in all_backends().values() for each in backend.options)]
+    options = [
+        *registry().options.values(),
+        *(each for backend in all_backends().values() for each in backend.settings()),
+    ]
     return {
         "backend": values.one_of(["auto", *all_backends()]),
         "target": values.targets,

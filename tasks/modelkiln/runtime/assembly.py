@@ -18,6 +18,7 @@ class Member(NamedTuple):
     weights: File | None
     """An engine that holds its own has none."""
     why_not_run: str | None
+    run_options: Mapping[str, Any]
 
 
 class Assembly(NamedTuple):

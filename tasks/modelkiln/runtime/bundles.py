@@ -1,12 +1,13 @@
 """Loads engines from a folder that `bundle` made."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from modelkiln.backends import all_backends
 from modelkiln.errors import KilnError, suggest
-from modelkiln.runtime.engine import Engine, open_first_runnable, open_tokenizer
+from modelkiln.runtime.engine import Engine, manifest_of, open_first_runnable, open_tokenizer
 from modelkiln.store import manifest, memo
 from modelkiln.store.files import read_json
 from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, LAYOUT, WEIGHTS
@@ -44,14 +45,20 @@ class Bundle:
         """Returns the files against which runtime weights are checked as they are read."""
         return [f"{component}/{name}" for name in (LAYOUT, WEIGHTS + manifest.SUFFIX)]
 
-    def load(self, component: str) -> Engine:
+    def load(self, component: str, run_options: Mapping[str, Any]) -> Engine:
+        """Opens a component's engine. These run options take the place of those that it was bundled with."""
         found = self.components[component]
         own = [file for file in self._record.outputs if file.startswith(tuple(found["engines"]))]
         with self.checked([*own, *self.weights_records(component)]):
             engines = [self.folder / path for path in found["engines"]]
-            if engines[0] == self.folder / found["artifact"] / GRAPH:  # Only a tokenizer's graph is its engine.
+            is_tokenizer = engines[0] == self.folder / found["artifact"] / GRAPH  # Its graph is its engine.
+            backends = [] if is_tokenizer else [all_backends()[manifest_of(each).inputs["backend"]] for each in engines]
+            for name, value in run_options.items():
+                if value and not any(backend.chosen_run_options({name: value}) for backend in backends):
+                    raise KilnError(f"{name} can have no effect on this bundle's {component}. Leave it out.")
+            if is_tokenizer:
                 return open_tokenizer(engines[0])
-            return open_first_runnable(engines)
+            return open_first_runnable(engines, {**found.get("run_options", {}), **run_options})
 
 
 @contextlib.contextmanager

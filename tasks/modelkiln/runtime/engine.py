@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
@@ -9,8 +10,9 @@ import numpy as np
 
 from modelkiln.arrays import is_tensor, to_numpy, to_torch
 from modelkiln.backends import all_backends
-from modelkiln.backends.base import Binding, Runner
+from modelkiln.backends.base import LOW_VRAM, Binding, Runner
 from modelkiln.errors import KilnError, suggest
+from modelkiln.runtime.low_vram import TakingTurns
 from modelkiln.runtime.weights import BoundWeights
 from modelkiln.store import manifest
 
@@ -153,21 +155,24 @@ def why_not_runnable(path: Path) -> str | None:
     return all_backends()[built["backend"]].why_not_runnable(built)
 
 
-def open_engine(path: Path) -> Engine:
+def open_engine(path: Path, settings: Mapping[str, Any] = {}) -> Engine:
+    """Opens an engine, with those of these settings that are its backend's run options."""
     record = manifest_of(path)
     if reason := why_not_runnable(path):
         raise KilnError(f"{path} cannot run here: {reason}. Build an engine on, or for, this machine.")
-    interface = record.stats["interface"]
-    runner = all_backends()[record.inputs["backend"]].open(path, record.inputs, list(interface["outputs"]))
-    engine = Engine(path, runner, interface, record.inputs["shapes"])
-    if record.inputs.get("runtime_weights"):
+    backend, interface = all_backends()[record.inputs["backend"]], record.stats["interface"]
+    backend.check_run(built := record.inputs | backend.chosen_run_options(settings))
+    load = partial(backend.open, built=built, outputs=list(interface["outputs"]))
+    runner = TakingTurns(path, load) if built.get(LOW_VRAM.name) else load(path)
+    engine = Engine(path, runner, interface, built["shapes"])
+    if built.get("runtime_weights"):
         engine.bound = BoundWeights(cast(Binding, runner), path.parents[1], record.inputs)
     return engine
 
 
-def open_first_runnable(paths: Sequence[Path]) -> Engine:
+def open_first_runnable(paths: Sequence[Path], settings: Mapping[str, Any]) -> Engine:
     """Opens the first of several targets' engines that can run here. If none can, the first one says why."""
-    return open_engine(next((path for path in paths if why_not_runnable(path) is None), paths[0]))
+    return open_engine(next((path for path in paths if why_not_runnable(path) is None), paths[0]), settings)
 
 
 def open_graph(path: Path, runner: Runner | None = None) -> Engine:

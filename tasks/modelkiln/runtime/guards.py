@@ -61,7 +61,7 @@ def _subclass(original: type, members: Mapping[str, Any]) -> type:
 def _stays(asked: Any, device: torch.device) -> bool:
     """Says whether an argument of `to` asks for what is already so."""
     if isinstance(asked, str | torch.device):
-        return torch.device(asked).type == device.type and not torch.device(asked).index
+        return torch.device(asked).type == device.type and torch.device(asked).index in (None, device.index or 0)
     return asked is None or asked is torch.float32
 
 

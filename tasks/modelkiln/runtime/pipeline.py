@@ -4,7 +4,7 @@ Each is dressed as its library's class, with no layers, so that a pipeline finds
 that it looks for. To the pipeline, everything is fp32 on the engines' device.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from modelkiln.models.dims import BATCH
 from modelkiln.models.sampling import short_scheduler_name
 from modelkiln.models.spec import Config
 from modelkiln.runtime.assembly import Assembly, Member
-from modelkiln.runtime.engine import Engine, open_engine, open_graph
+from modelkiln.runtime.engine import Engine, manifest_of, open_engine, open_graph
 from modelkiln.runtime.guards import guard_module, guard_pipeline
 
 
@@ -50,10 +50,12 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any]) -> dict[str, torch.Ten
         tensor = torch.as_tensor(inputs[name]).to(inputs[first].device, getattr(torch, accepted.dtype))
         tensors[name] = tensor.reshape(-1) if len(accepted.min) == 1 else tensor
     pieces = []
-    for rows in torch.arange(count).split(most or count):
-        padded = torch.cat([rows, rows[-1:].repeat(max(fewest - len(rows), 0))])
-        feed = tensors | {name: tensors[name].expand(count, *tensors[name].shape[1:])[padded] for name in batched}
-        pieces.append({name: result[: len(rows)] for name, result in engine(**feed).items()})
+    for start in range(0, count, most or count):
+        rows, feed = min(most or count, count - start), dict(tensors)
+        for name in batched:
+            piece = tensors[name].expand(count, *tensors[name].shape[1:])[start : start + rows]
+            feed[name] = torch.cat([piece, *[piece[-1:]] * (fewest - rows)]) if rows < fewest else piece
+        pieces.append({name: result[:rows] for name, result in engine(**feed).items()})
     results = {name: torch.cat([piece[name] for piece in pieces]).float() for name in engine.outputs}
     if bad := next((name for name, result in results.items() if not result.isfinite().all()), None):
         raise KilnError(f"{engine.path} gave values that are not finite in {bad}. Its `verify` task names the cause.")
@@ -83,17 +85,24 @@ def _scheduler(config: Config) -> Any:
     return getattr(diffusers, name).from_config({**config, "_class_name": name})
 
 
+def _built(member: Member) -> Mapping[str, Any]:
+    return {} if member.why_not_run else manifest_of(member.file.path).inputs
+
+
 def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) -> Any:
     """Returns the pipeline, and tells which of its networks run without their engines."""
     members, parts = assembly.networks, {"scheduler": _scheduler(assembly.scheduler_config)}
     for reason in dict.fromkeys(member.why_not_run for member in members.values() if member.why_not_run):
         names = ", ".join(name for name, member in members.items() if member.why_not_run == reason)
         tell(f"using the optimized ONNX for {names}, as the engine cannot run here: {reason}")
-    engines = [
-        open_graph(each.file.path) if each.why_not_run else open_engine(each.file.path) for each in members.values()
-    ]
-    device = torch.device("cuda" if any(engine.device != "cpu" for engine in engines) else "cpu")
-    parts |= {each.part: _dressed(each, engine, device) for each, engine in zip(members.values(), engines, strict=True)}
+    engines = {
+        each.part: open_graph(each.file.path) if each.why_not_run else open_engine(each.file.path, each.run_options)
+        for each in sorted(members.values(), key=lambda each: bool(_built(each).get("weight_streaming")))
+    }  # An engine that streams its weights takes the memory that the others have left.
+    device = torch.device(next((engine.device for engine in engines.values() if engine.device != "cpu"), "cpu"))
+    if any(_built(each).get("offload_copy") and _built(each)["target"] != "ref" for each in members.values()):
+        tell("tensors go through the host at every step; with offload_copy=false they stay on the GPU")
+    parts |= {each.part: _dressed(each, engines[each.part], device) for each in members.values()}
     for name, files in assembly.tokenizers.items():
         parts[name] = transformers.AutoTokenizer.from_pretrained(next(iter(files.values())).path.parent)
     pipeline = getattr(diffusers, assembly.pipeline)(**parts, **assembly.pipeline_options)

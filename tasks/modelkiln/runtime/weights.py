@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.arrays import is_tensor, numpy_dtype, to_torch
+from modelkiln.arrays import numpy_dtype
+from modelkiln.backends import buffers
 from modelkiln.backends.base import Binding
 from modelkiln.errors import KilnError
+from modelkiln.runtime.low_vram import TakingTurns
 from modelkiln.store import digests, manifest
 from modelkiln.store.files import read_small
 from modelkiln.store.layout import LAYOUT, WEIGHTS, Place, parse_layout, places
@@ -76,7 +78,7 @@ class BoundWeights:
     def __init__(self, runner: Binding, folder: Path, built: Mapping[str, Any]) -> None:
         self.layout, self.graph = built["layout"], built["graph"]
         self.file = WeightsFile(folder, self.layout)
-        self._arrays = runner.bind(self.file.slots)
+        self._runner, self._arrays = runner, runner.bind(self.file.slots)
         self._slots = {name: slot for slot in self.file.slots for name in slot.parts or [slot.name]}
         self.digests: dict[str, str | None] = {}
         self.is_whole = True
@@ -86,10 +88,11 @@ class BoundWeights:
 
     def write(self, place: Place, data: Any, digest: str) -> None:
         slot, self.digests[place.name] = self._slots[place.name], None
+        if isinstance(self._runner, TakingTurns):
+            self._runner.unload()  # It has its own copy of the weights while it is loaded.
         if (array := self._arrays.get(slot.name)) is not None and place.length:
             if place.length < slot.length:
                 row = slot.length // slot.shape[0]
                 array = array[(place.offset - slot.offset) // row :][: place.length // row]
-            values = data.view(numpy_dtype(place.dtype)).reshape(tuple(array.shape))
-            array[...] = to_torch(values, "cpu") if is_tensor(array) else values
+            buffers.fill(array, data.view(numpy_dtype(place.dtype)).reshape(tuple(array.shape)))
         self.digests[place.name] = digest

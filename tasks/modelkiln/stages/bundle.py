@@ -35,6 +35,8 @@ def _configs(
     for name, own in engines.items():
         paths = [_in_bundle(name, engine.step.outputs[0]) for engine in own]
         contents[name] = {"artifact": own[0].step.folder.name, "engines": paths}
+        if run_options := {option: value for engine in own for option, value in engine.run_options.items()}:
+            contents[name]["run_options"] = run_options
     if model is None:
         return configs
     if any(own[0].step.companions for own in engines.values()):

@@ -1,6 +1,7 @@
 """Compares an engine and its graph with the module or ONNX file that they came from: in accuracy, and in speed."""
 
 from collections.abc import Callable
+from functools import partial
 
 from modelkiln import installed
 from modelkiln.builder.action import Action, Resources, Step
@@ -8,7 +9,7 @@ from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.parts import InFile
 from modelkiln.models import find_network
 from modelkiln.models.spec import ComponentSpec
-from modelkiln.requests import BenchRequest, LoraFile, OnnxVerifyRequest, ReferenceSource, VerifyRequest
+from modelkiln.requests import BenchRequest, LoraFile, OnnxVerifyRequest, ReferenceSource, Tolerances, VerifyRequest
 from modelkiln.stages import onnx_source, versions
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import Engine, engine_path, engines
@@ -22,6 +23,8 @@ from modelkiln.store.manifest import findings_beside
 
 # These bound the relative L2 error. bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
+# TF32 keeps fp16's ten bits of each operand of a product, but may cut the rest off where fp16 would round.
+TF32_TOLERANCE = 1e-2
 _CODE = ("workers/verify/*.py", "workers/compare.py", "workers/bench.py", "runtime/rounding.py", "runtime/examples.py")
 _BASE_MEMORY = 1_500_000_000
 
@@ -39,6 +42,12 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     else:
         weights = weights._replace(overrides={**weights.overrides, **marked})
     return ReferenceSource(model.family.name, spec.part, weights, attached, loras, merged, has_no_loader)
+
+
+def _tolerances(artifact: Artifact, engine: Engine, precision: str) -> Tolerances:
+    graph = artifact.build.tolerance or TOLERANCES[precision]
+    has_tf32 = engine.placement.backend.resolve_options(artifact.build.options, artifact.precision).get("tf32")
+    return Tolerances(graph, max(graph, TF32_TOLERANCE) if has_tf32 and not artifact.build.tolerance else None)
 
 
 def _with_embedded_weights(artifact: Artifact, engine: Engine, scan: Scan) -> File | None:
@@ -70,6 +79,7 @@ def _comparison(
             output.name,
             Unkeyed(_reference(model, spec)),
             _with_embedded_weights(artifact, engine, scan) if stage == "bench" and graph.layout else None,
+            Flat(engine.run_options),
         )
         libraries = installed.versions(
             "torch", "onnxruntime", *find_network(spec.module.network).architecture.libraries
@@ -81,11 +91,13 @@ def _comparison(
 
 
 def verify(artifact: Artifact) -> list[Step]:
-    def with_tolerance(request: BenchRequest) -> VerifyRequest:
-        tolerance = artifact.build.tolerance or TOLERANCES[artifact.precision]
-        return VerifyRequest(request, tolerance, artifact.component, artifact.precision, kept_in_fp32(artifact))
+    def with_tolerance(engine: Engine, request: BenchRequest) -> VerifyRequest:
+        tolerances = _tolerances(artifact, engine, artifact.precision)
+        return VerifyRequest(request, tolerances, artifact.component, artifact.precision, kept_in_fp32(artifact))
 
-    return [_comparison("verify", artifact, engine, with_tolerance, None) for engine in artifact.get(engines)]
+    return [
+        _comparison("verify", artifact, each, partial(with_tolerance, each), None) for each in artifact.get(engines)
+    ]
 
 
 def verify_onnx(artifact: Artifact) -> list[Step]:
@@ -102,9 +114,10 @@ def verify_onnx(artifact: Artifact) -> list[Step]:
                 scan.output(engine.step),
                 engine.why_not_runnable(scan),
                 {name: corners[1] for name, corners in graph.shapes(scan).items()},
-                artifact.build.tolerance or TOLERANCES[precision or "fp32"],
+                _tolerances(artifact, engine, precision or "fp32"),
                 precision,
                 output.name,
+                Flat(engine.run_options),
             )
             version = code.digest("workers/verify_onnx.py", "workers/compare.py", "runtime/rounding.py")
             resources = Resources(_BASE_MEMORY + 4 * graph.export.disk(scan), engine.placement.environment)

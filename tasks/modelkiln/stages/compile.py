@@ -28,6 +28,7 @@ class Engine(NamedTuple):
     step: Step
     graph: Graph
     placement: Placement
+    run_options: Mapping[str, Any]
 
     @property
     def steps(self) -> list[Step]:
@@ -65,12 +66,12 @@ def _check(artifact: Artifact, placement: Placement) -> None:
     if artifact.has_runtime_weights:
         backend.with_runtime_weights(build.options)
     # An option need be honoured for only one of the targets.
-    honoured = {option.name for each in artifact.placements for option in each.backend.options}
+    honoured = {option.name for each in artifact.placements for option in each.backend.settings()}
     for name in build.options.keys() - honoured:
         owners = [
             other.name
             for other in all_backends().values()
-            if any(option.name == name and option.default != build.options[name] for option in other.options)
+            if any(option.name == name and option.default != build.options[name] for option in other.settings())
         ]
         if owners:
             raise KilnError(f"{backend.name} has no {name}. Remove it: it is a setting of {' and '.join(owners)}.")
@@ -120,6 +121,7 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
         with contextlib.suppress(KilnError):  # The step's refusal says it.
             given = backend.with_runtime_weights(given)
     options, path = backend.resolve_options(given, precision), engine_path(artifact, placement, graph, is_weightless)
+    run_options = backend.chosen_run_options(given)
     ranges = graph.sizes if backend.sized else {}
     sizes = {axis: str(size) for axis, size in ranges.items()}
 
@@ -135,12 +137,22 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
             _MEMORY_WITHOUT_WEIGHTS if is_weightless else _BASE_MEMORY + backend.memory_per_weight_byte * disk(scan)
         )
         resources = Resources(memory, placement.environment, placement.local_gpu_id)
+        variables = Flat(backend.variables(target.name))
         remote = Remote(placement, needs_gpu=target.gpu is not None or backend.refits(options))
 
         def starting_from(old: Path | None) -> Action:
             toolchain, interface = Flat(placement.toolchain()), Unkeyed(optimized.stats["interface"])
             request = CompileRequest(
-                files, toolchain, Flat(sizes), shapes, Flat(options), path.name, interface, Unkeyed(old)
+                files,
+                toolchain,
+                Flat(sizes),
+                shapes,
+                Flat(options),
+                variables,
+                Unkeyed(bool(precision)),
+                path.name,
+                interface,
+                Unkeyed(old),
             )
             return Action("compile", backend.recipe_version, request, {}, resources, remote)
 
@@ -155,7 +167,8 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
     is_own, refusal = artifact.component in artifact.owner.settings.modules, None
     try:
         _check(artifact, placement)
-        backend.check(options, placement.machine)
+        backend.check(options, target.name, placement.machine)
+        backend.check_run(options | run_options)
         _check_ranges(backend, ranges)
     except KilnError as error:
         refusal = error
@@ -173,7 +186,7 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
         ],
         disk=disk,
         # With a hit in the shared cache, `export` does not get to say these.
-        warnings=graph.export.warnings,
+        warnings=lambda: [*graph.export.warnings(), *filter(None, [placement.misfit])],
         check=check if is_own else None,
         # The sizes are not in this engine's key.
         checked_for=", ".join(f"{a} = {s}" for a, s in graph.sizes.items()) if is_own and not backend.sized else None,
@@ -181,4 +194,4 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
         # A runtime may map an engine's data file, and the onnx library refuses one that has a second hard link.
         reuse="link" if len(backend.files(path)) == 1 else "copy",
     )
-    return Engine(step, graph, placement)
+    return Engine(step, graph, placement, run_options)

@@ -24,6 +24,7 @@ _CACHED_FILES = {
     "hub": ("?" * 40 + ".json", "hub.log"),
     "clusters": ("nodes.json", "ray.log"),
     "timings": ("timing.cache",),
+    "kernels": ("runtime.cache",),
     "miniature": (
         "model_index.json",
         "seed.log",

@@ -46,7 +46,9 @@ class Drawing(NamedTuple):
             config, files = {**spec.full_config, **self.sampling.configs.get(name, {})}, engine.graph.files(scan)
             file = files.graph if why_not else scan.output(engine.step)
             weights = files.weights if why_not or engine.step.companions else None
-            networks[name] = Member(str(spec.module.network), spec.part, config, file, weights, why_not)
+            networks[name] = Member(
+                str(spec.module.network), spec.part, config, file, weights, why_not, engine.run_options
+            )
         others = (self.model.components[name] for name in self.sampling.components if name not in self.engines)
         tokenizers = Flat[Mapping[str, File]](
             {each.part: vocabulary_files(self.model.part(each.part)) for each in others}

@@ -18,7 +18,12 @@ _GRAPH_SETTINGS = ("opset", "runtime_weights", "keep_fp32", "ignore_tensors", "t
 
 
 def _of_any_engine() -> set[str]:
-    return {"backend", "target", "precision", *(each.name for one in all_backends().values() for each in one.options)}
+    return {
+        "backend",
+        "target",
+        "precision",
+        *(each.name for one in all_backends().values() for each in one.settings()),
+    }
 
 
 def network_settings(networks: Iterable[Network]) -> set[str]:

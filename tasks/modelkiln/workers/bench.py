@@ -26,7 +26,7 @@ Call = Callable[[], Any]
 
 def _ours(request: BenchRequest, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
     engine = (
-        open_engine(request.engine.path)
+        open_engine(request.engine.path, request.run_options)
         if request.engine and not request.why_not_run
         else open_graph(request.files.graph.path)
     )
@@ -66,7 +66,7 @@ def _memory(device: str) -> int:
         return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
     import torch
 
-    free, total = torch.cuda.mem_get_info()
+    free, total = torch.cuda.mem_get_info(device)
     return int(total - free)
 
 
@@ -74,7 +74,7 @@ def _finish(device: str) -> None:
     if device != "cpu":
         import torch
 
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(device)
 
 
 def _measure(
@@ -101,7 +101,7 @@ def run(request: BenchRequest, folder: Path) -> dict[str, Any]:
     name, device, others = "optimized ONNX", "cpu", {}
     if request.engine and not request.why_not_run:
         built = manifest_of(request.engine.path).inputs
-        name, device = built["backend"], all_backends()[built["backend"]].device(built["target"])
+        name, device = built["backend"], all_backends()[built["backend"]].device(built)
         if request.embedded:
             others[f"{name}, embedded weights"] = _embedded
         elif built.get("runtime_weights"):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from modelkiln import progress
-from modelkiln.requests import BenchRequest, OnnxVerifyRequest
+from modelkiln.requests import BenchRequest, OnnxVerifyRequest, Tolerances
 from modelkiln.runtime.engine import Engine, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for
 from modelkiln.runtime.rounding import RoundingRunner
@@ -32,7 +32,7 @@ def _statistics(actual: Any, expected: Any) -> dict[str, Any]:
     }
 
 
-def _compare(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
+def compared(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
     results = engine(**cast_for(engine, inputs))
     for name, result in results.items():
         if result.shape != wanted[name].shape:
@@ -57,17 +57,18 @@ def _overflow(peaks: Mapping[str, float]) -> dict[str, Any] | None:
 
 
 def findings(
-    asked: BenchRequest | OnnxVerifyRequest, inputs: Mapping[str, Any], expected: Mapping[str, Any], tolerance: float
+    asked: BenchRequest | OnnxVerifyRequest, inputs: Mapping[str, Any], expected: Mapping[str, Any], bounds: Tolerances
 ) -> dict[str, Any]:
     progress.phase("running the optimized ONNX")
     runner = RoundingRunner(asked.files.graph.path, watch=True)
-    results = {"onnx": _compare(open_graph(asked.files.graph.path, runner), inputs, expected, tolerance)}
+    results = {"onnx": compared(open_graph(asked.files.graph.path, runner), inputs, expected, bounds.tolerance)}
     overflow = _overflow(runner.peaks)
     del runner
     results["engine"] = {"result": "not run", "why": asked.why_not_run}
     if asked.engine and not asked.why_not_run:
         progress.phase("running the engine")
-        results["engine"] = _compare(open_engine(asked.engine.path), inputs, expected, tolerance)
+        engine = open_engine(asked.engine.path, asked.run_options)
+        results["engine"] = compared(engine, inputs, expected, bounds.engine_tolerance or bounds.tolerance)
 
     return {**results, "overflow": overflow}
 

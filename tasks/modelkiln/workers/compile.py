@@ -5,9 +5,10 @@ from typing import Any
 
 from modelkiln import progress
 from modelkiln.backends import all_backends
-from modelkiln.backends.base import Job
+from modelkiln.backends.base import ENGINE_FIGURES, Job
 from modelkiln.errors import KilnError
 from modelkiln.requests import CompileRequest, GraphAlone
+from modelkiln.store import manifest
 
 
 def _without_weights(job: Job, folder: Path) -> Job:
@@ -26,9 +27,14 @@ def run(request: CompileRequest, folder: Path) -> dict[str, Any]:
     engine, toolchain = folder / request.output, request.toolchain
     graph, old = request.files.graph.path, request.with_old_weights.value
     job = Job(graph, engine, toolchain["target"], request.shapes, request.options, toolchain["GPU"], old)
+    job = job._replace(is_traced=request.is_traced.value, variables=request.variables)
     job = _without_weights(job, folder) if isinstance(request.files, GraphAlone) else job
-    if note := all_backends()[toolchain["backend"]].compile(job):
-        progress.info(note)
+    # An engine that is refitted keeps its kernels.
+    before = manifest.read(manifest.path_for(old)) if old else None
+    stats = {name: before.stats[name] for name in ENGINE_FIGURES if before and name in before.stats}
+    stats |= {"note": None, **(all_backends()[toolchain["backend"]].compile(job) or {})}
+    if stats["note"]:
+        progress.info(stats["note"])
     if not engine.exists() or not engine.stat().st_size:
         raise KilnError(f"{toolchain['backend']} reported success but wrote no engine.")
-    return {"note": note, "interface": request.interface.value}
+    return {**stats, "interface": request.interface.value}

@@ -1,8 +1,10 @@
 """Talks to the Hugging Face hub: lists a repository, or downloads some of its files."""
 
+import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -13,10 +15,34 @@ from modelkiln.checkpoints.hub import HubRequest
 from modelkiln.errors import KilnError
 
 _SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
+_PAUSES, _LONGEST_PAUSE = (1, 3, 9), 60
+T = TypeVar("T")
 
 
 def _causes(error: BaseException | None) -> list[BaseException]:
     return [error, *_causes(error.__cause__)] if error else []
+
+
+def _busy_response(error: Exception) -> Any:
+    """Returns the hub's answer, if that says that it is overloaded or failing."""
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next(
+        (each for each in responses if each is not None and (each.status_code == 429 or each.status_code >= 500)), None
+    )
+
+
+def _patiently(call: Callable[[], T]) -> T:
+    for pause in _PAUSES:
+        try:
+            return call()
+        except Exception as error:
+            if (response := _busy_response(error)) is None:
+                raise
+            asked = response.headers.get("Retry-After", "")
+            seconds = min(int(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause
+            progress.phase(f"the hub answered {response.status_code}; trying again in {seconds} s")
+            time.sleep(seconds)
+    return call()
 
 
 def _refusal(error: Exception, repo: str, revision: str) -> str | None:
@@ -67,12 +93,21 @@ def run(request: HubRequest, folder: Path) -> dict[str, Any]:
     repo, revision, cache, files = request
     huggingface_hub.logging.set_verbosity_error()
     try:
-        return _list(repo, revision) if files is None else _download(repo, revision, cache, files)
+        return _patiently(lambda: _list(repo, revision) if files is None else _download(repo, revision, cache, files))
     except Exception as error:
         if refusal := _refusal(error, repo, revision):
             raise KilnError(refusal) from None
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise
+        if (response := _busy_response(error)) is not None:
+            is_limit = response.status_code == 429
+            state, cure = (
+                ("limits your requests", f", {_SIGN_IN} for a higher limit") if is_limit else ("is failing", "")
+            )
+            return {
+                "unreachable": f"The hub {state} (HTTP {response.status_code} for {repo}, {len(_PAUSES) + 1} times), and "
+                f"the cache lacks what is needed. Try again later{cure}, or name a local folder as the source."
+            }
         offline = huggingface_hub.constants.HF_HUB_OFFLINE
         why, cure = ("HF_HUB_OFFLINE is set", "Unset it") if offline else (type(error).__name__, "Check the network")
         return {

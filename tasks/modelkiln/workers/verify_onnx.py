@@ -88,6 +88,6 @@ def run(request: OnnxVerifyRequest, folder: Path) -> dict[str, Any]:
         return "Unless the graph draws random numbers, do not ship it, and please report it."
 
     progress.phase("running the original")
-    found = compare.findings(request, *_expected(request), request.tolerance)
-    heading = {"tolerance": request.tolerance, "shapes": request.shapes}
+    found = compare.findings(request, *_expected(request), request.tolerances)
+    heading = {**request.tolerances.heading(), "shapes": request.shapes}
     return compare.report(found, heading, folder / request.output, "the original", cure)

@@ -3,18 +3,18 @@
 import itertools
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from doit.cmd_base import Command
 
 from modelkiln import installed
-from modelkiln.backends import all_backends, devices
+from modelkiln.backends import all_backends, devices, onnxruntime
 from modelkiln.backends.placement import place
 from modelkiln.checkpoints.hub import hub_cache
 from modelkiln.cli import tables, words
-from modelkiln.cli.commands.base import Plain
+from modelkiln.cli.commands.base import Plain, option
 from modelkiln.cli.display import painter
 from modelkiln.cli.failures import TASK_FAILED
 from modelkiln.cluster.client import Cluster
@@ -35,6 +35,16 @@ class Finding(NamedTuple):
     is_fault: bool = False
 
 
+def _torch_on(vendor: str) -> Finding:
+    try:
+        from modelkiln.backends.torch_gpu import why_unusable
+    except (ImportError, OSError) as error:
+        return Finding("torch", f"cannot be imported ({error}). Install it again.", True)
+    if problem := why_unusable(vendor):
+        return Finding("torch", f"{problem} Engines get their GPU memory from torch.", True)
+    return Finding("torch", f"can use the {vendor} GPU")
+
+
 def _machine() -> Iterator[Finding]:
     yield Finding("modelkiln", f"{installed.version('modelkiln')} on Python {platform.python_version()}")
     total, free = slots.machine_memory()
@@ -44,6 +54,12 @@ def _machine() -> Iterator[Finding]:
     yield from (Finding("GPU", f"{gpu.model}, target={gpu.architecture}") for gpu in gpus)
     if not gpus:
         yield Finding("GPU", "none found through nvidia-smi or AMD's kernel driver")
+    for vendor, found in (("NVIDIA", devices.nvidia_gpus()), ("AMD", devices.amd_gpus())):
+        if found:
+            yield _torch_on(vendor)
+    if devices.has_uncertain_order():
+        order = "CUDA may number these GPUs otherwise than nvidia-smi. Set CUDA_DEVICE_ORDER=PCI_BUS_ID."
+        yield Finding("order", order, True)
 
 
 def _compilers() -> Iterator[Finding]:
@@ -57,11 +73,16 @@ def _compilers() -> Iterator[Finding]:
             yield Finding(backend.name, f"{version}. {error}")
     chosen = place("auto", "auto")
     yield Finding("auto", f"takes {chosen.backend.name} ({chosen.why})")
+    if chosen.misfit:
+        yield Finding("auto", chosen.misfit, True)
 
 
 def _libraries() -> Iterator[Finding]:
     for name, version in installed.versions(*_LIBRARIES).items():
         yield Finding(name, version or f"not installed. Run: pip install {name}", version is None)
+    if len(builds := [name for name in onnxruntime.DISTRIBUTIONS if installed.version(name)]) > 1:
+        cure = f"pip uninstall {' '.join(builds)}; pip install {builds[-1]}"
+        yield Finding("onnxruntime", f"{' and '.join(builds)} overwrite each other's files. Run: {cure}", True)
 
 
 def _folder(name: str, folder: Path) -> Finding:
@@ -103,12 +124,44 @@ def _project(program: str) -> tuple[Project | None, list[Finding]]:
     return project, [Finding("settings", where), Finding("models", ", ".join(project.models))]
 
 
+def _show(title: str, findings: Iterable[Finding], width: int) -> int:
+    """Prints each finding as it comes, and returns the number of faults."""
+    paint, faults = painter(sys.stdout), 0
+    print(paint(title, "bold"), flush=True)
+    for finding in findings:
+        start = f"  {finding.name}".ljust(width + 4)
+        text = tables.wrapped("PROBLEM: " * finding.is_fault + finding.text, start, " " * len(start))
+        print(paint(text, "red") if finding.is_fault else text, flush=True)
+        faults += finding.is_fault
+    return faults
+
+
+def _show_all(sections: Mapping[str, Iterable[Finding]]) -> int:
+    listed = ((title, list(section)) for title, section in sections.items())
+    return sum(_show(title, found, max(len(each.name) for each in found)) for title, found in listed)
+
+
+def _self_test() -> int:
+    """Leaves out the project and the disks, so that the report names none of the user's files."""
+    from modelkiln.self_test import NAME_WIDTH, SelfTest
+
+    with SelfTest(words.overrides()) as test:
+        faults = _show_all({"Machine": _machine(), "Compilers": _compilers(), "Libraries": _libraries()})
+        for title, outcomes in test.sections():
+            faults += _show(title, itertools.starmap(Finding, outcomes), NAME_WIDTH)
+    print(test.summary())
+    return faults
+
+
 class Doctor(Plain, Command):
     doc_purpose = "show GPUs, compilers and free disk, and what to install"
+    cmd_options = (option("self-test", bool, False, "build and run small models on each backend, beside PyTorch"),)
 
     def execute(self, params: Any, args: list[str]) -> Any:
         self.take_no_words(args)
-        (project, settings), paint, faults = _project(self.bin_name), painter(sys.stdout), 0
+        if params["self_test"]:
+            return TASK_FAILED if _self_test() else 0
+        project, settings = _project(self.bin_name)
         sections = {
             "Machine": _machine(),
             "Compilers": _compilers(),
@@ -116,13 +169,4 @@ class Doctor(Plain, Command):
             "Disk": _disks(project),
             "Project": itertools.chain(settings, _team(project)),
         }
-        for title, section in sections.items():
-            findings = list(section)
-            width = max(len(finding.name) for finding in findings) + 4
-            print(paint(title, "bold"))
-            for finding in findings:
-                start = f"  {finding.name}".ljust(width)
-                text = tables.wrapped("PROBLEM: " * finding.is_fault + finding.text, start, " " * width)
-                print(paint(text, "red") if finding.is_fault else text)
-                faults += finding.is_fault
-        return TASK_FAILED if faults else 0
+        return TASK_FAILED if _show_all(sections) else 0

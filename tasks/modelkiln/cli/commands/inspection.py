@@ -3,11 +3,12 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from doit.cmd_base import DoitCmdBase
 
+from modelkiln.backends.base import ENGINE_FIGURES
 from modelkiln.builder.task import Task
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import Planned, as_json, option
@@ -24,6 +25,11 @@ from modelkiln.units import count, human_size, human_time
 
 _VERSIONS = ("torch", "diffusers", "transformers", "tokenizers", "onnx", "onnxscript", "onnxruntime-extensions")
 _SETTINGS = ("precision", "opset", "keep_fp32", "runtime_weights")
+_FIGURES: dict[str, Callable[[int], str]] = {
+    "kernels": lambda number: count(number, "kernel"),
+    "fused_attention": lambda number: f"{number} of them fused attention",
+    "activation_bytes": lambda size: f"{human_size(size)} of activations",
+}
 Report = dict[str, Any]
 
 
@@ -50,6 +56,7 @@ def _engine(engine: BuiltEngine) -> Report:
         "compiler": f"{built.get('backend')} {built.get('compiler version')}",
         "GPU": built.get("GPU"),
         "key": engine.record.key,
+        "stats": {name: engine.record.stats[name] for name in ENGINE_FIGURES if name in engine.record.stats},
         "verify": verified and {name: verified.stats[name] for name in ("onnx", "engine")},
     }
 
@@ -129,6 +136,8 @@ def _engine_lines(engines: Sequence[Report], folder: str) -> Iterator[str]:
         yield "  " + engine["path"].removeprefix(folder)[1:]
         state = engine["state"] if engine["state"] == "fresh" else f"{engine['state']} ({engine['reason']})"
         yield "    " + ", ".join(filter(None, [state, human_size(engine["bytes"]), engine["compiler"], engine["GPU"]]))
+        if figures := [_FIGURES[name](value) for name, value in engine["stats"].items()]:
+            yield "    " + ", ".join(figures)
         for what, result in (engine["verify"] or {}).items():
             yield f"    verify, {what}: {result['result']} ({result['why']})"
 

@@ -28,7 +28,7 @@ def _cure(request: VerifyRequest, overflow: dict[str, Any] | None) -> str:
 
 
 def run(request: VerifyRequest, folder: Path) -> dict[str, Any]:
-    asked, tolerance = request.comparison, request.tolerance
+    asked, tolerances = request.comparison, request.tolerances
     inputs = example_inputs(asked.module, asked.sizes)
     progress.phase("running PyTorch")
     # Copies, as a module may change its inputs in place.
@@ -39,8 +39,8 @@ def run(request: VerifyRequest, folder: Path) -> dict[str, Any]:
     del reference
 
     found, heading = (
-        compare.findings(asked, inputs, expected, tolerance),
-        {"tolerance": tolerance, "sizes": asked.sizes},
+        compare.findings(asked, inputs, expected, tolerances),
+        {**tolerances.heading(), "sizes": asked.sizes},
     )
     stats = compare.report(found, heading, folder / asked.output, "PyTorch", partial(_cure, request))
     if has_our_merge:

@@ -1,0 +1,75 @@
+"""Listens to TensorRT: for its errors, its progress, and its account of an engine."""
+
+import re
+import sys
+from typing import Any
+
+from modelkiln import progress
+from modelkiln.backends.base import Stats
+from modelkiln.errors import KilnError
+
+_LAYER = re.compile(r"^Name: (.*?), LayerType: (\w+)", re.MULTILINE)
+_ACTIVATIONS = re.compile(r"Total Activation Memory: (\d+)")
+# These order the streams or work out shapes on the host.
+_NOT_KERNELS = ("signal", "wait", "shape_call", "cast", "reshape")
+_FUSED_ATTENTION = "_gemm_mha"
+
+
+class Log:
+    """Holds a logger, which prints what is at least as severe as `shown`."""
+
+    def __init__(self, trt: Any, shown: str = "INFO") -> None:
+        errors: list[str] = []
+        account: list[str] = []
+
+        class Logger(trt.ILogger):
+            def log(self, severity: Any, message: str) -> None:
+                if int(severity) <= int(trt.ILogger.Severity.ERROR):
+                    errors.append(message)
+                if int(severity) <= int(getattr(trt.ILogger.Severity, shown)):
+                    print(f"[{severity.name}] {message}", file=sys.stderr)
+                if "LayerType: " in message or _ACTIVATIONS.search(message):
+                    account.append(message)
+
+        self.logger, self._errors, self.account = Logger(), errors, account
+
+    def require(self, result: Any, what: str) -> Any:
+        """Returns the result of a call that gives None or False when it fails."""
+        if result is None or result is False:
+            # Where there is no driver, it also complains of that after any failure.
+            cause = min(reversed(self._errors), key=lambda error: "cudaError 35" in error, default="no reason given")
+            raise KilnError(f"TensorRT could not {what}: {cause}")
+        return result
+
+    def stats(self) -> Stats:
+        """Returns what the builder has said of its engine. Only TensorRT-RTX lists kernels."""
+        text = "\n".join(self.account)
+        kernels = [name for name, kind in _LAYER.findall(text) if kind not in _NOT_KERNELS]
+        found = {"kernels": len(kernels), "fused_attention": sum(_FUSED_ATTENTION in name for name in kernels)}
+        memory = [int(each) for each in _ACTIVATIONS.findall(text)]
+        return (found if kernels else {}) | ({"activation_bytes": max(memory)} if memory else {})
+
+
+def monitor(trt: Any) -> Any:
+    """Passes on the builder's phases, which nest, and which it reports from its own threads."""
+    listener = progress.listener()
+    counts: dict[str, list[int]] = {}
+
+    def report() -> None:
+        phases = [f"{name} {done}/{steps}" if steps > 1 else name for name, (done, steps) in list(counts.items())]
+        listener(progress.Update(": ".join(phases[-2:]) or "building"))
+
+    class Monitor(trt.IProgressMonitor):
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            counts[phase_name] = [0, num_steps]
+            report()
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            counts.get(phase_name, [0])[0] = step + 1
+            report()
+            return True
+
+        def phase_finish(self, phase_name: str) -> None:
+            counts.pop(phase_name, None)
+
+    return Monitor()

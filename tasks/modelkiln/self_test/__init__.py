@@ -1,0 +1,105 @@
+"""Runs `doctor --self-test`: each backend's checks go in a child process, so that a crash fails only one of them."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from modelkiln.backends import all_backends
+from modelkiln.backends.placement import Placement, attempt
+from modelkiln.config.settings import build_readers
+from modelkiln.config.table import Table
+from modelkiln.errors import KilnError
+from modelkiln.launch import describe_exit
+from modelkiln.units import count
+
+NAME_WIDTH = 22
+
+
+class Outcome(NamedTuple):
+    name: str
+    text: str
+    is_fault: bool = False
+
+
+def _placement(name: str, target: str) -> Placement:
+    """Finds where a backend can both build and run. Its refusal says why it cannot."""
+    found = attempt(backend := all_backends()[name], target)
+    if found.refusal and backend.cpu_target and target == "auto":
+        found = attempt(backend, backend.cpu_target)
+    if not found.refusal and (reason := backend.why_not_runnable(found.toolchain())):
+        return found._replace(refusal=KilnError(f"A {name} engine cannot run here: {reason}."))
+    return found
+
+
+class SelfTest:
+    """Owns a scratch folder, which stays if a check fails."""
+
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        if other := next((name for name in settings if name not in ("backend", "target")), None):
+            raise KilnError(
+                f"The self-test builds its own models, so {other} cannot apply. Give only backend and target."
+            )
+        given = Table(settings, "the command line", Path()).read_all(build_readers())
+        names = list(all_backends()) if given.get("backend", "auto") == "auto" else [given["backend"]]
+        self._placements = [_placement(name, target) for target in given.get("target", ["auto"]) for name in names]
+        if all(each.refusal for each in self._placements):
+            raise KilnError(f"There is nothing to test. {self._placements[0].refusal}")
+        self._failed = Counter[bool]()
+
+    def __enter__(self) -> Self:
+        self._folder = Path(tempfile.mkdtemp(prefix="modelkiln-self-test-"))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._failed[True]:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def sections(self) -> Iterator[tuple[str, Iterator[Outcome]]]:
+        for each in self._placements:
+            if each.refusal:
+                yield f"Self-test of {each.backend.name}", iter([Outcome("not run", str(each.refusal))])
+            else:
+                yield f"Self-test of {each.backend.name} on {each.target.name}", map(self._noted, self._run(each))
+
+    def _noted(self, outcome: Outcome) -> Outcome:
+        self._failed[outcome.is_fault] += 1
+        return outcome._replace(text=outcome.text.replace(f"{self._folder}{os.sep}", ""))
+
+    def _run(self, placement: Placement) -> Iterator[Outcome]:
+        """The child writes each check's name before it starts, and then its outcome."""
+        name, done = placement.backend.name, 0
+        environment = {**os.environ, "MODELKILN_CACHE_DIR": str(self._folder / "cache")}
+        while True:
+            command = [sys.executable, "-P", "-m", f"{__name__}.checks", name, placement.target.name, str(done)]
+            with (
+                (self._folder / f"{name}.log").open("ab") as log,
+                subprocess.Popen(
+                    command, cwd=self._folder, env=environment, stdout=subprocess.PIPE, stderr=log
+                ) as child,
+            ):
+                current = None
+                for message in map(json.loads, child.stdout or ()):
+                    current = message if isinstance(message, str) else None
+                    if not current:
+                        done += 1
+                        yield Outcome(*message)
+            if child.returncode:
+                yield Outcome(current or "process", f"it {describe_exit(child.returncode)}. Log: {name}.log", True)
+            if not current:
+                return
+            done += 1
+
+    def summary(self) -> str:
+        passed, failed = self._failed[False], self._failed[True]
+        if not failed:
+            return f"All {count(passed, 'check')} passed."
+        return (
+            f"{failed} of {count(passed + failed, 'check')} failed. Please report this, with the logs in {self._folder}"
+        )
