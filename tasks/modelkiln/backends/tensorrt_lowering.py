@@ -86,36 +86,41 @@ def _bf16_attention(softmax: ir.Node) -> None:
     write.replace(result, write.cast(value, result.dtype))
 
 
-def _projection(convolution: Any, write: Writer, tokens: Any) -> Any:
-    _, weight, bias = (*convolution.inputs, None)[:3]
-    attributes = convolution.attributes
+def _square_kernel(convolution: Any) -> Any:
+    """Returns the weight, as it is stored, of a convolution that multiplies each pixel by one square matrix."""
+    weight, attributes = convolution.inputs[1], convolution.attributes
     is_plain = {*attributes.get_ints("strides", ()), attributes.get_int("group", 1)} == {1}
-    if not (bias and is_plain and weight.shape[2:] == (1, 1)) or any(attributes.get_ints("pads", ())):
+    if not (is_plain and len(convolution.inputs) == 3 and weight.shape) or any(attributes.get_ints("pads", ())):
         raise NoMatch
-    rows, columns = weight.shape[:2]
-    matrix = write("Transpose", write("Reshape", weight, write.constant([rows, columns])), perm=[1, 0])
-    matrix.shape, matrix.type = ir.Shape([columns, rows]), weight.type
-    return write("Add", write("MatMul", tokens, matrix, like=tokens), bias, like=tokens)
+    if weight.shape[1:] != (weight.shape[0], 1, 1):
+        raise NoMatch
+    # A runtime weight has its channels last, which for one pixel are the same bytes.
+    return made_by(weight, "Transpose", _TO_CHANNELS_FIRST).inputs[0] if weight.producer() else weight
 
 
-def _project_tokens(convolution: ir.Node) -> None:
+def _project_tokens(convolution: Any) -> None:
     """Moves a 1×1 convolution at either end of a transformer inside it, as a matrix product."""
-    weight = convolution.inputs[1]
-    if not (weight and weight.shape and weight.shape[0] == weight.shape[1]):
-        raise NoMatch
+    kernel = _square_kernel(convolution)
+    width = kernel.shape[0]
+
+    def projected(write: Writer, tokens: Any) -> Any:
+        matrix = write("Transpose", write("Reshape", kernel, write.constant([width, width])), perm=[1, 0])
+        matrix.shape, matrix.type = ir.Shape([width, width]), kernel.type
+        return write("Add", write("MatMul", tokens, matrix, like=tokens), convolution.inputs[2], like=tokens)
+
     if [node.op_type for node in convolution.outputs[0].consumers()] == ["Transpose"]:
         turning = only_user(convolution.outputs[0], "Transpose", _TO_CHANNELS_LAST)
         flattening = only_user(turning.outputs[0], "Reshape")
-        if list(constant(flattening.inputs[1])) != [0, -1, weight.shape[0]]:
+        if list(constant(flattening.inputs[1])) != [0, -1, width]:
             raise NoMatch
         write = Writer(flattening)
         tokens = write.like(flattening, write.like(turning, convolution.inputs[0]), flattening.inputs[1])
-        return write.replace(flattening.outputs[0], _projection(convolution, write, tokens))
+        return write.replace(flattening.outputs[0], projected(write, tokens))
     turning = made_by(convolution.inputs[0], "Transpose", _TO_CHANNELS_FIRST)
     folding, write = made_by(turning.inputs[0], "Reshape"), Writer(convolution)
-    if (tokens := folding.inputs[0]).shape is None or tokens.shape[2:] != (weight.shape[1],):
+    if (tokens := folding.inputs[0]).shape is None or tokens.shape[2:] != (width,):
         raise NoMatch
-    folded = write.like(folding, _projection(convolution, write, tokens), folding.inputs[1])
+    folded = write.like(folding, projected(write, tokens), folding.inputs[1])
     return write.replace(convolution.outputs[0], write.like(turning, folded))
 
 

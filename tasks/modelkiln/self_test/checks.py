@@ -19,6 +19,7 @@ from modelkiln.errors import KilnError
 from modelkiln.models import wide
 from modelkiln.runtime.engine import manifest_of
 from modelkiln.runtime.examples import cast_for
+from modelkiln.self_test import Outcome
 from modelkiln.self_test.subject import OTHER_SOURCE, SOURCE, Subject, write_project
 from modelkiln.stages.comparison import TOLERANCES
 from modelkiln.store.cache import cache_folder
@@ -126,10 +127,10 @@ def main(backend: str, target: str, first: str) -> None:
         for name, check in list(checks(Subject(all_backends()[backend], target)))[int(first) :]:
             print(json.dumps(name), file=replies)
             try:
-                outcome = [name, f"passed: {check()}"]
+                outcome = Outcome(name, f"passed: {check()}")
             except Exception as error:
                 traceback.print_exc()
-                outcome = [name, str(error) if isinstance(error, KilnError) else repr(error), True]
+                outcome = Outcome(name, str(error) if isinstance(error, KilnError) else repr(error), True)
             print(json.dumps(outcome), file=replies)
 
 

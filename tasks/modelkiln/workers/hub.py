@@ -105,8 +105,8 @@ def run(request: HubRequest, folder: Path) -> dict[str, Any]:
                 ("limits your requests", f", {_SIGN_IN} for a higher limit") if is_limit else ("is failing", "")
             )
             return {
-                "unreachable": f"The hub {state} (HTTP {response.status_code} for {repo}, {len(_PAUSES) + 1} times), and "
-                f"the cache lacks what is needed. Try again later{cure}, or name a local folder as the source."
+                "unreachable": f"The hub {state} (HTTP {response.status_code} for {repo}, {len(_PAUSES) + 1} times), "
+                f"and the cache lacks what is needed. Try again later{cure}, or name a local folder as the source."
             }
         offline = huggingface_hub.constants.HF_HUB_OFFLINE
         why, cure = ("HF_HUB_OFFLINE is set", "Unset it") if offline else (type(error).__name__, "Check the network")

@@ -155,7 +155,7 @@ def _self_test() -> int:
 
 class Doctor(Plain, Command):
     doc_purpose = "show GPUs, compilers and free disk, and what to install"
-    cmd_options = (option("self-test", bool, False, "build and run small models on each backend, beside PyTorch"),)
+    cmd_options = (option("self_test", bool, False, "build and run small models on each backend, beside PyTorch"),)
 
     def execute(self, params: Any, args: list[str]) -> Any:
         self.take_no_words(args)
