@@ -13,6 +13,7 @@ import onnx
 import checkpoints
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
+from modelkiln.errors import KilnError
 from project import HERE, Bench
 
 # Each has its published part, its artifact, and any changes to its config.
@@ -25,18 +26,24 @@ CASES = {
 }
 
 
-def _count(graph: Path, shapes: dict) -> dict:
-    """Builds a graph as it is, with modelkiln's builder settings."""
+def _count(graph: Path, shapes: dict) -> dict | None:
+    """Builds a graph as it is, with modelkiln's builder settings. Returns None if the compiler refuses it."""
     ranks = {
         each.name: len(each.type.tensor_type.shape.dim)
         for each in onnx.load(graph, load_external_data=False).graph.input
     }
     shapes = {name: [corner[:rank] for corner in shapes[name]] for name, rank in ranks.items()}
     backend = all_backends()["tensorrt-rtx"]
-    return backend.compile(Job(graph, graph.with_name("plan"), "sm89", shapes, backend.resolve_options({}, "")))
+    try:
+        return backend.compile(Job(graph, graph.with_name("plan"), "sm89", shapes, backend.resolve_options({}, "")))
+    except KilnError as error:
+        print(error, file=sys.stderr)
+        return None
 
 
-def _cell(stats: dict) -> str:
+def _cell(stats: dict | None) -> str:
+    if stats is None:
+        return "does not build"
     return f"{stats['kernels']}, {stats['fused_attention']}, {stats['activation_bytes'] / 1e6:.0f} MB"
 
 
@@ -47,7 +54,7 @@ def _ours(bench: Bench, artifact: str, *settings: str) -> dict:
     return json.loads(manifest.read_text())
 
 
-def _peers(bench: Bench, peer: str, python: Path | str, part: Path, artifact: str, ours: dict) -> dict:
+def _peers(bench: Bench, peer: str, python: Path | str, part: Path, artifact: str, ours: dict) -> dict | None:
     out, inputs = bench.project / "peer", json.dumps(ours["stats"]["interface"]["inputs"])
     with (bench.scratch / "peer.log").open("w") as log:
         command = [python, HERE / "peer_export.py", peer, part, out, artifact[-4:], inputs]

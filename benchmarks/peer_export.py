@@ -31,13 +31,18 @@ def rms_norm(x: torch.Tensor, shape: list[int], weight: torch.Tensor, eps: float
     return (x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
 
 
+def unflatten(x: torch.Tensor, dim: int, sizes: tuple[int, ...]) -> torch.Tensor:
+    """Stands in for torch's own, after which this exporter takes the example's sizes for fixed ones."""
+    assert dim == -1
+    return x.reshape(*x.shape[:-1], *sizes)
+
+
 def side(model: torch.nn.Module) -> int:
     """The example is small, as both peers run the model, and a CPU is slow in the narrow types."""
     return 2 if isinstance(model, diffusers.AutoencoderKL) else 8
 
 
 def by_script(model: torch.nn.Module, out: Path, inputs: dict) -> None:
-    torch.nn.functional.rms_norm = rms_norm
     example = {
         name: torch.ones([2 if dim == "batch" else side(model) if isinstance(dim, str) else dim for dim in dims]).to(
             getattr(torch, dtype)
@@ -69,6 +74,7 @@ def by_optimum(model: torch.nn.Module, out: Path, precision: str) -> None:
 
 if __name__ == "__main__":
     peer, folder, out, precision, interface = sys.argv[1:]
+    torch.nn.functional.rms_norm, torch.Tensor.unflatten = rms_norm, unflatten
     model = getattr(diffusers, json.loads(Path(folder, "config.json").read_text())["_class_name"]).from_pretrained(
         folder, torch_dtype=torch.float16 if precision == "fp16" else torch.bfloat16
     )

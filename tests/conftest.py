@@ -12,11 +12,11 @@ from filelock import FileLock
 
 import miniatures
 from modelkiln import installed, launch
-from modelkiln.backends import all_backends
+from modelkiln.backends import all_backends, devices
 from modelkiln.config.load import load_project
 from modelkiln.stages.plan import Plan
 from servers import S3
-from workspace import Workspace
+from workspace import Workspace, write_script
 
 
 def pytest_configure(config):
@@ -162,3 +162,28 @@ def build(tmp_path, monkeypatch):
         return SimpleNamespace(step=task.steps[0], outputs=task.steps[0].outputs, folder=task.folder, spec=spec)
 
     return run
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    """Gives this process and its children an nvidia-smi that prints `nvidia`, or with -L `listed`."""
+
+    def equip(nvidia="", amd=(), listed="", **environment):
+        write_script(tmp_path / "bin" / "nvidia-smi", f"[ $1 = -L ] && printf '{listed}' || printf '{nvidia}'")
+        monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
+        for index, version in enumerate([0, *amd]):  # The first node is the CPU.
+            (tmp_path / "kfd" / str(index)).mkdir(parents=True, exist_ok=True)
+            (tmp_path / "kfd" / str(index) / "properties").write_text(f"gfx_target_version {version}\n")
+        monkeypatch.setattr(devices, "KFD_NODES", tmp_path / "kfd")
+        for name in ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+            monkeypatch.delenv(name, raising=False)
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        forget()
+
+    def forget():
+        for finder in (devices.all_nvidia_gpus, devices.nvidia_gpus, devices.amd_gpus):
+            finder.cache_clear()
+
+    yield equip
+    forget()

@@ -13,6 +13,8 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.revisions = {}
         self.gated = set()
+        self.troubles = []
+        """It answers the next listings with these statuses."""
         self.requests = []
         self.downloads = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -39,6 +41,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests.append(path)
+        if hub.troubles and path.startswith("/api/models/"):
+            return self.send(hub.troubles.pop(0), Retry_After=0)
         owner, name, _, revision, *file = [*path.removeprefix("/api/models")[1:].split("/"), "", "", ""]
         repo, file = f"{owner}/{name}", "/".join(filter(None, file))
         if repo not in hub.revisions:

@@ -4,13 +4,16 @@ Stand-ins for the vendors' libraries test our own logic here. They show nothing 
 write no engine: what a real compiler does is in test_engines.py and test_gpu.py.
 """
 
-import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import onnx
+import onnx.parser
 import pytest
 
+import modelkiln
 from modelkiln.backends import all_backends, devices, migraphx
 from modelkiln.backends.base import Job
 from modelkiln.backends.placement import place
@@ -18,35 +21,13 @@ from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
 from modelkiln.stages.compile import with_old_weights
 from test_faults import Driver
-from workspace import manifest, write_script
+from workspace import manifest
 
 RTX = {"backend": "tensorrt-rtx", "target": "sm89"}
 
 
-@pytest.fixture
-def machine(monkeypatch, tmp_path):
-    def equip(nvidia="", amd=(), **environment):
-        write_script(tmp_path / "bin" / "nvidia-smi", f"printf '{nvidia}'")
-        monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}:{os.environ['PATH']}")
-        for index, version in enumerate([0, *amd]):  # The first node is the CPU.
-            (tmp_path / "kfd" / str(index)).mkdir(parents=True, exist_ok=True)
-            (tmp_path / "kfd" / str(index) / "properties").write_text(f"gfx_target_version {version}\n")
-        monkeypatch.setattr(devices, "KFD_NODES", tmp_path / "kfd")
-        for name in ("CUDA", "HIP", "ROCR"):
-            monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
-        for name, value in environment.items():
-            monkeypatch.setenv(name, value)
-        forget()
-
-    def forget():
-        devices.nvidia_gpus.cache_clear()
-        devices.amd_gpus.cache_clear()
-
-    yield equip
-    forget()
-
-
-TWO_NVIDIA = "GPU-aaa, 9.0, NVIDIA H100\\nGPU-bbb, 8.9, NVIDIA L4\\n"
+H100 = "GPU-aaa, 9.0, NVIDIA H100\\n"
+TWO_NVIDIA = H100 + "GPU-bbb, 8.9, NVIDIA L4\\n"
 
 
 def test_gpus_are_found_as_their_runtimes_would_find_them(machine):
@@ -58,6 +39,72 @@ def test_gpus_are_found_as_their_runtimes_would_find_them(machine):
     assert devices.describe(devices.nvidia_gpus() + devices.amd_gpus()) == "sm89, gfx1100, gfx942"
     with pytest.raises(KilnError, match="none here fits target=sm90"):
         all_backends()["tensorrt"].target("sm90")
+
+
+def pretend_installed(monkeypatch, names):
+    for backend in all_backends().values():
+        monkeypatch.setattr(type(backend), "version", lambda self: "1" if self.name in names.split() else None)
+
+
+@pytest.mark.parametrize("word", ["MIG-1f2e", "MIG-GPU-bbb/1/0"])
+def test_a_mig_id_names_a_slice_of_its_gpu(machine, word):
+    listed = "GPU 0: NVIDIA H100 (UUID: GPU-aaa)\\n  MIG 1g.10gb Device 0: (UUID: MIG-9c)\\n"
+    listed += "GPU 1: NVIDIA L4 (UUID: GPU-bbb)\\n  MIG 1g.10gb Device 0: (UUID: MIG-1f2e)\\n"
+    machine(TWO_NVIDIA, listed=listed, CUDA_VISIBLE_DEVICES=word)
+    (gpu,) = devices.nvidia_gpus()
+    assert (gpu.architecture, gpu.selector) == ("sm89", (("CUDA_VISIBLE_DEVICES", word),))
+    assert "/" not in gpu.identity
+
+
+@pytest.mark.parametrize(
+    ("hardware", "installed", "named", "words"),
+    [
+        ({"nvidia": H100}, "tensorrt-rtx", "auto", "H100 (sm90). For that GPU, use backend=tensorrt. In the"),
+        ({"nvidia": H100}, "tensorrt tensorrt-rtx", "tensorrt-rtx", "For that GPU, use backend=tensorrt"),
+        ({"nvidia": H100}, "onnxruntime", "auto", "tensorrt is not installed"),
+        ({"amd": [90402]}, "tensorrt-rtx", "auto", "gfx942 GPU, and migraphx is not installed"),
+        ({"nvidia": H100}, "tensorrt tensorrt-rtx", "auto", None),
+        ({"nvidia": H100}, "onnxruntime", "onnxruntime", None),
+        ({"nvidia": TWO_NVIDIA}, "tensorrt-rtx", "auto", None),
+        ({}, "tensorrt-rtx", "auto", None),
+    ],
+)
+def test_an_engine_that_will_not_run_on_this_machines_gpu_is_pointed_out(
+    machine, monkeypatch, hardware, installed, named, words
+):
+    machine(**hardware)
+    pretend_installed(monkeypatch, installed)
+    misfit = place(named, "auto").misfit
+    assert words in misfit if words else misfit is None
+    assert place("tensorrt-rtx", "sm89").misfit is None
+
+
+@pytest.mark.backend("tensorrt-rtx")
+@pytest.mark.skipif(all_backends()["tensorrt"].is_installed(), reason="TensorRT would serve that GPU")
+def test_a_build_a_load_and_doctor_name_the_cure_on_an_h100(kiln, machine, monkeypatch):
+    machine(H100)
+    kiln.settings('source = "model"\nheight = 64\nwidth = 64\n')
+    built, doctor = kiln.run("compile:text_encoder_fp32"), kiln.attempt("doctor")
+    for text in (built.out + built.err, doctor.out):
+        assert " ".join(text.split()).count("For that GPU, use backend=tensorrt") == 1
+    assert doctor.code == 1
+    monkeypatch.chdir(kiln.folder)
+    with pytest.raises(KilnError, match="sm90, which only backend=tensorrt builds for"):
+        modelkiln.load("text_encoder_fp32")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables", "is_uncertain"),
+    [
+        (TWO_NVIDIA, {"CUDA_VISIBLE_DEVICES": "1"}, True),
+        (TWO_NVIDIA, {"CUDA_VISIBLE_DEVICES": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, False),
+        (TWO_NVIDIA, {"CUDA_VISIBLE_DEVICES": "GPU-bbb"}, False),
+        (H100 * 2, {"CUDA_VISIBLE_DEVICES": "1"}, False),
+    ],
+)
+def test_cuda_may_number_unlike_gpus_in_another_order(machine, gpus, variables, is_uncertain):
+    machine(gpus, **variables)
+    assert devices.has_uncertain_order() == is_uncertain
 
 
 @pytest.mark.parametrize(
@@ -72,8 +119,7 @@ def test_gpus_are_found_as_their_runtimes_would_find_them(machine):
 )
 def test_auto(machine, monkeypatch, hardware, installed, chosen):
     machine(**hardware)
-    for backend in all_backends().values():
-        monkeypatch.setattr(type(backend), "version", lambda self: "1" if self.name in installed.split() else None)
+    pretend_installed(monkeypatch, installed)
     assert place("auto", "auto").backend.name == chosen
 
 
@@ -105,6 +151,10 @@ def test_each_option_gives_an_engine_of_its_own(build, pipeline):
         (RTX | {"refit": True}, "only where there is a GPU"),
         (RTX | {"exhaustive_tune": True, "optimization_level": 1}, "Set only one"),
         (RTX | {"target": "sm90"}, "no target 'sm90'"),
+        (RTX | {"target": "sm75+sm86", "tf32": True}, "tf32 needs a GPU from sm80 on"),
+        (RTX | {"weight_streaming": True, "cuda_graphs": True}, "Remove cuda_graphs"),
+        (RTX | {"weight_streaming": True, "runtime_weights": True}, "no weights to stream"),
+        ({"backend": "onnxruntime", "cuda_graphs": True}, "has no cuda_graphs"),
         ({"backend": "onnxruntime", "workspace_gb": 1}, "has no workspace_gb"),
     ],
 )
@@ -129,6 +179,8 @@ def test_options_reach_the_driver(kiln, tmp_path):
 
 def job(backend, folder, old=None, **options):
     options = all_backends()[backend].resolve_options({}, "fp16") | options
+    text = '<ir_version: 10, opset_import: ["": 18]> relu (float[n,4] x) => (float[n,4] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(text), folder / "graph")
     return Job(folder / "graph", folder / "written", "sm90", {"x": [[2, 4]] * 3}, options, "H100", old)
 
 
@@ -149,10 +201,10 @@ def test_options_reach_migraphxs_module_by_keyword(monkeypatch, tmp_path):
 @pytest.fixture
 def trt(monkeypatch, tmp_path):
     monkeypatch.setenv("MODELKILN_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setitem(sys.modules, "tensorrt", module := MagicMock(ILogger=object))
+    monkeypatch.setitem(sys.modules, "tensorrt", module := MagicMock(ILogger=object, IStreamWriter=object))
+    module.IProgressMonitor = module.IStreamReaderV2 = object
     builder = module.Builder()
     builder.create_network().num_inputs = 0
-    builder.build_serialized_network.return_value = b""
     module.config = builder.create_builder_config()
     module.config.create_timing_cache().serialize.return_value = b"timings"
     module.Runtime().deserialize_cuda_engine().serialize.return_value = b""
@@ -162,12 +214,31 @@ def trt(monkeypatch, tmp_path):
 
 def test_options_reach_tensorrt(trt, tmp_path):
     options = {"exhaustive_tune": True, "workspace_gb": 1.5, "version_compatible": True, "refit": True}
+    options |= {"tf32": True, "weight_streaming": True}
     all_backends()["tensorrt"].compile(job("tensorrt", tmp_path, hardware_compatibility="ampere-plus", **options))
     assert trt.config.builder_optimization_level == 5
     assert trt.config.hardware_compatibility_level is trt.HardwareCompatibilityLevel.AMPERE_PLUS
     assert trt.config.set_memory_pool_limit.call_args.args == (trt.MemoryPoolType.WORKSPACE, 1_500_000_000)
     flags = [call.args[0] for call in trt.config.set_flag.mock_calls]
-    assert flags == [trt.BuilderFlag.REFIT, trt.BuilderFlag.VERSION_COMPATIBLE]
+    assert flags == [
+        getattr(trt.BuilderFlag, each) for each in ("REFIT", "VERSION_COMPATIBLE", "TF32", "WEIGHT_STREAMING")
+    ]
+
+
+def test_a_plan_is_written_whole_where_there_are_no_streams(trt, tmp_path):
+    del trt.Builder().build_serialized_network_to_stream
+    trt.Builder().build_serialized_network.return_value = None
+    with pytest.raises(KilnError, match="could not build the engine"):
+        all_backends()["tensorrt"].compile(job("tensorrt", tmp_path))
+    assert not (tmp_path / "written").exists()
+
+
+@pytest.mark.backend("tensorrt-rtx")
+def test_a_stream_that_cannot_be_written_is_reported(tmp_path):
+    with pytest.raises(OSError, match="No space left"):
+        all_backends()["tensorrt-rtx"].compile(
+            job("tensorrt-rtx", tmp_path)._replace(engine=Path("/dev/full"), target="sm89")
+        )
 
 
 def test_timings_pass_from_one_build_to_the_next(trt, tmp_path):
@@ -180,9 +251,9 @@ def test_timings_pass_from_one_build_to_the_next(trt, tmp_path):
 @pytest.mark.parametrize(("refits", "note"), [(True, "refitted"), (False, "built afresh")])
 def test_a_refit_that_fails_falls_back_to_a_build_and_says_so(trt, tmp_path, refits, note):
     (old := tmp_path / "old").touch()
-    trt.OnnxParserRefitter().refit_from_file.return_value = refits
-    assert all_backends()["tensorrt"].compile(job("tensorrt", tmp_path, old, refit=True)).startswith(note)
-    assert trt.Builder().build_serialized_network.called != refits
+    trt.OnnxParserRefitter().refit_from_bytes.return_value = refits
+    assert all_backends()["tensorrt"].compile(job("tensorrt", tmp_path, old, refit=True))["note"].startswith(note)
+    assert trt.Builder().build_serialized_network_to_stream.called != refits
 
 
 def test_only_an_engine_that_differs_in_its_weights_alone_is_offered_for_refitting(build, pipeline):

@@ -28,6 +28,7 @@ VALUES = {
     "scheduler": "ddim", "hint": "hint.png", "conditioning_scale": 0.5, "loras": "lora.safetensors", "subfolder": "vae",
     "revision": "main", "variant": "fp16", "ema": True, "prediction_type": "sample", "artifacts": "elsewhere",
     "scaling_factor": 0.5, "shift_factor": 0.5, "global_pool_conditions": True, "runtime_weights": True,
+    "tf32": True, "weight_streaming": True, "cuda_graphs": True, "low_vram": True,
 }  # fmt: skip
 # These say how a build is done, and not what it makes. Each has a test of its own.
 NOT_IN_A_KEY = """config refresh memory_gb cache cache_read_only cache_timeout executor ray_address ray_timeout

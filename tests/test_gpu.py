@@ -75,3 +75,44 @@ def test_runtime_weights_are_bound_and_changed(build, pipeline, backend, precisi
         engine.set_weights(source=pipeline("sd1", seed))
         expected = reference.outputs("unet", reference.load(pipeline("sd1", seed) / "unet"), inputs)
         assert reference.worst_error(engine(**cast_for(engine, inputs)), expected) < TOLERANCE[precision]
+
+
+def test_the_self_test_passes(empty, backend):
+    """It covers tf32, CUDA graphs, weight streaming, low_vram, the runtime cache and misaligned views."""
+    process = empty.start("doctor", "--self-test", f"backend={backend}")
+    out, _ = process.communicate()
+    assert (process.returncode, "checks passed" in out) == (0, True), out
+
+
+def test_an_engine_waits_for_the_callers_stream(build, pipeline, backend):
+    options = {"offload_copy": False} if backend == "migraphx" else {}
+    step = build("compile:unet_fp16", source=pipeline("sd1"), backend=backend, height=64, width=64, **options)
+    engine, inputs = (
+        open_engine(step.outputs[0]),
+        reference.random_inputs(step.spec.module.signature, step.spec.opt_sizes),
+    )
+    given = {name: to_torch(value, engine.device) for name, value in cast_for(engine, inputs).items()}
+    expected = reference.outputs("unet", reference.load(pipeline("sd1") / "unet"), inputs)
+    for stream in (torch.cuda.default_stream(engine.device), torch.cuda.Stream(engine.device)):
+        with torch.cuda.stream(stream):
+            late = torch.zeros_like(given["sample"])
+            torch.cuda._sleep(200_000_000)
+            result = engine(**given | {"sample": late.copy_(given["sample"])})["out_sample"]
+            assert reference.worst_error({"out_sample": to_numpy(result)}, expected) < TOLERANCE["fp16"]
+
+
+@pytest.mark.parametrize("backend", ["tensorrt", "tensorrt-rtx"], indirect=True)
+def test_no_activation_memory_is_held_between_calls(build, pipeline, backend):
+    step = build("compile:vae_decoder_fp16", source=pipeline("sd1"), backend=backend, height=512, width=512)
+    engine, inputs = (
+        open_engine(step.outputs[0]),
+        reference.random_inputs(step.spec.module.signature, step.spec.opt_sizes),
+    )
+    torch.cuda.reset_peak_memory_stats(engine.device)
+    before = torch.cuda.memory_allocated(engine.device)
+    engine(**cast_for(engine, inputs))
+    assert torch.cuda.memory_allocated(engine.device) == before
+    assert (
+        torch.cuda.max_memory_allocated(engine.device) - before
+        >= manifest(step.outputs[0])["stats"]["activation_bytes"] / 2
+    )

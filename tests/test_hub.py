@@ -92,6 +92,21 @@ def test_refusals_name_the_cure_and_never_the_token(kiln, hub, tmp_path, setting
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()]
 
 
+def test_a_busy_hub_is_asked_again(kiln, hub):
+    hub.troubles = [429, 503]
+    assert kiln.run(TASK).ran == ["checkpoint:unet"]
+    assert hub.troubles == []
+
+
+@pytest.mark.parametrize(("status", "words"), [(429, "limits your requests (HTTP 429"), (502, "is failing (HTTP 502")])
+def test_a_hub_that_stays_busy_is_not_blamed_on_the_network(kiln, hub, status, words):
+    hub.troubles = [status] * 100
+    message = kiln.refusal(TASK)
+    assert words in message
+    assert "network" not in message
+    assert sum("acme" in path for path in hub.requests) == 4
+
+
 def test_a_model_that_is_not_asked_for_costs_no_request(kiln, hub):
     kiln.settings('source = "model"\nbackend = "onnxruntime"\n[models.other]\nsource = "acme/tiny"\n')
     assert kiln.run(TASK).ran == []

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 
 import pytest
+import torch
 
 from test_commands import files
 from test_rebuilds import ENGINE, TASK
@@ -87,6 +88,15 @@ def test_inspect_agrees_with_the_graph(kiln):
     assert re.search(r"timestep +float32 +\[batch\]", text)
     assert re.search(r"conv_in.weight +F16 +\[\d+, 4, 3, 3\]", text)
     assert str(kiln.unet.parent) in text
+
+
+@pytest.mark.backend("tensorrt-rtx")
+def test_inspect_gives_the_compilers_own_figures(kiln):
+    kiln.run(TASK, *(rtx := ["backend=tensorrt-rtx", "target=sm89", "height=64", "width=64"]))
+    engines = json.loads(kiln.run("inspect", "--json", "unet_fp16", *rtx).out)["engines"]
+    (stats,) = (each["stats"] for each in engines if each["stats"])
+    assert set(stats) == {"kernels", "fused_attention", "activation_bytes"}
+    assert f"{stats['kernels']} kernels" in kiln.run("inspect", "unet_fp16", *rtx).out
 
 
 def test_inspect_works_when_the_source_is_gone(kiln):
@@ -178,7 +188,10 @@ def test_doctor(kiln, tmp_path):
     write_script(tmp_path / "bin" / "nvidia-smi", "echo 'GPU-1, 9.0, NVIDIA H100'")
     kiln.env |= {"PATH": tmp_path / "bin", "MODELKILN_MIGRAPHX_DRIVER": "", "COLUMNS": 200}
     kiln.pretend_version("tensorrt", "10.9")
-    text = kiln.run("doctor").out
+    text = (result := kiln.attempt("doctor")).out
+    if not torch.cuda.is_available():
+        assert result.code == 1
+        assert re.search(r"torch +PROBLEM: torch \S+ (cannot use an|finds no) NVIDIA GPU", text)
     assert "NVIDIA H100, target=sm90" in text
     assert re.search(r"tensorrt +10.9, for target=sm90", text)
     assert "takes tensorrt (for the NVIDIA GPU)" in text

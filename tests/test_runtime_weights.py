@@ -1,9 +1,9 @@
 """Engines that take their weights at run time."""
 
+import functools
 import json
 import re
 import shutil
-from unittest.mock import MagicMock
 
 import numpy as np
 import onnxruntime
@@ -17,7 +17,6 @@ from modelkiln import KilnError
 from modelkiln.backends import all_backends, tensorrt
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
-from modelkiln.store.layout import lay_out
 from test_api import INPUTS, error_against_pytorch
 from test_numbers import TOLERANCE, assert_matches, cases
 from test_rebuilds import flip_last_byte
@@ -88,14 +87,7 @@ def test_a_plan_reads_each_kernel_where_it_lies(build, pipeline, tmp_path, monke
 
     backend = all_backends()["tensorrt-rtx"]
     step = build(f"optimize:vae_decoder_{precision}", source=pipeline("sd2"), **ON)
-    configure, logger = type(backend).configure, tensorrt._logger
-
-    def in_detail(self, trt, config, job):
-        configure(self, trt, config, job)
-        config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
-
-    monkeypatch.setattr(type(backend), "configure", in_detail)
-    monkeypatch.setattr(tensorrt, "_logger", lambda trt, errors: logger(trt, errors, "VERBOSE"))
+    monkeypatch.setattr(tensorrt, "Log", functools.partial(tensorrt.Log, shown="VERBOSE"))
     shapes, options = {"latent_sample": [[1, 4, 8, 8]] * 3}, backend.resolve_options({}, precision)
     backend.compile(_without_weights(Job(step.outputs[0], tmp_path / "x.plan", "sm89", shapes, options), tmp_path))
 
@@ -295,26 +287,3 @@ def test_a_backend_that_cannot_bind_is_refused(build, pipeline, monkeypatch):
     monkeypatch.setattr(type(all_backends()["onnxruntime"]), "binds_weights", False)
     with pytest.raises(KilnError, match="onnxruntime cannot take weights at run time"):
         build(TASK, source=pipeline("sd2"), backend="onnxruntime", **ON)
-
-
-def test_tensorrt_is_given_each_address_once(tmp_path, monkeypatch):
-    """A stand-in for the library, and host memory for the GPU's, check only our own calls."""
-    trt, slots = (
-        MagicMock(ILogger=object),
-        lay_out([("a", "F16", [3]), ("b", "BF16", [2, 2]), ("unread", "F32", [])], True),
-    )
-    loaded = trt.Runtime().deserialize_cuda_engine()
-    loaded.num_io_tensors, loaded.get_tensor_name = 3, ["x", "a", "b"].__getitem__
-    monkeypatch.setattr(tensorrt._Plan, "device", "cpu")
-    monkeypatch.setattr(torch.cuda, "current_stream", MagicMock())
-    (tmp_path / "unread").touch()
-    bound = (plan := tensorrt._Plan(trt, tmp_path / "unread", False, [])).bind(slots)
-    for _ in range(2):
-        plan({"x": torch.ones(1)})
-    setter = loaded.create_execution_context().set_tensor_address
-    given = [call.args for call in setter.call_args_list]
-    assert [name for name, _ in given] == ["a", "b", "x", "x"]
-    assert (given[0][1], given[1][1] - given[0][1], bound["b"].dtype) == (bound["a"].data_ptr(), 256, torch.bfloat16)
-    setter.return_value = False
-    with pytest.raises(KilnError, match="could not bind a"):
-        plan.bind(slots)

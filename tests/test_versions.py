@@ -39,6 +39,8 @@ FINGERPRINTS = {
     ("export's operations", 1): "cbda214a3a9db4bcb46daccc4224d163",
     ("tensorrt", 1): "7737a6180f39adcc514643fb8393d1bb",
     ("tensorrt-rtx", 1): "fd4f9ab01dfc99ce3aa9d8d148d7da16",
+    ("tensorrt", 2): "df6e1640ec1bc1ef185e7871d12760d1",
+    ("tensorrt-rtx", 2): "8d13fad6ab468a3f32e82125f9405ec5",
     ("migraphx", 1): "6be5e5959c0dd2a684beeef44394c8e2",
     ("onnxruntime", 1): "63ec68c50fabfda69cc0be6f7af9f67d",
 }
@@ -124,8 +126,35 @@ attention (float[1,5,2,4] q, float[1,5,2,4] k, float[1,5,2,4] v) => (float[1,2,5
     y = MatMul(shares, values)
 }
 """
+# It has a form for each of TensorRT's rewrites.
+TRANSFORMER = """
+<ir_version: 10, opset_import: ["": 18]>
+block (float16[1,16,2,2] x, float16[1,5,16] text, float16[16,16] matrix)
+=> (float16[1,4,16] y, float16[1,5,96] others) <
+    int64[3] groups = {0, 2, -1}, int64[4] picture = {1, 16, 2, 2}, int64[3] channels = {16, 1, 1},
+    int64[3] tokens = {0, -1, 16}, int64[4] heads = {0, 0, 1, 16}, int64[3] joined = {0, 0, 16},
+    float[2] ones = {1, 1}, float[2] zeros = {0, 0}, float root = {0.5}
+> {
+    x32 = Cast<to = 1>(x) grouped = Reshape(x32, groups)
+    normal = InstanceNormalization<epsilon = 0.5>(grouped, ones, zeros) restored = Reshape(normal, picture)
+    bias32 = Cast<to = 1>(bias) gamma = Reshape(bias32, channels)
+    scaled = Mul(restored, gamma) shifted = Add(scaled, gamma) x16 = Cast<to = 10>(shifted)
+    projected = Conv(x16, kernel, bias) last = Transpose<perm = [0, 2, 3, 1]>(projected) t = Reshape(last, tokens)
+    q0 = MatMul(t, square) q1 = Reshape(q0, heads) q2 = Cast<to = 1>(q1) q = Transpose<perm = [0, 2, 1, 3]>(q2)
+    k0 = MatMul(text, square) k1 = Reshape(k0, heads) k2 = Cast<to = 1>(k1) k = Transpose<perm = [0, 2, 3, 1]>(k2)
+    v = Transpose<perm = [0, 2, 1, 3]>(k2)
+    left = Mul(q, root) right = Mul(k, root) scores = MatMul(left, right) shares = Softmax<axis = -1>(scores)
+    mixed = MatMul(shares, v) narrow = Cast<to = 10>(mixed) back = Transpose<perm = [0, 2, 1, 3]>(narrow)
+    flat = Reshape(back, joined) y = MatMul(flat, square)
+    a = MatMul(text, square) b = MatMul(text, square) c = MatMul(text, oblong) d = MatMul(text, oblong)
+    a32 = Cast<to = 1>(a) squares = Mul(a32, a32) mean = ReduceMean(squares) a16 = Cast<to = 10>(mean)
+    turned = Transpose<perm = [1, 0]>(matrix) e = MatMul(text, turned) f = Mul(e, a16)
+    others = Concat<axis = 2>(f, b, c, d)
+}
+"""
+TRANSFORMERS_WEIGHTS = {"bias": [16], "kernel": [16, 16, 1, 1], "square": [16, 16], "oblong": [16, 32]}
 OTHER_VALUES = {"optimization_level": 2, "workspace_gb": 1.5, "hardware_compatibility": "ampere-plus"}
-TARGETS = {"tensorrt-rtx": ["portable", "sm86+sm89"], "migraphx": ["ref", "gfx942"]}
+TARGETS = {"tensorrt": ["sm90"], "tensorrt-rtx": ["portable", "sm86+sm89"], "migraphx": ["ref", "gfx942"]}
 
 
 class Recorder(MagicMock):
@@ -143,10 +172,10 @@ def builder_calls(backend, folder, monkeypatch):
     library = Recorder(name="library")
     builder = library.Builder.return_value
     network, config = builder.create_network.return_value, builder.create_builder_config.return_value
-    vars(library)["ILogger"] = vars(library)["IProgressMonitor"] = object
+    vars(library).update(dict.fromkeys(("ILogger", "IProgressMonitor", "IStreamWriter"), object))
     vars(network)["num_inputs"] = 1
     vars(network.get_input.return_value).update(name="q", shape=(-1, 4))
-    builder.build_serialized_network.return_value = config.create_timing_cache.return_value.serialize.return_value = b""
+    config.create_timing_cache.return_value.serialize.return_value = b""
     vars(library.Popen.return_value.__enter__.return_value).update(returncode=0, stdout=())
     for name in ("tensorrt", "tensorrt_rtx", "migraphx", "onnxruntime"):
         monkeypatch.setitem(sys.modules, name, library)
@@ -154,6 +183,11 @@ def builder_calls(backend, folder, monkeypatch):
     monkeypatch.setattr("modelkiln.backends.onnxruntime._require_whole", lambda *_: None)
     monkeypatch.setenv("MODELKILN_CACHE_DIR", str(folder))
     onnx.save(onnx.parser.parse_model(ATTENTION), folder / "graph")
+
+    model = onnx.parser.parse_model(TRANSFORMER)
+    weights = (onnx.numpy_helper.from_array(np.ones(s, np.float16), name) for name, s in TRANSFORMERS_WEIGHTS.items())
+    model.graph.initializer.extend(weights)
+    onnx.save(onnx.shape_inference.infer_shapes(model, strict_mode=True), folder / "traced")
 
     changes = [{}, *({each.name: OTHER_VALUES.get(each.name, not each.default)} for each in backend.options)]
     for driver in (None, "driver") if backend.name == "migraphx" else (None,):
@@ -164,6 +198,10 @@ def builder_calls(backend, folder, monkeypatch):
                 backend.compile(
                     Job(folder / "graph", folder / "out", target, shapes, backend.resolve_options(change, "fp16"))
                 )
+            if backend.name.startswith("tensorrt"):
+                options = backend.resolve_options({}, "fp16")
+                job = Job(folder / "traced", folder / "out", target, shapes, options, weights={"matrix"})
+                backend.compile(job._replace(is_traced=True))
 
     def shown(argument):
         if isinstance(argument, bytes) and argument:
@@ -189,6 +227,23 @@ def test_a_backend_asks_its_compiler_what_its_version_asked(name, tmp_path, monk
 
 def test_another_builder_setting_would_be_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr("modelkiln.backends.tensorrt._HIGHEST_OPTIMIZATION_LEVEL", 4)
+    calls = builder_calls(all_backends()["tensorrt-rtx"], tmp_path, monkeypatch)
+    assert digests.of_json(calls) not in FINGERPRINTS.values()
+
+
+@pytest.mark.parametrize(
+    "rewrite",
+    [
+        "_narrow_group_norm",
+        "_bf16_attention",
+        "_project_tokens",
+        "_widen_twice",
+        "put_tokens_first",
+        "_separate_widths",
+    ],
+)
+def test_another_lowering_would_be_noticed(tmp_path, monkeypatch, rewrite):
+    monkeypatch.setattr(f"modelkiln.backends.tensorrt_lowering.{rewrite}", lambda _: None)
     calls = builder_calls(all_backends()["tensorrt-rtx"], tmp_path, monkeypatch)
     assert digests.of_json(calls) not in FINGERPRINTS.values()
 

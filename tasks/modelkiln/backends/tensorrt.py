@@ -146,12 +146,13 @@ class TensorRT(Backend):
         """Returns the graph as this compiler does best with it, and the TensorFormat of each input that has one."""
         import onnx_ir as ir
 
-        from modelkiln.backends.tensorrt_formats import take_formats
+        from modelkiln.backends.tensorrt_formats import raise_ranks, take_formats
         from modelkiln.backends.tensorrt_lowering import lower
 
         model = ir.load(job.graph)
         if job.is_traced:
             lower(model, narrow_norms=self.keeps_norms_wide, has_bf16=_has_ampere(job.target))
+            raise_ranks(model, job.weights, job.shapes)
         formats = take_formats(model, job.weights)
         return ir.to_proto(model).SerializeToString(), formats
 

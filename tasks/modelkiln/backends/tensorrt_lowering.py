@@ -43,6 +43,23 @@ def _narrow_group_norm(norm: ir.Node) -> None:
     write.replace(result, write("Add", write("Mul", restored, per_channel[0]), per_channel[1]))
 
 
+def _distinct(value: Any, write: Writer) -> Any:
+    """Returns a value's equal, which TensorRT does not know to be that."""
+    return write("Max", value, write.constant(-math.inf, value.dtype), like=value)
+
+
+def _widen_twice(mean: ir.Node) -> None:
+    """Gives an RMS norm's mean a cast of its own. TensorRT would store a shared one's result, at twice the size."""
+    square = made_by(mean.inputs[0], "Mul")
+    if (source := made_by(square.inputs[0], "Cast").inputs[0]).dtype not in (_HALF, _BF16):
+        raise NoMatch
+    if square.inputs[0] is not square.inputs[1]:
+        raise NoMatch
+    write = Writer(square)
+    wide = write.cast(_distinct(source, write), square.inputs[0].dtype)
+    write.replace(square.outputs[0], write("Mul", wide, wide))
+
+
 def _is_stored(matrix: Any) -> bool:
     """Says whether a projection's weight is in the engine, where it is cast or merged with others only once."""
     while (node := matrix.producer()) and node.op_type in ("Transpose", "Cast"):
@@ -125,7 +142,7 @@ def _project_tokens(convolution: Any) -> None:
 
 
 def _separate_widths(graph: ir.Graph) -> None:
-    """Gives the keys' and values' projections of each width their own copy of the text that they all read.
+    """Gives attention's projections of each width their own copy of the value that they all read.
 
     TensorRT merges the products that share an operand. Of unequal widths it makes one wide result, from which it must
     copy each key and value; of equal widths it makes a batch, which attention reads where it lies.
@@ -136,11 +153,9 @@ def _separate_widths(graph: ir.Graph) -> None:
         if source and matrix and matrix.shape and len(source.shape or ()) == 3 and _is_stored(matrix):
             readers[source][matrix.shape.numpy()[1]].append(node)
     for source, groups in readers.items():
-        if min(map(len, groups.values())) > 1:
+        if max(map(len, groups.values())) > 1:
             for nodes in list(groups.values())[1:]:
-                write = Writer(nodes[0])
-                # It changes nothing, and is not optimized away.
-                source = write("Max", source, write.constant(-math.inf, source.dtype), like=source)
+                source = _distinct(source, Writer(nodes[0]))
                 for node in nodes:
                     node.replace_input_with(0, source)
 
@@ -152,6 +167,7 @@ def lower(model: ir.Model, narrow_norms: bool, has_bf16: bool) -> None:
         rewrite_each(model, "Softmax", _bf16_attention)
     if any(map(is_fusable, model.graph)):
         rewrite_each(model, "Conv", _project_tokens)
+        rewrite_each(model, "ReduceMean", _widen_twice)
         put_tokens_first(model.graph)
         _separate_widths(model.graph)
     for clean_up in (common.RemoveUnusedNodesPass(), common.NameFixPass()):

@@ -43,8 +43,13 @@ def _misaligned(subject: Subject, **settings: Any) -> str:
     return "views give what whole tensors give"
 
 
+def _large_values(subject: Subject) -> str:
+    """Gives values whose squares a norm could not add up in fp16."""
+    return subject.truth(_HALF, gain=200).check(subject.load(_HALF))
+
+
 def _cuda_graphs(subject: Subject) -> str:
-    settings = {"cuda_graphs": True, "batch": [1, 2, 2]}
+    settings: dict[str, Any] = {"cuda_graphs": True, "batch": [1, 2, 2]}
     engine, truth = subject.load(_HALF, **settings), subject.truth(_HALF, **settings)
     halves = [({n: v[:1] for n, v in given.items()}, {n: v[:1] for n, v in due.items()}) for given, due in truth.cases]
     return truth._replace(cases=[*truth.cases, *halves, *truth.cases]).check(engine)
@@ -99,6 +104,7 @@ def checks(subject: Subject) -> Iterator[tuple[str, Check]]:
         yield f"{wide.DENOISER}_{precision}", partial(compare, f"{wide.DENOISER}_{precision}")
     for model, (component, _) in wide.LOOSE.items():
         yield f"{model}/{component}_fp16", partial(compare, f"{model}/{component}_fp16")
+    yield "large values", partial(_large_values, subject)
     yield "misaligned inputs", partial(_misaligned, subject)
     yield "pipeline", partial(_pipeline, subject)
     if backend.binds_weights:

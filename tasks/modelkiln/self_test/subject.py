@@ -73,8 +73,11 @@ class Subject(NamedTuple):
     def load(self, artifact: str, **settings: Any) -> Engine:
         return api.load(artifact, **self.settings, **settings)
 
-    def truth(self, artifact: str, **settings: Any) -> Truth:
-        """Takes the reference and the tolerance that `verify` would. Two cases show a result that is left over."""
+    def truth(self, artifact: str, gain: float = 1, **settings: Any) -> Truth:
+        """Takes the reference and the tolerance that `verify` would. Two cases show a result that is left over.
+
+        In the second, the first input is multiplied by `gain`.
+        """
         with planned(f"verify:{artifact}", self.settings | settings, True) as (plan, task):
             plan.executor.build(task.after)
             request = cast(VerifyRequest, plan.executor.scan.action(task.steps[0]).request)
@@ -84,6 +87,7 @@ class Subject(NamedTuple):
             example_inputs(asked.module, asked.sizes),
         )
         second = {name: np.flip(values).copy() if values.ndim > 2 else values for name, values in first.items()}
+        second[next(iter(second))] *= gain
 
         def expected(inputs: dict[str, Any]) -> dict[str, Any]:
             results = reference({name: torch.tensor(values) for name, values in inputs.items()})

@@ -1,0 +1,60 @@
+"""`doctor --self-test`, on the backends that need no GPU."""
+
+import re
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from modelkiln.self_test import SelfTest
+from workspace import write_script
+
+
+def outcomes(text):
+    return dict(re.findall(r"^  (\S.*?)  +(passed|PROBLEM)", text.partition("Self-test of")[2], re.MULTILINE))
+
+
+@pytest.mark.slow
+def test_every_check_passes_and_nothing_is_left(empty, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    empty.env["TMPDIR"] = scratch
+    text = empty.run("doctor", "--self-test", "backend=onnxruntime").out
+    found = outcomes(text)
+    assert {"unet_fp16", "flux/transformer_fp16", "pipeline", "runtime weights"} < set(found)
+    assert f"All {len(found)} checks passed." in text
+    assert str(tmp_path) not in text
+    assert not [*empty.folder.iterdir(), *scratch.glob("modelkiln*")]
+
+
+CRASHING = """
+import os, sys
+from modelkiln.self_test import checks
+
+checks.write_project = lambda: None
+checks.checks = lambda _: [("crash", lambda: os._exit(7)), ("error", lambda: 1 / 0), ("sound", lambda: "as it should")]
+checks.main(*sys.argv[-3:])
+"""
+
+
+@pytest.mark.slow
+def test_a_crash_fails_one_check_and_the_others_go_on(tmp_path, monkeypatch):
+    (tmp_path / "crashing.py").write_text(CRASHING)
+    python = write_script(tmp_path / "python", f'exec "{sys.executable}" "{tmp_path}/crashing.py" "$@"')
+    monkeypatch.setattr(sys, "executable", str(python))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with SelfTest({"backend": "onnxruntime"}) as test:
+        ((crash, error, sound),) = (list(found) for _, found in test.sections())
+    assert (crash.name, crash.is_fault, "7" in crash.text) == ("crash", True, True)
+    assert (error.is_fault, sound) == (True, ("sound", "passed: as it should", False))
+    assert test.summary().startswith("2 of 3 checks failed")
+    assert "ZeroDivisionError" in Path(test.summary().rpartition("logs in ")[2], "onnxruntime.log").read_text()
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [("height=64", "height cannot apply"), ("backend=tensorrt-rtx", "nothing to test"), ("backend=onx", "onnxruntime")],
+)
+def test_what_cannot_be_tested_is_refused(empty, machine, setting, words):
+    machine()
+    assert words in empty.refusal("doctor", "--self-test", setting)
