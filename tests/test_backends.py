@@ -136,9 +136,10 @@ def test_auto_goes_by_a_target_that_is_named(machine, monkeypatch):
 @pytest.mark.backend("tensorrt-rtx")
 def test_each_option_gives_an_engine_of_its_own(build, pipeline):
     variants = [{}, {"optimization_level": 0}, {"workspace_gb": 2}, {"exhaustive_tune": True}]
+    variants += [{"tf32": True}, {"weight_streaming": True}]
     steps = [build("compile:text_encoder_fp16", source=pipeline("sd1"), **RTX, **each) for each in variants]
-    assert len({step.outputs[0] for step in steps}) == len({manifest(step.outputs[0])["key"] for step in steps}) == 4
-    assert [len(step.outputs[0].stem.removeprefix("model_b1_l77_fp16")) for step in steps] == [0, 9, 9, 4]
+    assert len({step.outputs[0] for step in steps}) == len({manifest(step.outputs[0])["key"] for step in steps}) == 6
+    assert [len(step.outputs[0].stem.removeprefix("model_b1_l77_fp16")) for step in steps] == [0, 9, 9, 4, 9, 9]
 
 
 @pytest.mark.backend("tensorrt-rtx")

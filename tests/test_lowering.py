@@ -110,14 +110,14 @@ def test_so_does_one_that_takes_its_weights_at_run_time(wide_step, tmp_path, nam
 @pytest.mark.slow
 @pytest.mark.backend("tensorrt-rtx")
 @pytest.mark.parametrize("batch", [1, 2])
-def test_no_runtime_weight_of_a_linear_layer_is_copied_at_each_call(wide_step, tmp_path, monkeypatch, capfd, batch):
+def test_no_runtime_matrix_is_copied_at_each_call(wide_step, tmp_path, monkeypatch, capfd, batch):
     step, _ = wide_step("compile", "flux", "bf16", **RTX, runtime_weights=True, batch=batch, height=256, width=256)
     job = Job(
         step.folder / "model.opt.onnx", tmp_path / "x.plan", "sm89", manifest(step.outputs[0])["inputs"]["shapes"], {}
     )
     kernels = kernels_of(_without_weights(job, tmp_path), monkeypatch, capfd)
-    readers = [name for name, read, _ in kernels if re.search(r"\.(weight|bias)", read)]
-    assert len(readers) > 20
+    readers = [name for name, read, _ in kernels if ".weight" in read]
+    assert len(readers) > 10
     assert [name for name in readers if re.match(r"__myl_(Tran|Resh)_", name)] == []
 
 

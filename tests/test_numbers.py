@@ -24,11 +24,15 @@ SIZES = [
 
 
 def cases():
+    """Gives a component once where several miniatures declare and configure it alike."""
+    seen = []
     for name, (pipeline, parts) in miniatures.PIPELINES.items():
         family = next(family for family in registry().families if pipeline in family.pipelines)
         for component in family.components:
             if component.networks and component.part in parts and set(component.needs) <= set(parts):
-                yield name, component
+                if (identity := (component, parts[component.part])) not in seen:
+                    seen.append(identity)
+                    yield name, component
 
 
 CASES = [pytest.param(name, component, id=f"{name}-{component.name}") for name, component in cases()]
