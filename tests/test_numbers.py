@@ -29,10 +29,10 @@ def cases():
     for name, (pipeline, parts) in miniatures.PIPELINES.items():
         family = next(family for family in registry().families if pipeline in family.pipelines)
         for component in family.components:
-            if component.networks and component.part in parts and set(component.needs) <= set(parts):
-                if (identity := (component, parts[component.part])) not in seen:
-                    seen.append(identity)
-                    yield name, component
+            is_built = component.networks and {component.part, *component.needs} <= set(parts)
+            if is_built and (identity := (component, parts[component.part])) not in seen:
+                seen.append(identity)
+                yield name, component
 
 
 CASES = [pytest.param(name, component, id=f"{name}-{component.name}") for name, component in cases()]
