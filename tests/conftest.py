@@ -1,3 +1,4 @@
+import compileall
 import importlib
 import json
 import os
@@ -22,6 +23,8 @@ from workspace import Workspace, write_script
 def pytest_configure(config):
     # Test processes run side by side, and more threads would only fight over the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    # Where PYTHONDONTWRITEBYTECODE is set, every command would spend half its time on this.
+    compileall.compile_dir(Path(launch.__file__).parent, quiet=2)
     # A shell's background jobs ignore SIGINT, and the commands that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

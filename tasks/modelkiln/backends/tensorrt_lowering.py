@@ -116,7 +116,7 @@ def _square_kernel(convolution: Any) -> Any:
 
 
 def _project_tokens(convolution: Any) -> None:
-    """Moves a 1×1 convolution at either end of a transformer inside it, as a matrix product."""
+    """Moves a 1×1 convolution at either end of an attention block inside it, as a matrix product."""
     kernel = _square_kernel(convolution)
     width = kernel.shape[0]
 
