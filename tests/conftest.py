@@ -190,3 +190,9 @@ def machine(monkeypatch, tmp_path):
 
     yield equip
     forget()
+
+
+@pytest.fixture
+def compiled_here(build, monkeypatch):
+    """Has `build` compile in this process too, which spares each engine the compiler's start."""
+    run_here(monkeypatch, lambda name: name == "compile")

@@ -55,10 +55,10 @@ def test_load_builds_what_is_stale_unless_told_not_to(inside):
 
 @pytest.mark.parametrize("may_build", [False, True])
 def test_what_is_opened_is_what_was_checked(inside, pipeline, monkeypatch, may_build):
-    def after_another_build(paths, usual=engine_module.open_first_runnable):
+    def after_another_build(*arguments, usual=engine_module.open_first_runnable):
         if not others:
             others.append(inside.run("compile:unet_fp16", f"source={pipeline('sd2', seed=1)}"))
-        return usual(paths)
+        return usual(*arguments)
 
     others = []
     monkeypatch.setattr(engine_module, "open_first_runnable", after_another_build)
@@ -82,9 +82,9 @@ def test_a_pipeline_is_made_of_the_engines_that_were_checked(build, pipeline, tm
 
 
 def test_a_bundle_that_is_replaced_while_it_is_opened_is_refused(build, pipeline, monkeypatch):
-    def after_another_build(paths, usual=bundles.open_first_runnable):
+    def after_another_build(*arguments, usual=bundles.open_first_runnable):
         build("bundle", source=pipeline("ddpm", seed=1), backend="onnxruntime")
-        return usual(paths)
+        return usual(*arguments)
 
     folder = build("bundle", source=pipeline("ddpm"), backend="onnxruntime").folder
     monkeypatch.setattr(bundles, "open_first_runnable", after_another_build)

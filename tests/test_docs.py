@@ -57,7 +57,7 @@ def test_the_commands_run(empty, manual, pipeline, page):
         settings = f"source = '{pipeline('sdxl')}'"
     if page.name == "team.md":
         settings = f"source = '{pipeline('sd2')}'\nheight = 64\nwidth = 64\ncache = 'shared'\n"
-    # test_ddpm.py runs the command that needs the hub, and test_self_test.py the self-test.
+    # test_ddpm.py runs the command that needs the hub, and .ci/floors the self-test.
     for command in (each for each in commands(page) if not re.search("source=google/|--self-test", each)):
         program, *arguments = shlex.split(command)
         empty.program = [BIN / program]

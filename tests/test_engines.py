@@ -8,6 +8,7 @@ from modelkiln.runtime.examples import cast_for
 from test_numbers import TOLERANCE, cases
 from workspace import manifest
 
+pytestmark = pytest.mark.usefixtures("compiled_here")
 SIZES = {"batch": 2, "height": 80, "width": 48, "sequence_length": 12}
 QUICK = {"sd1-unet-fp16", "sd1-text_encoder-fp32", "flux_dev-transformer-bf16"}
 

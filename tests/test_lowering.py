@@ -42,7 +42,7 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture
-def wide_step(build, made_once):
+def wide_step(build, compiled_here, made_once):
     def make(stage, name, precision, **settings):
         part, component, config = WIDE[name]
         folder = made_once(f"wide-{name}", lambda folder: miniatures.write_part(folder, config))

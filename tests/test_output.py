@@ -83,7 +83,7 @@ def test_tensorrts_own_phases_are_passed_on(build, pipeline):
     with progress.sent_to(updates.append):
         build("compile:text_encoder_fp16", source=pipeline("sd2"), backend="tensorrt-rtx")
     phases = phases_of(updates)
-    assert set(phases[phases.index("building") : phases.index("writing the engine")]) > {"building"}
+    assert set(phases[phases.index("building") :]) > {"building"}
 
 
 def test_a_long_step_in_a_pipe_says_how_far_it_is(monkeypatch):

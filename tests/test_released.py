@@ -127,11 +127,13 @@ def test_gc_and_clean_know_its_artifacts_and_cache_entries(upgraded):
     assert left("artifacts") == []
 
 
-def outline(value):
-    """A JSON value's keys, at every depth."""
-    if isinstance(value, dict):
-        return {key: outline(each) for key, each in value.items()}
-    return [outline(each) for each in value[:1]] if isinstance(value, list) else None
+ADDED_KEYS = {"stats", "runtime_weights"}
+
+
+def outline(value, path=()):
+    """The paths to a JSON value's keys, at every depth."""
+    items = value.items() if isinstance(value, dict) else enumerate(value[:1]) if isinstance(value, list) else ()
+    return {path}.union(*(outline(each, (*path, key)) for key, each in items))
 
 
 def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded, made_by_release, release):
@@ -157,7 +159,9 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
         ["plan", "--json", "compile:text_encoder_fp16"],
         ["list", "--json"],
     ):
-        assert outline(json.loads(upgraded.run(*command).out)) == outline(json.loads(theirs.run(*command).out))
+        ours, released = (outline(json.loads(each.run(*command).out)) for each in (upgraded, theirs))
+        assert released <= ours
+        assert {path[-1] for path in ours - released} <= ADDED_KEYS
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,7 @@ def every_engine():
             yield pytest.param(name, component, {"backend": backend, "target": target}, id=label, marks=marks)
 
 
+@pytest.mark.usefixtures("compiled_here")
 @pytest.mark.parametrize(("name", "component", "where"), list(every_engine()))
 def test_matches_pytorch_before_and_after_new_weights(build, pipeline, tmp_path, monkeypatch, name, component, where):
     monkeypatch.chdir(tmp_path)

@@ -1,6 +1,5 @@
-"""`doctor --self-test`, on the backends that need no GPU."""
+"""How `doctor --self-test` runs its checks. .ci/floors and test_gpu.py run the checks themselves."""
 
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -9,23 +8,6 @@ import pytest
 
 from modelkiln.self_test import SelfTest
 from workspace import write_script
-
-
-def outcomes(text):
-    return dict(re.findall(r"^  (\S.*?)  +(passed|PROBLEM)", text.partition("Self-test of")[2], re.MULTILINE))
-
-
-@pytest.mark.slow
-def test_every_check_passes_and_nothing_is_left(empty, tmp_path):
-    (scratch := tmp_path / "scratch").mkdir()
-    empty.env["TMPDIR"] = scratch
-    text = empty.run("doctor", "--self-test", "backend=onnxruntime").out
-    found = outcomes(text)
-    assert {"unet_fp16", "flux/transformer_fp16", "pipeline", "runtime weights"} < set(found)
-    assert f"All {len(found)} checks passed." in text
-    assert str(tmp_path) not in text
-    assert not [*empty.folder.iterdir(), *scratch.glob("modelkiln*")]
-
 
 CRASHING = """
 import os, sys

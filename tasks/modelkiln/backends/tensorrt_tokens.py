@@ -26,7 +26,7 @@ def is_fusable(node: Any) -> bool:
 
 
 def _projects_a_picture(node: Any) -> bool:
-    """Says whether a node is of the layer that takes in a picture. After it, the swap joins a norm's kernel, for free."""
+    """Says whether a node is of the layer that takes in a picture. After it, the swap joins a norm's kernel."""
     with contextlib.suppress(NoMatch):
         product = made_by(node.inputs[0], "MatMul") if node.op_type == "Add" else node
         return list(constant(made_by(product.inputs[0], "Reshape").inputs[1])[:2]) == [0, -1]
