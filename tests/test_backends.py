@@ -125,8 +125,7 @@ def test_auto(machine, monkeypatch, hardware, installed, chosen):
 
 def test_auto_goes_by_a_target_that_is_named(machine, monkeypatch):
     machine(TWO_NVIDIA, amd=[90402])
-    for backend in all_backends().values():
-        monkeypatch.setattr(type(backend), "version", lambda self: "1")
+    pretend_installed(monkeypatch, " ".join(all_backends()))
     chosen = {"sm90": "tensorrt", "sm86": "tensorrt-rtx", "gfx942": "migraphx", "ref": "migraphx", "cpu": "onnxruntime"}
     assert {target: place("auto", target).backend.name for target in chosen} == chosen
     assert "none here fits target=gfx90a" in str(place("auto", "gfx90a").refusal)

@@ -58,6 +58,9 @@ def test_weights_are_bound_once(gpu):
     assert [len(gpu.addresses(name)) for name in ("a", "b", "unread", "x")] == [1, 1, 0, 2]
     assert gpu.addresses("a") + gpu.addresses("b") == [bound["a"].data_ptr(), bound["a"].data_ptr() + 256]
     assert bound["b"].dtype == torch.bfloat16
+    gpu.context.set_tensor_address.return_value = False
+    with pytest.raises(KilnError, match="could not bind a"):
+        plan.bind(slots)
 
 
 def test_a_misaligned_view_is_copied(gpu):

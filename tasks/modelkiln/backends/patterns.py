@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
+
 
 class NoMatch(Exception):
     pass
@@ -34,6 +36,10 @@ def constant(value: Any) -> Any:
     if (tensor := ir.convenience.get_const_tensor(value)) is None or isinstance(tensor, ir.ExternalTensor):
         raise NoMatch
     return tensor.numpy()
+
+
+def set_perm(node: Any, perm: list[int]) -> None:
+    node.attributes["perm"] = ir.AttrInt64s("perm", perm)
 
 
 class Writer:

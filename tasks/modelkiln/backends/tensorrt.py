@@ -152,7 +152,8 @@ class TensorRT(Backend):
         model = ir.load(job.graph)
         if job.is_traced:
             lower(model, narrow_norms=self.keeps_norms_wide, has_bf16=_has_ampere(job.target))
-            raise_ranks(model, job.weights, job.shapes)
+            if job.weights:
+                raise_ranks(model, job.weights, job.shapes)
         formats = take_formats(model, job.weights)
         return ir.to_proto(model).SerializeToString(), formats
 

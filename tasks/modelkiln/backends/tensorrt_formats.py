@@ -6,9 +6,7 @@ from typing import Any
 import onnx_ir as ir
 
 from modelkiln.backends.base import Shapes
-from modelkiln.backends.patterns import NoMatch, made_by, only_user, rewrite_each
-
-_TO_CHANNELS_FIRST = (0, 3, 1, 2)
+from modelkiln.backends.patterns import TO_CHANNELS_FIRST, NoMatch, made_by, only_user, rewrite_each, set_perm
 
 
 def _format(weight: ir.Value, channels: int) -> str | None:
@@ -26,9 +24,9 @@ def take_formats(model: ir.Model, weights: Collection[str]) -> dict[str, str]:
         if not (weight and weight.shape and weight.name in weights and len(weight.uses()) == 1):
             continue
         shape, is_kernel = weight.shape.numpy(), {each.op_type for each in result.consumers()} == {"Conv"}
-        is_turned = tuple(node.attributes.get_ints("perm", ())) == _TO_CHANNELS_FIRST
+        is_turned = tuple(node.attributes.get_ints("perm", ())) == TO_CHANNELS_FIRST
         if is_kernel and is_turned and (name := _format(weight, shape[-1])):
-            formats[str(weight.name)], weight.shape = name, ir.Shape([shape[axis] for axis in _TO_CHANNELS_FIRST])
+            formats[str(weight.name)], weight.shape = name, ir.Shape([shape[axis] for axis in TO_CHANNELS_FIRST])
             result.replace_all_uses_with(weight)
             model.graph.remove(node, safe=True)
     return formats
@@ -59,7 +57,8 @@ def raise_ranks(model: ir.Model, weights: Collection[str], shapes: Shapes) -> No
             raise NoMatch
         if len(shape) == 3 and is_own(turning.inputs[0], 2) and len(turning.outputs[0].uses()) == 1:
             _add_axes(turning.inputs[0], 3)
-            turning.attributes["perm"], turning.outputs[0].shape = ir.AttrInt64s("perm", [0, 2, 1]), None
+            set_perm(turning, [0, 2, 1])
+            turning.outputs[0].shape = None
         if is_own(bias := only_user(product.outputs[0], "Add").inputs[1], 1):
             _add_axes(bias, len(shape))
 

@@ -10,11 +10,19 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from modelkiln.backends.patterns import NoMatch, Writer, constant, made_by, only_user, rewrite_each
+from modelkiln.backends.patterns import (
+    TO_CHANNELS_FIRST,
+    TO_CHANNELS_LAST,
+    NoMatch,
+    Writer,
+    constant,
+    made_by,
+    only_user,
+    rewrite_each,
+)
 from modelkiln.backends.tensorrt_tokens import FUSED_HEADS, is_fusable, put_tokens_first
 
 _FLOAT, _HALF, _BF16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
-_TO_CHANNELS_LAST, _TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def _before_widening(value: Any, dtype: ir.DataType) -> Any:
@@ -112,7 +120,7 @@ def _square_kernel(convolution: Any) -> Any:
     if weight.shape[1:] != (weight.shape[0], 1, 1):
         raise NoMatch
     # A runtime weight has its channels last, which for one pixel are the same bytes.
-    return made_by(weight, "Transpose", _TO_CHANNELS_FIRST).inputs[0] if weight.producer() else weight
+    return made_by(weight, "Transpose", TO_CHANNELS_FIRST).inputs[0] if weight.producer() else weight
 
 
 def _project_tokens(convolution: Any) -> None:
@@ -126,14 +134,14 @@ def _project_tokens(convolution: Any) -> None:
         return write("Add", write("MatMul", tokens, matrix, like=tokens), convolution.inputs[2], like=tokens)
 
     if [node.op_type for node in convolution.outputs[0].consumers()] == ["Transpose"]:
-        turning = only_user(convolution.outputs[0], "Transpose", _TO_CHANNELS_LAST)
+        turning = only_user(convolution.outputs[0], "Transpose", TO_CHANNELS_LAST)
         flattening = only_user(turning.outputs[0], "Reshape")
         if list(constant(flattening.inputs[1])) != [0, -1, width]:
             raise NoMatch
         write = Writer(flattening)
         tokens = write.like(flattening, write.like(turning, convolution.inputs[0]), flattening.inputs[1])
         return write.replace(flattening.outputs[0], projected(write, tokens))
-    turning = made_by(convolution.inputs[0], "Transpose", _TO_CHANNELS_FIRST)
+    turning = made_by(convolution.inputs[0], "Transpose", TO_CHANNELS_FIRST)
     folding, write = made_by(turning.inputs[0], "Reshape"), Writer(convolution)
     if (tokens := folding.inputs[0]).shape is None or tokens.shape[2:] != (width,):
         raise NoMatch

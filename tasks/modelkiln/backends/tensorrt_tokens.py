@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from modelkiln.backends.patterns import NoMatch, constant, made_by, only_user, remove_unread
+from modelkiln.backends.patterns import NoMatch, constant, made_by, only_user, remove_unread, set_perm
 
 FUSED_HEADS = range(16, 257)
 """It fuses attention whose heads have these widths."""
@@ -88,10 +88,6 @@ def _swapped(items: Any) -> list[Any]:
     return [items[1], items[0], *items[2:]]
 
 
-def _set_perm(node: Any, perm: list[int]) -> None:
-    node.attributes["perm"] = ir.AttrInt64s("perm", perm)
-
-
 def _swap_after(graph: ir.Graph, value: Any) -> Any:
     node = ir.node("Transpose", [value], {"perm": _swapped(range(len(value.shape)))}, name=f"{value.name}/Transpose")
     graph.insert_after(value.producer(), node) if value.producer() else graph.insert_before(graph[0], node)
@@ -106,7 +102,7 @@ def put_tokens_first(graph: ir.Graph) -> None:
         producer, uses, swap = value.producer(), list(value.uses()), _swapped(range(len(value.shape)))
         if producer in unchanged or (producer and producer.op_type == "Transpose"):
             if producer not in unchanged:
-                _set_perm(producer, _swapped(producer.attributes.get_ints("perm")))
+                set_perm(producer, _swapped(producer.attributes.get_ints("perm")))
             value.shape = ir.Shape(_swapped(value.shape))
             swapped, plain = value, _swap_after(graph, value)
             if value.is_graph_output():
@@ -116,6 +112,6 @@ def put_tokens_first(graph: ir.Graph) -> None:
             swapped, plain = _swap_after(graph, value), value
         for node, index in uses:
             if node.op_type == "Transpose":
-                _set_perm(node, [swap[axis] for axis in node.attributes.get_ints("perm")])
+                set_perm(node, [swap[axis] for axis in node.attributes.get_ints("perm")])
             node.replace_input_with(index, swapped if node in unchanged or node.op_type == "Transpose" else plain)
     remove_unread(graph)
