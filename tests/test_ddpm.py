@@ -127,13 +127,14 @@ def test_the_trained_model_builds_verifies_and_draws(empty, cifar):
     print(result.out)
     assert (result.out.count("optimized ONNX: passed"), result.out.count("engine: passed")) == (3, 2)
 
-    for settings, pipeline_class in [
-        (["backend=onnxruntime"], "DDPMPipeline"),
-        (["backend=tensorrt-rtx", "scheduler=ddim"], "DDIMPipeline"),
-    ]:
-        drawn = Image.open(empty.folder / empty.run("sample", source, "steps=20", *settings).out.split()[-1])
-        print(settings, quality := psnr(drawn, drawn_by_diffusers(cifar, pipeline_class, 0, 20)))
-        assert quality >= 40
+    for settings, pipeline_class in [([], "DDPMPipeline"), (["scheduler=ddim"], "DDIMPipeline")]:
+        for backend in ("onnxruntime", "tensorrt-rtx"):
+            result = empty.run("sample", source, f"backend={backend}", "steps=20", *settings)
+            quality = psnr(
+                Image.open(empty.folder / result.out.split()[-1]), drawn_by_diffusers(cifar, pipeline_class, 0, 20)
+            )
+            print(f"{pipeline_class}, {backend}: {quality:.1f} dB")
+            assert quality >= 40
 
 
 @pytest.mark.slow
