@@ -5,6 +5,7 @@ from pathlib import Path
 
 from safetensors.numpy import save_file
 
+import miniature_transformers as newer
 from modelkiln.models import miniature
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
@@ -129,7 +130,81 @@ PIPELINES = {
     "flux_schnell": ("FluxPipeline", FLUX),
     "flux_dev": ("FluxPipeline", {"transformer": FLUX_TRANSFORMER | {"guidance_embeds": True}}),
     "ddpm": ("DDPMPipeline", {"unet": DDPM_UNET}),
+    "taesd": ("StableDiffusionPipeline", {"text_encoder": OLD_TEXT, "unet": UNET, "vae": newer.TINY_VAE}),
 }
+# These are whole pipelines, with tokenizers and a flow-matching scheduler.
+_FLUX_VAE = FLUX["vae"] | {"scaling_factor": 0.3611, "shift_factor": 0.1159}
+_FLUX = FLUX | {"vae": _FLUX_VAE, "transformer": FLUX_TRANSFORMER | {"guidance_embeds": True, "num_single_layers": 1}}
+_CONTROLNET = FLUX_TRANSFORMER | {"_class_name": "FluxControlNetModel", "guidance_embeds": True}
+_CLIP_G = PIPELINES["sdxl"][1]["text_encoder_2"]
+_SD3 = {"text_encoder": _CLIP_G, "text_encoder_2": _CLIP_G, "transformer": newer.SD3, "vae": _FLUX_VAE}
+_FLUX2_VAE = VAE | {"_class_name": "AutoencoderKLFlux2", "latent_channels": 4}
+_WAN = {"text_encoder": newer.UMT5, "transformer": newer.WAN, "vae": newer.WAN_VAE}
+_QWEN_EDIT = {
+    "processor": None,
+    "text_encoder": newer.qwen_vl(key_heads=2),
+    "transformer": newer.QWEN_IMAGE | {"zero_cond_t": True},
+    "vae": newer.QWEN_VAE,
+}
+WHOLE = {
+    "z_image": ("ZImagePipeline", {"text_encoder": newer.QWEN3, "transformer": newer.Z_IMAGE, "vae": _FLUX_VAE}),
+    "wan": ("WanPipeline", _WAN),
+    "wan_i2v": (
+        "WanImageToVideoPipeline",
+        _WAN
+        | {
+            "transformer": newer.WAN | {"in_channels": 12, "image_dim": 32, "added_kv_proj_dim": 32},
+            "image_encoder": PIPELINES["sd1"][1]["image_encoder"],
+            "image_processor": None,
+        },
+    ),
+    "wan_a14b": ("WanPipeline", _WAN | {"transformer_2": newer.WAN}),
+    "wan_a14b_i2v": (
+        "WanImageToVideoPipeline",
+        _WAN | dict.fromkeys(("transformer", "transformer_2"), newer.WAN | {"in_channels": 12}),
+    ),
+    "wan_5b": ("WanPipeline", _WAN | {"transformer": newer.WAN | {"num_layers": 1}, "vae": newer.WAN_22_VAE}),
+    "qwen_image": (
+        "QwenImagePipeline",
+        {"text_encoder": newer.qwen_vl(key_heads=1), "transformer": newer.QWEN_IMAGE, "vae": newer.QWEN_VAE},
+    ),
+    "qwen_edit_plus": ("QwenImageEditPlusPipeline", _QWEN_EDIT),
+    "qwen_edit": ("QwenImageEditPipeline", _QWEN_EDIT | {"transformer": newer.QWEN_IMAGE}),
+    "flux2_dev": ("Flux2Pipeline", {"text_encoder": newer.MISTRAL, "transformer": newer.FLUX2, "vae": _FLUX2_VAE}),
+    "flux2_klein": (
+        "Flux2KleinPipeline",
+        {"text_encoder": newer.QWEN3, "transformer": newer.FLUX2 | {"guidance_embeds": False}, "vae": _FLUX2_VAE},
+    ),
+    "kontext": ("FluxKontextPipeline", _FLUX),
+    "fill": (
+        "FluxFillPipeline",
+        _FLUX | {"transformer": _FLUX["transformer"] | {"in_channels": 384, "out_channels": 64}},
+    ),
+    "flux_union": ("FluxPipeline", _FLUX | {"controlnet": _CONTROLNET | {"num_single_layers": 1, "num_mode": 3}}),
+    "flux_xlabs": (
+        "FluxPipeline",
+        _FLUX
+        | {
+            "transformer": _FLUX["transformer"] | {"num_layers": 3},
+            "controlnet": _CONTROLNET
+            | {"num_layers": 2, "num_single_layers": 0, "conditioning_embedding_channels": 16, "patch_size": 2},
+        },
+    ),
+    "sd3": ("StableDiffusion3Pipeline", _SD3 | {"text_encoder_3": FLUX["text_encoder_2"] | {"d_model": 96}}),
+    "sd3_clip_l": ("StableDiffusion3Pipeline", _SD3 | {"text_encoder": OLD_TEXT | {"hidden_size": 24}}),
+}
+PIPELINES |= WHOLE
+_IN_THE_INDEX = {
+    "wan_a14b": {"boundary_ratio": 0.875},
+    "wan_a14b_i2v": {"boundary_ratio": 0.9},
+    "wan_5b": {"expand_timesteps": True},
+    "flux2_klein": {"is_distilled": False},
+}
+
+
+def settings(name):
+    """What a miniature needs set, being shallower than the published model."""
+    return {"text_encoder_out_layers": newer.LAYERS} if name.startswith("flux2") else {}
 
 
 def class_of(config):
@@ -157,15 +232,25 @@ def write_pipeline(folder, name, seed=0):
     texts = miniature.text_files()
     copies = {"scheduler": "scheduler"}
     for part, config in parts.items():
-        write_part(folder / part, config, seed)
+        if config is None:
+            index[part] = newer.write_processor(folder / part)
+            continue
+        write_part(folder / part, config, seed + 100 * (name in WHOLE and part.endswith("_2")))
         index[part] = ["diffusers" if "_class_name" in config else "transformers", class_of(config)]
-        if class_of(config).startswith("CLIPText"):
-            tokenizer = part.replace("text_encoder", "tokenizer")
+        tokenizer = part.replace("text_encoder", "tokenizer")
+        if class_of(config).startswith(("CLIPText", "T5") if name in WHOLE else "CLIPText"):
             index[tokenizer], copies[tokenizer] = ["transformers", "CLIPTokenizer"], "tokenizer"
+        elif part == "text_encoder":
+            # Padding before a prompt leaves some tokens nothing to attend to.
+            index[tokenizer] = newer.write_tokenizer(folder / tokenizer, "left" if name == "flux2_dev" else "right")
     for part, original in copies.items():
         (folder / part).mkdir(exist_ok=True)
         for file, text in texts.items():
             if file.startswith(f"{original}/"):
                 (folder / part / Path(file).name).write_text(text, encoding="utf-8")
+    if name in WHOLE:
+        scheduler = newer.UNIPC if name.startswith("wan") else newer.EULER
+        (folder / "scheduler" / "scheduler_config.json").write_text(json.dumps(scheduler))
+        index |= {"scheduler": ["diffusers", scheduler["_class_name"]], **_IN_THE_INDEX.get(name, {})}
     (folder / "model_index.json").write_text(json.dumps(index))
     return folder

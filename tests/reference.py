@@ -9,8 +9,12 @@ import torch
 import transformers
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
+import reference_transformers
+from miniature_transformers import IMAGE_TOKEN
 from miniatures import class_of
 from modelkiln.runtime.rounding import RoundingRunner
+
+OTHER_SIZES = {"frames": 9, "references": 2, "reference_height": 48, "reference_width": 112, "vision_tokens": 42}
 
 
 def load(folder, class_name=None):
@@ -23,8 +27,10 @@ def load(folder, class_name=None):
 
 
 def random_inputs(signature, sizes, seed=0):
-    random = np.random.default_rng(seed)
-    inputs = {}
+    random, names = np.random.default_rng(seed), {tensor.name for tensor in signature.inputs}
+    inputs, sizes = {}, OTHER_SIZES | sizes
+    for side in ("height", "width") if "height" in sizes else ():
+        sizes[side] -= sizes[side] % signature.limit(side).step
     for tensor in signature.inputs:
         shape = tensor.sized(sizes)
         if tensor.name == "input_ids":
@@ -32,10 +38,15 @@ def random_inputs(signature, sizes, seed=0):
             ids = random.integers(3, 516, shape, dtype=np.int32)
             for row in ids:
                 row[random.integers(1, len(row)) :] = 517
+            if "image_embeds" in names:
+                ids[:, 2:5] = IMAGE_TOKEN
             inputs[tensor.name] = ids
-        elif tensor.name == "timestep":
-            top = 1 if "hidden_states" in inputs else 999
-            inputs[tensor.name] = np.linspace(top, top / 7, shape[0], dtype=np.float32)
+        elif tensor.dtype == "int32" and tensor.name != "timestep":
+            values = reference_transformers.whole_numbers(tensor.name, shape, sizes, random)
+            inputs[tensor.name] = values.astype(np.int32)
+        elif tensor.name in ("timestep", "t"):
+            top = 1 if names & {"img_ids", "img_shapes", "t"} else 999
+            inputs[tensor.name] = np.linspace(top, top / 7, np.prod(shape), dtype=np.float32).reshape(shape)
         elif tensor.name in ("guidance", "conditioning_scale"):
             inputs[tensor.name] = random.uniform(0.5, 3.5, shape).astype(np.float32)
         elif tensor.name.endswith("_ids"):
@@ -56,11 +67,15 @@ def _denoiser_arguments(tensors):
     return tensors | ({"added_cond_kwargs": added} if "encoder_hidden_states" in tensors else {})
 
 
-def _outputs(component, model, tensors):
+def _outputs(component, model, tensors, like=None):
+    if found := reference_transformers.outputs(component, model, tensors, like):
+        return found
     if component.startswith("text_encoder"):
         result = model(tensors["input_ids"].long(), output_hidden_states=True)
         named = {name: value for name, value in result.items() if name != "hidden_states"}
         layers = {f"hidden_states.{index}": state for index, state in enumerate(result.hidden_states)}
+        if like and "text_embeds" in like and "pooler_output" in named:
+            named["text_embeds"] = named.pop("pooler_output")
         return named if isinstance(model, transformers.T5EncoderModel) else named | layers
     if component.startswith("unet"):
         return {"out_sample": model(**_denoiser_arguments(tensors)).sample}
@@ -68,7 +83,7 @@ def _outputs(component, model, tensors):
         scale = tensors.pop("conditioning_scale").item()
         down, mid = model(**_denoiser_arguments(tensors), conditioning_scale=scale, return_dict=False)
         return {f"control_{index}": residual for index, residual in enumerate([*down, mid])}
-    if component == "transformer":
+    if component.startswith("transformer"):
         return {"out_hidden_states": model(**tensors).sample}
     if component == "vae_decoder":
         return {"sample": model.decode(tensors["latent_sample"]).sample}
@@ -82,9 +97,10 @@ def _outputs(component, model, tensors):
     return {"has_nsfw_concepts": torch.tensor(flags)}
 
 
-def outputs(component, model, inputs):
+def outputs(component, model, inputs, like=None):
+    """Where two graphs are made of one model, the results of one of them, `like`, tell which."""
     with torch.no_grad():
-        results = _outputs(component, model, {name: torch.from_numpy(value) for name, value in inputs.items()})
+        results = _outputs(component, model, {name: torch.from_numpy(value) for name, value in inputs.items()}, like)
     return {name: value.numpy() for name, value in results.items()}
 
 
@@ -123,3 +139,7 @@ def worst_error(actual, expected):
     assert set(actual) == set(expected)
     errors = [relative_error(actual[name], expected[name]) for name in expected]
     return np.max(errors)  # Unlike `max`, it does not skip NaN.
+
+
+def psnr(first, second):
+    return 10 * np.log10(255**2 / max(np.mean((np.asarray(first, float) - np.asarray(second, float)) ** 2), 1e-10))

@@ -17,12 +17,13 @@ import miniatures
 import modelkiln
 import originals
 import reference
+from reference import psnr
 from modelkiln import KilnError
 from modelkiln.runtime import bundles
 from modelkiln.runtime import engine as engine_module
 from modelkiln.runtime import pipeline as pipeline_module
+from modelkiln.runtime.calling import run_any_batch
 from modelkiln.runtime.engine import Accepted
-from modelkiln.runtime.pipeline import run_any_batch
 from test_rebuilds import ENGINE, flip_last_byte
 from workspace import set_value
 
@@ -151,10 +152,6 @@ def test_batches_are_split_and_padded_to_fit(count, batches):
     seen, x = [], torch.arange(count, dtype=torch.float32)[:, None]
     assert torch.equal(run_any_batch(Doubler(), {"x": x, "timestep": torch.tensor(5)})["y"], 2 * x + 5)
     assert seen == batches
-
-
-def psnr(first, second):
-    return 10 * np.log10(255**2 / max(np.mean((np.asarray(first, float) - np.asarray(second, float)) ** 2), 1e-10))
 
 
 def flux_folder(pipeline, tmp_path):

@@ -16,7 +16,7 @@ import reference
 from modelkiln import KilnError
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
-from test_api import psnr
+from reference import psnr
 from test_docs import commands
 from test_numbers import TOLERANCE, assert_matches
 from test_rebuilds import CHECKOUT

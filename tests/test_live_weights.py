@@ -13,7 +13,7 @@ import modelkiln
 import reference
 from modelkiln import KilnError
 from modelkiln.runtime.weights import BoundWeights
-from test_api import psnr
+from reference import psnr
 from test_loras import in_blocks, kohya, load_pipeline, pairs, spelt
 from test_pipeline import draw
 from workspace import edit_json, set_value

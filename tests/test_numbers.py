@@ -29,10 +29,11 @@ def cases():
     for name, (pipeline, parts) in miniatures.PIPELINES.items():
         family = next(family for family in registry().families if pipeline in family.pipelines)
         for component in family.components:
-            is_built = component.networks and {component.part, *component.needs} <= set(parts)
-            if is_built and (identity := (component, parts[component.part])) not in seen:
-                seen.append(identity)
-                yield name, component
+            if component.networks and {component.part, *component.needs} <= set(parts):
+                config = parts[component.part]
+                if (identity := (component.network_for(miniatures.class_of(config)), config)) not in seen:
+                    seen.append(identity)
+                    yield name, component
 
 
 CASES = [pytest.param(name, component, id=f"{name}-{component.name}") for name, component in cases()]
@@ -47,17 +48,16 @@ def assert_matches(step, model, precision, all_sizes=SIZES, paths=None):
     sessions = [opener(path) for path in paths or graphs(step)]
     for sizes in all_sizes:
         inputs = reference.random_inputs(step.spec.module.signature, sizes)
-        expected = reference.outputs(step.spec.name, model, inputs)
-        for session in sessions:
-            assert reference.worst_error(reference.run_session(session, inputs), expected) < TOLERANCE[precision]
+        results = [reference.run_session(session, inputs) for session in sessions]
+        expected = reference.outputs(step.spec.name, model, inputs, results[0])
+        for actual in results:
+            assert reference.worst_error(actual, expected) < TOLERANCE[precision]
 
 
 def test_every_network_has_a_miniature():
     covered = {
-        network.name
+        component.network_for(miniatures.class_of(miniatures.PIPELINES[name][1][component.part])).name
         for name, component in cases()
-        for network in component.networks
-        if network.architecture.name == miniatures.class_of(miniatures.PIPELINES[name][1][component.part])
     }
     assert covered == set(registry().networks)
 
@@ -66,13 +66,13 @@ def test_every_network_has_a_miniature():
 @pytest.mark.parametrize(("name", "component"), CASES)
 def test_matches_pytorch_before_and_after_new_weights(build, pipeline, name, component, precision):
     task = f"optimize:{component.name}_{precision}"
-    step = build(task, source=pipeline(name))
+    step = build(task, source=pipeline(name), **miniatures.settings(name))
     assert manifest(graphs(step)[0])["stats"]["tracer"] == "recorder"
     for path in graphs(step):
         onnx.checker.check_model(path, full_check=True)
     assert_matches(step, reference.load(pipeline(name) / component.part), precision)
 
-    step = build(task, source=pipeline(name, seed=1))
+    step = build(task, source=pipeline(name, seed=1), **miniatures.settings(name))
     assert build.ran == [f"checkpoint:{component.name}", f"export:{component.name}_{precision}"]
     assert_matches(step, reference.load(pipeline(name, seed=1) / component.part), precision, SIZES[1:])
 

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 import modelkiln
 import reference
 from modelkiln import KilnError
-from test_api import psnr
+from reference import psnr
 from test_loras import in_blocks, kohya, load_pipeline, pairs
 
 SMALL = {"height": 64, "width": 64, "num_inference_steps": 2}

@@ -22,7 +22,8 @@ import originals
 import reference
 from hub_server import Hub
 from modelkiln.config.load import command_line_keys
-from test_api import INPUTS, psnr
+from reference import psnr
+from test_api import INPUTS
 from test_commands import files
 from test_loras import in_blocks, kohya, pairs
 from test_rebuilds import CHECKOUT, ENGINE, TASK

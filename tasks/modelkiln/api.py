@@ -12,6 +12,7 @@ from modelkiln.config.settings import DEFAULT_MODEL, SAMPLE_READERS
 from modelkiln.config.table import Table
 from modelkiln.errors import KilnError
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
+from modelkiln.store.layout import GRAPH
 
 if TYPE_CHECKING:
     from modelkiln.runtime.engine import Engine
@@ -43,6 +44,8 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
             return make_changeable(found.load(component, run_options), partial(origins.of_bundle, found, component))
     with planned(name, settings, build) as (plan, task):
         is_tokenizer = task.stage == "export" and registry().is_tokenizer(task.artifact)
+        if is_tokenizer and not task.problem and task.steps[0].outputs[0].name != GRAPH:
+            raise engine.no_graph(task.artifact, f"the folder that modelkiln.build({name!r}) writes")
         if task.stage != "compile" and not is_tokenizer:
             raise KilnError(f"{task.name} makes no engine. Name an artifact, such as {EXAMPLE_ARTIFACT!r}.")
         paths = [step.outputs[0] for step in task.steps]
@@ -57,9 +60,12 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
 def pipeline(model: str = DEFAULT_MODEL, *, controlled: bool = False, build: bool = True, **settings: Any) -> Any:
     """Returns the pipeline of diffusers that `sample` draws with, running on the model's engines.
 
-    With `controlled`, it is the pipeline whose calls take a hint as `image`.
+    With `controlled`, it is the pipeline whose calls take a hint. An `image` is an example of the pictures that its
+    calls will edit or animate.
     """
-    if for_calls := [name for name in SAMPLE_READERS if name in settings and name not in ("scheduler", "hint")]:
+    if for_calls := [
+        name for name in SAMPLE_READERS if name in settings and name not in ("scheduler", "hint", "image")
+    ]:
         raise KilnError(f"{for_calls[0]} is a setting of `sample`. Give it in the pipeline's call, by diffusers' name.")
     # Any hint chooses that pipeline; the file is only read by `sample`.
     hint = {"hint": "given at each call"} if controlled else {}
@@ -77,7 +83,7 @@ def pipeline(model: str = DEFAULT_MODEL, *, controlled: bool = False, build: boo
             made = assemble(assembly, progress.warn)
             for name, member in assembly.networks.items():
                 origin = partial(origins.of_artifact, model.defaults[name], settings, build)
-                make_changeable(getattr(made, member.part).engine, origin)
+                make_changeable(getattr(made, member.part).engines[name], origin)
             give_lora_methods(made, assembly)
             return made
 

@@ -156,9 +156,10 @@ class OnnxVerifyRequest(NamedTuple):
 class SampleRequest(NamedTuple):
     assembly: Assembly
     arguments: Flat[Any]
-    images: Flat[File]
+    images: Flat[Sequence[File]]
     seed: int
     output: str
+    frame_rate: int | None
 
 
 class BundleRequest(NamedTuple):

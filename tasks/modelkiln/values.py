@@ -97,14 +97,29 @@ def words(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(text(item) for item in _items(value)))
 
 
+def list_of(read: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
+    def read_all(value: Any) -> tuple[Any, ...]:
+        if not (items := _items(value)):
+            raise ValueError("expected one value or more.")
+        return tuple(map(read, items))
+
+    return read_all
+
+
 def targets(value: Any) -> tuple[str, ...]:
     if not words(value):
         raise ValueError('expected a device, such as "sm89", or a list of them.')
     return tuple(word.strip().lower() for word in words(value))
 
 
-def size(value: Any) -> Range:
-    numbers = [whole(1, 65536)(item) for item in _items(value)]
+def paths(value: Any) -> tuple[str, ...]:
+    """Reads one path, which may have commas in it, or a list of them in brackets."""
+    is_list = isinstance(value, list | tuple) or re.fullmatch(r"\[.*\]", str(value))
+    return list_of(text)(value if is_list else [value])
+
+
+def size(value: Any, lowest: int = 1) -> Range:
+    numbers = [whole(lowest, 65536)(item) for item in _items(value)]
     if len(numbers) == 1:
         return Range.fixed(numbers[0])
     if len(numbers) != 3 or numbers != sorted(numbers):

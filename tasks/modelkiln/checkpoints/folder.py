@@ -9,18 +9,11 @@ from modelkiln.checkpoints.parts import Part, ShardedPart
 from modelkiln.checkpoints.quantized import UNQUANTIZED
 from modelkiln.checkpoints.trees import Location
 from modelkiln.errors import KilnError, suggest
+from modelkiln.models.files import PROCESSOR_CONFIGS, TOKENIZER_FILES, VOCABULARIES
 from modelkiln.store.files import read_json
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pth", ".pt", ".bin", ".gguf", ".onnx")
-TOKENIZER_FILES = (
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "tokenizer.json",
-    "vocab.json",
-    "merges.txt",
-    "spiece.model",
-)
+
 _STEM = r"(diffusion_pytorch_model|model|pytorch_model)"
 _WEIGHTS = re.compile(rf"{_STEM}(\.(?P<variant>\w+))?\.(?P<kind>safetensors|bin)")
 _SHARD_INDEX = re.compile(rf"{_STEM}(\.(?P<old>\w+))?\.(?P<kind>safetensors|bin)\.index(\.(?P<variant>\w+))?\.json")
@@ -144,6 +137,8 @@ def config_beside(file: Location) -> dict[str, Any] | None:
 
 def tokenizer_part(folder: Location) -> Part:
     names = folder.names()
-    if not any(name in names for name in ("tokenizer.json", "vocab.json", "spiece.model")):
+    # What prepares only pictures has no vocabulary.
+    needed = VOCABULARIES if "tokenizer_config.json" in names else (*VOCABULARIES, *PROCESSOR_CONFIGS)
+    if not any(name in names for name in needed):
         raise KilnError(f"{folder} has no vocabulary (tokenizer.json, vocab.json or spiece.model). Download it.")
     return Part(folder, None, {}, [(folder / name).path for name in TOKENIZER_FILES if name in names])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from modelkiln.checkpoints import runs
 from modelkiln.checkpoints.code import code_of, other_reads, reads_key
-from modelkiln.checkpoints.folder import TOKENIZER_FILES, WEIGHT_SUFFIXES, is_weights
+from modelkiln.checkpoints.folder import WEIGHT_SUFFIXES, is_weights
 from modelkiln.checkpoints.hub import INDEX_FILES, hub_cache
 from modelkiln.checkpoints.index import header_of
 from modelkiln.checkpoints.locate import split_pattern
@@ -17,6 +17,7 @@ from modelkiln.checkpoints.trees import Location, Tree
 from modelkiln.config.settings import ModelSettings, Source
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError
+from modelkiln.models.files import TOKENIZER_FILES
 from modelkiln.store import memo
 from modelkiln.store.cache import cache_root
 
@@ -59,8 +60,7 @@ def files_of(model: ModelSettings) -> Iterator[Path]:
         with contextlib.suppress(KilnError, OSError):
             others = other_reads(file, reads_key(file, module.module.class_name, module.arguments))
             yield from (each.path for found in (code_of(file), others) if found for each in found.files.values())
-    if model.sample.hint:
-        yield Path(model.sample.hint)
+    yield from map(Path, model.sample.pictures)
 
 
 def stamps(files: Iterable[Path]) -> dict[Path, object]:

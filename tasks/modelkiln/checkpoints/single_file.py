@@ -57,8 +57,10 @@ class FilePart(Part):
 class SingleFile:
     """Finds a file's family and parts, of which the user has named it as the `wanted` one. It is a `SourceFile`."""
 
-    def __init__(self, location: Location, wanted: str | None = None) -> None:
+    def __init__(self, location: Location, wanted: str | None = None, within: Family | None = None) -> None:
+        """A file that several families could have is read as the one that it is `within` reads it."""
         self.location, self.path, self._wanted = location, location.path, wanted
+        self._preferred = tuple(each for each in (within.single_files.formats if within else ()) if each.part == wanted)
         header = header_of(location.path)
         self.shapes: Shapes = weight_shapes(header.tensors)
         self.metadata: Mapping[str, str] = header.metadata
@@ -102,7 +104,7 @@ class SingleFile:
 
     def _recognize(self) -> tuple[Family, dict[str, _Found]]:
         for family in (*registry().families, registry().loose):
-            found = self._find(family.single_files.formats)
+            found = self._find(self._preferred * (family is registry().loose) + family.single_files.formats)
             if family.single_files.recognize({part: each.shapes for part, each in found.items()}):
                 if family is not registry().loose and (what := other_files.look_alike(self.shapes)):
                     raise KilnError(f"{self.location} is {what}")

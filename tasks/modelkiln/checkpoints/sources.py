@@ -1,6 +1,7 @@
 """Finds a model's family and parts, from its source and the parts that replace or add to it."""
 
 import contextlib
+from collections.abc import Callable
 from functools import partial
 
 from modelkiln.checkpoints import folder
@@ -52,6 +53,13 @@ def _replaced(name: str, pipeline: Pipeline) -> tuple[Config | None, Marks]:
     return None, Marks()
 
 
+def _differ(family: Family, part: str, *classes: str | None) -> bool:
+    """Says whether these are unlike classes that the part can each have, so that one's config is not for the other."""
+    networks = [family.parts[part].network_for(name) for name in classes] if part in family.parts else []
+    # Those of transformers may share a config.
+    return len({each.architecture.config_class or each.architecture.name for each in networks if each}) > 1
+
+
 class _Sources:
     def __init__(self, model: ModelSettings, locator: Locator) -> None:
         self._model, self._locator = model, locator
@@ -78,7 +86,7 @@ class _Sources:
 
         if source.variant:
             raise KilnError(f"variant chooses among a folder's files, and {location} is a single file. Remove it.")
-        file = SingleFile(self._locator.on_disk(location), wanted)
+        file = SingleFile(self._locator.on_disk(location), wanted, within.family if within else None)
         # A file that may be of any family must not take its config from a base that is there for other models.
         is_shared = within and file.family is registry().loose and "base" not in self._model.meant_for_it
         base, pipeline = self._base(within.family if within and is_shared else file.family, str(location))
@@ -92,7 +100,10 @@ class _Sources:
         def stated_config(name: str) -> tuple[Config | None, ConfigOrigin]:
             if (beside := folder.config_beside(file.location)) and file.has_library_names(name):
                 return beside, "own"
-            if base and (stated := config_in(base / name)) is not None:
+            stated = config_in(base / name) if base else None
+            if stated is not None and not _differ(
+                pipeline.family, name, folder.class_in(stated), file.parts[name].format.class_name
+            ):
                 return stated, "base"
             # A base that is one part's folder says nothing about the file's other parts.
             lone = config_in(base) if base else None
@@ -161,7 +172,8 @@ class _Sources:
         if registry().is_tokenizer(name):
             return part
         config, marks = _replaced(name, pipeline)
-        if config is not None and name in pipeline.family.parts:
+        is_alike = not _differ(pipeline.family, name, part.class_name, folder.class_in(config or {}))
+        if config is not None and name in pipeline.family.parts and is_alike:
             part.config = {
                 **part.config,
                 **pipeline.family.parts[name].inherit(part.config, config, part.config_origin == "own"),
@@ -184,20 +196,21 @@ class _Sources:
         return OwnPart(file, None, module.arguments, [file.path])
 
 
+def _fits(family: Family, name: str, open_part: Callable[[], Part]) -> bool | None:
+    """Returns None for a part that cannot be opened."""
+    with contextlib.suppress(KilnError, OSError):
+        return registry().is_tokenizer(name) or bool(family.parts[name].network_for(open_part().class_name))
+    return None
+
+
 def _family_of_loose_parts(parts: Openers) -> Family:
     """Returns the first family that has all these parts, and if possible their classes too."""
-
-    def misfits(family: Family) -> int:
-        count = 0
-        for name, open_part in parts.items():
-            with contextlib.suppress(KilnError, OSError):
-                count += not registry().is_tokenizer(name) and not family.parts[name].network_for(
-                    open_part().class_name
-                )
-        return count
-
     candidates = [each for each in (registry().loose, *registry().families) if parts.keys() <= each.parts.keys()]
-    return min(candidates, key=misfits, default=registry().loose)
+    return min(
+        candidates,
+        key=lambda family: sum(_fits(family, *part) is False for part in parts.items()),
+        default=registry().loose,
+    )
 
 
 def _require_ema(parts: Openers) -> None:
@@ -235,8 +248,13 @@ def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     }
     parts = {name: once(open_part) for name, open_part in {**pipeline.parts, **replacements}.items()}
     family = _family_of_loose_parts(parts) if pipeline.family is registry().loose else pipeline.family
-    if stranger := next((name for name in model.parts if name not in family.parts), None):
+    if stranger := next((name for name in (*model.parts, *model.removed) if name not in family.parts), None):
         raise KilnError(f"{stranger} is set, but {family.name} has no such part. Remove that setting.")
+    for name, source in model.parts.items() if family is not pipeline.family else ():
+        if not _fits(family, name, parts[name]):  # The family may have its own way to read the file.
+            parts[name] = once(partial(sources.replacement, name, source, pipeline._replace(family=family)))
+    gone = {*model.removed, *(each.part for each in family.components if each.feeds in model.removed)}
+    parts = {name: each for name, each in parts.items() if name not in gone}
     if model.ema:
         _require_ema(parts)
     parts |= {name: once(partial(sources.own_part, module)) for name, module in model.modules.items()}

@@ -34,8 +34,8 @@ from modelkiln.models.spec import SampleSettings
 FILE_NAME = "modelkiln.toml"
 FORMAT = 1
 _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
-# The command line's form: ink.safetensors:0.8:0.5,paper.safetensors
-_LORA_WORD = re.compile(r"(?P<source>.*?)(?::(?P<scale>-?[\d.]+)(?::(?P<text_scale>-?[\d.]+))?)?", re.DOTALL)
+# The command line's form is ink.safetensors:0.8:0.5,paper.safetensors, and each may end in @ and a part.
+_LORA_WORD = r"(?s)(?P<source>.*?)(?::(?P<scale>-?[\d.]+)(?::(?P<text_scale>-?[\d.]+))?)?(?:@(?P<part>{}))?"
 
 
 def weight_keys() -> list[str]:
@@ -64,17 +64,19 @@ def _only(table: Table, known: Collection[str]) -> Table:
 
 
 def read_loras(table: Table) -> tuple[LoraSettings, ...]:
-    listed, scales = table.entries["loras"], dict.fromkeys(LoraSettings._field_defaults, values.number)
+    listed, readers = table.entries["loras"], {"scale": values.number, "text_scale": values.number, "part": values.text}
     if isinstance(listed, str):
-        matches = [_LORA_WORD.fullmatch(item) for item in listed.split(",") if item]
+        matches = [
+            re.fullmatch(_LORA_WORD.format("|".join(registry().parts)), item) for item in listed.split(",") if item
+        ]
         listed = [
             {key: text for key, text in match.groupdict().items() if text is not None} for match in matches if match
         ]
     loras = []
     for item in listed if isinstance(listed, list) else [listed]:
         one = table._replace(entries={"loras": item})
-        source = one.source("loras", also=scales)
-        loras.append(LoraSettings(source, **(one.table("loras").read_all(scales) if isinstance(item, dict) else {})))
+        source = one.source("loras", also=readers)
+        loras.append(LoraSettings(source, **(one.table("loras").read_all(readers) if isinstance(item, dict) else {})))
     return tuple(loras)
 
 
@@ -83,13 +85,17 @@ def _components(table: Table, modules: Collection[str]) -> dict[str, dict[str, A
     return {name: _only(tables.table(name), build_readers()).read_all(build_readers()) for name in tables.entries}
 
 
+def _removes(table: Table, key: str) -> bool:
+    return key in registry().optional_parts and str(table.entries[key]).lower() in ("none", "false")
+
+
 def _names_own_weights(table: Table) -> bool:
-    return any(key in table.entries for key in ("source", "modules", *registry().parts))
+    return any(key in table.entries and not _removes(table, key) for key in ("source", "modules", *registry().parts))
 
 
 def _weights(tables: Sequence[Table]) -> dict[str, Any]:
     """Returns the fields of ModelSettings that say what the model is made of. A later table overrides."""
-    found: dict[str, Any] = {"source": None, "parts": {}, "modules": {}, "overrides": {}}
+    found: dict[str, Any] = {"source": None, "parts": {}, "modules": {}, "overrides": {}, "removed": frozenset()}
     for table in tables:
         if "source" in table.entries:
             found["source"] = table.source("source")
@@ -103,7 +109,13 @@ def _weights(tables: Sequence[Table]) -> dict[str, Any]:
             found["base"] = table.source("base")
         if "loras" in table.entries:
             found["loras"] = read_loras(table)
-        found["parts"] |= {part: table.source(part) for part in registry().parts if part in table.entries}
+        for part in (part for part in registry().parts if part in table.entries):
+            if _removes(table, part):
+                found["removed"] |= {part}
+                found["parts"].pop(part, None)
+            else:
+                found["removed"] -= {part}
+                found["parts"][part] = table.source(part)
         found["modules"] |= read_modules(table.table("modules"))
     return found
 
@@ -137,8 +149,10 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
     sample: dict[str, Any] = {}
     for table in (top, own, command_line):
         sample |= table.read_all(SAMPLE_READERS)
-        if "hint" in table.entries:
-            sample["hint"] = str(expand(sample["hint"], table.base))
+        for key in table.entries.keys() & {"hint", "mask"}:
+            sample[key] = str(expand(sample[key], table.base))
+        if "image" in table.entries:
+            sample["image"] = tuple(str(expand(path, table.base)) for path in sample["image"])
     written = {*own.entries, *(top.entries if tables.has_one_model else ())}
     keys = frozenset(written & {"precision"} if has_other_source else written)
     keys |= frozenset(command_line.entries if (is_named and tables.names_one_model) or tables.has_one_model else ())

@@ -62,7 +62,7 @@ def build_readers() -> Readers:
         "backend": values.one_of(["auto", *all_backends()]),
         "target": values.targets,
         "precision": values.precision,
-        **dict.fromkeys(registry().axes, values.size),
+        **{name: functools.partial(values.size, lowest=axis.lowest) for name, axis in registry().axes.items()},
         "opset": values.whole(18, 22),
         "runtime_weights": values.flag,
         "keep_fp32": values.words,
@@ -84,6 +84,9 @@ SAMPLE_READERS: Readers = {
     "scheduler": values.text,
     "hint": values.text,
     "conditioning_scale": values.number,
+    "control_mode": values.whole(0, 255),
+    "image": values.paths,
+    "mask": values.text,
 }
 PROJECT_READERS: Readers = {
     "artifacts": values.text,
@@ -115,6 +118,8 @@ class LoraSettings(NamedTuple):
     scale: float = 1.0
     text_scale: float | None = None
     """It is the scale in the parts that read text, if that is another."""
+    part: str | None = None
+    """Keys that fit several parts are for this one."""
 
 
 class ModuleSettings(NamedTuple):
@@ -135,6 +140,8 @@ class ModelSettings(NamedTuple):
     """These settings were given for this model in particular, so they must apply to it."""
     base: Source | None = None
     loras: tuple[LoraSettings, ...] = ()
+    removed: frozenset[str] = frozenset()
+    """The model goes without these optional parts."""
     ema: bool = False
     prediction_type: str | None = None
     overrides: Mapping[str, Any] = {}

@@ -46,6 +46,7 @@ class _Adapter(NamedTuple):
     source: Source
     files: Sequence[Location]
     parts: Sequence[str]
+    twin: str | None
 
 
 def _saved(tensors: Mapping[str, Any]) -> Location:
@@ -95,7 +96,7 @@ class _Adapters:
         for part, live in self._engines.items():
             # A scale of 0 changes nothing, and still has every key checked.
             adapters = [
-                (file, LoraSettings(loaded[name].source, scale * is_enabled))
+                (file, LoraSettings(loaded[name].source, scale * is_enabled, part=loaded[name].twin))
                 for name, scale in scales[part].items()
                 if part in loaded[name].parts
                 for file in loaded[name].files
@@ -118,10 +119,16 @@ class _Adapters:
                 raise KilnError(f"The pipeline has no adapter {name!r}. {hint}")
         return listed
 
-    def _read(self, given: Any, place: Mapping[str, Any]) -> _Adapter:
+    def _read(self, given: Any, place: Mapping[str, Any], others: Mapping[str, Any]) -> _Adapter:
         if not self._engines:
             raise KilnError(f"This pipeline cannot load a LoRA: {next(iter(self._obstacles.values()))}")
         origin = next(iter(self._engines.values())).state.origin
+        # As in diffusers, an adapter goes into the first of two like parts, unless an argument names the second.
+        twins = [each.part for each in origin.family.loras if each.has_twin]
+        choices = {f"load_into_{part}": part for part in twins[1:]}
+        if unknown := next((name for name in others if name not in choices), None):
+            raise KilnError(f"`{unknown}` can have no effect on a LoRA that goes into engines. Leave it out.")
+        twin = next((part for name, part in choices.items() if others.get(name)), twins[0] if twins else None)
         if isinstance(given, Mapping):
             if place:
                 raise KilnError(f"{next(iter(place))} can have no effect on a state dict. Leave it out.")
@@ -129,7 +136,7 @@ class _Adapters:
         else:
             source = Table({"LoRA": {"source": given, **place}}, "load_lora_weights", working_folder()).source("LoRA")
             files = [_copied(each, source, origin) for each in origin.locate(source)]
-        loras = [origin.lora(file, LoraSettings(source)) for file in files]
+        loras = [origin.lora(file, LoraSettings(source, part=twin)) for file in files]
         parts = [part for lora in loras for part in lora.parts()]
         if fixed := next((part for part in parts if part not in self._engines), None):
             raise KilnError(
@@ -137,7 +144,7 @@ class _Adapters:
             )
         for warning in (warning for lora in loras for warning in lora.warnings()):
             progress.warn(warning)
-        return _Adapter(source, files, parts)
+        return _Adapter(source, files, parts, twin)
 
     def load_lora_weights(
         self,
@@ -150,10 +157,6 @@ class _Adapters:
         revision: str | None = None,
         **others: Any,
     ) -> None:
-        if others:
-            raise KilnError(
-                f"`{next(iter(others))}` can have no effect on a LoRA that goes into engines. Leave it out."
-            )
         unused = (f"default_{n}" for n in itertools.count(len(self._loaded)))
         name = adapter_name or next(each for each in unused if each not in self._loaded)
         if hotswap:
@@ -163,7 +166,7 @@ class _Adapters:
         inside = posixpath.join(*map(os.fspath, filter(None, (subfolder, weight_name))), "").rstrip("/")
         place = {key: value for key, value in (("subfolder", inside), ("revision", revision)) if value}
         with reported():
-            adapter = self._read(pretrained_model_name_or_path_or_dict, place)
+            adapter = self._read(pretrained_model_name_or_path_or_dict, place, others)
         scales = dict(self._scales)
         for part in adapter.parts:
             if not hotswap:  # As in diffusers, it becomes the only active one there.

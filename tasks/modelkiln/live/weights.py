@@ -74,6 +74,8 @@ class LiveWeights:
                 raise KilnError(
                     f"The {origin.part} of {origin.family.name} takes no LoRAs. Give them to another engine."
                 )
+            if any(each.has_twin for each in origin.family.loras if each.part == origin.part):
+                asked = [each._replace(part=each.part or origin.part) for each in asked]
             found = [[origin.lora(file, each) for file in origin.locate(each.source)] for each in asked]
             merged = self.state.merged([lora for files in found for lora in files], origin.unmerged)
             changed = {name: each for name, each in merged.items() if not isinstance(each, Held)}

@@ -25,6 +25,7 @@ class Registry(NamedTuple):
     axes: dict[str, Axis]
     options: dict[str, Setting]
     overrides: dict[str, Setting]
+    optional_parts: frozenset[str]
 
     def is_tokenizer(self, name: str) -> bool:
         return name in self.components and not self.components[name].networks
@@ -52,6 +53,7 @@ def registry() -> Registry:
         COMMON_AXES | {axis.name: axis for family in families for axis in family.axes},
         {option.name: option for network in networks.values() for option in network.options},
         {setting.name: setting for component in components for setting in component.overrides},
+        frozenset(component.part for component in components if component.is_optional),
     )
 
 

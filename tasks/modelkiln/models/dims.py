@@ -46,9 +46,9 @@ class Dim:
 class Axis(Dim):
     """Declares a size that the setting of the same name chooses. `letter` stands for it in an engine's file name."""
 
-    def __init__(self, name: str, letter: str) -> None:
+    def __init__(self, name: str, letter: str, lowest: int = 1) -> None:
         self.name = self.formula = name
-        self.letter, self.axes = letter, (self,)
+        self.letter, self.lowest, self.axes = letter, lowest, (self,)
 
     def size(self, sizes: Sizes) -> int:
         return sizes[self.name]
@@ -70,9 +70,9 @@ class Limit(NamedTuple):
     max: int | None = None
 
 
-def pixel_step(step: int) -> dict[str, Limit]:
+def pixel_step(step: int, sides: tuple[Axis, Axis] = (HEIGHT, WIDTH), most: int | None = None) -> dict[str, Limit]:
     """Returns the limits of a network whose heights and widths are multiples of `step`."""
-    return dict.fromkeys((HEIGHT.name, WIDTH.name), Limit(step))
+    return {side.name: Limit(step, max=most) for side in sides}
 
 
 class Input(NamedTuple):

@@ -33,3 +33,10 @@ def prompts(random: Any, shape: list[int], vocabulary: int, end: int, padding: i
         length = random.integers(len(row) // 4, len(row))
         row[length], row[length + 1 :] = end, padding
     return ids
+
+
+def masks(random: Any, shape: list[int], *_: Any) -> Any:
+    """Makes attention masks whose ones end at another place in each row."""
+    import numpy as np
+
+    return np.arange(shape[1]) < random.integers(shape[1] // 4 + 1, shape[1] + 1, (shape[0], 1))

@@ -8,6 +8,24 @@ Config = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int]]
 
 
+VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
+PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+TOKENIZER_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "spiece.model",
+    "chat_template.jinja",
+    "chat_template.json",
+    *PROCESSOR_CONFIGS,
+    "video_preprocessor_config.json",
+)
+"""A tokenizer, or a processor of text and pictures, is made of these."""
+
+
 class SourceFile(Protocol):
     """Tells a declaration about a single file."""
 
@@ -85,7 +103,9 @@ class LoraTarget(NamedTuple):
     width: Callable[[Config], int | None] = lambda config: None
     """Every layer reads or writes this many channels, which tells the parts apart where no prefix does."""
     reads_text: bool = False
-    swapped: tuple[str, ...] = ()
-    """These layers have their two halves in the other order than the module's."""
+    is_swapped: Callable[[str, Config], bool] = lambda layer, config: False
+    """It says whether a layer has its two halves in the other order than the module's."""
+    has_twin: bool = False
+    """Another part may have the very same layers, so that only the `part` of a LoRA says which it is for."""
     inputs: tuple[str, ...] = ()
     """These modules have more input channels in some models than a LoRA was trained with, as for inpainting."""

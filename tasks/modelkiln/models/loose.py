@@ -1,10 +1,10 @@
 """Declares the family of a model made of parts alone, which several pipelines could have."""
 
 from modelkiln.models import loras
-from modelkiln.models.families import flux, sdxl, stable_diffusion
+from modelkiln.models.families import flux, flux2, qwen_image, sdxl, stable_diffusion
 from modelkiln.models.families.stable_diffusion import single_file
 from modelkiln.models.files import Marks, SingleFiles
-from modelkiln.models.networks import clip, t5, unet
+from modelkiln.models.networks import causal_vae, clip, language, t5, unet
 from modelkiln.models.spec import Component, Config, Family, Model
 
 
@@ -22,6 +22,18 @@ def _usual(part: str, config: Config, model: Model) -> Marks:
     return marks._replace(guesses={"scaling_factor": guess})
 
 
+# Where two formats could take one file, the one that asks more of it comes first.
+_FORMATS = (
+    *flux2.original.VAE_FORMATS,
+    *single_file.SHARED_FORMATS,
+    *causal_vae.file_formats("AutoencoderKLWan"),
+    *t5.FILE_FORMATS,
+    *t5.UMT5_FORMATS,
+    language.QWEN3_FILE,
+    *language.MISTRAL_FILES,
+    qwen_image.encoders.FILE_FORMAT,
+)
+
 FAMILY = Family(
     name="loose parts",
     pipelines=(),
@@ -37,7 +49,7 @@ FAMILY = Family(
         clip.SAFETY_CHECKER,
     ),
     sizes=stable_diffusion.FAMILY.sizes,
-    single_files=SingleFiles((*single_file.SHARED_FORMATS, *t5.FILE_FORMATS), lambda parts: bool(parts)),
+    single_files=SingleFiles(_FORMATS, lambda parts: bool(parts)),
     usual=_usual,
     loras=(*loras.TEXT_ENCODERS, stable_diffusion.UNET_LORAS),
 )

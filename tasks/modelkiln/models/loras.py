@@ -1,6 +1,7 @@
 """Says how trainers name a LoRA's keys for each kind of part, and how diffusers loads them."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from modelkiln.models.files import LoraTarget
@@ -28,6 +29,23 @@ def load_as_sd_does(model: Any, part: str, tensors: dict[str, Any], name: str, m
     add_adapter(model, part, state, alphas, name, metadata)
 
 
+def loader_of(pipeline: str) -> Callable[[Any, str, dict[str, Any], str, Any], None]:
+    """Returns the `load` of a family whose LoRAs this pipeline of diffusers reads."""
+
+    def load(model: Any, part: str, tensors: dict[str, Any], name: str, metadata: Any) -> None:
+        import diffusers
+
+        # diffusers gives the keys of a second denoiser the first one's prefix.
+        tensors = {re.sub(r"^transformer_2\.", "transformer.", key): each for key, each in tensors.items()}
+        metadata = metadata and {
+            re.sub(r"^transformer_2\.", "transformer.", key): each for key, each in metadata.items()
+        }
+        state = getattr(diffusers, pipeline).lora_state_dict(tensors)
+        add_adapter(model, "transformer" if part == "transformer_2" else part, state, None, name, metadata)
+
+    return load
+
+
 def _in_text_encoder(layer: str, _: Any) -> list[str]:
     # diffusers' first format has the names of its own attention class.
     layer = re.sub(r"self_attn_to_(q|k|v|out)(_0)?$", r"self_attn_\1_proj", layer.removeprefix("text_model_"))
@@ -35,7 +53,7 @@ def _in_text_encoder(layer: str, _: Any) -> list[str]:
 
 
 _CLIP = ("text_model", "encoder_layers", "embeddings", "final_layer_norm", "text_projection")
-_T5 = ("encoder_block", "encoder_final_layer_norm", "encoder_embed_tokens", "shared")
+T5_ROOTS = ("encoder_block", "encoder_final_layer_norm", "encoder_embed_tokens", "shared")
 _FIRST = LoraTarget(
     "text_encoder",
     _CLIP,
@@ -48,7 +66,7 @@ _FIRST = LoraTarget(
 TEXT_ENCODERS = (
     _FIRST._replace(
         part="text_encoder_2",
-        roots=_CLIP + _T5,
+        roots=_CLIP + T5_ROOTS,
         labels=("text_encoder_2", "te2", "te3", "clip_g", "t5xxl", "embedders_1"),
         width=lambda config: config.get("d_model") or config.get("hidden_size"),
     ),

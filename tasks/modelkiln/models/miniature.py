@@ -96,6 +96,13 @@ def name_on_disk(class_name: str, name: str) -> str | None:
     """Returns the name that published checkpoints give to a module's tensor, or None if they leave it out."""
     if name == "encoder.embed_tokens.weight":  # T5 ties it to `shared`.
         return None
+    if class_name == "Qwen3ForCausalLM":
+        return f"model.{name}"
+    if class_name == "Mistral3ForConditionalGeneration":
+        name = name.replace("model.language_model.", "language_model.model.").removeprefix("model.")
+        return name.replace("lm_head", "language_model.lm_head")
+    if class_name == "Qwen2_5_VLForConditionalGeneration":
+        return name.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
     if class_name == "CLIPTextModel":
         return f"text_model.{name}"
     if class_name == "StableDiffusionSafetyChecker" and name.startswith("vision_model."):

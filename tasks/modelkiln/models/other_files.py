@@ -9,10 +9,9 @@ _NO_FAMILY = "modelkiln has no family for it."
 _CHECKPOINT = "Name a checkpoint."
 # These have the layers of a family that is known, and more. Each is told by how a tensor's name ends.
 _LOOK_ALIKES = {
-    ("controlnet_x_embedder.weight", "pos_embed_input.weight"): "a ControlNet for FLUX or SD 3, which is not "
-    "supported. Only those for Stable Diffusion and SDXL are.",
+    ("pos_embed_input.proj.weight",): "a ControlNet for SD 3, which is not supported.",
+    ("vace_patch_embedding.weight",): "Wan VACE, which is not supported.",
     ("distilled_guidance_layer.in_proj.weight",): f"Chroma. {_NO_FAMILY}",
-    ("double_stream_modulation_img.lin.weight", "double_stream_modulation_img.linear.weight"): f"FLUX.2. {_NO_FAMILY}",
     ("individual_token_refiner.blocks.0.norm1.weight",): f"HunyuanVideo. {_NO_FAMILY}",
     ("time_mixer.mix_factor",): f"Stable Video Diffusion. {_NO_FAMILY}",
 }
@@ -24,8 +23,8 @@ _OTHERS = {
     r"to_k_ip\.": f"an IP-Adapter, which is not supported. {_CHECKPOINT}",
     r"^(adapter\.)?body\.\d+\.(block1|resnets)\.": "a T2I-Adapter, which is not supported. Use a ControlNet.",
     r"motion_modules\.": f"an AnimateDiff motion module, which is not supported. {_CHECKPOINT}",
-    r"^(taesd_decoder|decoder\.layers)\.": "a TAESD autoencoder, which is not supported. Use the model's own VAE.",
-    r"joint_blocks\.": f"Stable Diffusion 3. {_NO_FAMILY}",
+    r"^(taesd_\w+|(en|de)coder\.layers)\.\d+\.conv\.|^\d+\.conv\.4\.": "one half of a TAESD autoencoder. Name its "
+    "folder, such as madebyollin/taesd, or a file that has both halves.",
 }
 
 

@@ -1,7 +1,7 @@
 """Defines the vocabulary in which a model family is declared. No function here imports torch unless it says so."""
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -13,9 +13,26 @@ from modelkiln.values import Range, Setting
 
 Example = Callable[[Any, list[int], Config, Sizes], Any]
 """It makes one input, given a NumPy generator, the input's shape, the config and the sizes."""
-RunEngine = Callable[[dict[str, Any]], dict[str, Any]]
-"""It runs an engine on torch tensors of any batch, and gives fp32 results by name. It refuses an argument that is set
-and is no input, so a stand-in passes on all that it does not handle itself."""
+
+
+class RunEngine(Protocol):
+    """Runs an engine for a stand-in."""
+
+    options: Mapping[str, Any]
+    """The graph was made with these values of its network's `options`."""
+
+    def __call__(self, inputs: dict[str, Any], as_is: Collection[str] = ()) -> dict[str, Any]:
+        """Takes torch tensors of any batch, and gives results by name, in fp32 but for those to be left `as_is`.
+
+        It refuses an argument that is set and is no input, so a stand-in passes on all that it does not handle itself.
+        """
+
+    def lengths(self, name: str) -> tuple[int, int | None]:
+        """Returns the fewest and the most tokens that an input takes, along its second axis."""
+
+    def constant(self, name: str) -> Any:
+        """Returns one row of an output that depends on the weights alone."""
+
 
 # These say where a checkpoint came from or how results are packed, or matter only to training, sampling or text.
 NOT_IN_GRAPH = frozenset(
@@ -34,10 +51,32 @@ LEFTOVERS = tuple(
 )
 
 
+class SampleSettings(NamedTuple):
+    """Holds what `sample` draws. None leaves the choice to diffusers' pipeline."""
+
+    prompt: str | None = None
+    negative_prompt: str | None = None
+    seed: int = 0
+    steps: int | None = None
+    guidance: float | None = None
+    scheduler: str | None = None
+    hint: str | None = None
+    conditioning_scale: float = 1.0
+    control_mode: int | None = None
+    image: tuple[str, ...] | None = None
+    mask: str | None = None
+
+    @property
+    def pictures(self) -> list[str]:
+        """Returns the path of every picture that is given."""
+        return [*filter(None, (self.hint, self.mask)), *(self.image or ())]
+
+
 class Model(Protocol):
     """Tells a declaration about the model that it is being applied to."""
 
     name: str
+    sample: SampleSettings
 
     @property
     def index(self) -> Config:
@@ -50,6 +89,12 @@ class Model(Protocol):
 
     def config_if_sound(self, part: str) -> Config:
         """Returns nothing for a part that is absent or damaged, which is reported when it is built itself."""
+
+    def given_size(self, component: str, axis: str) -> Range | None:
+        """Returns the size that the settings give, if they give one."""
+
+    def has_axis(self, axis: str) -> bool:
+        """Says whether the family's `sizes` give this model that axis."""
 
     def require(self, *components: str) -> None:
         """Refuses to draw a picture without these."""
@@ -72,6 +117,8 @@ class Architecture(NamedTuple):
     """A stored tensor for which the module has no place is an error, unless it matches one of these patterns."""
     unsupported: tuple[tuple[str, str], ...] = ()
     """A part with a tensor of one of these names is refused with that text, whatever the user would ignore."""
+    stores_buffers: bool = False
+    """Checkpoints hold all its buffers, so a module with no weights need not compute them."""
 
     @property
     def libraries(self) -> list[str]:
@@ -92,6 +139,13 @@ class Architecture(NamedTuple):
         if self.config_class is None:
             return model_class.from_config(dict(config)).eval()
         return returning_by_name(model_class(model_class.config_class.from_dict(dict(config))).eval())
+
+    def without_weights(self, config: Config) -> Any:
+        """Makes the module with its parameters on the meta device. It imports torch."""
+        from accelerate import init_empty_weights
+
+        with init_empty_weights(include_buffers=self.stores_buffers):
+            return self.instantiate(config)
 
 
 def returning_by_name(model: Any) -> Any:
@@ -120,6 +174,8 @@ class Network(NamedTuple):
     attached: Mapping[str, Architecture] = {}
     """These further parts go into the same graph, each as the module's attribute of that name."""
     default_batch: int = 1
+    keep_fp32: tuple[str, ...] = ()
+    """These modules and parameters stay in fp32 by default, in both narrow precisions."""
     keep_fp32_in_fp16: tuple[str, ...] = ()
     prediction_type: Callable[[Config], str] | None = None
     """For a denoiser, it gives what the model predicts where nothing states that."""
@@ -146,31 +202,31 @@ class Component(NamedTuple):
     """A tokenizer keeps within the length that this component takes."""
     own_axes: tuple[str, ...] = ()
     """These stay at their limit unless they are set in the component's own table."""
+    has_graph: bool = True
+    """A tokenizer with no graph is shipped as its own files."""
+    read_files: Callable[[Path], Any] | None = None
+    """It opens such a folder for a pipeline, if transformers' AutoTokenizer will not do."""
+    is_optional: bool = False
+    """Its pipeline can do without its part, which the settings may therefore remove."""
+    precision: str | None = None
+    """This is its default precision, if that is not the family's."""
     overflows_fp16: Callable[[Config], bool] = lambda config: False
     overrides: tuple[Setting, ...] = ()
     """These keys of the part's config, which no shape shows, are settings too."""
     marked_by: tuple[str, ...] = ()
-    """The marks of these other parts apply to this part's config."""
+    """The marks of these other parts apply to this part's config, if it has the first of the networks."""
     inherit: Callable[[Config, Config, bool], Config] = lambda config, replaced, is_own: {}
     """It gives the keys that a part takes from the one that it replaces, and is told if its config came with it."""
 
     def network_for(self, class_name: str | None) -> Network | None:
-        if class_name is None and len(self.networks) == 1:
+        # A config of diffusers that names no class is older than any but the first.
+        if (
+            class_name is None
+            and self.networks
+            and (len(self.networks) == 1 or not self.networks[0].architecture.config_class)
+        ):
             return self.networks[0]
         return next((n for n in self.networks if class_name in (n.architecture.name, *n.architecture.part_of)), None)
-
-
-class SampleSettings(NamedTuple):
-    """Holds what `sample` draws. None leaves the choice to diffusers' pipeline."""
-
-    prompt: str | None = None
-    negative_prompt: str | None = None
-    seed: int = 0
-    steps: int | None = None
-    guidance: float | None = None
-    scheduler: str | None = None
-    hint: str | None = None
-    conditioning_scale: float = 1.0
 
 
 class Sampling(NamedTuple):
@@ -181,15 +237,21 @@ class Sampling(NamedTuple):
     denoiser: str
     arguments: Mapping[str, Any]
     """The pipeline is called with these, besides the generator and the `images`."""
-    images: Mapping[str, str] = {}
-    """These arguments are pictures, given here by their paths."""
+    images: Mapping[str, Sequence[str]] = {}
+    """These arguments are pictures, given here by their paths. `sample` refuses one that has none."""
     options: Mapping[str, Any] = {}
     """The pipeline is made with these, besides its parts."""
     configs: Mapping[str, Config] = {}
     """These keys override a component's config."""
     needs_prompt: bool = True
+    lacks: str | None = None
+    """It says what else `sample` needs and has not been given. A caller of the pipeline gives that itself."""
     defaults: Mapping[str, Any] = {}
     """Every call has these arguments unless it gives its own, as settings that no graph applies need them."""
+    takes: tuple[str, ...] = ()
+    """It uses these of the settings `image`, `mask` and `control_mode`. The others are refused."""
+    frame_rate: int | None = None
+    """A pipeline that makes a video means it to be played at this many frames a second."""
 
 
 class Family(NamedTuple):
@@ -197,7 +259,7 @@ class Family(NamedTuple):
     pipelines: tuple[str, ...]
     """These are the values of `_class_name` in model_index.json."""
     components: tuple[Component, ...]
-    sizes: Callable[[Model], Sizes]
+    sizes: Callable[[Model], Mapping[str, int | Range]]
     """It gives the default of each axis but the batch."""
     precision: str = "fp16"
     axes: tuple[Axis, ...] = ()

@@ -19,9 +19,11 @@ class Member(NamedTuple):
     """An engine that holds its own has none."""
     why_not_run: str | None
     run_options: Mapping[str, Any]
+    graph_options: Mapping[str, Any]
 
 
 class Assembly(NamedTuple):
+    family: str
     pipeline: str
     networks: Flat[Member]
     tokenizers: Flat[Mapping[str, File]]

@@ -7,7 +7,7 @@ from typing import Any
 
 from modelkiln.backends import all_backends
 from modelkiln.errors import KilnError, suggest
-from modelkiln.runtime.engine import Engine, manifest_of, open_first_runnable, open_tokenizer
+from modelkiln.runtime.engine import Engine, manifest_of, no_graph, open_first_runnable, open_tokenizer
 from modelkiln.store import manifest, memo
 from modelkiln.store.files import read_json
 from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, LAYOUT, WEIGHTS
@@ -47,7 +47,8 @@ class Bundle:
 
     def load(self, component: str, run_options: Mapping[str, Any]) -> Engine:
         """Opens a component's engine. These run options take the place of those that it was bundled with."""
-        found = self.components[component]
+        if not (found := self.components[component])["engines"]:
+            raise no_graph(component, self.folder / component)
         own = [file for file in self._record.outputs if file.startswith(tuple(found["engines"]))]
         with self.checked([*own, *self.weights_records(component)]):
             engines = [self.folder / path for path in found["engines"]]

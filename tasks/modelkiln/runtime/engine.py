@@ -109,7 +109,7 @@ class Engine:
         if not accepted.fits(tuple(value.shape)):
             raise KilnError(
                 f"{name} has shape {list(value.shape)}, and this engine takes {accepted}. "
-                "Load one built for that size, with batch=, height=, width= or sequence_length=."
+                "Load one built for that size, with settings such as batch=, height=, width= or sequence_length=."
             )
         return value
 
@@ -180,6 +180,12 @@ def open_graph(path: Path, runner: Runner | None = None) -> Engine:
     from modelkiln.runtime.rounding import RoundingRunner
 
     return Engine(path, runner or RoundingRunner(path), manifest_of(path).stats["interface"], {})
+
+
+def no_graph(tokenizer: str, folder: object) -> KilnError:
+    return KilnError(
+        f"This {tokenizer} is its own files, and has no graph. Give {folder} to transformers' from_pretrained."
+    )
 
 
 def open_tokenizer(path: Path) -> Engine:

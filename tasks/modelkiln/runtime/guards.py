@@ -102,7 +102,7 @@ def guard_module(module: Any, device: torch.device) -> None:
         "eval": lambda self: self,
         "_reset_stateful_cache": lambda self: None,
     }
-    members |= {"register_to_config": register_to_config, "cache_context": lambda *_: contextlib.nullcontext()}
+    members |= {"register_to_config": register_to_config, "cache_context": lambda *_, **__: contextlib.nullcontext()}
     module.__class__ = _subclass(original, members)
 
 

@@ -27,10 +27,16 @@ def _in_bundle(component: str, file: Path) -> str:
     return f"{component}/{file.parent.name}/{file.name}"
 
 
+def _has_graph(tokenizer: Step) -> bool:
+    return tokenizer.outputs[0].name == GRAPH
+
+
 def _configs(
     model: OpenModel | None, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, Step]
 ) -> dict[str, Any]:
-    contents: dict[str, Any] = {name: {"artifact": name, "engines": [f"{name}/{GRAPH}"]} for name in tokenizers}
+    contents: dict[str, Any] = {
+        name: {"artifact": name, "engines": [f"{name}/{GRAPH}"] * _has_graph(step)} for name, step in tokenizers.items()
+    }
     configs: dict[str, Any] = {BUNDLE: {"format": 1, "components": contents}}
     for name, own in engines.items():
         paths = [_in_bundle(name, engine.step.outputs[0]) for engine in own]
@@ -50,6 +56,9 @@ def _configs(
     if scheduler := model.scheduler_config():
         configs[f"scheduler/{SCHEDULER_CONFIG}"] = scheduler
     if index := {key: value for key, value in model.index.items() if key != "_name_or_path"}:
+        for name in model.family.parts.keys() & index.keys():
+            if model.family.parts[name].is_optional and name not in model.components:
+                index[name] = [None, None]
         if scheduler and scheduler.get("_class_name") != (scheduler_in(model.pipeline.location) or {}).get(
             "_class_name"
         ):
@@ -87,7 +96,7 @@ def bundle(planned: "ModelPlan") -> Step:
         f"{name}/{GRAPH}": (model.spec(name).module.network if model else None, own[0].graph.optimize)
         for name, own in engines.items()
     }
-    built = {f"{name}/{GRAPH}": (step, GRAPH) for name, step in tokenizers.items()}
+    built = {f"{name}/{GRAPH}": (step, GRAPH) for name, step in tokenizers.items() if _has_graph(step)}
     built |= {f"{name}/{WEIGHTS}": (own[0].graph.export, WEIGHTS) for name, own in engines.items()}
     steps = [(name, engine.step) for name, own in engines.items() for engine in own]
     built |= {_in_bundle(name, file): (step, file.name) for name, step in steps for file in step.outputs}

@@ -31,7 +31,8 @@ _BASE_MEMORY = 1_500_000_000
 
 def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     attached = {part: model.part(part).for_the_library() for part in spec.module.attached}
-    part, active = model.part(spec.part), [lora for lora in model.loras(spec.part) if lora.scale(spec.part)]
+    part = model.part(spec.part)
+    active = [lora for lora in model.loras(spec.part) if lora.scale(spec.part) and not lora.is_for_twin_of(spec.part)]
     loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale(spec.part)) for lora in active]
     contents, is_difference = model.contents(spec), bool(part.marks.difference_from)
     merged = contents.named if is_difference else with_loras(model.loras(spec.part), spec.part, contents)

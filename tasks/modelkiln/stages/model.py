@@ -43,7 +43,7 @@ class OpenModel:
     """Opens each part when it is first needed. It is the `Model` that declarations are given."""
 
     def __init__(self, settings: ModelSettings, locator: Locator, resolver: ConfigResolver) -> None:
-        self.name, self.settings, self._resolver = settings.name, settings, resolver
+        self.name, self.sample, self.settings, self._resolver = settings.name, settings.sample, settings, resolver
         self.pipeline = open_pipeline(settings, locator)
         self.family = self.pipeline.family
         own = [Component(name, name, (find_network(each.module),)) for name, each in settings.modules.items()]
@@ -51,7 +51,7 @@ class OpenModel:
         self.components = {
             each.name: each for each in (*self.family.components, *own) if all(map(self.has, (each.part, *each.needs)))
         }
-        unused.check_model(settings, self.components.values())
+        unused.check_model(settings, self.family, self.components.values())
         if settings.loras and self.family.loras and not any(self.has(each.part) for each in self.family.loras):
             raise KilnError(f"Model {self.name!r} has no part that a LoRA can change. Remove `loras`.")
         self._all_loras = once(
@@ -97,7 +97,9 @@ class OpenModel:
     def marked(self, name: str) -> dict[str, Any]:
         """Returns the keys that files' marks and the settings put in a part's config."""
         component, found = self._by_part[name], dict(self.part(name).marks.configs.get(name, {}))
-        for other in component.marked_by:
+        for other in (
+            component.marked_by if component.marked_by and self._network(component) is component.networks[0] else ()
+        ):
             with contextlib.suppress(KilnError, OSError):
                 found |= self.part(other).marks.configs.get(name, {})
         given = self.settings.overrides
@@ -121,6 +123,12 @@ class OpenModel:
             return self.config(part) if self.has(part) else {}
         except (KilnError, OSError):
             return {}
+
+    def given_size(self, component: str, axis: str) -> Range | None:
+        return self.settings.builds[component].sizes.get(axis)
+
+    def has_axis(self, axis: str) -> bool:
+        return axis in self._default_sizes
 
     def require(self, *components: str) -> None:
         if absent := [name for name in components if name not in self.components]:
@@ -187,7 +195,7 @@ class OpenModel:
         ]
 
     @cached_property
-    def _default_sizes(self) -> dict[str, int]:
+    def _default_sizes(self) -> dict[str, int | Range]:
         return {**_USUAL_SIZES, **self.family.sizes(self)}
 
     def _size(self, component: Component, axis: str, limit: Limit, default_batch: int = 1) -> Range:
@@ -196,15 +204,16 @@ class OpenModel:
             return build.sizes[axis]
         if axis in component.own_axes and limit.max:
             return Range.fixed(limit.max)
-        size = build.sizes.get(axis)
-        size = size or Range.fixed(default_batch if axis == BATCH.name else self._default_sizes[axis])
+        size = build.sizes.get(axis) or (default_batch if axis == BATCH.name else self._default_sizes[axis])
+        size = size if isinstance(size, Range) else Range.fixed(size)
+        if axis != SEQUENCE.name:
+            return size
         # A longer prompt goes through its encoder in pieces, and reaches the denoiser whole.
         return Range(*(min(value, limit.max or value) for value in size))
 
     def token_count(self, tokenizer: str) -> int:
         """Returns the length to which a tokenizer pads, which is one that its encoder takes."""
-        component, limit, build = self.components[tokenizer], Limit(), self.settings.builds[tokenizer]
-        unused.refuse_unused(build.meant_for_it, build, unused.TOKENIZER_SETTINGS, tokenizer)
+        component, limit = self.components[tokenizer], Limit()
         with contextlib.suppress(KilnError, OSError, *_MALFORMED):
             if encoder := self.components.get(component.feeds or ""):
                 limit = self._network(encoder).signature(self.config(encoder.part), self).limit(SEQUENCE.name)
@@ -234,7 +243,7 @@ class OpenModel:
                 axis: self._size(component, axis, signature.limit(axis), network.default_batch)
                 for axis in signature.axes
             }
-            precision = build.precision or self.family.precision
+            precision = build.precision or component.precision or self.family.precision
             if component.overflows_fp16(full) and precision == "fp16" and "precision" not in build.from_own_table:
                 precision = "fp32"
             predicts = network.prediction_type and (

@@ -1,4 +1,4 @@
-"""Draws a picture with diffusers' own pipeline, through what was built."""
+"""Draws a picture or a video with diffusers' own pipeline, through what was built."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from modelkiln.stages.plan import ModelPlan
 
 _CODE = ("runtime/*.py", "workers/sample.py")
+_FOR_SOME_PIPELINES = ("image", "mask", "control_mode")
 _BASE_MEMORY = 1_500_000_000
 
 
@@ -47,14 +48,29 @@ class Drawing(NamedTuple):
             file = files.graph if why_not else scan.output(engine.step)
             weights = files.weights if why_not or engine.step.companions else None
             networks[name] = Member(
-                str(spec.module.network), spec.part, config, file, weights, why_not, engine.run_options
+                str(spec.module.network),
+                spec.part,
+                config,
+                file,
+                weights,
+                why_not,
+                engine.run_options,
+                spec.module.options,
             )
-        others = (self.model.components[name] for name in self.sampling.components if name not in self.engines)
+        others = [self.model.components[name] for name in self.sampling.components if name not in self.engines]
         tokenizers = Flat[Mapping[str, File]](
             {each.part: vocabulary_files(self.model.part(each.part)) for each in others}
         )
         sampling = self.sampling
-        return Assembly(sampling.pipeline, networks, tokenizers, self.scheduler, sampling.options, sampling.defaults)
+        return Assembly(
+            self.model.family.name,
+            sampling.pipeline,
+            networks,
+            tokenizers,
+            self.scheduler,
+            sampling.options,
+            sampling.defaults,
+        )
 
 
 def drawing(planned: "ModelPlan") -> Drawing:
@@ -64,6 +80,11 @@ def drawing(planned: "ModelPlan") -> Drawing:
     if family.sampling is None:
         raise KilnError(f"{family.name} declares no way to draw a picture. Use modelkiln.load().")
     sampling = family.sampling(model, settings)
+    for name in _FOR_SOME_PIPELINES:
+        if getattr(settings, name) is not None and name not in sampling.takes:
+            raise KilnError(
+                f"{name} can have no effect on model {model.name!r}, which draws with {sampling.pipeline}. Remove it."
+            )
     if (scheduler := model.scheduler_config()) is None:
         raise KilnError("The model has no scheduler/scheduler_config.json. Restore it, or set base.")
     scheduler["_class_name"] = settings.scheduler or scheduler.get("_class_name")
@@ -74,29 +95,40 @@ def drawing(planned: "ModelPlan") -> Drawing:
 def _refusal(drawn: Drawing) -> KilnError | None:
     if drawn.sampling.needs_prompt and drawn.model.settings.sample.prompt is None:
         return KilnError('A picture needs a prompt. Add prompt="a lighthouse at dawn".')
-    for path in drawn.sampling.images.values():
+    if (hint := drawn.model.sample.hint) and not Path(hint).is_file():
+        return KilnError(f"The hint {hint} is not a file. Name a picture, such as a map of edges.")
+    for path in drawn.model.sample.pictures:
         if not Path(path).is_file():
-            return KilnError(f"The hint {path} is not a file. Name a picture, such as a map of edges.")
+            return KilnError(f"{path} is not a file. Name a picture.")
+    if drawn.sampling.lacks:
+        return KilnError(drawn.sampling.lacks)
+    if not all(drawn.sampling.images.values()):
+        wanted = " ".join(f"{name}=FILE.png" for name in ("image", "mask") if name in drawn.sampling.takes)
+        return KilnError(f"{drawn.sampling.pipeline} works from a picture. Add {wanted}.")
     return None
 
 
 def sample(drawn: Drawing, folder: Path) -> Step:
     settings, sampling = drawn.model.settings.sample, drawn.sampling
     words = "-".join(re.findall(r"[a-z0-9]+", (settings.prompt or "").lower()))[:40] or "picture"
-    named_by = [
-        settings._asdict() | {"hint": Path(settings.hint or "").name},
-        drawn.model.spec(sampling.denoiser).opt_sizes,
-    ]
-    output = folder / f"{words}-{digests.of_json(named_by)[:8]}.png"
+    given = settings._asdict() | {"hint": Path(settings.hint or "").name}
+    given |= {"image": settings.image and [Path(each).name for each in settings.image]}
+    given |= {"mask": settings.mask and Path(settings.mask).name}
+    # The names that the first release gave depend on none of these.
+    given = {name: value for name, value in given.items() if value is not None or name not in _FOR_SOME_PIPELINES}
+    stem = f"{words}-{digests.of_json([given, drawn.model.spec(sampling.denoiser).opt_sizes])[:8]}"
+    outputs = [folder / f"{stem}{suffix}" for suffix in ((".mp4", ".png") if sampling.frame_rate else (".png",))]
 
     def action(scan: Scan) -> Action:
-        assembly = drawn.assembly(scan)
-        images = Flat({name: File(Path(path), digests.of_file(Path(path))) for name, path in sampling.images.items()})
-        request = SampleRequest(assembly, Flat[Any](sampling.arguments), images, settings.seed, output.name)
+        assembly, images = drawn.assembly(scan), Flat[Sequence[File]]()
+        for name, paths in sampling.images.items():
+            images[name] = [File(path, digests.of_file(path)) for path in map(Path, paths)]
+        arguments = Flat[Any](sampling.arguments)
+        request = SampleRequest(assembly, arguments, images, settings.seed, outputs[-1].name, sampling.frame_rate)
         memory = _BASE_MEMORY + 3 * sum(each[0].graph.export.disk(scan) for each in drawn.engines.values())
         resources = Resources(memory, drawn.engine(sampling.denoiser, scan)[0].placement.environment)
         version = versions.of(_CODE, *(member.network for member in assembly.networks.values()))
         return Action("sample", version, request, installed.versions("diffusers"), resources)
 
     needs = [step for each in drawn.engines.values() for engine in each for step in engine.steps]
-    return Step("sample", folder, [output], action, needs, refusal=_refusal(drawn))
+    return Step("sample", folder, outputs, action, needs, refusal=_refusal(drawn))

@@ -1,4 +1,4 @@
-"""Makes a tokenizer's two steps. It has no weights and no engine, so `export` writes the whole model."""
+"""Makes a tokenizer's two steps. It has no weights and no engine: `export` writes its graph or copies its files."""
 
 import json
 from pathlib import Path
@@ -9,10 +9,12 @@ from modelkiln.builder.action import Action, Resources, Stats, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.parts import Part
 from modelkiln.errors import KilnError
+from modelkiln.models.files import TOKENIZER_FILES
 from modelkiln.requests import TokenizerRequest
+from modelkiln.stages import unused
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.checkpoint import VERSION
-from modelkiln.store import code, digests, memo
+from modelkiln.store import code, copies, digests, manifest, memo
 from modelkiln.store.files import read_json, require_file
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT, GRAPH
@@ -59,8 +61,31 @@ def vocabulary(artifact: Artifact) -> Step:
     return Step("checkpoint", folder, [folder / CHECKPOINT], action, sources=part.files)
 
 
+def _copy(request: _Request, staging: Path) -> Stats:
+    for name, file in request.files.items():
+        copies.clone(file.path, staging / name)
+    return {}
+
+
+def _own_files(part: Part, earlier: Step) -> Step:
+    def action(_: Scan) -> Action:
+        return Action(_copy, VERSION, _Request(vocabulary_files(part)))
+
+    def displaced(_: Path) -> list[Path]:
+        # transformers would read a file that an earlier tokenizer has left.
+        gone = [earlier.folder / name for name in (*TOKENIZER_FILES, GRAPH) if earlier.folder / name not in outputs]
+        return [*gone, *map(manifest.path_for, gone)]
+
+    outputs = [earlier.folder / file.name for file in part.files]
+    return Step("export", earlier.folder, outputs, action, [earlier], part.files, displaced=displaced)
+
+
 def export_tokenizer(artifact: Artifact) -> Step:
     part, build, earlier = part_of(artifact), artifact.build, artifact.get(vocabulary)
+    has_graph = artifact.model.components[artifact.component].has_graph
+    unused.refuse_unused(build.meant_for_it, build, unused.TOKENIZER_SETTINGS if has_graph else (), artifact.component)
+    if not has_graph:
+        return _own_files(part, earlier)
     length = artifact.model.token_count(artifact.component)
 
     def action(_: Scan) -> Action:

@@ -24,7 +24,8 @@ _RESOURCES = Resources(memory=1_200_000_000)
 
 def kept_in_fp32(artifact: Artifact) -> list[str]:
     precision, asked = artifact.precision, artifact.build.keep_fp32
-    by_default = find_network(artifact.spec.module.network).keep_fp32_in_fp16 if precision == "fp16" else ()
+    network = find_network(artifact.spec.module.network)
+    by_default = network.keep_fp32 + network.keep_fp32_in_fp16 * (precision == "fp16")
     return [] if precision == "fp32" else sorted(by_default if asked is None else asked)
 
 

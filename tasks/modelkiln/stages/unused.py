@@ -10,8 +10,8 @@ from modelkiln.backends import all_backends
 from modelkiln.config.settings import ONNX_COMPONENT, Build, ModelSettings, build_readers
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
-from modelkiln.models.dims import SEQUENCE
-from modelkiln.models.spec import Component, Network
+from modelkiln.models.dims import COMMON_AXES, SEQUENCE
+from modelkiln.models.spec import Component, Family, Network
 
 TOKENIZER_SETTINGS = frozenset((SEQUENCE.name, "padding", "offsets"))
 _GRAPH_SETTINGS = ("opset", "runtime_weights", "keep_fp32", "ignore_tensors", "tolerance")
@@ -45,13 +45,13 @@ def refuse_unused(given: Collection[str], build: Build, applicable: Collection[s
             raise KilnError(f"{name} can have no effect on {what}. Remove it.")
 
 
-def check_model(settings: ModelSettings, components: Collection[Component]) -> None:
+def check_model(settings: ModelSettings, family: Family, components: Collection[Component]) -> None:
     networks = [network for component in components for network in component.networks]
     what = f"model {settings.name!r}"
     if given := settings.meant_for_it & build_readers().keys():
         # Sizes say what pictures are wanted, which is as true of a model that has only some of the parts.
-        applicable = {*network_settings(networks), *registry().axes}
-        applicable |= TOKENIZER_SETTINGS if any(not component.networks for component in components) else set()
+        applicable = {*network_settings(networks), *COMMON_AXES, *(axis.name for axis in family.axes)}
+        applicable |= TOKENIZER_SETTINGS if any(not each.networks and each.has_graph for each in components) else set()
         refuse_unused(given, settings.builds[ONNX_COMPONENT], applicable, what)
     if "prediction_type" in settings.meant_for_it and not any(network.prediction_type for network in networks):
         raise KilnError(
@@ -65,7 +65,7 @@ def check_model(settings: ModelSettings, components: Collection[Component]) -> N
 
 def check_onnx_source(settings: ModelSettings, what: str) -> None:
     assert settings.source
-    if settings.parts or settings.loras or settings.modules:
+    if settings.parts or settings.removed or settings.loras or settings.modules:
         raise KilnError(f"{what} is an ONNX file, which takes no parts, modules or LoRAs. Remove those settings.")
     weights = {"ema": settings.ema, "variant": settings.source.variant}
     for name, value in (

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from accelerate import init_empty_weights
 from safetensors.numpy import save_file
 
 from modelkiln.checkpoints.miniature import SeedRequest
@@ -16,21 +15,24 @@ from modelkiln.models.spec import Config
 
 def seeded_values(name: str, shape: tuple[int, ...], seed: int) -> Any:
     noise = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
-    if len(shape) > 1:
+    if len(shape) > 1 and not name.endswith("gamma"):
         return np.multiply(noise, np.float32(np.prod(shape[1:]) ** -0.5), out=noise)
     # Fresh norms and biases are all ones and zeros, which would hide one swapped for another.
-    return noise * np.float32(0.1) + np.float32(name.endswith("weight"))
+    return noise * np.float32(0.1) + np.float32(name.endswith(("weight", "gamma", "running_var")))
 
 
 def seeded_tensors(config: Config, seed: int = 0) -> dict[str, Any]:
     class_name = config.get("_class_name") or config["architectures"][0]
-    architectures = {network.architecture.name: network.architecture for network in registry().networks.values()}
-    with init_empty_weights():
-        model = architectures[class_name].instantiate(config)
+    architectures = {
+        name: each
+        for each in (network.architecture for network in registry().networks.values())
+        for name in (each.name, *each.part_of)
+    }
+    model = architectures[class_name].without_weights(config)
     return {
         on_disk: seeded_values(name, tuple(tensor.shape), seed)
         for name, tensor in model.state_dict().items()
-        if (on_disk := name_on_disk(class_name, name))
+        if tensor.is_floating_point() and (on_disk := name_on_disk(class_name, name))
     }
 
 

@@ -88,12 +88,16 @@ class Lora:
     def _layers(self, part: str) -> Sequence[Layer]:
         self.location.tree.require(self.files, self.location)
         if (stamp := memo.stamp_if_present(self.files[0])) not in self._known:
-            self._known[stamp] = by_part(self.location, self._family, self._config_of)
+            self._known[stamp] = by_part(self.location, self._family, self._config_of, self.settings.part)
         return self._known[stamp].get(part, [])
 
     def parts(self) -> list[str]:
         """Returns the parts that it has keys for."""
         return [each.part for each in self._family.loras if self._layers(each.part)]
+
+    def is_for_twin_of(self, part: str) -> bool:
+        """Says whether it is for another part than this one, though its keys would fit."""
+        return self._target(part).has_twin and part not in self.parts()
 
     def changes_text(self) -> bool:
         return any(self._target(part).reads_text for part in self.parts())

@@ -69,7 +69,8 @@ def is_spare(key: str, keys: Collection[str]) -> bool:
 
 def split(key: str) -> tuple[str, str] | None:
     """Returns the name of a key's layer as the trainer spelt it, and the tensor's role in that layer."""
-    if not (match := _KEY.fullmatch(key)):
+    # LoRAs that were extracted from two models spell the difference of a block's table in this way.
+    if not (match := _KEY.fullmatch(re.sub(r"\.diff_m$", ".modulation.diff", key))):
         return None
     role = match["factor"] or match["named"] or match["whole"]
     return match["layer"], _SYNONYMS.get(role, role) + "_bias" * bool(match["bias"])

@@ -66,24 +66,29 @@ def _has_width(layer: Layer, width: int | None) -> bool:
     return width in sizes
 
 
-def _owner(layers: Sequence[Layer], config_of: Callable[[str], Config]) -> LoraTarget:
+def _owner(layers: Sequence[Layer], config_of: Callable[[str], Config], named: str | None) -> LoraTarget:
     """Finds the part for layers whose keys do not say which it is, as those that PEFT saves from one do not."""
     file, possible = layers[0].file, layers[0].place.targets
+    if chosen := next((each for each in possible if each.part == named and config_of(each.part)), None):
+        return chosen
     widths = {each.part: each.width(config) for each in possible if (config := config_of(each.part))}
     misfits = {part: sum(not _has_width(layer, width) for layer in layers) for part, width in widths.items()}
     best = [part for part, count in misfits.items() if count == min(misfits.values())]
     if len(best) > 1 and not (best := [part for part in best if part == file.path.parent.name]):
         raise KilnError(
             f"The keys of {file} do not say whether they are for the {' or the '.join(sorted(misfits))}, nor do "
-            "their shapes. Put the file in a folder that has its part's name."
+            f'their shapes. Give the LoRA part = "{max(misfits)}" or the other, which on the command line is '
+            f"FILE@{max(misfits)}, or put the file in a folder that has its part's name."
         )
     return next((each for each in possible if each.part in best), possible[-1])
 
 
-def by_part(file: Location, family: Family, config_of: Callable[[str], Config]) -> Mapping[str, Sequence[Layer]]:
+def by_part(
+    file: Location, family: Family, config_of: Callable[[str], Config], named: str | None
+) -> Mapping[str, Sequence[Layer]]:
     layers, parts, found = _read(file, family), family.parts, dict[str, list[Layer]]()
     undecided = [layer for layer in layers if len(layer.place.targets) > 1]
-    owner = [_owner(undecided, config_of)] if undecided else []
+    owner = [_owner(undecided, config_of, named)] if undecided else []
     for layer in layers:
         if not layer.place.targets:
             raise layer.refusal(f"matches no layer of {family.name}")
@@ -91,4 +96,6 @@ def by_part(file: Location, family: Family, config_of: Callable[[str], Config]) 
         if target.part not in parts:
             raise layer.refusal(f"is for a {target.part}, which {family.name} does not have")
         found.setdefault(target.part, []).append(layer)
+    if named and named not in found:
+        raise KilnError(f"{file} can change the {' and the '.join(found)}, and no {named}. Remove its `part`.")
     return found

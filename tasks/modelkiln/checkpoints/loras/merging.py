@@ -42,9 +42,13 @@ class Merge(NamedTuple):
     scale: float
     settings: peft.Settings
 
+    def _weight(self, module: str) -> str:
+        """Returns the name of a module's weight, or of a table that is a parameter by itself."""
+        return module if module in self.current else f"{module}.weight"
+
     def _adapted(self, layer: Layer, modules: Sequence[str]) -> dict[str, Tensor]:
-        weights, biases = ([f"{module}.{kind}" for module in modules] for kind in ("weight", "bias"))
-        is_swapped, current = layer.place.layer in self.target.swapped, self.current
+        weights, biases = list(map(self._weight, modules)), [f"{module}.bias" for module in modules]
+        is_swapped, current = self.target.is_swapped(layer.place.layer, self.config), self.current
         names = [layer.spelt, modules[0], f"text_model.{modules[0]}"]
         update, found = forms.Update(layer.tensors, self.scale, self.settings, names), dict[str, Tensor]()
         if update.changes_weight:
@@ -60,14 +64,14 @@ class Merge(NamedTuple):
 
     def _misfit(self, layer: Layer, module: str) -> str:
         shapes = " and ".join(str(list(each.shape)) for role, each in layer.tensors.items() if role != "alpha")
-        weight, down = self.current[f"{module}.weight"], layer.tensors.get("down")
-        why = f"has shapes {shapes}, which do not fit {module}.weight, {list(weight.shape)}"
+        weight, down = self.current[self._weight(module)], layer.tensors.get("down")
+        why = f"has shapes {shapes}, which do not fit {self._weight(module)}, {list(weight.shape)}"
         if module in self.target.inputs and down and columns(down) > columns(weight):
             return f"{why}. It is a Control LoRA, which gives the model more inputs and is not supported"
         return why
 
     def changed_by(self, layers: Sequence[Layer]) -> dict[str, Tensor]:
-        with_weights = (name.removesuffix(".weight") for name in self.current if name.endswith(".weight"))
+        with_weights = (name.removesuffix(".weight") for name in self.current if not name.endswith(".bias"))
         known = {keys.flatten(module.removeprefix("text_model.")): module for module in with_weights}
         changed: dict[str, Tensor] = {}
         for layer in layers:

@@ -13,15 +13,21 @@ VAE_COMPONENTS = tuple(
 )
 
 
+def shared_clip_skip(model: Model) -> int | None:
+    skips: list[int | None] = [
+        model.spec(name).module.options["clip_skip"] for name in ("text_encoder", "text_encoder_2")
+    ]
+    if skips[1] not in (None, skips[0]):
+        raise KilnError("The pipeline has one clip_skip for both text encoders. Give both the same.")
+    return skips[0]
+
+
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     text = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
     sampling = stable_diffusion.unet_sampling(model, settings, "StableDiffusionXL", text)
-    skip, other = (model.spec(name).module.options["clip_skip"] for name in text[2:])
-    if other not in (None, skip):
-        raise KilnError("SDXL's pipeline has one clip_skip for both text encoders. Give both the same.")
     return sampling._replace(
         # This pipeline picks the layer itself, among the encoders' hidden states.
-        defaults={"clip_skip": skip},
+        defaults={"clip_skip": shared_clip_skip(model)},
         options={"force_zeros_for_empty_prompt": model.index.get("force_zeros_for_empty_prompt", True)},
     )
 

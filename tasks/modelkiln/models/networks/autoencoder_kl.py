@@ -1,10 +1,11 @@
-"""Declares the VAE of the latent image models. Latents are unscaled."""
+"""Declares the VAE of the latent image models, and TAESD, which can take its place. Latents are unscaled."""
 
 from collections.abc import Callable
 from typing import Any
 
 from modelkiln import values
-from modelkiln.models import examples
+from modelkiln.errors import KilnError
+from modelkiln.models import examples, references
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Dim, Input, Signature, pixel_step
 from modelkiln.models.files import Marks
 from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Model, Network, RunEngine
@@ -24,7 +25,10 @@ _LATENTS = {"scaling_factor": 0.18215, "shift_factor": None, "latents_mean": Non
 def latent_factor(model: Model) -> int:
     """Returns the number of pixels to a latent, along one side."""
     config = model.config_if_sound("vae")
-    return 1 << (len(config["block_out_channels"]) - 1) if config else 8
+    widths = config and (
+        config["num_decoder_blocks"] if "num_decoder_blocks" in config else config["block_out_channels"]
+    )
+    return 1 << (len(widths) - 1) if widths else 8
 
 
 def with_latents(**keys: float) -> Callable[[str, Config, Model], Marks]:
@@ -53,8 +57,18 @@ def _decoder_signature(config: Config, model: Model) -> Signature:
 
 
 def _encoder_signature(config: Config, model: Model) -> Signature:
-    image = Input("sample", (BATCH, config["in_channels"], HEIGHT, WIDTH))
-    return Signature((image,), ("latent_parameters",), pixel_step(latent_factor(model)))
+    image = Input("sample", (BATCH, config["in_channels"], *(sides := references.encoded_sides(model))))
+    return Signature((image,), ("latent_parameters",), pixel_step(latent_factor(model), sides))
+
+
+def _tiny_decoder_signature(config: Config, model: Model) -> Signature:
+    if config["upsampling_scaling_factor"] != 2 or len(config["num_encoder_blocks"]) != len(
+        config["num_decoder_blocks"]
+    ):
+        raise KilnError(
+            "its decoder does not double a size as often as its encoder halves one, which is not supported."
+        )
+    return _decoder_signature(config, model)
 
 
 def _encode(vae: Any, sample: Any) -> list[Any]:
@@ -63,10 +77,10 @@ def _encode(vae: Any, sample: Any) -> list[Any]:
 
 
 def _example_latents(random: Any, shape: list[int], config: Config, _: Any) -> Any:
-    return random.standard_normal(shape) / config["scaling_factor"] + (config["shift_factor"] or 0)
+    return random.standard_normal(shape) / config.get("scaling_factor", 1) + (config.get("shift_factor") or 0)
 
 
-def _stand_in(module: Any, run: RunEngine) -> None:
+def decode_from_engine(module: Any, run: RunEngine) -> None:
     from diffusers.models.autoencoders.vae import DecoderOutput
 
     def decode(latents: Any, return_dict: bool = True, generator: Any = None) -> Any:
@@ -76,6 +90,30 @@ def _stand_in(module: Any, run: RunEngine) -> None:
     module.decode = decode
 
 
+def encoded_as_library_does(parameters: Any, return_dict: bool) -> Any:
+    from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+    from diffusers.models.modeling_outputs import AutoencoderKLOutput
+
+    distribution = DiagonalGaussianDistribution(parameters)
+    return AutoencoderKLOutput(distribution) if return_dict else (distribution,)
+
+
+def encode_from_engine(module: Any, run: RunEngine) -> None:
+    module.encode = lambda x, return_dict=True: encoded_as_library_does(
+        run({"sample": x})["latent_parameters"], return_dict
+    )
+
+
+def _tiny_stand_in(module: Any, run: RunEngine) -> None:
+    from diffusers.models.autoencoders.autoencoder_tiny import AutoencoderTinyOutput
+
+    def encode(x: Any, return_dict: bool = True) -> Any:
+        result = run({"sample": x})["latents"]
+        return AutoencoderTinyOutput(result) if return_dict else (result,)
+
+    module.encode = encode
+
+
 DECODER = Network(
     "vae_decoder",
     _AUTOENCODER,
@@ -83,7 +121,7 @@ DECODER = Network(
     lambda vae, latent_sample: [vae.decode(latent_sample)[0]],
     lambda vae, latent_sample: {"sample": vae.decode(latent_sample).sample},
     examples={"latent_sample": _example_latents},
-    stand_in=_stand_in,
+    stand_in=decode_from_engine,
 )
 ENCODER = Network(
     "vae_encoder",
@@ -92,17 +130,29 @@ ENCODER = Network(
     _encode,
     lambda vae, sample: {"latent_parameters": vae.encode(sample).latent_dist.parameters},
     examples={"sample": examples.picture},
+    stand_in=encode_from_engine,
+)
+_TINY = Architecture("AutoencoderTiny", "diffusers.models.autoencoders.autoencoder_tiny")
+_TINY_DECODER = DECODER._replace(name="tiny_vae_decoder", architecture=_TINY, signature=_tiny_decoder_signature)
+_TINY_ENCODER = Network(
+    "tiny_vae_encoder",
+    _TINY,
+    lambda config, model: _encoder_signature(config, model)._replace(outputs=("latents",)),
+    lambda vae, sample: [vae.encoder(sample)],
+    lambda vae, sample: {"latents": vae.encode(sample).latents},
+    examples=ENCODER.examples,
+    stand_in=_tiny_stand_in,
 )
 
 COMPONENTS = tuple(
     Component(
-        network.name,
+        networks[0].name,
         "vae",
-        (network,),
+        networks,
         overrides=(values.Setting("scaling_factor", values.positive), values.Setting("shift_factor", values.number)),
         # It is the denoiser that was trained on latents of a certain scale.
         marked_by=("unet",),
         inherit=_inherited,
     )
-    for network in (DECODER, ENCODER)
+    for networks in ((DECODER, _TINY_DECODER), (ENCODER, _TINY_ENCODER))
 )

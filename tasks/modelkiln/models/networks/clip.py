@@ -8,7 +8,7 @@ from modelkiln import values
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Limit, Signature
-from modelkiln.models.networks.text import answer_from_engine
+from modelkiln.models.networks.text import Layers, answer_from_engine
 from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Network, RunEngine
 
 _MODULE = "transformers.models.clip.modeling_clip"
@@ -135,6 +135,22 @@ def _stand_in(module: Any, run: RunEngine) -> None:
     vars(module)["text_model"] = SimpleNamespace(final_layer_norm=skip_layers)
 
 
+def _vision_stand_in(module: Any, run: RunEngine) -> None:
+    from transformers.models.clip.modeling_clip import CLIPVisionModelOutput
+
+    def forward(pixel_values: Any, output_hidden_states: bool = False, **named: Any) -> Any:
+        results = run({"pixel_values": pixel_values, **named})
+        layers = Layers(module.config.num_hidden_layers, {-2: results["penultimate_hidden_state"]})
+        return CLIPVisionModelOutput(image_embeds=results["image_embeds"], hidden_states=layers)
+
+    module.forward = forward
+
+
+def _plain_unprojected(encoder: Any, input_ids: Any, clip_skip: int | None) -> dict[str, Any]:
+    results = _plain_sdxl_text(encoder, input_ids, clip_skip)
+    return {"text_embeds": results.pop("pooler_output"), **results}
+
+
 TEXT = Network(
     "clip_text",
     _TEXT_MODEL,
@@ -155,6 +171,10 @@ PROJECTED_TEXT = SDXL_TEXT._replace(
     # SDXL's pipeline takes the first output for the pooled one.
     edit_for_bundle=lambda graph: graph.output.sort(key=lambda value: value.name != "text_embeds"),
 )
+UNPROJECTED_TEXT = PROJECTED_TEXT._replace(
+    name="clip_unprojected_text", architecture=_TEXT_MODEL, reference=_plain_unprojected
+)
+"""It stands where a projection is expected, in a pipeline that was trained with none."""
 VISION = Network(
     "clip_vision",
     _VISION_MODEL,
@@ -162,6 +182,7 @@ VISION = Network(
     _encode_image,
     _plain_vision,
     examples={"pixel_values": examples.picture},
+    stand_in=_vision_stand_in,
 )
 SAFETY = Network(
     "safety_checker",

@@ -2,7 +2,6 @@
 
 import json
 import math
-import sys
 import traceback
 from pathlib import Path
 from typing import Any
@@ -50,16 +49,21 @@ def _attach(model: ir.Model, weights: list[ir.Value], at_run_time: bool) -> list
     return slots
 
 
-def _trace(request: TraceRequest, module: Wrapper) -> tuple[str, Traced]:
+def _trace(request: TraceRequest, module: Wrapper) -> tuple[dict[str, str], Traced]:
+    """Returns the stats that say which tracer ran, and its result."""
     if isinstance(request.module.network, OwnModule):
         # The recorder is tested only on our families' calls.
         with refusing_choices_by_size():
-            return "torch.onnx.export", tracers.export(module, request.opset)
+            return {"tracer": "torch.onnx.export"}, tracers.export(module, request.opset)
     try:
-        return "recorder", tracers.record(module, request.opset)
+        return {"tracer": "recorder"}, tracers.record(module, request.opset)
     except (NotRecordable, TypeError) as reason:  # TypeError: a Size where only a number will do
-        print(f"Using torch.onnx.export, which is slower, because {reason}.", file=sys.stderr)
-        return "torch.onnx.export", tracers.export(Wrapper(request), request.opset)
+        traceback.print_exc()
+        warning = (
+            f"{module.network.architecture.name} was traced by torch.onnx.export, because {reason}. That is slower, "
+            "and its attention may not be fused. Check the engine with `verify`, and please report this config."
+        )
+        return {"tracer": "torch.onnx.export", "warning": warning}, tracers.export(Wrapper(request), request.opset)
 
 
 def _refusal(error: BaseException, module: Wrapper) -> KilnError:
@@ -135,7 +139,7 @@ def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, An
     layout = layout_json(slots) | ({"unreached": unreached} if request.runtime_weights else {})
     (folder / LAYOUT).write_text(json.dumps(layout), encoding="utf-8")
     return {
-        "tracer": tracer,
+        **tracer,
         "nodes": len(model.graph),
         "tensors": len(slots),
         "parameters": sum(math.prod(slot.shape) for slot in slots),

@@ -11,8 +11,8 @@ from modelkiln.workers.trace.operators import narrow, require, translates
 from modelkiln.workers.trace.recording import Recording, Traced
 
 
-def _pair(value: Any) -> list[int]:
-    return [value, value] if isinstance(value, int) else list(value)
+def _per_axis(value: Any, count: int = 2) -> list[int]:
+    return [value] * count if isinstance(value, int) else list(value)
 
 
 @translates("linear")
@@ -21,8 +21,8 @@ def _linear(r: Recording, result: Traced, x: Traced, weight: Traced, bias: Any =
     return product if bias is None else r.op("Add", product, bias)
 
 
-@translates("conv2d")
-def _conv2d(
+@translates("conv2d", "conv3d")
+def _conv(
     r: Recording,
     result: Traced,
     x: Traced,
@@ -38,9 +38,9 @@ def _conv2d(
         "Conv",
         *(x, weight, *([] if bias is None else [bias])),
         kernel_shape=list(weight.shape[2:]),
-        strides=_pair(stride),
-        pads=_pair(padding) * 2,
-        dilations=_pair(dilation),
+        strides=_per_axis(stride, x.ndim - 2),
+        pads=_per_axis(padding, x.ndim - 2) * 2,
+        dilations=_per_axis(dilation, x.ndim - 2),
         group=groups,
     )
 
@@ -110,7 +110,7 @@ def _average_pool(
     r: Recording, result: Traced, x: Traced, kernel_size: Any, stride: Any = None, *more: Any
 ) -> ir.Value:
     require(more in ((), (0, False, True, None)), "pooling with padding, or that rounds up")
-    return r.op("AveragePool", x, kernel_shape=_pair(kernel_size), strides=_pair(stride or kernel_size))
+    return r.op("AveragePool", x, kernel_shape=_per_axis(kernel_size), strides=_per_axis(stride or kernel_size))
 
 
 @translates("relu")
@@ -144,7 +144,9 @@ def _pad(r: Recording, result: Traced, x: Traced, pad: Sequence[int], mode: str,
 def _interpolate(
     r: Recording, result: Traced, x: Traced, size: Any, scale_factor: Any, mode: str, **for_other_modes: Any
 ) -> ir.Value:
-    require(mode == "nearest" and scale_factor in (None, 2), "resizing other than to the nearest pixel")
+    # At twice the size, both ways of finding the nearest pixel agree.
+    doubles = scale_factor in (2, (2, 2)) and mode in ("nearest", "nearest-exact")
+    require(doubles or (mode == "nearest" and scale_factor is None), "resizing other than to the nearest pixel")
     if size is None:
         target = [None, torch.tensor([1.0, 1.0] + [2.0] * (x.ndim - 2))]
     else:
@@ -172,8 +174,9 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> ir.Value:
-    require(not dropout_p and not enable_gqa, "attention with dropout or grouped queries")
-    require(attn_mask is None or attn_mask.is_floating_point(), "a boolean attention mask")
+    require(not dropout_p, "attention with dropout")
+    if enable_gqa:
+        key, value = (each.repeat_interleave(query.size(-3) // each.size(-3), -3) for each in (key, value))
     queries, keys = (
         query.value,
         r.op("Transpose", key, perm=[*range(key.ndim - 2), key.ndim - 1, key.ndim - 2]),
@@ -183,11 +186,20 @@ def _attention(
         root = r.tensor(math.sqrt(scale or 1 / math.sqrt(query.shape[-1])), query.dtype)
         queries, keys = r.op("Mul", queries, root), r.op("Mul", keys, root)
     scores = r.op("MatMul", queries, keys)
-    if attn_mask is not None:
+    is_boolean = attn_mask is not None and attn_mask.dtype == torch.bool
+    if is_boolean:
+        shut, zero = (r.tensor(each, query.dtype) for each in (torch.finfo(query.dtype).min, 0.0))
+        scores = r.op("Add", scores, r.op("Where", attn_mask, zero, shut))
+    elif attn_mask is not None:
         scores = r.op("Add", scores, r.tensor(attn_mask, query.dtype))
     if is_causal:
         rows, columns = (r.op("Range", 0, each.shape[-2], 1) for each in (query, key))
         is_later = r.op("Less", r.op("Unsqueeze", rows, r.ints([1])), columns)
         lowest, zero = (r.tensor(each, query.dtype) for each in (torch.finfo(query.dtype).min, 0.0))
         scores = r.op("Add", scores, r.op("Where", is_later, lowest, zero))
-    return r.op("MatMul", r.op("Softmax", scores, axis=-1), value)
+    attended = r.op("MatMul", r.op("Softmax", scores, axis=-1), value)
+    # PyTorch gives zeros for a query that may see no key, as padding before a causal prompt is. A mask that all
+    # queries share leaves them some key in every network here.
+    if is_boolean and attn_mask.shape[-2] != 1:
+        return r.op("Where", attn_mask.any(-1, keepdim=True), attended, r.tensor(0.0, query.dtype))
+    return attended

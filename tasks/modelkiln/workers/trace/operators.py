@@ -56,11 +56,29 @@ TRANSLATIONS |= {name.lower(): _binary(name) for name in ("Add", "Sub", "Mul", "
 TRANSLATIONS |= {"radd": _binary("Add"), "rmul": _binary("Mul"), "rsub": _binary("Sub", swap=True)}
 TRANSLATIONS |= {"truediv": _binary("Div"), "mm": _binary("MatMul"), "bmm": _binary("MatMul")}
 TRANSLATIONS |= {"eq": _comparison("Equal"), "gt": _comparison("Greater"), "lt": _comparison("Less")}
+TRANSLATIONS |= {"ge": _comparison("GreaterOrEqual"), "le": _comparison("LessOrEqual")}
 
 
 def narrow(r: Recording, value: ir.Value, dtype: torch.dtype) -> ir.Value:
     """Brings back a value that was computed in fp32, as PyTorch's own kernel computes it."""
     return value if dtype == torch.float32 else r.cast(value, dtype)
+
+
+@translates("and")
+def _and(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
+    require(result.dtype == torch.bool, "`&` of numbers")
+    return r.op("And", left, right)
+
+
+@translates("floordiv")
+def _floor_divide(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
+    require(not result.is_floating_point(), "`//` of fractions")
+    dividend, divisor = (r.tensor(each, result.dtype) for each in (left, right))
+    # ONNX rounds towards zero, and Python down.
+    quotient = r.op("Div", dividend, divisor)
+    rest = r.op("Sub", dividend, r.op("Mul", quotient, divisor))
+    is_above = r.op("Less", r.op("Mul", rest, divisor), r.tensor(0, result.dtype))
+    return r.op("Sub", quotient, r.cast(is_above, result.dtype))
 
 
 @translates("pow")
@@ -74,7 +92,7 @@ def _rsqrt(r: Recording, result: Traced, x: Traced) -> ir.Value:
     return r.op("Reciprocal", r.op("Sqrt", r.tensor(x, result.dtype)))
 
 
-@translates("to", "type", "type_as", "float", "half", "bfloat16", "int", "long", "contiguous", "clone")
+@translates("to", "type", "type_as", "float", "half", "bfloat16", "int", "long", "bool", "contiguous", "clone")
 def _convert(r: Recording, result: Traced, x: Traced, *_: Any, **__: Any) -> ir.Value:
     return r.tensor(x, result.dtype)
 
@@ -107,6 +125,29 @@ def _reduce(r: Recording, op_type: str, value: ir.Value, dim: Any, keepdim: bool
 @translates("mean")
 def _mean(r: Recording, result: Traced, x: Traced, dim: Any = None, keepdim: bool = False) -> ir.Value:
     return narrow(r, _reduce(r, "ReduceMean", r.tensor(x, torch.float32), dim, keepdim), result.dtype)
+
+
+@translates("sum")
+def _sum(r: Recording, result: Traced, x: Traced, dim: int, keepdim: bool = False) -> ir.Value:
+    require(not x.is_floating_point(), "sum() of fractions")
+    return r.cast(_reduce(r, "ReduceSum", r.tensor(x, torch.int32), dim, keepdim), result.dtype)
+
+
+@translates("amax")
+def _amax(r: Recording, result: Traced, x: Traced, dim: Any, keepdim: bool = False) -> ir.Value:
+    return _reduce(r, "ReduceMax", x.value, dim, keepdim)
+
+
+@translates("index_select")
+def _select(r: Recording, result: Traced, x: Traced, dim: int, index: Any) -> ir.Value:
+    return r.op("Gather", x, index, axis=dim)
+
+
+@translates("einsum")
+def _einsum(r: Recording, result: Traced, equation: str, x: Traced) -> ir.Value:
+    before, _, after = equation.partition("->")
+    require(before.isalpha() and sorted(set(before)) == sorted(before) == sorted(after), "an einsum() that sums")
+    return r.op("Transpose", x, perm=[before.index(axis) for axis in after])
 
 
 @translates("any")
@@ -232,6 +273,11 @@ def _arange(r: Recording, result: Traced, end: Size, *, dtype: Any = None, devic
 @translates("ones")
 def _ones(r: Recording, result: Traced, *_: Any, dtype: Any = None, device: Any = None) -> ir.Value:
     return r.op("Expand", r.tensor(1, result.dtype), r.ints(result.shape))
+
+
+@translates("zeros_like")
+def _zeros(r: Recording, result: Traced, x: Traced) -> ir.Value:
+    return r.op("Expand", r.tensor(0, result.dtype), r.ints(result.shape))
 
 
 @translates("getitem")

@@ -18,6 +18,8 @@ from onnx_ir import tensor_adapters
 # Filled by `operators`: the name of a torch function → what adds its nodes.
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 
+# Filled by `rotations`, for calls that take or give complex numbers. The graph has each as a last axis of two reals.
+COMPLEX_TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 _NEEDS_NO_DATA = {"dim", "is_floating_point", "is_complex", "element_size", "is_contiguous"}
 
 
@@ -56,6 +58,8 @@ def _arithmetic(function: Callable[[Any, Any], Any], op_type: str, swap: bool = 
         recording, pair = self.recording, (other, self) if swap else (self, other)
         left, right = (recording.examples_of(side) for side in pair)
         examples = tuple(map(function, left, right))
+        if op_type == "Div" and len(set(right)) == len(set(examples)) == 1:
+            raise NotRecordable("a size is rounded so coarsely that the examples cannot show how it varies")
 
         def emit() -> ir.Value:
             # Others may decide a branch, but ONNX would not compute them as Python does.
@@ -81,7 +85,9 @@ def _comparison(function: Callable[[int, int], bool]) -> Any:
 
 
 def _taking_a_list(function: Any) -> Any:
-    return lambda self, *sizes: function(self, sizes if isinstance(sizes[0], int | Size) else sizes[0])
+    return lambda self, *sizes, shape=None: function(
+        self, shape or (sizes if isinstance(sizes[0], int | Size) else sizes[0])
+    )
 
 
 class Size:
@@ -132,6 +138,8 @@ class Traced(torch.Tensor):
     """These were first seen in this tensor, so they cannot be used to compute it."""
     _value: ir.Value
     _seen_version: int | None = None
+    lanes: list[ir.Value | None] | None = None
+    """An empty tensor is being filled with these, at alternate places of its last axis."""
 
     def __new__(cls, recording: "Recording", examples: list[torch.Tensor]) -> "Traced":
         self: Traced = torch.Tensor._make_wrapper_subclass(cls, examples[0].shape, dtype=examples[0].dtype)
@@ -146,15 +154,17 @@ class Traced(torch.Tensor):
     @property
     def value(self) -> ir.Value:
         if self._seen_version is None:
-            raise NotRecordable("a tensor's shape is needed in order to compute it")
+            raise NotRecordable("a tensor is needed before it has been computed")
         if self.examples[0]._version != self._seen_version:
             raise NotRecordable("a tensor was changed in place through a view")
         return self._value
 
     def bind(self, value: ir.Value) -> "Traced":
         self._value, self._seen_version = value, self.examples[0]._version
-        value.dtype = onnx_type(self.dtype)
-        value.shape = ir.Shape([size.name if isinstance(size, Size) else size for size in self.sizes])
+        value.dtype, sizes = onnx_type(self.dtype), self.sizes
+        if self.dtype.is_complex:
+            value.dtype, sizes = onnx_type(self.dtype.to_real()), (*sizes, 2)
+        value.shape = ir.Shape([size.name if isinstance(size, Size) else size for size in sizes])
         return self
 
     @property
@@ -253,15 +263,20 @@ class Recording:
         if isinstance(first, Traced) and results[0] is first.examples[0] and not mutated:
             return first
 
-        translate = TRANSLATIONS.get(name.strip("_")) or TRANSLATIONS.get(name.strip("_").removeprefix("i"))
+        is_complex = any(isinstance(each, torch.Tensor) and each.is_complex() for each in (*args, results[0]))
+        table = COMPLEX_TRANSLATIONS if is_complex else TRANSLATIONS
+        translate = table.get(name.strip("_")) or table.get(name.strip("_").removeprefix("i"))
         if translate is None:
             raise NotRecordable(f"{name} has no translation")
+        if results[0] is None:  # An assignment binds its target itself.
+            return self._translate(translate, None, args, kwargs)
         if isinstance(results[0], torch.Tensor):
             if mutated:
                 assert isinstance(first, Traced)
                 first._seen_version = first.examples[0]._version
             result = first if isinstance(first, Traced) and mutated else Traced(self, results)
-            return result.bind(self._translate(translate, result, args, kwargs))
+            value = self._translate(translate, result, args, kwargs)
+            return result if value is None else result.bind(value)
         pieces = [Traced(self, list(examples)) for examples in zip(*results, strict=True)]
         values = self._translate(translate, pieces, args, kwargs)
         return tuple(piece.bind(value) for piece, value in zip(pieces, values, strict=True))

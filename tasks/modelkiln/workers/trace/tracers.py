@@ -10,21 +10,25 @@ import torch
 
 from modelkiln.errors import KilnError
 from modelkiln.models.dims import Dim, Signature
-from modelkiln.workers.trace import layers  # noqa: F401 (registers its translations)
+from modelkiln.workers.trace import layers, rotations  # noqa: F401 (they register their translations)
 from modelkiln.workers.trace.recording import Recording, Size, Traced
 from modelkiln.workers.trace.wrapper import Wrapper
 
 # Sizes count the axis's steps. Heights stay odd as they are halved, so that a network takes the branch that is
-# right for every size. Widths mix odd and even, so that no two different sizes agree.
-_EXAMPLES = {"batch": (2, 3, 5), "height": (65, 81, 97), "width": (86, 115, 125), "sequence_length": (11, 13, 14)}
+# right for every size. Widths mix odd and even, so that no two different sizes agree. Lengths are far apart, so
+# that they still differ when they are rounded up.
+_EXAMPLES = {"batch": (2, 3, 5), "height": (65, 81, 97), "width": (86, 115, 125), "sequence_length": (11, 45, 71)}
+_SMALLER_EXAMPLES = {"height": (17, 21, 29), "width": (22, 19, 31), "sequence_length": (11, 13, 14)}
 _EXAMPLE_COUNT = 3
 
 
 def _example_inputs(wrapper: Wrapper, example: int) -> list[torch.Tensor]:
     sizes = {}
     for index, axis in enumerate(wrapper.signature.axes):
-        steps = _EXAMPLES.get(axis, (6 + index, 9 + 2 * index, 16 + 3 * index))[example]
-        sizes[axis] = steps * wrapper.signature.limit(axis).step + wrapper.signature.limit(axis).offset
+        steps, limit = _EXAMPLES.get(axis, (6 + index, 9 + 2 * index, 16 + 3 * index)), wrapper.signature.limit(axis)
+        if limit.max and max(steps) * limit.step > limit.max:
+            steps = _SMALLER_EXAMPLES.get(axis, steps)
+        sizes[axis] = steps[example] * limit.step + limit.offset
     return [
         torch.empty(declared.sized(sizes), dtype=wrapper.input_dtype(declared.dtype), device="meta")
         for declared in wrapper.signature.inputs

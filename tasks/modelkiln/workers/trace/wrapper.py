@@ -5,7 +5,6 @@ import itertools
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch.nn import functional
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
@@ -27,7 +26,7 @@ class _MixedPrecision(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if function in (functional.linear, functional.conv2d):
+        if function in (functional.linear, functional.conv2d, functional.conv3d):
             return function(args[0].to(args[1].dtype), *args[1:], **kwargs)
         if function in (functional.layer_norm, functional.group_norm, functional.rms_norm):
             weight = kwargs.get("weight")
@@ -41,7 +40,7 @@ class _MixedPrecision(TorchFunctionMode):
             ]
             # diffusers leaves `upcast_attention` to PyTorch's kernel, which a graph does not have.
             if self.upcast_attention or len({operand.dtype for operand in operands}) > 1:
-                if kwargs.get("attn_mask") is not None:
+                if kwargs.get("attn_mask") is not None and kwargs["attn_mask"].is_floating_point():
                     kwargs["attn_mask"] = kwargs["attn_mask"].float()
                 wide_result = function(*(operand.float() for operand in operands), *args[3:], **kwargs)
                 return wide_result.to(operands[2].dtype)
@@ -65,8 +64,8 @@ def _without_weights(architecture: Architecture, config: Config) -> Any:
             raise KilnError(f"Its config asks for over the limit of {MAX_TENSORS:,} tensors. Correct config.json.")
 
     try:
-        with init_empty_weights(include_buffers=False), register_module_parameter_registration_hook(count):
-            return architecture.instantiate(config)
+        with register_module_parameter_registration_hook(count):
+            return architecture.without_weights(config)
     except KilnError:
         raise
     except Exception as error:
@@ -88,13 +87,33 @@ class Wrapper(torch.nn.Module):
             self.model.add_module(part, _without_weights(architecture, module.attached[part]))
         if hasattr(self.model, "tie_weights"):
             self.model.tie_weights()
+        frequencies = self._rotary_frequencies()
         torch.nn.Module.to(self.model.requires_grad_(False), self.dtype)
+        for owner, name, values in frequencies:
+            setattr(owner, name, values.float())
         for pattern in request.keep_fp32:
             self._keep_in_fp32(pattern)
 
+    def _rotary_frequencies(self) -> list[tuple[Any, str, Any]]:
+        """Returns the computed buffers that the libraries' loaders leave in fp32. Rounded, they give other angles."""
+        return [
+            (owner, name, values)
+            for owner in (self.model.modules() if self.network.architecture.libraries else ())
+            for name, values in owner.named_buffers(recurse=False)
+            if "freq" in name and name in owner._non_persistent_buffers_set and values.is_floating_point()
+        ]
+
     def _keep_in_fp32(self, pattern: str) -> None:
         modules = dict(self.model.named_modules())
-        if not (names := fnmatch.filter(modules, pattern)):
+        # A weight or a bias goes with its layer.
+        tables = [
+            parameter
+            for name, parameter in self.model.named_parameters()
+            if fnmatch.fnmatch(name, pattern) and not name.endswith(("weight", "bias"))
+        ]
+        for table in tables:
+            table.data = table.data.float()
+        if not (names := fnmatch.filter(modules, pattern)) and not tables:
             hint = suggest(pattern, modules, otherwise=dict(self.model.named_children()))
             raise KilnError(f"keep_fp32: {pattern!r} matches no module of {type(self.model).__name__}. {hint}")
         for name in names:

@@ -1,16 +1,19 @@
 """Reads FLUX under its authors' names, which single files and kohya's LoRAs use."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from modelkiln.models import loras
 from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES, SHARED_FORMATS
 from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
 from modelkiln.models.networks import t5
-from modelkiln.models.shapes import shape_of
+from modelkiln.models.shapes import count, shape_of
+
+Names = Mapping[str, tuple[str, ...]]
 
 # A fused layer stands for several, in the order of its rows.
-_DOUBLE = {
+DOUBLE: dict[str, tuple[str, ...]] = {
     "img_attn_qkv": ("attn_to_q", "attn_to_k", "attn_to_v"),
     "txt_attn_qkv": ("attn_add_q_proj", "attn_add_k_proj", "attn_add_v_proj"),
     "img_attn_proj": ("attn_to_out_0",),
@@ -24,36 +27,37 @@ _DOUBLE = {
     **{f"img_attn_norm_{role}_norm": (f"attn_norm_{role[0]}",) for role in ("query", "key")},
     **{f"txt_attn_norm_{role}_norm": (f"attn_norm_added_{role[0]}",) for role in ("query", "key")},
 }
-_SINGLE = {
+_SINGLE: dict[str, tuple[str, ...]] = {
     "linear1": ("attn_to_q", "attn_to_k", "attn_to_v", "proj_mlp"),
     "linear2": ("proj_out",),
     "modulation_lin": ("norm_linear",),
     **{f"norm_{role}_norm": (f"attn_norm_{role[0]}",) for role in ("query", "key")},
 }
 # XLabs' trainer names the layers by its attention processors.
-_DOUBLE |= {
-    f"{kind}_lora{n}": _DOUBLE[f"{side}_attn_{kind}"]
-    for n, side in ((1, "img"), (2, "txt"))
-    for kind in ("qkv", "proj")
+DOUBLE |= {
+    f"{kind}_lora{n}": DOUBLE[f"{side}_attn_{kind}"] for n, side in ((1, "img"), (2, "txt")) for kind in ("qkv", "proj")
 }
 _SINGLE |= {"qkv": _SINGLE["linear1"][:3], "proj": _SINGLE["linear2"]}
-_ENDS = {"img_in": "x_embedder", "txt_in": "context_embedder", "final_layer_linear": "proj_out"}
-_ENDS |= {
+ENDS = {"img_in": "x_embedder", "txt_in": "context_embedder", "final_layer_linear": "proj_out"}
+ENDS |= {
     f"{old}_in_{layer}_layer": f"time_text_embed_{new}_embedder_linear_{number}"
     for old, new in (("time", "timestep"), ("vector", "text"), ("guidance", "guidance"))
     for layer, number in (("in", 1), ("out", 2))
 }
 # FLUX stores this layer's shift before its scale, and diffusers after.
-_SWAPPED = "final_layer_adaLN_modulation_1"
-_ENDS[_SWAPPED] = "norm_out_linear"
-_ROOTS = (*_ENDS, *_ENDS.values(), "double_blocks", "single_blocks", "transformer_blocks", "single_transformer_blocks")
+SWAPPED = "final_layer_adaLN_modulation_1"
+ENDS[SWAPPED] = "norm_out_linear"
+_LINEAR1_ROWS = 7 * 3072
+ROOTS = (*ENDS, *ENDS.values(), "double_blocks", "single_blocks", "transformer_blocks", "single_transformer_blocks")
 
 
-def _modules_for(layer: str, _: Config) -> list[str]:
+def modules_for(
+    layer: str, _: Config, double: Names = DOUBLE, single: Names = _SINGLE, ends: Mapping[str, str] = ENDS
+) -> list[str]:
     if block := re.fullmatch(r"(double|single)_blocks_(\d+)_(.+)", layer):
-        table, prefix = (_DOUBLE, "") if block[1] == "double" else (_SINGLE, "single_")
+        table, prefix = (double, "") if block[1] == "double" else (single, "single_")
         return [f"{prefix}transformer_blocks_{block[2]}_{name}" for name in table.get(block[3], [block[3]])]
-    return [_ENDS.get(layer, layer)]
+    return [ends.get(layer, layer)]
 
 
 def _load_lora(model: Any, part: str, tensors: dict[str, Any], name: str, metadata: Any) -> None:
@@ -63,21 +67,59 @@ def _load_lora(model: Any, part: str, tensors: dict[str, Any], name: str, metada
     loras.add_adapter(model, part, state, alphas, name, metadata)
 
 
-def infer_config(shapes: Shapes) -> dict[str, Any]:
-    width, channels = shape_of(shapes, "img_in.weight", "x_embedder.weight")
+def blocks_config(shapes: Shapes) -> dict[str, Any]:
+    """Returns the keys that both versions of FLUX and the ControlNets share."""
+    width, channels = shapes.get("img_in.weight") or shapes["x_embedder.weight"]
     (head_width,) = shape_of(shapes, "query_norm.scale", "norm_q.weight")
-    out_channels = (shapes.get("final_layer.linear.weight") or shapes["proj_out.weight"])[0]
     return {
         "in_channels": channels,
-        "out_channels": None if out_channels == channels else out_channels,
         "num_layers": sum(name.endswith(("txt_attn.qkv.weight", "add_q_proj.weight")) for name in shapes),
-        "num_single_layers": sum(name.endswith((".linear1.weight", "proj_mlp.weight")) for name in shapes),
+        "num_single_layers": sum(
+            name.endswith((".linear1.weight", "proj_mlp.weight", "qkv_mlp_proj.weight")) for name in shapes
+        ),
         "attention_head_dim": head_width,
         "num_attention_heads": width // head_width,
         "joint_attention_dim": shape_of(shapes, "txt_in.weight", "context_embedder.weight")[1],
-        "pooled_projection_dim": shape_of(shapes, "vector_in.in_layer.weight", "text_embedder.linear_1.weight")[1],
-        "guidance_embeds": any("guidance" in name for name in shapes),
+        "guidance_embeds": any("guidance_in." in name or "guidance_embedder." in name for name in shapes),
     }
+
+
+def _with_pooled_text(shapes: Shapes) -> dict[str, Any]:
+    width = shape_of(shapes, "vector_in.in_layer.weight", "text_embedder.linear_1.weight")[1]
+    return blocks_config(shapes) | {"pooled_projection_dim": width}
+
+
+def infer_config(shapes: Shapes) -> dict[str, Any]:
+    config, out_channels = (
+        _with_pooled_text(shapes),
+        (shapes.get("final_layer.linear.weight") or shapes["proj_out.weight"])[0],
+    )
+    return config | {"out_channels": None if out_channels == config["in_channels"] else out_channels}
+
+
+def _infer_controlnet(shapes: Shapes) -> dict[str, Any]:
+    config = _with_pooled_text(shapes)
+    if modes := shapes.get("controlnet_mode_embedder.weight"):
+        config["num_mode"] = modes[0]
+    if last := shapes.get("input_hint_block.conv_out.weight"):
+        config |= {"conditioning_embedding_channels": last[0], "patch_size": 2}
+    return config
+
+
+def _convert_controlnet(tensors: dict[str, Any], config: Config) -> Any:
+    """Has diffusers' converter rename XLabs' blocks. It insists on a single block and a last layer, which are lent."""
+    import torch
+
+    own = {name: each for name, each in tensors.items() if name.startswith(("controlnet_", "input_hint_block."))}
+    layers = ("modulation.lin", "linear1", "linear2")
+    lent = [f"single_blocks.0.{name}" for name in layers] + ["final_layer.linear", "final_layer.adaLN_modulation.1"]
+    names = [f"{name}.{kind}" for name in lent for kind in ("weight", "bias")]
+    names += [f"single_blocks.0.norm.{role}_norm.scale" for role in ("query", "key")]
+    converted = _convert(tensors | dict.fromkeys(names, torch.empty(_LINEAR1_ROWS, device="meta")), config)
+    blocks = {
+        name: each for name, each in converted.items() if not name.startswith(("single_", "proj_out", "norm_out"))
+    }
+    return blocks | own
 
 
 def _convert(tensors: dict[str, Any], _: Config) -> Any:
@@ -86,6 +128,29 @@ def _convert(tensors: dict[str, Any], _: Config) -> Any:
     return convert_flux_transformer_checkpoint_to_diffusers(tensors)
 
 
+def _is_no_controlnet(shapes: Shapes) -> bool:
+    return not count(shapes, "controlnet_blocks.{}.weight")
+
+
+def _is_first_version(parts: Mapping[str, Shapes]) -> bool:
+    shapes = parts.get("transformer") or parts.get("controlnet")
+    return bool(shapes) and not any(name.startswith("double_stream_modulation_img.") for name in shapes or ())
+
+
+_HINT_LAYERS = ("conv_in", *(f"blocks.{index}" for index in range(6)), "conv_out")
+NORM_NAMES = ((r"(\.(query|key)_norm)\.weight$", r"\1.scale"),)
+_XLABS_NAMES = (
+    *NORM_NAMES,
+    (r"^pos_embed_input\.", "controlnet_x_embedder."),
+    *((rf"^input_hint_block\.{2 * index}\.", f"input_hint_block.{name}.") for index, name in enumerate(_HINT_LAYERS)),
+)
+_CONTROLNET = FileFormat(
+    "controlnet",
+    "FluxControlNetModel",
+    ("",),
+    ("controlnet_x_embedder.weight", "time_text_embed.text_embedder.linear_1.weight"),
+    _infer_controlnet,
+)
 _TRANSFORMER = ("transformer", "FluxTransformer2DModel")
 _FORMATS = (
     FileFormat(
@@ -94,17 +159,30 @@ _FORMATS = (
         ("double_blocks.0.img_attn.qkv.weight",),
         infer_config,
         _convert,
-        renames=((r"(\.(query|key)_norm)\.weight$", r"\1.scale"),),
+        renames=NORM_NAMES,
+        is_usual=_is_no_controlnet,
     ),
     FileFormat(
         *_TRANSFORMER,
         (*DENOISER_PREFIXES, "transformer."),
         ("single_transformer_blocks.0.proj_mlp.weight",),
         infer_config,
+        is_usual=_is_no_controlnet,
+    ),
+    _CONTROLNET,
+    _CONTROLNET._replace(
+        markers=("pos_embed_input.weight", "img_in.weight"), convert=_convert_controlnet, renames=_XLABS_NAMES
     ),
 )
-FILES = SingleFiles((*_FORMATS, *SHARED_FORMATS, *t5.FILE_FORMATS), lambda parts: "transformer" in parts)
+FILES = SingleFiles((*_FORMATS, *SHARED_FORMATS, *t5.FILE_FORMATS), _is_first_version)
 LORAS = (
     *(each._replace(load=_load_lora) for each in loras.TEXT_ENCODERS),
-    LoraTarget("transformer", _ROOTS, _load_lora, _modules_for, swapped=(_SWAPPED,), inputs=("x_embedder",)),
+    LoraTarget(
+        "transformer",
+        ROOTS,
+        _load_lora,
+        modules_for,
+        is_swapped=lambda layer, _: layer == SWAPPED,
+        inputs=("x_embedder",),
+    ),
 )

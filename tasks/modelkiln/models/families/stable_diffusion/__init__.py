@@ -22,7 +22,7 @@ def unet_sampling(model: Model, settings: SampleSettings, stem: str, text: tuple
     if not settings.hint:
         return Sampling(f"{stem}Pipeline", components, "unet", arguments)
     arguments["controlnet_conditioning_scale"] = settings.conditioning_scale
-    return Sampling(f"{stem}ControlNetPipeline", components, "unet_controlled", arguments, {"image": settings.hint})
+    return Sampling(f"{stem}ControlNetPipeline", components, "unet_controlled", arguments, {"image": [settings.hint]})
 
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:

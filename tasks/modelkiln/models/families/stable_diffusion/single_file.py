@@ -3,6 +3,7 @@
 What no shape shows, such as the number of attention heads, is taken to be as in the published models.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,24 @@ def vae(shapes: Shapes) -> dict[str, Any]:
         "use_quant_conv": "quant_conv.weight" in shapes,
         "use_post_quant_conv": "post_quant_conv.weight" in shapes,
     }
+
+
+def _tiny_vae(shapes: Shapes) -> dict[str, Any]:
+    (width, channels, *_), latent_channels = shapes["encoder.layers.0.weight"], shapes["decoder.layers.0.weight"][1]
+    widths = dict.fromkeys(("encoder_block_out_channels", "decoder_block_out_channels"), [width] * 4)
+    # It takes latents as the denoiser gives them.
+    unscaled = {"scaling_factor": 1.0, "shift_factor": 0.0}
+    return {"in_channels": channels, "out_channels": channels, "latent_channels": latent_channels, **widths, **unscaled}
+
+
+def _convert_tiny_vae(tensors: Tensors, _: Config) -> Any:
+    """Renumbers the decoder, whose first layer has no weights and is no layer in diffusers."""
+
+    def renamed(name: str) -> str:
+        found = re.fullmatch(r"decoder\.layers\.(\d+)(\..+)", name)
+        return f"decoder.layers.{int(found[1]) - 1}{found[2]}" if found else name
+
+    return {renamed(name): each for name, each in tensors.items()}
 
 
 def _amend_unet(shapes: Shapes, stated: Config | None, prediction_type: str | None) -> Config:
@@ -110,11 +129,21 @@ _CONTROLNET = FileFormat(
     marks=marks.of_controlnet,
     safe_to_ignore=lambda shapes: ["difference"],
 )
-SHARED_FORMATS = (
+_TINY_VAE = FileFormat(
+    "vae", "AutoencoderTiny", _VAE.prefixes, ("decoder.layers.0.weight", "encoder.layers.0.weight"), _tiny_vae
+)
+VAE_FORMATS = (
     _VAE,
     _VAE._replace(markers=("decoder.mid_block.resnets.0.conv1.weight",), convert=None),
-    *clip_files.FORMATS,
+    _TINY_VAE,
+    _TINY_VAE._replace(
+        markers=("taesd_decoder.1.weight", "taesd_encoder.0.weight"),
+        infer=lambda shapes: _tiny_vae(_convert_tiny_vae(dict(shapes), {})),
+        convert=_convert_tiny_vae,
+        renames=((r"^taesd_(\w+)\.", r"\1.layers."),),
+    ),
 )
+SHARED_FORMATS = (*VAE_FORMATS, *clip_files.FORMATS)
 _DENOISERS = (
     _UNET,
     _UNET._replace(

@@ -1,0 +1,80 @@
+"""Declares FLUX.2 dev and klein, which draw from text and from any number of reference pictures."""
+
+import math
+
+from modelkiln.errors import KilnError
+from modelkiln.models import references
+from modelkiln.models.families.flux2 import networks, original
+from modelkiln.models.networks import language
+from modelkiln.models.sampling import refuse, refuse_hint, text_to_image_arguments
+from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+from modelkiln.values import Range
+
+_DEV, _KLEIN = "Flux2Pipeline", "Flux2KleinPipeline"
+
+
+def scaled(height: int, width: int) -> tuple[int, int]:
+    if min(height, width) < 64 or max(height, width) > 8 * min(height, width):
+        raise KilnError(
+            f"the picture is {width}×{height}, and FLUX.2 takes sides of 64 pixels or more, at most 8 to 1. Resize it."
+        )
+    scale = min(1, math.sqrt(references.AREA / (height * width)))
+    return int(height * scale) // 16 * 16, int(width * scale) // 16 * 16
+
+
+def _sizes(model: Model) -> dict[str, int | Range]:
+    edits = model.sample.image or references.given_count(model)
+    return {
+        "height": 1024,
+        "width": 1024,
+        "sequence_length": 512,
+        **(references.default_sizes(model, scaled) if edits else {}),
+    }
+
+
+def _sampling(model: Model, settings: SampleSettings) -> Sampling:
+    refuse_hint(model, settings)
+    refuse(model, settings, "is FLUX.2", "negative_prompt")
+    components = (
+        "tokenizer",
+        "text_encoder",
+        "transformer",
+        "vae_decoder",
+        *["vae_encoder"] * references.are_taken(model),
+    )
+    model.require(*components)
+    # Only dev takes its guidance as an input.
+    is_dev, is_distilled = model.config("transformer")["guidance_embeds"], model.index.get("is_distilled", False)
+    if is_distilled and settings.guidance is not None and settings.guidance > 1:
+        refuse(model, settings, "is distilled to need none", "guidance")
+    length = model.spec("transformer").opt_sizes["sequence_length"]
+    return Sampling(
+        _DEV if is_dev else _KLEIN,
+        components,
+        "transformer",
+        text_to_image_arguments(model, "transformer", settings),
+        {"image": settings.image or ()} if settings.image or references.are_needed(model) else {},
+        {} if is_dev else {"is_distilled": is_distilled},
+        defaults={"max_sequence_length": length, **model.spec("text_encoder").module.options},
+        takes=("image",),
+    )
+
+
+FAMILY = Family(
+    name="FLUX.2",
+    pipelines=(_DEV, _KLEIN),
+    components=(
+        # dev names a processor here, of which its pipeline uses the tokenizer and the chat template.
+        Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
+        Component("text_encoder", "text_encoder", (language.QWEN3_LAYERS, language.MISTRAL_LAYERS)),
+        Component("transformer", "transformer", (networks.TRANSFORMER,)),
+        Component("vae_decoder", "vae", (networks.DECODER,)),
+        Component("vae_encoder", "vae", (networks.ENCODER,)),
+    ),
+    sizes=_sizes,
+    precision="bf16",
+    axes=references.AXES,
+    sampling=_sampling,
+    single_files=original.FILES,
+    loras=original.LORAS,
+)

@@ -1,0 +1,100 @@
+"""Reads FLUX.2 under its authors' names, which single files and most LoRAs use."""
+
+from typing import Any
+
+from modelkiln.models import loras
+from modelkiln.models.families.flux import original as first
+from modelkiln.models.families.stable_diffusion import single_file
+from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models.networks import language
+from modelkiln.models.shapes import shape_of
+
+_DOUBLE = first.DOUBLE | {
+    f"{side}_mlp_{number}": (f"{module}_linear_{end}",)
+    for side, module in (("img", "ff"), ("txt", "ff_context"))
+    for number, end in ((0, "in"), (2, "out"))
+}
+_SINGLE = {"linear1": ("attn_to_qkv_mlp_proj",), "linear2": ("attn_to_out",)}
+_SINGLE |= {f"norm_{role}_norm": (f"attn_norm_{role[0]}",) for role in ("query", "key")}
+_ENDS = {old: new.replace("time_text_embed", "time_guidance_embed") for old, new in first.ENDS.items()}
+_ENDS |= {
+    f"{name}_lin": f"{name}_linear"
+    for name in ("double_stream_modulation_img", "double_stream_modulation_txt", "single_stream_modulation")
+}
+
+
+def _modules_for(layer: str, config: Config) -> list[str]:
+    # diffusers' own name for a single block's last layer has no number, unlike a double block's.
+    found = first.modules_for(layer, config, _DOUBLE, _SINGLE, _ENDS)
+    return [name.removesuffix("_0") if name.startswith("single_") else name for name in found]
+
+
+def _infer(shapes: Shapes) -> dict[str, Any]:
+    width, inner = shape_of(shapes, "img_mlp.2.weight", "ff.linear_out.weight")
+    _, frequencies = shape_of(shapes, "time_in.in_layer.weight", "timestep_embedder.linear_1.weight")
+    return first.blocks_config(shapes) | {"mlp_ratio": inner / width, "timestep_guidance_channels": frequencies}
+
+
+def _convert(tensors: dict[str, Any], _: Config) -> Any:
+    from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers
+
+    return convert_flux2_transformer_checkpoint_to_diffusers(tensors)
+
+
+def _infer_vae(shapes: Shapes) -> dict[str, Any]:
+    config = single_file.vae(shapes)
+    # The small decoder is narrower than its encoder.
+    pattern, levels = "decoder.up.{}.block.0.conv2.weight", range(len(config["block_out_channels"]))
+    if pattern.format(0) not in shapes:
+        pattern, levels = "decoder.up_blocks.{}.resnets.0.conv2.weight", levels[::-1]
+    widths = [shapes[pattern.format(level)][0] for level in levels]
+    return config | ({} if widths == config["block_out_channels"] else {"decoder_block_out_channels": widths})
+
+
+def _convert_vae(tensors: dict[str, Any], config: Config) -> Any:
+    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
+
+    statistics = {name: each for name, each in tensors.items() if name.startswith("bn.")}
+    return convert_ldm_vae_checkpoint(tensors, {"down_block_types": [None] * 4, **config}) | statistics
+
+
+_ORIGINAL = FileFormat(
+    "transformer",
+    "Flux2Transformer2DModel",
+    single_file.DENOISER_PREFIXES,
+    ("double_stream_modulation_img.lin.weight",),
+    _infer,
+    _convert,
+    renames=first.NORM_NAMES,
+)
+_VAE = FileFormat(
+    "vae",
+    "AutoencoderKLFlux2",
+    ("vae.", "first_stage_model.", ""),
+    ("decoder.mid_block.resnets.0.conv1.weight", "bn.running_mean"),
+    _infer_vae,
+)
+VAE_FORMATS = (
+    _VAE,
+    _VAE._replace(
+        markers=("decoder.mid.block_1.conv1.weight", "bn.running_mean"),
+        convert=_convert_vae,
+        renames=((r"^(?:en|de)coder\.((post_)?quant_conv\.)", r"\1"),),
+    ),
+)
+_FORMATS = (
+    _ORIGINAL,
+    _ORIGINAL._replace(markers=("double_stream_modulation_img.linear.weight",), convert=None, renames=()),
+)
+FILES = SingleFiles(
+    (*_FORMATS, language.QWEN3_FILE, *language.MISTRAL_FILES, *VAE_FORMATS), lambda parts: "transformer" in parts
+)
+LORAS = (
+    LoraTarget(
+        "transformer",
+        (*first.ROOTS, *_ENDS, *_ENDS.values()),
+        loras.loader_of("Flux2Pipeline"),
+        _modules_for,
+        is_swapped=lambda layer, _: layer == first.SWAPPED,
+    ),
+)

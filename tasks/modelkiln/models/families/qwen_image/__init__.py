@@ -1,0 +1,80 @@
+"""Declares Qwen-Image and its Edit models."""
+
+import math
+
+from modelkiln import values
+from modelkiln.models import references
+from modelkiln.models.dims import SEQUENCE
+from modelkiln.models.families.qwen_image import encoders, original, vae
+from modelkiln.models.families.qwen_image.transformer import TRANSFORMER
+from modelkiln.models.sampling import longest_prompt, one_picture, refuse, refuse_hint, text_to_image_arguments
+from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+
+_FROM_TEXT, _EDIT, _EDIT_PLUS = "QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
+_FIRST_EDITS = (_EDIT, "QwenImageEditInpaintPipeline")
+_AROUND_A_PICTURE = 8
+"""The prompt has up to this many tokens that name a picture and mark its ends."""
+
+
+def scaled(height: int, width: int) -> tuple[int, int]:
+    across = math.sqrt(references.AREA * (width / height))
+    return round(across / (width / height) / 32) * 32, round(across / 32) * 32
+
+
+def _is_first_edit(model: Model) -> bool:
+    return model.index.get("_class_name") in _FIRST_EDITS
+
+
+def _sizes(model: Model) -> dict[str, int | values.Range]:
+    sizes: dict[str, int | values.Range] = {"height": 1024, "width": 1024, SEQUENCE.name: 512}
+    given = references.given_count(model)
+    if not (given or model.has("processor") or model.config_if_sound("transformer").get("zero_cond_t")):
+        return sizes
+    # The first Edit model sees a picture at the VAE's size, and the later ones at 384 pixels a side.
+    seen = model.given_size("vision_encoder", encoders.VISION_TOKENS.name)
+    tokens = seen.max if seen else 1536 if _is_first_edit(model) else 256
+    pictures = given.max if given else len(model.sample.image or [None])
+    sizes |= {encoders.VISION_TOKENS.name: tokens, SEQUENCE.name: 512 + pictures * (tokens + _AROUND_A_PICTURE)}
+    return sizes | references.default_sizes(model, scaled)
+
+
+def _sampling(model: Model, settings: SampleSettings) -> Sampling:
+    refuse_hint(model, settings)
+    model.require(*(components := ("tokenizer", "text_encoder", "transformer", "vae_decoder")))
+    arguments = text_to_image_arguments(model, "transformer", settings)
+    if settings.guidance is not None:
+        arguments["true_cfg_scale"] = arguments.pop("guidance_scale")
+        if settings.guidance > 1:
+            # The pipelines guide only against a negative prompt. The model's authors give a space.
+            arguments.setdefault("negative_prompt", " ")
+        else:
+            refuse(model, settings, "draws with no guidance", "negative_prompt")
+    if not references.are_taken(model):
+        longest = longest_prompt(model, encoders.LONGEST_PROMPT)
+        return Sampling(_FROM_TEXT, components, "transformer", arguments, defaults=longest)
+    model.require(*(readers := ("processor", "vision_encoder", "vae_encoder")))
+    pipeline = _EDIT if _is_first_edit(model) else _EDIT_PLUS
+    images = {"image": one_picture(settings, pipeline) if pipeline == _EDIT else settings.image or ()}
+    return Sampling(pipeline, components + readers, "transformer", arguments, images, takes=("image",))
+
+
+FAMILY = Family(
+    name="Qwen-Image",
+    pipelines=(_FROM_TEXT, "QwenImageImg2ImgPipeline", "QwenImageInpaintPipeline", *_FIRST_EDITS, _EDIT_PLUS),
+    components=(
+        Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
+        Component("processor", "processor", has_graph=False, read_files=encoders.read_processor),
+        Component("text_encoder", "text_encoder", (encoders.TEXT,), own_axes=(SEQUENCE.name,)),
+        Component("vision_encoder", "text_encoder", (encoders.VISION,), needs=("processor",)),
+        Component(
+            "transformer", "transformer", (TRANSFORMER,), overrides=(values.Setting("zero_cond_t", values.flag),)
+        ),
+        *vae.COMPONENTS,
+    ),
+    sizes=_sizes,
+    precision="bf16",
+    axes=(*references.AXES, encoders.VISION_TOKENS),
+    sampling=_sampling,
+    single_files=original.FILES,
+    loras=original.LORAS,
+)

@@ -1,0 +1,56 @@
+"""Declares Qwen-Image's VAE, which is a video VAE that is given one frame."""
+
+from functools import partial
+from typing import Any
+
+from modelkiln.models import references
+from modelkiln.models.dims import BATCH, Input, Signature, pixel_step
+from modelkiln.models.networks import autoencoder_kl, causal_vae
+from modelkiln.models.spec import Architecture, Component, Config, Model
+
+_VAE = Architecture("AutoencoderKLQwenImage", "diffusers.models.autoencoders.autoencoder_kl_qwenimage")
+
+
+def _decoder_signature(config: Config, _: Model) -> Signature:
+    latents = autoencoder_kl.latents(factor := causal_vae.spatial_factor(config))
+    return Signature((Input("latent_sample", (BATCH, config["z_dim"], 1, *latents)),), ("sample",), pixel_step(factor))
+
+
+def _encoder_signature(config: Config, model: Model) -> Signature:
+    picture = Input("sample", (BATCH, config["input_channels"], 1, *(sides := references.encoded_sides(model))))
+    return Signature((picture,), ("latent_parameters",), pixel_step(causal_vae.spatial_factor(config), sides))
+
+
+def _convolve_one_frame(layer: Any, frame: Any) -> Any:
+    """Leaves out the two thirds of a kernel that would meet only the zeros before the first frame."""
+    from torch.nn import functional
+
+    padding = causal_vae.spatial_padding(layer)
+    return functional.conv2d(frame.squeeze(2), layer.weight[:, :, -1], layer.bias, padding=padding).unsqueeze(2)
+
+
+def _for_one_frame(vae: Any) -> Any:
+    for layer in (layer for layer in vae.modules() if hasattr(layer, "_padding")):
+        layer.forward = partial(_convolve_one_frame, layer)
+    return vae
+
+
+DECODER = autoencoder_kl.DECODER._replace(
+    name="qwen_image_vae_decoder",
+    architecture=_VAE,
+    signature=_decoder_signature,
+    forward=lambda vae, latent_sample: [_for_one_frame(vae).decoder(vae.post_quant_conv(latent_sample)).clamp(-1, 1)],
+    examples={"latent_sample": causal_vae.example_latents},
+)
+ENCODER = autoencoder_kl.ENCODER._replace(
+    name="qwen_image_vae_encoder",
+    architecture=_VAE,
+    signature=_encoder_signature,
+    forward=lambda vae, sample: [_for_one_frame(vae).quant_conv(vae.encoder(sample))],
+    examples={"sample": causal_vae.example_frames},
+)
+COMPONENTS = tuple(
+    Component(name, "vae", (network,), inherit=causal_vae.inherited)
+    for name, network in (("vae_decoder", DECODER), ("vae_encoder", ENCODER))
+)
+FILE_FORMATS = causal_vae.file_formats(_VAE.name)

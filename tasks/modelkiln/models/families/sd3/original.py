@@ -1,0 +1,98 @@
+"""Reads Stable Diffusion 3 under its authors' names, which single files and kohya's LoRAs use."""
+
+import math
+import re
+from typing import Any
+
+from modelkiln.models import loras
+from modelkiln.models.families.stable_diffusion import clip_files
+from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES, VAE_FORMATS
+from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models.networks import t5
+from modelkiln.models.shapes import count, shape_of
+
+_HEAD_WIDTH = 64
+_IN_A_BLOCK = {
+    "x_block_adaLN_modulation_1": ["norm1_linear"],
+    "x_block_mlp_fc1": ["ff_net_0_proj"],
+    "x_block_mlp_fc2": ["ff_net_2"],
+    "context_block_adaLN_modulation_1": ["norm1_context_linear"],
+    "context_block_mlp_fc1": ["ff_context_net_0_proj"],
+    "context_block_mlp_fc2": ["ff_context_net_2"],
+    "context_block_attn_qkv": [f"attn_add_{role}_proj" for role in "qkv"],
+    "context_block_attn_proj": ["attn_to_add_out"],
+    **{f"context_block_attn_ln_{role}": [f"attn_norm_added_{role}"] for role in "qk"},
+    **{f"x_block_{name}_qkv": [f"{name}_to_{role}" for role in "qkv"] for name in ("attn", "attn2")},
+    **{f"x_block_{name}_proj": [f"{name}_to_out_0"] for name in ("attn", "attn2")},
+    **{f"x_block_{name}_ln_{role}": [f"{name}_norm_{role}"] for name in ("attn", "attn2") for role in "qk"},
+}
+_LAST_NORM = "final_layer_adaLN_modulation_1"
+_ENDS = {"x_embedder_proj": "pos_embed_proj", "final_layer_linear": "proj_out", _LAST_NORM: "norm_out_linear"}
+_ENDS |= {
+    f"{old}_embedder_mlp_{place}": f"time_text_embed_{new}_embedder_linear_{number}"
+    for old, new in (("t", "timestep"), ("y", "text"))
+    for place, number in ((0, 1), (2, 2))
+}
+_ROOTS = (*_ENDS, *_ENDS.values(), "context_embedder", "joint_blocks", "transformer_blocks")
+
+
+def _modules_for(layer: str, _: Config) -> list[str]:
+    if block := re.fullmatch(r"joint_blocks_(\d+)_(.+)", layer):
+        return [f"transformer_blocks_{block[1]}_{name}" for name in _IN_A_BLOCK.get(block[2], [block[2]])]
+    return [_ENDS.get(layer, layer)]
+
+
+def _is_swapped(layer: str, config: Config) -> bool:
+    """Says whether a layer gives only a shift and a scale, which diffusers has in the other order."""
+    return layer in (_LAST_NORM, f"joint_blocks_{config['num_layers'] - 1}_context_block_adaLN_modulation_1")
+
+
+def _infer(shapes: Shapes) -> dict[str, Any]:
+    width, channels, patch, _ = shape_of(shapes, "x_embedder.proj.weight", "pos_embed.proj.weight")
+    layers = count(shapes, "joint_blocks.{}.x_block.attn.qkv.weight") or count(
+        shapes, "transformer_blocks.{}.attn.to_q.weight"
+    )
+    return {
+        "in_channels": channels,
+        "out_channels": (shapes.get("final_layer.linear.weight") or shapes["proj_out.weight"])[0] // patch**2,
+        "patch_size": patch,
+        "num_layers": layers,
+        "num_attention_heads": width // _HEAD_WIDTH,
+        "caption_projection_dim": width,
+        "joint_attention_dim": shapes["context_embedder.weight"][1],
+        "pooled_projection_dim": shape_of(shapes, "y_embedder.mlp.0.weight", "text_embedder.linear_1.weight")[1],
+        "pos_embed_max_size": math.isqrt(shape_of(shapes, "pos_embed")[1]),
+        "dual_attention_layers": sorted({int(name.split(".")[1]) for name in shapes if ".attn2." in name}),
+        "qk_norm": "rms_norm" if any(name.endswith(("ln_q.weight", "norm_q.weight")) for name in shapes) else None,
+    }
+
+
+def _convert(tensors: dict[str, Any], _: Config) -> Any:
+    from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
+
+    return convert_sd3_transformer_checkpoint_to_diffusers(tensors)
+
+
+_ORIGINAL = FileFormat(
+    "transformer",
+    "SD3Transformer2DModel",
+    DENOISER_PREFIXES,
+    ("joint_blocks.0.context_block.attn.qkv.weight",),
+    _infer,
+    _convert,
+)
+_FORMATS = (
+    _ORIGINAL,
+    _ORIGINAL._replace(markers=("pos_embed.pos_embed", "context_embedder.weight", "proj_out.weight"), convert=None),
+    *(each._replace(part="text_encoder_3") for each in t5.FILE_FORMATS),
+)
+FILES = SingleFiles((*_FORMATS, *VAE_FORMATS, *clip_files.FORMATS), lambda parts: "transformer" in parts)
+
+_LOAD = loras.loader_of("StableDiffusion3Pipeline")
+_EITHER, _FIRST = (each._replace(load=_LOAD) for each in loras.TEXT_ENCODERS)
+LORAS = (
+    _EITHER._replace(part="text_encoder_3", roots=loras.T5_ROOTS, labels=("text_encoder_3", "te3", "t5xxl")),
+    _EITHER._replace(roots=_FIRST.roots, labels=("text_encoder_2", "te2", "clip_g")),
+    _FIRST,
+    LoraTarget("transformer", _ROOTS, _LOAD, _modules_for, is_swapped=_is_swapped),
+)

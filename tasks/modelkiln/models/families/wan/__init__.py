@@ -1,0 +1,93 @@
+"""Declares Wan 2.1 and 2.2, which make a video from text or from a picture."""
+
+from pathlib import Path
+from typing import Any
+
+from modelkiln.errors import KilnError
+from modelkiln.models.dims import Sizes
+from modelkiln.models.families.wan import original, vae
+from modelkiln.models.families.wan.transformer import FRAMES, TEXT_BESIDE_A_PICTURE, TRANSFORMER, has_token_times, is_5b
+from modelkiln.models.networks import clip, t5
+from modelkiln.models.sampling import one_picture, refuse, refuse_hint, text_to_image_arguments
+from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+
+_FROM_TEXT, _FROM_PICTURE = "WanPipeline", "WanImageToVideoPipeline"
+
+
+def _sizes(model: Model) -> Sizes:
+    is_large = is_5b(model.config_if_sound("transformer"))
+    height, width, frames = (704, 1280, 121) if is_large else (480, 832, 81)
+    return {"height": height, "width": width, "frames": frames, "sequence_length": 512}
+
+
+def _denoisers(model: Model) -> tuple[str, ...]:
+    """Returns the denoisers, of which Wan 2.2 has a second for the steps with little noise."""
+    if model.index.get("boundary_ratio") is not None:
+        return "transformer", "transformer_2"
+    if model.has("transformer_2"):
+        raise KilnError(
+            f"Model {model.name!r} has a transformer_2, and its model_index.json has no boundary_ratio to say when it "
+            "takes over. Use Wan 2.2 A14B as the source or the base."
+        )
+    return ("transformer",)
+
+
+def _sampling(model: Model, settings: SampleSettings) -> Sampling:
+    refuse_hint(model, settings)
+    if settings.guidance is not None and settings.guidance <= 1:
+        refuse(model, settings, "draws with no guidance", "negative_prompt")
+    model.require(*(components := ("tokenizer", "text_encoder", *_denoisers(model), "vae_decoder")))
+    if model.config("vae")["latents_mean"] is None:
+        raise KilnError("Nothing gives the mean of this VAE's latents. Set base to a model that has the same VAE.")
+    config, sizes = model.config("transformer"), model.spec("transformer").opt_sizes
+    sampling = Sampling(
+        _FROM_TEXT,
+        components,
+        "transformer",
+        text_to_image_arguments(model, "transformer", settings) | {"num_frames": sizes["frames"]},
+        options={
+            "boundary_ratio": model.index.get("boundary_ratio"),
+            "expand_timesteps": has_token_times(config, model),
+        },
+        defaults={"max_sequence_length": sizes.get("sequence_length", TEXT_BESIDE_A_PICTURE)},
+        frame_rate=24 if is_5b(config) else 16,
+    )
+    if config["in_channels"] == config["out_channels"] and not (settings.image and has_token_times(config, model)):
+        return sampling
+    readers = ("vae_encoder", *(("image_processor", "image_encoder") if config["image_dim"] else ()))
+    model.require(*readers)
+    images = {"image": one_picture(settings, _FROM_PICTURE)}
+    return sampling._replace(pipeline=_FROM_PICTURE, components=components + readers, images=images, takes=("image",))
+
+
+def _read_image_processor(folder: Path) -> Any:
+    import transformers
+
+    return transformers.CLIPImageProcessor.from_pretrained(folder)
+
+
+FAMILY = Family(
+    name="Wan",
+    pipelines=(_FROM_TEXT, _FROM_PICTURE, "WanVideoToVideoPipeline"),
+    components=(
+        Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
+        Component(
+            "image_processor",
+            "image_processor",
+            feeds="image_encoder",
+            has_graph=False,
+            read_files=_read_image_processor,
+        ),
+        Component("text_encoder", "text_encoder", (t5.UMT5_TEXT,)),
+        Component("transformer", "transformer", (TRANSFORMER,)),
+        Component("transformer_2", "transformer_2", (TRANSFORMER,)),
+        *vae.COMPONENTS,
+        clip.IMAGE_ENCODER,
+    ),
+    sizes=_sizes,
+    precision="bf16",
+    axes=(FRAMES,),
+    sampling=_sampling,
+    single_files=original.FILES,
+    loras=original.LORAS,
+)

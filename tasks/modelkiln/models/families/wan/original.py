@@ -1,0 +1,87 @@
+"""Reads Wan under its authors' names, which single files and most LoRAs use."""
+
+import re
+from typing import Any
+
+from modelkiln.models import loras
+from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES
+from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models.networks import causal_vae, t5
+from modelkiln.models.shapes import count, shape_of
+
+_HEAD_WIDTH = 128
+_PROJECTIONS = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out_0", "k_img": "add_k_proj", "v_img": "add_v_proj"}
+_PROJECTIONS |= {"norm_q": "norm_q", "norm_k": "norm_k", "norm_k_img": "norm_added_k"}
+# The one norm with weights is the authors' third and diffusers' second.
+_IN_A_BLOCK = {"ffn_0": "ffn_net_0_proj", "ffn_2": "ffn_net_2", "norm3": "norm2", "modulation": "scale_shift_table"}
+_IN_A_BLOCK |= {
+    f"{kind}_attn_{old}": f"attn{number}_{new}"
+    for number, kind in ((1, "self"), (2, "cross"))
+    for old, new in _PROJECTIONS.items()
+}
+_EMBEDDERS = {
+    "time_embedding_0": "time_embedder_linear_1",
+    "time_embedding_2": "time_embedder_linear_2",
+    "text_embedding_0": "text_embedder_linear_1",
+    "text_embedding_2": "text_embedder_linear_2",
+    "time_projection_1": "time_proj",
+    "img_emb_proj_0": "image_embedder_norm1",
+    "img_emb_proj_1": "image_embedder_ff_net_0_proj",
+    "img_emb_proj_3": "image_embedder_ff_net_2",
+    "img_emb_proj_4": "image_embedder_norm2",
+}
+_ENDS = {old: f"condition_embedder_{new}" for old, new in _EMBEDDERS.items()}
+_ENDS |= {"head_head": "proj_out", "head_modulation": "scale_shift_table"}
+_ROOTS = ("blocks", "patch_embedding", "condition_embedder", "proj_out", "scale_shift_table", *_ENDS)
+
+
+def _modules_for(layer: str, _: Config) -> list[str]:
+    if block := re.fullmatch(r"(blocks_\d+_)(.+)", layer):
+        return [block[1] + _IN_A_BLOCK.get(block[2], block[2])]
+    return [_ENDS.get(layer, layer)]
+
+
+def _infer(shapes: Shapes) -> dict[str, Any]:
+    width, channels, *_ = shapes["patch_embedding.weight"]
+    picture = shapes.get("img_emb.proj.0.weight") or shapes.get("condition_embedder.image_embedder.norm1.weight")
+    return {
+        "num_attention_heads": width // _HEAD_WIDTH,
+        "in_channels": channels,
+        "out_channels": shape_of(shapes, "head.head.weight", "proj_out.weight")[0] // 4,
+        "text_dim": shape_of(shapes, "text_embedding.0.weight", "text_embedder.linear_1.weight")[1],
+        "freq_dim": shape_of(shapes, "time_embedding.0.weight", "time_embedder.linear_1.weight")[1],
+        "ffn_dim": shape_of(shapes, "ffn.0.weight", "ffn.net.0.proj.weight")[0],
+        "num_layers": count(shapes, "blocks.{}.modulation") or count(shapes, "blocks.{}.scale_shift_table"),
+        "image_dim": picture and picture[0],
+        "added_kv_proj_dim": picture and width,
+    }
+
+
+def _convert(tensors: dict[str, Any], _: Config) -> Any:
+    from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
+
+    return convert_wan_transformer_to_diffusers(tensors)
+
+
+_ORIGINAL = FileFormat(
+    "transformer",
+    "WanTransformer3DModel",
+    DENOISER_PREFIXES,
+    ("head.modulation", "patch_embedding.weight"),
+    _infer,
+    _convert,
+)
+_FIRST = (
+    _ORIGINAL,
+    _ORIGINAL._replace(markers=("condition_embedder.time_proj.weight", "patch_embedding.weight"), convert=None),
+)
+# Nothing in a file says which of Wan 2.2's two it is.
+_SECOND = tuple(each._replace(part="transformer_2", is_usual=lambda shapes: False) for each in _FIRST)
+FILES = SingleFiles(
+    (*_FIRST, *_SECOND, *t5.UMT5_FORMATS, *causal_vae.file_formats("AutoencoderKLWan")),
+    lambda parts: "transformer" in parts,
+)
+_LORAS = LoraTarget(
+    "transformer", _ROOTS, loras.loader_of("WanPipeline"), _modules_for, has_twin=True, inputs=("patch_embedding",)
+)
+LORAS = (_LORAS, _LORAS._replace(part="transformer_2", labels=("transformer_2",)))

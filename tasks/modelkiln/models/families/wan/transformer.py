@@ -1,0 +1,76 @@
+"""Declares Wan's denoiser."""
+
+from typing import Any
+
+from modelkiln.errors import KilnError
+from modelkiln.models import examples
+from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Axis, Dim, Input, Limit, Signature, pixel_step
+from modelkiln.models.families.wan.vae import CHUNK
+from modelkiln.models.networks import autoencoder_kl, causal_vae, denoiser
+from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network
+
+FRAMES = Axis("frames", "f")
+TEXT_BESIDE_A_PICTURE = 512
+"""Wan 2.1 tells a picture's tokens from the prompt's by this length."""
+
+
+def is_5b(config: Config) -> bool:
+    """Says whether a denoiser works on the latents of Wan 2.2's own VAE."""
+    return config.get("out_channels") == 48
+
+
+def has_token_times(config: Config, model: Model) -> bool:
+    """Says whether each token has its own timestep, by which a given first frame is kept clean."""
+    return bool(model.index.get("expand_timesteps", False) if model.index else is_5b(config))
+
+
+def _picture_input(config: Config, model: Model) -> list[Input]:
+    if config["pos_embed_seq_len"] is not None:
+        raise KilnError("it is Wan 2.1's model for a first and a last frame, which is not supported.")
+    if config["image_dim"] is None:
+        return []
+    encoder = model.config_if_sound("image_encoder")
+    patches = (encoder["image_size"] // encoder["patch_size"]) ** 2 if encoder else 256
+    return [Input("encoder_hidden_states_image", (BATCH, patches + 1, config["image_dim"]))]
+
+
+def _signature(config: Config, model: Model) -> Signature:
+    if list(config["patch_size"]) != [1, 2, 2]:
+        raise KilnError(f"its patch_size is {config['patch_size']}, and only Wan's own [1, 2, 2] is supported.")
+    vae = model.config_if_sound("vae")
+    factor = causal_vae.spatial_factor(vae) if vae else 16 if is_5b(config) else 8
+    frames, picture = ((FRAMES - 1) // CHUNK + 1).named("latent_frames"), _picture_input(config, model)
+    tokens = (frames * (HEIGHT // (2 * factor)) * (WIDTH // (2 * factor))).named("video_tokens")
+    length: int | Dim = TEXT_BESIDE_A_PICTURE if picture else SEQUENCE
+    inputs = (
+        Input("hidden_states", (BATCH, config["in_channels"], frames, *autoencoder_kl.latents(factor))),
+        Input("timestep", (BATCH, tokens) if has_token_times(config, model) else (BATCH,), "float32"),
+        Input("encoder_hidden_states", (BATCH, length, config["text_dim"])),
+        *picture,
+    )
+    places = config["rope_max_seq_len"]
+    limits = pixel_step(2 * factor, most=2 * factor * places) | {FRAMES.name: Limit(CHUNK, 1, (places - 1) * CHUNK + 1)}
+    return Signature(inputs, ("out_hidden_states",), limits)
+
+
+def _example_timesteps(random: Any, shape: list[int], *others: Any) -> Any:
+    each = examples.timesteps()(random, shape, *others)
+    return each if len(shape) == 1 else each[:, None] * (random.random(shape) > 0.1)
+
+
+TRANSFORMER = Network(
+    "wan_transformer",
+    Architecture(
+        "WanTransformer3DModel",
+        "diffusers.models.transformers.transformer_wan",
+        # diffusers' first conversion has this norm, and its loader drops it.
+        safe_to_ignore=(*LEFTOVERS, "*.norm_added_q.weight"),
+    ),
+    _signature,
+    lambda transformer, **inputs: transformer(**inputs, return_dict=False),
+    denoiser.plain_call,
+    # diffusers' loader keeps the same in fp32.
+    keep_fp32=("*.time_embedder", "*scale_shift_table", "blocks.*.norm2"),
+    examples={"timestep": _example_timesteps},
+    stand_in=denoiser.answer_from_engine,
+)

@@ -1,0 +1,234 @@
+"""Declares Wan's VAE as graphs of one chunk: one latent frame, which is four frames of video.
+
+Its convolutions look two frames back. Those frames go in as `cache_N` and come out as `out_cache_N`, so a video of any
+length is a loop over one engine. The first chunk is a single frame. It is computed as the last of four, with zeros
+for the three before it.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from modelkiln.errors import KilnError
+from modelkiln.models import examples
+from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Input, Signature, pixel_step
+from modelkiln.models.networks import autoencoder_kl, causal_vae
+from modelkiln.models.spec import Architecture, Component, Config, Model, Network, RunEngine
+
+CHUNK = 4
+_MODULE = "diffusers.models.autoencoders.autoencoder_kl_wan"
+
+
+class _Cache(NamedTuple):
+    channels: int
+    factor: int
+    """It has this many pixels to a place, along one side."""
+    frames: int = 2
+
+
+def _in_blocks(first: int, width: int, count: int, factor: int) -> list[_Cache]:
+    return [_Cache(first, factor), *[_Cache(width, factor)] * (2 * count - 1)]
+
+
+def _decoder_caches(config: Config) -> list[_Cache]:
+    """Lists what each convolution reads, in the order in which they run."""
+    widths = [(config["decoder_base_dim"] or config["base_dim"]) * each for each in reversed(config["dim_mult"])]
+    factor, channels = causal_vae.spatial_factor(config), widths[0]
+    caches = [_Cache(config["z_dim"], factor), *_in_blocks(channels, channels, 2, factor)]
+    for width, is_temporal in itertools.zip_longest(widths, reversed(config["temperal_downsample"])):
+        caches += _in_blocks(channels, width, config["num_res_blocks"] + 1, factor)
+        caches += [_Cache(width, factor)] * bool(is_temporal)
+        factor, channels = factor // 2, width if config["is_residual"] else width // 2
+    return [*caches, _Cache(widths[-1], config["patch_size"] or 1)]
+
+
+def _encoder_caches(config: Config) -> list[_Cache]:
+    factor, channels = config["patch_size"] or 1, config["base_dim"]
+    caches = [_Cache(config["in_channels"], factor)]
+    for multiple, is_temporal in itertools.zip_longest(config["dim_mult"], config["temperal_downsample"]):
+        caches += _in_blocks(channels, channels := config["base_dim"] * multiple, config["num_res_blocks"], factor)
+        factor *= 1 if is_temporal is None else 2
+        caches += [_Cache(channels, factor, frames=1)] * bool(is_temporal)
+    return [*caches, *_in_blocks(channels, channels, 2, factor), _Cache(channels, factor)]
+
+
+def _signature(config: Config, chunk: Input, result: str, caches: Sequence[_Cache]) -> Signature:
+    halvings = config["temperal_downsample"]
+    if 2 ** sum(halvings) != CHUNK or len(halvings) != len(config["dim_mult"]) - 1:
+        raise KilnError(f"its temperal_downsample is {halvings}, and must make one latent frame of {CHUNK} frames.")
+    inputs = [chunk, Input("is_first", (1,), "int32")]
+    for index, (channels, factor, frames) in enumerate(caches):
+        sides = [(side // factor).named(f"{side.name}_by_{factor}") if factor > 1 else side for side in (HEIGHT, WIDTH)]
+        inputs.append(Input(f"cache_{index}", (BATCH, channels, frames, *sides)))
+    outputs = (result, *(f"out_{each.name}" for each in inputs[2:]))
+    return Signature(tuple(inputs), outputs, pixel_step(causal_vae.spatial_factor(config)))
+
+
+def _decoder_signature(config: Config, _: Model) -> Signature:
+    factor = causal_vae.spatial_factor(config)
+    sides = [(side // factor).named(f"{side.name}_by_{factor}") for side in (HEIGHT, WIDTH)]
+    return _signature(
+        config, Input("latent_sample", (BATCH, config["z_dim"], 1, *sides)), "sample", _decoder_caches(config)
+    )
+
+
+def _encoder_signature(config: Config, _: Model) -> Signature:
+    frames = Input("sample", (BATCH, config["in_channels"] // (config["patch_size"] or 1) ** 2, CHUNK, HEIGHT, WIDTH))
+    return _signature(config, frames, "latent_parameters", _encoder_caches(config))
+
+
+class _Stream:
+    """Has the layers of a VAE's half, which is then called with no cache of its own, read and write these caches."""
+
+    def __init__(self, half: Any, is_first: Any, caches: Iterable[Any]) -> None:
+        self._is_first, self._old, self.new = is_first, iter(caches), list[Any]()
+        for layer in half.modules():
+            if hasattr(layer, "_padding"):
+                layer.forward = partial(self._convolve, layer)
+            elif getattr(layer, "mode", None) == "upsample3d":
+                layer.register_forward_pre_hook(self._double_frames)
+            elif getattr(layer, "mode", None) == "downsample3d":
+                layer.register_forward_hook(self._halve_frames)
+            elif hasattr(layer, "group_size"):  # It averages pairs of frames.
+                layer.register_forward_pre_hook(lambda _, given: self._real(given[0]))
+
+    def _real(self, frames: Any, in_first: int = 1) -> Any:
+        """Makes all but the last frames of the first chunk zeros, as the padding before a video is."""
+        import torch
+
+        is_early = (torch.arange(frames.shape[2]) < frames.shape[2] - in_first).int()
+        return torch.where((self._is_first * is_early > 0)[:, None, None], 0, frames)
+
+    def _convolve(self, layer: Any, frames: Any, in_first: int = 1) -> Any:
+        import torch
+
+        if layer.kernel_size[0] > 1:
+            frames = self._real(torch.cat([cache := next(self._old), frames], 2), in_first)
+            self.new.append(frames[:, :, -cache.shape[2] :])
+        padding = (0, *causal_vae.spatial_padding(layer))
+        return torch.nn.functional.conv3d(frames, layer.weight, layer.bias, layer.stride, padding)
+
+    def _double_frames(self, layer: Any, given: tuple[Any]) -> Any:
+        import torch
+
+        # The first frame goes round this convolution, and is not remembered by it.
+        (frames,), (batch, channels, count, *sides) = given, given[0].shape
+        pairs = layer.time_conv(frames, 0).reshape(batch, 2, channels, count, *sides).permute(0, 2, 3, 1, 4, 5)
+        doubled = pairs.reshape(batch, channels, 2 * count, *sides)
+        return torch.where(self._is_first > 0, frames.repeat_interleave(2, 2), doubled)
+
+    def _halve_frames(self, layer: Any, _: Any, frames: Any) -> Any:
+        import torch
+
+        return torch.where(self._is_first > 0, frames[:, :, 1::2], layer.time_conv(frames))
+
+
+def _decode(vae: Any, latent_sample: Any, is_first: Any, **caches: Any) -> list[Any]:
+    from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+
+    stream = _Stream(vae.decoder, is_first, caches.values())
+    frames = unpatchify(vae.decoder(vae.post_quant_conv(latent_sample)), vae.config.patch_size or 1)
+    return [frames.clamp(-1, 1), *stream.new]
+
+
+def _encode(vae: Any, sample: Any, is_first: Any, **caches: Any) -> list[Any]:
+    from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
+
+    stream = _Stream(vae.encoder, is_first, caches.values())
+    return [vae.quant_conv(vae.encoder(patchify(sample, vae.config.patch_size or 1))), *stream.new]
+
+
+def _plain_chunk(half: Any, chunk: Any, caches: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Runs a chunk that is not the first, by the library's own caching."""
+    remembered = list(caches.values())
+    result = half(chunk, feat_cache=remembered, feat_idx=[0])
+    return result, {f"out_{name}": each for name, each in zip(caches, remembered, strict=True)}
+
+
+def _plain_decoder(vae: Any, latent_sample: Any, is_first: Any, **caches: Any) -> dict[str, Any]:
+    from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+
+    frames, remembered = _plain_chunk(vae.decoder, vae.post_quant_conv(latent_sample), caches)
+    return {"sample": unpatchify(frames, vae.config.patch_size or 1).clamp(-1, 1), **remembered}
+
+
+def _plain_encoder(vae: Any, sample: Any, is_first: Any, **caches: Any) -> dict[str, Any]:
+    from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
+
+    hidden, remembered = _plain_chunk(vae.encoder, patchify(sample, vae.config.patch_size or 1), caches)
+    return {"latent_parameters": vae.quant_conv(hidden), **remembered}
+
+
+def _each_result(
+    run: RunEngine, name: str, chunks: Sequence[Any], caches: Sequence[_Cache], factor: int
+) -> Iterator[Any]:
+    """Runs the engine on each chunk, which has `factor` pixels to a place."""
+    batch, _, _, height, width = chunks[0].shape
+    sizes = [
+        (batch, each.channels, each.frames, height * factor // each.factor, width * factor // each.factor)
+        for each in caches
+    ]
+    remembered = [chunks[0].new_zeros(()).expand(size) for size in sizes]
+    names = [f"cache_{index}" for index in range(len(caches))]
+    for index, chunk in enumerate(chunks):
+        inputs = {name: chunk, "is_first": [int(index == 0)], **dict(zip(names, remembered, strict=True))}
+        result, *remembered = run(inputs, as_is=[f"out_{each}" for each in names]).values()
+        del inputs
+        yield result
+
+
+def _decoder_stand_in(module: Any, run: RunEngine) -> None:
+    from diffusers.models.autoencoders.vae import DecoderOutput
+
+    def decode(z: Any, return_dict: bool = True) -> Any:
+        config, video = module.config, None
+        results = _each_result(
+            run, "latent_sample", z.split(1, 2), _decoder_caches(config), causal_vae.spatial_factor(config)
+        )
+        for index, frames in enumerate(results):
+            if video is None:
+                video = frames.new_empty(*frames.shape[:2], CHUNK * z.shape[2], *frames.shape[3:])
+            video[:, :, index * CHUNK : (index + 1) * CHUNK] = frames
+        assert video is not None
+        return DecoderOutput(video[:, :, CHUNK - 1 :]) if return_dict else (video[:, :, CHUNK - 1 :],)
+
+    module.decode = decode
+
+
+def _encoder_stand_in(module: Any, run: RunEngine) -> None:
+    import torch
+
+    def encode(x: Any, return_dict: bool = True) -> Any:
+        # As in diffusers, frames that fill no chunk are left out.
+        later = [x[:, :, start : start + CHUNK] for start in range(1, x.shape[2] - CHUNK + 1, CHUNK)]
+        chunks = [x[:, :, :1].expand(-1, -1, CHUNK, -1, -1), *later]
+        results = list(_each_result(run, "sample", chunks, _encoder_caches(module.config), 1))
+        return autoencoder_kl.encoded_as_library_does(torch.cat(results, 2), return_dict)
+
+    module.encode = encode
+
+
+DECODER = Network(
+    "wan_vae_decoder",
+    Architecture("AutoencoderKLWan", _MODULE),
+    _decoder_signature,
+    _decode,
+    _plain_decoder,
+    examples={"latent_sample": causal_vae.example_latents, "is_first": examples.constant(0)},
+    stand_in=_decoder_stand_in,
+)
+ENCODER = Network(
+    "wan_vae_encoder",
+    DECODER.architecture,
+    _encoder_signature,
+    _encode,
+    _plain_encoder,
+    examples={"sample": causal_vae.example_frames, "is_first": examples.constant(0)},
+    stand_in=_encoder_stand_in,
+)
+# Its authors and diffusers both run it in fp32.
+COMPONENTS = tuple(
+    Component(name, "vae", (network,), precision="fp32", inherit=causal_vae.inherited)
+    for name, network in (("vae_decoder", DECODER), ("vae_encoder", ENCODER))
+)

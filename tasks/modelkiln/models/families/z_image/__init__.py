@@ -1,0 +1,35 @@
+"""Declares Z-Image and Z-Image-Turbo."""
+
+from modelkiln.models.families import flux
+from modelkiln.models.families.z_image import original
+from modelkiln.models.families.z_image.transformer import TRANSFORMER
+from modelkiln.models.networks import autoencoder_kl, language
+from modelkiln.models.sampling import longest_prompt, refuse, refuse_hint, text_to_image_arguments
+from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+
+
+def _sampling(model: Model, settings: SampleSettings) -> Sampling:
+    refuse_hint(model, settings)
+    if settings.guidance is not None and settings.guidance <= 0:
+        refuse(model, settings, "draws with no guidance", "negative_prompt")
+    model.require(*(components := ("tokenizer", "text_encoder", "transformer", "vae_decoder")))
+    arguments = text_to_image_arguments(model, "transformer", settings)
+    return Sampling("ZImagePipeline", components, "transformer", arguments, defaults=longest_prompt(model))
+
+
+FAMILY = Family(
+    name="Z-Image",
+    pipelines=("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline"),
+    components=(
+        Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
+        Component("text_encoder", "text_encoder", (language.QWEN3_PENULTIMATE,)),
+        Component("transformer", "transformer", (TRANSFORMER,)),
+        *autoencoder_kl.COMPONENTS,
+    ),
+    sizes=lambda model: {"height": 1024, "width": 1024, "sequence_length": 512},
+    precision="bf16",
+    sampling=_sampling,
+    single_files=original.FILES,
+    usual=flux.FAMILY.usual,
+    loras=original.LORAS,
+)

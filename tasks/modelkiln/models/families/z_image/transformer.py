@@ -1,0 +1,110 @@
+"""Declares Z-Image's denoiser. diffusers gives it lists of unequal tensors, and a graph takes one padded batch."""
+
+from typing import Any
+
+from modelkiln.errors import KilnError
+from modelkiln.models import examples
+from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature, pixel_step
+from modelkiln.models.networks import autoencoder_kl, denoiser, text
+from modelkiln.models.spec import Architecture, Config, Model, Network, RunEngine
+
+_PATCH, _PATCH_KEY = 2, "2-1"
+_MULTIPLE = 32
+"""The model fills a picture's tokens, and a prompt's, up to a multiple of this with a learned token."""
+
+
+def _signature(config: Config, model: Model) -> Signature:
+    if config["siglip_feat_dim"] is not None:
+        raise KilnError("it is Z-Image Omni, which is not supported. Use Z-Image or Z-Image-Turbo.")
+    factor = autoencoder_kl.latent_factor(model)
+    inputs = (
+        Input("x", (BATCH, config["in_channels"], 1, *autoencoder_kl.latents(factor))),
+        Input("t", (BATCH,), "float32"),
+        Input("cap_feats", (BATCH, SEQUENCE, config["cap_feat_dim"])),
+        Input("cap_lengths", (BATCH,), "int32"),
+    )
+    step = factor * _PATCH
+    return Signature(inputs, ("out_x",), pixel_step(step, most=step * min(config["axes_lens"][1:])))
+
+
+def _rounded_up(count: Any) -> Any:
+    return (count + (_MULTIPLE - 1)) // _MULTIPLE * _MULTIPLE
+
+
+def _filled(tokens: Any, real: Any, filler: Any) -> tuple[Any, Any]:
+    """Returns the tokens with all but the `real` first ones replaced, up to a multiple, and each token's place."""
+    import torch
+
+    places = torch.arange(_rounded_up(count := tokens.shape[1]))
+    # Joining the filling on would take a tensor of no size where none is needed, which the compilers refuse.
+    longer = tokens.index_select(1, torch.where(places < count, places, 0))
+    return torch.where((places < real)[..., None], longer, filler), places
+
+
+def _denoise(model: Any, x: Any, t: Any, cap_feats: Any, cap_lengths: Any) -> list[Any]:
+    import torch
+
+    batch, channels, _, height, width = x.shape
+    rows, columns = height // _PATCH, width // _PATCH
+    time, real = model.t_embedder(t * model.t_scale).to(x.dtype), rows * columns
+    patches = x.reshape(batch, channels, rows, _PATCH, columns, _PATCH).permute(0, 2, 4, 3, 5, 1)
+    patches = patches.reshape(batch, real, _PATCH * _PATCH * channels)
+    image, places = _filled(model.all_x_embedder[_PATCH_KEY](patches), real, model.x_pad_token)
+    prompt, words = _filled(model.cap_embedder(cap_feats), cap_lengths[:, None], model.cap_pad_token)
+
+    # A picture lies just after its own prompt along the first axis, and its filling at the origin.
+    ends, row = _rounded_up(cap_lengths)[:, None], places // columns
+    zeros = torch.zeros_like(ends)
+    of_image = [torch.where(places < real, each + zeros, 0) for each in (ends + 1, row, places - row * columns)]
+    of_prompt = [words + 1 + zeros, words * zeros, words * zeros]
+    of_both = [torch.cat(pair, 1) for pair in zip(of_image, of_prompt, strict=True)]
+    turns = [denoiser.turns(each, model.axes_dims, model.rope_theta) for each in (of_image, of_prompt, of_both)]
+    in_prompt, in_image = words < ends, places + zeros >= 0
+
+    for layer in model.noise_refiner:
+        image = layer(image, None, turns[0], time)
+    for layer in model.context_refiner:
+        prompt = layer(prompt, in_prompt, turns[1])
+    both, in_both = torch.cat([image, prompt], 1), torch.cat([in_image, in_prompt], 1)
+    for layer in model.layers:
+        both = layer(both, in_both, turns[2], time)
+    patches = model.all_final_layer[_PATCH_KEY](both[:, :real], c=time)
+    pixels = patches.reshape(batch, rows, columns, _PATCH, _PATCH, channels).permute(0, 5, 1, 3, 2, 4)
+    return [pixels.reshape(batch, channels, 1, height, width)]
+
+
+def _plain(model: Any, x: Any, t: Any, cap_feats: Any, cap_lengths: Any) -> dict[str, Any]:
+    import torch
+
+    prompts = [each[:length] for each, length in zip(cap_feats, cap_lengths, strict=True)]
+    return {"out_x": torch.stack(model(list(x), t, prompts).sample)}
+
+
+def _stand_in(module: Any, run: RunEngine) -> None:
+    import torch
+    from diffusers.models.modeling_outputs import Transformer2DModelOutput
+
+    def forward(x: Any, t: Any, cap_feats: Any, return_dict: bool = True, **named: Any) -> Any:
+        lengths = [len(each) for each in cap_feats]
+        length = text.fitting_length(run, "cap_feats", max(lengths))
+        prompts = torch.cat([text.with_length(each[None], length) for each in cap_feats])
+        result = list(
+            run({"x": torch.stack(x), "t": t, "cap_feats": prompts, "cap_lengths": lengths, **named})["out_x"]
+        )
+        return Transformer2DModelOutput(result) if return_dict else (result,)
+
+    module.forward = forward
+
+
+TRANSFORMER = Network(
+    "z_image_transformer",
+    Architecture("ZImageTransformer2DModel", "diffusers.models.transformers.transformer_z_image"),
+    _signature,
+    _denoise,
+    _plain,
+    examples={
+        "t": examples.timesteps(1 / 1000),
+        "cap_lengths": lambda random, shape, _, sizes: examples.masks(random, [*shape, sizes[SEQUENCE.name]]).sum(1),
+    },
+    stand_in=_stand_in,
+)

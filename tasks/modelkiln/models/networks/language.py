@@ -1,0 +1,168 @@
+"""Declares the language models that serve as text encoders. A graph has only the layers that its pipeline reads."""
+
+from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from modelkiln import values
+from modelkiln.models import examples
+from modelkiln.models.dims import BATCH, SEQUENCE, Dim, Input, Limit, Signature
+from modelkiln.models.files import FileFormat, Shapes
+from modelkiln.models.networks import text
+from modelkiln.models.shapes import count
+from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network, RunEngine
+
+_LAYERS = "text_encoder_out_layers"
+_QWEN3 = Architecture(
+    "Qwen3Model",
+    "transformers.models.qwen3.modeling_qwen3",
+    "transformers.models.qwen3.configuration_qwen3.Qwen3Config",
+    ((r"^model\.", ""),),
+    part_of=("Qwen3ForCausalLM",),
+    safe_to_ignore=(*LEFTOVERS, "lm_head.*"),
+)
+_MISTRAL = Architecture(
+    "Mistral3ForConditionalGeneration",
+    "transformers.models.mistral3.modeling_mistral3",
+    "transformers.models.mistral3.configuration_mistral3.Mistral3Config",
+    ((r"^language_model\.model\.", "model.language_model."),),
+    safe_to_ignore=(*LEFTOVERS, "*lm_head.*", "*vision_tower.*", "*multi_modal_projector.*", "tekken_model"),
+)
+
+
+def _text_config(config: Config) -> Config:
+    found: Config = config.get("text_config", config)
+    return found
+
+
+def token_inputs(length: Dim) -> tuple[Input, ...]:
+    return Input("input_ids", (BATCH, length), "int32"), Input("attention_mask", (BATCH, length), "int32")
+
+
+def window(config: Config) -> int | None:
+    """Returns the length up to which a sliding window hides nothing, if the model has one."""
+    found: int | None = _text_config(config).get("sliding_window")
+    return found
+
+
+def causal(attention_mask: Any) -> Any:
+    """Says which keys each query sees. transformers would choose how to say that by looking at the mask's values."""
+    import torch
+
+    places = torch.arange(attention_mask.shape[1])
+    return (places[None] <= places[:, None]) & attention_mask.bool()[:, None, None]
+
+
+def _signature(config: Config, _: Model) -> Signature:
+    return Signature(token_inputs(SEQUENCE), ("prompt_embeds",), {SEQUENCE.name: Limit(max=window(config))})
+
+
+def _encode(encoder: Any, input_ids: Any, attention_mask: Any, text_encoder_out_layers: Sequence[int] = (-2,)) -> Any:
+    import torch
+
+    states = encoder.get_decoder()(input_ids, causal(attention_mask), use_cache=False, output_hidden_states=True)
+    return [torch.cat([states.hidden_states[index] for index in text_encoder_out_layers], -1)]
+
+
+def _plain(encoder: Any, input_ids: Any, attention_mask: Any, text_encoder_out_layers: Sequence[int] = (-2,)) -> Any:
+    import torch
+
+    result = encoder(input_ids=input_ids.long(), attention_mask=attention_mask.long(), output_hidden_states=True)
+    return {"prompt_embeds": torch.stack([result.hidden_states[k] for k in text_encoder_out_layers], 2).flatten(2)}
+
+
+def _stand_in(module: Any, run: RunEngine) -> None:
+    layers = run.options.get(_LAYERS, (-2,))
+
+    def forward(input_ids: Any, attention_mask: Any = None, output_hidden_states: bool = True, **named: Any) -> Any:
+        # FLUX.2, which chooses its layers, gives its denoiser the padding too.
+        tokens = {"input_ids": input_ids, "attention_mask": attention_mask}
+        result = text.encoded(module, run, tokens, named, reads_padding=_LAYERS in run.options)
+        return SimpleNamespace(
+            hidden_states=text.Layers(
+                module.config.get_text_config().num_hidden_layers,
+                dict(zip(layers, result.chunk(len(layers), -1), strict=True)),
+            )
+        )
+
+    module.forward = forward
+
+
+def _too_few_layers(config: Config, options: Mapping[str, Any]) -> str | None:
+    highest, layers = max(options.get(_LAYERS, [0])), _text_config(config)["num_hidden_layers"]
+    return f"{_LAYERS} has {highest}, but it has {layers} layers. Lower that." if highest > layers else None
+
+
+def example_ids(random: Any, shape: list[int], config: Config, _: Any) -> Any:
+    return random.integers(0, _text_config(config)["vocab_size"] // 2, shape)
+
+
+def _layers_setting(default: tuple[int, ...]) -> tuple[values.Setting]:
+    return (values.Setting(_LAYERS, values.list_of(values.whole(0, 256)), default),)
+
+
+QWEN3_PENULTIMATE = Network(
+    "qwen3_penultimate",
+    _QWEN3,
+    _signature,
+    _encode,
+    _plain,
+    why_refused=_too_few_layers,
+    examples={"input_ids": example_ids, "attention_mask": examples.masks},
+    stand_in=_stand_in,
+)
+QWEN3_LAYERS = QWEN3_PENULTIMATE._replace(name="qwen3_layers", options=_layers_setting((9, 18, 27)))
+MISTRAL_LAYERS = QWEN3_LAYERS._replace(
+    name="mistral_layers", architecture=_MISTRAL, options=_layers_setting((10, 20, 30))
+)
+
+
+def decoder_config(shapes: Shapes, prefix: str, head_width: int = 128) -> dict[str, Any]:
+    """Returns what the shapes of a language model show of its config."""
+    (vocabulary, width), first = shapes[f"{prefix}embed_tokens.weight"], f"{prefix}layers.0."
+    layers = count(shapes, prefix + "layers.{}.input_layernorm.weight")
+    return {
+        "vocab_size": vocabulary,
+        "hidden_size": width,
+        "intermediate_size": shapes[f"{first}mlp.up_proj.weight"][0],
+        # A file may end at the last layer that is read. Its result must not be taken for the normalized, final one.
+        "num_hidden_layers": layers + (f"{prefix}norm.weight" not in shapes),
+        "num_attention_heads": shapes[f"{first}self_attn.q_proj.weight"][0] // head_width,
+        "num_key_value_heads": shapes[f"{first}self_attn.k_proj.weight"][0] // head_width,
+    }
+
+
+def _qwen3_config(shapes: Shapes) -> dict[str, Any]:
+    (head_width,) = shapes["model.layers.0.self_attn.q_norm.weight"]
+    return decoder_config(shapes, "model.", head_width) | {"head_dim": head_width, "rope_theta": 1e6}
+
+
+def _mistral_config(shapes: Shapes) -> dict[str, Any]:
+    usual = {"model_type": "mistral", "head_dim": 128, "rope_theta": 1e9, "rms_norm_eps": 1e-5, "sliding_window": None}
+    found = decoder_config(shapes, "language_model.model.")
+    # The published model has 40 layers, and its pipeline reads the thirtieth.
+    found["num_hidden_layers"] = max(found["num_hidden_layers"], 40)
+    return {"text_config": found | usual, "vision_config": {"model_type": "pixtral", "num_hidden_layers": 1}}
+
+
+def places(*names: str) -> tuple[str, ...]:
+    """Returns the prefixes of a text encoder in ComfyUI's files, which has these names for it."""
+    return (*(f"text_encoders.{name}.transformer." for name in names), "")
+
+
+QWEN3_FILE = FileFormat(
+    "text_encoder",
+    _QWEN3.name,
+    places("qwen3_4b", "qwen3_8b"),
+    ("model.layers.0.self_attn.q_norm.weight",),
+    _qwen3_config,
+)
+MISTRAL_FILE = FileFormat(
+    "text_encoder",
+    _MISTRAL.name,
+    places("mistral3_24b"),
+    ("model.layers.0.self_attn.q_proj.weight", "multi_modal_projector.patch_merger.merging_layer.weight"),
+    _mistral_config,
+    renames=((r"^model\.", "language_model.model."),),
+)
+MISTRAL_FILES = (MISTRAL_FILE, MISTRAL_FILE._replace(markers=(MISTRAL_FILE.markers[0], "tekken_model")))

@@ -1,0 +1,50 @@
+"""Declares the sizes of the pictures that an editing model is shown. Their tokens follow those of its own picture."""
+
+from collections.abc import Callable
+
+from modelkiln.models import pictures
+from modelkiln.models.dims import HEIGHT, WIDTH, Axis, Dim, Limit, pixel_step
+from modelkiln.models.spec import Model
+from modelkiln.values import Range
+
+COUNT = Axis("references", "r", lowest=0)
+SIDES = Axis("reference_height", "rh"), Axis("reference_width", "rw")
+AXES = (COUNT, *SIDES)
+AREA = 1024 * 1024
+"""The pipelines scale a reference to about this many pixels."""
+
+
+def given_count(model: Model) -> Range | None:
+    return model.given_size("transformer", COUNT.name)
+
+
+def default_sizes(model: Model, scaled: Callable[[int, int], tuple[int, int]]) -> dict[str, int | Range]:
+    """Returns the sizes that fit the model's `image`. `scaled` gives the height and width that its pipeline uses."""
+    sizes = [scaled(*pictures.size_of(path)) for path in model.sample.image or ()] or [(1024, 1024)]
+    sides = {
+        side.name: Range(min(each), each[0], max(each))
+        for side, each in zip(SIDES, zip(*sizes, strict=True), strict=True)
+    }
+    return {COUNT.name: len(sizes), **sides}
+
+
+def are_taken(model: Model) -> bool:
+    return model.has_axis(COUNT.name)
+
+
+def are_needed(model: Model) -> bool:
+    """Says whether the denoiser cannot draw without one."""
+    return are_taken(model) and model.spec("transformer").sizes[COUNT.name].min > 0
+
+
+def encoded_sides(model: Model) -> tuple[Axis, Axis]:
+    """Returns the height and the width of the pictures that the model's VAE encodes."""
+    return SIDES if are_taken(model) else (HEIGHT, WIDTH)
+
+
+def image_tokens(model: Model, side: int) -> tuple[Dim, dict[str, Limit]]:
+    """Returns the number of tokens in all pictures together, each of so many pixels a side, and the sizes' limits."""
+    tokens, limits = (HEIGHT // side) * (WIDTH // side), pixel_step(side)
+    if are_taken(model):
+        tokens, limits = tokens + COUNT * (SIDES[0] // side) * (SIDES[1] // side), limits | pixel_step(side, SIDES)
+    return tokens.named("image_tokens"), limits
