@@ -10,12 +10,10 @@ import gguf
 import ml_dtypes
 import numpy as np
 import torch
-from accelerate import init_empty_weights
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from modelkiln.models import registry
-from modelkiln.workers.seed import seeded_tensors, seeded_values
+from modelkiln.workers.seed import seeded_tensors, seeded_values, stored_shapes
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -43,27 +41,18 @@ def seeded_sd15(folder: Path, seed: int = 0) -> Path:
     return folder
 
 
-def sparse_flux(folder: Path) -> Path:
-    """The published shards with their real headers, and holes for data."""
-    shutil.copytree(PUBLISHED / "flux-schnell" / "transformer", folder, dirs_exist_ok=True)
-    with init_empty_weights():
-        model = (
-            registry()
-            .networks["flux_transformer"]
-            .architecture.instantiate(json.loads((folder / "config.json").read_text()))
-        )
-    shapes = {name: list(tensor.shape) for name, tensor in model.state_dict().items()}
-    weight_map = json.loads((folder / f"{WEIGHTS}.index.json").read_text())["weight_map"]
-    for shard in set(weight_map.values()):
-        header, end = {}, 0
-        for name in (name for name in weight_map if weight_map[name] == shard):
-            start, end = end, end + 2 * math.prod(shapes[name])
-            header[name] = {"dtype": "BF16", "shape": shapes[name], "data_offsets": [start, end]}
-        text = json.dumps(header).encode()
-        with (folder / shard).open("wb") as file:
-            file.write(len(text).to_bytes(8, "little") + text)
-            file.truncate(file.tell() + end)
-    return folder
+def sparse_part(published: str, folder: Path) -> int:
+    """Writes a published config beside a file of bf16 with its real header, and holes for data. Returns its size."""
+    config, header, end = json.loads((PUBLISHED / published / "config.json").read_text()), {}, 0
+    for name, shape in stored_shapes(config).items():
+        start, end = end, end + 2 * math.prod(shape)
+        header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    with (folder / (WEIGHTS if "_class_name" in config else "model.safetensors")).open("wb") as file:
+        file.write(len(text := json.dumps(header).encode()).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return end
 
 
 def kohya_lora(unet: Path, file: Path, rank: int = 32, dora_axis: int | None = None) -> Path:

@@ -193,7 +193,8 @@ def large(bench: Bench) -> None:
 
     sdxl = checkpoints.seeded_part("sdxl/unet", bench.project / "sdxl", dtype="float16").parent
     stages("SDXL UNet, fp16, 5.1 GB", "unet", "fp16", sdxl)
-    stages("FLUX transformer, bf16, 23.8 GB", "transformer", "bf16", checkpoints.sparse_flux(bench.project / "flux"))
+    checkpoints.sparse_part("flux-schnell/transformer", flux := bench.project / "flux")
+    stages("FLUX transformer, bf16, 23.8 GB", "transformer", "bf16", flux)
 
 
 def fleet(bench: Bench) -> None:

@@ -94,7 +94,8 @@ def running(bench: Bench) -> None:
 
 
 def large_engines(bench: Bench) -> None:
-    bench.settings(f"transformer = '{checkpoints.sparse_flux(bench.project / 'flux')}'")
+    checkpoints.sparse_part("flux-schnell/transformer", flux := bench.project / "flux")
+    bench.settings(f"transformer = '{flux}'")
     bench.doit("optimize:transformer_bf16", ON)
     for suffix, where in ((".plan", RTX), (".mxr", REF)):
         cost = bench.doit("compile:transformer_bf16", *where, ON)

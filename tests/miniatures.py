@@ -203,8 +203,14 @@ _IN_THE_INDEX = {
 
 
 def settings(name):
-    """What a miniature needs set, being shallower than the published model."""
-    return {"text_encoder_out_layers": newer.LAYERS} if name.startswith("flux2") else {}
+    """What a miniature needs set: fewer layers than the published model has, and small sizes for its own axes."""
+    if name.startswith("flux2"):
+        return {"text_encoder_out_layers": newer.LAYERS}
+    if name.startswith("wan"):
+        return {"frames": 5, "height": 64 if name == "wan_5b" else 32, "width": 32}
+    if name.startswith(("qwen_edit", "kontext")):
+        return {"reference_height": 32, "reference_width": 48} | ({"vision_tokens": 12} if "qwen" in name else {})
+    return {}
 
 
 def class_of(config):

@@ -1,5 +1,6 @@
 """Tensors under their original authors' names: the reverse of diffusers' converters, which check it."""
 
+import json
 import re
 
 import torch
@@ -153,3 +154,27 @@ def whole(name, tensors_of, configs):
 
 def of_miniature(name, folder):
     return whole(name, lambda part: load_file(miniatures.weights_file(folder / part)), miniatures.PIPELINES[name][1])
+
+
+def as_bytes(document):
+    return torch.tensor(list(json.dumps(document).encode()), dtype=torch.uint8)
+
+
+def scaled_fp8(tensors, layout, prefix=""):
+    """Returns a file's tensors and metadata, and the values that they stand for."""
+    stored, meant, layers = dict(tensors), dict(tensors), {}
+    kind = "float8_e5m2" if layout == "rows" else "float8_e4m3fn"
+    for name, weight in tensors.items():
+        if weight.ndim > 1 and name.startswith(prefix) and name.endswith(".weight"):
+            layer, peaks = name.removesuffix(".weight"), weight.abs().flatten(1).amax(1)
+            scale = (peaks if layout == "rows" else peaks.max()) / 448
+            spread = scale.reshape(-1, *[1] * (weight.ndim - 1))
+            stored[name] = (weight / spread).to(getattr(torch, kind))
+            meant[name] = stored[name].float() * spread
+            names = ("scale_weight", "scale_input") if layout == "older" else ("weight_scale", "input_scale")
+            stored |= {f"{layer}.{names[0]}": scale, f"{layer}.{names[1]}": torch.tensor(3.0)}
+            layers[layer] = {"format": kind}
+            if layout == "comfy_quant":
+                stored |= {name: stored[name].view(torch.uint8), f"{layer}.comfy_quant": as_bytes(layers[layer])}
+    stored |= {f"{prefix}scaled_fp8": torch.zeros(0, dtype=torch.float8_e4m3fn)} if layout == "older" else {}
+    return stored, {"_quantization_metadata": json.dumps({"layers": layers})} if layout == "metadata" else None, meant

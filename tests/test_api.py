@@ -17,13 +17,13 @@ import miniatures
 import modelkiln
 import originals
 import reference
-from reference import psnr
 from modelkiln import KilnError
 from modelkiln.runtime import bundles
 from modelkiln.runtime import engine as engine_module
 from modelkiln.runtime import pipeline as pipeline_module
 from modelkiln.runtime.calling import run_any_batch
 from modelkiln.runtime.engine import Accepted
+from reference import psnr
 from test_rebuilds import ENGINE, flip_last_byte
 from workspace import set_value
 

@@ -28,7 +28,9 @@ VALUES = {
     "scheduler": "ddim", "hint": "hint.png", "conditioning_scale": 0.5, "loras": "lora.safetensors", "subfolder": "vae",
     "revision": "main", "variant": "fp16", "ema": True, "prediction_type": "sample", "artifacts": "elsewhere",
     "scaling_factor": 0.5, "shift_factor": 0.5, "global_pool_conditions": True, "runtime_weights": True,
-    "tf32": True, "weight_streaming": True, "cuda_graphs": True, "low_vram": True,
+    "tf32": True, "weight_streaming": True, "cuda_graphs": True, "low_vram": True, "frames": 5, "references": 2,
+    "reference_height": 64, "reference_width": 64, "vision_tokens": 9, "text_encoder_out_layers": 1,
+    "zero_cond_t": True, "image": "hint.png", "mask": "hint.png", "control_mode": 0,
 }  # fmt: skip
 # These say how a build is done, and not what it makes. Each has a test of its own.
 NOT_IN_A_KEY = """config refresh memory_gb cache cache_read_only cache_timeout executor ray_address ray_timeout
@@ -36,7 +38,8 @@ NOT_IN_A_KEY = """config refresh memory_gb cache cache_read_only cache_timeout e
 # Any model takes these, whatever it is made of. An ONNX source has no `sample`.
 MAY_BE_IDLE = {
     "ddpm": {"sequence_length"},
-    "onnx": {"prompt", "negative_prompt", "seed", "steps", "guidance", "scheduler", "hint", "conditioning_scale"},
+    "onnx": {"prompt", "negative_prompt", "seed", "steps", "guidance", "scheduler", "hint", "conditioning_scale"}
+    | {"image", "mask", "control_mode"},
 }
 
 

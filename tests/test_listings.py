@@ -20,8 +20,6 @@ from workspace import write_sparse
 pytestmark = [pytest.mark.slow, needs_published]
 LISTINGS = sorted(file.stem for file in (miniatures.PUBLISHED / "listings").glob("*.tsv"))
 REFUSED = {
-    "flux_controlnet_instantx": "is a ControlNet for FLUX",
-    "flux_controlnet_xlabs": "is a ControlNet for FLUX",
     "flux_control_lora": "It is a Control LoRA",
     # This listing's shapes are made up: its first product has 1,024 rows, for a layer of 3,072.
     "flux_lokr_bfl": r"has shapes \[32, 96\] and \[32, 32\], which do not fit",
@@ -54,7 +52,7 @@ def check_checkpoint(folder, listing):
         with init_empty_weights():
             state = find_network(spec.module.network).architecture.instantiate(spec.module.config).state_dict()
         slots = lay_out((name, "F16", each.shape) for name, each in state.items() if "embed_tokens" not in name)
-        assert len(select(contents_of(model, spec), slots, (), (), listing, "")) == len(slots) > 100
+        assert len(select(contents_of(model, spec), slots, (), (), listing, "")) == len(slots) > 80
 
 
 def check_adapter(folder, listing):

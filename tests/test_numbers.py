@@ -9,7 +9,9 @@ import pytest
 import torch
 import transformers
 
+import cases
 import miniatures
+import modelkiln
 import reference
 from modelkiln.models import registry
 from workspace import edit_tensors, manifest
@@ -23,20 +25,15 @@ SIZES = [
 ]
 
 
-def cases():
-    """Gives a component once where several miniatures declare and configure it alike."""
-    seen = []
-    for name, (pipeline, parts) in miniatures.PIPELINES.items():
-        family = next(family for family in registry().families if pipeline in family.pipelines)
-        for component in family.components:
-            if component.networks and {component.part, *component.needs} <= set(parts):
-                config = parts[component.part]
-                if (identity := (component.network_for(miniatures.class_of(config)), config)) not in seen:
-                    seen.append(identity)
-                    yield name, component
+QUICK = [(name, "transformer") for name in ("wan", "qwen_edit_plus", "flux2_dev", "sd3")]
 
 
-CASES = [pytest.param(name, component, id=f"{name}-{component.name}") for name, component in cases()]
+def every_graph():
+    for name, component in cases.CASES:
+        is_quick = name not in miniatures.WHOLE or (name, component.name) in QUICK
+        yield cases.param(name, component, "fp32", is_quick=is_quick)
+        for precision in ("fp16", "bf16"):
+            yield cases.param(name, component, precision, in_ci=precision == cases.usual_precision(name))
 
 
 def graphs(step):
@@ -57,13 +54,12 @@ def assert_matches(step, model, precision, all_sizes=SIZES, paths=None):
 def test_every_network_has_a_miniature():
     covered = {
         component.network_for(miniatures.class_of(miniatures.PIPELINES[name][1][component.part])).name
-        for name, component in cases()
+        for name, component in cases.CASES
     }
     assert covered == set(registry().networks)
 
 
-@pytest.mark.parametrize("precision", ["fp32", *(pytest.param(p, marks=pytest.mark.slow) for p in ("fp16", "bf16"))])
-@pytest.mark.parametrize(("name", "component"), CASES)
+@pytest.mark.parametrize(("name", "component", "precision"), list(every_graph()))
 def test_matches_pytorch_before_and_after_new_weights(build, pipeline, name, component, precision):
     task = f"optimize:{component.name}_{precision}"
     step = build(task, source=pipeline(name), **miniatures.settings(name))
@@ -232,14 +228,17 @@ def test_every_opset_gives_a_valid_graph(build, pipeline, opset):
 
 
 @pytest.mark.slow
-def test_what_cannot_be_recorded_goes_through_pytorchs_exporter(build, tmp_path, monkeypatch):
+def test_what_cannot_be_recorded_goes_through_pytorchs_exporter(build, tmp_path, monkeypatch, caplog):
     from modelkiln.workers.trace.recording import TRANSLATIONS
 
     monkeypatch.delitem(TRANSLATIONS, "silu")
     # A config of its own, so that no other test shares the cached graph.
     folder = miniatures.write_part(tmp_path / "vae", miniatures.VAE | {"norm_num_groups": 2})
+    monkeypatch.chdir(tmp_path)
+    modelkiln.build("trace:vae_decoder_fp32", vae=folder)
     step = build("optimize:vae_decoder_fp32", vae=folder)
     assert manifest(graphs(step)[0])["stats"]["tracer"] == "torch.onnx.export"
+    assert "because silu has no translation" in caplog.text
     assert_matches(step, reference.load(folder), "fp32")
 
 

@@ -10,6 +10,7 @@ import onnxruntime
 import pytest
 import torch
 
+import cases
 import miniatures
 import modelkiln
 import reference
@@ -18,7 +19,7 @@ from modelkiln.backends import all_backends, tensorrt
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
 from test_api import INPUTS, error_against_pytorch
-from test_numbers import TOLERANCE, assert_matches, cases
+from test_numbers import TOLERANCE, assert_matches
 from test_rebuilds import flip_last_byte
 from workspace import manifest, new_cache, set_value
 
@@ -40,19 +41,35 @@ def project(build, empty, pipeline, monkeypatch):
     return empty
 
 
+TARGETS = {"onnxruntime": "cpu", "migraphx": "ref"}
+
+
 def every_engine():
-    for backend, target in (("onnxruntime", "cpu"), ("migraphx", "ref")):
-        for name, component in cases():
-            label = f"{backend}-{name}-{component.name}"
-            marks = [pytest.mark.backend(backend), *[pytest.mark.slow] * (label not in QUICK)]
-            yield pytest.param(name, component, {"backend": backend, "target": target}, id=label, marks=marks)
+    for turn, backend in enumerate(TARGETS):
+        for name, component in cases.CASES:
+            is_quick, in_ci = f"{backend}-{name}-{component.name}" in QUICK, cases.takes_turn(name, component, turn)
+            yield cases.param(
+                name, component, backend, is_quick=is_quick, in_ci=in_ci, marks=[pytest.mark.backend(backend)]
+            )
 
 
 @pytest.mark.usefixtures("compiled_here")
-@pytest.mark.parametrize(("name", "component", "where"), list(every_engine()))
-def test_matches_pytorch_before_and_after_new_weights(build, pipeline, tmp_path, monkeypatch, name, component, where):
+@pytest.mark.backend("tensorrt-rtx")
+@pytest.mark.parametrize(("name", "component"), [cases.param(*each, in_ci=False) for each in cases.CASES])
+def test_a_plan_is_built_for_any_weights(build, pipeline, tmp_path, name, component):
+    settings = ON | SIZES | cases.settings(name, component, tmp_path) | {"backend": "tensorrt-rtx", "target": "sm89"}
+    task = f"compile:{component.name}_{cases.usual_precision(name)}"
+    assert manifest(build(task, source=pipeline(name), **settings).outputs[0])["stats"]["kernels"] > 0
+    build(task, source=pipeline(name, seed=1), **settings)
+    assert task not in build.ran
+
+
+@pytest.mark.usefixtures("compiled_here")
+@pytest.mark.parametrize(("name", "component", "backend"), list(every_engine()))
+def test_matches_pytorch_before_and_after_new_weights(build, pipeline, tmp_path, monkeypatch, name, component, backend):
     monkeypatch.chdir(tmp_path)
-    artifact, settings = f"{component.name}_fp32", ON | where | SIZES
+    artifact, where = f"{component.name}_fp32", {"backend": backend, "target": TARGETS[backend]}
+    settings = ON | where | SIZES | cases.settings(name, component, tmp_path)
     step = build(f"compile:{artifact}", source=pipeline(name), **settings)
     inputs = reference.random_inputs(step.spec.module.signature, step.spec.opt_sizes)
     engine = modelkiln.load(artifact, source=pipeline(name), build=False, **settings)
@@ -61,8 +78,10 @@ def test_matches_pytorch_before_and_after_new_weights(build, pipeline, tmp_path,
         assert build.ran == [f"checkpoint:{component.name}", f"export:{artifact}"] * seed
         if seed:
             engine.set_weights(source=pipeline(name, seed))
-        expected = reference.outputs(component.name, reference.load(pipeline(name, seed) / component.part), inputs)
-        assert reference.worst_error(engine(**inputs), expected) < TOLERANCE["fp32"]
+        actual, model = engine(**inputs), reference.load(pipeline(name, seed) / component.part)
+        assert (
+            reference.worst_error(actual, reference.outputs(component.name, model, inputs, actual)) < TOLERANCE["fp32"]
+        )
 
 
 @pytest.mark.backend("migraphx")

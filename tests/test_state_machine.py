@@ -162,7 +162,9 @@ class Machine:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("is_shared", [False, True], ids=["alone", "with a shared cache"])
+@pytest.mark.parametrize(
+    "is_shared", [pytest.param(False, marks=pytest.mark.exhaustive), True], ids=["alone", "with a shared cache"]
+)
 def test_every_build_equals_a_clean_build(kiln, tmp_path, is_shared):
     machine = Machine(kiln, tmp_path, int(os.environ.get("MODELKILN_SOAK_SEED", 0)), is_shared)
     machine.run(int(os.environ.get("MODELKILN_SOAK", 45)))

@@ -108,17 +108,26 @@ SAMPLES = {
     "flux2_dev_edit": ("flux2_dev", LAYERS | TWO, LAYERS | TWO),
     "flux2_klein": ("flux2_klein", LAYERS | ONE | {"guidance": 3}, LAYERS | ONE | {"guidance_scale": 3}),
     "kontext": ("kontext", SHORT | ONE | REFERENCE, SHORT_CALL | ONE | {"max_area": 64 * 96}),
-    "fill": ("fill", SHORT | {"image": "c.png", "mask": "mask.png"}, SHORT_CALL | {"image": "c.png", "mask_image": "mask.png"}),
+    "fill": (
+        "fill",
+        SHORT | {"image": "c.png", "mask": "mask.png"},
+        SHORT_CALL | {"image": "c.png", "mask_image": "mask.png"},
+    ),
     "flux_union": (
         "flux_union",
         SHORT | {"hint": "c.png", "conditioning_scale": 0.7, "control_mode": 2},
         SHORT_CALL | HINT | {"control_mode": 2},
         "FluxControlNetPipeline",
     ),
-    "flux_xlabs": ("flux_xlabs", SHORT | {"hint": "c.png", "conditioning_scale": 0.7}, SHORT_CALL | HINT, "FluxControlNetPipeline"),
+    "flux_xlabs": (
+        "flux_xlabs",
+        SHORT | {"hint": "c.png", "conditioning_scale": 0.7},
+        SHORT_CALL | HINT,
+        "FluxControlNetPipeline",
+    ),
     "sd3": ("sd3", GUIDED | {"clip_skip": 1}, GUIDED_CALL | {"clip_skip": 1}),
     "taesd": ("taesd", {}, {}),
-}  # fmt: skip
+}
 QUICK = ("z_image",)
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import cases
 import miniatures
 import originals
 import reference
@@ -18,7 +19,7 @@ from modelkiln.models import registry
 from modelkiln.models.networks import unet
 from modelkiln.workers import weights
 from test_loras import LORAS, kohya, load_pipeline, pairs, spelt
-from test_numbers import CASES, scaled_copy
+from test_numbers import scaled_copy
 from test_rebuilds import ENGINE
 from test_single_files import Callback, Payload
 from workspace import manifest
@@ -30,10 +31,10 @@ def record(step):
     return json.loads(step.outputs[0].read_text())
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "component"), CASES)
+@pytest.mark.usefixtures("compiled_here")
+@pytest.mark.parametrize(("name", "component"), [cases.param(*each) for each in cases.CASES])
 def test_every_component_passes(build, pipeline, name, component):
-    found = record(build(f"verify:{component.name}_fp32", source=pipeline(name), **SMALL))
+    found = record(build(f"verify:{component.name}_fp32", source=pipeline(name), **SMALL | miniatures.settings(name)))
     assert (found["onnx"]["result"], found["engine"]["result"]) == ("passed", "passed")
 
 

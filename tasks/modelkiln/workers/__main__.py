@@ -1,6 +1,7 @@
 """Runs the request in FOLDER through worker NAME: python -m modelkiln.workers NAME FOLDER"""
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -55,6 +56,8 @@ def _work(name: str, folder: Path) -> dict[str, Any]:
 
 def main() -> NoReturn:
     _start_watcher()
+    # At its usual threshold, the collector takes a tenth of the time that importing torch and diffusers does.
+    gc.set_threshold(50_000)
     # The reply goes down a pipe, which works on a full disk. What libraries print goes to the log.
     pipe, one_at_a_time = os.fdopen(os.dup(1), "w"), threading.Lock()
     os.dup2(2, 1)

@@ -21,19 +21,24 @@ def seeded_values(name: str, shape: tuple[int, ...], seed: int) -> Any:
     return noise * np.float32(0.1) + np.float32(name.endswith(("weight", "gamma", "running_var")))
 
 
-def seeded_tensors(config: Config, seed: int = 0) -> dict[str, Any]:
+def _module_shapes(config: Config) -> dict[str, tuple[str, tuple[int, ...]]]:
+    """Gives the module's name and the shape of each tensor of floats, by the name that checkpoints give it."""
     class_name = config.get("_class_name") or config["architectures"][0]
-    architectures = {
-        name: each
-        for each in (network.architecture for network in registry().networks.values())
-        for name in (each.name, *each.part_of)
-    }
-    model = architectures[class_name].without_weights(config)
+    architectures = (network.architecture for network in registry().networks.values())
+    model = next(each for each in architectures if class_name in (each.name, *each.part_of)).without_weights(config)
     return {
-        on_disk: seeded_values(name, tuple(tensor.shape), seed)
+        on_disk: (name, tuple(tensor.shape))
         for name, tensor in model.state_dict().items()
         if tensor.is_floating_point() and (on_disk := name_on_disk(class_name, name))
     }
+
+
+def stored_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    return {on_disk: shape for on_disk, (_, shape) in _module_shapes(config).items()}
+
+
+def seeded_tensors(config: Config, seed: int = 0) -> dict[str, Any]:
+    return {on_disk: seeded_values(name, shape, seed) for on_disk, (name, shape) in _module_shapes(config).items()}
 
 
 def run(request: SeedRequest, folder: Path) -> dict[str, Any]:

@@ -141,7 +141,7 @@ def _mistral_config(shapes: Shapes) -> dict[str, Any]:
     usual = {"model_type": "mistral", "head_dim": 128, "rope_theta": 1e9, "rms_norm_eps": 1e-5, "sliding_window": None}
     found = decoder_config(shapes, "language_model.model.")
     # The published model has 40 layers, and its pipeline reads the thirtieth.
-    found["num_hidden_layers"] = max(found["num_hidden_layers"], 40)
+    found["num_hidden_layers"] = max(count(shapes, "language_model.model.layers.{}.input_layernorm.weight"), 40)
     return {"text_config": found | usual, "vision_config": {"model_type": "pixtral", "num_hidden_layers": 1}}
 
 

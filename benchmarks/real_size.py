@@ -1,0 +1,125 @@
+"""Takes each published network to a TensorRT-RTX plan at its default sizes, from a file whose data is holes.
+
+Usage: python benchmarks/real_size.py SCRATCH [--export-up-to GB] [NAME…]
+"""
+
+import argparse
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import checkpoints
+from measure import Cost, measure
+from project import BIN
+
+# Each is a published model and one of its components.
+CASES = {
+    "Z-Image": ("z-image", "transformer"),
+    "Wan 2.1 1.3B": ("wan21-t2v-1.3b", "transformer"),
+    "Wan 2.2 5B": ("wan22-ti2v-5b", "transformer"),
+    "Wan 2.2 A14B": ("wan22-t2v-a14b", "transformer"),
+    "Wan 2.2 A14B from a picture": ("wan22-i2v-a14b", "transformer_2"),
+    "Qwen-Image": ("qwen-image", "transformer"),
+    "Qwen-Image-Edit": ("qwen-image-edit-plus", "transformer"),
+    "FLUX.2 dev": ("flux2-dev", "transformer"),
+    "FLUX.2 klein 4B": ("flux2-klein-4b", "transformer"),
+    "FLUX.2 klein 9B": ("flux2-klein-9b", "transformer"),
+    "FLUX.1 Kontext": ("flux1-kontext-dev", "transformer"),
+    "FLUX.1 Fill": ("flux1-fill-dev", "transformer"),
+    "SD 3.5 Medium": ("sd35-medium", "transformer"),
+    "SD 3.5 Large": ("sd35-large", "transformer"),
+    "Qwen3 4B": ("z-image", "text_encoder"),
+    "UMT5": ("wan21-t2v-1.3b", "text_encoder"),
+    "Qwen2.5-VL": ("qwen-image", "text_encoder"),
+    "Its vision tower": ("qwen-image-edit-plus", "vision_encoder"),
+    "Mistral Small": ("flux2-dev", "text_encoder"),
+    "Wan 2.1's VAE decoder": ("wan21-t2v-1.3b", "vae_decoder"),
+    "Wan 2.2's VAE decoder": ("wan22-ti2v-5b", "vae_decoder"),
+    "Wan 2.1's VAE encoder": ("wan22-i2v-a14b", "vae_encoder"),
+    "Qwen-Image's VAE decoder": ("qwen-image", "vae_decoder"),
+}
+EMBEDDED = "Wan 2.1 1.3B"
+_PARTS = {"vision_encoder": "text_encoder", "vae_decoder": "vae", "vae_encoder": "vae"}
+# A task would write weights.pb first, which these two steps do not read.
+_STEP_ALONE = """
+import pathlib, sys
+from modelkiln.builder.task import Task
+from modelkiln.config.load import load_project
+from modelkiln.stages.plan import Plan
+plan = Plan(load_project(pathlib.Path.cwd(), {}))
+steps = [step._replace(companions={}) for step in plan.tasks[sys.argv[1]].steps]
+plan.executor.run(Task(sys.argv[1], "", plan.project.artifacts, "", lambda: steps, list))
+"""
+
+
+def _write_model(published: str, part: str, folder: Path) -> int:
+    """Writes the pipeline's index, with this part and the VAE, whose config the others' sizes depend on."""
+    size = checkpoints.sparse_part(f"{published}/{part}", folder / part)
+    if part != "vae":
+        checkpoints.sparse_part(f"{published}/vae", folder / "vae")
+    shutil.copy(checkpoints.PUBLISHED / published / "model_index.json", folder)
+    return size
+
+
+def _cell(cost: Cost | None) -> str:
+    return f"{cost.seconds:.0f} s, {cost.memory / 1e6:,.0f} MB" if cost else ""
+
+
+def _stats(folder: Path, pattern: str) -> dict:
+    return json.loads(next(folder.glob(f"{pattern}.manifest.json")).read_text())["stats"]
+
+
+def _row(name: str, size: int, costs: list[Cost | None], folder: Path, pattern: str) -> None:
+    plan, attention = _stats(folder, pattern), _stats(folder, "model.opt.onnx")["operators"].get("Softmax", 0)
+    figures = [f"{plan['fused_attention']} of {attention}", f"{plan['activation_bytes'] / 1e9:.1f} GB"]
+    print(f"| {' | '.join([name, f'{size / 1e9:.1f} GB', *map(_cell, costs), *figures])} |", flush=True)
+
+
+def run(name: str, project: Path, export_up_to: float) -> None:
+    published, component = CASES[name]
+    size = _write_model(published, _PARTS.get(component, component), project / "model")
+    (project / "modelkiln.toml").write_text(
+        "source = 'model'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\nruntime_weights = true\n"
+    )
+    artifact = f"{component}_{'fp32' if published.startswith('wan') and 'vae' in component else 'bf16'}"
+    folder = project / "artifacts" / "default" / artifact
+
+    def build(*words: str) -> Cost:
+        return measure([BIN / "modelkiln", *words], project, sync=False)
+
+    build("plan", f"trace:{artifact}")  # It asks the libraries for their defaults, once for each version.
+    traced = build(f"trace:{artifact}")
+    assert _stats(folder, "model.onnx")["tracer"] == "recorder"
+    optimized, compiled = (
+        measure([sys.executable, "-c", _STEP_ALONE, f"{stage}:{artifact}"], project, sync=False)
+        for stage in ("optimize", "compile")
+    )
+    fits = size <= min(export_up_to * 1e9, 0.8 * shutil.disk_usage(project).free)
+    _row(
+        name, size, [traced, optimized, compiled, build(f"export:{artifact}") if fits else None], folder, "*/*_rw*.plan"
+    )
+    if name == EMBEDDED:
+        costs = [
+            build(f"{stage}:{artifact}", "runtime_weights=false")
+            for stage in ("trace", "export", "optimize", "compile")
+        ]
+        _row(f"{name}, embedded", size, [costs[0], *costs[2:], costs[1]], folder, "*/*_bf16.plan")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("scratch", type=Path)
+    parser.add_argument("--export-up-to", type=float, default=float("inf"), metavar="GB")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
+    arguments = parser.parse_intermixed_args()
+    print("| Network | Weights | `trace` | `optimize` | `compile` | `export` | Fused attention | Activations |")
+    print("|---" * 8 + "|")
+    for name in arguments.names or CASES:
+        project = arguments.scratch.absolute() / "real-size"
+        os.environ["MODELKILN_CACHE_DIR"] = str(project / "cache")
+        try:
+            run(name, project, arguments.export_up_to)
+        finally:
+            shutil.rmtree(project)
