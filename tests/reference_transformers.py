@@ -95,6 +95,10 @@ def outputs(component, model, tensors, like):
     if "img_shapes" in tensors:
         shapes = [list(map(tuple, tensors.pop("img_shapes").tolist()))] * len(tensors["timestep"])
         return {"out_hidden_states": model(**tensors, img_shapes=shapes).sample}
+    if "timestep" in tensors and tensors["timestep"].ndim == 2:
+        height, width = tensors["hidden_states"].shape[3:]
+        tokens = tensors.pop("timestep")[:, :, None].expand(-1, -1, height // 2 * (width // 2))
+        return {"out_hidden_states": model(**tensors, timestep=tokens.flatten(1)).sample}
     if "img_ids" in tensors and component in ("controlnet", "transformer_controlled"):
         return _flux_control(component, model, tensors)
     if component == "vae_decoder" and hasattr(model, "bn"):

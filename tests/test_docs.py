@@ -55,6 +55,8 @@ def test_the_commands_run(empty, manual, pipeline, page):
     settings = (file := empty.folder / "modelkiln.toml").read_text()
     if page.name == "tokenizers.md":
         settings = f"source = '{pipeline('sdxl')}'"
+    if page.name == "using.md":
+        settings += f"[models.wan]\nsource = '{pipeline('wan')}'\n"
     if page.name == "team.md":
         settings = f"source = '{pipeline('sd2')}'\nheight = 64\nwidth = 64\ncache = 'shared'\n"
     # test_ddpm.py runs the command that needs the hub, and .ci/floors the self-test.

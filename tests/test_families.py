@@ -29,8 +29,8 @@ def test_no_family_or_part_is_named_outside_models():
     names |= {network.architecture.name for network in known.networks.values()}
     names |= {name for family in known.families for name in (family.name, *family.pipelines)}
     names |= {path.stem for path in (PACKAGE / "models" / "families").glob("[a-z]*")}
-    # It is also the word for a kind of component.
-    names.remove("tokenizer")
+    # These are also the words for kinds of component.
+    names -= {"tokenizer", "processor"}
     spellings = "|".join(re.escape(name).replace("_", "[_ ]?") for name in sorted(names))
     pattern = re.compile(rf"(?<![a-z])({spellings})s?(?![a-z])", re.IGNORECASE)
     files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] != "models"]

@@ -116,3 +116,11 @@ def test_a_model_that_is_not_asked_for_costs_no_request(kiln, hub):
 def test_a_damaged_lock_file(kiln, hub):
     (kiln.folder / "modelkiln.lock").write_text('{"format": 1, "pins": {"acme/tiny": "../../x"}}')
     assert "delete it to pin" in kiln.refusal(TASK)
+
+
+@pytest.mark.slow
+def test_a_tokenizer_with_no_graph_comes_with_its_chat_template(kiln, hub, pipeline):
+    hub.publish("acme/z", pipeline("z_image"))
+    assert kiln.run("export:tokenizer", "source=acme/z").ran == ["checkpoint:tokenizer", "export:tokenizer"]
+    assert [file for file in hub.downloads if not file.endswith(".json")] == ["tokenizer/chat_template.jinja"]
+    assert (kiln.artifact("tokenizer") / "chat_template.jinja").is_file()

@@ -11,6 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import reference
+from modelkiln import KilnError
+from modelkiln.config.load import load_project
+from modelkiln.stages.plan import Plan
 from test_numbers import TOLERANCE
 from test_rebuilds import CHECKOUT, ENGINE
 from workspace import BIN, NEW_WEIGHTS, Workspace, set_value
@@ -137,3 +140,18 @@ def test_a_wrong_declaration(example, old, new, words):
 def test_a_module_stands_beside_a_models_own_components(example, pipeline):
     states = example.states(f"source={pipeline('sd2')}")
     assert (states[TASK], states["compile:unet_fp32"]) == ("fresh", "missing")
+
+
+@pytest.mark.parametrize("name", ["processor", "vision_encoder", "transformer_2"])
+def test_a_module_keeps_a_name_that_a_later_family_has_taken(pipeline, tmp_path, name):
+    """The first release had no such components."""
+
+    def plan(source):
+        module = "class = 'upscaler.py:Upscaler'\nsource = 'w.safetensors'\ninputs = { x = [1] }\noutputs = ['y']"
+        (tmp_path / "modelkiln.toml").write_text(f"source = '{pipeline(source)}'\n[modules.{name}]\n{module}")
+        return Plan(load_project(tmp_path, {}))
+
+    assert plan("sd2").models["default"].open().components[name].networks[0].architecture.name == "Upscaler"
+    assert f"compile:{name}_fp16" in plan("sd2").tasks
+    with pytest.raises(KilnError, match=f"'{name}' cannot name a module, as .* has a component of that name"):
+        plan("wan_a14b" if name == "transformer_2" else "qwen_edit").models["default"].open()

@@ -311,7 +311,7 @@ def test_a_weights_file_named_inside_its_folder(build, pipeline):
     [
         ({"x.weight.quant_state.bitsandbytes__nf4": torch.ones(1)}, "quantized with bitsandbytes"),
         ({"lora_unet_conv_in.lora_up.weight": torch.ones(1)}, "is a LoRA"),
-        ({"fc.weight": torch.ones(1)}, "holds no part of .*Stable Diffusion"),
+        ({"fc.weight": torch.ones(1)}, "is an unknown kind of file: it holds no part of"),
         ({"decoder.mid.block_1.conv1.weight": torch.ones(1)}, "incomplete or not of a standard kind"),
     ],
 )

@@ -176,7 +176,7 @@ def test_prompts_of_two_lengths_share_a_batch_and_one_that_is_too_long_is_refuse
 
 
 @pytest.mark.slow
-def test_the_video_is_an_mp4_of_the_same_frames(build, pipeline):
+def test_the_video_is_an_mp4_of_the_same_frames(build, pipeline, empty):
     step = build("sample", source=pipeline("wan"), prompt=PROMPTS[0], steps=2, **ORT, **VIDEO)
     with av.open(step.outputs[0]) as container:
         assert container.streams.video[0].average_rate == 16
@@ -185,9 +185,15 @@ def test_the_video_is_an_mp4_of_the_same_frames(build, pipeline):
     assert len(frames) == len(exact) == 9
     assert psnr(frames, exact) > 25 > psnr(frames[1:], exact[:-1])
 
+    empty.folder = step.folder.parents[2]
+    assert (
+        '<video controls loop src="data:video/mp4'
+        in empty.run("graph", "--format", "html", f"source={pipeline('wan')}").out
+    )
+
 
 @pytest.mark.parametrize("name", ["wan", pytest.param("wan_5b", marks=pytest.mark.slow)])
-def test_a_video_of_any_length_goes_through_the_vae_one_chunk_at_a_time(build, pipeline, name, monkeypatch):
+def test_a_video_of_any_length_goes_through_the_vae_one_chunk_at_a_time(build, pipeline, name):
     settings = {"source": pipeline(name if name == "wan_5b" else "wan_a14b_i2v"), "image": "a.png", **ORT, **VIDEO}
     ours, vae = modelkiln.pipeline(**settings).vae, reference.load(pipeline(name) / "vae")
     for count in (1, 5, 14):

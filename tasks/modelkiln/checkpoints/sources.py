@@ -257,5 +257,10 @@ def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     parts = {name: each for name, each in parts.items() if name not in gone}
     if model.ema:
         _require_ema(parts)
+    built_in = {*family.parts, *(each.name for each in family.components if parts.keys() >= {each.part, *each.needs})}
+    if clash := built_in & model.modules.keys():
+        raise KilnError(
+            f"{min(clash)!r} cannot name a module, as {family.name} has a component of that name. Rename it."
+        )
     parts |= {name: once(partial(sources.own_part, module)) for name, module in model.modules.items()}
     return pipeline._replace(family=family, parts=parts)

@@ -41,7 +41,7 @@ class State(NamedTuple):
 
 
 def _read(loras: Sequence[Any]) -> Sequence[LoraSettings]:
-    fields = LoraSettings._fields
+    fields = ("source", "scale", "text_scale")
     if not isinstance(loras, list | tuple) or any(
         isinstance(each, list | tuple) and not 0 < len(each) <= len(fields) for each in loras
     ):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.pipeline import INDEX, SCHEDULER_CONFIG, scheduler_in
-from modelkiln.models import registry
 from modelkiln.requests import BundleRequest
 from modelkiln.stages import compile, versions
 from modelkiln.stages.compile import Engine
@@ -87,7 +86,7 @@ def _engines_in(folder: Path) -> list[Path]:
 def bundle(planned: "ModelPlan") -> Step:
     model, folder = None if planned.is_onnx else planned.open(), planned.root / "bundle"
     tokenizers = {
-        name: each.get(export_tokenizer) for name, each in planned.defaults.items() if registry().is_tokenizer(name)
+        name: each.get(export_tokenizer) for name, each in planned.defaults.items() if model and not each.precision
     }
     engines = {name: each.get(compile.engines) for name, each in planned.defaults.items() if name not in tokenizers}
     configs = _configs(model, engines, tokenizers)

@@ -54,7 +54,8 @@ class ModelPlan:
             # Each conceivable task then says why it cannot run.
             components, notice = registry().components, None
         for name in dict.fromkeys([*components, *settings.modules]):
-            first = self._add_tokenizer(name) if registry().is_tokenizer(name) else self._add_network(name)
+            is_tokenizer = registry().is_tokenizer(name) and name not in settings.modules
+            first = self._add_tokenizer(name) if is_tokenizer else self._add_network(name)
             first.notices = [notice, *notices] if notice else notices
         self._add_product(
             "sample", lambda: sample(self.drawing, self.root / "sample"), lambda: self.drawing.sampling.components

@@ -60,6 +60,7 @@ def _pictures(folder: Path) -> Iterator[dict[str, Any]]:
             written = time.strftime("%Y-%m-%d %H:%M", time.localtime(output.stat().st_mtime))
             yield {
                 "data": data,
+                "is_video": output.suffix == ".mp4",
                 "prompt": record.inputs.get("prompt"),
                 "seed": record.inputs.get("seed"),
                 "at": written,

@@ -259,7 +259,7 @@ class Recording:
         first = args[0] if args else None
         before = first._seen_version if isinstance(first, Traced) else None
         results = [self._run_example(index, function, args, kwargs) for index in range(self.example_count)]
-        mutated = isinstance(first, Traced) and first.examples[0]._version != before
+        mutated = isinstance(first, Traced) and before not in (None, first.examples[0]._version)
         if isinstance(first, Traced) and results[0] is first.examples[0] and not mutated:
             return first
 

@@ -53,3 +53,4 @@ def _fill_lane(r: Recording, _: None, x: Traced, index: Any, value: Any) -> None
     x.lanes[lanes.index(index)] = r.tensor(value, x.dtype)
     if None not in x.lanes:
         x.bind(r.op("Reshape", _paired(r, *x.lanes), r.ints([0] * (x.ndim - 1) + [x.shape[-1]])))
+        x.lanes = None

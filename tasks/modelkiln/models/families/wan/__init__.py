@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln.errors import KilnError
 from modelkiln.models.dims import Sizes
 from modelkiln.models.families.wan import original, vae
-from modelkiln.models.families.wan.transformer import FRAMES, TEXT_BESIDE_A_PICTURE, TRANSFORMER, has_token_times, is_5b
+from modelkiln.models.families.wan.transformer import FRAMES, TEXT_BESIDE_A_PICTURE, TRANSFORMER, has_frame_times, is_5b
 from modelkiln.models.networks import clip, t5
 from modelkiln.models.sampling import one_picture, refuse, refuse_hint, text_to_image_arguments
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
@@ -47,12 +47,12 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         text_to_image_arguments(model, "transformer", settings) | {"num_frames": sizes["frames"]},
         options={
             "boundary_ratio": model.index.get("boundary_ratio"),
-            "expand_timesteps": has_token_times(config, model),
+            "expand_timesteps": has_frame_times(config, model),
         },
         defaults={"max_sequence_length": sizes.get("sequence_length", TEXT_BESIDE_A_PICTURE)},
         frame_rate=24 if is_5b(config) else 16,
     )
-    if config["in_channels"] == config["out_channels"] and not (settings.image and has_token_times(config, model)):
+    if config["in_channels"] == config["out_channels"] and not (settings.image and has_frame_times(config, model)):
         return sampling
     readers = ("vae_encoder", *(("image_processor", "image_encoder") if config["image_dim"] else ()))
     model.require(*readers)

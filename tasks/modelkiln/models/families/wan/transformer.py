@@ -19,8 +19,8 @@ def is_5b(config: Config) -> bool:
     return config.get("out_channels") == 48
 
 
-def has_token_times(config: Config, model: Model) -> bool:
-    """Says whether each token has its own timestep, by which a given first frame is kept clean."""
+def has_frame_times(config: Config, model: Model) -> bool:
+    """Says whether each frame has its own timestep, by which a given first frame is kept clean."""
     return bool(model.index.get("expand_timesteps", False) if model.index else is_5b(config))
 
 
@@ -40,11 +40,10 @@ def _signature(config: Config, model: Model) -> Signature:
     vae = model.config_if_sound("vae")
     factor = causal_vae.spatial_factor(vae) if vae else 16 if is_5b(config) else 8
     frames, picture = ((FRAMES - 1) // CHUNK + 1).named("latent_frames"), _picture_input(config, model)
-    tokens = (frames * (HEIGHT // (2 * factor)) * (WIDTH // (2 * factor))).named("video_tokens")
     length: int | Dim = TEXT_BESIDE_A_PICTURE if picture else SEQUENCE
     inputs = (
         Input("hidden_states", (BATCH, config["in_channels"], frames, *autoencoder_kl.latents(factor))),
-        Input("timestep", (BATCH, tokens) if has_token_times(config, model) else (BATCH,), "float32"),
+        Input("timestep", (BATCH, frames) if has_frame_times(config, model) else (BATCH,), "float32"),
         Input("encoder_hidden_states", (BATCH, length, config["text_dim"])),
         *picture,
     )
@@ -53,9 +52,49 @@ def _signature(config: Config, model: Model) -> Signature:
     return Signature(inputs, ("out_hidden_states",), limits)
 
 
+def _modulate_by_frame(transformer: Any, batch: Any, frames: Any) -> None:
+    """Makes each frame an item of the batch, with its own timestep, everywhere but in attention.
+
+    diffusers repeats a frame's timestep for each of its tokens. TensorRT would then hold every block's modulation of
+    every token at once, which for the 5B model is 60 GB.
+    """
+
+    def as_frames(tokens: Any) -> Any:
+        return tokens.reshape(batch * frames, -1, tokens.shape[-1])
+
+    def as_videos(tokens: Any) -> Any:
+        return tokens.reshape(batch, -1, tokens.shape[-1])
+
+    transformer.blocks[0].register_forward_pre_hook(lambda _, given: (as_frames(given[0]), *given[1:]))
+    for attention in (each for block in transformer.blocks for each in (block.attn1, block.attn2)):
+        attention.register_forward_pre_hook(lambda _, given: (as_videos(given[0]), *given[1:]))
+        attention.register_forward_hook(lambda _, __, result: as_frames(result))
+
+
+def _denoise(transformer: Any, timestep: Any, **inputs: Any) -> Any:
+    if timestep.ndim == 2:
+        _modulate_by_frame(transformer, *timestep.shape)
+    return transformer(timestep=timestep.flatten(), **inputs, return_dict=False)
+
+
+def _plain(transformer: Any, hidden_states: Any, timestep: Any, **inputs: Any) -> dict[str, Any]:
+    if timestep.ndim == 2:
+        timestep = timestep.repeat_interleave(hidden_states.shape[3] * hidden_states.shape[4] // 4, 1)
+    return denoiser.plain_call(transformer, hidden_states=hidden_states, timestep=timestep, **inputs)
+
+
+def _by_frame(inputs: dict[str, Any]) -> dict[str, Any]:
+    if (timestep := inputs["timestep"]).ndim < 2:
+        return inputs
+    frames = timestep.unflatten(1, (inputs["hidden_states"].shape[2], -1))
+    if (frames != frames[:, :, :1]).any():
+        raise KilnError("The engine takes one timestep for each frame. Give all the tokens of a frame the same.")
+    return inputs | {"timestep": frames[:, :, 0]}
+
+
 def _example_timesteps(random: Any, shape: list[int], *others: Any) -> Any:
     each = examples.timesteps()(random, shape, *others)
-    return each if len(shape) == 1 else each[:, None] * (random.random(shape) > 0.1)
+    return each if len(shape) == 1 else each[:, None] * random.uniform(0.5, 1, shape)
 
 
 TRANSFORMER = Network(
@@ -67,10 +106,10 @@ TRANSFORMER = Network(
         safe_to_ignore=(*LEFTOVERS, "*.norm_added_q.weight"),
     ),
     _signature,
-    lambda transformer, **inputs: transformer(**inputs, return_dict=False),
-    denoiser.plain_call,
+    _denoise,
+    _plain,
     # diffusers' loader keeps the same in fp32.
     keep_fp32=("*.time_embedder", "*scale_shift_table", "blocks.*.norm2"),
     examples={"timestep": _example_timesteps},
-    stand_in=denoiser.answer_from_engine,
+    stand_in=lambda module, run: denoiser.answer_from_engine(module, run, _by_frame),
 )
