@@ -252,6 +252,7 @@ def test_a_reference_is_sized_as_each_pipeline_will_size_it(seed):
         ("wan_i2v", {"image": "absent, really.png"}, "absent, really.png is not a file"),
         ("qwen_edit_plus", {"image": "mask.txt"}, "mask.txt is not a picture"),
         ("qwen_image", {"references": 1}, "needs processor, vision_encoder"),
+        ("flux2_dev", {"reference_height": 64}, "reference_height can have no effect"),
         ("flux2_dev", {"negative_prompt": "a"}, "negative_prompt can have no effect"),
         ("flux2_dev", {"image": "small.png"}, "the picture is 8×8, and FLUX.2 takes sides of 64 pixels or more"),
         ("flux2_dev", {}, "text_encoder_out_layers has 30, but it has 3 layers"),

@@ -249,6 +249,9 @@ class OpenModel:
             predicts = network.prediction_type and (
                 self._stated_prediction_type(component.part) or network.prediction_type(full)
             )
+        for axis in (axis.name for axis in self.family.axes if axis.name in self.settings.meant_for_it):
+            if not self.has_axis(axis):
+                raise KilnError(f"{axis} can have no effect on model {self.name!r}, which has no such size. Remove it.")
         if build.meant_for_it:
             unused.refuse_unused(
                 build.meant_for_it, build, {*sizes, *unused.network_settings([network])}, component.name
