@@ -96,7 +96,7 @@ def run(name: str, project: Path, export_up_to: float) -> None:
         measure([sys.executable, "-c", _STEP_ALONE, f"{stage}:{artifact}"], project, sync=False)
         for stage in ("optimize", "compile")
     )
-    fits = size <= min(export_up_to * 1e9, 0.8 * shutil.disk_usage(project).free)
+    fits = size <= min(export_up_to * 1e9, shutil.disk_usage(project).free - 5e9)
     _row(
         name, size, [traced, optimized, compiled, build(f"export:{artifact}") if fits else None], folder, "*/*_rw*.plan"
     )

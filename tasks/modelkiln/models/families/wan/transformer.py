@@ -4,7 +4,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
-from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Axis, Dim, Input, Limit, Signature, pixel_step
+from modelkiln.models.dims import BATCH, SEQUENCE, Axis, Dim, Input, Limit, Signature, pixel_step
 from modelkiln.models.families.wan.vae import CHUNK
 from modelkiln.models.networks import autoencoder_kl, causal_vae, denoiser
 from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network

@@ -16,6 +16,8 @@ _MULTIPLE = 32
 def _signature(config: Config, model: Model) -> Signature:
     if config["siglip_feat_dim"] is not None:
         raise KilnError("it is Z-Image Omni, which is not supported. Use Z-Image or Z-Image-Turbo.")
+    if (_PATCH, 1) not in zip(config["all_patch_size"], config["all_f_patch_size"], strict=True):
+        raise KilnError("it has no layers for patches of 2×2, which its pipeline uses. Restore its config.json.")
     factor = autoencoder_kl.latent_factor(model)
     inputs = (
         Input("x", (BATCH, config["in_channels"], 1, *autoencoder_kl.latents(factor))),

@@ -1,0 +1,31 @@
+"""Measures the memory that decoding a video takes, with Wan's VAE at real size: video_memory.py SCRATCH_FOLDER."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import checkpoints
+from measure import measure, report
+
+SIDE, LENGTHS = 96, (9, 81)
+_DECODE = """
+import sys, torch, modelkiln
+from modelkiln.models import find_network
+from modelkiln.runtime.calling import Caller
+side, frames = map(int, sys.argv[1:])
+engine = modelkiln.load("vae_decoder_fp32", vae="vae", backend="onnxruntime")
+network = find_network("wan_vae_decoder")
+vae = network.architecture.without_weights({})
+network.stand_in(vae, Caller(engine, {}, torch.device("cpu")))
+assert vae.decode(torch.randn(1, 16, frames // 4 + 1, side // 8, side // 8)).sample.shape[2] == frames
+"""
+
+if __name__ == "__main__":
+    (project := Path(sys.argv[1]).absolute() / "video-memory").mkdir(parents=True)
+    checkpoints.seeded_part("wan21-t2v-1.3b/vae", project / "vae")
+    # The first run builds the engine.
+    _, short, long = (
+        measure([sys.executable, "-c", _DECODE, SIDE, frames], project, sync=False) for frames in (1, *LENGTHS)
+    )
+    report(f"{LENGTHS[1]} frames of {SIDE}×{SIDE}", long, (f"{LENGTHS[0]} frames", short))
+    shutil.rmtree(project)
