@@ -7,13 +7,20 @@ import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import load_file, save_file
 
 import miniatures
 import reference
 from modelkiln.arrays import numpy_dtype
+from modelkiln.checkpoints import operations
+from modelkiln.checkpoints.index import stored_tensors
+from modelkiln.checkpoints.tensors import Rows
+from modelkiln.store import digests, memo
+from modelkiln.workers.weights import evaluate
 from modelkiln.workers.weights.casts import all_finite, cast
+from modelkiln.workers.weights.stored import read_whole
 from workspace import edit_tensors
 
 TORCH = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
@@ -104,3 +111,34 @@ def test_flux_in_the_shards_that_diffusers_writes(build, pipeline, tmp_path):
     model.save_pretrained(tmp_path / "sharded", max_shard_size="100KB")
     assert len(list((tmp_path / "sharded").glob("*.safetensors"))) > 2
     assert_holds(build("export:transformer_bf16", transformer=tmp_path / "sharded"), model, torch.bfloat16)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float8_e4m3fn])
+def test_a_large_tensor_is_read_through_a_window_with_the_same_result(tmp_path, monkeypatch, dtype):
+    random, file = torch.Generator().manual_seed(0), tmp_path / "weights.safetensors"
+    shapes = {"weight": (90, 37), "rows": (90, 1), "columns": (1, 37)}
+    safetensors.torch.save_file({n: torch.randn(s, generator=random).to(dtype) for n, s in shapes.items()}, file)
+    weight, by_row, by_column = map(stored_tensors(file).get, shapes)
+    scaled = operations.scaled(weight, 2, by_row)
+    tensors = [
+        *(Rows(source, ranges) for source in (weight, scaled) for ranges in ([[30, 60]], [[45, 90], [0, 45]])),
+        operations.normalized(scaled, by_column, 1),
+        operations.added(scaled, weight),
+    ]
+
+    def evaluated(tensor):
+        return b"".join(piece.tobytes() for piece in evaluate.pieces(tensor))
+
+    monkeypatch.setattr(digests, "PIECE", 256)
+    expected = list(map(evaluated, tensors))
+    monkeypatch.setattr(evaluate, "_LARGE", 400)
+    monkeypatch.setattr(evaluate, "read_whole", lambda t: pytest.fail("held whole") if t is weight else read_whole(t))
+    assert list(map(evaluated, tensors)) == expected
+
+    # The change lies after the last of the rows that are wanted.
+    with file.open("r+b") as opened:
+        opened.seek(weight.offset + weight.length - 2)
+        opened.write(b"\x01\x01")
+    for tensor in tensors:
+        with pytest.raises(memo.ChangedWhileRead):
+            evaluated(tensor)

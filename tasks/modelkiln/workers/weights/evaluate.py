@@ -3,19 +3,27 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, assert_never
+from typing import Any, TypeGuard, assert_never
 
 import numpy as np
 
 from modelkiln.checkpoints.tensors import Computed, Held, Reshaped, Rows, Stored, Tensor, Transposed, columns, inputs
 from modelkiln.store import digests
 from modelkiln.workers.weights.casts import cast
-from modelkiln.workers.weights.stored import read, read_whole
+from modelkiln.workers.weights.stored import Window, read, read_whole
 
 Reader = Callable[[int, int], Any]
 """It gives a tensor's rows from a start to a stop, as an fp32 matrix that the caller may overwrite."""
 # As in LyCORIS, so that a channel of zeros stays zeros.
 _EPSILON = np.finfo(np.float32).eps
+
+
+_LARGE = 2**26
+"""A stored tensor of more bytes than this is never held whole for the sake of its rows."""
+
+
+def _is_large(tensor: Tensor) -> TypeGuard[Stored]:
+    return isinstance(tensor, Stored) and not tensor.strides and tensor.length > _LARGE
 
 
 def _row_count(tensor: Tensor) -> int:
@@ -50,6 +58,7 @@ class _Evaluation:
 
     def __init__(self) -> None:
         self._readers: dict[int, Reader] = {}
+        self._windows: list[Window] = []
 
     def open(self, tensor: Tensor) -> Reader:
         if id(tensor) not in self._readers:
@@ -64,13 +73,20 @@ class _Evaluation:
             return _end_to_end([(lambda: self.open(tensor.source), start, stop) for start, stop in tensor.ranges])
         if isinstance(tensor, Reshaped) and _row_count(tensor) == _row_count(tensor.source):
             return self.open(tensor.source)
-        values = whole(tensor).reshape(_row_count(tensor), -1)
+        flat, width = self._values(tensor), columns(tensor)
 
         def rows(start: int, stop: int) -> Any:
-            block = cast(values[start:stop].ravel(), tensor.dtype, "F32").reshape(stop - start, -1)
+            block = cast(flat(start * width, stop * width), tensor.dtype, "F32").reshape(stop - start, -1)
             return block.copy() if tensor.dtype == "F32" else block
 
         return rows
+
+    def _values(self, tensor: Tensor) -> Callable[[int, int], Any]:
+        if _is_large(tensor):
+            self._windows.append(window := Window(tensor))
+            return window.values
+        values = whole(tensor).ravel()
+        return lambda start, stop: values[start:stop]
 
     def matrix(self, tensor: Tensor) -> Any:
         return self.open(tensor)(0, _row_count(tensor))
@@ -81,9 +97,12 @@ class _Evaluation:
     def pieces(self, tensor: Tensor) -> Iterator[Any]:
         try:
             yield from (block.ravel() for block in self._blocks(tensor))
+            for window in self._windows:
+                window.finish()
         finally:
             # The readers refer to this object, and would hold their tensors until the garbage collector came by.
             self._readers.clear()
+            self._windows.clear()
 
     def unpacked(self, blocks: Stored) -> Reader:
         import gguf
@@ -172,12 +191,22 @@ class _Evaluation:
         return lambda start, stop: np.multiply(block := self.open(source)(start, stop), factors, out=block)
 
 
+def _rows_of(source: Stored, ranges: Sequence[Sequence[int]]) -> Iterator[Any]:
+    window, width = Window(source), columns(source)
+    for first, last in ranges:
+        for start in range(first * width, last * width, digests.PIECE):
+            yield window.values(start, min(start + digests.PIECE, last * width))
+    window.finish()
+
+
 def pieces(tensor: Tensor) -> Iterator[Any]:
     """Yields a tensor's values in order, in flat pieces. Each may be overwritten by the next."""
     if isinstance(tensor, Stored) and not tensor.strides:
         return read(tensor, digests.PIECE)
     if isinstance(tensor, Reshaped):
         return pieces(tensor.source)
+    if isinstance(tensor, Rows) and _is_large(tensor.source):
+        return _rows_of(tensor.source, tensor.ranges)
     return _Evaluation().pieces(tensor) if _is_computed(tensor) else iter([whole(tensor).ravel()])
 
 

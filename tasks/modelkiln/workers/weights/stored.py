@@ -33,3 +33,32 @@ def read_whole(tensor: Stored) -> Any:
     if tensor.strides:
         return np.ndarray(tensor.shape, values.dtype, values, strides=[n * values.itemsize for n in tensor.strides])
     return values
+
+
+class Window:
+    """Reads ranges of a tensor's values, and holds little more than the latest. Going back reads the file again."""
+
+    def __init__(self, tensor: Stored) -> None:
+        self._tensor = tensor
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._pieces, self._first = read(self._tensor, digests.PIECE), 0
+        self._held = np.empty(0, numpy_dtype(self._tensor.dtype))
+
+    def values(self, start: int, stop: int) -> Any:
+        if start < self._first:
+            self.finish()
+            self._rewind()
+        kept, end = [self._held[start - self._first :]], self._first + self._held.size
+        while end < stop:
+            piece = next(self._pieces)
+            kept.append(piece[max(0, start - end) :].copy())
+            end += piece.size
+        self._first, self._held = start, np.concatenate(kept)
+        return self._held[: stop - start]
+
+    def finish(self) -> None:
+        """Reads on to the end, since only then are the values that it has given known to be right."""
+        for _ in self._pieces:
+            pass
