@@ -228,3 +228,23 @@ def test_a_compile_goes_where_its_accelerator_and_compiler_are():
     refusal = str(fleet.place("auto", "gfx90a").refusal)
     assert "stranger: it has another version of modelkiln" in refusal
     assert "head: it offers Ray no CPU" in refusal
+
+
+@pytest.mark.ray
+def test_a_client_server_that_fails_to_start_is_asked_for_once_more(monkeypatch):
+    import ray
+
+    from modelkiln import KilnError
+    from modelkiln.workers.ray import _connect
+
+    outcomes = [False, True, False, False, True]
+
+    def init(*_, **__):
+        if not outcomes.pop(0):
+            raise ConnectionAbortedError("Initialization failure from server")
+
+    monkeypatch.setattr(ray, "init", init)
+    assert _connect("ray://127.0.0.2:1", 30) is ray
+    with pytest.raises(KilnError, match="Initialization failure"):
+        _connect("ray://127.0.0.2:1", 30)
+    assert outcomes == [True]

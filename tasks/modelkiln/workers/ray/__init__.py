@@ -25,7 +25,12 @@ def _connect(address: str, patience: float) -> Any:
 
     def connect() -> None:
         try:
-            ray.init(address, log_to_driver=False)
+            try:
+                ray.init(address, log_to_driver=False)
+            except ConnectionAbortedError:
+                # The head starts a server for each client, which now and then fails to come up.
+                ray.shutdown()
+                ray.init(address, log_to_driver=False)
         except Exception as error:
             said = str(error).strip().partition("\n")[0].replace(address, without_secrets(address))
             failures.append(f"{type(error).__name__}: {said[:300]}")
