@@ -7,6 +7,7 @@ from typing import Any
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature
 from modelkiln.models.files import FileFormat, Shapes
+from modelkiln.models.networks.language import token_inputs
 from modelkiln.models.networks.text import answer_from_engine, encoded
 from modelkiln.models.shapes import count, shape_of
 from modelkiln.models.spec import LEFTOVERS, Architecture, Network, RunEngine
@@ -97,10 +98,7 @@ UMT5_TEXT = Network(
         config_class="transformers.models.umt5.configuration_umt5.UMT5Config",
         part_of=("UMT5ForConditionalGeneration",),
     ),
-    lambda config, _: Signature(
-        tuple(Input(name, (BATCH, SEQUENCE), "int32") for name in ("input_ids", "attention_mask")),
-        ("last_hidden_state",),
-    ),
+    lambda config, _: Signature(token_inputs(SEQUENCE), ("last_hidden_state",)),
     _encode_masked,
     lambda umt5, input_ids, attention_mask: {"last_hidden_state": umt5(input_ids.long(), attention_mask.long())[0]},
     keep_fp32_in_fp16=TEXT.keep_fp32_in_fp16,

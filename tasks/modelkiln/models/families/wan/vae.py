@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
-from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Input, Signature, pixel_step
+from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Dim, Input, Signature, pixel_step
 from modelkiln.models.networks import autoencoder_kl, causal_vae
 from modelkiln.models.spec import Architecture, Component, Config, Model, Network, RunEngine
 
@@ -53,21 +53,23 @@ def _encoder_caches(config: Config) -> list[_Cache]:
     return [*caches, *_in_blocks(channels, channels, 2, factor), _Cache(channels, factor)]
 
 
+def _sides(factor: int) -> list[Dim]:
+    return [(side // factor).named(f"{side.name}_by_{factor}") if factor > 1 else side for side in (HEIGHT, WIDTH)]
+
+
 def _signature(config: Config, chunk: Input, result: str, caches: Sequence[_Cache]) -> Signature:
     halvings = config["temperal_downsample"]
     if 2 ** sum(halvings) != CHUNK or len(halvings) != len(config["dim_mult"]) - 1:
         raise KilnError(f"its temperal_downsample is {halvings}, and must make one latent frame of {CHUNK} frames.")
     inputs = [chunk, Input("is_first", (1,), "int32")]
     for index, (channels, factor, frames) in enumerate(caches):
-        sides = [(side // factor).named(f"{side.name}_by_{factor}") if factor > 1 else side for side in (HEIGHT, WIDTH)]
-        inputs.append(Input(f"cache_{index}", (BATCH, channels, frames, *sides)))
+        inputs.append(Input(f"cache_{index}", (BATCH, channels, frames, *_sides(factor))))
     outputs = (result, *(f"out_{each.name}" for each in inputs[2:]))
     return Signature(tuple(inputs), outputs, pixel_step(causal_vae.spatial_factor(config)))
 
 
 def _decoder_signature(config: Config, _: Model) -> Signature:
-    factor = causal_vae.spatial_factor(config)
-    sides = [(side // factor).named(f"{side.name}_by_{factor}") for side in (HEIGHT, WIDTH)]
+    sides = _sides(causal_vae.spatial_factor(config))
     return _signature(
         config, Input("latent_sample", (BATCH, config["z_dim"], 1, *sides)), "sample", _decoder_caches(config)
     )
