@@ -11,9 +11,11 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
+import drawing
 import miniatures
 from modelkiln import installed, launch
 from modelkiln.backends import all_backends, devices
+from modelkiln.backends.onnxruntime import OnnxRuntime
 from modelkiln.config.load import load_project
 from modelkiln.stages.plan import Plan
 from servers import S3
@@ -196,3 +198,26 @@ def machine(monkeypatch, tmp_path):
 def compiled_here(build, monkeypatch):
     """Has `build` compile in this process too, which spares each engine the compiler's start."""
     run_here(monkeypatch, lambda name: name == "compile")
+
+
+@pytest.fixture
+def sized_engines(compiled_here, monkeypatch, tmp_path):
+    """Has ONNX Runtime's engines take only the sizes that they were built for, as the GPUs' do."""
+    monkeypatch.setattr(OnnxRuntime, "sized", True)
+    monkeypatch.chdir(tmp_path)
+    drawing.write_pictures()
+
+
+@pytest.fixture
+def small_references(monkeypatch):
+    """The pipelines would scale a reference to a million pixels."""
+    from diffusers.pipelines import flux, qwenimage
+
+    def module(package, name):
+        return importlib.import_module(f"{package.__name__}.pipeline_{name}")
+
+    for name in ("flux_kontext", "flux_kontext_inpaint"):
+        monkeypatch.setattr(module(flux, name), "PREFERRED_KONTEXT_RESOLUTIONS", [(128, 64)])
+    for name in ("qwenimage_edit", "qwenimage_edit_inpaint"):
+        monkeypatch.setattr(module(qwenimage, name), "calculate_dimensions", lambda *_: (128, 64, None))
+    monkeypatch.setattr(module(qwenimage, "qwenimage_edit_plus"), "VAE_IMAGE_SIZE", 128 * 64)

@@ -132,6 +132,7 @@ PIPELINES = {
     "ddpm": ("DDPMPipeline", {"unet": DDPM_UNET}),
     "taesd": ("StableDiffusionPipeline", {"text_encoder": OLD_TEXT, "unet": UNET, "vae": newer.TINY_VAE}),
 }
+REFINER_UNET = SDXL_UNET | {"cross_attention_dim": 48, "projection_class_embeddings_input_dim": 48 + 5 * 8}
 # These are whole pipelines, with tokenizers and a flow-matching scheduler.
 _FLUX_VAE = FLUX["vae"] | {"scaling_factor": 0.3611, "shift_factor": 0.1159}
 _FLUX = FLUX | {"vae": _FLUX_VAE, "transformer": FLUX_TRANSFORMER | {"guidance_embeds": True, "num_single_layers": 1}}
@@ -234,7 +235,7 @@ def write_part(folder, config, seed=0):
 
 def write_pipeline(folder, name, seed=0):
     pipeline, parts = PIPELINES[name]
-    index = {"_class_name": pipeline, "scheduler": ["diffusers", "DDIMScheduler"]}
+    index = {"_class_name": pipeline, "_diffusers_version": "0.43.0", "scheduler": ["diffusers", "DDIMScheduler"]}
     texts = miniature.text_files()
     copies = {"scheduler": "scheduler"}
     for part, config in parts.items():
@@ -243,6 +244,7 @@ def write_pipeline(folder, name, seed=0):
             continue
         write_part(folder / part, config, seed + 100 * (name in WHOLE and part.endswith("_2")))
         index[part] = ["diffusers" if "_class_name" in config else "transformers", class_of(config)]
+        index[part][0] = "stable_diffusion" if part == "safety_checker" else index[part][0]
         tokenizer = part.replace("text_encoder", "tokenizer")
         if class_of(config).startswith(("CLIPText", "T5") if name in WHOLE else "CLIPText"):
             index[tokenizer], copies[tokenizer] = ["transformers", "CLIPTokenizer"], "tokenizer"

@@ -18,9 +18,9 @@ import modelkiln
 import originals
 import reference
 from modelkiln import KilnError
+from modelkiln.live import pipelines
 from modelkiln.runtime import bundles
 from modelkiln.runtime import engine as engine_module
-from modelkiln.runtime import pipeline as pipeline_module
 from modelkiln.runtime.calling import run_any_batch
 from modelkiln.runtime.engine import Accepted
 from reference import psnr
@@ -71,26 +71,30 @@ def test_what_is_opened_is_what_was_checked(inside, pipeline, monkeypatch, may_b
 
 
 def test_a_pipeline_is_made_of_the_engines_that_were_checked(build, pipeline, tmp_path, monkeypatch):
-    def after_another_build(*arguments, usual=pipeline_module.assemble):
+    def after_another_build(*arguments, usual=pipelines.assemble):
         build("compile:unet_fp32", source=pipeline("ddpm", seed=1), backend="onnxruntime")
         return usual(*arguments)
 
     monkeypatch.chdir(tmp_path)
     build("compile:unet_fp32", source=pipeline("ddpm"), backend="onnxruntime")
-    monkeypatch.setattr(pipeline_module, "assemble", after_another_build)
+    monkeypatch.setattr(pipelines, "assemble", after_another_build)
     with pytest.raises(KilnError, match="is stale"):
         modelkiln.pipeline(source=pipeline("ddpm"), backend="onnxruntime", build=False)
 
 
-def test_a_bundle_that_is_replaced_while_it_is_opened_is_refused(build, pipeline, monkeypatch):
-    def after_another_build(*arguments, usual=bundles.open_first_runnable):
+def test_a_bundle_that_is_replaced_while_it_is_opened_is_opened_again(build, pipeline, monkeypatch):
+    def after_another_build(*arguments, usual=bundles.open_sizes):
         build("bundle", source=pipeline("ddpm", seed=1), backend="onnxruntime")
         return usual(*arguments)
 
     folder = build("bundle", source=pipeline("ddpm"), backend="onnxruntime").folder
-    monkeypatch.setattr(bundles, "open_first_runnable", after_another_build)
-    with pytest.raises(KilnError, match="changed while it was being read"):
-        modelkiln.load("unet", bundle=folder)
+    monkeypatch.setattr(bundles, "open_sizes", after_another_build)
+    inputs = {"sample": np.ones((1, 3, 8, 8), np.float32), "timestep": np.ones(1, np.float32)}
+    with torch.no_grad():
+        expected = reference.load(pipeline("ddpm", seed=1) / "unet")(*map(torch.from_numpy, inputs.values())).sample
+    assert (
+        reference.relative_error(modelkiln.load("unet", bundle=folder)(**inputs)["out_sample"], expected.numpy()) < 1e-4
+    )
 
 
 def test_no_module_hides_a_public_function():
@@ -194,8 +198,6 @@ def test_the_picture_is_diffusers_own(build, pipeline, tmp_path, name, class_nam
     if "clip_skip" in settings:
         # diffusers looks for the last norm where transformers 4 had it.
         vars(theirs.text_encoder)["text_model"] = theirs.text_encoder
-        # It also skips no layer of the negative prompt, whereas one graph serves both.
-        common["negative_prompt_embeds"] = theirs.encode_prompt("", "cpu", 1, False, clip_skip=1)[0]
     if name == "sd2":
         theirs.scheduler.register_to_config(prediction_type="v_prediction")
     keywords = {

@@ -77,8 +77,8 @@ def test_the_oldest_layout_and_a_lone_folder(build, pipeline, tmp_path):
 @pytest.mark.parametrize(
     ("task", "settings", "words"),
     [
-        ("sample", {"prompt": "a cat"}, "unconditional, so prompt can have no effect"),
-        ("sample", {"guidance": 7}, "unconditional, so guidance"),
+        ("sample", {"prompt": "a cat"}, "prompt can have no effect on model .*unconditional"),
+        ("sample", {"guidance": 7}, "guidance can have no effect"),
         ("sample", {"scheduler": "euler"}, "Use ddpm or ddim"),
         ("trace:unet_fp16", {"height": 36}, "not a multiple of 8"),
         ("export:unet_fp16", {"loras": "ink.safetensors"}, "DDPM takes no LoRAs"),

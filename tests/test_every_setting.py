@@ -14,6 +14,7 @@ import reference
 from modelkiln.builder.scan import Scan
 from modelkiln.config.load import command_line_keys, load_project
 from modelkiln.errors import KilnError, Pending
+from modelkiln.models.spec import SampleSettings
 from modelkiln.stages.plan import Plan
 from test_loras import in_blocks, kohya, pairs
 from test_onnx_source import write_model
@@ -31,6 +32,9 @@ VALUES = {
     "tf32": True, "weight_streaming": True, "cuda_graphs": True, "low_vram": True, "frames": 5, "references": 2,
     "reference_height": 64, "reference_width": 64, "vision_tokens": 9, "text_encoder_out_layers": 1,
     "zero_cond_t": True, "image": "hint.png", "mask": "hint.png", "control_mode": 0,
+    "task": "img2img", "guess_mode": True, "strength": 0.5, "image_guidance": 2, "ip_adapter_image": "hint.png",
+    "ip_adapter_scale": 0.5, "refiner_start": 0.5, "vae_tiling": True, "sizes": "128x64", "out": "served",
+    "engines_only": True, "layout": "triton", "include": "absent",
 }  # fmt: skip
 # These say how a build is done, and not what it makes. Each has a test of its own.
 NOT_IN_A_KEY = """config refresh memory_gb cache cache_read_only cache_timeout executor ray_address ray_timeout
@@ -38,8 +42,7 @@ NOT_IN_A_KEY = """config refresh memory_gb cache cache_read_only cache_timeout e
 # Any model takes these, whatever it is made of. An ONNX source has no `sample`.
 MAY_BE_IDLE = {
     "ddpm": {"sequence_length"},
-    "onnx": {"prompt", "negative_prompt", "seed", "steps", "guidance", "scheduler", "hint", "conditioning_scale"}
-    | {"image", "mask", "control_mode"},
+    "onnx": set(SampleSettings._fields),
 }
 
 

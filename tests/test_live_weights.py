@@ -145,7 +145,7 @@ def test_a_failed_change_leaves_the_old_weights(here, pipeline):
         "Did you mean 'tuned'": lambda: engine.set_weights("tune"),
         "For a checkpoint": lambda: engine.set_weights(here / "flipped"),
         "not a whole bundle": lambda: engine.set_weights(bundle="model"),
-        "Give it alone": lambda: engine.set_weights("tuned", bundle="model"),
+        "Leave settings out": lambda: engine.set_weights(bundle="model", source="model"),
     }
     for words, call in calls.items():
         with pytest.raises(KilnError, match=words):

@@ -36,7 +36,7 @@ def test_one_engine_is_loaded_at_a_time_and_each_keeps_its_weights(check, pipeli
     shutil.rmtree(tmp_path / "artifacts")
     for seed in (0, 1):
         assert check(engines[seed], seed)
-        assert [each._runner._runner is not None for each in engines] == [seed == 0, seed == 1]
+        assert [each._runners[0]._runner is not None for each in engines] == [seed == 0, seed == 1]
     if runtime_weights:
         engines[0].set_weights(source=pipeline("sd2", 1))
         assert check(engines[0], 1)
@@ -55,7 +55,9 @@ def test_a_bundle_keeps_its_run_options_and_a_caller_may_change_them(check, pipe
     del settings["sequence_length"]
     bundle = modelkiln.build("bundle", **settings)[0].parent
     assert '"run_options": {"low_vram": true}' in json.dumps(json.loads((bundle / "bundle.json").read_text()))
-    kinds = [type(modelkiln.load("unet", bundle=bundle, **each)._runner).__name__ for each in ({}, {"low_vram": False})]
+    kinds = [
+        type(modelkiln.load("unet", bundle=bundle, **each)._runners[0]).__name__ for each in ({}, {"low_vram": False})
+    ]
     assert kinds[0] == "TakingTurns" != kinds[1]
     with pytest.raises(KilnError, match="cuda_graphs"):
         modelkiln.load("unet", bundle=bundle, cuda_graphs=True)

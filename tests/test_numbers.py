@@ -56,6 +56,8 @@ def test_every_network_has_a_miniature():
         component.network_for(miniatures.class_of(miniatures.PIPELINES[name][1][component.part])).name
         for name, component in cases.CASES
     }
+    # These take a part that no pipeline's folder has, and have tests of their own.
+    covered |= {"unet_with_ip_adapter", "unet_controlled_with_ip_adapter", "sdxl_refiner"}
     assert covered == set(registry().networks)
 
 

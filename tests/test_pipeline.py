@@ -24,7 +24,7 @@ def draw(pipe, **more):
 @pytest.fixture
 def pipe(build, pipeline, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return modelkiln.pipeline(source=pipeline("sd1"), backend="onnxruntime")
+    return modelkiln.pipeline(source=pipeline("sd1"), backend="onnxruntime", safety_checker="none")
 
 
 def test_what_an_engine_cannot_honour_is_refused_and_changes_nothing(pipe, pipeline, tmp_path):
@@ -35,25 +35,24 @@ def test_what_an_engine_cannot_honour_is_refused_and_changes_nothing(pipe, pipel
         "load_lora_adapter": lambda: pipe.unet.load_lora_adapter("lora.safetensors"),
         "`enable_freeu`": lambda: pipe.enable_freeu(0.9, 0.2, 1.2, 1.4),
         "enable_freeu` cannot": lambda: pipe.unet.enable_freeu(0.9, 0.2, 1.2, 1.4),
-        "attn_processors": lambda: draw(diffusers.AutoPipelineForText2Image.from_pipe(pipe, enable_pag=True)),
+        "set_pag_applied_layers": lambda: draw(diffusers.AutoPipelineForText2Image.from_pipe(pipe, enable_pag=True)),
         "controlled=True": lambda: draw(
             diffusers.StableDiffusionControlNetPipeline.from_pipe(pipe, controlnet=controlnet), image=PICTURE
         ),
-        "the encoder's engine": lambda: diffusers.StableDiffusionImg2ImgPipeline(**pipe.components)("a", PICTURE),
-        "load_textual_inversion": lambda: pipe.load_textual_inversion({"x": torch.ones(32)}),
+        "no argument `strenght`": lambda: diffusers.AutoPipelineForImage2Image.from_pipe(pipe)("a", strenght=1),
+        "load_textual_inversion.*`embeddings`": lambda: pipe.load_textual_inversion({"x": torch.ones(32)}),
         "load_ip_adapter": lambda: pipe.load_ip_adapter({}, "", ""),
         "enable_model_cpu_offload": pipe.enable_model_cpu_offload,
-        "enable_tiling": pipe.vae.enable_tiling,
-        "use_tiling": lambda: setattr(pipe.vae, "use_tiling", True),
+        "fuse_qkv_projections": pipe.vae.fuse_qkv_projections,
+        "num_upsamplers": lambda: setattr(pipe.unet, "num_upsamplers", 0),
         "save_pretrained": lambda: pipe.save_pretrained(tmp_path / "saved"),
-        "float32 on cpu": lambda: pipe.to(torch.float16),
-        "Leave `to` out": lambda: pipe.to("cuda"),
+        "is float32 to its pipeline": lambda: pipe.to(torch.float16),
+        "Leave `to` out": lambda: pipe.to("cuda:99"),
         "conv_in": lambda: pipe.unet.conv_in,
         "state_dict": pipe.unet.state_dict,
         "center_input_sample": lambda: pipe.unet.register_to_config(center_input_sample=True),
         "no argument `pag_scale`": lambda: draw(pipe, pag_scale=3),
         "no argument `image`": lambda: draw(pipe, image=PICTURE),
-        "clip_skip is part": lambda: draw(pipe, clip_skip=1),
         "cross_attention_kwargs": lambda: draw(pipe, cross_attention_kwargs={"scale": 0.5}),
         "image_embeds": lambda: draw(pipe, ip_adapter_image_embeds=[torch.ones(2, 1, 24)]),
         "attention_mask": lambda: pipe.text_encoder(torch.ones(1, 2).int(), torch.tensor([[1, 0]])),
@@ -79,7 +78,7 @@ def test_what_needs_no_layer_still_works(pipe, pipeline):
     assert steps == [0, 1, 0, 1]
 
     def edit(each):
-        editor = diffusers.StableDiffusionImg2ImgPipeline.from_pipe(each, vae=theirs.vae)
+        editor = diffusers.StableDiffusionImg2ImgPipeline.from_pipe(each)
         return editor("the", PICTURE, num_inference_steps=3, generator=torch.Generator().manual_seed(0)).images[0]
 
     assert psnr(edit(pipe), edit(theirs)) >= 40
@@ -91,3 +90,18 @@ def test_sdxls_clip_skip_applies_to_every_call(build, pipeline, tmp_path, monkey
     ours = modelkiln.pipeline(source=pipeline("sdxl"), backend="onnxruntime", clip_skip=1)
     theirs = load_pipeline("sdxl", pipeline("sdxl"))
     assert psnr(draw(ours), draw(theirs, clip_skip=1)) >= 40 > psnr(draw(ours), draw(theirs))
+
+
+def test_to_moves_the_pipelines_tensors_and_says_that_the_engines_stay(pipe, capsys):
+    assert (pipe.to("meta").device.type, pipe.vae.device.type, pipe.unet.engine.device) == ("meta", "meta", "cpu")
+    assert "The engine of its UNet2DConditionModel stays on cpu" in capsys.readouterr().err
+    assert draw(pipe.to(torch.device("cpu"))).size == (64, 64)
+
+
+def test_without_building_a_pipeline_goes_without_an_encoder_that_is_not_there(build, pipeline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"source": pipeline("sd2"), "backend": "onnxruntime", "height": 64, "width": 64}
+    build("sample", prompt="the", steps=1, **settings)
+    editor = diffusers.AutoPipelineForImage2Image.from_pipe(modelkiln.pipeline(build=False, **settings))
+    with pytest.raises(KilnError, match="made without the encoder's engine"):
+        editor("the", PICTURE)

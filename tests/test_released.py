@@ -17,6 +17,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+import drawing
 import modelkiln
 import originals
 import reference
@@ -103,6 +104,19 @@ def test_its_bundle_loads(made_by_release):
     assert (accepted.dtype, accepted.least, accepted.most) == ("float32", [None, 4, None, None], [None, 4, None, None])
 
 
+def test_its_bundle_gives_a_pipeline(made_by_release, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    drawing.write_pictures()
+    bundle, model = made_by_release / "artifacts" / "default" / "bundle", made_by_release / "model"
+    ours, picture = modelkiln.pipeline(bundle=bundle), {"image": "c.png", "height": None, "width": None}
+    drawing.assert_same_picture(drawing.drawn(ours, "the"), drawing.drawn(drawing.theirs(model), "the"))
+    editors = modelkiln.pipeline(bundle=bundle, task="img2img"), drawing.theirs(model, "StableDiffusionImg2ImgPipeline")
+    drawing.assert_same_picture(*(drawing.drawn(each, "the", **picture) for each in editors))
+    assert "did not record clip_skip" in caplog.text
+    with pytest.raises(modelkiln.KilnError, match="Bundle it again"):
+        drawing.drawn(ours, "the", clip_skip=1)
+
+
 def test_list_and_inspect_know_its_artifacts_and_give_the_true_reason(upgraded):
     rows = upgraded.listing()
     for task in (*CHAIN, *BUILT):
@@ -142,10 +156,14 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
     assert upgraded.run(*BUILT).ran == []
     old, new = made_by_release / "artifacts", upgraded.folder / "artifacts"
     names = [name for name in files(old) if not name.endswith(".log")]
-    assert [name for name in files(new) if not name.endswith(".log")] == names
+    assert [name for name in files(new) if not name.endswith((".log", "host.pb"))] == names
     for name in names:
-        if name.endswith(("weights.pb", "layout.json", "bundle.json", "model_index.json", "scheduler_config.json")):
+        if name.endswith(("weights.pb", "layout.json", "model_index.json", "scheduler_config.json")):
             assert (new / name).read_bytes() == (old / name).read_bytes(), name
+        elif name.endswith("bundle.json"):
+            first, second = (json.loads((each / name).read_text()) for each in (old, new))
+            assert second["format"] == first["format"]
+            assert all(each.items() <= second["components"][key].items() for key, each in first["components"].items())
         elif name.endswith(".onnx"):
             first, second = (onnx.load(each / name, load_external_data=False).graph for each in (old, new))
             assert (list(first.input), list(first.output)) == (list(second.input), list(second.output)), name

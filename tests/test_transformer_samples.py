@@ -1,7 +1,5 @@
 """Each diffusion transformer draws what diffusers' own pipeline draws, through engines of one fixed size."""
 
-import json
-
 import av
 import diffusers
 import numpy as np
@@ -9,79 +7,22 @@ import pytest
 import torch
 import transformers
 from diffusers.pipelines.flux import pipeline_flux_kontext
-from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit, pipeline_qwenimage_edit_plus
-from PIL import Image, ImageSequence
+from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
+from PIL import Image
 
 import miniatures
 import modelkiln
 import reference
+from drawing import ORT, drawn, theirs, written
 from modelkiln import KilnError
-from modelkiln.backends.onnxruntime import OnnxRuntime
 from modelkiln.models.families import flux, flux2, qwen_image
 from reference import psnr
 
 PROMPTS = ("a cat", "an oil painting of a lighthouse at dawn, with gulls over the water")
-SIZE = {"height": 64, "width": 96}
-ORT = {"backend": "onnxruntime", **SIZE}
 REFERENCE = {"reference_height": 64, "reference_width": 128}
 
 
-@pytest.fixture(autouse=True)
-def sized_engines(compiled_here, monkeypatch, tmp_path):
-    """Has ONNX Runtime's engines take only the sizes that they were built for, as the GPUs' do."""
-    monkeypatch.setattr(OnnxRuntime, "sized", True)
-    monkeypatch.chdir(tmp_path)
-    random = np.random.default_rng(0)
-    for name, shape in {"a": (64, 128, 3), "b": (64, 128, 3), "c": (64, 96, 3), "mask": (64, 96)}.items():
-        coarse = random.integers(0, 255, (shape[0] // 8, shape[1] // 8, *shape[2:]), np.uint8)
-        Image.fromarray(coarse).resize(shape[1::-1]).save(f"{name}.png")
-
-
-@pytest.fixture
-def small_references(monkeypatch):
-    """The pipelines would scale a reference to a million pixels."""
-    monkeypatch.setattr(pipeline_flux_kontext, "PREFERRED_KONTEXT_RESOLUTIONS", [(128, 64)])
-    monkeypatch.setattr(pipeline_qwenimage_edit, "calculate_dimensions", lambda *_: (128, 64, None))
-    monkeypatch.setattr(pipeline_qwenimage_edit_plus, "VAE_IMAGE_SIZE", 128 * 64)
-
-
-class Qwen2VLProcessor(transformers.Qwen2VLProcessor):
-    """The whole one needs torchvision."""
-
-    def __init__(self, image_processor, tokenizer):
-        super().__init__(image_processor, tokenizer)
-
-
-def theirs(folder, class_name=None, **parts):
-    index = json.loads((folder / "model_index.json").read_text())
-    if "processor" in index:
-        images = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder / "processor")
-        parts["processor"] = Qwen2VLProcessor(images, transformers.AutoTokenizer.from_pretrained(folder / "processor"))
-    if index["_class_name"] == "StableDiffusion3Pipeline" and "text_encoder_3" not in index:
-        parts |= {"text_encoder_3": None, "tokenizer_3": None}
-    pipe = getattr(diffusers, class_name or index["_class_name"]).from_pretrained(folder, dtype=torch.float32, **parts)
-    pipe.set_progress_bar_config(disable=True)
-    return pipe
-
-
-def drawn(pipe, prompt, **arguments):
-    """Returns each picture or video as an array."""
-    arguments = {name: _opened(each) for name, each in (SIZE | {"num_inference_steps": 3} | arguments).items()}
-    (results,) = pipe(
-        prompt=prompt, generator=torch.Generator().manual_seed(7), output_type="pil", **arguments
-    ).values()
-    return np.array([np.array(each) for each in results])
-
-
-def _opened(value):
-    if isinstance(value, list):
-        return list(map(_opened, value))
-    return Image.open(value).convert("RGB") if str(value).endswith(".png") else value
-
-
-def written(step):
-    frames = np.array([np.array(each.convert("RGB")) for each in ImageSequence.Iterator(Image.open(step.outputs[-1]))])
-    return frames[None] if len(step.outputs) > 1 else frames
+pytestmark = pytest.mark.usefixtures("sized_engines")
 
 
 VIDEO, FRAMES = {"frames": 9}, {"num_frames": 9}
@@ -136,8 +77,7 @@ QUICK = ("z_image",)
 )
 def test_the_sample_is_diffusers_own_for_prompts_of_any_length(build, pipeline, small_references, case):
     name, settings, arguments, *class_name = SAMPLES[case]
-    absent = {"safety_checker": None, "feature_extractor": None} if name == "taesd" else {}
-    pipe, pictures = theirs(pipeline(name), *class_name, **absent), []
+    pipe, pictures = theirs(pipeline(name), *class_name), []
     for prompt in PROMPTS:
         step = build("sample", source=pipeline(name), prompt=prompt, seed=7, steps=3, **ORT, **settings)
         pictures.append(expected := drawn(pipe, prompt, **arguments))
@@ -238,7 +178,7 @@ def test_a_reference_is_sized_as_each_pipeline_will_size_it(seed):
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
-        ("z_image", {"image": "a.png"}, "image can have no effect on model 'default', which draws with ZImagePipeline"),
+        ("z_image", {"strength": 1}, "strength can have no effect on model 'default', which draws with ZImagePipeline"),
         ("z_image", {"hint": "a.png"}, "hint can have no effect on model 'default', which takes no ControlNet"),
         ("z_image", {"guidance": 0, "negative_prompt": "a"}, "negative_prompt can have no effect"),
         ("z_image", {"frames": 5}, "frames can have no effect"),
@@ -257,7 +197,7 @@ def test_a_reference_is_sized_as_each_pipeline_will_size_it(seed):
         ("flux2_dev", {"image": "small.png"}, "the picture is 8×8, and FLUX.2 takes sides of 64 pixels or more"),
         ("flux2_dev", {}, "text_encoder_out_layers has 30, but it has 3 layers"),
         ("fill", {"image": "a.png"}, "Add image=FILE.png mask=FILE.png"),
-        ("kontext", {"mask": "a.png"}, "mask can have no effect"),
+        ("qwen_edit_plus", {"mask": "a.png"}, "mask can have no effect"),
         ("flux_union", {"hint": "a.png", "control_mode": 3}, "this ControlNet's are 0 to 2"),
         ("flux_union", {"hint": "a.png"}, "takes several kinds of hint. Add control_mode"),
         ("flux_xlabs", {"hint": "a.png", "control_mode": 0}, "control_mode can have no effect"),

@@ -1,21 +1,41 @@
 """Builds and loads from Python. Keyword settings are those of the command line."""
 
+import importlib.util
 import os
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelkiln import progress
 from modelkiln.backends import all_backends
 from modelkiln.calls import open_fresh, planned, reported
-from modelkiln.config.settings import DEFAULT_MODEL, SAMPLE_READERS
+from modelkiln.config.load import read_building
+from modelkiln.config.settings import DEFAULT_MODEL, SIDES, SIZES
 from modelkiln.config.table import Table
 from modelkiln.errors import KilnError
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
-from modelkiln.store.layout import GRAPH
+from modelkiln.models.sample_settings import CHOOSING, READERS, SampleSettings
 
 if TYPE_CHECKING:
+    from modelkiln.runtime.bundles import Choice
     from modelkiln.runtime.engine import Engine
+
+
+def _folder(bundle: str | os.PathLike[str]) -> Path:
+    return Path(bundle).expanduser().absolute()
+
+
+def _choice(settings: dict[str, Any], function: str) -> "Choice":
+    """Reads the settings that a bundle takes, which choose among its engines and say how to run them."""
+    from modelkiln.runtime.bundles import Choice
+
+    running = {each.name for backend in all_backends().values() for each in backend.run_options}
+    if others := [name for name in settings if name not in (*running, SIZES, *SIDES, "target")]:
+        raise KilnError(f"A bundle is already built, so {', '.join(others)} cannot apply. Leave that out.")
+    given = read_building(Table(settings, function, Path()))
+    sides = {name: given[name] for name in SIDES if name in given}
+    options = {name: value for name, value in given.items() if name in running}
+    targets = tuple(each for each in given.get("target", ()) if each != "auto")
+    return Choice(options, given.get(SIZES, (sides,)), targets)
 
 
 def build(name: str, **settings: Any) -> list[Path]:
@@ -34,17 +54,16 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
     from modelkiln.live.weights import make_changeable
     from modelkiln.runtime import bundles, engine
 
+    def from_bundle(found: bundles.Bundle) -> "Engine":
+        component, choice = found.component(name.rpartition("/")[2]), _choice(settings, "load")
+        return make_changeable(found.load(component, choice), partial(origins.of_bundle, found, component))
+
     if bundle is not None:
-        readers = {each.name: each.read for backend in all_backends().values() for each in backend.run_options}
-        if others := [name for name in settings if name not in readers]:
-            raise KilnError(f"A bundle is already built, so {', '.join(others)} cannot apply. Leave settings out.")
-        run_options = Table(settings, "load", Path()).read_all(readers)
-        with reported(), bundles.opened(Path(bundle).expanduser()) as found:
-            component = found.component(name)
-            return make_changeable(found.load(component, run_options), partial(origins.of_bundle, found, component))
+        with reported():
+            return bundles.read(_folder(bundle), name.rpartition("/")[0] or None, from_bundle)
     with planned(name, settings, build) as (plan, task):
         is_tokenizer = task.stage == "export" and registry().is_tokenizer(task.artifact)
-        if is_tokenizer and not task.problem and task.steps[0].outputs[0].name != GRAPH:
+        if is_tokenizer and not task.problem and not plan.models[task.model].open().components[task.artifact].has_graph:
             raise engine.no_graph(task.artifact, f"the folder that modelkiln.build({name!r}) writes")
         if task.stage != "compile" and not is_tokenizer:
             raise KilnError(f"{task.name} makes no engine. Name an artifact, such as {EXAMPLE_ARTIFACT!r}.")
@@ -57,34 +76,39 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
         return open_fresh(plan, [task], build, lambda: make_changeable(opened(), origin))
 
 
-def pipeline(model: str = DEFAULT_MODEL, *, controlled: bool = False, build: bool = True, **settings: Any) -> Any:
-    """Returns the pipeline of diffusers that `sample` draws with, running on the model's engines.
+def pipeline(
+    model: str = DEFAULT_MODEL,
+    *,
+    task: str | None = None,
+    controlled: bool = False,
+    build: bool = True,
+    bundle: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Any:
+    """Returns diffusers' pipeline for a task, running on the model's engines. By default it draws from text.
 
     With `controlled`, it is the pipeline whose calls take a hint. An `image` is an example of the pictures that its
-    calls will edit or animate.
+    calls will bring. With `bundle`, the model comes from that folder, and no checkpoint or project is needed.
     """
-    if for_calls := [
-        name for name in SAMPLE_READERS if name in settings and name not in ("scheduler", "hint", "image")
-    ]:
+    if for_calls := [name for name in settings if name in READERS and name not in CHOOSING]:
         raise KilnError(f"{for_calls[0]} is a setting of `sample`. Give it in the pipeline's call, by diffusers' name.")
+    if absent := [name for name in ("torch", "diffusers", "transformers") if not importlib.util.find_spec(name)]:
+        raise KilnError(
+            f'A pipeline needs {", ".join(absent)}. In the checkout, run: pip install "./runtime[pipeline]"'
+        )
+    from modelkiln.live import pipelines
+
     # Any hint chooses that pipeline; the file is only read by `sample`.
-    hint = {"hint": "given at each call"} if controlled else {}
-    with planned(f"sample:{model}", settings | hint, build) as (plan, task):
-        if task.problem:
-            raise task.problem
-
-        from modelkiln.live import origins
-        from modelkiln.live.adapters import give_lora_methods
-        from modelkiln.live.weights import make_changeable
-        from modelkiln.runtime.pipeline import assemble
-
-        def assembled() -> Any:
-            assembly = (model := plan.models[task.model]).drawing.assembly(plan.executor.scan)
-            made = assemble(assembly, progress.warn)
-            for name, member in assembly.networks.items():
-                origin = partial(origins.of_artifact, model.defaults[name], settings, build)
-                make_changeable(getattr(made, member.part).engines[name], origin)
-            give_lora_methods(made, assembly)
-            return made
-
-        return open_fresh(plan, task.chain[:-1], build, assembled)
+    settings = (
+        ({"hint": "given at each call"} if controlled else {}) | settings | ({} if task is None else {"task": task})
+    )
+    if bundle is not None:
+        choosing = {name: settings.pop(name) for name in CHOOSING if name in settings}
+        sample = SampleSettings(**Table(choosing, "pipeline", Path()).read_all(READERS))
+        with reported():
+            return pipelines.of_bundle(_folder(bundle), model, sample, _choice(settings, "pipeline"))
+    with planned(f"sample:{model}", settings, build) as (plan, drawn):
+        if drawn.problem:
+            raise drawn.problem
+        kept = {name: value for name, value in settings.items() if name != "hint"}
+        return pipelines.of_project(plan.models[drawn.model], kept, build)

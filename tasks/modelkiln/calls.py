@@ -1,6 +1,7 @@
 """Plans and builds on behalf of a call from Python, whose messages go to the log and whose failures are KilnErrors."""
 
 import contextlib
+import importlib.util
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -40,6 +41,8 @@ def planned(
     name: str, settings: Mapping[str, Any], builds: bool, folder: Path | None = None
 ) -> Iterator[tuple[Plan, Task]]:
     """Finds a task, in the project of this folder or of the working folder."""
+    if not importlib.util.find_spec("doit"):
+        raise KilnError("This installation only loads bundles. Give bundle=FOLDER, or install modelkiln to build.")
     models = [names.model_of(names.completed(name)) or DEFAULT_MODEL]
     with reported():
         here = folder or working_folder()

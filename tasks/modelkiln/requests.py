@@ -12,6 +12,7 @@ from modelkiln.models.dims import Sizes
 from modelkiln.models.spec import ModuleSpec, OwnModule
 from modelkiln.runtime.assembly import Assembly
 from modelkiln.store.keys import File, Flat, Unkeyed
+from modelkiln.store.layout import Place
 
 OTHER_READS = "what the module reads"
 """In a `TraceRequest.own_code`, these are the files that no `import` line leads to."""
@@ -47,6 +48,8 @@ class TokenizerRequest(NamedTuple):
     sequence_length: int
     padding: bool
     offsets: bool
+    added_tokens: Mapping[str, int]
+    """It gives the id of each token of an embedding. With any, the vocabulary is written beside the graph."""
 
 
 class OnnxSourceRequest(NamedTuple):
@@ -153,13 +156,30 @@ class OnnxVerifyRequest(NamedTuple):
     run_options: Flat[Any]
 
 
-class SampleRequest(NamedTuple):
+class PipelineCall(NamedTuple):
     assembly: Assembly
     arguments: Flat[Any]
     images: Flat[Sequence[File]]
+    scaled_to: Mapping[str, tuple[int, int]]
+    prepare: Mapping[str, Sequence[Any]]
+
+
+class SampleRequest(NamedTuple):
+    call: PipelineCall
+    then: Sequence[PipelineCall]
+    """Each of these is given the latents of the one before."""
     seed: int
     output: str
     frame_rate: int | None
+
+
+class TritonModel(NamedTuple):
+    backend: str
+    file_name: str
+    graph: File
+    """The engine has this graph's inputs and outputs."""
+    shapes: Shapes
+    is_on_gpu: bool
 
 
 class BundleRequest(NamedTuple):
@@ -169,5 +189,8 @@ class BundleRequest(NamedTuple):
     files: Mapping[str, File]
     graphs: Mapping[str, tuple[str | OwnModule | None, File]]
     """Each is given with its network. That of an ONNX source has none."""
-    lacking: Sequence[str]
-    """A pipeline would need these too, and the model has none."""
+    excerpts: Mapping[str, tuple[File, Sequence[Place]]]
+    """Each has the bytes of these places in that file, one after another."""
+    triton_models: Mapping[str, TritonModel]
+    """Each of these folders gets a config.pbtxt."""
+    warnings: Sequence[str]

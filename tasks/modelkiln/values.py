@@ -112,10 +112,13 @@ def targets(value: Any) -> tuple[str, ...]:
     return tuple(word.strip().lower() for word in words(value))
 
 
+def one_or_more(value: Any) -> list[Any]:
+    """Reads one value, which may have commas in it, or a list of them in brackets."""
+    return _items(value) if isinstance(value, list | tuple) or re.fullmatch(r"\[.*\]", str(value)) else [value]
+
+
 def paths(value: Any) -> tuple[str, ...]:
-    """Reads one path, which may have commas in it, or a list of them in brackets."""
-    is_list = isinstance(value, list | tuple) or re.fullmatch(r"\[.*\]", str(value))
-    return list_of(text)(value if is_list else [value])
+    return list_of(text)(one_or_more(value))
 
 
 def size(value: Any, lowest: int = 1) -> Range:
@@ -125,6 +128,15 @@ def size(value: Any, lowest: int = 1) -> Range:
     if len(numbers) != 3 or numbers != sorted(numbers):
         raise ValueError("expected one number, or three in rising order: [min, opt, max].")
     return Range(*numbers)
+
+
+def resolutions(value: Any) -> tuple[dict[str, Range], ...]:
+    """Reads a list of sizes, each written as its width, an x and its height."""
+    matches = [re.fullmatch(r"([0-9]+) *[xX×] *([0-9]+)", str(item).strip()) for item in _items(value)]
+    if not matches or not all(matches):
+        raise ValueError('expected a width and a height for each size, as in ["512x512", "768x1024"].')
+    pairs = dict.fromkeys((size(match[2]), size(match[1])) for match in matches if match)
+    return tuple({"height": height, "width": width} for height, width in pairs)
 
 
 def one_of(choices: Sequence[str], aliases: dict[str, str] | None = None) -> Callable[[Any], str]:

@@ -54,8 +54,11 @@ class Runner(Protocol):
 class Binding(Runner, Protocol):
     """Runs an engine that takes its weights at run time."""
 
-    def bind(self, slots: Sequence[Slot]) -> Mapping[str, Any]:
-        """Gives the weights their memory, once. Returns by name an array of each slot's shape, to be written to."""
+    def bind(self, slots: Sequence[Slot], shared: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
+        """Gives the weights their memory, once. Returns by name an array of each slot's shape, to be written to.
+
+        `shared` is what an engine of the same graph has returned. If this one can read that too, it returns it.
+        """
 
 
 class Backend(ABC):
@@ -76,6 +79,10 @@ class Backend(ABC):
     """One engine can serve a range of sizes."""
     binds_weights = False
     """It builds engines that take their weights at run time, and opens each as a `Binding`."""
+    triton_backend: str | None = None
+    """This backend of Triton's loads its engines."""
+    triton_warning: str | None = None
+    """A bundle for Triton says this."""
     has_runtime_cache = False
     """It compiles kernels when an engine is loaded, and keeps them in the user cache."""
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")

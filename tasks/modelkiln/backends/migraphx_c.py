@@ -98,9 +98,9 @@ class Program:
                 argument = self._create(made, "argument", self._shapes[name], c_void_p(address))
                 self._call("program_parameters_add", self._parameters, c_char_p(name.encode()), argument)
 
-    def bind(self, slots: Sequence[Slot], descriptor: int = -1) -> Mapping[str, Any]:
+    def bind(self, slots: Sequence[Slot], shared: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         is_host = self.device == "cpu"
-        self._weights = buffers.on_host(slots, descriptor) if is_host else buffers.on_device(slots, self.device)
+        self._weights = shared or (buffers.on_host(slots) if is_host else buffers.on_device(slots, self.device))
         self._point_at(self._weights)
         return self._weights
 
@@ -185,7 +185,7 @@ class ProgramInChild:
         if not self._child.stdout or not self._child.stdout.read(1):
             raise KilnError(f"MIGraphX could not load {engine}; it printed the reason. Build the engine again.")
 
-    def bind(self, slots: Sequence[Slot]) -> Mapping[str, Any]:
+    def bind(self, slots: Sequence[Slot], shared: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         os.ftruncate(self._memory, total_size(slots) or 1)
         self._ask(list(slots))
         return buffers.on_host(slots, self._memory)
@@ -215,7 +215,12 @@ def _serve(library: str, engine: Path, memory: int) -> None:
         os.write(replies.fileno(), b"\n")
         while True:
             message = pickle.load(sys.stdin.buffer)
-            pickle.dump(list(program.bind(message, memory)) if isinstance(message, list) else program(message), replies)
+            pickle.dump(
+                list(program.bind(message, buffers.on_host(message, memory)))
+                if isinstance(message, list)
+                else program(message),
+                replies,
+            )
             replies.flush()
 
 

@@ -45,6 +45,7 @@ class OnnxRuntime(Backend):
     how_to_install = "Run: pip install onnxruntime"
     sized = False
     binds_weights = True
+    triton_backend = "onnxruntime"
     precisions = ("fp32", "fp16")
     default_precision = "fp32"
     recipe_version = 1

@@ -1,37 +1,57 @@
 """Runs an ONNX Runtime engine that takes its weights at run time."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx_ir as ir
+import onnx
 import onnxruntime
 
 from modelkiln.store.layout import Slot
 
 
-def _prepared(weight: ir.Value) -> tuple[Any, Any]:
-    """Takes the casts and transposes of a weight out of its graph, as ONNX Runtime would repeat them at every call.
+def _nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    for node in graph.node:
+        yield node
+        for inner in (each for attribute in node.attribute for each in (attribute.g, *attribute.graphs)):
+            yield from _nodes_in(inner)
 
-    Returns the array that the graph now takes, and a view of that in the weight's old shape.
+
+def _prepare(graph: onnx.GraphProto, names: Collection[str]) -> dict[str, tuple[Any, Any]]:
+    """Takes the casts and transposes of these weights out of a graph, as ONNX Runtime would repeat them at every call.
+
+    Returns for each the array that the graph now takes, and a view of that in the weight's old shape.
     """
-    assert weight.shape is not None and weight.dtype
-    shape, dtype = weight.shape.numpy(), weight.dtype
-    axes = list(range(len(shape)))
-    while len(users := weight.consumers()) == 1 and not (node := users[0]).outputs[0].is_graph_output():
-        if node.op_type == "Transpose":
-            axes = [axes[axis] for axis in node.attributes.get_ints("perm", range(len(axes))[::-1])]
-        elif node.op_type == "Cast" and node.attributes.get_int("to") == ir.DataType.FLOAT:
-            dtype = ir.DataType.FLOAT
-        else:
-            break
-        node.outputs[0].replace_all_uses_with(weight)
-        assert node.graph
-        node.graph.remove(node, safe=True)
-    array = np.empty([shape[axis] for axis in axes], dtype.numpy())
-    weight.type, weight.shape = ir.TensorType(dtype), ir.Shape(array.shape)
-    return array, array.transpose(np.argsort(axes))
+    users: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+    for node in _nodes_in(graph):
+        for name in node.input:
+            users[name].append(node)
+    removable = {node.output[0] for node in graph.node} - {value.name for value in graph.output}
+    arrays, removed = {}, set()
+    for weight in (value for value in graph.input if value.name in names):
+        kind, last = weight.type.tensor_type, weight.name
+        shape = [dim.dim_value for dim in kind.shape.dim]
+        axes = list(range(len(shape)))
+        while len(users[last]) == 1 and (node := users[last][0]).output[0] in removable:
+            given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+            if node.op_type == "Transpose":
+                axes = [axes[axis] for axis in given.get("perm", range(len(axes))[::-1])]
+            elif node.op_type == "Cast" and given["to"] == onnx.TensorProto.FLOAT:
+                kind.elem_type = onnx.TensorProto.FLOAT
+            else:
+                break
+            removed.add(last := node.output[0])
+        for node in users[last]:
+            node.input[:] = [weight.name if name == last else name for name in node.input]
+        array = np.empty([shape[axis] for axis in axes], onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
+        for dim, size in zip(kind.shape.dim, array.shape, strict=True):
+            dim.dim_value = size
+        arrays[weight.name] = array, array.transpose(np.argsort(axes))
+    for index in reversed([index for index, node in enumerate(graph.node) if node.output[0] in removed]):
+        del graph.node[index]
+    return arrays
 
 
 class BindingRunner:
@@ -40,13 +60,14 @@ class BindingRunner:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def bind(self, slots: Sequence[Slot]) -> Mapping[str, Any]:
-        model, names = ir.load(self._path), {slot.name for slot in slots}
-        arrays = {str(each.name): _prepared(each) for each in model.graph.inputs if each.name in names}
+    def bind(self, slots: Sequence[Slot], shared: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
+        # onnx-ir would bring SymPy, a third of the small install's size.
+        model = onnx.load(self._path, load_external_data=False)
+        arrays = _prepare(model.graph, {slot.name for slot in slots})
         self._weights = {name: array for name, (array, _) in arrays.items()}
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self._path.parent))
-        data = ir.to_proto(model).SerializeToString()
+        data = model.SerializeToString()
         self.session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
         return {name: view for name, (_, view) in arrays.items()}
 

@@ -41,6 +41,7 @@ class TensorRT(Backend):
     how_to_install = 'In the modelkiln checkout, run: pip install ".[tensorrt]"'
     has_profiles = True
     binds_weights = True
+    triton_backend = "tensorrt"
     recipe_version = 2
     run_options = (Setting("cuda_graphs", values.flag, False), LOW_VRAM)
     keeps_norms_wide = False
@@ -211,6 +212,10 @@ class TensorRT(Backend):
 
 class TensorRTRTX(TensorRT):
     name = "tensorrt-rtx"
+    triton_warning = (
+        "Triton's own tensorrt backend loads classic TensorRT's plans, and not TensorRT-RTX's. Unless your server has "
+        "a backend that was built for those, bundle with backend=tensorrt."
+    )
     module = "tensorrt_rtx"
     how_to_install = 'In the modelkiln checkout, on x86-64 Linux or Windows, run: pip install ".[rtx]"'
     recipe_version = 2

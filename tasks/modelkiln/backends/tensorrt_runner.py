@@ -72,11 +72,12 @@ class Plan:
     def _new_context(self) -> Any:
         return self._engine.create_execution_context(self._trt.ExecutionContextAllocationStrategy.USER_MANAGED)
 
-    def bind(self, slots: Sequence[Slot]) -> Mapping[str, Any]:
+    def bind(self, slots: Sequence[Slot], shared: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         names = set(map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)))
-        self._weights = {name: each for name, each in buffers.on_device(slots, self.device).items() if name in names}
+        tensors = shared or buffers.on_device(slots, self.device)
+        self._weights = {name: each for name, each in tensors.items() if name in names}
         self._point_at(self._weights)
-        return self._weights
+        return tensors
 
     def _point_at(self, tensors: Mapping[str, Any]) -> None:
         for name, tensor in tensors.items():

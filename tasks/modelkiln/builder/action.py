@@ -87,6 +87,8 @@ class Step(NamedTuple):
     """It holds no weights, and is of use only with these files, which those steps write. They are not in its key."""
     reuse: Literal["copy", "link"] | None = None
     """Another model's outputs of the same key may supply it: as copies, or as hard links too."""
+    is_whole_folder: bool = False
+    """Its folder is replaced in one step, and may lie anywhere. It may write more files than its `outputs`."""
 
     @property
     def is_in_user_cache(self) -> bool:

@@ -16,7 +16,7 @@ from modelkiln.builder.action import Action, Stats, Step
 from modelkiln.builder.scan import FRESH, Scan
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.errors import KilnError, NotFetched, Pending
-from modelkiln.store import answers, folders, marks, memo, slots
+from modelkiln.store import answers, folders, marks, memo, slots, swaps
 from modelkiln.store.cache import cache_root
 from modelkiln.units import human_size
 
@@ -215,7 +215,8 @@ class Executor:
     def _occupy(self, step: Step) -> None:
         """Keeps `gc` out of the model's folder and of the user cache, between steps too."""
         with self._lock:
-            for folder in {step.folder.parent, cache_root()} - self._occupied:
+            homes = {each.folder.parent for each in (step.needs if step.is_whole_folder else [step])}
+            for folder in {*homes, cache_root()} - self._occupied:
                 self._held.enter_context(marks.marked(folder))
                 self._occupied.add(folder)
 
@@ -226,7 +227,8 @@ class Executor:
         waiting = f"waiting for another build, which is working in {step.folder}"
         # Taken before the folder's own lock, so that this build's threads do not report each other as strangers.
         turn = self._turns.setdefault(step.folder, threading.Lock())
-        with turn, folders.claimed(step.folder, lambda: progress.info(waiting)) as staging:
+        claimed = swaps.claimed if step.is_whole_folder else folders.claimed
+        with turn, claimed(step.folder, lambda: progress.info(waiting)) as staging:
             self.scan = Scan()
             if not force and not step.always_runs and Scan().status(step) == FRESH:
                 return None
@@ -234,8 +236,12 @@ class Executor:
             if (stats := produce(attempt, staging)) is None:
                 return False
             attempt.require_unchanged()
-            folders.displace(step.displaced(staging), step.folder)
-            folders.commit(staging, step.outputs, step.stage, attempt.action.inputs, stats, stats.pop("digests", {}))
+            inputs, displaced = attempt.action.inputs, step.displaced(staging)
+            if step.is_whole_folder:
+                swaps.commit(staging, step.outputs[0], displaced, step.stage, inputs, stats)
+            else:
+                folders.displace(displaced, step.folder)
+                folders.commit(staging, step.outputs, step.stage, inputs, stats, stats.pop("digests", {}))
             self.scan = Scan()
             if failure := stats.get("failure"):
                 raise KilnError(failure)

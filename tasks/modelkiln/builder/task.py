@@ -21,9 +21,12 @@ class Task:
         artifact: str,
         make_steps: Callable[[], Sequence[Step]],
         find_earlier: Callable[[], Sequence["Task"]],
+        place: Path | None = None,
     ) -> None:
+        """Its files are in the model's `root`, unless the user has chosen another `place`."""
+        self.root, self._place = root, place
         self.name, self.stage, self.model, self.artifact = name, stage, root.name, artifact
-        self._root, self._make_steps, self.find_earlier = root, make_steps, find_earlier
+        self._make_steps, self.find_earlier = make_steps, find_earlier
         self.notices: Sequence[str] = ()
         """A user who asks for the task is told these."""
         self.lookup_after: Sequence[Task] = ()
@@ -31,7 +34,7 @@ class Task:
 
     @cached_property
     def folder(self) -> Path:
-        return self._root / self.artifact
+        return self._place or self.root / self.artifact
 
     @cached_property
     def _outcome(self) -> Sequence[Step] | KilnError:

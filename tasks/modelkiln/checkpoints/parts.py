@@ -113,13 +113,13 @@ class Part:
         """Returns what to do when the tensors do not fit the config."""
         return _CURES[self.config_origin]
 
-    def _require_files(self) -> None:
+    def require_files(self) -> None:
         self.location.tree.require(self.files, self.location)
         for file in self.files:
             require_file(file)
 
     def contents(self, architecture: Architecture) -> Contents:
-        self._require_files()
+        self.require_files()
         if (state := (architecture, *map(memo.stamp_if_present, self.files))) not in self._known:
             found = _renamed(self.read(), architecture)
             for name, what in architecture.unsupported:
@@ -130,7 +130,7 @@ class Part:
 
     def tensors(self, architecture: Architecture, selection: Selection = EVERY_TENSOR) -> Tensors:
         """Returns the tensors that are on disk at this moment, by the names that the module gives them."""
-        self._require_files()
+        self.require_files()
 
         def load() -> Mapping[str, Tensor]:
             return selection.apply(self.contents(architecture))
@@ -149,7 +149,7 @@ class Part:
 
     def for_the_library(self) -> InFolder | InFile:
         """Says how diffusers or transformers is to load the same weights."""
-        self._require_files()
+        self.require_files()
         if any(isinstance(each, Computed) for each in self.read().named.values()):
             # Their loaders would leave the scales out.
             return InFile(self.files, None, None, self.config)

@@ -141,7 +141,13 @@ def state_dict_in(content: Any) -> dict[Any, Any]:
     for wrapper in _WRAPPERS:
         if isinstance(content, dict) and isinstance(content.get(wrapper), dict) and content[wrapper]:
             content = content[wrapper]
-    return content if isinstance(content, dict) else {}
+    if not isinstance(content, dict):
+        return {}
+    if any(hasattr(item, "shape") for item in content.values()):
+        return content
+    # Adapters and embeddings keep their tensors one level down.
+    groups = {name: group for name, group in content.items() if isinstance(group, dict)}
+    return {f"{name}.{key}": item for name, group in groups.items() for key, item in group.items()}
 
 
 def _entries(content: Any, spans: Spans, file_size: int) -> dict[str, Entry]:
@@ -174,4 +180,5 @@ def read_header(path: Path) -> Header:
             "If this one is from torch.save(model), save the model's state_dict() instead."
         )
     step = content.get("global_step")
-    return Header(tensors, {"global_step": str(step)} if type(step) is int and abs(step) < 2**63 else {})
+    metadata = {"global_step": str(step)} if type(step) is int and abs(step) < 2**63 else {}
+    return Header(tensors, metadata | ({"name": name[:1000]} if isinstance(name := content.get("name"), str) else {}))

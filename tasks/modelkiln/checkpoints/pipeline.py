@@ -14,8 +14,8 @@ from modelkiln.models import registry
 from modelkiln.models.files import Config
 from modelkiln.models.spec import Family
 from modelkiln.store.files import read_json
+from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
 
-INDEX, SCHEDULER_CONFIG = "model_index.json", "scheduler_config.json"
 Openers = Mapping[str, Callable[[], Part]]
 
 

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 
 from modelkiln.checkpoints import folder
 from modelkiln.checkpoints.locate import Locator
 from modelkiln.checkpoints.parts import ConfigOrigin, OwnPart, Part
 from modelkiln.checkpoints.pipeline import (
-    INDEX,
     Openers,
     Pipeline,
     config_in,
@@ -25,6 +25,7 @@ from modelkiln.errors import KilnError, once
 from modelkiln.models import other_files, registry
 from modelkiln.models.files import Config, Marks
 from modelkiln.models.spec import Family
+from modelkiln.store.layout import INDEX
 
 
 def _predicts(name: str) -> bool:
@@ -168,6 +169,10 @@ class _Sources:
         return parts[name]()
 
     def replacement(self, name: str, source: Source, pipeline: Pipeline) -> Part:
+        if (kind := registry().kind(name)) != name:
+            # It takes the place of no part, so the model's base and its `ema` say nothing about it.
+            alone = _Sources(self._model._replace(base=None, ema=False), self._locator)
+            return alone._named_part(kind, source, Pipeline(pipeline.family, {}))
         part = self._named_part(name, source, pipeline)
         if registry().is_tokenizer(name):
             return part
@@ -248,6 +253,9 @@ def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     }
     parts = {name: once(open_part) for name, open_part in {**pipeline.parts, **replacements}.items()}
     family = _family_of_loose_parts(parts) if pipeline.family is registry().loose else pipeline.family
+    for names in registry().lists.values():
+        if stray := next((name for before, name in pairwise(names) if name in parts and before not in parts), None):
+            raise KilnError(f"{stray} is set, and the one before it is not. Give them all as a list: {names[0]} = […].")
     if stranger := next((name for name in (*model.parts, *model.removed) if name not in family.parts), None):
         raise KilnError(f"{stranger} is set, but {family.name} has no such part. Remove that setting.")
     for name, source in model.parts.items() if family is not pipeline.family else ():
@@ -257,7 +265,8 @@ def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     parts = {name: each for name, each in parts.items() if name not in gone}
     if model.ema:
         _require_ema(parts)
-    built_in = {*family.parts, *(each.name for each in family.components if parts.keys() >= {each.part, *each.needs})}
+    built_in = {each.name for each in family.components if parts.keys() >= {each.part, *each.needs}}
+    built_in |= {*parts, *(each.part for each in family.components if not each.like)}
     if clash := built_in & model.modules.keys():
         raise KilnError(
             f"{min(clash)!r} cannot name a module, as {family.name} has a component of that name. Rename it."

@@ -39,7 +39,7 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
                 print(f"{task.name} - removing {shown(file)}")
             folders.remove(task.folder, ours)
         folders.remove_if_empty(task.folder)
-        marks.remove_dead_marks(task.folder.parent)
-        folders.remove_if_empty(task.folder.parent)
+        marks.remove_dead_marks(task.root)
+        folders.remove_if_empty(task.root)
     for file in others:
         print(f"{task.name} - leaving {shown(file)}, as no manifest shows that modelkiln wrote it")

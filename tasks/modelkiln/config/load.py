@@ -10,40 +10,35 @@ from typing import Any, NamedTuple
 
 from modelkiln import values
 from modelkiln.config.file import read_settings_file
-from modelkiln.config.modules import read_modules
 from modelkiln.config.settings import (
+    BUNDLE_READERS,
     DEFAULT_MODEL,
     ONNX_COMPONENT,
     PROJECT_READERS,
-    SAMPLE_READERS,
-    SOURCE_OPTIONS,
-    WEIGHT_READERS,
+    SIDES,
+    SIZES,
     Build,
+    BundleSettings,
     CacheSettings,
     ClusterSettings,
-    LoraSettings,
     ModelSettings,
     Project,
     build_readers,
 )
 from modelkiln.config.table import Table, expand
-from modelkiln.errors import KilnError
+from modelkiln.config.weights import names_own_weights, read_weights, weight_keys
+from modelkiln.errors import KilnError, suggest
 from modelkiln.models import registry
-from modelkiln.models.spec import SampleSettings
+from modelkiln.models.sample_settings import PICTURES, SampleSettings
+from modelkiln.models.sample_settings import READERS as SAMPLE_READERS
 
 FILE_NAME = "modelkiln.toml"
 FORMAT = 1
 _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
-# The command line's form is ink.safetensors:0.8:0.5,paper.safetensors, and each may end in @ and a part.
-_LORA_WORD = r"(?s)(?P<source>.*?)(?::(?P<scale>-?[\d.]+)(?::(?P<text_scale>-?[\d.]+))?)?(?:@(?P<part>{}))?"
-
-
-def weight_keys() -> list[str]:
-    return ["source", "base", "loras", *registry().parts, *SOURCE_OPTIONS, *WEIGHT_READERS, *registry().overrides]
 
 
 def _model_keys() -> list[str]:
-    return [*build_readers(), *SAMPLE_READERS, *weight_keys(), "components", "modules"]
+    return [*build_readers(), *SAMPLE_READERS, *BUNDLE_READERS, *weight_keys(), "components", "modules"]
 
 
 def _top_keys() -> list[str]:
@@ -51,7 +46,7 @@ def _top_keys() -> list[str]:
 
 
 def command_line_keys() -> list[str]:
-    return [*build_readers(), *SAMPLE_READERS, *weight_keys(), *PROJECT_READERS, "config"]
+    return [*build_readers(), *SAMPLE_READERS, *BUNDLE_READERS, *weight_keys(), *PROJECT_READERS, "config"]
 
 
 def _only(table: Table, known: Collection[str]) -> Table:
@@ -63,61 +58,26 @@ def _only(table: Table, known: Collection[str]) -> Table:
     return table.only(known, "setting")
 
 
-def read_loras(table: Table) -> tuple[LoraSettings, ...]:
-    listed, readers = table.entries["loras"], {"scale": values.number, "text_scale": values.number, "part": values.text}
-    if isinstance(listed, str):
-        matches = [
-            re.fullmatch(_LORA_WORD.format("|".join(registry().parts)), item) for item in listed.split(",") if item
-        ]
-        listed = [
-            {key: text for key, text in match.groupdict().items() if text is not None} for match in matches if match
-        ]
-    loras = []
-    for item in listed if isinstance(listed, list) else [listed]:
-        one = table._replace(entries={"loras": item})
-        source = one.source("loras", also=readers)
-        loras.append(LoraSettings(source, **(one.table("loras").read_all(readers) if isinstance(item, dict) else {})))
-    return tuple(loras)
+def read_building(table: Table) -> dict[str, Any]:
+    found = table.read_all(build_readers())
+    if SIZES in found and (side := next((each for each in SIDES if each in found), None)):
+        raise KilnError(f"{table.place}: {SIZES} and {side} are both set. Remove one.")
+    return found
+
+
+def _overridden(*tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Joins settings for building, of which the later win. A later side leaves only the first of earlier `sizes`."""
+    found: dict[str, Any] = {}
+    for table in tables:
+        if SIZES in found and not table.keys().isdisjoint(SIDES):
+            found |= found.pop(SIZES)[0]
+        found |= table
+    return found
 
 
 def _components(table: Table, modules: Collection[str]) -> dict[str, dict[str, Any]]:
     tables = table.table("components").only((*registry().components, *modules), "component")
-    return {name: _only(tables.table(name), build_readers()).read_all(build_readers()) for name in tables.entries}
-
-
-def _removes(table: Table, key: str) -> bool:
-    return key in registry().optional_parts and str(table.entries[key]).lower() in ("none", "false")
-
-
-def _names_own_weights(table: Table) -> bool:
-    return any(key in table.entries and not _removes(table, key) for key in ("source", "modules", *registry().parts))
-
-
-def _weights(tables: Sequence[Table]) -> dict[str, Any]:
-    """Returns the fields of ModelSettings that say what the model is made of. A later table overrides."""
-    found: dict[str, Any] = {"source": None, "parts": {}, "modules": {}, "overrides": {}, "removed": frozenset()}
-    for table in tables:
-        if "source" in table.entries:
-            found["source"] = table.source("source")
-        if options := table.source_options():
-            if found["source"] is None:
-                raise KilnError(f"{table.place}: {', '.join(options)} is set but source is not. Add a source.")
-            found["source"] = found["source"]._replace(**options)
-        found |= table.read_all(WEIGHT_READERS)
-        found["overrides"] |= table.read_all({name: each.read for name, each in registry().overrides.items()})
-        if "base" in table.entries:
-            found["base"] = table.source("base")
-        if "loras" in table.entries:
-            found["loras"] = read_loras(table)
-        for part in (part for part in registry().parts if part in table.entries):
-            if _removes(table, part):
-                found["removed"] |= {part}
-                found["parts"].pop(part, None)
-            else:
-                found["removed"] -= {part}
-                found["parts"][part] = table.source(part)
-        found["modules"] |= read_modules(table.table("modules"))
-    return found
+    return {name: read_building(_only(tables.table(name), build_readers())) for name in tables.entries}
 
 
 class _Tables(NamedTuple):
@@ -132,31 +92,62 @@ class _Tables(NamedTuple):
 def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSettings:
     top, command_line = tables.top, tables.command_line
     inherited = top
-    if name != DEFAULT_MODEL and _names_own_weights(own):
+    if name != DEFAULT_MODEL and names_own_weights(own):
         inherited = top._replace(entries={key: value for key, value in top.entries.items() if key == "base"})
-    weights = _weights([inherited, own, *[command_line] * is_named])
+    weights = read_weights([inherited, own, *[command_line] * is_named])
 
     # The file was written for its own source, and the command line can change a precision but unset nothing.
     has_other_source = is_named and "source" in command_line.entries
-    general = top.read_all(build_readers()) | own.read_all(build_readers())
+    general = _overridden(read_building(top), read_building(own))
     shared, private = _components(top, tables.all_modules), _components(own, weights["modules"])
-    typed = command_line.read_all(build_readers())
-    builds = dict.fromkeys((*registry().components, ONNX_COMPONENT, *weights["modules"]), Build.of(general | typed))
+    typed = read_building(command_line)
+    builds = dict.fromkeys(
+        (*registry().components, ONNX_COMPONENT, *weights["modules"]), Build.of(_overridden(general, typed))
+    )
     for component in {*shared, *private}:
-        specific = shared.get(component, {}) | private.get(component, {})
+        specific = _overridden(shared.get(component, {}), private.get(component, {}))
         meant = {} if has_other_source else specific if tables.has_one_model else private.get(component, {})
-        builds[component] = Build.of(general | specific | typed, frozenset(specific), frozenset(meant))
+        builds[component] = Build.of(_overridden(general, specific, typed), frozenset(specific), frozenset(meant))
     sample: dict[str, Any] = {}
     for table in (top, own, command_line):
         sample |= table.read_all(SAMPLE_READERS)
-        for key in table.entries.keys() & {"hint", "mask"}:
-            sample[key] = str(expand(sample[key], table.base))
-        if "image" in table.entries:
-            sample["image"] = tuple(str(expand(path, table.base)) for path in sample["image"])
+        for key in table.entries.keys() & PICTURES:
+            sample[key] = tuple(str(expand(path, table.base)) for path in sample[key])
     written = {*own.entries, *(top.entries if tables.has_one_model else ())}
     keys = frozenset(written & {"precision"} if has_other_source else written)
     keys |= frozenset(command_line.entries if (is_named and tables.names_one_model) or tables.has_one_model else ())
     return ModelSettings(name, builds=builds, sample=SampleSettings(**sample), meant_for_it=keys, **weights)
+
+
+def _bundle(name: str, tables: Sequence[Table], own: Sequence[Table], models: Collection[str]) -> BundleSettings:
+    """Reads how a model is bundled. Only its `own` tables say where the bundle goes and what else it holds."""
+    found: dict[str, Any] = {}
+    for table in (each for each in tables if not each.entries.keys().isdisjoint(BUNDLE_READERS)):
+        given = table.read_all(BUNDLE_READERS)
+        out, patterns = given.pop("out", None), given.pop("include", None)
+        found |= given
+        if out and any(table is each for each in own):
+            found["out"] = Path(os.path.normpath(expand(out, table.base).absolute()))
+        if patterns is not None and any(table is each for each in own):
+            if idle := next((each for each in patterns if not fnmatch.filter(models, each)), None):
+                raise KilnError(f"{table.place}: include names {idle!r}, which is no model. {suggest(idle, models)}")
+            matched = (each for pattern in patterns for each in fnmatch.filter(models, pattern))
+            found["include"] = tuple(each for each in dict.fromkeys(matched) if each != name)
+    return BundleSettings(**found)
+
+
+def _check_bundles(models: Mapping[str, ModelSettings], top: Table) -> None:
+    if DEFAULT_MODEL not in models and (
+        key := next((each for each in ("out", "include") if each in top.entries), None)
+    ):
+        raise KilnError(f"{top.place}: {key} is for one model, and the top level has none. Move it to [models.NAME].")
+    owners: dict[Path, str] = {}
+    for name, model in models.items():
+        if (out := model.bundle.out) and owners.setdefault(out, name) != name:
+            raise KilnError(
+                f"The bundles of {owners[out]!r} and {name!r} would both go to {out}. Give each its own `out`, or make "
+                f"one bundle of both with include={name}."
+            )
 
 
 def _check_names(models: Table) -> None:
@@ -230,7 +221,7 @@ def load_project(
     has_default = (
         not tables.entries
         or any(key in top.entries for key in (*weight_keys(), "modules") if key != "base")
-        or (DEFAULT_MODEL in patterns and _names_own_weights(command_line))
+        or (DEFAULT_MODEL in patterns and names_own_weights(command_line))
     )
     names = list(dict.fromkeys([*[DEFAULT_MODEL] * has_default, *tables.entries]))
     # The default model's name is not in its tasks' names, so no pattern for a name matches it.
@@ -242,4 +233,8 @@ def load_project(
     common = _Tables(top, command_line, all_modules, len(names) == 1, len(chosen) == 1)
     is_named = {name: name in chosen and bool(named or typed_weights) for name in names}
     models = {name: _model(name, _only(tables.table(name), _model_keys()), common, is_named[name]) for name in names}
+    for name, model in models.items():
+        own = [*[top] * (name == DEFAULT_MODEL), table := tables.table(name), *[command_line] * (name in chosen)]
+        models[name] = model._replace(bundle=_bundle(name, [top, table, command_line], own, names))
+    _check_bundles(models, top)
     return _project(path, models, top, command_line)._replace(typed_weights=dict.fromkeys(typed_weights, chosen))

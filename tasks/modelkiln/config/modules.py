@@ -79,7 +79,10 @@ def _inputs(value: Any) -> list[tuple[Input, list[int]]]:
 
 def _module(name: str, table: Table) -> ModuleSettings:
     # A name that only some families use is refused when a model of one is opened.
-    taken = (*_TAKEN, *(each.name for each in registry().loose.components), *registry().loose.parts)
+    taken = [
+        *_TAKEN,
+        *(word for each in registry().loose.components if not each.like for word in (each.name, each.part)),
+    ]
     if not re.fullmatch(_NAME, name) or name in taken or name.rpartition("_")[2] in PRECISIONS:
         raise KilnError(
             f"{table.place}: {name!r} cannot name a module. Use lower-case letters, digits and _, "

@@ -14,6 +14,8 @@ from modelkiln.values import Range
 DEFAULT_MODEL = "default"
 ONNX_COMPONENT = "model"
 """A model whose source is an ONNX file has this one component."""
+SIZES, SIDES = "sizes", ("height", "width")
+"""The first setting takes the place of the other two."""
 Readers = dict[str, Callable[[Any], Any]]
 
 
@@ -47,6 +49,9 @@ class Build(NamedTuple):
         meant_for_it: frozenset[str] = frozenset(),
     ) -> "Build":
         sizes = {name: size for name, size in given.items() if name in registry().axes}
+        if SIZES in given:
+            sizes |= given[SIZES][0]
+            from_own_table |= set(SIDES if SIZES in from_own_table else ())
         common = {name: value for name, value in given.items() if name in cls._field_defaults}
         options = {name: value for name, value in given.items() if name not in sizes and name not in common}
         return cls(sizes, options, from_own_table, meant_for_it, **common)
@@ -63,6 +68,7 @@ def build_readers() -> Readers:
         "target": values.targets,
         "precision": values.precision,
         **{name: functools.partial(values.size, lowest=axis.lowest) for name, axis in registry().axes.items()},
+        SIZES: values.resolutions,
         "opset": values.whole(18, 22),
         "runtime_weights": values.flag,
         "keep_fp32": values.words,
@@ -75,18 +81,11 @@ def build_readers() -> Readers:
     }
 
 
-SAMPLE_READERS: Readers = {
-    "prompt": values.any_text,
-    "negative_prompt": values.any_text,
-    "seed": values.whole(0, 2**63 - 1),
-    "steps": values.whole(1, 1000),
-    "guidance": values.number,
-    "scheduler": values.text,
-    "hint": values.text,
-    "conditioning_scale": values.number,
-    "control_mode": values.whole(0, 255),
-    "image": values.paths,
-    "mask": values.text,
+BUNDLE_READERS: Readers = {
+    "out": values.text,
+    "include": values.words,
+    "engines_only": values.flag,
+    "layout": values.one_of(("optimum", "triton")),
 }
 PROJECT_READERS: Readers = {
     "artifacts": values.text,
@@ -122,6 +121,20 @@ class LoraSettings(NamedTuple):
     """Keys that fit several parts are for this one."""
 
 
+class EmbeddingSettings(NamedTuple):
+    source: Source
+    token: str | None = None
+    """Prompts call it this, if not by the name that its file gives."""
+
+
+class BundleSettings(NamedTuple):
+    out: Path | None = None
+    include: tuple[str, ...] = ()
+    """The bundle has the weights of these other models too."""
+    engines_only: bool = False
+    layout: str = "optimum"
+
+
 class ModuleSettings(NamedTuple):
     module: OwnModule
     source: Source
@@ -138,7 +151,9 @@ class ModelSettings(NamedTuple):
     sample: SampleSettings
     meant_for_it: frozenset[str]
     """These settings were given for this model in particular, so they must apply to it."""
+    bundle: BundleSettings = BundleSettings()
     base: Source | None = None
+    embeddings: tuple[EmbeddingSettings, ...] = ()
     loras: tuple[LoraSettings, ...] = ()
     removed: frozenset[str] = frozenset()
     """The model goes without these optional parts."""
@@ -151,6 +166,7 @@ class ModelSettings(NamedTuple):
     def sources(self) -> list[Source]:
         """Returns every place that the model's weights come from."""
         named = [self.source, self.base, *self.parts.values(), *(lora.source for lora in self.loras)]
+        named += [embedding.source for embedding in self.embeddings]
         return [source for source in named if source] + [module.source for module in self.modules.values()]
 
 

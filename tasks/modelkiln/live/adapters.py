@@ -21,6 +21,8 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.live.origins import Origin
 from modelkiln.live.weights import LiveWeights, change
 from modelkiln.runtime.assembly import Assembly
+from modelkiln.runtime.guards import offer
+from modelkiln.runtime.pipeline import Assembled
 from modelkiln.store import copies
 from modelkiln.store.files import require_file
 
@@ -121,7 +123,8 @@ class _Adapters:
 
     def _read(self, given: Any, place: Mapping[str, Any], others: Mapping[str, Any]) -> _Adapter:
         if not self._engines:
-            raise KilnError(f"This pipeline cannot load a LoRA: {next(iter(self._obstacles.values()))}")
+            why = next(iter(self._obstacles.values()), "none of its parts takes one. Leave it out.")
+            raise KilnError(f"This pipeline cannot load a LoRA: {why}")
         origin = next(iter(self._engines.values())).state.origin
         # As in diffusers, an adapter goes into the first of two like parts, unless an argument names the second.
         twins = [each.part for each in origin.family.loras if each.has_twin]
@@ -212,17 +215,16 @@ class _Adapters:
         return {part: names for part, names in found.items() if names}
 
 
-def give_lora_methods(pipeline: Any, assembly: Assembly) -> None:
+def give_lora_methods(made: Assembled, assembly: Assembly) -> None:
     engines, obstacles = {}, {}
-    for member in assembly.networks.values():
-        if isinstance(changer := getattr(pipeline, member.part).engine.changer, LiveWeights):
+    for name, member in assembly.networks.items():
+        if isinstance(changer := made.engines[name].changer, LiveWeights):
             if changer.state.origin.takes_loras:
                 engines[member.part] = changer
-        elif member.why_not_run:
-            obstacles[member.part] = f"its engine cannot run here, as {member.why_not_run}. {_MERGE_THEM}"
+        elif why := member.built.why_not_run:
+            obstacles[member.part] = f"its engine cannot run here, as {why}. {_MERGE_THEM}"
         else:
             obstacles[member.part] = f"its engine has embedded weights. Set runtime_weights = true. {_MERGE_THEM}"
     adapters = _Adapters(engines, obstacles)
-    # The class is this pipeline's alone.
-    for name in _METHODS if hasattr(pipeline, _METHODS[0]) else ():
-        setattr(type(pipeline), name, staticmethod(getattr(adapters, name)))
+    if hasattr(made.pipeline, _METHODS[0]):
+        offer(made.pipeline, {name: getattr(adapters, name) for name in _METHODS})

@@ -9,8 +9,9 @@ from modelkiln.checkpoints.locate import Locator
 from modelkiln.checkpoints.loras import Lora, files_in
 from modelkiln.checkpoints.tensors import Tensor
 from modelkiln.checkpoints.trees import Location
-from modelkiln.config.load import FILE_NAME, weight_keys, working_folder
+from modelkiln.config.load import FILE_NAME, working_folder
 from modelkiln.config.settings import LoraSettings, Project, Source
+from modelkiln.config.weights import weight_keys
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network
 from modelkiln.models.spec import Config, Family
@@ -19,8 +20,7 @@ from modelkiln.runtime.weights import BoundWeights, WeightsFile
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.export import with_loras
 from modelkiln.stages.plan import task_name
-from modelkiln.store import manifest, memo
-from modelkiln.store.files import read_json
+from modelkiln.store import memo
 
 
 class Call(NamedTuple):
@@ -74,7 +74,7 @@ def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool
     model, spec = artifact.model, artifact.spec
     safe, unmerged, stamps = find_network(spec.module.network).architecture.safe_to_ignore, {}, {}
     if loras := model.loras(spec.part):
-        stamps = {file: memo.stamp_if_present(file) for part in model.parts_of(spec) for file in part.files}
+        stamps = {file: memo.stamp_if_present(file) for file in model.files_of(spec)}
         contents = model.contents(spec)
         unmerged = {name: contents.named[name] for name in with_loras(loras, spec.part, contents)}
     configs = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
@@ -128,12 +128,11 @@ def from_project(
         return open_fresh(plan, task.chain, may_build, opened)
 
 
-def from_bundle(now: Origin, bound: BoundWeights, folder: Path) -> tuple[WeightsFile, Origin]:
-    with bundles.opened(folder) as bundle:
-        component = bundle.component(now.artifact)
-        engine = bundle.components[component]["engines"][0] + manifest.SUFFIX
-        with bundle.checked([engine, *bundle.weights_records(component)]):
-            if not (built := read_json(folder / engine)["inputs"]).get("runtime_weights"):
-                raise KilnError(f"The {component} in {folder} was built without runtime_weights. Bundle it with that.")
-            file = _opened(folder / component, built["graph"], bound, f"The {component} in {folder}")
-        return file, of_bundle(bundle, component)
+def from_bundle(now: Origin, bound: BoundWeights, bundle: bundles.Bundle) -> tuple[WeightsFile, Origin]:
+    component = bundle.component(now.artifact)
+    built, what = next(iter(bundle.keys(component).values())), f"The {component} in {bundle.folder}"
+    if not built.get("runtime_weights"):
+        raise KilnError(f"{what} was built without runtime_weights. Bundle it with that.")
+    with bundle.checked(bundle.weights_records(component)):
+        file = _opened(bundle.folder / bundle.components[component]["folder"], built["graph"], bound, what)
+    return file, of_bundle(bundle, component)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,13 +12,15 @@ from modelkiln.checkpoints.loras import Lora
 from modelkiln.checkpoints.parts import Contents
 from modelkiln.checkpoints.tensors import Held, Tensor
 from modelkiln.checkpoints.trees import Location
-from modelkiln.config.load import read_loras, working_folder
+from modelkiln.config.load import working_folder
 from modelkiln.config.settings import LoraSettings
 from modelkiln.config.table import Table
+from modelkiln.config.weights import read_loras
 from modelkiln.errors import KilnError
 from modelkiln.live import origins
 from modelkiln.live.changes import Change, commit, held_tensors
 from modelkiln.live.origins import Origin
+from modelkiln.runtime import bundles
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
 from modelkiln.stages.export import with_loras
@@ -60,10 +63,11 @@ class LiveWeights:
         with reported():
             if bundle is None:
                 found = origins.from_project(self.state.origin, self.bound, model, build, settings)
-            elif model is not None or settings:
-                raise KilnError("A bundle is already built, so a model or a setting cannot apply. Give it alone.")
+            elif settings:
+                raise KilnError("A bundle is already built, so a setting cannot apply. Leave settings out.")
             else:
-                found = origins.from_bundle(self.state.origin, self.bound, Path(bundle).expanduser())
+                find = partial(origins.from_bundle, self.state.origin, self.bound)
+                found = bundles.read(Path(bundle).expanduser(), model, find)
             change({self: State(*found, adapters=self.state.adapters)})
 
     def set_loras(self, loras: Sequence[Any]) -> None:

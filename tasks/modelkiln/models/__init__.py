@@ -26,6 +26,12 @@ class Registry(NamedTuple):
     options: dict[str, Setting]
     overrides: dict[str, Setting]
     optional_parts: frozenset[str]
+    lists: dict[str, list[str]]
+    """The setting of each of these parts may be a list, whose items are these parts."""
+
+    def kind(self, part: str) -> str:
+        """Returns the name under which folders and single files hold a part."""
+        return (part in self.components and self.components[part].like) or part
 
     def is_tokenizer(self, name: str) -> bool:
         return name in self.components and not self.components[name].networks
@@ -44,6 +50,9 @@ def registry() -> Registry:
     for network in (network for component in components for network in component.networks):
         if networks.setdefault(network.name, network) is not network:
             raise KilnError(f"Two families each declare a network called {network.name!r}. Rename one.")
+    lists: dict[str, list[str]] = {}
+    for like, part in dict.fromkeys((str(each.like), each.part) for each in components if each.is_listed):
+        lists.setdefault(like, [like]).append(part)
     return Registry(
         families,
         LOOSE,
@@ -54,6 +63,7 @@ def registry() -> Registry:
         {option.name: option for network in networks.values() for option in network.options},
         {setting.name: setting for component in components for setting in component.overrides},
         frozenset(component.part for component in components if component.is_optional),
+        lists,
     )
 
 

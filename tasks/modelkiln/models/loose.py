@@ -4,7 +4,7 @@ from modelkiln.models import loras
 from modelkiln.models.families import flux, flux2, qwen_image, sdxl, stable_diffusion
 from modelkiln.models.families.stable_diffusion import single_file
 from modelkiln.models.files import Marks, SingleFiles
-from modelkiln.models.networks import causal_vae, clip, language, t5, unet
+from modelkiln.models.networks import causal_vae, clip, ip_adapter, language, t5, unet
 from modelkiln.models.spec import Component, Config, Family, Model
 
 
@@ -32,6 +32,7 @@ _FORMATS = (
     language.QWEN3_FILE,
     *language.MISTRAL_FILES,
     qwen_image.encoders.FILE_FORMAT,
+    *ip_adapter.FORMATS,
 )
 
 FAMILY = Family(
@@ -40,8 +41,8 @@ FAMILY = Family(
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder"),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2"),
-        Component("text_encoder", "text_encoder", (clip.TEXT,)),
-        Component("text_encoder_2", "text_encoder_2", (clip.PROJECTED_TEXT, t5.TEXT)),
+        stable_diffusion.TEXT_ENCODER,
+        Component("text_encoder_2", "text_encoder_2", (clip.PROJECTED_TEXT, t5.TEXT), token_table=sdxl.SECOND_TABLE),
         *unet.COMPONENTS,
         # A lone VAE may be SDXL's.
         *sdxl.VAE_COMPONENTS,

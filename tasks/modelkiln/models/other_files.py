@@ -18,9 +18,11 @@ _LOOK_ALIKES = {
 _ENDINGS = tuple(ending for endings in _LOOK_ALIKES for ending in endings)
 _OTHERS = {
     **{keys: f"{kind}, which is not supported. Use a whole ControlNet." for kind, keys in OTHER_NETWORKS.items()},
+    r"^image_proj\.(proj\.0|perceiver_resampler)\.": "a FaceID or Full IP-Adapter. Use a base or a Plus adapter.",
     r"lora|\.(hada_w1_a|lokr_w1(_a)?|diff)$": "a LoRA: put it in `loras`.",
-    r"^(emb_params|clip_l|clip_g)$": f"a textual inversion embedding, which is not supported. {_CHECKPOINT}",
-    r"to_k_ip\.": f"an IP-Adapter, which is not supported. {_CHECKPOINT}",
+    r"^(emb_params|clip_l|clip_g|string_to_param\.\*)$": "a textual inversion embedding: put it in `embeddings`.",
+    r"^image_proj\.(proj\.weight|latents)$": "an IP-Adapter: set `ip_adapter` to it, beside a model's source.",
+    r"to_k_ip\.": "an IP-Adapter of an unknown kind. Use a base or a Plus adapter for Stable Diffusion or SDXL.",
     r"^(adapter\.)?body\.\d+\.(block1|resnets)\.": "a T2I-Adapter, which is not supported. Use a ControlNet.",
     r"motion_modules\.": f"an AnimateDiff motion module, which is not supported. {_CHECKPOINT}",
     r"^(taesd_\w+|(en|de)coder\.layers)\.\d+\.conv\.|^\d+\.conv\.4\.": "one half of a TAESD autoencoder. Name its "

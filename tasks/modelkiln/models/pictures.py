@@ -23,8 +23,9 @@ def opened(path: str | Path) -> Iterator[Any]:
 
 def size_of(path: str) -> tuple[int, int]:
     """Returns the height and width of a picture once it is turned upright."""
-    from PIL import ImageOps
+    from PIL import ExifTags, Image
 
     with opened(path) as picture:
-        width, height = ImageOps.exif_transpose(picture).size
-    return height, width
+        # A PNG's own `getexif` decodes the picture, in order to look behind its pixels.
+        is_on_its_side = Image.Image.getexif(picture).get(ExifTags.Base.Orientation, 1) > 4
+        return (picture.width, picture.height) if is_on_its_side else (picture.height, picture.width)

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from modelkiln.errors import KilnError
 from modelkiln.models import pictures
 from modelkiln.models.dims import HEIGHT, WIDTH, Axis, Dim, Limit, pixel_step
-from modelkiln.models.spec import Model
+from modelkiln.models.sampling import EDIT, FROM_TEXT, INPAINT, from_picture, paints
+from modelkiln.models.spec import Model, Sampling
 from modelkiln.values import Range
 
 COUNT = Axis("references", "r", lowest=0)
@@ -25,16 +27,30 @@ def default_sizes(model: Model, scaled: Callable[[int, int], tuple[int, int]]) -
         side.name: Range(min(each), each[0], max(each))
         for side, each in zip(SIDES, zip(*sizes, strict=True), strict=True)
     }
+    if paints(model.sample):
+        sides |= {drawn.name: sides[side.name] for drawn, side in zip((HEIGHT, WIDTH), SIDES, strict=True)}
     return {COUNT.name: len(sizes), **sides}
+
+
+def inpainting(plain: Sampling, pipeline: str, model: Model) -> Sampling:
+    """Returns a pipeline whose picture is its own reference, and which draws at the size that it gives that."""
+    sizes = model.spec("transformer").sizes
+    for drawn, side in zip((HEIGHT, WIDTH), SIDES, strict=True):
+        if not sizes[side.name].min <= plain.arguments[drawn.name] <= sizes[side.name].max:
+            raise KilnError(
+                f"{pipeline} draws at its picture's size, and {drawn.name} is {sizes[drawn.name]} where {side.name} "
+                f"is {sizes[side.name]}. Make them equal."
+            )
+    return from_picture(plain, pipeline, INPAINT, model, model.sample)
 
 
 def are_taken(model: Model) -> bool:
     return model.has_axis(COUNT.name)
 
 
-def are_needed(model: Model) -> bool:
-    """Says whether the denoiser cannot draw without one."""
-    return are_taken(model) and model.spec("transformer").sizes[COUNT.name].min > 0
+def tasks(model: Model) -> tuple[str, ...]:
+    """Returns the tasks of a denoiser that takes them. It draws from text alone only if it can do with none."""
+    return (EDIT,) if model.spec("transformer").sizes[COUNT.name].min else (FROM_TEXT, EDIT)
 
 
 def encoded_sides(model: Model) -> tuple[Axis, Axis]:

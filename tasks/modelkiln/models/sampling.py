@@ -1,38 +1,122 @@
 """Holds what the families' ways of drawing a picture have in common."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from modelkiln.errors import KilnError
-from modelkiln.models.spec import Model, SampleSettings
+from modelkiln.models import pictures
+from modelkiln.models.sample_settings import FOR_SOME_PIPELINES
+from modelkiln.models.spec import Family, Model, SampleSettings, Sampling
+
+FROM_TEXT, FROM_PICTURE, INPAINT, EDIT = "text2img", "img2img", "inpaint", "edit"
+USUAL_TASKS = {FROM_TEXT: "Pipeline", FROM_PICTURE: "Img2ImgPipeline", INPAINT: "InpaintPipeline"}
+"""The name of each task's pipeline ends in this way."""
+_ALIKE = {FROM_TEXT: ("text2video",), FROM_PICTURE: (EDIT, "img2video")}
+"""A family that lacks a task may have one of these in its place."""
+
+
+def sampling_of(family: Family, model: Model) -> Sampling:
+    """Returns the pipeline that a model's settings ask for, and refuses the settings that it does not take."""
+    if not family.pipelines:
+        raise KilnError(f"Model {model.name!r} has only loose parts, and a picture needs a pipeline. Set source.")
+    if family.sampling is None:
+        raise KilnError(f"{family.name} declares no way to draw a picture. Use modelkiln.load().")
+    sampling = family.sampling(model, settings := model.sample)
+    if settings.vae_tiling and model.has("vae"):
+        tiled = {"vae.enable_tiling": ()}
+        sampling = sampling._replace(
+            prepare={**sampling.prepare, **tiled},
+            takes=(*sampling.takes, "vae_tiling"),
+            then=sampling.then and sampling.then._replace(prepare=tiled),
+        )
+    idle = [name for name in FOR_SOME_PIPELINES if name not in sampling.takes]
+    refuse(model, settings, f"draws with {sampling.pipeline}", *idle)
+    return sampling
+
+
+def choose_task(model: Model, settings: SampleSettings, *tasks: str) -> str:
+    """Returns the one of a model's tasks that is named, or that the pictures call for, or else its first."""
+    asked = settings.task or (INPAINT if paints(settings) else FROM_PICTURE if settings.image else tasks[0])
+    if found := next((each for each in (asked, *_ALIKE.get(asked, ())) if each in tasks), None):
+        return found
+    if settings.task:
+        raise KilnError(f"Model {model.name!r} has no task {asked!r}. Choose from: {', '.join(tasks)}.")
+    return tasks[0]
+
+
+def paints(settings: SampleSettings) -> bool:
+    return settings.task == INPAINT if settings.task else bool(settings.mask)
 
 
 def short_scheduler_name(name: str) -> str:
     return name.lower().replace("-", "").replace("_", "").removesuffix("scheduler")
 
 
-def check_hint(model: Model, settings: SampleSettings) -> None:
-    if settings.hint and not model.has("controlnet"):
-        raise KilnError(f'A hint needs a ControlNet, and model {model.name!r} has none. Set controlnet = "…".')
+def drawn_size(model: Model, denoiser: str, settings: SampleSettings) -> dict[str, int]:
+    """Returns the height and width to draw at. Of several `sizes`, it is the one most like the given picture's."""
+    choices = [{side: each.opt_sizes[side] for side in ("height", "width")} for each in model.specs(denoiser)]
+    if len(choices) == 1 or not settings.image:
+        return choices[0]
+    height, width = pictures.size_of(settings.image[0])
+
+    def unlikeness(size: dict[str, int]) -> tuple[float, int]:
+        return round(abs(math.log(size["height"] * width / (size["width"] * height))), 6), abs(size["height"] - height)
+
+    return min(choices, key=unlikeness)
+
+
+def if_set(**arguments: Any) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if value is not None}
 
 
 def text_to_image_arguments(model: Model, denoiser: str, settings: SampleSettings) -> dict[str, Any]:
     """Returns the arguments that every text-to-image pipeline takes. Those that are not set are left to it."""
-    sizes = model.spec(denoiser).opt_sizes
-    arguments = {"prompt": settings.prompt, "negative_prompt": settings.negative_prompt}
-    numbers = {"num_inference_steps": settings.steps, "guidance_scale": settings.guidance}
-    given = {name: value for name, value in {**arguments, **numbers}.items() if value is not None}
-    return given | {"height": sizes["height"], "width": sizes["width"]}
+    texts = if_set(prompt=settings.prompt, negative_prompt=settings.negative_prompt)
+    numbers = if_set(num_inference_steps=settings.steps, guidance_scale=settings.guidance)
+    return texts | numbers | drawn_size(model, denoiser, settings)
+
+
+def for_task(plain: Sampling, task: str, model: Model, settings: SampleSettings) -> Sampling:
+    """Turns a text-to-image pipeline into its fellow for one of the `USUAL_TASKS`."""
+    if task == FROM_TEXT:
+        return plain._replace(spare=(*plain.spare, "vae_encoder"))
+    return from_picture(plain, plain.pipeline.removesuffix("Pipeline") + USUAL_TASKS[task], task, model, settings)
+
+
+def from_picture(plain: Sampling, pipeline: str, task: str, model: Model, settings: SampleSettings) -> Sampling:
+    """Turns a text-to-image pipeline into one that changes a picture, or what a mask leaves of it."""
+    model.require("vae_encoder")
+    images, takes = {"image": one_picture(settings, pipeline)}, ["image"]
+    if task == INPAINT:
+        images["mask_image"], takes = settings.mask or (), [*takes, "mask"]
+    if task == EDIT:
+        more, takes = if_set(image_guidance_scale=settings.image_guidance), [*takes, "image_guidance"]
+    else:
+        more, takes = if_set(strength=settings.strength), [*takes, "strength"]
+    return plain._replace(
+        pipeline=pipeline,
+        components=tuple(dict.fromkeys((*plain.components, "vae_encoder"))),
+        arguments={**plain.arguments, **more},
+        images={**plain.images, **images},
+        takes=(*plain.takes, *takes),
+    )
 
 
 def refuse(model: Model, settings: SampleSettings, why: str, *names: str) -> None:
     """Refuses those of these settings that are set. `why` goes on from "which"."""
-    if given := [name for name in names if getattr(settings, name) != getattr(SampleSettings(), name)]:
+    if given := list(filter(settings.is_set, names)):
         raise KilnError(f"{given[0]} can have no effect on model {model.name!r}, which {why}. Remove it.")
 
 
 def refuse_hint(model: Model, settings: SampleSettings) -> None:
     refuse(model, settings, "takes no ControlNet", "hint", "conditioning_scale")
+
+
+def refuse_idle_negative(model: Model, settings: SampleSettings, unguided: float = 1) -> None:
+    """Refuses a negative prompt where the guidance is too low for the pipeline to read it."""
+    if settings.guidance is not None and settings.guidance <= unguided:
+        refuse(model, settings, "draws with no guidance", "negative_prompt")
 
 
 def one_picture(settings: SampleSettings, pipeline: str) -> Sequence[str]:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from modelkiln.models.dims import Axis, Signature, Sizes
 from modelkiln.models.files import Config as Config
 from modelkiln.models.files import LoraTarget, Marks, SingleFiles
+from modelkiln.models.sample_settings import SampleSettings as SampleSettings
 from modelkiln.store.keys import Flat
 from modelkiln.values import Range, Setting
 
@@ -20,6 +21,9 @@ class RunEngine(Protocol):
 
     options: Mapping[str, Any]
     """The graph was made with these values of its network's `options`."""
+    attached: Mapping[str, Config]
+    """These are the configs of the further parts that are in the graph."""
+    inputs: Collection[str]
 
     def __call__(self, inputs: dict[str, Any], as_is: Collection[str] = ()) -> dict[str, Any]:
         """Takes torch tensors of any batch, and gives results by name, in fp32 but for those to be left `as_is`.
@@ -32,6 +36,15 @@ class RunEngine(Protocol):
 
     def constant(self, name: str) -> Any:
         """Returns one row of an output that depends on the weights alone."""
+
+    def weight(self, name: str) -> Any:
+        """Returns one of the network's `host_weights`, in fp32."""
+
+    def zeros(self, name: str) -> Any:
+        """Returns one row of zeros for an input whose other axes are fixed."""
+
+    def offer(self, name: str, method: Callable[..., Any]) -> None:
+        """Puts a function in the place of a method of every pipeline that the module is a part of."""
 
 
 # These say where a checkpoint came from or how results are packed, or matter only to training, sampling or text.
@@ -51,27 +64,6 @@ LEFTOVERS = tuple(
 )
 
 
-class SampleSettings(NamedTuple):
-    """Holds what `sample` draws. None leaves the choice to diffusers' pipeline."""
-
-    prompt: str | None = None
-    negative_prompt: str | None = None
-    seed: int = 0
-    steps: int | None = None
-    guidance: float | None = None
-    scheduler: str | None = None
-    hint: str | None = None
-    conditioning_scale: float = 1.0
-    control_mode: int | None = None
-    image: tuple[str, ...] | None = None
-    mask: str | None = None
-
-    @property
-    def pictures(self) -> list[str]:
-        """Returns the path of every picture that is given."""
-        return [*filter(None, (self.hint, self.mask)), *(self.image or ())]
-
-
 class Model(Protocol):
     """Tells a declaration about the model that it is being applied to."""
 
@@ -83,6 +75,9 @@ class Model(Protocol):
         """Returns model_index.json, or nothing if there is none."""
 
     def has(self, part: str) -> bool: ...
+
+    def document(self, path: str) -> Config | None:
+        """Returns one of the family's `documents`, if the model has it."""
 
     def config(self, part: str) -> Config:
         """Returns a part's config, with the library's defaults filled in."""
@@ -99,7 +94,11 @@ class Model(Protocol):
     def require(self, *components: str) -> None:
         """Refuses to draw a picture without these."""
 
-    def spec(self, component: str) -> "ComponentSpec": ...
+    def spec(self, component: str) -> "ComponentSpec":
+        """Returns the first of its `specs`."""
+
+    def specs(self, component: str) -> Sequence["ComponentSpec"]:
+        """Returns a component's spec at each of its `sizes`."""
 
 
 class Architecture(NamedTuple):
@@ -119,6 +118,8 @@ class Architecture(NamedTuple):
     """A part with a tensor of one of these names is refused with that text, whatever the user would ignore."""
     stores_buffers: bool = False
     """Checkpoints hold all its buffers, so a module with no weights need not compute them."""
+    load_into: Callable[[Any, dict[str, Any]], None] | None = None
+    """For an attached part, it has the library load the stored tensors into the module that the part belongs to."""
 
     @property
     def libraries(self) -> list[str]:
@@ -185,6 +186,10 @@ class Network(NamedTuple):
     """They make the inputs for `verify` and `bench` that should not be plain noise."""
     stand_in: Callable[[Any, RunEngine], None] | None = None
     """It makes a module that has no weights answer a pipeline's calls from an engine."""
+    allows: tuple[str, ...] = ()
+    """The library's methods and attributes that match these patterns still work on that module."""
+    host_weights: tuple[str, ...] = ()
+    """The stand-in computes with these few weights itself."""
     edit_for_bundle: Callable[[Any], None] | None = None
     """It changes an `onnx.GraphProto` to the signature that optimum expects."""
 
@@ -195,7 +200,13 @@ class Component(NamedTuple):
     name: str
     part: str
     networks: tuple[Network, ...] = ()
-    """The one whose architecture the part has is taken."""
+    """The one whose architecture the part has is taken: of several, the one with the most parts attached."""
+    like: str | None = None
+    """Its part is stored as this other part is, and under that name."""
+    is_listed: bool = False
+    """The setting of the part that it is `like` may be a list, which names its part too."""
+    token_table: tuple[str, str] | None = None
+    """A text encoder that takes textual inversion has this key in such a file, and this tensor for its tokens."""
     needs: tuple[str, ...] = ()
     """A model has the component only if it has these other parts too."""
     feeds: str | None = None
@@ -218,15 +229,30 @@ class Component(NamedTuple):
     inherit: Callable[[Config, Config, bool], Config] = lambda config, replaced, is_own: {}
     """It gives the keys that a part takes from the one that it replaces, and is told if its config came with it."""
 
-    def network_for(self, class_name: str | None) -> Network | None:
+    def network_for(self, class_name: str | None, has: Callable[[str], bool] = lambda part: False) -> Network | None:
+        """Returns the network for a part of this class, in a model that `has` some other parts."""
         # A config of diffusers that names no class is older than any but the first.
         if (
             class_name is None
             and self.networks
             and (len(self.networks) == 1 or not self.networks[0].architecture.config_class)
         ):
-            return self.networks[0]
-        return next((n for n in self.networks if class_name in (n.architecture.name, *n.architecture.part_of)), None)
+            class_name = self.networks[0].architecture.name
+        fitting = [each for each in self.networks if class_name in (each.architecture.name, *each.architecture.part_of)]
+        return max(fitting, key=lambda each: len(each.attached) * all(map(has, each.attached)), default=None)
+
+    def listed(self, most: int) -> tuple["Component", ...]:
+        """Returns the components for the second and later items, where this one's part is given as a list."""
+        names = [f"{self.name}_{number}" for number in range(2, most + 1)]
+        return tuple(Component(name, name, self.networks, like=self.part, is_listed=True) for name in names)
+
+
+class Made(NamedTuple):
+    """Stands for a part of a pipeline that has no weights of its own. It is made of a config, or joins other parts."""
+
+    class_path: str
+    config: Mapping[str, Any] = {}
+    parts: tuple[str, ...] = ()
 
 
 class Sampling(NamedTuple):
@@ -239,8 +265,20 @@ class Sampling(NamedTuple):
     """The pipeline is called with these, besides the generator and the `images`."""
     images: Mapping[str, Sequence[str]] = {}
     """These arguments are pictures, given here by their paths. `sample` refuses one that has none."""
+    scaled_to: Mapping[str, tuple[int, int]] = {}
+    """These of its `images` are first given this width and height, as the pipeline draws at their size."""
     options: Mapping[str, Any] = {}
     """The pipeline is made with these, besides its parts."""
+    roles: Mapping[str, str] = {}
+    """The pipeline knows these parts by other names."""
+    spare: tuple[str, ...] = ()
+    """A pipeline for Python holds these components too, for the pipelines that `from_pipe` makes of it."""
+    prepare: Mapping[str, Sequence[Any]] = {}
+    """`sample` first calls these methods of the pipeline, with these arguments."""
+    then: "Sampling | None" = None
+    """`sample` gives its latents to this second pipeline, as the `image`."""
+    area_argument: str | None = None
+    """The pipeline scales the size that it is asked for to this argument, so each call gets its own area there."""
     configs: Mapping[str, Config] = {}
     """These keys override a component's config."""
     needs_prompt: bool = True
@@ -249,7 +287,7 @@ class Sampling(NamedTuple):
     defaults: Mapping[str, Any] = {}
     """Every call has these arguments unless it gives its own, as settings that no graph applies need them."""
     takes: tuple[str, ...] = ()
-    """It uses these of the settings `image`, `mask` and `control_mode`. The others are refused."""
+    """It uses these of the settings that are `FOR_SOME_PIPELINES`."""
     frame_rate: int | None = None
     """A pipeline that makes a video means it to be played at this many frames a second."""
 
@@ -269,6 +307,8 @@ class Family(NamedTuple):
     usual: Callable[[str, Config, Model], Marks] = lambda part, config, model: Marks()
     """It gives the keys of a part's inferred config that nothing else states."""
     loras: tuple[LoraTarget, ...] = ()
+    documents: tuple[str, ...] = ()
+    """`sampling` reads these JSON files of the pipeline's folder, so a bundle has them too."""
     not_in_bundle_index: tuple[str, ...] = ("safety_checker", "feature_extractor")
     """optimum runs no safety checker, and would look for its picture processor."""
 

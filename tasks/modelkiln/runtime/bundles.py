@@ -1,20 +1,44 @@
 """Loads engines from a folder that `bundle` made."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from modelkiln.backends import all_backends
 from modelkiln.errors import KilnError, suggest
-from modelkiln.runtime.engine import Engine, manifest_of, no_graph, open_first_runnable, open_tokenizer
+from modelkiln.runtime.engine import Engine, first_runnable, manifest_of, no_graph, open_sizes, open_tokenizer
 from modelkiln.store import manifest, memo
 from modelkiln.store.files import read_json
+from modelkiln.store.keys import File
 from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, LAYOUT, WEIGHTS
+from modelkiln.values import Range
+
+T = TypeVar("T")
+_MOST_ATTEMPTS = 4
+
+
+class Choice(NamedTuple):
+    """Says which of a bundle's engines to open, and how to run them. With none named, all may be."""
+
+    run_options: Mapping[str, Any] = {}
+    """These take the place of those that an engine was bundled with."""
+    sizes: tuple[Mapping[str, Range], ...] = ()
+    targets: tuple[str, ...] = ()
+
+    def admits(self, built: Mapping[str, Any]) -> bool:
+        def covers(axis: str, wanted: Range) -> bool:
+            bounds = [int(each) for each in str(built.get(axis, "")).split("-") if each]
+            return not bounds or bounds[0] <= wanted.min <= wanted.max <= bounds[-1]
+
+        has_size = not self.sizes or any(all(covers(*side) for side in size.items()) for size in self.sizes)
+        return has_size and (not self.targets or built["target"] in self.targets)
 
 
 class Bundle:
-    def __init__(self, folder: Path) -> None:
+    """Shows one model of a bundle: by default the one whose engines it has."""
+
+    def __init__(self, folder: Path, model: str | None = None) -> None:
         record = manifest.read(manifest.path_for(folder / BUNDLE))
         if record is None or not (folder / BUNDLE).is_file():
             raise KilnError(f"{folder} is not a whole bundle. Copy the folder that the `bundle` task wrote.")
@@ -23,16 +47,38 @@ class Bundle:
             self.document = read_json(folder / BUNDLE)
         if self.document["format"] > BUNDLE_FORMAT:
             raise KilnError(f"{folder} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
-        self.components: dict[str, dict[str, Any]] = self.document["components"]
+        self.name, others, own = self.document.get("model", "default"), self.document.get("models", {}), {}
+        self.components: dict[str, dict[str, Any]] = {
+            name: {"folder": name, **each} for name, each in self.document["components"].items()
+        }
+        if model in others:
+            self.name, own = model, others[model]
+            self.components = {name: self.components[name] | each for name, each in own["components"].items()}
+        elif model not in (None, "default", self.name):
+            raise KilnError(f"{folder} has no model {model!r}. {suggest(str(model), [self.name, *others])}")
+        self._root = f"{own['folder']}/" if own else ""
 
     @contextlib.contextmanager
-    def checked(self, names: Sequence[str]) -> Iterator[None]:
+    def checked(self, names: Iterable[str]) -> Iterator[None]:
         """Vouches for some of its files while they are read. A server may be given only those that it needs."""
         wanted = [name for name in names if name in self._record.outputs]
         with memo.unchanged(self.folder / name for name in wanted):
             if damage := self._record.damage(self.folder, only=wanted):
                 raise KilnError(f"In {self.folder}, {damage}. Copy the bundle again.")
             yield
+
+    def file(self, name: str) -> File:
+        return File(self.folder / name, self._record.outputs[name]["digest"])
+
+    def files_in(self, folder: str) -> list[str]:
+        return [name for name in self._record.outputs if name.rpartition("/")[0] == folder]
+
+    def json(self, path: str) -> dict[str, Any] | None:
+        """Returns one of the model's JSON files, if it has it."""
+        if (name := self._root + path) not in self._record.outputs:
+            return None
+        with self.checked([name]):
+            return read_json(self.folder / name)
 
     def component(self, name: str) -> str:
         """Returns the component that a component's or an artifact's name stands for."""
@@ -41,29 +87,62 @@ class Bundle:
             raise KilnError(f"{self.folder} has no {name!r}. {suggest(name, by_artifact)}")
         return by_artifact.get(name, name)
 
+    def is_tokenizer(self, component: str) -> bool:
+        """Says whether a component has no engine but its graph, if it has that."""
+        return all(
+            Path(each).name == GRAPH and each + manifest.SUFFIX not in self._record.outputs
+            for each in self.components[component]["engines"]
+        )
+
     def weights_records(self, component: str) -> list[str]:
         """Returns the files against which runtime weights are checked as they are read."""
-        return [f"{component}/{name}" for name in (LAYOUT, WEIGHTS + manifest.SUFFIX)]
+        return [f"{self.components[component]['folder']}/{name}" for name in (LAYOUT, WEIGHTS + manifest.SUFFIX)]
 
-    def load(self, component: str, run_options: Mapping[str, Any]) -> Engine:
-        """Opens a component's engine. These run options take the place of those that it was bundled with."""
+    def keys(self, component: str) -> dict[str, Mapping[str, Any]]:
+        """Returns what each of a component's engines was built from, by its path."""
+        with self.checked(each + manifest.SUFFIX for each in self.components[component]["engines"]):
+            return {each: manifest_of(self.folder / each).inputs for each in self.components[component]["engines"]}
+
+    def chosen(self, component: str, choice: Choice) -> list[str]:
+        """Returns the engines to open, which are those of the first target that can run here."""
+        if not (admitted := [path for path, built in self.keys(component).items() if choice.admits(built)]):
+            present = ", ".join(path.partition("/")[2] for path in self.components[component]["engines"])
+            raise KilnError(f"{self.folder} has no {component} for that size and target. It has {present}.")
+        runnable = first_runnable([self.folder / path for path in admitted])
+        return [path for path in admitted if self.folder / path in runnable]
+
+    def needed_by(self, component: str, engines: Iterable[str]) -> list[str]:
+        """Returns the files that are checked before these engines are opened."""
+        own = [name for name in self._record.outputs if name.startswith(tuple(engines))]
+        return [*own, *self.weights_records(component)]
+
+    def run_options(self, component: str, choice: Choice) -> dict[str, Any]:
+        return {**self.components[component].get("run_options", {}), **choice.run_options}
+
+    def require_effect(self, components: Iterable[str], choice: Choice, what: str) -> None:
+        keys = [built for each in components if not self.is_tokenizer(each) for built in self.keys(each).values()]
+        for name, value in choice.run_options.items():
+            if value and not any(all_backends()[built["backend"]].chosen_run_options({name: value}) for built in keys):
+                raise KilnError(f"{name} can have no effect on this bundle's {what}. Leave it out.")
+
+    def load(self, component: str, choice: Choice) -> Engine:
         if not (found := self.components[component])["engines"]:
-            raise no_graph(component, self.folder / component)
-        own = [file for file in self._record.outputs if file.startswith(tuple(found["engines"]))]
-        with self.checked([*own, *self.weights_records(component)]):
-            engines = [self.folder / path for path in found["engines"]]
-            is_tokenizer = engines[0] == self.folder / found["artifact"] / GRAPH  # Its graph is its engine.
-            backends = [] if is_tokenizer else [all_backends()[manifest_of(each).inputs["backend"]] for each in engines]
-            for name, value in run_options.items():
-                if value and not any(backend.chosen_run_options({name: value}) for backend in backends):
-                    raise KilnError(f"{name} can have no effect on this bundle's {component}. Leave it out.")
-            if is_tokenizer:
-                return open_tokenizer(engines[0])
-            return open_first_runnable(engines, {**found.get("run_options", {}), **run_options})
+            raise no_graph(component, self.folder / found["folder"])
+        self.require_effect([component], choice, component)
+        if self.is_tokenizer(component):
+            with self.checked([graph := found["folder"] + found["engines"][0].removeprefix(component)]):
+                return open_tokenizer(self.folder / graph)
+        with self.checked(self.needed_by(component, engines := self.chosen(component, choice))):
+            paths = [self.folder / path for path in engines]
+            return open_sizes(paths, self.run_options(component, choice), self.folder / found["folder"])
 
 
-@contextlib.contextmanager
-def opened(folder: Path) -> Iterator[Bundle]:
-    # A new bundle starts by removing bundle.json.
-    with memo.unchanged([folder / BUNDLE, manifest.path_for(folder / BUNDLE)]):
-        yield Bundle(folder)
+def read(folder: Path, model: str | None, use: Callable[[Bundle], T]) -> T:
+    """Returns what `use` makes of one bundle. If another takes its place meanwhile, it starts again on that."""
+    for _ in range(_MOST_ATTEMPTS):
+        with (
+            contextlib.suppress(memo.ChangedWhileRead),
+            memo.unchanged([folder / BUNDLE, manifest.path_for(folder / BUNDLE)]),
+        ):
+            return use(Bundle(folder, model))
+    raise KilnError(f"{folder} keeps changing while it is read. Wait until the new bundle is there.")

@@ -1,12 +1,16 @@
 """Runs an engine on what a pipeline gives, which is fp32 and of any batch."""
 
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Callable, Collection
 from typing import Any
 
+import numpy as np
 import torch
 
+from modelkiln.arrays import numpy_dtype, to_torch
 from modelkiln.errors import KilnError
 from modelkiln.models.dims import BATCH
+from modelkiln.runtime.assembly import Built, Member
 from modelkiln.runtime.engine import Engine
 
 
@@ -23,8 +27,8 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
     """Splits a batch that is too large for the engine, and pads one that is too small."""
     if extra := [name for name, value in inputs.items() if name not in engine.inputs and not _is_unset(value)]:
         raise KilnError(
-            f"The pipeline gave {extra[0]}, for which {engine.path} has no input. Leave out what causes it. To draw "
-            "under control, give controlled=True to modelkiln.pipeline()."
+            f"The pipeline gave {extra[0]}, for which {engine.path} has no input. Leave out what causes it. A hint "
+            "needs a pipeline that was made with controlled=True, and an adapter must be among the model's settings."
         )
     if absent := [name for name in engine.inputs if inputs.get(name) is None]:
         raise KilnError(f"The pipeline gave no {absent[0]}, which {engine.path} needs.")
@@ -45,21 +49,31 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
     results = (
         pieces[0] if len(pieces) == 1 else {name: torch.cat([each[name] for each in pieces]) for name in pieces[0]}
     )
-    for name in (name for name in engine.outputs if name not in as_is):
-        results[name] = results[name].float()
-        if not results[name].isfinite().all():
-            raise KilnError(
-                f"{engine.path} gave values that are not finite in {name}. Its `verify` task names the cause."
-            )
-    return results
+    floats = {name: results[name].float() for name in engine.outputs if name not in as_is}
+    # A sum is finite only if its terms are. One look at all of them waits for a GPU once.
+    is_in_doubt = floats and not torch.stack([each.sum() for each in floats.values()]).isfinite().all()
+    if is_in_doubt and (wrong := next((name for name, each in floats.items() if not each.isfinite().all()), None)):
+        raise KilnError(f"{engine.path} gave values that are not finite in {wrong}. Its `verify` task names the cause.")
+    return results | floats
+
+
+def _host_weights(built: Built) -> dict[str, torch.Tensor]:
+    found = {}
+    for place in built.host_weights:
+        assert built.weights
+        values = np.fromfile(built.weights.path, numpy_dtype(place.dtype), math.prod(place.shape), offset=place.offset)
+        found[place.name] = to_torch(values.reshape(place.shape), "cpu")
+    return found
 
 
 class Caller:
     """Is the `RunEngine` that a stand-in is given."""
 
-    def __init__(self, engine: Engine, options: Mapping[str, Any], device: torch.device) -> None:
-        self._engine, self.options, self._device = engine, options, device
-        self._constants: dict[str, tuple[object, torch.Tensor]] = {}
+    def __init__(self, engine: Engine, member: Member, offered: dict[str, Callable[..., Any]]) -> None:
+        self._engine, self.options, self.attached = engine, member.graph_options, member.attached
+        self.inputs: Collection[str] = engine.inputs.keys()
+        self._offered, self._weights = offered, _host_weights(member.built)
+        self._constants: tuple[object, dict[str, torch.Tensor]] | None = None
 
     def __call__(self, inputs: dict[str, Any], as_is: Collection[str] = ()) -> dict[str, Any]:
         return run_any_batch(self._engine, inputs, as_is)
@@ -67,10 +81,24 @@ class Caller:
     def lengths(self, name: str) -> tuple[int, int | None]:
         return self._engine.inputs[name].min[1] or 1, self._engine.inputs[name].max[1]
 
+    def zeros(self, name: str) -> Any:
+        return torch.zeros([1, *(size or 1 for size in self._engine.sizes[0][name].min[1:])])
+
     def constant(self, name: str) -> Any:
         weights = self._engine.bound and dict(self._engine.bound.digests)
-        if name not in self._constants or self._constants[name][0] != weights:
-            shapes = {key: [size or 1 for size in each.min] for key, each in self._engine.inputs.items()}
-            zeros = {key: torch.zeros(shape, device=self._device) for key, shape in shapes.items()}
-            self._constants[name] = weights, self(zeros)[name][0]
-        return self._constants[name][1]
+        if self._constants is None or self._constants[0] != weights:
+            results = self({key: self.zeros(key).to(self._engine.device) for key in self.inputs})
+            self._constants = weights, {key: each[0] for key, each in results.items() if each.ndim <= 2}
+        return self._constants[1][name]
+
+    def weight(self, name: str) -> Any:
+        if bound := self._engine.bound:
+            return to_torch(bound.read(name), self._engine.device).float()
+        if name not in self._weights:
+            raise KilnError(
+                f"That takes the weight {name}, which a bundle of the first release lacks. Bundle it again."
+            )
+        return self._weights[name].float()
+
+    def offer(self, name: str, method: Callable[..., Any]) -> None:
+        self._offered[name] = method

@@ -1,7 +1,7 @@
 """Opens any backend's engine as the same kind of callable."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
@@ -55,20 +55,37 @@ class Changer(Protocol):
     def set_loras(self, loras: Sequence[Any]) -> None: ...
 
 
-class Engine:
-    """Runs an engine on NumPy arrays or torch tensors, given by name or in order. It returns the same kind."""
+def _accepted(interface: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[str, Accepted]:
+    found = {}
+    for name, (dtype, dims) in interface["inputs"].items():
+        smallest, _, largest = shapes.get(name, [[dim if isinstance(dim, int) else None for dim in dims]] * 3)
+        found[name] = Accepted(dtype, smallest, largest)
+    return found
 
-    def __init__(self, path: Path, runner: Runner, interface: Mapping[str, Any], shapes: Mapping[str, Any]) -> None:
-        self.path, self.device, self._runner = path, runner.device, runner
+
+def _spanning(several: Sequence[Accepted]) -> Accepted:
+    def side(pick: Callable[..., Any], shapes: list[list[Any]]) -> list[int | None]:
+        return [None if None in sizes else pick(sizes) for sizes in zip(*shapes, strict=True)]
+
+    return Accepted(several[0].dtype, side(min, [e.min for e in several]), side(max, [e.max for e in several]))
+
+
+class Engine:
+    """Runs an engine on NumPy arrays or torch tensors, given by name or in order. It returns the same kind.
+
+    Where there is one engine for each of several sizes, each call goes to the one that its inputs fit.
+    """
+
+    def __init__(self, path: Path, interface: Mapping[str, Any], *sizes: tuple[Runner, Mapping[str, Any]]) -> None:
+        """Each of `sizes` is a loaded engine, with the shapes that it was built for."""
+        self._runners = [runner for runner, _ in sizes]
+        self.path, self.device = path, self._runners[0].device
         self.bound: BoundWeights | None = None
         self.changer: Changer | None = None
         self.outputs: list[str] = list(interface["outputs"])
-        self.inputs: dict[str, Accepted] = {}
+        self.sizes = [_accepted(interface, shapes) for _, shapes in sizes]
+        self.inputs = {name: _spanning([each[name] for each in self.sizes]) for name in interface["inputs"]}
         self.dims = {name: dims for name, (_, dims) in interface["inputs"].items()}
-        for name, (dtype, dims) in interface["inputs"].items():
-            fixed = [dim if isinstance(dim, int) else None for dim in dims]
-            smallest, _, largest = shapes.get(name, [fixed] * 3)
-            self.inputs[name] = Accepted(dtype, smallest, largest)
 
     def __repr__(self) -> str:
         return f"Engine({', '.join(f'{name}: {accepted}' for name, accepted in self.inputs.items())})"
@@ -89,7 +106,7 @@ class Engine:
         build: bool | None = None,
         **settings: Any,
     ) -> None:
-        """Takes the current weights of a model of the project, by default its own, or those of a bundle."""
+        """Takes the current weights of a model of the project, by default its own, or of a model in a bundle."""
         self._changing("set_weights").set_weights(model, bundle, build, settings)
 
     def set_loras(self, loras: Sequence[Any]) -> None:
@@ -106,12 +123,19 @@ class Engine:
             raise KilnError(f"{name} must be a NumPy array or torch tensor, {accepted}, not a {type(value).__name__}.")
         if (dtype := str(value.dtype).removeprefix("torch.")) != accepted.dtype:
             raise KilnError(f"{name} must be {accepted.dtype}, not {dtype}. Cast it first.")
-        if not accepted.fits(tuple(value.shape)):
-            raise KilnError(
-                f"{name} has shape {list(value.shape)}, and this engine takes {accepted}. "
-                "Load one built for that size, with settings such as batch=, height=, width= or sequence_length=."
-            )
         return value
+
+    def _runner_for(self, values: Mapping[str, Any]) -> Runner:
+        fitting = list(range(len(self.sizes)))
+        for name, value in values.items():
+            if not (still := [index for index in fitting if self.sizes[index][name].fits(tuple(value.shape))]):
+                taken = " or ".join(dict.fromkeys(str(self.sizes[index][name]) for index in fitting))
+                raise KilnError(
+                    f"{name} has shape {list(value.shape)}, and this engine takes {taken}. Load one built for that "
+                    "size, with settings such as sizes=, height=, width=, batch= or sequence_length=."
+                )
+            fitting = still
+        return self._runners[fitting[0]]
 
     def _check_agreement(self, values: Mapping[str, Any]) -> None:
         first: dict[str, tuple[str, int]] = {}
@@ -133,13 +157,14 @@ class Engine:
         if absent := [f"{name} ({accepted})" for name, accepted in self.inputs.items() if name not in given]:
             raise KilnError(f"The engine also needs {', '.join(absent)}.")
         values = {name: self._checked(name, given[name]) for name in self.inputs}
+        runner = self._runner_for(values)
         self._check_agreement(values)
 
         callers = next((value.device for value in values.values() if is_tensor(value)), None)
         if self.device == "cpu":
-            results = self._runner({name: np.require(to_numpy(v), requirements="C") for name, v in values.items()})
+            results = runner({name: np.require(to_numpy(v), requirements="C") for name, v in values.items()})
         else:
-            results = self._runner({name: to_torch(v, self.device).contiguous() for name, v in values.items()})
+            results = runner({name: to_torch(v, self.device).contiguous() for name, v in values.items()})
         results = [to_numpy(result) if callers is None else to_torch(result, callers) for result in results]
         return dict(zip(self.outputs, results, strict=True))
 
@@ -157,29 +182,43 @@ def why_not_runnable(path: Path) -> str | None:
 
 def open_engine(path: Path, settings: Mapping[str, Any] = {}) -> Engine:
     """Opens an engine, with those of these settings that are its backend's run options."""
-    record = manifest_of(path)
-    if reason := why_not_runnable(path):
-        raise KilnError(f"{path} cannot run here: {reason}. Build an engine on, or for, this machine.")
-    backend, interface = all_backends()[record.inputs["backend"]], record.stats["interface"]
-    backend.check_run(built := record.inputs | backend.chosen_run_options(settings))
-    load = partial(backend.open, built=built, outputs=list(interface["outputs"]))
-    runner = TakingTurns(path, load) if built.get(LOW_VRAM.name) else load(path)
-    engine = Engine(path, runner, interface, built["shapes"])
+    return open_sizes([path], settings)
+
+
+def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path | None = None) -> Engine:
+    """Opens as one the engines of one target. Runtime weights are in the folder above theirs, or in `weights`."""
+    sizes = []
+    for path in paths:
+        record = manifest_of(path)
+        if reason := why_not_runnable(path):
+            raise KilnError(f"{path} cannot run here: {reason}. Build an engine on, or for, this machine.")
+        backend, interface = all_backends()[record.inputs["backend"]], record.stats["interface"]
+        backend.check_run(built := record.inputs | backend.chosen_run_options(settings))
+        load = partial(backend.open, built=built, outputs=list(interface["outputs"]))
+        sizes.append((TakingTurns(path, load) if built.get(LOW_VRAM.name) else load(path), built["shapes"]))
+    engine = Engine(paths[0], interface, *sizes)
     if built.get("runtime_weights"):
-        engine.bound = BoundWeights(cast(Binding, runner), path.parents[1], record.inputs)
+        runners = [cast(Binding, runner) for runner, _ in sizes]
+        engine.bound = BoundWeights(runners, weights or paths[0].parents[1], record.inputs)
     return engine
 
 
-def open_first_runnable(paths: Sequence[Path], settings: Mapping[str, Any]) -> Engine:
-    """Opens the first of several targets' engines that can run here. If none can, the first one says why."""
-    return open_engine(next((path for path in paths if why_not_runnable(path) is None), paths[0]), settings)
+def first_runnable(paths: Sequence[Path]) -> list[Path]:
+    """Returns the engines of the first target that can run here, or else those of the first, which will say why."""
+    targets = [tuple(map(manifest_of(path).inputs.get, ("backend", "target"))) for path in paths]
+    chosen = next((each for each, path in zip(targets, paths, strict=True) if not why_not_runnable(path)), targets[0])
+    return [path for each, path in zip(targets, paths, strict=True) if each == chosen]
+
+
+def open_first_runnable(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path | None = None) -> Engine:
+    return open_sizes(first_runnable(paths), settings, weights)
 
 
 def open_graph(path: Path, runner: Runner | None = None) -> Engine:
     """Opens an optimized graph on the CPU, rounded as a GPU would round it."""
     from modelkiln.runtime.rounding import RoundingRunner
 
-    return Engine(path, runner or RoundingRunner(path), manifest_of(path).stats["interface"], {})
+    return Engine(path, manifest_of(path).stats["interface"], (runner or RoundingRunner(path), {}))
 
 
 def no_graph(tokenizer: str, folder: object) -> KilnError:
@@ -195,4 +234,4 @@ def open_tokenizer(path: Path) -> Engine:
 
     runner = SessionRunner(path, onnxruntime_extensions.get_library_path())
     outputs = [output.name for output in runner.session.get_outputs()]
-    return Engine(path, runner, {"inputs": {"text": ["string", [None]]}, "outputs": outputs}, {})
+    return Engine(path, {"inputs": {"text": ["string", [None]]}, "outputs": outputs}, (runner, {}))

@@ -1,13 +1,16 @@
 """Lets a pipeline of engines do only what is known to work. diffusers would ignore the rest, or die of it."""
 
 import contextlib
+import fnmatch
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
+import diffusers
 import torch
 
+from modelkiln import progress
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.spec import NOT_IN_GRAPH
 
@@ -23,7 +26,9 @@ _OLD_ARGUMENTS = ("callback", "callback_steps")
 _CURES = {
     "lora": "Use the pipeline's load_lora_weights and set_adapters, which merge LoRAs into runtime weights, or give "
     "loras=… to modelkiln.pipeline().",
-    "encode": "modelkiln.load() has the encoder's engine, or give the pipeline that module in PyTorch.",
+    "encode": "This pipeline was made without the encoder's engine. Build that, and make the pipeline again.",
+    "inversion": "Name the files in the model's `embeddings`.",
+    "ip": "Name the adapter in the model's settings, which puts it into the denoiser's engine.",
 }
 
 
@@ -58,35 +63,48 @@ def _subclass(original: type, members: Mapping[str, Any]) -> type:
     return subclass
 
 
-def _stays(asked: Any, device: torch.device) -> bool:
-    """Says whether an argument of `to` asks for what is already so."""
-    if isinstance(asked, str | torch.device):
-        return torch.device(asked).type == device.type and torch.device(asked).index in (None, device.index or 0)
-    return asked is None or asked is torch.float32
+def _device_in(owner: str, asked: Collection[Any]) -> torch.device | None:
+    """Returns the device among the arguments of `to`, and refuses any other type than float32."""
+    places = [each for each in asked if isinstance(each, str | int | torch.device)]
+    if any(each is not None and each is not torch.float32 for each in asked if each not in places):
+        raise KilnError(
+            f"This {owner} runs on an engine, and is float32 to its pipeline. Leave the type out, and choose one with "
+            "the setting `precision`."
+        )
+    try:
+        return torch.empty(0, device=places[0]).device if places else None
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0].rstrip(".")
+        raise KilnError(f"torch cannot use the device {places[0]!r}: {cause}. Leave `to` out.") from None
 
 
-def guard_module(module: Any, device: torch.device) -> None:
-    """Takes its layers from a module that answers from an engine. What a stand-in has set on it stays."""
+def guard_module(module: Any, device: torch.device, allowed: Collection[str] = ()) -> None:
+    """Takes its layers from a module that answers from an engine.
+
+    What a stand-in has set on it stays, as do the methods and attributes that match the `allowed` patterns.
+    """
     original: Any = type(module)
-    owner = original.__name__
+    owner, home = original.__name__, device
     layers = {*module._modules, *module._parameters, *module._buffers}
     for table in (module._modules, module._parameters, module._buffers):
         table.clear()
+    kept = {name for pattern in allowed for name in fnmatch.filter(dir(module), pattern)}
 
     def get(self: Any, name: str) -> Any:
         return _refuse(owner, name) if name in layers else original.__getattr__(self, name)
 
     def put(self: Any, name: str, value: Any) -> None:
-        if name[0] != "_" and (name in layers or (name in vars(self) and not callable(vars(self)[name]))):
+        is_fixed = name in layers or (name in vars(self) and not callable(vars(self)[name]))
+        if name[0] != "_" and is_fixed and name not in kept:
             _refuse(owner, f"{name} = …")
         original.__setattr__(self, name, value)
 
     def to(self: Any, *arguments: Any, **named: Any) -> Any:
-        if not all(_stays(each, device) for each in (*arguments, named.get("device"), named.get("dtype"))):
-            raise KilnError(
-                f"This {owner} runs on an engine, and is float32 on {device} to its pipeline. Leave `to` out, and "
-                "choose with precision=… and backend=… in modelkiln.pipeline()."
-            )
+        nonlocal device
+        asked = _device_in(owner, (*arguments, named.get("device"), named.get("dtype"))) or device
+        if asked != device and asked.type != home.type:
+            progress.warn(f"The pipeline's tensors go to {asked}. The engine of its {owner} stays on {home}.")
+        device = asked
         return self
 
     def register_to_config(self: Any, **changes: Any) -> None:
@@ -94,8 +112,9 @@ def guard_module(module: Any, device: torch.device) -> None:
             _refuse(owner, f"config.{name} = …")
         original.register_to_config(self, **changes)
 
-    members = _refusals(original, original.__mro__, _MODULE_METHODS)
-    members |= {"device": device, "dtype": torch.float32, "to": to, "__getattr__": get, "__setattr__": put}
+    members = _refusals(original, original.__mro__, (*_MODULE_METHODS, *kept))
+    members |= {"device": property(lambda _: device), "dtype": torch.float32, "to": to}
+    members |= {"__getattr__": get, "__setattr__": put}
     # diffusers looks among these for its offloading hooks, and for a cache's state.
     members |= {
         "modules": lambda self: iter([self]),
@@ -106,20 +125,69 @@ def guard_module(module: Any, device: torch.device) -> None:
     module.__class__ = _subclass(original, members)
 
 
-def guard_pipeline(pipeline: Any, defaults: Mapping[str, Any]) -> None:
+def guard_joined(joined: Any, modules: Sequence[Any]) -> None:
+    """Has a module that only calls others be where they are. The library would look for a parameter to tell."""
+
+    def to(self: Any, *arguments: Any, **named: Any) -> Any:
+        for each in modules:
+            each.to(*arguments, **named)
+        return self
+
+    members = {"device": property(lambda _: modules[0].device), "dtype": torch.float32, "to": to}
+    joined.__class__ = _subclass(type(joined), members | {"modules": lambda self: iter([self])})
+
+
+class Habits(NamedTuple):
+    """Holds what every pipeline around one denoiser does beyond diffusers' own."""
+
+    defaults: Mapping[str, Any]
+    area_argument: str | None
+    methods: dict[str, Callable[..., Any]]
+
+
+def guard_pipeline(pipeline: Any, habits: Habits) -> None:
     """Refuses what a pipeline inherits for changing its modules, and arguments that its call would swallow."""
-    original = type(pipeline)
+    original = getattr(type(pipeline), "_unguarded", type(pipeline))
     signature = inspect.signature(original.__call__)
     known = [name for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD][1:]
     known += _OLD_ARGUMENTS * (len(known) + 1 < len(signature.parameters))
+    defaults = {name: value for name, value in habits.defaults.items() if name in known}
 
     @functools.wraps(original.__call__)
     def call(self: Any, *arguments: Any, **named: Any) -> Any:
         if unknown := next((name for name in named if name not in known), None):
             hint = suggest(unknown, known, otherwise=()) or "Leave it out."
             raise KilnError(f"{original.__name__} has no argument `{unknown}`. {hint}")
-        return original.__call__(self, *arguments, **{**defaults, **named})
+        named = {name: value for name, value in defaults.items() if name not in known[: len(arguments)]} | named
+        if habits.area_argument in known and named.get("height") and named.get("width"):
+            named.setdefault(habits.area_argument, named["height"] * named["width"])
+        return original.__call__(self, *arguments, **named)
 
     # Its own methods work through the modules, which have their own guards.
     members = _refusals(original, original.__mro__[1:], (*_PIPELINE_METHODS, *vars(original)))
-    pipeline.__class__ = _subclass(original, members | {"__call__": call})
+    members |= {name: staticmethod(method) for name, method in habits.methods.items()}
+    pipeline.__class__ = _subclass(original, members | {"__call__": call, "_unguarded": original, "_habits": habits})
+
+
+def offer(pipeline: Any, methods: Mapping[str, Callable[..., Any]]) -> None:
+    """Gives methods to a pipeline, and to those that are made of it from now on."""
+    pipeline._habits.methods.update(methods)
+    guard_pipeline(pipeline, pipeline._habits)
+
+
+@functools.cache
+def guard_new_pipelines() -> None:
+    """Has each of diffusers' own pipelines guarded as it is given a denoiser that has `Habits`.
+
+    `from_pipe` offers no other hook, and its pipelines would lose the settings that their calls must apply.
+    """
+    register = diffusers.DiffusionPipeline.register_modules
+
+    @functools.wraps(register)
+    def register_modules(self: Any, **modules: Any) -> None:
+        register(self, **modules)
+        for module in modules.values() if type(self).__module__.startswith("diffusers.") else ():
+            if isinstance(habits := getattr(module, "__dict__", {}).get("_habits"), Habits):
+                guard_pipeline(self, habits)
+
+    diffusers.DiffusionPipeline.register_modules = register_modules

@@ -57,9 +57,9 @@ class TakingTurns:
                     # The next engine does not get its memory from torch.
                     sys.modules["torch"].cuda.empty_cache()
 
-    def bind(self, slots: Sequence[Slot]) -> Mapping[str, Any]:
+    def bind(self, slots: Sequence[Slot], shared: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         self.unload()
-        self._slots, self._weights = slots, buffers.on_host(slots)
+        self._slots, self._weights = slots, shared or buffers.on_host(slots)
         return self._weights
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:

@@ -4,9 +4,10 @@ Each is dressed as its library's class, with no layers, so that a pipeline finds
 that it looks for. To the pipeline, everything is fp32 on the engines' device.
 """
 
+import pkgutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import diffusers
 import torch
@@ -16,14 +17,19 @@ from modelkiln import progress
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import find_family, find_network
 from modelkiln.models.sampling import short_scheduler_name
-from modelkiln.models.spec import Component, Config
+from modelkiln.models.spec import Component, Config, Made
 from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.runtime.calling import Caller
-from modelkiln.runtime.engine import Engine, manifest_of, open_engine, open_graph
-from modelkiln.runtime.guards import guard_module, guard_pipeline
+from modelkiln.runtime.engine import Engine, manifest_of, open_graph, open_sizes
+from modelkiln.runtime.guards import Habits, guard_joined, guard_module, guard_new_pipelines
 
 
-def _dressed(members: Mapping[str, Member], engines: Mapping[str, Engine], device: torch.device) -> Any:
+class Assembled(NamedTuple):
+    pipeline: Any
+    engines: Mapping[str, Engine]
+
+
+def _dressed(members: Mapping[str, Member], engines: Mapping[str, Engine], device: torch.device, habits: Habits) -> Any:
     """Returns the module of one part, which answers from the engine of each of these components."""
     name, first = next(iter(members.items()))
     module = find_network(first.network).architecture.without_weights(first.config)
@@ -31,8 +37,8 @@ def _dressed(members: Mapping[str, Member], engines: Mapping[str, Engine], devic
     for name, member in members.items():
         if (network := find_network(member.network)).stand_in is None:
             raise KilnError(f"The network {network.name} declares no `stand_in`, so a pipeline cannot call it.")
-        network.stand_in(module, Caller(engines[name], member.graph_options, device))
-    guard_module(module, device)
+        network.stand_in(module, Caller(engines[name], member, habits.methods))
+    guard_module(module, device, [name for each in members.values() for name in find_network(each.network).allows])
     return module
 
 
@@ -56,27 +62,48 @@ def _scheduler(config: Config) -> Any:
     return getattr(diffusers, name).from_config({**config, "_class_name": name})
 
 
-def _built(member: Member) -> Mapping[str, Any]:
-    return {} if member.why_not_run else manifest_of(member.file.path).inputs
+def _made(made: Made, parts: dict[str, Any]) -> Any:
+    """Makes a part that has no weights. Any parts that it joins are taken out of `parts`."""
+    kind = pkgutil.resolve_name(made.class_path)
+    if not made.parts:
+        return kind.from_dict(dict(made.config))
+    joined = kind(modules := [parts.pop(name) for name in made.parts])
+    guard_joined(joined, modules)
+    return joined
 
 
-def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) -> Any:
-    """Returns the pipeline, and tells which of its networks run without their engines."""
+def _key(member: Member) -> Mapping[str, Any]:
+    return {} if member.built.why_not_run else manifest_of(member.built.files[0].path).inputs
+
+
+def _opened(member: Member) -> Engine:
+    built, paths = member.built, [file.path for file in member.built.files]
+    if built.why_not_run:
+        return open_graph(paths[0])
+    return open_sizes(paths, built.run_options, built.weights and built.weights.path.parent)
+
+
+def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) -> Assembled:
+    """Makes the pipeline, and tells which of its networks run without their engines."""
     members, parts = assembly.networks, {"scheduler": _scheduler(assembly.scheduler_config)}
-    for reason in dict.fromkeys(member.why_not_run for member in members.values() if member.why_not_run):
-        names = ", ".join(name for name, member in members.items() if member.why_not_run == reason)
+    for reason in filter(None, dict.fromkeys(member.built.why_not_run for member in members.values())):
+        names = ", ".join(name for name, member in members.items() if member.built.why_not_run == reason)
         tell(f"using the optimized ONNX for {names}, as the engine cannot run here: {reason}")
-    engines = {
-        name: open_graph(each.file.path) if each.why_not_run else open_engine(each.file.path, each.run_options)
-        for name, each in sorted(members.items(), key=lambda item: bool(_built(item[1]).get("weight_streaming")))
-    }  # An engine that streams its weights takes the memory that the others have left.
+    # An engine that streams its weights takes the memory that the others have left.
+    in_order = sorted(members, key=lambda name: bool(_key(members[name]).get("weight_streaming")))
+    engines = {name: _opened(members[name]) for name in in_order}
     device = torch.device(next((engine.device for engine in engines.values() if engine.device != "cpu"), "cpu"))
-    if any(_built(each).get("offload_copy") and _built(each)["target"] != "ref" for each in members.values()):
+    if any(_key(each).get("offload_copy") and _key(each)["target"] != "ref" for each in members.values()):
         tell("tensors go through the host at every step; with offload_copy=false they stay on the GPU")
+    habits = Habits(assembly.call_defaults, assembly.area_argument, {})
     for part in dict.fromkeys(each.part for each in members.values()):
-        parts[part] = _dressed({name: each for name, each in members.items() if each.part == part}, engines, device)
+        own = {name: each for name, each in members.items() if each.part == part}
+        parts[part] = _dressed(own, engines, device, habits)
+    parts[members[assembly.denoiser].part]._habits = habits
     for name, files in assembly.tokenizers.items():
         parts[name] = _tokenizer(find_family(assembly.family).parts[name], next(iter(files.values())).path.parent)
-    pipeline = getattr(diffusers, assembly.pipeline)(**parts, **assembly.pipeline_options)
-    guard_pipeline(pipeline, assembly.call_defaults)
-    return pipeline
+    for name, option in assembly.pipeline_options.items():
+        parts[name] = _made(option, parts) if isinstance(option, Made) else option
+    guard_new_pipelines()
+    named = {assembly.roles.get(name, name): each for name, each in parts.items()}
+    return Assembled(getattr(diffusers, assembly.pipeline)(**named), engines)

@@ -40,7 +40,7 @@ class WeightsFile:
         self.unreached: Mapping[str, Sequence[int]] = document["unreached"]
         """It gives the shape of each tensor that the module has and the graph does not read."""
         self.digests: dict[str, str] = {}
-        self._whole, self._file, self._lock = record.outputs[WEIGHTS]["digest"], self.path.open("rb"), threading.Lock()
+        self.digest, self._file, self._lock = record.outputs[WEIGHTS]["digest"], self.path.open("rb"), threading.Lock()
         weakref.finalize(self, self._file.close)
 
     def _changed(self) -> KilnError:
@@ -62,7 +62,7 @@ class WeightsFile:
             whole.update(data := self._read(place.offset, buffer[: place.length]))
             self.digests[place.name], end = digests.of_bytes(data), place.offset + place.length
             yield place, data
-        if whole.hexdigest() != self._whole:
+        if whole.hexdigest() != self.digest:
             raise self._changed()
 
     def read_into(self, place: Place, data: Any) -> Any:
@@ -73,12 +73,14 @@ class WeightsFile:
 
 
 class BoundWeights:
-    """Holds the weights that one engine reads, and knows what each tensor now is."""
+    """Holds the weights that an engine reads at each of its sizes, and knows what each tensor now is."""
 
-    def __init__(self, runner: Binding, folder: Path, built: Mapping[str, Any]) -> None:
+    def __init__(self, runners: Sequence[Binding], folder: Path, built: Mapping[str, Any]) -> None:
         self.layout, self.graph = built["layout"], built["graph"]
         self.file = WeightsFile(folder, self.layout)
-        self._runner, self._arrays = runner, runner.bind(self.file.slots)
+        self._runners, first = runners, runners[0].bind(self.file.slots)
+        others = [runner.bind(self.file.slots, first) for runner in runners[1:]]
+        self._copies = [first, *(each for each in others if each is not first)]
         self._slots = {name: slot for slot in self.file.slots for name in slot.parts or [slot.name]}
         self.digests: dict[str, str | None] = {}
         self.is_whole = True
@@ -88,11 +90,16 @@ class BoundWeights:
 
     def write(self, place: Place, data: Any, digest: str) -> None:
         slot, self.digests[place.name] = self._slots[place.name], None
-        if isinstance(self._runner, TakingTurns):
-            self._runner.unload()  # It has its own copy of the weights while it is loaded.
-        if (array := self._arrays.get(slot.name)) is not None and place.length:
+        for runner in self._runners:
+            if isinstance(runner, TakingTurns):
+                runner.unload()  # It has its own copy of the weights while it is loaded.
+        for array in (arrays[slot.name] for arrays in self._copies if slot.name in arrays and place.length):
             if place.length < slot.length:
                 row = slot.length // slot.shape[0]
                 array = array[(place.offset - slot.offset) // row :][: place.length // row]
             buffers.fill(array, data.view(numpy_dtype(place.dtype)).reshape(tuple(array.shape)))
         self.digests[place.name] = digest
+
+    def read(self, name: str) -> Any:
+        """Returns the current values of a tensor that has a slot to itself."""
+        return self._copies[0][name]

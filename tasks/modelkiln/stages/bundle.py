@@ -1,134 +1,276 @@
-"""Gathers what was built into a folder that runs with no checkpoint, in optimum's layout."""
+"""Gathers what was built into a folder that runs with no checkpoint."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from modelkiln.backends.onnxruntime import OnnxRuntime
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.pipeline import INDEX, SCHEDULER_CONFIG, scheduler_in
-from modelkiln.requests import BundleRequest
-from modelkiln.stages import compile, versions
-from modelkiln.stages.compile import Engine
-from modelkiln.stages.model import OpenModel
-from modelkiln.stages.tokenizer import export_tokenizer, part_of, vocabulary_files
-from modelkiln.store import manifest
+from modelkiln.errors import KilnError
+from modelkiln.requests import BundleRequest, TritonModel
+from modelkiln.stages import bundle_record, compile, versions
+from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.bundle_layouts import LAYOUTS, Triton
+from modelkiln.stages.export import host_places
+from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
+from modelkiln.store import folders, manifest
 from modelkiln.store.keys import File
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, LAYOUT, WEIGHTS
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, LAYOUT, TRITON_CONFIG, WEIGHTS, Place
 
 if TYPE_CHECKING:
     from modelkiln.stages.plan import ModelPlan
 
 _RESOURCES = Resources(memory=300_000_000)
+_CODE = ("workers/bundle.py", "workers/triton.py")
+_OTHER_MODELS = "models"
+Files = dict[str, Callable[[Scan], File]]
 
 
-def _in_bundle(component: str, file: Path) -> str:
-    return f"{component}/{file.parent.name}/{file.name}"
+def _output(step: Step, name: str | None = None) -> Callable[[Scan], File]:
+    return lambda scan: scan.output(step, name)
 
 
-def _has_graph(tokenizer: Step) -> bool:
-    return tokenizer.outputs[0].name == GRAPH
+def _manifest(step: Step) -> Callable[[Scan], File]:
+    return lambda scan: File(step.manifest_path, scan.action(step).key)
 
 
-def _configs(
-    model: OpenModel | None, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, Step]
-) -> dict[str, Any]:
-    contents: dict[str, Any] = {
-        name: {"artifact": name, "engines": [f"{name}/{GRAPH}"] * _has_graph(step)} for name, step in tokenizers.items()
-    }
-    configs: dict[str, Any] = {BUNDLE: {"format": 1, "components": contents}}
-    for name, own in engines.items():
-        paths = [_in_bundle(name, engine.step.outputs[0]) for engine in own]
-        contents[name] = {"artifact": own[0].step.folder.name, "engines": paths}
-        if run_options := {option: value for engine in own for option, value in engine.run_options.items()}:
-            contents[name]["run_options"] = run_options
-    if model is None:
-        return configs
-    if any(own[0].step.companions for own in engines.values()):
-        # Placing a LoRA's keys takes all this.
-        adaptable = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
-        configs[BUNDLE] |= {"format": BUNDLE_FORMAT, "family": model.family.name, "configs": adaptable}
-        for name in engines:
-            network = model.spec(name).module.network
-            contents[name] |= {"part": model.spec(name).part, "network": network if isinstance(network, str) else None}
-    configs |= {f"{name}/config.json": model.spec(name).full_config for name in engines}
-    if scheduler := model.scheduler_config():
-        configs[f"scheduler/{SCHEDULER_CONFIG}"] = scheduler
-    if index := {key: value for key, value in model.index.items() if key != "_name_or_path"}:
-        for name in model.family.parts.keys() & index.keys():
-            if model.family.parts[name].is_optional and name not in model.components:
-                index[name] = [None, None]
-        if scheduler and scheduler.get("_class_name") != (scheduler_in(model.pipeline.location) or {}).get(
-            "_class_name"
-        ):
-            index["scheduler"] = ["diffusers", scheduler["_class_name"]]
-        configs[INDEX] = index | {key: [None, None] for key in model.family.not_in_bundle_index if key in index}
-    return configs
+def _is_tokenizer(artifact: Artifact) -> bool:
+    return not artifact.precision and not artifact.owner.is_onnx
 
 
-def _lacking(model: OpenModel | None, configs: Mapping[str, Any]) -> list[str]:
-    """Returns what a pipeline of the model's family would look for in the bundle, and not find."""
-    if model is None or not model.family.pipelines:
-        return []
-    tokenizers = [each.name for each in model.family.components if each.feeds in model.components]
-    files = {"scheduler": f"scheduler/{SCHEDULER_CONFIG}", INDEX: INDEX}
-    return [name for name in tokenizers if name not in model.components] + [
-        name for name, file in files.items() if file not in configs
+def _has_graph(tokenizer: Artifact) -> bool:
+    return tokenizer.model.components[tokenizer.component].has_graph
+
+
+def _own_files(artifact: Artifact, with_graph: bool) -> Files:
+    """Returns the files that another model of the same architecture would have its own of."""
+    if _is_tokenizer(artifact):
+        files: Files = {
+            name: partial(lambda name, scan: final_vocabulary(artifact, scan)[name], name)
+            for name in vocabulary_names(artifact)
+        }
+        return files | ({GRAPH: _output(artifact.get(export_tokenizer))} if _has_graph(artifact) else {})
+    graph = artifact.get(compile.engines)[0].graph
+    files = {WEIGHTS: _output(graph.export, WEIGHTS)} if with_graph or graph.layout else {}
+    if graph.layout:
+        files |= {LAYOUT: _output(graph.layout, LAYOUT), graph.export.manifest_path.name: _manifest(graph.export)}
+    return files
+
+
+def _steps(artifact: Artifact, with_engines: bool) -> list[Step]:
+    if _is_tokenizer(artifact):
+        return [artifact.get(export_tokenizer)]
+    own = artifact.get(compile.engines)
+    return [step for engine in own for step in engine.steps if with_engines or step is not engine.step]
+
+
+def _require_alike(ours: "ModelPlan", other: "ModelPlan") -> None:
+    names = ours.settings.name, other.settings.name
+    if ours.is_onnx or other.is_onnx or ours.open().family is not other.open().family:
+        raise KilnError(
+            "Models {!r} and {!r} are not of one family, so they share no engines. Change `include`.".format(*names)
+        )
+    for name, theirs in other.defaults.items():
+        if name not in ours.defaults or theirs.name != ours.defaults[name].name:
+            raise KilnError(
+                f"Model {names[1]!r} has {theirs.name}, for which the bundle of {names[0]!r} has no engine. Give both "
+                "the same parts and precision, or bundle it by itself."
+            )
+
+
+def _require_same_engine(ours: Artifact, theirs: Artifact, scan: Scan) -> None:
+    own, other = (each.get(compile.engines)[0].graph for each in (ours, theirs))
+    what = f"The {ours.component} of model {theirs.owner.settings.name!r}"
+    if own.files(scan).graph.digest != other.files(scan).graph.digest or bool(own.layout) != bool(other.layout):
+        raise KilnError(
+            f"{what} has another graph than that of {ours.owner.settings.name!r}: its config, its settings or its "
+            "use of embeddings differs. Make them alike, or bundle it by itself."
+        )
+    if not own.layout and own.files(scan).weights.digest != other.files(scan).weights.digest:
+        raise KilnError(f"{what} has other weights than the engine holds. Set runtime_weights = true.")
+
+
+def _refusal(folder: Path) -> KilnError | None:
+    """Refuses to take over a folder that holds something else."""
+    with contextlib.suppress(FileNotFoundError):
+        if not folder.is_dir() and folder.stat():
+            return KilnError(f"{folder} is a file, and a bundle is a folder. Name a new folder as `out`.")
+        names = {each.name for each in folder.iterdir()}
+        if names and names.isdisjoint((BUNDLE, BUNDLE + manifest.SUFFIX, folders.LOCK)):
+            return KilnError(f"{folder} holds other files than a bundle's. Name a new folder as `out`.")
+    return None
+
+
+def _written_before(folder: Path) -> list[Path]:
+    """Returns the files of the last bundle. If its manifest is lost, those that could pass for the new one's."""
+    if record := manifest.read(manifest.path_for(folder / BUNDLE)):
+        return [folder / name for name in record.outputs]
+    engines = manifest.find(folder, "compile", ["*/*/*"])
+    patterns = (f"*/{GRAPH}", f"*/{WEIGHTS}*", f"*/{LAYOUT}", f"*/{TRITON_CONFIG}", f"{_OTHER_MODELS}/**/*")
+    return [
+        *(file for path, record in engines for file in record.own_files(path)),
+        *(file for pattern in patterns for file in folder.glob(pattern)),
     ]
 
 
-def _engines_in(folder: Path) -> list[Path]:
-    """Returns the engines of earlier bundles. Each has its own manifest, even where the bundle's is lost."""
-    found = manifest.find(folder, "compile", ["*/*/*"])
-    return [file for path, record in found for file in record.own_files(path) if file.is_file()]
+class _Contents:
+    """Holds what a model's bundle is made of. Each file is under its path there."""
+
+    def __init__(self, planned: "ModelPlan") -> None:
+        self.planned, self.model = planned, None if planned.is_onnx else planned.open()
+        artifacts, settings = planned.defaults, planned.settings.bundle
+        self.tokenizers = {name: _has_graph(each) for name, each in artifacts.items() if _is_tokenizer(each)}
+        self.engines = {name: each.get(compile.engines) for name, each in artifacts.items() if not _is_tokenizer(each)}
+        self.layout = layout = LAYOUTS[settings.layout](self.engines, self.tokenizers)
+        self.others = {name: planned.plan.models[name] for name in settings.include}
+        if self.others and isinstance(layout, Triton):
+            raise KilnError("A model of Triton's has one set of weights. Remove `include`, or layout=triton.")
+        for other in self.others.values():
+            _require_alike(planned, other)
+        self.has_graphs = layout.has_graphs and not settings.engines_only
+        configs = bundle_record.configs_of(self.model) if self.model else {}
+        self.configs = {layout.path(path): each for path, each in configs.items()}
+        self.graphs = {f"{name}/{GRAPH}": name for name in self.engines if self.has_graphs}
+        self.files: Files = {
+            layout.path(f"{name}/{file_name}"): find
+            for name, artifact in artifacts.items()
+            for file_name, find in _own_files(artifact, self.has_graphs).items()
+        }
+        for name, engine in ((name, engine) for name, own in self.engines.items() for engine in own):
+            folder, step = layout.engine_folder(name, engine), engine.step
+            self.files |= {f"{folder}/{file.name}": _output(step, file.name) for file in step.outputs}
+            self.files[f"{folder}/{step.manifest_path.name}"] = _manifest(step)
+
+    def _host_places(self, name: str, scan: Scan) -> list[Place]:
+        first = self.engines[name][0]
+        is_read = self.model and not first.graph.layout and not isinstance(self.layout, Triton)
+        return host_places(first.source, scan) if is_read else []
+
+    def _entry(self, name: str, scan: Scan) -> dict[str, Any]:
+        artifact = self.planned.defaults[name]
+        entry: dict[str, Any] = {
+            "artifact": artifact.name,
+            "engines": [self.layout.path(f"{name}/{GRAPH}")] * self.tokenizers.get(name, 0),
+        }
+        if own := self.engines.get(name):
+            entry["engines"] = [f"{self.layout.engine_folder(name, each)}/{each.step.outputs[0].name}" for each in own]
+            entry |= bundle_record.how_it_is_called(artifact) if self.model else {}
+            if run_options := {option: value for engine in own for option, value in engine.run_options.items()}:
+                entry["run_options"] = run_options
+            if places := self._host_places(name, scan):
+                starts = itertools.accumulate((each.length for each in places), initial=0)
+                entry["host_weights"] = [
+                    each._replace(offset=at)._asdict() for each, at in zip(places, starts, strict=False)
+                ]
+        return entry | bundle_record.provenance(artifact, scan)
+
+    def _add_others(self, configs: dict[str, Any], files: dict[str, File], scan: Scan) -> dict[str, Any]:
+        """Adds the other models' files, with no second copy of a component, and returns the models' entries."""
+
+        def identity(artifact: Artifact) -> tuple[object, ...]:
+            own = _own_files(artifact, with_graph=False)
+            return artifact.component, *sorted((name, find(scan).digest) for name, find in own.items())
+
+        homes, entries = {identity(each): name for name, each in self.planned.defaults.items()}, {}
+        for model, other in self.others.items():
+            root, components = f"{_OTHER_MODELS}/{model}", {}
+            configs |= {f"{root}/{path}": each for path, each in bundle_record.configs_of(other.open()).items()}
+            for name, artifact in other.defaults.items():
+                if name in self.engines:
+                    _require_same_engine(self.planned.defaults[name], artifact, scan)
+                if (folder := homes.setdefault(identity(artifact), f"{root}/{name}")) == f"{root}/{name}":
+                    files |= {f"{folder}/{file}": find(scan) for file, find in _own_files(artifact, False).items()}
+                components[name] = {"folder": folder, **bundle_record.provenance(artifact, scan)}
+            entries[model] = {"folder": root, "components": components}
+        return entries
+
+    def _triton_models(self, scan: Scan) -> Mapping[str, TritonModel]:
+        if not isinstance(self.layout, Triton):
+            return {}
+        found = {
+            name: TritonModel(str(OnnxRuntime.triton_backend), GRAPH, self.files[f"{name}/1/{GRAPH}"](scan), {}, False)
+            for name, has_graph in self.tokenizers.items()
+            if has_graph
+        }
+        for name, engine in ((name, engine) for name, own in self.engines.items() for engine in own):
+            backend, built = engine.placement.backend, scan.action(engine.step).inputs
+            found[self.layout.model_name(name, engine)] = TritonModel(
+                str(backend.triton_backend),
+                engine.step.outputs[0].name,
+                scan.output(engine.graph.optimize),
+                built["shapes"],
+                backend.targets != OnnxRuntime.targets,
+            )
+        return found
+
+    def request(self, scan: Scan) -> BundleRequest:
+        model, settings, configs = self.model, self.planned.settings, dict(self.configs)
+        files = {path: find(scan) for path, find in self.files.items()}
+        has_runtime_weights = any(own[0].graph.layout for own in self.engines.values())
+        has_sizes = any(len({id(each.placement) for each in own}) < len(own) for own in self.engines.values())
+        is_plain = not (has_runtime_weights or has_sizes or isinstance(self.layout, Triton))
+        document = {
+            "format": 1 if is_plain else BUNDLE_FORMAT,
+            "model": settings.name,
+            "layout": settings.bundle.layout,
+        }
+        document["components"] = {name: self._entry(name, scan) for name in self.planned.defaults}
+        if model:
+            document["family"] = model.family.name
+            document |= {"configs": bundle_record.adaptable_configs(model)} if has_runtime_weights else {}
+        if self.others:
+            document["models"] = self._add_others(configs, files, scan)
+        graphs = {
+            path: (
+                model.spec(name).module.network if model else None,
+                scan.output(self.engines[name][0].graph.optimize),
+            )
+            for path, name in self.graphs.items()
+        }
+        excerpts = {
+            f"{name}/{HOST_WEIGHTS}": (scan.output(own[0].graph.export), places)
+            for name, own in self.engines.items()
+            if (places := self._host_places(name, scan))
+        }
+        warnings = [*filter(None, [bundle_record.why_incomplete(model) if model else None]), *self.layout.warnings()]
+        return BundleRequest(
+            {BUNDLE: document, **configs}, files, graphs, excerpts, self._triton_models(scan), warnings
+        )
 
 
 def bundle(planned: "ModelPlan") -> Step:
-    model, folder = None if planned.is_onnx else planned.open(), planned.root / "bundle"
-    tokenizers = {
-        name: each.get(export_tokenizer) for name, each in planned.defaults.items() if model and not each.precision
-    }
-    engines = {name: each.get(compile.engines) for name, each in planned.defaults.items() if name not in tokenizers}
-    configs = _configs(model, engines, tokenizers)
-    vocabularies = {name: part_of(planned.defaults[name]) for name in tokenizers}
-    graphs = {
-        f"{name}/{GRAPH}": (model.spec(name).module.network if model else None, own[0].graph.optimize)
-        for name, own in engines.items()
-    }
-    built = {f"{name}/{GRAPH}": (step, GRAPH) for name, step in tokenizers.items() if _has_graph(step)}
-    built |= {f"{name}/{WEIGHTS}": (own[0].graph.export, WEIGHTS) for name, own in engines.items()}
-    steps = [(name, engine.step) for name, own in engines.items() for engine in own]
-    built |= {_in_bundle(name, file): (step, file.name) for name, step in steps for file in step.outputs}
-    manifests = {_in_bundle(name, step.manifest_path): step for name, step in steps}
-    for name, own in engines.items():
-        if (graph := own[0].graph).layout:
-            built[f"{name}/{LAYOUT}"] = graph.layout, LAYOUT
-            manifests[f"{name}/{graph.export.manifest_path.name}"] = graph.export
-    words = [f"{name}/{file.name}" for name, part in vocabularies.items() for file in part.files]
-    outputs = [folder / name for name in (*configs, *graphs, *words, *built, *manifests)]
-    needs = [*tokenizers.values(), *(step for own in engines.values() for engine in own for step in engine.steps)]
+    contents, out = _Contents(planned), planned.settings.bundle.out
+    folder = out or planned.root / "bundle"
+    outputs = [folder / name for name in (BUNDLE, *contents.configs, *contents.graphs, *contents.files)]
+    needs = [step for artifact in planned.defaults.values() for step in _steps(artifact, with_engines=True)]
+    for other in contents.others.values():
+        needs += [step for artifact in other.defaults.values() for step in _steps(artifact, with_engines=False)]
 
     def action(scan: Scan) -> Action:
-        files = {path: scan.output(step, name) for path, (step, name) in built.items()}
-        files |= {path: File(step.manifest_path, scan.action(step).key) for path, step in manifests.items()}
-        for name, part in vocabularies.items():
-            files |= {f"{name}/{file_name}": file for file_name, file in vocabulary_files(part).items()}
-        edited = {path: (network, scan.output(step)) for path, (network, step) in graphs.items()}
-        version = versions.of(("workers/bundle.py",), *(network for network, _ in graphs.values() if network))
-        return Action(
-            "bundle", version, BundleRequest(configs, files, edited, _lacking(model, configs)), resources=_RESOURCES
-        )
+        request = contents.request(scan)
+        version = versions.of(_CODE, *(network for network, _ in request.graphs.values() if network))
+        return Action("bundle", version, request, resources=_RESOURCES)
 
     def disk(scan: Scan) -> int:
+        weights = [
+            own[0].graph.export for own in contents.engines.values() if contents.has_graphs or own[0].graph.layout
+        ]
         return sum(
-            own[0].graph.export.disk(scan) + sum(each.step.disk(scan) for each in own) for own in engines.values()
+            step.disk(scan) for step in (*weights, *(each.step for own in contents.engines.values() for each in own))
         )
 
-    def displaced(_: Path) -> list[Path]:
-        # What the last bundle had and this one has not, and every graph before any weights.pb changes.
-        old = manifest.read(manifest.path_for(outputs[0]))
-        before = [*(folder / name for name in (old.outputs if old else ())), *_engines_in(folder)]
-        gone = [file for file in before if file not in outputs]
-        return [outputs[0], *(folder / name for name in graphs), *gone]
-
-    return Step("bundle", folder, outputs, action, needs, disk=disk, displaced=displaced)
+    return Step(
+        "bundle",
+        folder,
+        outputs,
+        action,
+        needs,
+        refusal=_refusal(out) if out else None,
+        disk=disk,
+        displaced=lambda _: _written_before(folder),
+        is_whole_folder=True,
+    )

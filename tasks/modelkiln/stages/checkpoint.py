@@ -46,7 +46,7 @@ def checkpoint(artifact: Artifact) -> Step:
         request = _Request(architecture.name, spec.module.config, spec.prediction_type, tensors, tensors.summary.shapes)
         return Action(_write, VERSION, request)
 
-    sources = [file for part in model.parts_of(spec) for file in part.files]
+    sources = model.files_of(spec)
     return Step(
         "checkpoint", folder, [folder / CHECKPOINT], action, sources=sources, warnings=lambda: model.guesses(spec)
     )

@@ -37,6 +37,8 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     contents, is_difference = model.contents(spec), bool(part.marks.difference_from)
     merged = contents.named if is_difference else with_loras(model.loras(spec.part), spec.part, contents)
     has_no_loader = is_difference or not all(lora.is_for_the_libraries(spec.part) for lora in active)
+    if model.embeddings(spec.part) and (table := model.components[spec.name].token_table):
+        merged, has_no_loader = {table[1]: contents.named[table[1]], **merged}, True
     weights, marked = part.for_the_library(), model.marked(spec.part)
     if isinstance(weights, InFile):
         weights = weights._replace(config={**weights.config, **marked})
@@ -76,7 +78,7 @@ def _comparison(
             scan.output(engine.step) if has_engine else None,
             engine.why_not_runnable(scan) if has_engine else f"{backend.name} builds no {precision} engine",
             spec.module._replace(config=spec.full_config),
-            Flat(spec.opt_sizes),
+            Flat({axis: size.opt for axis, size in graph.sizes.items()}),
             output.name,
             Unkeyed(_reference(model, spec)),
             _with_embedded_weights(artifact, engine, scan) if stage == "bench" and graph.layout else None,

@@ -15,7 +15,7 @@ from modelkiln.models import registry
 from modelkiln.requests import CompileRequest
 from modelkiln.stages import onnx_source
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.optimize import Graph, component_graph
+from modelkiln.stages.optimize import Graph, component_graphs
 from modelkiln.stages.own_module import size_check
 from modelkiln.stages.trace import trace
 from modelkiln.store import digests, manifest
@@ -29,6 +29,8 @@ class Engine(NamedTuple):
     graph: Graph
     placement: Placement
     run_options: Mapping[str, Any]
+    source: Artifact
+    """Its graph is this artifact's."""
 
     @property
     def steps(self) -> list[Step]:
@@ -92,12 +94,17 @@ def source_of(artifact: Artifact, placement: Placement) -> Artifact:
     return artifact.at(placement.backend.graph_precision(options, artifact.precision))
 
 
-def graph_of(artifact: Artifact) -> Graph:
-    return artifact.get(component_graph if artifact.precision else onnx_source.graph)
+def graphs_of(artifact: Artifact) -> list[Graph]:
+    return artifact.get(component_graphs) if artifact.precision else [artifact.get(onnx_source.graph)]
 
 
 def engines(artifact: Artifact) -> list[Engine]:
-    return [_engine(artifact, placement) for placement in artifact.placements]
+    """Returns an engine for each target, and for each size unless one engine takes them all."""
+    return [
+        _engine(artifact, placement, graph)
+        for placement in artifact.placements
+        for graph in graphs_of(source_of(artifact, placement))[: None if placement.backend.sized else 1]
+    ]
 
 
 def compile_steps(artifact: Artifact) -> list[Step]:
@@ -114,8 +121,8 @@ def engine_path(artifact: Artifact, placement: Placement, graph: Graph, runtime_
     return artifact.folder / f"{backend.name}-{placement.target.name}" / name
 
 
-def _engine(artifact: Artifact, placement: Placement) -> Engine:
-    graph, precision, folder = graph_of(source_of(artifact, placement)), artifact.precision, artifact.folder
+def _engine(artifact: Artifact, placement: Placement, graph: Graph) -> Engine:
+    source, precision, folder = source_of(artifact, placement), artifact.precision, artifact.folder
     backend, target, given = placement.backend, placement.target, artifact.build.options
     if is_weightless := artifact.has_runtime_weights:
         with contextlib.suppress(KilnError):  # The step's refusal says it.
@@ -160,9 +167,9 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
         return starting_from(with_old_weights(path, afresh)) if backend.refits(options) else afresh
 
     def check(scan: Scan) -> Action:
-        source = source_of(artifact, placement)
         optimized, traced = scan.output(graph.optimize), scan.action(source.get(trace))
-        return size_check(artifact.spec, source.precision, optimized, traced, takes_any_size=not backend.sized)
+        spec = artifact.spec._replace(sizes=graph.sizes)
+        return size_check(spec, source.precision, optimized, traced, takes_any_size=not backend.sized)
 
     is_own, refusal = artifact.component in artifact.owner.settings.modules, None
     try:
@@ -194,4 +201,4 @@ def _engine(artifact: Artifact, placement: Placement) -> Engine:
         # A runtime may map an engine's data file, and the onnx library refuses one that has a second hard link.
         reuse="link" if len(backend.files(path)) == 1 else "copy",
     )
-    return Engine(step, graph, placement, run_options)
+    return Engine(step, graph, placement, run_options, source)

@@ -9,7 +9,7 @@ from modelkiln.builder import reasons
 from modelkiln.builder.scan import Status
 from modelkiln.builder.task import Task
 from modelkiln.errors import KilnError, Pending
-from modelkiln.stages.compile import graph_of
+from modelkiln.stages.compile import graphs_of
 from modelkiln.stages.plan import Plan
 from modelkiln.store import keys, manifest
 from modelkiln.store.layout import WEIGHTS
@@ -45,7 +45,7 @@ def _change(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> str |
     if reasons.is_from_earlier_release(built):
         return reasons.EARLIER_RELEASE
     artifact = model.artifacts[task.artifact]
-    graph = graph_of(artifact.at(backend.graph_precision(built, artifact.precision)))
+    graph = graphs_of(artifact.at(backend.graph_precision(built, artifact.precision)))[0]
     # With the other setting it has another graph, which says nothing of whether it is outdated.
     is_other_kind = bool(built.get("runtime_weights")) != artifact.has_runtime_weights
     if is_other_kind:

@@ -1,25 +1,29 @@
 """Applies a family's declarations to one model's configs and settings, which gives each component's spec."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
-from modelkiln.checkpoints import operations
+from modelkiln.checkpoints import embeddings, operations
 from modelkiln.checkpoints.configs import ConfigResolver, Question, Resolved
+from modelkiln.checkpoints.embeddings import Embedding
 from modelkiln.checkpoints.locate import Locator
 from modelkiln.checkpoints.loras import Lora, files_in
 from modelkiln.checkpoints.parts import EVERY_TENSOR, Contents, Part, Selection
 from modelkiln.checkpoints.pipeline import prediction_type_in, scheduler_in
 from modelkiln.checkpoints.sources import open_pipeline
 from modelkiln.checkpoints.summary import Tensors
-from modelkiln.config.settings import ModelSettings
+from modelkiln.config.settings import SIZES, ModelSettings
 from modelkiln.errors import KilnError, once
-from modelkiln.models import find_network
+from modelkiln.models import find_network, registry
 from modelkiln.models.dims import BATCH, SEQUENCE, Limit
 from modelkiln.models.files import Marks
 from modelkiln.models.spec import Component, ComponentSpec, Config, ModuleSpec, Network
 from modelkiln.stages import unused
+from modelkiln.store import code
+from modelkiln.store.files import read_json
 from modelkiln.store.keys import Flat
 from modelkiln.values import Range
 
@@ -48,9 +52,8 @@ class OpenModel:
         self.family = self.pipeline.family
         own = [Component(name, name, (find_network(each.module),)) for name, each in settings.modules.items()]
         self._by_part = self.family.parts | {each.part: each for each in own}
-        self.components = {
-            each.name: each for each in (*self.family.components, *own) if all(map(self.has, (each.part, *each.needs)))
-        }
+        present = [each for each in self.family.components if all(map(self.has, (each.part, *each.needs)))]
+        self.components = {each.name: each for each in (*present, *own)}
         unused.check_model(settings, self.family, self.components.values())
         if settings.loras and self.family.loras and not any(self.has(each.part) for each in self.family.loras):
             raise KilnError(f"Model {self.name!r} has no part that a LoRA can change. Remove `loras`.")
@@ -61,25 +64,32 @@ class OpenModel:
                 for file in files_in(locator.locate(each.source))
             ]
         )
+        if settings.embeddings and not any(each.token_table for each in present):
+            raise KilnError(f"Model {self.name!r} has no part that takes textual inversion. Remove `embeddings`.")
+        self._all_embeddings = once(lambda: self._read_embeddings(locator))
         self._configs: dict[str, Resolved] = {}
-        self._specs: dict[str, ComponentSpec] = {}
+        self._specs: dict[str, list[ComponentSpec]] = {}
 
     @cached_property
     def index(self) -> Config:
         return self.pipeline.read_index()
 
     def has(self, part: str) -> bool:
-        return part in self.pipeline.parts
+        return part in self.pipeline.parts and part not in self.settings.modules
+
+    def document(self, path: str) -> Config | None:
+        file = self.pipeline.location and self.pipeline.location / path
+        return read_json(file.fetched()) if file and file.path.name in file.parent.names() else None
 
     def part(self, name: str) -> Part:
-        if not self.has(name):
+        if name not in self.pipeline.parts:
             raise KilnError(f'Model {self.name!r} has no {name}. Set {name} = "a path or hub id".')
         return self.pipeline.parts[name]()
 
     def _network(self, component: Component) -> Network:
-        if network := component.network_for((part := self.part(component.part)).class_name):
+        if network := component.network_for((part := self.part(component.part)).class_name, self.has):
             return network
-        expected = " or ".join(network.architecture.name for network in component.networks)
+        expected = " or ".join(dict.fromkeys(network.architecture.name for network in component.networks))
         raise KilnError(
             f"{part.location} holds a {part.class_name}, and {component.name} must be a {expected}. Name another."
         )
@@ -96,7 +106,7 @@ class OpenModel:
 
     def marked(self, name: str) -> dict[str, Any]:
         """Returns the keys that files' marks and the settings put in a part's config."""
-        component, found = self._by_part[name], dict(self.part(name).marks.configs.get(name, {}))
+        component, found = self._by_part[name], dict(self.part(name).marks.configs.get(registry().kind(name), {}))
         for other in (
             component.marked_by if component.marked_by and self._network(component) is component.networks[0] else ()
         ):
@@ -105,7 +115,7 @@ class OpenModel:
         given = self.settings.overrides
         return found | {each.name: given[each.name] for each in component.overrides if each.name in given}
 
-    def _resolved(self, name: str) -> Resolved:
+    def _as_stored(self, name: str) -> Resolved:
         if name not in self._configs:
             architecture = self._network(self._by_part[name]).architecture
             config = {**self._usual(name).configs.get(name, {}), **self.part(name).config, **self.marked(name)}
@@ -114,6 +124,40 @@ class OpenModel:
             except KilnError as error:
                 raise KilnError(f"Cannot read {self.part(name).location}: {error}") from None
         return self._configs[name]
+
+    def _resolved(self, name: str) -> Resolved:
+        stored = self._as_stored(name)
+        if not (added := self.embeddings(name)):
+            return stored
+        larger = {"vocab_size": self.first_added_token(name) + embeddings.added_rows(added)}
+        return Resolved({**stored.full, **larger}, {**stored.essential, **larger})
+
+    def _read_embeddings(self, locator: Locator) -> dict[str, list[Embedding]]:
+        readers = {
+            each.part: embeddings.Reader(each.token_table[0], width)
+            for each in self.components.values()
+            if each.token_table and (width := self._as_stored(each.part).full.get("hidden_size"))
+        }
+        found: dict[str, list[Embedding]] = {part: [] for part in readers}
+        for source, token in self.settings.embeddings:
+            for file in embeddings.files_in(locator.locate(source)):
+                for part, embedding in embeddings.by_part(locator.on_disk(file), token, readers).items():
+                    if {name.lower() for each in found[part] for name in each.tokens} & {
+                        *map(str.lower, embedding.tokens)
+                    }:
+                        raise KilnError(
+                            f"{file} is called {embedding.token!r}, as another embedding is. Give it its own name: "
+                            '{ source = "…", token = "<name>" }.'
+                        )
+                    found[part].append(embedding)
+        return found
+
+    def embeddings(self, part: str) -> Sequence[Embedding]:
+        takes_them = self.settings.embeddings and self._by_part[part].token_table
+        return self._all_embeddings().get(part, []) if takes_them else []
+
+    def first_added_token(self, part: str) -> int:
+        return int(self._as_stored(part).full["vocab_size"])
 
     def config(self, part: str) -> Config:
         return self._resolved(part).full
@@ -142,6 +186,11 @@ class OpenModel:
     def parts_of(self, spec: ComponentSpec) -> list[Part]:
         return [self.part(name) for name in (spec.part, *spec.module.attached, *self._added_to(spec.part))]
 
+    def files_of(self, spec: ComponentSpec) -> list[Path]:
+        """Returns the files that a component's `contents` are read from."""
+        stored = [file for part in self.parts_of(spec) for file in part.files]
+        return stored + [each.file for each in self.embeddings(spec.part)]
+
     def _added_to(self, name: str) -> list[str]:
         if (other := self.part(name).marks.difference_from) and not self.has(other):
             raise KilnError(
@@ -168,12 +217,23 @@ class OpenModel:
             found = found._replace(named={**found.named, **sums})
         for name, architecture in network.attached.items():
             found = found.with_attached(name, self.part(name).contents(architecture))
+        added, (_, table) = self.embeddings(spec.part), self._by_part[spec.part].token_table or ("", "")
+        # A table that is missing or of another shape is reported with the other misfits.
+        if added and (stored := found.named.get(table)) and [*stored.shape[1:]] == [spec.full_config["hidden_size"]]:
+            found = found._replace(named={**found.named, table: embeddings.extended(stored, added)})
         return found
 
     def tensors(self, spec: ComponentSpec, selection: Selection = EVERY_TENSOR) -> Tensors:
-        if len(self.parts_of(spec)) > 1:
-            return Tensors.of(selection.apply(self.contents(spec)))
-        return self.part(spec.part).tensors(find_network(spec.module.network).architecture, selection)
+        (part, *others), added, alone = self.parts_of(spec), self.embeddings(spec.part), selection
+        if others or added:
+            for other in others:
+                other.require_files()
+            ways = [[each.reading_key(), each.marks.difference_from] for each in (part, *others)]
+            version = code.digest("stages/model.py", "checkpoints/embeddings.py")
+            key = [selection.key, ways, spec.module.attached, [each[1:] for each in added], version]
+            files = [*self.files_of(spec)[len(part.files) :], *selection.files]
+            alone = Selection(key, lambda _: selection.apply(self.contents(spec)), files)
+        return part.tensors(find_network(spec.module.network).architecture, alone)
 
     def _stated_prediction_type(self, part: str) -> str | None:
         stated = self.settings.prediction_type or self.part(part).marks.scheduler.get("prediction_type")
@@ -233,7 +293,7 @@ class OpenModel:
                 f"({type(error).__name__}: {error}). Restore the config.json that came with the weights."
             ) from None
 
-    def _resolve(self, component: Component) -> ComponentSpec:
+    def _resolve(self, component: Component) -> list[ComponentSpec]:
         network, build = self._network(component), self.settings.builds[component.name]
         full, essential = self._resolved(component.part)
         with self._reading(component):
@@ -253,18 +313,26 @@ class OpenModel:
             if not self.has_axis(axis):
                 raise KilnError(f"{axis} can have no effect on model {self.name!r}, which has no such size. Remove it.")
         if build.meant_for_it:
-            unused.refuse_unused(
-                build.meant_for_it, build, {*sizes, *unused.network_settings([network])}, component.name
-            )
-        for axis, size in sizes.items():
+            applicable = {*sizes, *[SIZES] * ("height" in sizes), *unused.network_settings([network])}
+            unused.refuse_unused(build.meant_for_it, build, applicable, component.name)
+        variants: list[dict[str, Range]] = []
+        for sides in build.options.get(SIZES, [{}]):
+            if (variant := {axis: sides.get(axis, size) for axis, size in sizes.items()}) not in variants:
+                variants.append(variant)
+        for axis, size in (pair for variant in variants for pair in variant.items()):
             for value in set(size):
                 _check_size(component.name, axis, value, signature.limit(axis))
         options = Flat[Any]({each.name: build.options.get(each.name, each.default) for each in network.options})
         own = self.settings.modules.get(component.name)
         module = ModuleSpec(own.module if own else network.name, essential, attached, signature, options)
-        return ComponentSpec(component.name, component.part, module, full, sizes, precision, predicts)
+        return [
+            ComponentSpec(component.name, component.part, module, full, each, precision, predicts) for each in variants
+        ]
 
     def spec(self, component: str) -> ComponentSpec:
+        return self.specs(component)[0]
+
+    def specs(self, component: str) -> list[ComponentSpec]:
         if component not in self._specs:
             self._specs[component] = self._resolve(self.components[component])
         return self._specs[component]

@@ -8,6 +8,7 @@ from modelkiln import installed
 from modelkiln.backends.base import Shapes
 from modelkiln.builder.action import Action, Remote, Resources, Step
 from modelkiln.builder.scan import Scan
+from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import ExportRequest, GraphAlone, GraphFiles, OptimizeRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.export import VERSION as EXPORT_VERSION
@@ -61,8 +62,13 @@ class Graph(NamedTuple):
         return GraphAlone(scan.output(self.optimize), scan.output(self.layout, LAYOUT).digest)
 
 
-def component_graph(artifact: Artifact) -> Graph:
-    spec, exported, optimized = artifact.spec, artifact.get(export), artifact.get(optimize)
+def component_graphs(artifact: Artifact) -> list[Graph]:
+    """Returns the component's graph at each of its `sizes`."""
+    return [_component_graph(artifact, spec) for spec in artifact.model.specs(artifact.component)]
+
+
+def _component_graph(artifact: Artifact, spec: ComponentSpec) -> Graph:
+    exported, optimized = artifact.get(export), artifact.get(optimize)
 
     def files(scan: Scan) -> GraphFiles:
         request = scan.action(exported).request

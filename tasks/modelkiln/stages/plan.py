@@ -4,6 +4,7 @@ import fnmatch
 import functools
 from collections.abc import Callable, Collection
 from functools import cached_property
+from pathlib import Path
 
 from modelkiln.backends.placement import Placement, place
 from modelkiln.builder.action import Step
@@ -58,9 +59,11 @@ class ModelPlan:
             first = self._add_tokenizer(name) if is_tokenizer else self._add_network(name)
             first.notices = [notice, *notices] if notice else notices
         self._add_product(
-            "sample", lambda: sample(self.drawing, self.root / "sample"), lambda: self.drawing.sampling.components
+            "sample",
+            lambda: sample(self.drawing, self.root / "sample"),
+            lambda: self.tasks_for(self.drawing.components),
         )
-        self._add_product("bundle", lambda: bundle(self), lambda: self.defaults)
+        self._add_bundle()
 
     def _add(self, stage: str, artifact: Artifact, make: Callable[[Artifact], Step | list[Step]], *after: Task) -> Task:
         def steps() -> list[Step]:
@@ -111,16 +114,31 @@ class ModelPlan:
         exported = self._add("export", artifact, onnx_source.export, first)
         self._add("optimize", artifact, onnx_source.optimize, exported)
         self._add("verify", artifact, verify_onnx, self._add_compile(artifact))
-        self._add_product("bundle", lambda: bundle(self), lambda: self.defaults)
+        self._add_bundle()
         return first
 
-    def _add_product(self, stage: str, make: Callable[[], Step], components: Callable[[], Collection[str]]) -> None:
-        def members() -> list[Task]:
-            wanted = () if task.problem else components()
-            return [self.last_tasks[artifact] for name, artifact in self.defaults.items() if name in wanted]
+    def tasks_for(self, components: Collection[str]) -> list[Task]:
+        """Returns the last task of each of these components, at its default precision."""
+        return [self.last_tasks[artifact] for name, artifact in self.defaults.items() if name in components]
 
+    def _add_bundle(self) -> None:
+        def members() -> list[Task]:
+            # The other models use this one's engines, and need only what comes before their own.
+            others = [self.plan.models[name] for name in self.settings.bundle.include]
+            theirs = [last for other in others for last in other.tasks_for(other.defaults)]
+            before = [each for last in theirs for each in (last.after if last.stage == "compile" else [last])]
+            return [*self.tasks_for(self.defaults), *before]
+
+        self._add_product("bundle", lambda: bundle(self), members, self.settings.bundle.out)
+
+    def _add_product(
+        self, stage: str, make: Callable[[], Step], members: Callable[[], list[Task]], place: Path | None = None
+    ) -> None:
         name = task_name(stage, self.settings.name, stage)
-        task = self.plan.tasks[name] = Task(name, stage, self.root, stage, lambda: [make()], members)
+        task: Task = Task(
+            name, stage, self.root, stage, lambda: [make()], lambda: [] if task.problem else members(), place
+        )
+        self.plan.tasks[name] = task
 
     def _at_default_precision(self, artifact: Artifact) -> Artifact:
         try:
@@ -162,6 +180,8 @@ class Plan:
         wanted = {
             name for pattern in (["*"] if only is None else only) for name in fnmatch.filter(project.models, pattern)
         }
+        while included := {other for name in wanted for other in project.models[name].bundle.include} - wanted:
+            wanted |= included
         self.models = {name: ModelPlan(self, settings) for name, settings in project.models.items() if name in wanted}
 
     @property

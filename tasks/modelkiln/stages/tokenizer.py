@@ -17,7 +17,7 @@ from modelkiln.stages.checkpoint import VERSION
 from modelkiln.store import code, copies, digests, manifest, memo
 from modelkiln.store.files import read_json, require_file
 from modelkiln.store.keys import File, Flat
-from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT, GRAPH
+from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT, GRAPH, SAVED_VOCABULARY
 
 _RESOURCES = Resources(memory=500_000_000)
 
@@ -80,18 +80,42 @@ def _own_files(part: Part, earlier: Step) -> Step:
     return Step("export", earlier.folder, outputs, action, [earlier], part.files, displaced=displaced)
 
 
+def _added_tokens(artifact: Artifact) -> dict[str, int]:
+    model = artifact.model
+    encoder = model.components.get(model.components[artifact.component].feeds or "")
+    if not encoder or not (tokens := [token for each in model.embeddings(encoder.part) for token in each.tokens]):
+        return {}
+    return {token: number for number, token in enumerate(tokens, model.first_added_token(encoder.part))}
+
+
 def export_tokenizer(artifact: Artifact) -> Step:
     part, build, earlier = part_of(artifact), artifact.build, artifact.get(vocabulary)
     has_graph = artifact.model.components[artifact.component].has_graph
     unused.refuse_unused(build.meant_for_it, build, unused.TOKENIZER_SETTINGS if has_graph else (), artifact.component)
     if not has_graph:
         return _own_files(part, earlier)
-    length = artifact.model.token_count(artifact.component)
+    length, added = artifact.model.token_count(artifact.component), _added_tokens(artifact)
 
     def action(_: Scan) -> Action:
-        request = TokenizerRequest(vocabulary_files(part), length, build.padding, build.offsets)
+        request = TokenizerRequest(vocabulary_files(part), length, build.padding, build.offsets, added)
         libraries = installed.versions("onnx", "onnxruntime-extensions", "transformers", "tokenizers", "regex")
         version = code.digest("workers/tokenizer/*.py", "workers/export_tokenizer.py")
         return Action("export_tokenizer", version, request, libraries, _RESOURCES)
 
-    return Step("export", earlier.folder, [earlier.folder / GRAPH], action, [earlier], shared_as="graph")
+    def displaced(_: Path) -> list[Path]:
+        old = manifest.read(manifest.path_for(outputs[0]))
+        return [earlier.folder / name for name in (old.outputs if old else ()) if earlier.folder / name not in outputs]
+
+    outputs = [earlier.folder / name for name in (GRAPH, *(SAVED_VOCABULARY if added else ()))]
+    return Step("export", earlier.folder, outputs, action, [earlier], shared_as="graph", displaced=displaced)
+
+
+def vocabulary_names(artifact: Artifact) -> list[str]:
+    return list(SAVED_VOCABULARY) if _added_tokens(artifact) else [file.name for file in part_of(artifact).files]
+
+
+def final_vocabulary(artifact: Artifact, scan: Scan) -> Flat[File]:
+    """Returns the files that transformers is to read: the tokenizer's own, or those with the embeddings' tokens."""
+    if not _added_tokens(artifact):
+        return vocabulary_files(part_of(artifact))
+    return Flat({name: scan.output(artifact.get(export_tokenizer), name) for name in SAVED_VOCABULARY})

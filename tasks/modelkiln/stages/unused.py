@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from modelkiln.backends import all_backends
-from modelkiln.config.settings import ONNX_COMPONENT, Build, ModelSettings, build_readers
+from modelkiln.config.settings import ONNX_COMPONENT, SIZES, Build, ModelSettings, build_readers
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.dims import COMMON_AXES, SEQUENCE
@@ -50,7 +50,7 @@ def check_model(settings: ModelSettings, family: Family, components: Collection[
     what = f"model {settings.name!r}"
     if given := settings.meant_for_it & build_readers().keys():
         # Sizes say what pictures are wanted, which is as true of a model that has only some of the parts.
-        applicable = {*network_settings(networks), *COMMON_AXES, *(axis.name for axis in family.axes)}
+        applicable = {*network_settings(networks), *COMMON_AXES, SIZES, *(axis.name for axis in family.axes)}
         applicable |= TOKENIZER_SETTINGS if any(not each.networks and each.has_graph for each in components) else set()
         refuse_unused(given, settings.builds[ONNX_COMPONENT], applicable, what)
     if "prediction_type" in settings.meant_for_it and not any(network.prediction_type for network in networks):
@@ -65,8 +65,10 @@ def check_model(settings: ModelSettings, family: Family, components: Collection[
 
 def check_onnx_source(settings: ModelSettings, what: str) -> None:
     assert settings.source
-    if settings.parts or settings.removed or settings.loras or settings.modules:
-        raise KilnError(f"{what} is an ONNX file, which takes no parts, modules or LoRAs. Remove those settings.")
+    if settings.parts or settings.removed or settings.loras or settings.embeddings or settings.modules:
+        raise KilnError(
+            f"{what} is an ONNX file, which takes no parts, modules, embeddings or LoRAs. Remove those settings."
+        )
     weights = {"ema": settings.ema, "variant": settings.source.variant}
     for name, value in (
         weights | {key: key in settings.meant_for_it for key in ("base", "prediction_type", *settings.overrides)}

@@ -184,6 +184,23 @@ def _replace(new: Path, old: Path) -> None:
             threading.Thread(target=os.close, args=[held]).start()
 
 
+def seal(
+    staging: Path, names: Sequence[str], stage: str, inputs: Inputs, stats: dict[str, Any], known: Mapping[str, str]
+) -> Manifest:
+    """Puts prepared files on the disk, and writes their manifest beside the first."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(1) as disk:
+        synced = disk.map(sync, [staging / name for name in names])
+        found = {name: known.get(name) or digests.read_whole(staging / name) for name in names}
+        list(synced)
+    records = {name: {"size": (staging / name).stat().st_size, "digest": found[name]} for name in names}
+    record = manifest.path_for(staging / names[0])
+    (written := Manifest(stage, digests.of_json(inputs), inputs, records, stats)).write(record)
+    sync(record)
+    return written
+
+
 def commit(
     staging: Path,
     outputs: Sequence[Path],
@@ -193,27 +210,17 @@ def commit(
     known: Mapping[str, str] = {},
 ) -> Manifest:
     """Moves prepared files into place, then their manifest. The first output is the one that others open."""
-    from concurrent.futures import ThreadPoolExecutor
-
     entry, folder = outputs[0], outputs[0].parent
     names = [output.relative_to(folder).as_posix() for output in outputs]
-    with ThreadPoolExecutor(1) as disk:
-        synced = disk.map(sync, [staging / name for name in names])
-        found = {name: known.get(name) or digests.read_whole(staging / name) for name in names}
-        list(synced)
-    records = {name: {"size": (staging / name).stat().st_size, "digest": found[name]} for name in names}
-    record = manifest.path_for(staging / entry.name)
-    (written := Manifest(stage, digests.of_json(inputs), inputs, records, stats)).write(record)
-    sync(record)
-
+    written = seal(staging, names, stage, inputs, stats, known)
     if len(outputs) > 1:
         # So that it is never seen beside another build's files.
         entry.unlink(missing_ok=True)
     for name in reversed(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         _replace(staging / name, folder / name)
-        digests.note(folder / name, found[name])
-    record.replace(manifest.path_for(entry))
+        digests.note(folder / name, written.outputs[name]["digest"])
+    manifest.path_for(staging / entry.name).replace(manifest.path_for(entry))
     for changed in {output.parent for output in outputs}:
         sync(changed)
     return written

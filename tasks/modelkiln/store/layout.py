@@ -10,9 +10,13 @@ GRAPH = "model.onnx"
 OPTIMIZED_GRAPH = "model.opt.onnx"
 WEIGHTS = "weights.pb"
 LAYOUT = "layout.json"
+SAVED_VOCABULARY = ("tokenizer.json", "tokenizer_config.json")
+"""transformers saves a tokenizer as these."""
+HOST_WEIGHTS, TRITON_CONFIG = "host.pb", "config.pbtxt"
+INDEX, SCHEDULER_CONFIG = "model_index.json", "scheduler_config.json"
 CHECKPOINT, CHECKPOINT_FORMAT = "checkpoint.json", 1
 BUNDLE, BUNDLE_FORMAT = "bundle.json", 2
-"""A bundle with no runtime weights stays in format 1, which every release loads."""
+"""A bundle that the first release can load stays in format 1."""
 
 FORMAT = 1
 _PAGE, _CACHE_LINE = 4096, 64

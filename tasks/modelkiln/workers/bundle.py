@@ -9,6 +9,8 @@ import onnx
 from modelkiln.models import find_network
 from modelkiln.requests import BundleRequest
 from modelkiln.store import copies
+from modelkiln.store.layout import TRITON_CONFIG
+from modelkiln.workers import triton
 
 
 def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
@@ -23,10 +25,12 @@ def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
         if network and (edit := find_network(network).edit_for_bundle):
             edit(model.graph)
         (folder / name).write_bytes(model.SerializeToString())
+    for name, (file, places) in request.excerpts.items():
+        with file.path.open("rb") as whole, (folder / name).open("wb") as excerpt:
+            for place in places:
+                whole.seek(place.offset)
+                excerpt.write(whole.read(place.length))
+    for name, served in request.triton_models.items():
+        (folder / name / TRITON_CONFIG).write_text(triton.config_of(name, served), encoding="utf-8")
     stats: dict[str, Any] = {"bytes": sum(file.path.stat().st_size for file in request.files.values())}
-    if request.lacking:
-        stats["warning"] = (
-            f"The bundle has no {' and no '.join(request.lacking)}, so it cannot draw a picture by itself. "
-            'A single file holds none of that: set base = "a diffusers folder or hub id".'
-        )
-    return stats
+    return stats | ({"warning": " ".join(request.warnings)} if request.warnings else {})

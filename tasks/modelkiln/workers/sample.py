@@ -1,14 +1,16 @@
 """Draws one picture or one video."""
 
+import gc
+import operator
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
 from modelkiln.models.pictures import opened
-from modelkiln.requests import SampleRequest
+from modelkiln.requests import PipelineCall, SampleRequest
 from modelkiln.runtime.pipeline import assemble
 
 
@@ -28,12 +30,26 @@ def _write_mp4(frames: Sequence[Any], path: Path, frame_rate: int) -> None:
             container.mux(stream.encode(frame))
 
 
+def _draw(call: PipelineCall, **more: Any) -> Any:
+    images = {}
+    for name, files in call.images.items():
+        pictures = [_picture(file.path) for file in files]
+        if size := call.scaled_to.get(name):
+            pictures = [each.resize(size, Image.Resampling.LANCZOS) for each in pictures]
+        images[name] = pictures if len(pictures) > 1 else pictures[0]
+    pipeline = assemble(call.assembly).pipeline
+    for method, arguments in call.prepare.items():
+        operator.attrgetter(method)(pipeline)(*arguments)
+    return pipeline(**call.arguments, **images, **more, return_dict=False)[0]
+
+
 def run(request: SampleRequest, folder: Path) -> dict[str, Any]:
-    lists = {name: [_picture(file.path) for file in files] for name, files in request.images.items()}
-    images = {name: each if len(each) > 1 else each[0] for name, each in lists.items()}
-    generator, output = torch.Generator().manual_seed(request.seed), folder / request.output
-    pipeline = assemble(request.assembly)
-    ((result,),) = pipeline(**request.arguments, **images, generator=generator, output_type="pil").values()
+    given, output = {"generator": torch.Generator().manual_seed(request.seed)}, folder / request.output
+    *earlier, last = request.call, *request.then
+    for call in earlier:
+        given["image"] = _draw(call, **given, output_type="latent")
+        gc.collect()  # A pipeline's engines leave the GPU only when it is collected.
+    (result,) = _draw(last, **given, output_type="pil")
     if request.frame_rate:
         _write_mp4(result, output.with_suffix(".mp4"), request.frame_rate)
         result[0].save(output, save_all=True, append_images=result[1:], duration=1000 / request.frame_rate)

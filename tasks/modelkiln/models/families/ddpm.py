@@ -7,7 +7,7 @@ from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Input, Signature, pixel_step
 from modelkiln.models.networks import unet
 from modelkiln.models.networks.autoencoder_kl import OLD_ATTENTION_NAMES
-from modelkiln.models.sampling import short_scheduler_name
+from modelkiln.models.sampling import FROM_TEXT, choose_task, refuse, short_scheduler_name
 from modelkiln.models.spec import (
     Architecture,
     Component,
@@ -49,8 +49,8 @@ def _stand_in(module: Any, run: RunEngine) -> None:
 
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    if given := [name for name in _NEED_A_PROMPT if getattr(settings, name) != getattr(SampleSettings(), name)]:
-        raise KilnError(f"Model {model.name!r} is unconditional, so {given[0]} can have no effect. Remove it.")
+    refuse(model, settings, "is unconditional", *_NEED_A_PROMPT)
+    choose_task(model, settings, FROM_TEXT)
     model.require("unet")
     pipeline = (
         _PIPELINES.get(short_scheduler_name(settings.scheduler))

@@ -1,11 +1,23 @@
 """Declares Stable Diffusion XL and its refiner."""
 
 from modelkiln.errors import KilnError
+from modelkiln.models.dims import Signature
 from modelkiln.models.families import stable_diffusion
-from modelkiln.models.families.stable_diffusion import single_file
+from modelkiln.models.families.stable_diffusion import pipelines, single_file
 from modelkiln.models.networks import autoencoder_kl, clip, unet
-from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+from modelkiln.models.sampling import (
+    EDIT,
+    FROM_PICTURE,
+    INPAINT,
+    choose_task,
+    for_task,
+    refuse,
+    text_to_image_arguments,
+)
+from modelkiln.models.spec import Component, Config, Family, Model, SampleSettings, Sampling
 
+_STEM, _REFINE, _REFINER_START = "StableDiffusionXL", "refine", 0.8
+SECOND_TABLE = "clip_g", f"text_model.{clip.TOKEN_TABLE}"
 # The stock VAE gives black pictures in fp16. Those retrained for fp16 turn this key off.
 VAE_COMPONENTS = tuple(
     component._replace(overflows_fp16=lambda config: bool(config["force_upcast"]))
@@ -22,15 +34,76 @@ def shared_clip_skip(model: Model) -> int | None:
     return skips[0]
 
 
+def _refining(model: Model, settings: SampleSettings, denoiser: str, task: str) -> Sampling:
+    """Returns the pipeline of a refiner, which reads the second text encoder alone."""
+    model.require(*(components := ("tokenizer_2", "text_encoder_2", denoiser, "vae_decoder")))
+    refuse(model, settings, "draws with a refiner", "hint")
+    plain = Sampling(
+        f"{_STEM}Pipeline",
+        components,
+        denoiser,
+        text_to_image_arguments(model, denoiser, settings),
+        options={"tokenizer": None, "text_encoder": None}
+        | {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False},
+        roles={denoiser: "unet"},
+        defaults={"clip_skip": model.spec("text_encoder_2").module.options["clip_skip"]},
+    )
+    sampling = for_task(plain, task, model, settings)
+    return sampling if task == INPAINT else pipelines.at_the_pictures_size(sampling)
+
+
+def _then_refined(base: Sampling, task: str, model: Model, settings: SampleSettings) -> Sampling:
+    """Has the refiner take the last steps of the base's run."""
+    if task == EDIT or (task == FROM_PICTURE and settings.hint):
+        return base._replace(lacks=f"{base.pipeline} cannot leave its last steps to a refiner. Remove `refiner`.")
+    start, unhinted = settings.refiner_start or _REFINER_START, settings._replace(hint=None, strength=None)
+    second = _refining(model, unhinted, "refiner", INPAINT if task == INPAINT else FROM_PICTURE)
+    second = second._replace(
+        components=tuple(name for name in second.components if name != "vae_encoder" or task == INPAINT),
+        arguments={**second.arguments, "denoising_start": start},
+        images={name: each for name, each in second.images.items() if name != "image"},
+        scaled_to={},
+    )
+    if start == 1:
+        return base._replace(takes=(*base.takes, "refiner_start"))
+    arguments = {**base.arguments, "denoising_end": start}
+    return base._replace(arguments=arguments, then=second, takes=(*base.takes, "refiner_start"))
+
+
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    text = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
-    sampling = stable_diffusion.unet_sampling(model, settings, "StableDiffusionXL", text)
-    return sampling._replace(
+    tasks = pipelines.tasks_of(model)
+    if unet.is_refiner(model.config("unet")):
+        return _refining(model, settings, "unet", choose_task(model, settings, FROM_PICTURE, INPAINT))
+    if (task := choose_task(model, settings, *tasks, *[_REFINE] * model.has("refiner"))) == _REFINE:
+        return _refining(model, settings, "refiner", FROM_PICTURE)
+    model.require(*(text := ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")))
+    stated = {key: model.index[key] for key in ["is_cosxl_edit"] if task == EDIT and key in model.index}
+    plain = Sampling(
+        f"{_STEM}Pipeline",
+        text,
+        "unet",
+        {},
         # This pipeline picks the layer itself, among the encoders' hidden states.
         defaults={"clip_skip": shared_clip_skip(model)},
-        options={"force_zeros_for_empty_prompt": model.index.get("force_zeros_for_empty_prompt", True)},
+        options={"force_zeros_for_empty_prompt": model.index.get("force_zeros_for_empty_prompt", True), **stated},
     )
+    if task == EDIT and model.has("ip_adapter"):
+        raise KilnError("diffusers' pipeline for SDXL's InstructPix2Pix takes no IP-Adapter. Remove `ip_adapter`.")
+    sampling = pipelines.for_unet(plain, task, model, settings)
+    if task == EDIT:
+        # This one takes a size, and still draws at that of its picture.
+        width, height = sampling.scaled_to["image"]
+        sampling = sampling._replace(arguments={**sampling.arguments, "height": height, "width": width})
+    return _then_refined(sampling, task, model, settings) if model.has("refiner") else sampling
 
+
+def _refiner_signature(config: Config, model: Model) -> Signature:
+    if not unet.is_refiner(config):
+        raise KilnError("it is no SDXL refiner, which reads one text encoder and an aesthetic score. Name one.")
+    return unet.UNET.signature(config, model)
+
+
+_REFINER = unet.UNET._replace(name="sdxl_refiner", signature=_refiner_signature)
 
 FAMILY = Family(
     name="SDXL",
@@ -38,6 +111,7 @@ FAMILY = Family(
         "StableDiffusionXLPipeline",
         "StableDiffusionXLImg2ImgPipeline",
         "StableDiffusionXLInpaintPipeline",
+        "StableDiffusionXLInstructPix2PixPipeline",
         "StableDiffusionXLControlNetPipeline",
         "StableDiffusionXLControlNetImg2ImgPipeline",
         "StableDiffusionXLControlNetInpaintPipeline",
@@ -45,15 +119,17 @@ FAMILY = Family(
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder"),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2"),
-        Component("text_encoder", "text_encoder", (clip.SDXL_TEXT,)),
-        Component("text_encoder_2", "text_encoder_2", (clip.PROJECTED_TEXT,)),
+        stable_diffusion.TEXT_ENCODER._replace(networks=(clip.SDXL_TEXT,)),
+        Component("text_encoder_2", "text_encoder_2", (clip.PROJECTED_TEXT,), token_table=SECOND_TABLE),
         *unet.COMPONENTS,
+        Component("refiner", "refiner", (_REFINER,), like="unet"),
         *VAE_COMPONENTS,
         clip.IMAGE_ENCODER,
     ),
-    sizes=lambda model: unet.default_sizes(model, 1024),
+    sizes=lambda model: pipelines.default_sizes(model, 1024),
     sampling=_sampling,
     single_files=single_file.SDXL_FILES,
     usual=autoencoder_kl.with_latents(scaling_factor=0.13025),
     loras=stable_diffusion.FAMILY.loras,
+    documents=stable_diffusion.FAMILY.documents,
 )

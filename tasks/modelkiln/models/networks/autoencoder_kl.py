@@ -80,38 +80,17 @@ def _example_latents(random: Any, shape: list[int], config: Config, _: Any) -> A
     return random.standard_normal(shape) / config.get("scaling_factor", 1) + (config.get("shift_factor") or 0)
 
 
+def _unchanged(tensor: Any) -> Any:
+    return tensor
+
+
 def decode_from_engine(module: Any, run: RunEngine) -> None:
-    from diffusers.models.autoencoders.vae import DecoderOutput
-
-    def decode(latents: Any, return_dict: bool = True, generator: Any = None) -> Any:
-        sample = run({"latent_sample": latents})["sample"]
-        return DecoderOutput(sample) if return_dict else (sample,)
-
-    module.decode = decode
-
-
-def encoded_as_library_does(parameters: Any, return_dict: bool) -> Any:
-    from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
-    from diffusers.models.modeling_outputs import AutoencoderKLOutput
-
-    distribution = DiagonalGaussianDistribution(parameters)
-    return AutoencoderKLOutput(distribution) if return_dict else (distribution,)
+    """Puts the engine in the place of the layers, so that the library's own `decode` slices and tiles around it."""
+    vars(module).update(post_quant_conv=_unchanged, decoder=lambda z, **_: run({"latent_sample": z})["sample"])
 
 
 def encode_from_engine(module: Any, run: RunEngine) -> None:
-    module.encode = lambda x, return_dict=True: encoded_as_library_does(
-        run({"sample": x})["latent_parameters"], return_dict
-    )
-
-
-def _tiny_stand_in(module: Any, run: RunEngine) -> None:
-    from diffusers.models.autoencoders.autoencoder_tiny import AutoencoderTinyOutput
-
-    def encode(x: Any, return_dict: bool = True) -> Any:
-        result = run({"sample": x})["latents"]
-        return AutoencoderTinyOutput(result) if return_dict else (result,)
-
-    module.encode = encode
+    vars(module).update(quant_conv=_unchanged, encoder=lambda x, **_: next(iter(run({"sample": x}).values())))
 
 
 DECODER = Network(
@@ -122,6 +101,7 @@ DECODER = Network(
     lambda vae, latent_sample: {"sample": vae.decode(latent_sample).sample},
     examples={"latent_sample": _example_latents},
     stand_in=decode_from_engine,
+    allows=("decode", "tiled_decode", "blend_?", "*_tiling", "*_slicing", "tile_*", "clear_cache"),
 )
 ENCODER = Network(
     "vae_encoder",
@@ -131,6 +111,7 @@ ENCODER = Network(
     lambda vae, sample: {"latent_parameters": vae.encode(sample).latent_dist.parameters},
     examples={"sample": examples.picture},
     stand_in=encode_from_engine,
+    allows=("encode", "tiled_encode"),
 )
 _TINY = Architecture("AutoencoderTiny", "diffusers.models.autoencoders.autoencoder_tiny")
 _TINY_DECODER = DECODER._replace(name="tiny_vae_decoder", architecture=_TINY, signature=_tiny_decoder_signature)
@@ -141,7 +122,8 @@ _TINY_ENCODER = Network(
     lambda vae, sample: [vae.encoder(sample)],
     lambda vae, sample: {"latents": vae.encode(sample).latents},
     examples=ENCODER.examples,
-    stand_in=_tiny_stand_in,
+    stand_in=encode_from_engine,
+    allows=ENCODER.allows,
 )
 
 COMPONENTS = tuple(

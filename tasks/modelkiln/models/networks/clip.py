@@ -1,11 +1,10 @@
 """Declares CLIP's networks: the text encoders, IP-Adapter's image encoder and the safety checker."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from modelkiln import values
-from modelkiln.errors import KilnError
+from modelkiln import progress, values
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Limit, Signature
 from modelkiln.models.networks.text import Layers, answer_from_engine
@@ -17,6 +16,9 @@ _CONFIGS = "transformers.models.clip.configuration_clip"
 # A file may have all of CLIP: both towers, their projections, and the scale of their product.
 _TEXT_TOWER = (*LEFTOVERS, "logit_scale", "text_model.*", "text_projection*")
 _VISION_TOWER = (*LEFTOVERS, "logit_scale", "vision_model.*", "visual_projection.*")
+
+_LAST_NORM = ("final_layer_norm.weight", "final_layer_norm.bias")
+TOKEN_TABLE = "embeddings.token_embedding.weight"
 
 _PROJECTED_TEXT_MODEL = Architecture(
     "CLIPTextModelWithProjection", _MODULE, f"{_CONFIGS}.CLIPTextConfig", safe_to_ignore=_VISION_TOWER
@@ -119,23 +121,49 @@ def _example_ids(random: Any, shape: list[int], config: Config, _: Any) -> Any:
     return ids
 
 
-def _stand_in(module: Any, run: RunEngine) -> None:
+def _stand_in(module: Any, run: RunEngine, amend: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> None:
     from transformers.modeling_outputs import BaseModelOutputWithPooling
     from transformers.models.clip.modeling_clip import CLIPTextModelOutput
 
-    def pack(results: dict[str, Any]) -> Any:
+    def pack(outputs: dict[str, Any]) -> Any:
+        results = amend(outputs)
         layers = tuple(results.pop(name) for name in list(results) if name.startswith("hidden_states."))
         kind = CLIPTextModelOutput if "text_embeds" in results else BaseModelOutputWithPooling
         return kind(**results, hidden_states=layers)
 
-    def skip_layers(_: Any) -> None:
-        raise KilnError("clip_skip is part of this text encoder's engine. Give it to modelkiln.pipeline() instead.")
-
     answer_from_engine(module, run, pack)
-    vars(module)["text_model"] = SimpleNamespace(final_layer_norm=skip_layers)
+
+
+def _sd_stand_in(module: Any, run: RunEngine) -> None:
+    """Leaves `clip_skip` to the pipeline, which skips layers for the prompt and none for the negative prompt."""
+    from torch.nn import functional
+
+    def normalized(states: Any) -> Any:
+        weight, bias = (run.weight(name).to(states.device) for name in _LAST_NORM)
+        return functional.layer_norm(states, states.shape[-1:], weight, bias, module.config.layer_norm_eps)
+
+    def with_every_layer(results: dict[str, Any]) -> dict[str, Any]:
+        last = results[f"hidden_states.{module.config.num_hidden_layers}"]
+        return results | {"last_hidden_state": normalized(last)} if run.options.get("clip_skip") else results
+
+    _stand_in(module, run, with_every_layer)
+    vars(module).update(final_layer_norm=normalized, text_model=SimpleNamespace(final_layer_norm=normalized))
+
+
+def _checker_stand_in(module: Any, run: RunEngine) -> None:
+    def forward(clip_input: Any, images: Any) -> tuple[Any, list[bool]]:
+        flags = run({"clip_input": clip_input}, as_is=["has_nsfw_concepts"])["has_nsfw_concepts"].bool().tolist()
+        for index in (index for index, is_flagged in enumerate(flags) if is_flagged):
+            images[index] = 0
+        if any(flags):
+            progress.warn('The safety checker has blanked a picture. Try another seed, or set safety_checker = "none".')
+        return images, flags
+
+    module.forward = forward
 
 
 def _vision_stand_in(module: Any, run: RunEngine) -> None:
+    import torch
     from transformers.models.clip.modeling_clip import CLIPVisionModelOutput
 
     def forward(pixel_values: Any, output_hidden_states: bool = False, **named: Any) -> Any:
@@ -144,6 +172,8 @@ def _vision_stand_in(module: Any, run: RunEngine) -> None:
         return CLIPVisionModelOutput(image_embeds=results["image_embeds"], hidden_states=layers)
 
     module.forward = forward
+    # Pipelines take the type of their pictures from the first of these.
+    module.parameters = lambda: iter([torch.zeros(0)])
 
 
 def _plain_unprojected(encoder: Any, input_ids: Any, clip_skip: int | None) -> dict[str, Any]:
@@ -160,10 +190,13 @@ TEXT = Network(
     options=(values.Setting("clip_skip", values.whole(0, 64)),),
     why_refused=_too_few_layers,
     examples={"input_ids": _example_ids},
-    stand_in=_stand_in,
+    stand_in=_sd_stand_in,
+    host_weights=_LAST_NORM,
 )
-POOLED_TEXT = TEXT._replace(name="clip_pooled_text", forward=_encode, reference=_plain_text, options=())
-SDXL_TEXT = TEXT._replace(name="clip_sdxl_text", forward=_encode_for_sdxl, reference=_plain_sdxl_text)
+SDXL_TEXT = TEXT._replace(
+    name="clip_sdxl_text", forward=_encode_for_sdxl, reference=_plain_sdxl_text, stand_in=_stand_in, host_weights=()
+)
+POOLED_TEXT = SDXL_TEXT._replace(name="clip_pooled_text", forward=_encode, reference=_plain_text, options=())
 PROJECTED_TEXT = SDXL_TEXT._replace(
     name="clip_projected_text",
     architecture=_PROJECTED_TEXT_MODEL,
@@ -191,7 +224,8 @@ SAFETY = Network(
     lambda checker, clip_input: [checker.forward_onnx(clip_input, _NoImages())[1]],
     _plain_checker,
     examples={"clip_input": examples.picture},
+    stand_in=_checker_stand_in,
 )
 
 IMAGE_ENCODER = Component("image_encoder", "image_encoder", (VISION,))
-SAFETY_CHECKER = Component("safety_checker", "safety_checker", (SAFETY,))
+SAFETY_CHECKER = Component("safety_checker", "safety_checker", (SAFETY,), is_optional=True)

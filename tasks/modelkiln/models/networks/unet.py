@@ -6,8 +6,9 @@ from typing import Any
 
 from modelkiln import values
 from modelkiln.errors import KilnError
-from modelkiln.models import examples
+from modelkiln.models import controlnets, examples
 from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Dim, Input, Signature, Sizes, pixel_step
+from modelkiln.models.networks import ip_adapter
 from modelkiln.models.networks.autoencoder_kl import latent_factor, latents
 from modelkiln.models.spec import Architecture, Component, Config, Model, Network, RunEngine
 
@@ -26,16 +27,21 @@ def _text_width(config: Config) -> int:
     return int(width if isinstance(width, int) else width[0])
 
 
+def is_refiner(config: Config) -> bool:
+    # The config gives only the sum of both widths. SDXL has six ids. Its refiner has five, and one text
+    # encoder, so that its pooled text is as wide as cross_attention_dim.
+    total, each = config["projection_class_embeddings_input_dim"], config["addition_time_embed_dim"]
+    return config["addition_embed_type"] == "text_time" and bool(total - 5 * each == config["cross_attention_dim"])
+
+
 def _added_inputs(config: Config) -> list[Input]:
     kind = config["addition_embed_type"]
     if kind is None or kind == "text":
         return []
     if kind != "text_time":
         raise KilnError(f"its addition_embed_type is {kind!r}; only SDXL's 'text_time' is supported.")
-    # The config gives only the sum of both widths. SDXL has six ids. Its refiner has five, and one text
-    # encoder, so that its pooled text is as wide as cross_attention_dim.
     total, each = config["projection_class_embeddings_input_dim"], config["addition_time_embed_dim"]
-    count = 5 if total - 5 * each == config["cross_attention_dim"] else 6
+    count = 5 if is_refiner(config) else 6
     return [Input("text_embeds", (BATCH, total - count * each)), Input("time_ids", (BATCH, count), "float32")]
 
 
@@ -119,12 +125,7 @@ def _check_fit(controlnet: Config, unet: Config, factor: int) -> None:
         "downsample_padding": (controlnet["downsample_padding"], unet["downsample_padding"]),
         "number of pixels to a latent": (_hint_factor(controlnet), factor),
     }
-    for what, (ours, theirs) in pairs.items():
-        if ours != theirs:
-            raise KilnError(
-                f"it does not fit the UNet: its {what} is {ours} and the model's is {theirs}. "
-                "Choose a ControlNet trained for this model's family."
-            )
+    controlnets.check_fit("UNet", pairs)
 
 
 def _call(module: Any, inputs: dict[str, Any], **more: Any) -> Any:
@@ -137,29 +138,33 @@ def _denoise_under_control(unet: Any, **inputs: Any) -> Any:
     return _call(unet, inputs, down_block_additional_residuals=down, mid_block_additional_residual=mid)
 
 
+def _residual_shapes(config: Config, sample: Any) -> list[tuple[Any, ...]]:
+    """Returns the channels, height and width of each residual, for these latents."""
+    sizes, padding = [tuple(sample.shape[2:])], config["downsample_padding"]
+    for _ in config["block_out_channels"][1:]:
+        sizes.append(tuple((side + padding) // 2 for side in sizes[-1]))
+    return [(channels, *sizes[level]) for channels, level in _residual_channels(config)]
+
+
 def _control(controlnet: Any, **inputs: Any) -> list[Any]:
     down, mid = _call(controlnet, inputs)
     residuals = [*down, mid]
     if controlnet.config.global_pool_conditions:
         # Pooled residuals are 1×1. PyTorch would broadcast them; an engine's inputs have fixed sizes.
-        height, width = inputs["sample"].shape[2:]
-        padding = controlnet.config.downsample_padding
-        sizes = [(height, width)]
-        for _ in controlnet.config.block_out_channels[1:]:
-            sizes.append(((sizes[-1][0] + padding) // 2, (sizes[-1][1] + padding) // 2))
-        levels = [level for _, level in _residual_channels(controlnet.config)]
-        residuals = [each.expand(-1, -1, *sizes[level]) for each, level in zip(residuals, levels, strict=True)]
+        shapes = _residual_shapes(controlnet.config, inputs["sample"])
+        residuals = [each.expand(-1, -1, *shape[1:]) for each, shape in zip(residuals, shapes, strict=True)]
     return residuals
 
 
 def _plain_unet(unet: Any, sample: Any, timestep: Any, encoder_hidden_states: Any, **more: Any) -> dict[str, Any]:
     residuals = [more[f"control_{index}"] for index in range(sum(name.startswith("control_") for name in more))]
+    added = {"text_embeds": more.get("text_embeds"), "time_ids": more.get("time_ids")}
     result = unet(
         sample,
         timestep,
         encoder_hidden_states,
         timestep_cond=more.get("timestep_cond"),
-        added_cond_kwargs={"text_embeds": more.get("text_embeds"), "time_ids": more.get("time_ids")},
+        added_cond_kwargs=added | (ip_adapter.as_diffusers_takes(unet, more) if ip_adapter.SCALE in more else {}),
         down_block_additional_residuals=residuals[:-1] or None,
         mid_block_additional_residual=residuals[-1] if residuals else None,
     )
@@ -203,22 +208,43 @@ def _example_time_ids(_: Any, shape: list[int], __: Config, sizes: Sizes) -> Any
     return [[sizes["height"], sizes["width"], 0, 0, sizes["height"], sizes["width"]][: shape[1]]] * shape[0]
 
 
+def _repeated_to_fit(text: Any, run: RunEngine, config: Config) -> Any:
+    """Repeats a prompt for an engine that takes only a longer one. Attention gives the same result over the copies."""
+    copies, rest = divmod(run.lengths("encoder_hidden_states")[0], text.shape[1])
+    return text.repeat(1, copies, 1) if copies > 1 and not rest and config["addition_embed_type"] != "text" else text
+
+
 def _stand_in(module: Any, run: RunEngine) -> None:
+    import torch
     from diffusers.models.controlnets.controlnet import ControlNetOutput
     from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
+
+    adapted = ip_adapter.stand_in(module, run) if run.attached else None
 
     def forward(
         sample: Any, timestep: Any, encoder_hidden_states: Any, *, return_dict: bool = True, **named: Any
     ) -> Any:
         # Pipelines turn guess mode on for a ControlNet that pools, on which it has no effect.
-        if named.pop("guess_mode", False) and not module.config.get("global_pool_conditions"):
-            raise KilnError("A ControlNet's engine has no guess mode. Leave guess_mode off.")
-        inputs = {"sample": sample, "timestep": timestep, "encoder_hidden_states": encoder_hidden_states}
+        is_guess = named.pop("guess_mode", False) and not module.config.get("global_pool_conditions")
+        text = _repeated_to_fit(encoder_hidden_states, run, module.config)
+        inputs = {"sample": sample, "timestep": timestep, "encoder_hidden_states": text}
         inputs |= named.pop("added_cond_kwargs", None) or {}
+        if adapted:
+            inputs |= adapted(inputs.get(ip_adapter.EMBEDS))
+        elif "controlnet_cond" in run.inputs:
+            inputs.pop(ip_adapter.EMBEDS, None)  # SDXL's pipelines give it what is meant for the UNet.
         if (down := named.pop("down_block_additional_residuals", None)) is not None:
             residuals = [*down, named.pop("mid_block_additional_residual", None)]
-            inputs |= {f"control_{index}": residual for index, residual in enumerate(residuals)}
-        *others, last = run(inputs | named).values()
+        else:
+            # With zeros, a controlled UNet computes what the plain one does.
+            shapes = _residual_shapes(module.config, sample) if "control_0" in run.inputs else []
+            residuals = [sample.new_zeros(1, *shape) for shape in shapes]
+        inputs |= {f"control_{index}": residual for index, residual in enumerate(residuals)}
+        results = list(run(inputs | named).values())
+        if is_guess:
+            weights = torch.logspace(-1, 0, len(results)).tolist()
+            results = [each * weight for each, weight in zip(results, weights, strict=True)]
+        *others, last = results
         if others:
             return ControlNetOutput(tuple(others), last) if return_dict else (others, last)
         return UNet2DConditionOutput(last) if return_dict else (last,)
@@ -274,10 +300,27 @@ UNET = CONTROLLED._replace(
     edit_for_bundle=_take_one_timestep,
 )
 
+
+def _with_adapter(plain: Network) -> Network:
+    def signature(config: Config, model: Model) -> Signature:
+        without = plain.signature(config, model)
+        return without._replace(inputs=without.inputs + ip_adapter.inputs(config, model))
+
+    return plain._replace(
+        name=f"{plain.name}_with_ip_adapter",
+        signature=signature,
+        forward=lambda unet, **inputs: plain.forward(unet, **ip_adapter.with_picture(unet, inputs)),
+        attached={ip_adapter.PART: ip_adapter.ARCHITECTURE},
+        examples={**plain.examples, ip_adapter.SCALE: lambda random, shape, *_: random.uniform(0.3, 1, shape)},
+    )
+
+
+_FIRST_CONTROLNET = Component(
+    "controlnet", "controlnet", (CONTROLNET,), overrides=(values.Setting("global_pool_conditions", values.flag),)
+)
 COMPONENTS = (
-    Component("unet", "unet", (UNET,), inherit=_inherited),
-    Component(
-        "controlnet", "controlnet", (CONTROLNET,), overrides=(values.Setting("global_pool_conditions", values.flag),)
-    ),
-    Component("unet_controlled", "unet", (CONTROLLED,), needs=("controlnet",)),
+    Component("unet", "unet", (UNET, _with_adapter(UNET)), inherit=_inherited),
+    _FIRST_CONTROLNET,
+    *_FIRST_CONTROLNET.listed(controlnets.MOST),
+    Component("unet_controlled", "unet", (CONTROLLED, _with_adapter(CONTROLLED)), needs=("controlnet",)),
 )

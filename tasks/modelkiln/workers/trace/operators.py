@@ -198,6 +198,16 @@ def _expand(r: Recording, result: Traced, x: Traced, *_: Any) -> ir.Value:
     return x.value if same else r.op("Expand", x, r.ints(target))
 
 
+@translates("repeat")
+def _repeat_single(r: Recording, result: Traced, x: Traced, *_: Any) -> ir.Value:
+    pairs = [
+        (r.examples_of(old), r.examples_of(new)) for old, new in zip(x.shape, result.shape[-x.ndim :], strict=True)
+    ]
+    require(all(old == new or set(old) == {1} for old, new in pairs), "a repeat() of an axis longer than 1")
+    expanded: ir.Value = _expand(r, result, x)
+    return expanded
+
+
 @translates("permute")
 def _permute(r: Recording, result: Traced, x: Traced, *dims: Any) -> ir.Value:
     order = dims if isinstance(dims[0], int) else dims[0]

@@ -112,7 +112,10 @@ class Reference:
     def _load(self, scratch: Path) -> Any:
         model = _load(self._network.architecture, self._source.weights, scratch)
         for part, architecture in self._network.attached.items():
-            model.add_module(part, _load(architecture, self._source.attached[part], scratch))
+            if isinstance(source := self._source.attached[part], InFile) and architecture.load_into:
+                architecture.load_into(model, read_tensors(source.files))
+            else:
+                model.add_module(part, _load(architecture, source, scratch))
         return model
 
     def __call__(self, inputs: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:

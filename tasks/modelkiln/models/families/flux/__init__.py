@@ -1,15 +1,29 @@
 """Declares FLUX.1: schnell, dev, Kontext and Fill."""
 
+import itertools
+
 from modelkiln.errors import KilnError
-from modelkiln.models import references
+from modelkiln.models import controlnets, references
 from modelkiln.models.dims import SEQUENCE
 from modelkiln.models.families.flux import original, transformer
 from modelkiln.models.networks import autoencoder_kl, clip, t5
-from modelkiln.models.sampling import check_hint, one_picture, refuse, text_to_image_arguments
+from modelkiln.models.sampling import (
+    EDIT,
+    FROM_TEXT,
+    INPAINT,
+    USUAL_TASKS,
+    choose_task,
+    for_task,
+    from_picture,
+    one_picture,
+    refuse,
+    text_to_image_arguments,
+)
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 from modelkiln.values import Range
 
 _KONTEXT = ("FluxKontextPipeline", "FluxKontextInpaintPipeline")
+_SEVERAL = "diffusers.models.controlnets.controlnet_flux.FluxMultiControlNetModel"
 _NO_MODE = "This ControlNet takes several kinds of hint. Add control_mode=N, with the number that its authors give."
 # Kontext was trained on references of these sizes, upright and on their side.
 _LONG_SIDES = {672: 1568, 688: 1504, 720: 1456, 752: 1392, 800: 1328, 832: 1248, 880: 1184, 944: 1104, 1024: 1024}
@@ -36,60 +50,61 @@ def _sizes(model: Model) -> dict[str, int | Range]:
 
 def _under_control(model: Model, settings: SampleSettings, plain: Sampling) -> Sampling:
     assert settings.hint
-    config, arguments = model.config("controlnet"), {"controlnet_conditioning_scale": settings.conditioning_scale}
-    if (modes := config["num_mode"]) is not None:
-        if settings.control_mode is not None and settings.control_mode >= modes:
-            raise KilnError(
-                f"control_mode is {settings.control_mode}, and this ControlNet's are 0 to {modes - 1}. Lower it."
-            )
-        arguments |= {} if settings.control_mode is None else {"control_mode": settings.control_mode}
-    components = [name + "_controlled" * (name == "transformer") for name in plain.components]
-    components += ["controlnet", *["vae_encoder"] * (config["conditioning_embedding_channels"] is None)]
-    return plain._replace(
-        pipeline="FluxControlNetPipeline",
-        components=tuple(components),
-        denoiser="transformer_controlled",
-        arguments={**plain.arguments, **arguments},
-        images={"control_image": [settings.hint]},
-        takes=("control_mode",) * (modes is not None),
-        lacks=_NO_MODE if modes is not None and settings.control_mode is None else None,
-    )
+    configs = [model.config(part) for part in controlnets.parts_of(model)]
+    modes = [each["num_mode"] for each in configs]
+    # A union model takes several hints by itself.
+    count = len(settings.hint) if modes[0] and len(configs) == 1 else len(configs)
+    sampling = controlnets.under_control(plain, model, settings, "control_image", _SEVERAL, count)
+    if configs[0]["conditioning_embedding_channels"] is None:
+        sampling = sampling._replace(components=(*sampling.components, "vae_encoder"))
+    if not any(modes):
+        return sampling
+    if settings.control_mode is None:
+        return sampling._replace(lacks=_NO_MODE)
+    chosen = controlnets.for_each_hint("control_mode", settings.control_mode, count)
+    for mode, most in zip(chosen if count > 1 else [chosen], itertools.cycle(modes)):
+        if most and mode >= most:
+            raise KilnError(f"control_mode is {mode}, and this ControlNet's are 0 to {most - 1}. Lower it.")
+    return sampling._replace(arguments={**sampling.arguments, "control_mode": chosen}, takes=("control_mode",))
 
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    check_hint(model, settings)
+    controlnets.check_hint(model, settings)
     components = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2", "transformer", "vae_decoder")
     model.require(*components)
     denoiser = "transformer_controlled" if settings.hint else "transformer"
-    config, sizes = model.config("transformer"), model.spec(denoiser).opt_sizes
-    arguments = text_to_image_arguments(model, denoiser, settings) | {"max_sequence_length": sizes["sequence_length"]}
-    plain = Sampling("FluxPipeline", components, "transformer", arguments)
-    if settings.hint:
-        return _under_control(model, settings, plain)
-    editing = plain._replace(components=(*components, "vae_encoder"), takes=("image",))
+    config, length = model.config("transformer"), model.spec(denoiser).opt_sizes["sequence_length"]
+    arguments = text_to_image_arguments(model, denoiser, settings)
+    plain = Sampling("FluxPipeline", components, "transformer", arguments | {"max_sequence_length": length})
+    if model.given_size(denoiser, SEQUENCE.name):
+        plain = plain._replace(defaults={"max_sequence_length": length})
     if references.are_taken(model):
+        if (task := choose_task(model, settings, *references.tasks(model), INPAINT)) == INPAINT:
+            return references.inpainting(plain._replace(area_argument="max_area"), _KONTEXT[1], model)
         picture = one_picture(settings, _KONTEXT[0])
-        images = {"image": picture} if picture or references.are_needed(model) else {}
-        # The pipeline scales the size that it is asked for to this area.
-        return editing._replace(
-            pipeline=_KONTEXT[0], images=images, defaults={"max_area": sizes["height"] * sizes["width"]}
+        return plain._replace(
+            pipeline=_KONTEXT[0],
+            components=(*components, "vae_encoder"),
+            images={"image": picture} if task == EDIT else {},
+            takes=("image",) * (task == EDIT),
+            area_argument="max_area",
         )
     latents = config["out_channels"] or config["in_channels"]
     # Fill reads the latents, those of the picture, and a mask of every pixel.
     if config["in_channels"] == 2 * latents + (2 * autoencoder_kl.latent_factor(model)) ** 2:
-        refuse(model, settings, "is FLUX.1 Fill", "negative_prompt")
-        images = {
-            "image": one_picture(settings, "FluxFillPipeline"),
-            "mask_image": [settings.mask] if settings.mask else (),
-        }
-        return editing._replace(pipeline="FluxFillPipeline", images=images, takes=("image", "mask"))
+        refuse(model, settings, "is FLUX.1 Fill", "negative_prompt", "hint")
+        return from_picture(plain, "FluxFillPipeline", choose_task(model, settings, INPAINT), model, settings)
     if config["in_channels"] != latents:
         raise KilnError(
             "This transformer is FLUX.1 Canny or Depth, which `sample` cannot draw with. Use modelkiln.load()."
         )
-    return plain
+    task = choose_task(model, settings, *USUAL_TASKS)
+    if settings.hint and task != FROM_TEXT:
+        refuse(model, settings, "changes a picture under a ControlNet", "negative_prompt")
+    return for_task(_under_control(model, settings, plain) if settings.hint else plain, task, model, settings)
 
 
+_CONTROLNET = Component("controlnet", "controlnet", (transformer.CONTROLNET,))
 FAMILY = Family(
     name="FLUX.1",
     pipelines=(
@@ -103,10 +118,17 @@ FAMILY = Family(
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", own_axes=(SEQUENCE.name,)),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2"),
-        Component("text_encoder", "text_encoder", (clip.POOLED_TEXT,), own_axes=(SEQUENCE.name,)),
+        Component(
+            "text_encoder",
+            "text_encoder",
+            (clip.POOLED_TEXT,),
+            own_axes=(SEQUENCE.name,),
+            token_table=("clip_l", clip.TOKEN_TABLE),
+        ),
         Component("text_encoder_2", "text_encoder_2", (t5.TEXT,)),
         Component("transformer", "transformer", (transformer.TRANSFORMER,)),
-        Component("controlnet", "controlnet", (transformer.CONTROLNET,)),
+        _CONTROLNET,
+        *_CONTROLNET.listed(controlnets.MOST),
         Component("transformer_controlled", "transformer", (transformer.CONTROLLED,), needs=("controlnet",)),
         *autoencoder_kl.COMPONENTS,
         clip.IMAGE_ENCODER,

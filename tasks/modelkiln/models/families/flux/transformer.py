@@ -3,7 +3,7 @@
 from typing import Any
 
 from modelkiln.errors import KilnError
-from modelkiln.models import examples, references
+from modelkiln.models import controlnets, examples, references
 from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Input, Signature, Sizes
 from modelkiln.models.networks import autoencoder_kl, denoiser
 from modelkiln.models.spec import Architecture, Config, Model, Network, RunEngine
@@ -82,12 +82,13 @@ def _check_fit(controlnet: Config, model: Model) -> None:
     pairs = {
         key: (controlnet[key], theirs[key]) for key in ("in_channels", "joint_attention_dim", "pooled_projection_dim")
     }
-    for what, (ours, others) in (pairs | {"width": (_width(controlnet), _width(theirs))}).items():
-        if ours != others:
-            raise KilnError(
-                f"the ControlNet does not fit the transformer: its {what} is {ours} and the model's is {others}. "
-                "Choose a ControlNet trained for this model."
-            )
+    pairs["width"] = _width(controlnet), _width(theirs)
+    # The transformer has inputs for the first one's residuals, to which those of the others are added.
+    pairs["list of residuals"] = (
+        " ".join(_residuals_of(controlnet)),
+        " ".join(_residuals_of(model.config("controlnet"))),
+    )
+    controlnets.check_fit("transformer", pairs)
 
 
 def _controlnet_signature(config: Config, model: Model) -> Signature:
@@ -118,10 +119,19 @@ def _as_arguments(inputs: dict[str, Any]) -> dict[str, Any]:
     return inputs | residuals | {"controlnet_blocks_repeat": bool(cyclic)}
 
 
-def _as_inputs(arguments: dict[str, Any]) -> dict[str, Any]:
-    double, single = (arguments.pop(f"controlnet_{kind}_samples", None) or [] for kind in ("block", "single_block"))
-    names = _residual_names(arguments.pop("controlnet_blocks_repeat", False), len(double), len(single))
-    return arguments | dict(zip(names, (*double, *single), strict=True))
+def _stand_in(module: Any, run: RunEngine) -> None:
+    residuals = [name for name in run.inputs if name.startswith((_DOUBLE, _CYCLIC, _SINGLE))]
+
+    def as_inputs(arguments: dict[str, Any]) -> dict[str, Any]:
+        double, single = (arguments.pop(f"controlnet_{kind}_samples", None) or [] for kind in ("block", "single_block"))
+        names = _residual_names(arguments.pop("controlnet_blocks_repeat", False), len(double), len(single))
+        if residuals and not names:
+            # With zeros, a controlled transformer computes what the plain one does.
+            tokens = arguments["hidden_states"]
+            return arguments | dict.fromkeys(residuals, tokens.new_zeros(*tokens.shape[:2], _width(module.config)))
+        return arguments | dict(zip(names, (*double, *single), strict=True))
+
+    denoiser.answer_from_engine(module, run, as_inputs)
 
 
 def _plain_controlnet(controlnet: Any, conditioning_scale: Any, **inputs: Any) -> dict[str, Any]:
@@ -135,6 +145,8 @@ def _controlnet_stand_in(module: Any, run: RunEngine) -> None:
 
     def forward(hidden_states: Any, *, conditioning_scale: float = 1, return_dict: bool = True, **named: Any) -> Any:
         mode, modes = named.get("controlnet_mode"), module.config.num_mode
+        if not modes:
+            named.pop("controlnet_mode", None)  # With several ControlNets, diffusers gives each one a mode.
         if mode is not None and modes and not 0 <= int(mode.min()) <= int(mode.max()) < modes:
             raise KilnError(f"This ControlNet's modes are 0 to {modes - 1}. Give one of those as control_mode.")
         results = list(
@@ -160,7 +172,7 @@ TRANSFORMER = Network(
         "txt_ids": examples.constant(0),
         "guidance": examples.constant(3.5),
     },
-    stand_in=lambda module, run: denoiser.answer_from_engine(module, run, _as_inputs),
+    stand_in=_stand_in,
 )
 CONTROLLED = TRANSFORMER._replace(
     name="flux_transformer_controlled",

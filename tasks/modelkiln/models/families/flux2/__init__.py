@@ -6,7 +6,16 @@ from modelkiln.errors import KilnError
 from modelkiln.models import references
 from modelkiln.models.families.flux2 import networks, original
 from modelkiln.models.networks import language
-from modelkiln.models.sampling import refuse, refuse_hint, text_to_image_arguments
+from modelkiln.models.sampling import (
+    EDIT,
+    FROM_PICTURE,
+    FROM_TEXT,
+    INPAINT,
+    choose_task,
+    refuse,
+    refuse_hint,
+    text_to_image_arguments,
+)
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 from modelkiln.values import Range
 
@@ -23,7 +32,7 @@ def scaled(height: int, width: int) -> tuple[int, int]:
 
 
 def _sizes(model: Model) -> dict[str, int | Range]:
-    edits = model.sample.image or references.given_count(model)
+    edits = references.given_count(model) or model.sample.image or model.sample.task in (EDIT, FROM_PICTURE, INPAINT)
     return {
         "height": 1024,
         "width": 1024,
@@ -48,16 +57,19 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     if is_distilled and settings.guidance is not None and settings.guidance > 1:
         refuse(model, settings, "is distilled to need none", "guidance")
     length = model.spec("transformer").opt_sizes["sequence_length"]
-    return Sampling(
+    tasks = (*references.tasks(model), *[INPAINT] * (not is_dev)) if references.are_taken(model) else (FROM_TEXT,)
+    task = choose_task(model, settings, *tasks)
+    plain = Sampling(
         _DEV if is_dev else _KLEIN,
         components,
         "transformer",
         text_to_image_arguments(model, "transformer", settings),
-        {"image": settings.image or ()} if settings.image or references.are_needed(model) else {},
+        {"image": settings.image or ()} if task == EDIT else {},
         {} if is_dev else {"is_distilled": is_distilled},
         defaults={"max_sequence_length": length, **model.spec("text_encoder").module.options},
-        takes=("image",),
+        takes=("image",) * (task == EDIT),
     )
+    return references.inpainting(plain, "Flux2KleinInpaintPipeline", model) if task == INPAINT else plain
 
 
 FAMILY = Family(

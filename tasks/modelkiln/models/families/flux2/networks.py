@@ -67,5 +67,6 @@ DECODER = Network(
     lambda vae, latent_sample: [vae.decode(latent_sample)[0], *_statistics(vae, latent_sample.shape[0]).values()],
     lambda vae, latent_sample: {"sample": vae.decode(latent_sample).sample, **_statistics(vae, len(latent_sample))},
     stand_in=_decoder_stand_in,
+    allows=autoencoder_kl.DECODER.allows,
 )
 ENCODER = autoencoder_kl.ENCODER._replace(name="flux2_vae_encoder", architecture=_VAE)

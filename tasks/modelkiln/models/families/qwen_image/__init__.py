@@ -7,7 +7,18 @@ from modelkiln.models import references
 from modelkiln.models.dims import SEQUENCE
 from modelkiln.models.families.qwen_image import encoders, original, vae
 from modelkiln.models.families.qwen_image.transformer import TRANSFORMER
-from modelkiln.models.sampling import longest_prompt, one_picture, refuse, refuse_hint, text_to_image_arguments
+from modelkiln.models.sampling import (
+    EDIT,
+    INPAINT,
+    USUAL_TASKS,
+    choose_task,
+    for_task,
+    longest_prompt,
+    one_picture,
+    refuse_hint,
+    refuse_idle_negative,
+    text_to_image_arguments,
+)
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
 _FROM_TEXT, _EDIT, _EDIT_PLUS = "QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
@@ -40,6 +51,7 @@ def _sizes(model: Model) -> dict[str, int | values.Range]:
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
+    refuse_idle_negative(model, settings)
     model.require(*(components := ("tokenizer", "text_encoder", "transformer", "vae_decoder")))
     arguments = text_to_image_arguments(model, "transformer", settings)
     if settings.guidance is not None:
@@ -47,12 +59,15 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         if settings.guidance > 1:
             # The pipelines guide only against a negative prompt. The model's authors give a space.
             arguments.setdefault("negative_prompt", " ")
-        else:
-            refuse(model, settings, "draws with no guidance", "negative_prompt")
     if not references.are_taken(model):
         longest = longest_prompt(model, encoders.LONGEST_PROMPT)
-        return Sampling(_FROM_TEXT, components, "transformer", arguments, defaults=longest)
+        plain = Sampling(_FROM_TEXT, components, "transformer", arguments, defaults=longest)
+        return for_task(plain, choose_task(model, settings, *USUAL_TASKS), model, settings)
+    task = choose_task(model, settings, EDIT, *[INPAINT] * _is_first_edit(model))
     model.require(*(readers := ("processor", "vision_encoder", "vae_encoder")))
+    if task == INPAINT:
+        plain = Sampling(_EDIT, components + readers, "transformer", arguments)
+        return references.inpainting(plain, _FIRST_EDITS[1], model)
     pipeline = _EDIT if _is_first_edit(model) else _EDIT_PLUS
     images = {"image": one_picture(settings, pipeline) if pipeline == _EDIT else settings.image or ()}
     return Sampling(pipeline, components + readers, "transformer", arguments, images, takes=("image",))

@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln.models import references
 from modelkiln.models.dims import BATCH, Input, Signature, pixel_step
 from modelkiln.models.networks import autoencoder_kl, causal_vae
-from modelkiln.models.spec import Architecture, Component, Config, Model
+from modelkiln.models.spec import Architecture, Component, Config, Model, RunEngine
 
 _VAE = Architecture("AutoencoderKLQwenImage", "diffusers.models.autoencoders.autoencoder_kl_qwenimage")
 
@@ -35,12 +35,20 @@ def _for_one_frame(vae: Any) -> Any:
     return vae
 
 
+def _decoder_stand_in(module: Any, run: RunEngine) -> None:
+    # The library would count the layers in order to make a cache, of which one frame needs none.
+    module.clear_cache()
+    module.clear_cache = lambda: None
+    autoencoder_kl.decode_from_engine(module, run)
+
+
 DECODER = autoencoder_kl.DECODER._replace(
     name="qwen_image_vae_decoder",
     architecture=_VAE,
     signature=_decoder_signature,
     forward=lambda vae, latent_sample: [_for_one_frame(vae).decoder(vae.post_quant_conv(latent_sample)).clamp(-1, 1)],
     examples={"latent_sample": causal_vae.example_latents},
+    stand_in=_decoder_stand_in,
 )
 ENCODER = autoencoder_kl.ENCODER._replace(
     name="qwen_image_vae_encoder",

@@ -6,7 +6,14 @@ from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature, Sizes, pixe
 from modelkiln.models.families.sd3 import original
 from modelkiln.models.families.sdxl import shared_clip_skip
 from modelkiln.models.networks import autoencoder_kl, clip, denoiser, t5
-from modelkiln.models.sampling import refuse, refuse_hint, text_to_image_arguments
+from modelkiln.models.sampling import (
+    USUAL_TASKS,
+    choose_task,
+    for_task,
+    refuse_hint,
+    refuse_idle_negative,
+    text_to_image_arguments,
+)
 from modelkiln.models.spec import Architecture, Component, Config, Family, Model, Network, SampleSettings, Sampling
 
 _CLIP_TOKENS = 77
@@ -34,12 +41,11 @@ def _sizes(model: Model) -> Sizes:
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
-    if settings.guidance is not None and settings.guidance <= 1:
-        refuse(model, settings, "draws with no guidance", "negative_prompt")
+    refuse_idle_negative(model, settings)
     has_t5, text = model.has("text_encoder_3"), ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
     model.require(*(components := (*text, *_T5 * has_t5, "transformer", "vae_decoder")))
     length = model.spec("transformer").opt_sizes["sequence_length"]
-    return Sampling(
+    plain = Sampling(
         "StableDiffusion3Pipeline",
         components,
         "transformer",
@@ -48,6 +54,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         options={} if has_t5 else dict.fromkeys(_T5),
         defaults={"max_sequence_length": length, "clip_skip": shared_clip_skip(model)},
     )
+    return for_task(plain, choose_task(model, settings, *USUAL_TASKS), model, settings)
 
 
 TRANSFORMER = Network(

@@ -8,7 +8,13 @@ from modelkiln.models.dims import Sizes
 from modelkiln.models.families.wan import original, vae
 from modelkiln.models.families.wan.transformer import FRAMES, TEXT_BESIDE_A_PICTURE, TRANSFORMER, has_frame_times, is_5b
 from modelkiln.models.networks import clip, t5
-from modelkiln.models.sampling import one_picture, refuse, refuse_hint, text_to_image_arguments
+from modelkiln.models.sampling import (
+    choose_task,
+    one_picture,
+    refuse_hint,
+    refuse_idle_negative,
+    text_to_image_arguments,
+)
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
 _FROM_TEXT, _FROM_PICTURE = "WanPipeline", "WanImageToVideoPipeline"
@@ -34,8 +40,7 @@ def _denoisers(model: Model) -> tuple[str, ...]:
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
-    if settings.guidance is not None and settings.guidance <= 1:
-        refuse(model, settings, "draws with no guidance", "negative_prompt")
+    refuse_idle_negative(model, settings)
     model.require(*(components := ("tokenizer", "text_encoder", *_denoisers(model), "vae_decoder")))
     if model.config("vae")["latents_mean"] is None:
         raise KilnError("Nothing gives the mean of this VAE's latents. Set base to a model that has the same VAE.")
@@ -52,7 +57,9 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         defaults={"max_sequence_length": sizes.get("sequence_length", TEXT_BESIDE_A_PICTURE)},
         frame_rate=24 if is_5b(config) else 16,
     )
-    if config["in_channels"] == config["out_channels"] and not (settings.image and has_frame_times(config, model)):
+    needs_picture = config["in_channels"] != config["out_channels"]
+    tasks = ["text2video"] * (not needs_picture) + ["img2video"] * (needs_picture or has_frame_times(config, model))
+    if choose_task(model, settings, *tasks) == "text2video":
         return sampling
     readers = ("vae_encoder", *(("image_processor", "image_encoder") if config["image_dim"] else ()))
     model.require(*readers)

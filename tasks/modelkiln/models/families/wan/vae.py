@@ -6,7 +6,7 @@ for the three before it.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -162,53 +162,55 @@ def _plain_encoder(vae: Any, sample: Any, is_first: Any, **caches: Any) -> dict[
     return {"latent_parameters": vae.quant_conv(hidden), **remembered}
 
 
-def _each_result(
-    run: RunEngine, name: str, chunks: Sequence[Any], caches: Sequence[_Cache], factor: int
-) -> Iterator[Any]:
-    """Runs the engine on each chunk, which has `factor` pixels to a place."""
-    batch, _, _, height, width = chunks[0].shape
-    sizes = [
-        (batch, each.channels, each.frames, height * factor // each.factor, width * factor // each.factor)
-        for each in caches
-    ]
-    remembered = [chunks[0].new_zeros(()).expand(size) for size in sizes]
-    names = [f"cache_{index}" for index in range(len(caches))]
-    for index, chunk in enumerate(chunks):
-        inputs = {name: chunk, "is_first": [int(index == 0)], **dict(zip(names, remembered, strict=True))}
-        result, *remembered = run(inputs, as_is=[f"out_{each}" for each in names]).values()
-        del inputs
-        yield result
+def _run_chunk(run: RunEngine, name: str, chunk: Any, caches: Sequence[_Cache], factor: int, memory: list[Any]) -> Any:
+    """Runs the engine on a chunk, which has `factor` pixels to a place. `memory[0]` is None before the first."""
+    (batch, _, _, height, width), is_first = chunk.shape, memory[0] is None
+    if is_first:
+        sides = [(height * factor // each.factor, width * factor // each.factor) for each in caches]
+        zero = chunk.new_zeros(())
+        memory[0] = [zero.expand(batch, c.channels, c.frames, *side) for c, side in zip(caches, sides, strict=True)]
+    inputs = {f"cache_{index}": each for index, each in enumerate(memory[0])}
+    results = run({name: chunk, "is_first": [int(is_first)], **inputs}, as_is=[f"out_{each}" for each in inputs])
+    result, *memory[0] = results.values()
+    return result
 
 
 def _decoder_stand_in(module: Any, run: RunEngine) -> None:
+    from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
     from diffusers.models.autoencoders.vae import DecoderOutput
 
-    def decode(z: Any, return_dict: bool = True) -> Any:
-        config, video = module.config, None
-        results = _each_result(
-            run, "latent_sample", z.split(1, 2), _decoder_caches(config), causal_vae.spatial_factor(config)
-        )
-        for index, frames in enumerate(results):
-            if video is None:
-                video = frames.new_empty(*frames.shape[:2], CHUNK * z.shape[2], *frames.shape[3:])
-            video[:, :, index * CHUNK : (index + 1) * CHUNK] = frames
-        assert video is not None
-        return DecoderOutput(video[:, :, CHUNK - 1 :]) if return_dict else (video[:, :, CHUNK - 1 :],)
+    config, by_the_library = module.config, module.decode
 
+    def frames_of(chunk: Any, memory: list[Any]) -> Any:
+        start = CHUNK - 1 if memory[0] is None else 0
+        factor = causal_vae.spatial_factor(config)
+        return _run_chunk(run, "latent_sample", chunk, _decoder_caches(config), factor, memory)[:, :, start:]
+
+    def decode(z: Any, return_dict: bool = True) -> Any:
+        if module.use_tiling or module.use_slicing:
+            return by_the_library(z, return_dict)
+        # The library would copy the whole video for each chunk.
+        first = frames_of(z[:, :, :1], memory := [None])
+        video = first.new_empty(*first.shape[:2], CHUNK * (z.shape[2] - 1) + 1, *first.shape[3:])
+        video[:, :, :1] = first
+        for index in range(1, z.shape[2]):
+            video[:, :, CHUNK * (index - 1) + 1 : CHUNK * index + 1] = frames_of(z[:, :, index : index + 1], memory)
+        return DecoderOutput(video) if return_dict else (video,)
+
+    autoencoder_kl.decode_from_engine(module, run)
+    vars(module)["decoder"] = lambda z, feat_cache, **_: patchify(frames_of(z, feat_cache), config.patch_size or 1)
     module.decode = decode
 
 
 def _encoder_stand_in(module: Any, run: RunEngine) -> None:
-    import torch
+    from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 
-    def encode(x: Any, return_dict: bool = True) -> Any:
-        # As in diffusers, frames that fill no chunk are left out.
-        later = [x[:, :, start : start + CHUNK] for start in range(1, x.shape[2] - CHUNK + 1, CHUNK)]
-        chunks = [x[:, :, :1].expand(-1, -1, CHUNK, -1, -1), *later]
-        results = list(_each_result(run, "sample", chunks, _encoder_caches(module.config), 1))
-        return autoencoder_kl.encoded_as_library_does(torch.cat(results, 2), return_dict)
+    def encoder(x: Any, feat_cache: list[Any], **_: Any) -> Any:
+        chunk = unpatchify(x, module.config.patch_size or 1).expand(-1, -1, CHUNK, -1, -1)
+        return _run_chunk(run, "sample", chunk, _encoder_caches(module.config), 1, feat_cache)
 
-    module.encode = encode
+    autoencoder_kl.encode_from_engine(module, run)
+    vars(module)["encoder"] = encoder
 
 
 DECODER = Network(
@@ -219,6 +221,7 @@ DECODER = Network(
     _plain_decoder,
     examples={"latent_sample": causal_vae.example_latents, "is_first": examples.constant(0)},
     stand_in=_decoder_stand_in,
+    allows=autoencoder_kl.DECODER.allows,
 )
 ENCODER = Network(
     "wan_vae_encoder",
@@ -228,6 +231,7 @@ ENCODER = Network(
     _plain_encoder,
     examples={"sample": causal_vae.example_frames, "is_first": examples.constant(0)},
     stand_in=_encoder_stand_in,
+    allows=autoencoder_kl.ENCODER.allows,
 )
 # Its authors and diffusers both run it in fp32.
 COMPONENTS = tuple(

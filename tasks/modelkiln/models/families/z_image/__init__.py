@@ -4,17 +4,25 @@ from modelkiln.models.families import flux
 from modelkiln.models.families.z_image import original
 from modelkiln.models.families.z_image.transformer import TRANSFORMER
 from modelkiln.models.networks import autoencoder_kl, language
-from modelkiln.models.sampling import longest_prompt, refuse, refuse_hint, text_to_image_arguments
+from modelkiln.models.sampling import (
+    USUAL_TASKS,
+    choose_task,
+    for_task,
+    longest_prompt,
+    refuse_hint,
+    refuse_idle_negative,
+    text_to_image_arguments,
+)
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
-    if settings.guidance is not None and settings.guidance <= 0:
-        refuse(model, settings, "draws with no guidance", "negative_prompt")
+    refuse_idle_negative(model, settings, unguided=0)
     model.require(*(components := ("tokenizer", "text_encoder", "transformer", "vae_decoder")))
     arguments = text_to_image_arguments(model, "transformer", settings)
-    return Sampling("ZImagePipeline", components, "transformer", arguments, defaults=longest_prompt(model))
+    plain = Sampling("ZImagePipeline", components, "transformer", arguments, defaults=longest_prompt(model))
+    return for_task(plain, choose_task(model, settings, *USUAL_TASKS), model, settings)
 
 
 FAMILY = Family(

@@ -1,0 +1,84 @@
+"""Reads textual inversion files, and adds their vectors to a table of tokens."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from modelkiln.checkpoints import folder, operations
+from modelkiln.checkpoints.index import header_of, stored_tensors
+from modelkiln.checkpoints.tensors import Reshaped, Rows, Tensor
+from modelkiln.checkpoints.trees import Location
+from modelkiln.dtypes import FLOATS
+from modelkiln.errors import KilnError
+
+_SAVED_AS = ("learned_embeds.safetensors", "learned_embeds.bin")
+_SAVED_BESIDE = ("learned_embeds_2.safetensors", "learned_embeds_2.bin")
+_UNNAMED = ("emb_params", "string_to_param.*")
+_MOST_VECTORS = 75
+_BLOCK = 256
+"""A table grows by whole blocks, so that other embeddings seldom need another graph."""
+
+
+class Reader(NamedTuple):
+    """Describes a part that takes embeddings."""
+
+    key: str
+    """A file that has vectors for several parts gives this one's under this key."""
+    width: int
+
+
+class Embedding(NamedTuple):
+    file: Path
+    key: str
+    token: str
+    vectors: int
+
+    @property
+    def tokens(self) -> list[str]:
+        """Returns a token for each vector, named as diffusers names them."""
+        return [self.token, *(f"{self.token}_{index}" for index in range(1, self.vectors))]
+
+
+def files_in(location: Location) -> list[Location]:
+    """Returns an embedding's file, or those that one of diffusers' training scripts has saved in a folder."""
+    names = location.names()
+    saved = [next((name for name in each if name in names), None) for each in (_SAVED_AS, _SAVED_BESIDE)]
+    return [location / name for name in saved if name] or [folder.sole_file(location)]
+
+
+def by_part(location: Location, token: str | None, readers: Mapping[str, Reader]) -> dict[str, Embedding]:
+    """Returns what a file holds for each part. Every tensor of it must be for one."""
+    (tensors, metadata), keyed = header_of(location.path), {each.key: part for part, each in readers.items()}
+    if not 0 < len(tensors) <= 3 or any(len(each.shape) not in (1, 2) for each in tensors.values()):
+        raise KilnError(f"{location} is no textual inversion embedding, which holds a few vectors. Name one.")
+    found = {}
+    for key, entry in tensors.items():
+        width, count = entry.shape[-1], math.prod(entry.shape[:-1])
+        candidates = list(readers) if len(tensors) == 1 and key not in keyed else [keyed[key]] if key in keyed else []
+        candidates = candidates[::-1] if location.path.name in _SAVED_BESIDE else candidates
+        if not (part := next((each for each in candidates if readers[each].width == width), None)):
+            widths = " and ".join(str(each.width) for each in readers.values())
+            raise KilnError(
+                f"{location} has {key[:100]!r}, which is {width} wide and fits none of this model's encoders, of "
+                f"{widths}. Use an embedding that was trained for this model's family."
+            )
+        if entry.dtype not in FLOATS or not 0 < count <= _MOST_VECTORS:
+            raise KilnError(
+                f"{location} has {count} vectors of {entry.dtype}, and a prompt holds 1 to {_MOST_VECTORS} of floats. "
+                "Use another file."
+            )
+        stated = metadata.get("name") or location.path.stem if key in (*keyed, *_UNNAMED) else key
+        found[part] = Embedding(location.path, key, token or stated, count)
+    return found
+
+
+def added_rows(embeddings: Sequence[Embedding]) -> int:
+    return -(-sum(each.vectors for each in embeddings) // _BLOCK) * _BLOCK
+
+
+def extended(table: Tensor, embeddings: Sequence[Embedding]) -> Tensor:
+    """Returns a table with the vectors after its own rows. Copies of its first row fill the last block."""
+    vectors = [Reshaped(stored_tensors(each.file)[each.key], [each.vectors, table.shape[1]]) for each in embeddings]
+    spare = added_rows(embeddings) - sum(each.vectors for each in embeddings)
+    return operations.joined([table, *vectors, *[Rows(table, [(0, 1)] * spare)] * bool(spare)])

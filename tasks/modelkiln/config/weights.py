@@ -1,0 +1,97 @@
+"""Reads the settings that say what a model is made of."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from modelkiln import values
+from modelkiln.config.modules import read_modules
+from modelkiln.config.settings import SOURCE_OPTIONS, WEIGHT_READERS, EmbeddingSettings, LoraSettings, Source
+from modelkiln.config.table import Table
+from modelkiln.errors import KilnError
+from modelkiln.models import registry
+
+# The command line's form is ink.safetensors:0.8:0.5,paper.safetensors, and each may end in @ and a part.
+_LORA_WORD = r"(?s)(?P<source>.*?)(?::(?P<scale>-?[\d.]+)(?::(?P<text_scale>-?[\d.]+))?)?(?:@(?P<part>{}))?"
+
+
+def weight_keys() -> list[str]:
+    parts = registry().parts
+    return ["source", "base", "loras", "embeddings", *parts, *SOURCE_OPTIONS, *WEIGHT_READERS, *registry().overrides]
+
+
+def read_loras(table: Table) -> tuple[LoraSettings, ...]:
+    listed, readers = table.entries["loras"], {"scale": values.number, "text_scale": values.number, "part": values.text}
+    if isinstance(listed, str):
+        matches = [
+            re.fullmatch(_LORA_WORD.format("|".join(registry().parts)), item) for item in listed.split(",") if item
+        ]
+        listed = [
+            {key: text for key, text in match.groupdict().items() if text is not None} for match in matches if match
+        ]
+    loras = []
+    for item in listed if isinstance(listed, list) else [listed]:
+        one = table._replace(entries={"loras": item})
+        source = one.source("loras", also=readers)
+        loras.append(LoraSettings(source, **(one.table("loras").read_all(readers) if isinstance(item, dict) else {})))
+    return tuple(loras)
+
+
+def _embeddings(table: Table) -> tuple[EmbeddingSettings, ...]:
+    listed, found = table.entries["embeddings"], []
+    for item in values.words(listed) if isinstance(listed, str) and listed else values.one_or_more(listed or []):
+        one = table._replace(entries={"embeddings": item})
+        token = one.table("embeddings").read("token", values.text) if isinstance(item, dict) else None
+        found.append(EmbeddingSettings(one.source("embeddings", also=["token"]), token))
+    return tuple(found)
+
+
+def _listed_parts(table: Table, part: str) -> dict[str, Source]:
+    """Returns the parts that a setting names: one or, where it may be a list, one for each item."""
+    if part not in registry().lists:
+        return {part: table.source(part)}
+    names, items = registry().lists[part], values.one_or_more(table.entries[part])
+    if not 0 < len(items) <= len(names):
+        raise KilnError(f"{table.place}: {part} has {len(items)} items. Name from 1 to {len(names)}.")
+    if twice := next((name for name in names[1 : len(items)] if name in table.entries), None):
+        raise KilnError(f"{table.place}: {twice} is set, and is an item of {part} too. Remove one.")
+    return {name: table._replace(entries={part: item}).source(part) for name, item in zip(names, items, strict=False)}
+
+
+def _removes(table: Table, key: str) -> bool:
+    return key in registry().optional_parts and str(table.entries[key]).lower() in ("none", "false")
+
+
+def names_own_weights(table: Table) -> bool:
+    return any(key in table.entries and not _removes(table, key) for key in ("source", "modules", *registry().parts))
+
+
+def read_weights(tables: Sequence[Table]) -> dict[str, Any]:
+    """Returns the fields of ModelSettings that say what the model is made of. A later table overrides."""
+    found: dict[str, Any] = {"source": None, "parts": {}, "modules": {}, "overrides": {}, "removed": frozenset()}
+    for table in tables:
+        if "source" in table.entries:
+            found["source"] = table.source("source")
+        if options := table.source_options():
+            if found["source"] is None:
+                raise KilnError(f"{table.place}: {', '.join(options)} is set but source is not. Add a source.")
+            found["source"] = found["source"]._replace(**options)
+        found |= table.read_all(WEIGHT_READERS)
+        found["overrides"] |= table.read_all({name: each.read for name, each in registry().overrides.items()})
+        if "base" in table.entries:
+            found["base"] = table.source("base")
+        if "loras" in table.entries:
+            found["loras"] = read_loras(table)
+        if "embeddings" in table.entries:
+            found["embeddings"] = _embeddings(table)
+        for part in (part for part in registry().parts if part in table.entries):
+            if _removes(table, part):
+                found["removed"] |= {part}
+                found["parts"].pop(part, None)
+            else:
+                found["removed"] -= {part}
+                replaced = registry().lists.get(part, ())
+                kept = {name: source for name, source in found["parts"].items() if name not in replaced}
+                found["parts"] = kept | _listed_parts(table, part)
+        found["modules"] |= read_modules(table.table("modules"))
+    return found

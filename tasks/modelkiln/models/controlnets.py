@@ -1,0 +1,60 @@
+"""Holds what drawing under one or several ControlNets has in common between the families."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from modelkiln.errors import KilnError
+from modelkiln.models.spec import Made, Model, SampleSettings, Sampling
+
+MOST = 6
+"""A model has up to this many."""
+_PARTS = ("controlnet", *(f"controlnet_{number}" for number in range(2, MOST + 1)))
+
+
+def parts_of(model: Model) -> tuple[str, ...]:
+    return tuple(filter(model.has, _PARTS))
+
+
+def check_hint(model: Model, settings: SampleSettings) -> None:
+    if settings.hint and not model.has("controlnet"):
+        raise KilnError(f'A hint needs a ControlNet, and model {model.name!r} has none. Set controlnet = "…".')
+
+
+def check_fit(denoiser: str, pairs: Mapping[str, tuple[Any, Any]]) -> None:
+    """Refuses a ControlNet that differs from the model in any of these, each given as its own and the model's."""
+    for what, (ours, theirs) in pairs.items():
+        if ours != theirs:
+            raise KilnError(
+                f"the ControlNet does not fit the {denoiser}: its {what} is {ours} and the model's is {theirs}. "
+                "Choose a ControlNet trained for this model."
+            )
+
+
+def for_each_hint(name: str, given: Sequence[Any], count: int) -> Any:
+    """Returns a setting as the pipeline takes it: one value, or a list with one for each of several hints."""
+    if len(given) not in (1, count):
+        raise KilnError(f"{name} has {len(given)} values, for {count} of `hint`. Give one value, or one for each.")
+    return given[0] if count == 1 else list(given) * (count // len(given))
+
+
+def under_control(
+    plain: Sampling, model: Model, settings: SampleSettings, argument: str, joined_by: str, hints: int | None = None
+) -> Sampling:
+    """Turns a pipeline into its ControlNet variant, which takes the hints as this argument.
+
+    The class `joined_by` runs several of them. There are as many `hints` as ControlNets, unless that says otherwise.
+    """
+    assert settings.hint
+    parts, denoiser = parts_of(model), f"{plain.denoiser}_controlled"
+    count = hints or len(parts)
+    scales = for_each_hint("conditioning_scale", settings.conditioning_scale, count)
+    lacks = f"Model {model.name!r} takes {count} of `hint`, and has {len(settings.hint)}. Give one for each ControlNet."
+    return plain._replace(
+        pipeline=plain.pipeline.removesuffix("Pipeline") + "ControlNetPipeline",
+        components=(*(denoiser if name == plain.denoiser else name for name in plain.components), *parts),
+        denoiser=denoiser,
+        arguments={**plain.arguments, "controlnet_conditioning_scale": scales},
+        images={**plain.images, argument: settings.hint},
+        options={**plain.options, **({"controlnet": Made(joined_by, parts=parts)} if count > 1 else {})},
+        lacks=plain.lacks or (lacks if len(settings.hint) != count else None),
+    )

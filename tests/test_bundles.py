@@ -1,0 +1,237 @@
+"""A bundle goes where it is told, whole or not at all, with each size and each customer's weights."""
+
+import json
+import os
+import shutil
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import modelkiln
+import reference
+from drawing import assert_same_picture, drawn, shipped, theirs
+from modelkiln import KilnError
+from modelkiln.store import digests, swaps
+from test_loras import in_blocks, kohya, pairs
+from test_rebuilds import flip_last_byte
+from workspace import edit_json, manifest
+
+PROMPT = "the lighthouse"
+
+
+def names_in(folder):
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
+
+
+def noise(height, width):
+    sample = np.random.default_rng(0).standard_normal((1, 3, height, width), np.float32)
+    return {"sample": sample, "timestep": np.array([500], np.float32)}
+
+
+def assert_denoises(engine, folder, *size):
+    with torch.no_grad():
+        expected = reference.load(folder / "unet")(*map(torch.from_numpy, noise(*size).values())).sample.numpy()
+    assert reference.relative_error(engine(**noise(*size))["out_sample"], expected) < 1e-4
+
+
+def test_each_call_takes_the_engine_of_its_size(build, pipeline, tmp_path, sized_engines):
+    bundle = shipped(build, tmp_path, pipeline("sd2"), backend="onnxruntime", sizes=["96x64", "64x128"])
+    assert [len(list(bundle.glob(f"{name}/*/*.onnx"))) for name in ("unet", "vae_encoder", "text_encoder")] == [2, 2, 1]
+    assert not [name for name in names_in(bundle) if name.endswith("weights.pb") or name == "unet/model.onnx"]
+    ours, pipe = modelkiln.pipeline(bundle=bundle), theirs(pipeline("sd2"))
+    for size in ({"width": 96, "height": 64}, {"width": 64, "height": 128}):
+        assert_same_picture(drawn(ours, PROMPT, **size), drawn(pipe, PROMPT, **size))
+    with pytest.raises(KilnError, match=r"takes float32\[2, 4, 8, 12\] or float32\[2, 4, 16, 8\]"):
+        drawn(ours, PROMPT, width=64, height=64)
+    assert modelkiln.load("unet", bundle=bundle, height=128).inputs["sample"].min == [2, 4, 16, 8]
+    refusals = {
+        "has no unet for that size and target": {"sizes": "64x64"},
+        "has no text_encoder for that size and target": {"target": "sm89"},
+        "precision cannot apply": {"precision": "fp16"},
+        "low_vram can have no effect": {"low_vram": True},
+        "has no model 'anime'": {"model": "anime"},
+        "A hint needs a ControlNet": {"controlled": True},
+    }
+    for words, settings in refusals.items():
+        with pytest.raises(KilnError, match=words):
+            modelkiln.pipeline(bundle=bundle, **settings)
+    for name in ("tokenizer/merges.txt", "text_encoder/host.pb", "unet/config.json"):
+        kept = (bundle / name).read_bytes()
+        flip_last_byte(bundle / name)
+        with pytest.raises(KilnError, match=f"{name} was changed"):
+            modelkiln.pipeline(bundle=bundle)
+        (bundle / name).write_bytes(kept)
+
+
+@pytest.mark.slow
+@pytest.mark.backend("migraphx")
+@pytest.mark.backend("tensorrt-rtx")
+def test_sizes_and_targets_stand_side_by_side_and_share_runtime_weights(build, pipeline, tmp_path, monkeypatch):
+    monkeypatch.setattr("modelkiln.backends.devices.nvidia_gpus", list)
+    settings = {"sizes": "8x8,16x8", "target": "sm89,ref", "precision": "fp32", "runtime_weights": True}
+    bundle = shipped(build, tmp_path, pipeline("ddpm"), **settings)
+    assert [len(list(bundle.glob(f"unet/*/*.{suffix}"))) for suffix in ("plan", "mxr")] == [2, 2]
+    other = build("bundle", source=pipeline("ddpm", 1), **settings).folder
+    engine = modelkiln.load("unet", bundle=bundle, low_vram=True)
+    assert len(engine.bound._copies) == 1
+    for each in (engine, modelkiln.load("unet", bundle=bundle)):
+        assert_denoises(each, pipeline("ddpm"), 8, 16)
+        each.set_weights(bundle=other)
+        for size in ((8, 8), (8, 16)):
+            assert_denoises(each, pipeline("ddpm", 1), *size)
+
+
+@pytest.mark.parametrize(
+    ("text", "typed", "expected"),
+    [
+        ("sizes = ['32x16', '8X8', '32x16']", {}, ["h16_w32", "h8_w8"]),
+        ("sizes = ['32x16', '8x8']", {"height": 24}, ["h24_w32"]),
+        ("height = 24", {"sizes": "[8x8, 16×8]"}, ["h8_w8", "h8_w16"]),
+        ("sizes = '8x8,16x16'\n[components.unet]\nwidth = 24", {}, ["h8_w24"]),
+        ("sizes = ['8x8']\nheight = 8", {}, "sizes and height are both set"),
+        ("sizes = [512]", {}, "expected a width and a height"),
+        ("sizes = ['8x8', '12x8']", {}, "width = 12 is not a multiple of 8"),
+    ],
+)
+def test_sizes_and_the_sides_override_each_other(empty, pipeline, text, typed, expected):
+    empty.settings(f"source = '{pipeline('ddpm')}'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\n{text}\n")
+    arguments = ["compile:unet_fp16", *(f"{key}={value}" for key, value in typed.items())]
+    if isinstance(expected, str):
+        assert expected in empty.refusal(*arguments)
+    else:
+        outputs = empty.listing(*arguments)[arguments[0]]["outputs"]
+        assert [Path(each).name for each in outputs] == [f"model_b1_{each}_fp16.plan" for each in expected]
+
+
+@pytest.fixture
+def customers(pipeline, tmp_path, sized_engines):
+    shutil.copytree(pipeline("sd2"), "base")
+    shutil.copytree(pipeline("sd2", 1), "tuned")
+    save_file(kohya("lora_unet_", pairs(reference.load(pipeline("sd2") / "unet"), in_blocks)), "ink.safetensors")
+    (tmp_path / "modelkiln.toml").write_text(
+        "source = 'base'\nbackend = 'onnxruntime'\nheight = 64\nwidth = 96\nruntime_weights = true\nclip_skip = 1\n"
+        "engines_only = true\nout = 'served'\n[models.c1]\nsource = 'tuned'\n"
+        "[models.c2]\nloras = 'ink.safetensors:0.7'\n"
+        "[models.c3]\nsource = 'tuned'\nprediction_type = 'v'\n"
+    )
+
+
+def test_one_set_of_engines_serves_many_customers(build, pipeline, customers, tmp_path):
+    bundle = build("bundle", include="c*").folder
+    assert not [task for task in build.ran if task.startswith("compile:c")]
+    weights = sorted(name.removesuffix("/weights.pb") for name in names_in(bundle / "models") if name.endswith(".pb"))
+    assert weights == ["c1/text_encoder", "c1/unet", "c1/vae_decoder", "c1/vae_encoder", "c2/unet"]
+    document = json.loads((bundle / "bundle.json").read_text())
+    ours, adapted = document["components"]["unet"], document["models"]["c2"]["components"]["unet"]
+    assert (ours["sources"], ours["loras"], adapted["sources"]) == ([{"source": "base/unet"}], [], ours["sources"])
+    digest = digests.read_whole(Path("ink.safetensors"))
+    assert adapted["loras"] == [{"source": "ink.safetensors", "scale": 0.7, "digest": digest}]
+    assert (
+        ours["digest"] == manifest(bundle / "unet" / "weights.pb")["inputs"]["tensors"]["digest"] != adapted["digest"]
+    )
+    assert str(tmp_path) not in (bundle / "bundle.json").read_text()
+
+    (inked := theirs(pipeline("sd2"))).load_lora_weights("ink.safetensors", adapter_name="ink")
+    inked.set_adapters("ink", 0.7)
+    pipes = {"c1": theirs(pipeline("sd2", 1)), "c2": inked, "default": theirs(pipeline("sd2"))}
+    for folder in ("base", "tuned", "artifacts"):
+        shutil.rmtree(folder)
+    pipe = modelkiln.pipeline("c2", bundle=bundle)
+    for name, original in pipes.items():
+        pipe.set_weights(name)
+        assert_same_picture(drawn(pipe, PROMPT), drawn(original, PROMPT, clip_skip=1), name)
+    with pytest.raises(KilnError, match="has another scheduler than this pipeline"):
+        pipe.set_weights("c3")
+    assert modelkiln.pipeline("c3", bundle=bundle).scheduler.config.prediction_type == "v_prediction"
+    latents = np.ones((1, 4, 8, 12), np.float32)
+    decoder, wanted = (
+        modelkiln.load("vae_decoder", bundle=bundle),
+        modelkiln.load("c3/vae_decoder", bundle=bundle)(latents),
+    )
+    decoder.set_weights("c1", bundle=bundle)
+    np.testing.assert_array_equal(decoder(latents)["sample"], wanted["sample"])
+
+
+def test_models_that_cannot_share_a_bundle_are_refused(build, pipeline, customers, tmp_path, empty):
+    edit_json(tmp_path / "tuned" / "unet" / "config.json", flip_sin_to_cos=False)
+    refusals = {
+        "The unet of model 'c1' has another graph": {"include": "c1"},
+        "The unet of model 'c2' has other weights than the engine holds": {"include": "c2", "runtime_weights": False},
+        "include names 'c9', which is no model": {"include": "c9"},
+        "one set of weights": {"include": "c2", "layout": "triton", "runtime_weights": False},
+        "holds other files than a bundle's": {"out": "base"},
+        "is a file": {"out": "ink.safetensors"},
+    }
+    for words, settings in refusals.items():
+        with pytest.raises(KilnError, match=words):
+            build("bundle", **settings)
+    assert not (tmp_path / "served" / "bundle.json").exists()
+    empty.folder = tmp_path
+    assert "would both go to" in empty.refusal("bundle:c*", "out=elsewhere")
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_a_reader_never_finds_half_a_bundle(build, pipeline, compiled_here, tmp_path, monkeypatch, can_exchange):
+    def bundle(seed):
+        build("bundle", source=pipeline("ddpm", seed), backend="onnxruntime", out="link", engines_only=bool(seed))
+
+    def look():
+        # Held open, the folder stays the one that it was.
+        while not done.is_set():
+            try:
+                held = os.open(out, os.O_RDONLY)
+            except FileNotFoundError:
+                seen.add("nothing")
+                continue
+            try:
+                there = Path(f"/proc/self/fd/{held}")
+                has_graph, listed = (there / "unet/model.onnx").exists(), manifest(there / "bundle.json")["outputs"]
+                is_whole = has_graph == ("unet/model.onnx" in listed) and all(
+                    (there / name).exists() for name in listed
+                )
+            except FileNotFoundError:
+                is_whole = False
+            if out.exists() and os.path.samestat(os.fstat(held), out.stat()):
+                seen.add(is_whole)
+            os.close(held)
+
+    monkeypatch.setattr(swaps, "_EXCHANGE", swaps._EXCHANGE if can_exchange else 1 << 20)
+    (out := tmp_path / "served").mkdir(0o750)
+    (tmp_path / "link").symlink_to(out)
+    bundle(0)
+    (out / "unet" / "notes.txt").write_text("mine")
+    (out / "empty").mkdir()
+    (out / "latest").symlink_to("unet")
+    seen, done, before = set(), threading.Event(), modelkiln.load("unet", bundle=out)
+    (reader := threading.Thread(target=look)).start()
+    try:
+        bundle(1)
+    finally:
+        done.set()
+        reader.join()
+    assert seen - ({"nothing"} if not can_exchange else set()) == {True}
+    assert_denoises(before, pipeline("ddpm"), 8, 8)
+    assert_denoises(modelkiln.load("unet", bundle=tmp_path / "link"), pipeline("ddpm", 1), 8, 8)
+    assert ((out / "latest" / "notes.txt").read_text(), (out / "empty").is_dir()) == ("mine", True)
+    assert (out.stat().st_mode & 0o777, (out / "unet" / "model.onnx").exists()) == (0o750, False)
+    assert not list(tmp_path.glob(".served*"))
+
+
+def test_a_failed_bundle_leaves_the_old_one_and_clean_takes_only_ours(build, pipeline, empty, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    settings = {"backend": "onnxruntime", "out": tmp_path / "served"}
+    build("bundle", source=pipeline("ddpm"), **settings)
+    monkeypatch.setattr("modelkiln.workers.bundle.copies.clone", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        build("bundle", source=pipeline("ddpm"), engines_only=True, **settings)
+    assert_denoises(modelkiln.load("unet", bundle=tmp_path / "served"), pipeline("ddpm"), 8, 8)
+    (tmp_path / "served" / "notes.txt").write_text("mine")
+    empty.folder = tmp_path
+    empty.run("clean", "bundle", f"source={pipeline('ddpm')}", "out=served")
+    assert names_in(tmp_path / "served") - {".lock"} == {"notes.txt"}

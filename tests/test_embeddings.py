@@ -1,0 +1,101 @@
+"""Textual inversion files reach the tokenizers and the text encoders, as they do in diffusers."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+import modelkiln
+from drawing import ORT, assert_same_picture, drawn, shipped, theirs, written
+from modelkiln import KilnError
+from reference import psnr
+
+pytestmark = pytest.mark.usefixtures("sized_engines")
+
+
+def vectors(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def test_every_form_of_file_gives_diffusers_ids_and_picture(build, pipeline, tmp_path):
+    (tmp_path / "run").mkdir()
+    save_file({"<toy>": vectors(3, 32)}, "run/learned_embeds.safetensors")
+    torch.save({"<one>": vectors(32, seed=1).half()}, "one.bin")
+    web = {"string_to_token": {"*": 265}, "string_to_param": {"*": torch.nn.Parameter(vectors(2, 32, seed=2))}}
+    torch.save(web | {"name": "inkstyle", "step": 500}, "renamed.pt")
+    save_file({"emb_params": vectors(2, 32, seed=3)}, "EasyNegative.safetensors")
+    listed = ["run", "one.bin", "renamed.pt", "EasyNegative.safetensors", {"source": "one.bin", "token": "<again>"}]
+    pipe, prompt = theirs(pipeline("sd2")), "the <toy> of <one>, inkstyle EasyNegative <again>"
+    before = drawn(pipe, prompt)
+    tokens = [None, None, None, "EasyNegative", "<again>"]
+    for file, token in zip(["run", *listed[1:4], "one.bin"], tokens, strict=True):
+        pipe.load_textual_inversion(file, token)
+    expected = drawn(pipe, prompt)
+    assert psnr(before, expected) < 35
+
+    step = build("sample", source=pipeline("sd2"), embeddings=listed, prompt=prompt, seed=7, steps=3, **ORT)
+    assert_same_picture(written(step), expected, "sample")
+    build("compile:text_encoder_fp32", source=pipeline("sd2"), embeddings=listed[:2], **ORT)
+    assert build.ran == ["checkpoint:text_encoder", "export:text_encoder_fp32", "compile:text_encoder_fp32"]
+    build("export:tokenizer", source=pipeline("sd2"))
+    assert not list(step.folder.parent.glob("tokenizer/tokenizer*.json"))
+
+    bundle = shipped(build, tmp_path, pipeline("sd2"), embeddings=listed, **ORT)
+    assert_same_picture(drawn(modelkiln.pipeline(bundle=bundle), prompt), expected, "bundle")
+    spelt_out = pipe.maybe_convert_prompt(prompt, pipe.tokenizer)
+    ids = pipe.tokenizer(spelt_out, padding="max_length").input_ids
+    assert modelkiln.load("tokenizer", bundle=bundle)([spelt_out])["input_ids"].tolist() == [ids]
+    assert (
+        transformers.AutoTokenizer.from_pretrained(bundle / "tokenizer")(spelt_out, padding="max_length").input_ids
+        == ids
+    )
+    recorded = json.loads((bundle / "bundle.json").read_text())["components"]["text_encoder"]["embeddings"]
+    assert [each["token"] for each in recorded] == ["<toy>", "<one>", "inkstyle", "EasyNegative", "<again>"]
+
+
+@pytest.mark.slow
+def test_sdxl_takes_one_for_each_encoder(build, pipeline):
+    save_file(halves := {"clip_l": vectors(2, 32), "clip_g": vectors(2, 48)}, "paper.safetensors")
+    pipe = theirs(pipeline("sdxl"))
+    pipe.load_textual_inversion(halves["clip_l"], "paper", pipe.tokenizer, pipe.text_encoder)
+    pipe.load_textual_inversion(halves["clip_g"], "paper", pipe.tokenizer_2, pipe.text_encoder_2)
+    settings = {"source": pipeline("sdxl"), "embeddings": "paper.safetensors", **ORT}
+    assert_same_picture(
+        written(build("sample", prompt="the paper", seed=7, steps=3, **settings)), drawn(pipe, "the paper")
+    )
+    assert (
+        json.loads(build("verify:text_encoder_2_fp32", **settings).outputs[0].read_text())["engine"]["result"]
+        == "passed"
+    )
+
+
+def test_what_would_be_read_wrongly_is_refused(build, pipeline, tmp_path):
+    files = {
+        "wide": {"emb_params": vectors(2, 48)},
+        "xl": {"clip_l": vectors(2, 32), "clip_g": vectors(2, 48)},
+        "whole": {"emb_params": torch.ones(2, 32).int()},
+        "conv": {"weight": vectors(2, 2, 3, 3)},
+        "th": {"emb_params": vectors(1, 32)},
+        "fine": {"<fine>": vectors(1, 32)},
+    }
+    for name, tensors in files.items():
+        save_file(tensors, f"{name}.sft")
+    longer = shutil.copytree(pipeline("sd2") / "tokenizer", tmp_path / "longer")
+    (longer / "added_tokens.json").write_text('{"<old>": 518}')
+    refusals = {
+        "48 wide and fits none of this model's encoders, of 32": {"embeddings": "wide.sft"},
+        "has 'clip_g'": {"embeddings": "xl.sft"},
+        "2 vectors of I32": {"embeddings": "whole.sft"},
+        "no textual inversion embedding": {"embeddings": "conv.sft"},
+        "'th', which is a token of": {"embeddings": "th.sft"},
+        "as another embedding is": {"embeddings": ["fine.sft", {"source": "th.sft", "token": "<FINE>"}]},
+        "has 519 tokens and its encoder has 518": {"embeddings": "fine.sft", "tokenizer": longer},
+        "no part that takes textual inversion": {"embeddings": "fine.sft", "source": pipeline("z_image")},
+        "unknown key 'tokn'": {"embeddings": [{"source": "fine.sft", "tokn": "a"}]},
+    }
+    for words, settings in refusals.items():
+        with pytest.raises(KilnError, match=words):
+            build("export:tokenizer", **{"source": pipeline("sd2")} | settings)

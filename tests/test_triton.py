@@ -1,0 +1,97 @@
+"""A bundle for Triton has a config for each engine, which Triton's own schema reads and the engine's tensors fit."""
+
+import importlib.metadata
+import runpy
+
+import numpy as np
+import onnxruntime
+import pytest
+from google.protobuf import text_format
+
+import modelkiln
+import reference
+from modelkiln import KilnError
+from workspace import manifest
+
+TYPES = {"float32": "TYPE_FP32", "float16": "TYPE_FP16", "int32": "TYPE_INT32", "string": "TYPE_STRING"}
+
+
+@pytest.fixture(scope="module")
+def schema():
+    # Importing its package would ask for gRPC.
+    return runpy.run_path(
+        str(importlib.metadata.distribution("tritonclient").locate_file("tritonclient/grpc/model_config_pb2.py"))
+    )
+
+
+def models_in(folder, schema):
+    """Reads a repository by Triton's rules: each folder is a model of that name, with its file in a version."""
+    found = {}
+    for model in filter(type(folder).is_dir, folder.iterdir()):
+        config = text_format.Parse((model / "config.pbtxt").read_text(), schema["ModelConfig"]())
+        assert (config.name, config.max_batch_size) == (model.name, 0)
+        assert (model / "1" / config.default_model_filename).is_file()
+        found[model.name] = config
+    return found
+
+
+def tensors(listed, schema):
+    return {each.name: (schema["DataType"].Name(each.data_type), list(each.dims)) for each in listed}
+
+
+def test_onnx_runtimes_engines_and_the_tokenizer(build, pipeline, compiled_here, schema):
+    folder = build("bundle", source=pipeline("sd2"), backend="onnxruntime", layout="triton").folder
+    configs = models_in(folder, schema)
+    assert set(configs) == {"tokenizer", "text_encoder", "unet", "vae_decoder", "vae_encoder"}
+    tokenizer = configs.pop("tokenizer")
+    assert tensors(tokenizer.input, schema) == {"text": ("TYPE_STRING", [-1])}
+    assert list(tokenizer.model_operations.op_library_filename) == ["libortextensions.so"]
+    assert modelkiln.load("tokenizer", bundle=folder)("the")["input_ids"].shape == (1, 77)
+    for name, config in configs.items():
+        session = onnxruntime.InferenceSession(folder / name / "1" / config.default_model_filename)
+        for listed, real in ((config.input, session.get_inputs()), (config.output, session.get_outputs())):
+            kinds = {each.name: each.type[7:-1].replace("float", "float32") for each in real}
+            shapes = {each.name: [dim if isinstance(dim, int) else -1 for dim in each.shape] for each in real}
+            assert tensors(listed, schema) == {key: (TYPES[kinds[key]], shapes[key]) for key in kinds}
+        assert (config.backend, config.instance_group[0].kind) == ("onnxruntime", config.instance_group[0].KIND_CPU)
+    assert (folder / "scheduler_config.json").is_file()
+    with pytest.raises(KilnError, match="laid out for Triton"):
+        modelkiln.pipeline(bundle=folder)
+
+
+@pytest.mark.slow
+@pytest.mark.backend("tensorrt-rtx")
+@pytest.mark.parametrize(("part", "batch"), [("controlnet", "2"), ("vae", "1,2,3")])
+def test_a_plans_sizes_are_those_of_its_profile(build, pipeline, compiled_here, schema, part, batch):
+    settings = {part: pipeline("sd1") / part, "backend": "tensorrt-rtx", "target": "sm89", "batch": batch}
+    step = build("bundle", layout="triton", sizes="40x64,64x24"[: None if part == "controlnet" else 5], **settings)
+    assert "not TensorRT-RTX's" in manifest(step.outputs[0])["stats"]["warning"]
+    configs, module = models_in(step.folder, schema), reference.load(settings[part])
+    assert set(configs) == (
+        {"controlnet_40x64", "controlnet_64x24"} if part == "controlnet" else {"vae_decoder", "vae_encoder"}
+    )
+    for name, config in configs.items():
+        shapes = manifest(step.folder / name / "1" / config.default_model_filename)["inputs"]["shapes"]
+        ends = []
+        for corner in (0, 2):
+            inputs = {key: np.ones(each[corner], np.float32) for key, each in shapes.items()}
+            ends.append(inputs | reference.outputs("controlnet" if part == "controlnet" else name, module, inputs))
+        expected = {
+            key: [a if a == b else -1 for a, b in zip(ends[0][key].shape, ends[1][key].shape, strict=True)]
+            for key in ends[0]
+        }
+        assert {key: dims for key, (_, dims) in tensors([*config.input, *config.output], schema).items()} == expected
+        assert (config.backend, config.instance_group[0].kind) == ("tensorrt", config.instance_group[0].KIND_GPU)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"backend": "migraphx", "target": "ref"}, "Triton has no backend for migraphx"),
+        ({"backend": "onnxruntime", "runtime_weights": True}, "cannot give an engine its weights"),
+        ({"backend": "tensorrt-rtx", "cuda_graphs": True}, "cuda_graphs can have no effect under Triton"),
+    ],
+)
+def test_what_triton_cannot_serve_is_refused(build, pipeline, settings, words):
+    with pytest.raises(KilnError, match=words):
+        build("bundle", source=pipeline("ddpm"), layout="triton", **settings)
