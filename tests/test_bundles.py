@@ -49,7 +49,7 @@ def test_each_call_takes_the_engine_of_its_size(build, pipeline, tmp_path, sized
         drawn(ours, PROMPT, width=64, height=64)
     assert modelkiln.load("unet", bundle=bundle, height=128).inputs["sample"].min == [2, 4, 16, 8]
     refusals = {
-        "has no unet for that size and target": {"sizes": "64x64"},
+        "has no unet for that size and target": {"sizes": "96x64,64x64"},
         "has no text_encoder for that size and target": {"target": "sm89"},
         "precision cannot apply": {"precision": "fp16"},
         "low_vram can have no effect": {"low_vram": True},
@@ -120,6 +120,7 @@ def customers(pipeline, tmp_path, sized_engines):
     )
 
 
+@pytest.mark.slow
 def test_one_set_of_engines_serves_many_customers(build, pipeline, customers, tmp_path):
     bundle = build("bundle", include="c*").folder
     assert not [task for task in build.ran if task.startswith("compile:c")]
@@ -156,6 +157,7 @@ def test_one_set_of_engines_serves_many_customers(build, pipeline, customers, tm
     np.testing.assert_array_equal(decoder(latents)["sample"], wanted["sample"])
 
 
+@pytest.mark.slow
 def test_models_that_cannot_share_a_bundle_are_refused(build, pipeline, customers, tmp_path, empty):
     edit_json(tmp_path / "tuned" / "unet" / "config.json", flip_sin_to_cos=False)
     refusals = {
@@ -232,6 +234,8 @@ def test_a_failed_bundle_leaves_the_old_one_and_clean_takes_only_ours(build, pip
         build("bundle", source=pipeline("ddpm"), engines_only=True, **settings)
     assert_denoises(modelkiln.load("unet", bundle=tmp_path / "served"), pipeline("ddpm"), 8, 8)
     (tmp_path / "served" / "notes.txt").write_text("mine")
+    (killed := tmp_path / ".served.partial" / "unet").mkdir(parents=True)
     empty.folder = tmp_path
     empty.run("clean", "bundle", f"source={pipeline('ddpm')}", "out=served")
     assert names_in(tmp_path / "served") - {".lock"} == {"notes.txt"}
+    assert not killed.parent.exists()

@@ -14,8 +14,8 @@ from workspace import BIN
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 SMALL = 'backend = "onnxruntime"\nheight = 64\nwidth = 64\n'
-# This page's commands are labels of measurements, and test_modules.py runs that one's example.
-NOT_RUN = ("performance.md", "extending.md")
+# The first page's commands are labels of measurements. test_modules.py and test_service.py run the others' examples.
+NOT_RUN = ("performance.md", "extending.md", "serving.md")
 
 
 def commands(page):

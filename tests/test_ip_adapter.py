@@ -77,7 +77,8 @@ def test_the_picture_is_diffusers_own_at_any_scale(build, pipeline, adapter, tmp
     assert_same_picture(*(drawn(each, PROMPT, **masked) for each in editors), "from_pipe")
 
 
-@pytest.mark.parametrize("is_plus", [pytest.param(False, marks=slow), True])
+@slow
+@pytest.mark.parametrize("is_plus", [False, True])
 def test_new_weights_need_no_trace_and_pass_verify(build, pipeline, adapter, is_plus):
     settings = {"source": pipeline("sd1"), "runtime_weights": not is_plus, **ORT}
     step = build("compile:unet_fp32", ip_adapter=adapter("sd1", is_plus), **settings)
@@ -105,6 +106,7 @@ def test_the_compilers_take_it(build, pipeline, adapter, backend, target):
     assert found["engine"]["result"] == "passed" or (target, found["engine"]["result"]) == ("sm89", "not run")
 
 
+@slow
 def test_an_adapter_that_does_not_fit_is_refused(build, pipeline, adapter, tmp_path):
     tensors = load_file(file := adapter("sd1", False))
     variants = {

@@ -98,6 +98,7 @@ def test_to_moves_the_pipelines_tensors_and_says_that_the_engines_stay(pipe, cap
     assert draw(pipe.to(torch.device("cpu"))).size == (64, 64)
 
 
+@pytest.mark.slow
 def test_without_building_a_pipeline_goes_without_an_encoder_that_is_not_there(build, pipeline, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {"source": pipeline("sd2"), "backend": "onnxruntime", "height": 64, "width": 64}

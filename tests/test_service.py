@@ -42,6 +42,8 @@ def test_two_clients_at_once_with_different_loras(empty, pipeline):
     for name in ("my-model", "tuned", "artifacts"):
         shutil.rmtree(empty.folder / name)
     (empty.folder / "modelkiln.toml").unlink()
+    shipped = [file for file in (empty.folder / "served").rglob("*") if file.is_file()]
+    assert [file for file in shipped if str(empty.folder).encode() in file.read_bytes()] == []
 
     def expected(lora="", model="", **size):
         pipe = theirs(pipeline("sd2"), **{"unet": reference.load(pipeline("sd2", 1) / "unet")} if model else {})

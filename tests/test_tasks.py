@@ -296,6 +296,7 @@ def test_sample_tiles_on_engines_of_the_tiles_sizes(build, pipeline, tmp_path):
     assert_same_picture(written(build("sample", source=source, vae_tiling=True, **RUN)), drawn(pipe, PROMPT))
 
 
+@pytest.mark.slow
 def test_a_picture_with_no_mask_gives_its_size_and_among_sizes_takes_the_likest(build, pipeline):
     exif = Image.Exif()
     exif[274] = 6

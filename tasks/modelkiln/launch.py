@@ -72,6 +72,7 @@ def run_worker(
         finally:
             with contextlib.suppress(OSError):
                 os.killpg(child.pid, signal.SIGKILL) if os.name == "posix" else child.kill()
+            (folder / REQUEST).unlink(missing_ok=True)
 
     see_log = f" Log: {log}"
     if child.returncode != 0 or reply is None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from modelkiln.builder.task import Task
 from modelkiln.cli.words import shown
-from modelkiln.store import folders, manifest, marks
+from modelkiln.store import folders, manifest, marks, swaps
 
 
 def _sort_files(task: Task, every_setting: bool, has_built_here: bool) -> tuple[list[Path], list[Path]]:
@@ -37,6 +37,8 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
             ours, others = _sort_files(task, every_setting, has_built_here)
             for file in ours:
                 print(f"{task.name} - removing {shown(file)}")
+            if any(step.is_whole_folder for step in task.steps):
+                swaps.remove_leftovers(task.folder)
             folders.remove(task.folder, ours)
         folders.remove_if_empty(task.folder)
         marks.remove_dead_marks(task.root)

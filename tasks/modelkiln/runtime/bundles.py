@@ -105,7 +105,10 @@ class Bundle:
 
     def chosen(self, component: str, choice: Choice) -> list[str]:
         """Returns the engines to open, which are those of the first target that can run here."""
-        if not (admitted := [path for path, built in self.keys(component).items() if choice.admits(built)]):
+        keys = self.keys(component)
+        admitted = [path for path, built in keys.items() if choice.admits(built)]
+        each_size = [choice._replace(sizes=(size,)) for size in choice.sizes] or [choice]
+        if not all(any(map(one.admits, keys.values())) for one in each_size):
             present = ", ".join(path.partition("/")[2] for path in self.components[component]["engines"])
             raise KilnError(f"{self.folder} has no {component} for that size and target. It has {present}.")
         runnable = first_runnable([self.folder / path for path in admitted])

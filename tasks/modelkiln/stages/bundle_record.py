@@ -1,6 +1,6 @@
 """Describes a model in the JSON files of a bundle: its configs, and where its weights came from."""
 
-from pathlib import Path
+from pathlib import PurePosixPath
 from typing import Any
 
 from modelkiln.builder.scan import Scan
@@ -14,6 +14,7 @@ from modelkiln.store import digests
 from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
 
 _SCHEDULER = f"scheduler/{SCHEDULER_CONFIG}"
+_USUAL_STEMS = ("pytorch_lora_weights", "adapter_model", "diffusion_pytorch_model", "model")
 
 
 def configs_of(model: OpenModel) -> dict[str, Any]:
@@ -47,35 +48,33 @@ def why_incomplete(model: OpenModel) -> str | None:
     )
 
 
-def _label(path: Path, project: Path) -> str:
-    """Names a file for those who are shipped the bundle, and need not know this machine's folders."""
-    return (path.relative_to(project) if path.is_relative_to(project) else Path(*path.parts[-2:])).as_posix()
-
-
-def _source(location: Location, project: Path) -> dict[str, str]:
+def _source(location: Location) -> dict[str, str]:
+    """Names a source by what the user called it. Those who are shipped the bundle need not know the folders above."""
     if commit := location.tree.version():
         return {"source": str(location), "commit": commit}
-    return {"source": _label(location.path, project)}
+    if location.is_file() and location.path.stem not in _USUAL_STEMS:
+        return {"source": location.path.name}
+    return {"source": PurePosixPath(location.tree.root.name, location.relative).as_posix()}
 
 
 def provenance(artifact: Artifact, scan: Scan) -> dict[str, Any]:
     """Returns a component's sources, and the digest of the tensors that they come to."""
-    planned, project = artifact.owner, artifact.owner.plan.project.folder
+    planned = artifact.owner
     if planned.is_onnx:
         assert planned.settings.source
-        sources, more = [_source(planned.plan.locator.locate(planned.settings.source), project)], {}
+        sources, more = [_source(planned.plan.locator.locate(planned.settings.source))], {}
     elif not artifact.precision:
-        return {"sources": [_source(part_of(artifact).location, project)]}
+        return {"sources": [_source(part_of(artifact).location)]}
     else:
         model, part = artifact.model, artifact.spec.part
-        sources = [_source(each.location, project) for each in model.parts_of(artifact.spec)]
+        sources = [_source(each.location) for each in model.parts_of(artifact.spec)]
         loras = [
-            _source(lora.location, project) | {"scale": lora.scale(part), "digest": digests.of_file(lora.files[0])}
+            _source(lora.location) | {"scale": lora.scale(part), "digest": digests.of_file(lora.files[0])}
             for lora in model.loras(part)
             if part in lora.parts()
         ]
         embeddings = [
-            {"source": _label(each.file, project), "token": each.token, "digest": digests.of_file(each.file)}
+            {"source": each.file.name, "token": each.token, "digest": digests.of_file(each.file)}
             for each in model.embeddings(part)
         ]
         more = {"loras": loras} | ({"embeddings": embeddings} if embeddings else {})

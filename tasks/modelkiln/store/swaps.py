@@ -22,6 +22,12 @@ def _beside(folder: Path, what: str) -> Path:
     return (real := folder.resolve()).with_name(f".{real.name}.{what}")
 
 
+def remove_leftovers(folder: Path) -> None:
+    """Removes what a killed build left beside a folder whose lock is held."""
+    for what in ("partial", "old"):
+        shutil.rmtree(_beside(folder, what), ignore_errors=True)
+
+
 @contextlib.contextmanager
 def claimed(folder: Path, on_wait: Callable[[], None]) -> Iterator[Path]:
     """Locks a folder, and gives an empty one beside it in which to prepare the next."""
@@ -32,8 +38,7 @@ def claimed(folder: Path, on_wait: Callable[[], None]) -> Iterator[Path]:
     if os.path.ismount(folder.resolve()):
         raise KilnError(f"{folder} is a mount point, and so cannot be replaced in one step. Name a folder inside it.")
     with folders.locked(folder / folders.LOCK, on_wait):
-        for leftover in (staging, aside):
-            shutil.rmtree(leftover, ignore_errors=True)
+        remove_leftovers(folder)
         staging.mkdir()
         try:
             yield staging
