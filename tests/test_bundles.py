@@ -166,6 +166,7 @@ def test_models_that_cannot_share_a_bundle_are_refused(build, pipeline, customer
         "include names 'c9', which is no model": {"include": "c9"},
         "one set of weights": {"include": "c2", "layout": "triton", "runtime_weights": False},
         "holds other files than a bundle's": {"out": "base"},
+        "overlaps the models' folders": {"out": "artifacts/default/unet_fp32"},
         "is a file": {"out": "ink.safetensors"},
     }
     for words, settings in refusals.items():

@@ -42,6 +42,7 @@ def test_what_an_engine_cannot_honour_is_refused_and_changes_nothing(pipe, pipel
         "no argument `strenght`": lambda: diffusers.AutoPipelineForImage2Image.from_pipe(pipe)("a", strenght=1),
         "load_textual_inversion.*`embeddings`": lambda: pipe.load_textual_inversion({"x": torch.ones(32)}),
         "load_ip_adapter": lambda: pipe.load_ip_adapter({}, "", ""),
+        "leaves it no step": lambda: diffusers.AutoPipelineForImage2Image.from_pipe(pipe)("a", PICTURE, 0.1, 2),
         "enable_model_cpu_offload": pipe.enable_model_cpu_offload,
         "fuse_qkv_projections": pipe.vae.fuse_qkv_projections,
         "num_upsamplers": lambda: setattr(pipe.unet, "num_upsamplers", 0),

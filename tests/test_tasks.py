@@ -249,6 +249,10 @@ def test_the_safety_checker_blanks_what_diffusers_blanks(build, pipeline, tmp_pa
     assert_same_picture(drawn(ours, prompts), expected)
     assert tuple(ours.feature_extractor.image_mean) == (0.3, 0.5, 0.7)
     assert modelkiln.pipeline(source=source, safety_checker="none", **ORT).safety_checker is None
+    assert "pictures are not checked" not in caplog.text
+    shutil.rmtree(source / "safety_checker")
+    assert modelkiln.pipeline(source=source, **ORT).safety_checker is None
+    assert "pictures are not checked" in caplog.text
 
 
 TILES = {"tile_sample_min_size": 32, "tile_latent_min_size": 4}

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from modelkiln.checkpoints import folder, operations
 from modelkiln.checkpoints.index import header_of, stored_tensors
+from modelkiln.checkpoints.locate import Locator
 from modelkiln.checkpoints.tensors import Reshaped, Rows, Tensor
 from modelkiln.checkpoints.trees import Location
+from modelkiln.config.settings import EmbeddingSettings
 from modelkiln.dtypes import FLOATS
 from modelkiln.errors import KilnError
 
@@ -40,14 +42,14 @@ class Embedding(NamedTuple):
         return [self.token, *(f"{self.token}_{index}" for index in range(1, self.vectors))]
 
 
-def files_in(location: Location) -> list[Location]:
+def _files_in(location: Location) -> list[Location]:
     """Returns an embedding's file, or those that one of diffusers' training scripts has saved in a folder."""
     names = location.names()
     saved = [next((name for name in each if name in names), None) for each in (_SAVED_AS, _SAVED_BESIDE)]
     return [location / name for name in saved if name] or [folder.sole_file(location)]
 
 
-def by_part(location: Location, token: str | None, readers: Mapping[str, Reader]) -> dict[str, Embedding]:
+def _by_part(location: Location, token: str | None, readers: Mapping[str, Reader]) -> dict[str, Embedding]:
     """Returns what a file holds for each part. Every tensor of it must be for one."""
     (tensors, metadata), keyed = header_of(location.path), {each.key: part for part, each in readers.items()}
     if not 0 < len(tensors) <= 3 or any(len(each.shape) not in (1, 2) for each in tensors.values()):
@@ -70,6 +72,25 @@ def by_part(location: Location, token: str | None, readers: Mapping[str, Reader]
             )
         stated = metadata.get("name") or location.path.stem if key in (*keyed, *_UNNAMED) else key
         found[part] = Embedding(location.path, key, token or stated, count)
+    return found
+
+
+def read_all(
+    listed: Sequence[EmbeddingSettings], locator: Locator, readers: Mapping[str, Reader]
+) -> dict[str, list[Embedding]]:
+    """Returns each part's embeddings, in the order of their tokens."""
+    found: dict[str, list[Embedding]] = {part: [] for part in readers}
+    for source, token in listed:
+        for file in _files_in(locator.locate(source)):
+            for part, embedding in _by_part(locator.on_disk(file), token, readers).items():
+                # The tokenizer reads a prompt in lower case.
+                taken = {name.lower() for each in found[part] for name in each.tokens}
+                if not taken.isdisjoint(map(str.lower, embedding.tokens)):
+                    raise KilnError(
+                        f"{file} is called {embedding.token!r}, as another embedding is. Give it a name of its own: "
+                        '{ source = "…", token = "<name>" }.'
+                    )
+                found[part].append(embedding)
     return found
 
 

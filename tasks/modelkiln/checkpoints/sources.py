@@ -169,7 +169,7 @@ class _Sources:
         return parts[name]()
 
     def replacement(self, name: str, source: Source, pipeline: Pipeline) -> Part:
-        if (kind := registry().kind(name)) != name:
+        if (kind := registry().kind(name)) != name or pipeline.family.only_attaches(name):
             # It takes the place of no part, so the model's base and its `ema` say nothing about it.
             alone = _Sources(self._model._replace(base=None, ema=False), self._locator)
             return alone._named_part(kind, source, Pipeline(pipeline.family, {}))

@@ -47,6 +47,8 @@ def of_project(planned: ModelPlan, settings: Mapping[str, Any], may_build: bool)
     tasks = planned.tasks_for(drawing.sampling.components)
     for task in with_chains(tasks) if may_build else ():
         task.check()
+    if drawing.sampling.warning:
+        progress.warn(drawing.sampling.warning)
     spare = {
         name: task
         for name in drawing.sampling.spare

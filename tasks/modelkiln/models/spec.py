@@ -284,6 +284,7 @@ class Sampling(NamedTuple):
     needs_prompt: bool = True
     lacks: str | None = None
     """It says what else `sample` needs and has not been given. A caller of the pipeline gives that itself."""
+    warning: str | None = None
     defaults: Mapping[str, Any] = {}
     """Every call has these arguments unless it gives its own, as settings that no graph applies need them."""
     takes: tuple[str, ...] = ()
@@ -311,6 +312,10 @@ class Family(NamedTuple):
     """`sampling` reads these JSON files of the pipeline's folder, so a bundle has them too."""
     not_in_bundle_index: tuple[str, ...] = ("safety_checker", "feature_extractor")
     """optimum runs no safety checker, and would look for its picture processor."""
+
+    def only_attaches(self, part: str) -> bool:
+        """Says whether a part is in no graph but another part's."""
+        return part in self.parts and not any(component.part == part for component in self.components)
 
     @property
     def parts(self) -> dict[str, Component]:

@@ -34,6 +34,8 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
         raise KilnError(f"The pipeline gave no {absent[0]}, which {engine.path} needs.")
     first = next(iter(engine.inputs))
     count, fewest, most = len(inputs[first]), engine.inputs[first].min[0] or 1, engine.inputs[first].max[0]
+    if not count:
+        raise KilnError("The pipeline gave an empty batch, as it does when `strength` leaves it no step. Raise that.")
     batched = [name for name, dims in engine.dims.items() if dims[:1] == [BATCH.name]]
     tensors = {}
     for name, accepted in engine.inputs.items():

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.backends.onnxruntime import OnnxRuntime
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
+from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError
 from modelkiln.requests import BundleRequest, TritonModel
 from modelkiln.stages import bundle_record, compile, versions
@@ -94,8 +95,11 @@ def _require_same_engine(ours: Artifact, theirs: Artifact, scan: Scan) -> None:
         raise KilnError(f"{what} has other weights than the engine holds. Set runtime_weights = true.")
 
 
-def _refusal(folder: Path) -> KilnError | None:
+def _refusal(folder: Path, project: Project) -> KilnError | None:
     """Refuses to take over a folder that holds something else."""
+    roots = [project.artifacts / name for name in project.models]
+    if any(root.is_relative_to(folder) or (root in folder.parents and folder != root / "bundle") for root in roots):
+        return KilnError(f"{folder} overlaps the models' folders in {project.artifacts}. Name another as `out`.")
     with contextlib.suppress(FileNotFoundError):
         if not folder.is_dir() and folder.stat():
             return KilnError(f"{folder} is a file, and a bundle is a folder. Name a new folder as `out`.")
@@ -269,7 +273,7 @@ def bundle(planned: "ModelPlan") -> Step:
         outputs,
         action,
         needs,
-        refusal=_refusal(out) if out else None,
+        refusal=_refusal(out, planned.plan.project) if out else None,
         disk=disk,
         displaced=lambda _: _written_before(folder),
         is_whole_folder=True,

@@ -138,19 +138,7 @@ class OpenModel:
             for each in self.components.values()
             if each.token_table and (width := self._as_stored(each.part).full.get("hidden_size"))
         }
-        found: dict[str, list[Embedding]] = {part: [] for part in readers}
-        for source, token in self.settings.embeddings:
-            for file in embeddings.files_in(locator.locate(source)):
-                for part, embedding in embeddings.by_part(locator.on_disk(file), token, readers).items():
-                    if {name.lower() for each in found[part] for name in each.tokens} & {
-                        *map(str.lower, embedding.tokens)
-                    }:
-                        raise KilnError(
-                            f"{file} is called {embedding.token!r}, as another embedding is. Give it its own name: "
-                            '{ source = "…", token = "<name>" }.'
-                        )
-                    found[part].append(embedding)
-        return found
+        return embeddings.read_all(self.settings.embeddings, locator, readers)
 
     def embeddings(self, part: str) -> Sequence[Embedding]:
         takes_them = self.settings.embeddings and self._by_part[part].token_table

@@ -126,4 +126,5 @@ def sample(drawn: Drawing, folder: Path) -> Step:
     needs += [
         drawn.planned.defaults[name].get(export_tokenizer) for name in drawn.components if not drawn.engines(name)
     ]
-    return Step("sample", folder, outputs, action, needs, refusal=_refusal(sampling, model.sample))
+    refusal, warnings = _refusal(sampling, model.sample), [sampling.warning] if sampling.warning else []
+    return Step("sample", folder, outputs, action, needs, refusal=refusal, warnings=lambda: warnings)

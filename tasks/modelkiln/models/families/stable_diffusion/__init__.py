@@ -7,6 +7,10 @@ from modelkiln.models.networks import autoencoder_kl, clip, unet
 from modelkiln.models.sampling import choose_task
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
+_UNREADABLE_CHECKER = (
+    "The model lists a safety checker that cannot be read, so pictures are not checked. Download its folder, or set "
+    'safety_checker = "none".'
+)
 UNET_LORAS = LoraTarget("unet", lora_names.ROOTS, loras.load_as_sd_does, lora_names.modules_for, inputs=("conv_in",))
 TEXT_ENCODER = Component("text_encoder", "text_encoder", (clip.TEXT,), token_table=("clip_l", clip.TOKEN_TABLE))
 
@@ -17,10 +21,11 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     # diffusers takes 0 for a layer to pick, and gives the same result as with none.
     defaults = {"clip_skip": model.spec("text_encoder").module.options["clip_skip"] or None}
     plain = Sampling("StableDiffusionPipeline", text, "unet", {}, defaults=defaults)
-    if not model.has("safety_checker"):
+    if not model.config_if_sound("safety_checker"):
         sampling = pipelines.for_unet(plain, task, model, settings)
         unchecked = {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
-        return sampling._replace(options={**unchecked, **sampling.options})
+        warning = _UNREADABLE_CHECKER if model.has("safety_checker") else None
+        return sampling._replace(options={**unchecked, **sampling.options}, warning=warning)
     processor = pipelines.picture_processor(model, model.config("safety_checker")["vision_config"]["image_size"])
     checked = plain._replace(components=(*text, "safety_checker"), options={"feature_extractor": processor})
     return pipelines.for_unet(checked, task, model, settings)
