@@ -18,7 +18,6 @@ from modelkiln.errors import KilnError, once
 from modelkiln.models import registry
 from modelkiln.stages import PRODUCTS, onnx_source
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.bundle import bundle
 from modelkiln.stages.checkpoint import checkpoint
 from modelkiln.stages.comparison import bench, verify, verify_onnx
 from modelkiln.stages.compile import compile_steps, source_of
@@ -129,7 +128,13 @@ class ModelPlan:
             before = [each for last in theirs for each in (last.after if last.stage == "compile" else [last])]
             return [*self.tasks_for(self.defaults), *before]
 
-        self._add_product("bundle", lambda: bundle(self), members, self.settings.bundle.out)
+        def step() -> Step:
+            # A build that makes no bundle is spared this import.
+            from modelkiln.stages.bundle import bundle
+
+            return bundle(self)
+
+        self._add_product("bundle", step, members, self.settings.bundle.out)
 
     def _add_product(
         self, stage: str, make: Callable[[], Step], members: Callable[[], list[Task]], place: Path | None = None

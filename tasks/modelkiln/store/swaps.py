@@ -1,7 +1,6 @@
 """Replaces a whole folder in one step, so that a reader finds all of the old one or all of the new."""
 
 import contextlib
-import ctypes
 import errno
 import os
 import shutil
@@ -47,6 +46,8 @@ def claimed(folder: Path, on_wait: Callable[[], None]) -> Iterator[Path]:
 
 
 def _exchange(new: Path, old: Path) -> None:
+    import ctypes
+
     rename = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None) if sys.platform == "linux" else None
     if rename and rename(_FROM_HERE, os.fsencode(new), _FROM_HERE, os.fsencode(old), _EXCHANGE) == 0:
         return
