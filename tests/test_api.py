@@ -187,6 +187,8 @@ def test_the_picture_is_diffusers_own(build, pipeline, tmp_path, name, class_nam
     hint = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 96, 3), np.uint8))
     hint.save(tmp_path / "hint.png")
     common = {"prompt": "the lighthouse", "height": 64, "width": 96}
+    # The miniature's checker would blank every picture.
+    settings = settings | ({"safety_checker": "none"} if name == "sd1" else {})
     step = build("sample", source=folder, backend="onnxruntime", seed=7, steps=3, guidance=4, **common, **settings)
 
     absent = {"safety_checker": None, "image_encoder": None} if name in ("sd1", "sd2") else {}
@@ -286,7 +288,7 @@ def test_a_new_bundle_replaces_only_our_files_and_knows_its_device(build, pipeli
     set_value(miniatures.weights_file(text), "text_model.final_layer_norm.bias", 1.0)
     build("bundle", text_encoder=text, backend="tensorrt-rtx", target="sm89")
     assert sorted(path.name for path in (folder / "text_encoder").iterdir()) == [
-        "config.json", "model.onnx", "notes.txt", "tensorrt-rtx-sm89", "weights.pb",
+        "config.json", "host.pb", "model.onnx", "notes.txt", "tensorrt-rtx-sm89", "weights.pb",
     ]  # fmt: skip
     with pytest.raises(KilnError, match="it is for the NVIDIA target sm89"):
         modelkiln.load("text_encoder_fp16", bundle=folder)

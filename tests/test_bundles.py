@@ -240,3 +240,10 @@ def test_a_failed_bundle_leaves_the_old_one_and_clean_takes_only_ours(build, pip
     empty.run("clean", "bundle", f"source={pipeline('ddpm')}", "out=served")
     assert names_in(tmp_path / "served") - {".lock"} == {"notes.txt"}
     assert not killed.parent.exists()
+
+
+def test_an_unconditional_model_draws_from_its_bundle(build, pipeline, compiled_here, tmp_path):
+    bundle = shipped(build, tmp_path, pipeline("ddpm"), backend="onnxruntime")
+    pipes = modelkiln.pipeline(bundle=bundle, scheduler="ddim"), theirs(pipeline("ddpm"), "DDIMPipeline")
+    pictures = (each(num_inference_steps=3, generator=torch.Generator().manual_seed(0)).images[0] for each in pipes)
+    assert_same_picture(*map(np.array, pictures))

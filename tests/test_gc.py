@@ -43,10 +43,12 @@ def test_stale_files_go_after_a_dry_run_and_the_users_stay(kiln):
     assert kiln.run(TASK).ran == ["checkpoint:unet", "export:unet_fp16", TASK]
 
 
-def test_a_budget_takes_the_oldest_and_no_more(kiln):
+def test_a_budget_takes_the_oldest_and_no_more(kiln, cache):
     set_value(kiln.unet, "conv_in.bias", 0.5)
     assert removed_by(kiln, "--max-size", "1GB") == []
-    total = sum(file.stat().st_size for file in (kiln.folder / "artifacts").rglob("*") if "manifest" not in file.name)
+    # The user cache counts too, and has as many answers as the tests before this one have asked for.
+    counted = [*(kiln.folder / "artifacts").rglob("*"), *cache.glob("answers/*/*")]
+    total = sum(file.stat().st_size for file in counted if "manifest" not in file.name)
     assert removed_by(kiln, "--max-size", f"{total - 500_000}B") == WEIGHTS_FILES
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 import miniatures
 import modelkiln
 import reference
-from drawing import ORT, drawn, theirs, written
+from drawing import ORT, assert_same_picture, drawn, shipped, theirs, written
 from modelkiln import KilnError
 from modelkiln.models.families import flux, flux2, qwen_image
 from reference import psnr
@@ -87,6 +87,27 @@ def test_the_sample_is_diffusers_own_for_prompts_of_any_length(build, pipeline, 
     assert build.ran == ["sample"]
     # The comparison would pass for a wrong prompt too, if prompts made little difference.
     assert psnr(written(step), expected) > psnr(*pictures) + 10
+
+
+BUNDLED_IN_CI = ("wan_5b_i2v", "qwen_edit_plus", "flux2_dev_edit")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", [pytest.param(each, marks=() if each in BUNDLED_IN_CI else pytest.mark.exhaustive) for each in SAMPLES]
+)
+def test_a_bundle_draws_the_same_with_no_checkpoint(build, pipeline, small_references, tmp_path, case):
+    name, settings, arguments, *class_name = SAMPLES[case]
+    bundle = shipped(build, tmp_path, pipeline(name), **ORT, **settings)
+    ours = modelkiln.pipeline(
+        bundle=bundle,
+        task="img2img" if "image" in settings and "mask" not in settings else None,
+        controlled="hint" in settings,
+    )
+    # The bundle's own settings apply with no word in the call.
+    implied = ("max_area", "clip_skip", *SHORT_CALL, *LAYERS)
+    actual = drawn(ours, PROMPTS[0], **{key: value for key, value in arguments.items() if key not in implied})
+    assert_same_picture(actual, drawn(theirs(pipeline(name), *class_name), PROMPTS[0], **arguments), case)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from google.protobuf import text_format
 import modelkiln
 import reference
 from modelkiln import KilnError
+from test_onnx_source import write_model
 from workspace import manifest
 
 TYPES = {"float32": "TYPE_FP32", "float16": "TYPE_FP16", "int32": "TYPE_INT32", "string": "TYPE_STRING"}
@@ -82,6 +83,22 @@ def test_a_plans_sizes_are_those_of_its_profile(build, pipeline, compiled_here, 
         }
         assert {key: dims for key, (_, dims) in tensors([*config.input, *config.output], schema).items()} == expected
         assert (config.backend, config.instance_group[0].kind) == ("tensorrt", config.instance_group[0].KIND_GPU)
+
+
+@pytest.mark.slow
+def test_files_that_are_no_model_stay_out_of_the_top(build, pipeline, compiled_here, schema):
+    folder = build("bundle", source=pipeline("z_image"), backend="onnxruntime", layout="triton").folder
+    assert set(models_in(folder, schema)) == {"text_encoder", "transformer", "vae_decoder", "vae_encoder"}
+    assert (folder / "text_encoder" / "tokenizer" / "tokenizer.json").is_file()
+
+
+@pytest.mark.slow
+@pytest.mark.backend("tensorrt-rtx")
+def test_an_onnx_source(build, empty, compiled_here, schema):
+    write_model(empty)
+    settings = {"source": "project/theirs/net.onnx", "backend": "tensorrt-rtx", "shapes": {"tokens": 5}}
+    (config,) = models_in(build("bundle", layout="triton", **settings).folder, schema).values()
+    assert [list(each.dims) for each in (*config.input, *config.output)] == [[1, 5, 32], [1, 5 * 32]]
 
 
 @pytest.mark.parametrize(
