@@ -32,6 +32,12 @@ class Range(NamedTuple):
     def fixed(cls, value: int) -> "Range":
         return cls(value, value, value)
 
+    @classmethod
+    def parse(cls, text: str) -> "Range":
+        """Reads what `str` gives of a range, which is how an engine's manifest has it."""
+        numbers = [int(each) for each in text.split("-")]
+        return cls(*numbers) if len(numbers) > 1 else cls.fixed(numbers[0])
+
     def __str__(self) -> str:
         return str(self.opt) if self.min == self.max else "-".join(map(str, self))
 

@@ -119,16 +119,16 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
     return ModelSettings(name, builds=builds, sample=SampleSettings(**sample), meant_for_it=keys, **weights)
 
 
-def _bundle(name: str, tables: Sequence[Table], own: Sequence[Table], models: Collection[str]) -> BundleSettings:
-    """Reads how a model is bundled. Only its `own` tables say where the bundle goes and what else it holds."""
+def _bundle(name: str, tables: Sequence[tuple[Table, bool]], models: Collection[str]) -> BundleSettings:
+    """Reads how a model is bundled. Only the tables marked as its own say where that goes and what else it holds."""
     found: dict[str, Any] = {}
-    for table in (each for each in tables if not each.entries.keys().isdisjoint(BUNDLE_READERS)):
+    for table, is_own in tables:
         given = table.read_all(BUNDLE_READERS)
         out, patterns = given.pop("out", None), given.pop("include", None)
         found |= given
-        if out and any(table is each for each in own):
+        if out and is_own:
             found["out"] = Path(os.path.normpath(expand(out, table.base).absolute()))
-        if patterns is not None and any(table is each for each in own):
+        if patterns is not None and is_own:
             if idle := next((each for each in patterns if not fnmatch.filter(models, each)), None):
                 raise KilnError(f"{table.place}: include names {idle!r}, which is no model. {suggest(idle, models)}")
             matched = (each for pattern in patterns for each in fnmatch.filter(models, pattern))
@@ -234,7 +234,7 @@ def load_project(
     is_named = {name: name in chosen and bool(named or typed_weights) for name in names}
     models = {name: _model(name, _only(tables.table(name), _model_keys()), common, is_named[name]) for name in names}
     for name, model in models.items():
-        own = [*[top] * (name == DEFAULT_MODEL), table := tables.table(name), *[command_line] * (name in chosen)]
-        models[name] = model._replace(bundle=_bundle(name, [top, table, command_line], own, names))
+        read = [(top, name == DEFAULT_MODEL), (tables.table(name), True), (command_line, name in chosen)]
+        models[name] = model._replace(bundle=_bundle(name, read, names))
     _check_bundles(models, top)
     return _project(path, models, top, command_line)._replace(typed_weights=dict.fromkeys(typed_weights, chosen))

@@ -46,11 +46,10 @@ class BundledModel:
         stated = config.get("_class_name") or next(iter(config.get("architectures") or ()), None)
         network = component.network_for(stated) or component.networks[0]
         built = next(iter(self._bundle.keys(name).values()))
-        sizes = {axis: str(built[axis]).split("-") for axis in registry().axes if axis in built}
         return {
             "network": network.name,
             "options": {each.name: each.default for each in network.options},
-            "sizes": [{axis: [int(each) for each in (size * 3)[:3]] for axis, size in sizes.items()}],
+            "sizes": [{axis: Range.parse(built[axis]) for axis in registry().axes if axis in built}],
             "attached": {},
         }
 

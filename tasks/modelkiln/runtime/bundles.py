@@ -28,8 +28,8 @@ class Choice(NamedTuple):
 
     def admits(self, built: Mapping[str, Any]) -> bool:
         def covers(axis: str, wanted: Range) -> bool:
-            bounds = [int(each) for each in str(built.get(axis, "")).split("-") if each]
-            return not bounds or bounds[0] <= wanted.min <= wanted.max <= bounds[-1]
+            taken = Range.parse(built[axis]) if axis in built else wanted
+            return taken.min <= wanted.min <= wanted.max <= taken.max
 
         has_size = not self.sizes or any(all(covers(*side) for side in size.items()) for size in self.sizes)
         return has_size and (not self.targets or built["target"] in self.targets)
@@ -43,6 +43,7 @@ class Bundle:
         if record is None or not (folder / BUNDLE).is_file():
             raise KilnError(f"{folder} is not a whole bundle. Copy the folder that the `bundle` task wrote.")
         self.folder, self._record = folder, record
+        self._keys: dict[str, dict[str, Mapping[str, Any]]] = {}
         with self.checked([BUNDLE]):
             self.document = read_json(folder / BUNDLE)
         if self.document["format"] > BUNDLE_FORMAT:
@@ -100,8 +101,11 @@ class Bundle:
 
     def keys(self, component: str) -> dict[str, Mapping[str, Any]]:
         """Returns what each of a component's engines was built from, by its path."""
-        with self.checked(each + manifest.SUFFIX for each in self.components[component]["engines"]):
-            return {each: manifest_of(self.folder / each).inputs for each in self.components[component]["engines"]}
+        if component not in self._keys:
+            engines = self.components[component]["engines"]
+            with self.checked(each + manifest.SUFFIX for each in engines):
+                self._keys[component] = {each: manifest_of(self.folder / each).inputs for each in engines}
+        return self._keys[component]
 
     def chosen(self, component: str, choice: Choice) -> list[str]:
         """Returns the engines to open, which are those of the first target that can run here."""

@@ -210,8 +210,8 @@ def first_runnable(paths: Sequence[Path]) -> list[Path]:
     return [path for each, path in zip(targets, paths, strict=True) if each == chosen]
 
 
-def open_first_runnable(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path | None = None) -> Engine:
-    return open_sizes(first_runnable(paths), settings, weights)
+def open_first_runnable(paths: Sequence[Path], settings: Mapping[str, Any]) -> Engine:
+    return open_sizes(first_runnable(paths), settings)
 
 
 def open_graph(path: Path, runner: Runner | None = None) -> Engine:

@@ -89,11 +89,12 @@ def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) ->
     for reason in filter(None, dict.fromkeys(member.built.why_not_run for member in members.values())):
         names = ", ".join(name for name, member in members.items() if member.built.why_not_run == reason)
         tell(f"using the optimized ONNX for {names}, as the engine cannot run here: {reason}")
+    keys = {name: _key(each) for name, each in members.items()}
     # An engine that streams its weights takes the memory that the others have left.
-    in_order = sorted(members, key=lambda name: bool(_key(members[name]).get("weight_streaming")))
+    in_order = sorted(members, key=lambda name: bool(keys[name].get("weight_streaming")))
     engines = {name: _opened(members[name]) for name in in_order}
     device = torch.device(next((engine.device for engine in engines.values() if engine.device != "cpu"), "cpu"))
-    if any(_key(each).get("offload_copy") and _key(each)["target"] != "ref" for each in members.values()):
+    if any(each.get("offload_copy") and each["target"] != "ref" for each in keys.values()):
         tell("tensors go through the host at every step; with offload_copy=false they stay on the GPU")
     habits = Habits(assembly.call_defaults, assembly.area_argument, {})
     for part in dict.fromkeys(each.part for each in members.values()):

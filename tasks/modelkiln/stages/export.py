@@ -27,7 +27,7 @@ _RESOURCES = Resources(300_000_000, dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_
 _layouts: dict[str, list[Place]] = {}
 
 
-def places_of(traced: Step, scan: Scan) -> list[Place]:
+def _places(traced: Step, scan: Scan) -> list[Place]:
     if (digest := scan.output(traced, LAYOUT).digest) not in _layouts:
         _layouts[digest] = places(parse_layout(json.loads(scan.content(traced, LAYOUT))))
     return _layouts[digest]
@@ -36,7 +36,7 @@ def places_of(traced: Step, scan: Scan) -> list[Place]:
 def host_places(artifact: Artifact, scan: Scan) -> list[Place]:
     """Returns where in weights.pb the tensors lie that a pipeline computes with itself."""
     names = find_network(artifact.spec.module.network).host_weights
-    return [place for place in places_of(artifact.get(trace), scan) if place.name in names] if names else []
+    return [place for place in _places(artifact.get(trace), scan) if place.name in names] if names else []
 
 
 def with_loras(loras: Sequence[Lora], part: str, original: Contents) -> dict[str, Tensor]:
@@ -59,7 +59,7 @@ def export(artifact: Artifact) -> Step:
 
     def action(scan: Scan) -> Action:
         layout, ignored = scan.output(traced, LAYOUT), artifact.build.ignore_tensors
-        slots, record = places_of(traced, scan), scan.record(traced)
+        slots, record = _places(traced, scan), scan.record(traced)
         assert record
         unreached = record.stats.get("unreached", ())
 
@@ -75,7 +75,7 @@ def export(artifact: Artifact) -> Step:
 
     def disk(scan: Scan) -> int:
         try:
-            return total_size(places_of(traced, scan))
+            return total_size(_places(traced, scan))
         except Pending:
             # Before the first trace, the tensors that the graph will not use cannot be told from the others.
             return (

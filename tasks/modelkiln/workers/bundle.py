@@ -10,7 +10,6 @@ from modelkiln.models import find_network
 from modelkiln.requests import BundleRequest
 from modelkiln.store import copies
 from modelkiln.store.layout import TRITON_CONFIG
-from modelkiln.workers import triton
 
 
 def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
@@ -31,6 +30,9 @@ def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
                 whole.seek(place.offset)
                 excerpt.write(whole.read(place.length))
     for name, served in request.triton_models.items():
+        # It imports onnxscript, which no other layout needs.
+        from modelkiln.workers import triton
+
         (folder / name / TRITON_CONFIG).write_text(triton.config_of(name, served), encoding="utf-8")
     stats: dict[str, Any] = {"bytes": sum(file.path.stat().st_size for file in request.files.values())}
     return stats | ({"warning": " ".join(request.warnings)} if request.warnings else {})
