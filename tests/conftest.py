@@ -158,7 +158,7 @@ def build(tmp_path, monkeypatch):
 
     def run(name, **settings):
         overrides = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
-        plan = Plan(load_project(tmp_path, overrides))
+        plan = Plan(load_project(tmp_path, overrides), words=[name])
         task, model = plan.tasks[name], plan.models["default"]
         reasons = plan.executor.build([task])
         run.ran, run.reasons = list(reasons), list(reasons.values())

@@ -10,7 +10,7 @@ from modelkiln.checkpoints.selection import select
 from modelkiln.checkpoints.tensors import Stored, inputs
 from modelkiln.errors import KilnError, NotFetched
 from modelkiln.models import find_network
-from modelkiln.stages.export import with_loras
+from modelkiln.stages.weights import with_loras
 from modelkiln.store import digests
 from modelkiln.store.layout import lay_out
 from test_community_files import opened

@@ -38,6 +38,8 @@ def to_torch(value: Any, device: Any) -> Any:
 
     if not is_tensor(value):
         value = np.require(value, requirements=["C", "W"])
-        is_bf16 = value.dtype.name == "bfloat16"
-        value = torch.from_numpy(value.view(np.int16)).view(torch.bfloat16) if is_bf16 else torch.from_numpy(value)
+        if hasattr(np, value.dtype.name):
+            value = torch.from_numpy(value)
+        else:
+            value = torch.from_numpy(value.view(f"i{value.itemsize}")).view(getattr(torch, value.dtype.name))
     return value.to(device)

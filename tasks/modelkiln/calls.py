@@ -46,7 +46,7 @@ def planned(
     models = [names.model_of(names.completed(name)) or DEFAULT_MODEL]
     with reported():
         here = folder or working_folder()
-        plan = Plan(load_project(find_project(here), settings, here, models), models, builds)
+        plan = Plan(load_project(find_project(here), settings, here, models), models, builds, [name])
         yield plan, names.select_one(name, plan)
 
 

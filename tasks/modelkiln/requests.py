@@ -11,11 +11,21 @@ from modelkiln.checkpoints.tensors import Tensor
 from modelkiln.models.dims import Sizes
 from modelkiln.models.spec import ModuleSpec, OwnModule
 from modelkiln.runtime.assembly import Assembly
-from modelkiln.store.keys import File, Flat, Unkeyed
+from modelkiln.store import digests
+from modelkiln.store.keys import File, Flat, Unkeyed, inputs_of
 from modelkiln.store.layout import Place
 
 OTHER_READS = "what the module reads"
 """In a `TraceRequest.own_code`, these are the files that no `import` line leads to."""
+
+
+class QuantizeRequest(NamedTuple):
+    quantization: str
+    keep_float: Sequence[str]
+    always_float: Sequence[str]
+    """These are the family's patterns, which need not match."""
+    only: Sequence[str] | None
+    """The checkpoint has scales for these layers, and for nothing else."""
 
 
 class TraceRequest(NamedTuple):
@@ -27,6 +37,7 @@ class TraceRequest(NamedTuple):
     own_code: Flat[Mapping[str, File]]
     reads_key: Unkeyed[str | None]
     """An own module's worker notes under this key the files that it was seen to read."""
+    quantize: QuantizeRequest | None = None
 
 
 class SizesRequest(NamedTuple):
@@ -41,6 +52,8 @@ class SizesRequest(NamedTuple):
 class ExportRequest(NamedTuple):
     layout: File
     tensors: Tensors
+    calibration: Flat[str] = Flat()
+    """It says where the ranges of quantized activations came from."""
 
 
 class TokenizerRequest(NamedTuple):
@@ -171,6 +184,47 @@ class SampleRequest(NamedTuple):
     seed: int
     output: str
     frame_rate: int | None
+
+
+class FloatNetwork(NamedTuple):
+    """Holds what it takes to run a network in PyTorch."""
+
+    module: ModuleSpec
+    tensors: Tensors | None
+    """With None, a run ends where it would call this network."""
+
+    def key(self) -> str:
+        return digests.of_json([inputs_of(self.module, []), self.tensors and self.tensors.summary.digest])
+
+
+class Runs(NamedTuple):
+    """Holds the calls that draw one picture, and each seed and prompt that they are made with."""
+
+    calls: Sequence[PipelineCall]
+    draws: Sequence[tuple[int, str | None]]
+
+
+class Denoising(NamedTuple):
+    """Says how to run pipelines in PyTorch, as far as they call one of their components."""
+
+    component: str
+    module: ModuleSpec
+    tensors: Tensors
+    others: Flat[FloatNetwork]
+    prompts: Sequence[Runs]
+
+
+class QuantizedVerifyRequest(NamedTuple):
+    verify: VerifyRequest
+    quantization: str
+    keep_float: Sequence[str]
+    float_tolerance: float
+    layout: File
+    denoising: Mapping[str, Denoising]
+    """It has one entry, which keeps its fields apart from the others."""
+    shapes: Shapes
+    why_seeded: str | None
+    """It says why no pipeline can give the inputs."""
 
 
 class TritonModel(NamedTuple):

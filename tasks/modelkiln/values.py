@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from modelkiln.dtypes import PRECISIONS
+from modelkiln.dtypes import PRECISIONS, QUANTIZATIONS
 from modelkiln.errors import suggest
 
 PRECISION_ALIASES = {dtype.name: precision for precision, dtype in PRECISIONS.items()} | {"half": "fp16"}
@@ -157,6 +157,13 @@ def one_of(choices: Sequence[str], aliases: dict[str, str] | None = None) -> Cal
 
 
 precision = one_of(list(PRECISIONS), PRECISION_ALIASES)
+precision_or_quantization = one_of([*PRECISIONS, *QUANTIZATIONS], PRECISION_ALIASES)
+
+
+def quantization(value: Any) -> str | None:
+    return place_or_none(value) and one_of(list(QUANTIZATIONS))(value)
+
+
 _prediction = one_of(("epsilon", "v-prediction", "sample"), {"v": "v-prediction", "eps": "epsilon"})
 
 

@@ -14,7 +14,7 @@ from modelkiln.values import Setting
 
 EXHAUSTIVE_TUNE = Setting("exhaustive_tune", values.flag, False)
 LOW_VRAM = Setting("low_vram", values.flag, False)
-ENGINE_FIGURES = ("kernels", "fused_attention", "activation_bytes")
+ENGINE_FIGURES = ("kernels", "fused_attention", "quantized_kernels", "activation_bytes")
 """An engine's manifest has those of these that its compiler reports."""
 Stats = dict[str, Any]
 Shapes = dict[str, list[list[int]]]
@@ -79,6 +79,8 @@ class Backend(ABC):
     """One engine can serve a range of sizes."""
     binds_weights = False
     """It builds engines that take their weights at run time, and opens each as a `Binding`."""
+    binds_four_bits = False
+    """It takes int4 weights as inputs. Any other backend is given a graph that takes their bytes, and unpacks them."""
     triton_backend: str | None = None
     """This backend of Triton's loads its engines."""
     triton_warning: str | None = None
@@ -130,6 +132,14 @@ class Backend(ABC):
     def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
         """Returns the precision of the graph that it compiles into an engine of `precision`."""
         return precision
+
+    def quantizations(self, target: str, given: Mapping[str, Any]) -> Sequence[str]:
+        """Returns the quantizations that it builds for a target, with these settings."""
+        return ()
+
+    def where_else(self, quantization: str) -> str:
+        """Ends the sentence that says what to build in place of a quantization that a target lacks."""
+        return ", or choose another backend"
 
     def refits(self, options: Mapping[str, Any]) -> bool:
         """Says whether it can put new weights into an old engine. That takes a GPU."""

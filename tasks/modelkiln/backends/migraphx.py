@@ -220,6 +220,10 @@ class MIGraphX(Backend):
                 raise KilnError(f"With runtime_weights, {name} would {cost} at every call. Remove {name}.")
         return {**given, "offload_copy": False}
 
+    def quantizations(self, target: str, given: Mapping[str, Any]) -> Sequence[str]:
+        # Its ONNX reader refuses the standard fp8, E4M3FN.
+        return "w8", "w4", "int8"
+
     def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
         return "fp32" if precision and options.get("quantize") else precision
 

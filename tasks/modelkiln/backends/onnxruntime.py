@@ -7,6 +7,7 @@ from typing import Any
 from modelkiln import installed
 from modelkiln.backends.base import Backend, Job, Runner, Target
 from modelkiln.backends.machines import HERE, Machine
+from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import KilnError
 
 DISTRIBUTIONS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-migraphx", "onnxruntime-rocm")
@@ -61,6 +62,9 @@ class OnnxRuntime(Backend):
             )
         return Target("cpu")
 
+    def quantizations(self, target: str, given: Mapping[str, Any]) -> list[str]:
+        return list(QUANTIZATIONS)
+
     def files(self, engine: Path) -> list[Path]:
         return [engine, engine.with_name(engine.name + ".data")]
 
@@ -72,10 +76,16 @@ class OnnxRuntime(Backend):
         return SessionRunner(engine)
 
     def compile(self, job: Job) -> None:
+        import onnx_ir as ir
         import onnxruntime
 
-        from modelkiln.backends.onnxruntime_fusion import with_fused_attention
+        from modelkiln.backends.onnxruntime_fusion import fuse_attention
+        from modelkiln.backends.onnxruntime_quantized import lower
 
+        model = ir.load(job.graph)
+        if job.is_traced:
+            lower(model)
+        fuse_attention(model)
         data = self.files(job.engine)[1]
         options = onnxruntime.SessionOptions()
         # The level above this one lays tensors out for the CPU that it runs on.
@@ -84,7 +94,12 @@ class OnnxRuntime(Backend):
         options.add_session_config_entry("session.optimized_model_external_initializers_file_name", data.name)
         options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "1024")
         options.add_session_config_entry("session.disable_prepacking", "1")
+        if job.is_traced and any(node.op_type == "DequantizeLinear" for node in model.graph):
+            # By default it would quantize the inputs of a layer whose weights alone are quantized.
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(job.graph.parent))
-        onnxruntime.InferenceSession(with_fused_attention(job.graph), options, providers=["CPUExecutionProvider"])
+        onnxruntime.InferenceSession(
+            ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
         data.touch()
         _require_whole(job.engine, data)

@@ -54,6 +54,14 @@ def _prepare(graph: onnx.GraphProto, names: Collection[str]) -> dict[str, tuple[
     return arrays
 
 
+def _as_input(array: Any) -> Any:
+    """Returns what ONNX Runtime takes for an array, over the same memory. It knows only NumPy's own types."""
+    if hasattr(np, array.dtype.name):
+        return array
+    kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint8), kind)
+
+
 class BindingRunner:
     device = "cpu"
 
@@ -64,7 +72,7 @@ class BindingRunner:
         # onnx-ir would bring SymPy, a third of the small install's size.
         model = onnx.load(self._path, load_external_data=False)
         arrays = _prepare(model.graph, {slot.name for slot in slots})
-        self._weights = {name: array for name, (array, _) in arrays.items()}
+        self._weights = {name: _as_input(array) for name, (array, _) in arrays.items()}
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self._path.parent))
         data = model.SerializeToString()

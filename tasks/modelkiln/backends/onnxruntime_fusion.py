@@ -1,6 +1,5 @@
 """Rewrites attention as ONNX Runtime's fused operator, which never holds all the scores at once."""
 
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -47,8 +46,7 @@ def _fused(operands: list[Any], heads: int, scale: float) -> list[ir.Node]:
     return nodes
 
 
-def with_fused_attention(graph: Path) -> bytes:
-    model = ir.load(graph)
+def fuse_attention(model: ir.Model) -> None:
     for last in [node for node in model.graph if node.op_type == "MatMul"]:
         try:
             nodes = _fused(*_match(last))
@@ -58,4 +56,3 @@ def with_fused_attention(graph: Path) -> bytes:
         model.opset_imports["com.microsoft"] = 1
     for clean_up in (common.RemoveUnusedNodesPass(), common.NameFixPass()):
         clean_up(model)
-    return bytes(ir.to_proto(model).SerializeToString())

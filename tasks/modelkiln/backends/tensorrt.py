@@ -26,11 +26,16 @@ _COMMON_OPTIONS = (
 )
 _FLAGS = ("refit", "version_compatible", "tf32", "weight_streaming")
 _AMPERE = 80
+_FIRST_GPU_WITH = {"w8": 0, "w4": _AMPERE, "int8": 0, "fp8": 89}
+
+
+def _oldest(target: str) -> int:
+    return _AMPERE if target == "portable" else min(int(each.removeprefix("sm")) for each in target.split("+"))
 
 
 def _has_ampere(target: str) -> bool:
     """Says whether every GPU of a target has bf16 and TF32."""
-    return target == "portable" or all(int(each.removeprefix("sm")) >= _AMPERE for each in target.split("+"))
+    return _oldest(target) >= _AMPERE
 
 
 class TensorRT(Backend):
@@ -40,7 +45,7 @@ class TensorRT(Backend):
     targets = r"sm\d+"
     how_to_install = 'In the modelkiln checkout, run: pip install ".[tensorrt]"'
     has_profiles = True
-    binds_weights = True
+    binds_weights = binds_four_bits = True
     triton_backend = "tensorrt"
     recipe_version = 2
     run_options = (Setting("cuda_graphs", values.flag, False), LOW_VRAM)
@@ -74,6 +79,14 @@ class TensorRT(Backend):
             if given.get(name):
                 raise KilnError(f"With runtime_weights, an engine holds no weights to {verb}. Remove {name}.")
         return given
+
+    def quantizations(self, target: str, given: Mapping[str, Any]) -> list[str]:
+        oldest = _AMPERE if given.get("hardware_compatibility") == "ampere-plus" else _oldest(target)
+        return [name for name, first in _FIRST_GPU_WITH.items() if oldest >= first]
+
+    def where_else(self, quantization: str) -> str:
+        first = _FIRST_GPU_WITH[quantization]
+        return f", or build only for GPUs from sm{first} on, as with target=sm{first}"
 
     def check_run(self, options: Mapping[str, Any]) -> None:
         if options.get("cuda_graphs") and options.get("weight_streaming"):

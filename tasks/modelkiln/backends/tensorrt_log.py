@@ -9,6 +9,11 @@ from modelkiln.backends.base import Stats
 from modelkiln.errors import KilnError
 
 _LAYER = re.compile(r"^Name: (.*?), LayerType: (\w+)", re.MULTILINE)
+_QUANTIZED_PRODUCT = re.compile(
+    r"^Name: (?:\S*_gemm_mha.*?|.*?, LayerType: (?:gemm|correlation|\w*fusion)), (?:(?!Outputs: ).)*"
+    r"Datatype: (?:Int8|FP8|Int4)",
+    re.MULTILINE,
+)
 _ACTIVATIONS = re.compile(r"Total Activation Memory: (\d+)")
 # These order the streams or work out shapes on the host.
 _NOT_KERNELS = ("signal", "wait", "shape_call", "cast", "reshape")
@@ -46,6 +51,8 @@ class Log:
         text = "\n".join(self.account)
         kernels = [name for name, kind in _LAYER.findall(text) if kind not in _NOT_KERNELS]
         found = {"kernels": len(kernels), "fused_attention": sum(_FUSED_ATTENTION in name for name in kernels)}
+        if quantized := len(_QUANTIZED_PRODUCT.findall(text)):
+            found["quantized_kernels"] = quantized
         memory = [int(each) for each in _ACTIVATIONS.findall(text)]
         return (found if kernels else {}) | ({"activation_bytes": max(memory)} if memory else {})
 

@@ -14,7 +14,8 @@ from modelkiln.backends.patterns import NoMatch, constant, made_by, only_user, r
 FUSED_HEADS = range(16, 257)
 """It fuses attention whose heads have these widths."""
 _HEADS_FIRST = (0, 2, 1, 3)
-_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Pow", "Cast", "Erf", "Tanh", "Sigmoid", "Relu", "Sqrt")
+_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Cast", "Erf", "Tanh", "Sigmoid", "Relu", "Sqrt"}
+_ELEMENTWISE |= {"QuantizeLinear", "DequantizeLinear"}
 
 
 def is_fusable(node: Any) -> bool:

@@ -111,4 +111,5 @@ class Step(NamedTuple):
 
     def graphs(self) -> list["Step"]:
         """Returns the shared steps before it, in their order."""
-        return [each for step in self.needs if step.shared_as for each in (*step.graphs(), step)]
+        found = (each for step in self.needs for each in (*step.graphs(), step) if each.shared_as)
+        return list({id(each): each for each in found}.values())

@@ -31,6 +31,10 @@ class Task:
         """A user who asks for the task is told these."""
         self.lookup_after: Sequence[Task] = ()
         """If there are any, the shared cache is asked after these. The others run only if it has nothing."""
+        self.is_on_request = False
+        """No pattern matches it by chance."""
+        self.borrows = False
+        """The tasks before it are of other artifacts."""
 
     @cached_property
     def folder(self) -> Path:
@@ -67,6 +71,12 @@ class Task:
     def chain(self) -> list["Task"]:
         """Returns all that it needs, in an order that can run, and then itself."""
         return [*with_chains(self.after), self]
+
+    @cached_property
+    def own_chain(self) -> list["Task"]:
+        """Returns its chain without what any of those tasks borrows."""
+        earlier = (each for task in (() if self.borrows else self.after) for each in task.own_chain)
+        return [*dict.fromkeys(earlier), self]
 
     @property
     def outputs(self) -> list[Path]:

@@ -1,13 +1,14 @@
-"""Makes the expressions that need arithmetic: dequantizing, and merging adapters. `workers.weights` evaluates them.
+"""Makes the expressions that need arithmetic: dequantizing, merging and quantizing. `workers.weights` evaluates them.
 
 Each takes its operands as matrices, with all axes but the first as one. A ValueError says that they do not fit.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from modelkiln.checkpoints.tensors import Computed, Stored, Tensor, columns
+from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.store import digests
 
 
@@ -71,3 +72,32 @@ def normalized(source: Tensor, magnitude: Tensor, axis: int, measured: Tensor | 
     """Multiplies each output (axis 0) or input channel by its magnitude, over its norm in `measured` or the source."""
     fits = len(source.shape) > 1 and math.prod(magnitude.shape) == source.shape[axis]
     return _computed("normalized", source.shape, source, magnitude, axis, measured, fits=fits)
+
+
+def reciprocal(source: Tensor, number: float, dtype: str, power_of_two: bool = False) -> Computed:
+    """Divides a number by each value, and rounds to a type, or down to a power of two."""
+    return _computed("reciprocal", source.shape, source, float(number), dtype, power_of_two)
+
+
+class Grid(NamedTuple):
+    """Says how a weight is quantized."""
+
+    quantization: str
+    dtype: str
+    """Its scales have this type."""
+    unit: float
+
+
+def scales(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None) -> Computed:
+    """Gives the scale of each row or block of a weight, after its input channels are divided by their gains.
+
+    A weight that was quantized before keeps its codes, given the scale that was `stored` with it.
+    """
+    blocks = columns(source) // (QUANTIZATIONS[grid.quantization].block or columns(source))
+    return _computed("scales", [source.shape[0], blocks], source, grid, input_gain, stored)
+
+
+def codes(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None) -> Computed:
+    """Gives the values that go with those `scales`. Two of four bits make one value, the first in its low bits."""
+    width = columns(source) // (2 if QUANTIZATIONS[grid.quantization].block else 1)
+    return _computed("codes", [source.shape[0], width], source, grid, input_gain, stored)

@@ -29,8 +29,9 @@ _ANY_PACKED = re.compile(r"\.(?:" + "|".join(f"({pattern})" for pattern in _PACK
 _FP8 = {name: code for name, code in CODES.items() if name.startswith("float8")}
 # ComfyUI's older layout, then its newer one.
 _MARKER, _SCALES, _FORMAT = "scaled_fp8", (".scale_weight", ".weight_scale"), ".comfy_quant"
-# An engine's activations are not fp8, so it has no use for their scales.
-_BESIDE_A_SCALE = (".scale_input", ".input_scale", _FORMAT)
+INPUT_SCALES = (".scale_input", ".input_scale")
+"""Only an fp8 artifact has a use for these."""
+_BESIDE_A_SCALE = (*INPUT_SCALES, _FORMAT)
 _WITH_NO_EFFECT = {"format", "full_precision_matrix_mult", "orig_dtype", "orig_shape"}
 _BLOCK_TYPE = re.compile(r"[IT]?Q\d\w*|\w\wFP4")
 

@@ -14,12 +14,15 @@ from modelkiln.checkpoints.hub import INDEX_FILES, hub_cache
 from modelkiln.checkpoints.index import header_of
 from modelkiln.checkpoints.locate import split_pattern
 from modelkiln.checkpoints.trees import Location, Tree
+from modelkiln.config.prompts import read_prompts
 from modelkiln.config.settings import ModelSettings, Source
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError
 from modelkiln.models.files import TOKENIZER_FILES
+from modelkiln.models.spec import SampleSettings
 from modelkiln.store import memo
 from modelkiln.store.cache import cache_root
+from modelkiln.store.layout import CALIBRATION
 
 # A trainer's logs lie in the same folders, and never come to rest.
 _NAMES = (*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), *INDEX_FILES, *TOKENIZER_FILES, *runs.WRITTEN_LAST)
@@ -61,6 +64,13 @@ def files_of(model: ModelSettings) -> Iterator[Path]:
             others = other_reads(file, reads_key(file, module.module.class_name, module.arguments))
             yield from (each.path for found in (code_of(file), others) if found for each in found.files.values())
     yield from map(Path, model.sample.pictures)
+    for component, build in model.builds.items():
+        if given := build.calibration:
+            yield from (given, given / CALIBRATION, given / component / CALIBRATION)
+    for file in filter(None, {build.calibration_prompts for build in model.builds.values()}):
+        yield file
+        with contextlib.suppress(KilnError):
+            yield from (Path(path) for each in read_prompts(file) for path in SampleSettings(**each.sample).pictures)
 
 
 def stamps(files: Iterable[Path]) -> dict[Path, object]:

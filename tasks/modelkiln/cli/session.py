@@ -22,13 +22,15 @@ class Invocation(NamedTuple):
     only_named: bool
     builds: bool
     started: float
+    words: Collection[str] = ()
+    """These may name quantized artifacts, which a plan has only on request."""
 
     def project(self) -> Project:
         return load_project(self.folder, self.overrides, self.typed_in, self.named)
 
     def plan(self, again: bool = False) -> Plan:
         project = self.project()._replace(refresh=False) if again else self.project()
-        return Plan(project, self.named if self.only_named else None, self.builds and not again)
+        return Plan(project, self.named if self.only_named else None, self.builds and not again, self.words)
 
 
 class Session:

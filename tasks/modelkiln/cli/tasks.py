@@ -126,14 +126,13 @@ def group_members(stage: str, plan: Plan) -> list[str]:
         own = {last.name: f"{stage}:{last.name.partition(':')[2]}" for last in plan.default_tasks}
         return [name if name in plan.tasks else last for last, name in own.items()]
     stages = CHAIN[: CHAIN.index(stage) + 1]
-    return [[task.name for task in last.chain if task.stage in stages][-1] for last in plan.default_tasks]
+    return [[task.name for task in last.own_chain if task.stage in stages][-1] for last in plan.default_tasks]
 
 
-def _invocation(ignore: Collection[str]) -> Invocation:
+def _invocation(ignore: Collection[str], quantized: Collection[str]) -> Invocation:
     overrides, typed = {key: value for key, value in words.overrides().items() if key not in ignore}, sys.argv[1:]
-    return Invocation(
-        Path.cwd(), overrides, words.typed_in(), *words.models_named(typed), words.builds(typed), time.monotonic()
-    )
+    named, asked = words.models_named(typed), [*(word for word in typed if "=" not in word), *quantized]
+    return Invocation(Path.cwd(), overrides, words.typed_in(), *named, words.builds(typed), time.monotonic(), asked)
 
 
 @contextlib.contextmanager
@@ -149,20 +148,25 @@ def _planning() -> Iterator[None]:
 def outputs(name: str, ignore: Collection[str] = ()) -> list[Path]:
     """Returns the files that a task writes with the settings of this command line, for a dodo.py's `file_dep`."""
     with _planning():
-        invocation, model = _invocation(ignore), names.model_of(names.completed(name)) or DEFAULT_MODEL
-        task = names.select_one(name, Plan(invocation.project()._replace(refresh=False), [model], invocation.builds))
+        invocation, model = _invocation(ignore, ()), names.model_of(names.completed(name)) or DEFAULT_MODEL
+        task = names.select_one(
+            name, Plan(invocation.project()._replace(refresh=False), [model], invocation.builds, [name])
+        )
         if task.problem and invocation.builds:
             raise task.problem
     return task.files
 
 
-def tasks(ignore: Collection[str] = (), on_demand: bool = False) -> Iterator[dict[str, Any]]:
+def tasks(
+    ignore: Collection[str] = (), on_demand: bool = False, quantized: Collection[str] = ()
+) -> Iterator[dict[str, Any]]:
     """Yields modelkiln's tasks, for a dodo.py. `ignore` names the `key=value` words that are that file's own.
 
     With `on_demand`, our commands make only the tasks that they need, so the dodo.py does not see them all.
+    `quantized` names the quantized artifacts that the file's own tasks depend on.
     """
     with _planning():
-        session = Session(_invocation(ignore), on_demand)
+        session = Session(_invocation(ignore, quantized), on_demand)
         found = [
             {
                 "basename": stage,

@@ -22,19 +22,24 @@ def _has_a_deep_key(text: str) -> bool:
     return any(word.count(".") >= MAX_DEPTH for word in re.split(r"[=,\n]", re.sub(_STRING_OR_COMMENT, "", text)))
 
 
-def read_settings_file(path: Path) -> dict[str, Any]:
+def read_text_file(path: Path, what: str) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise KilnError(f"{path} is over the limit of {human_size(MAX_BYTES)} for settings. Name another file.")
+            raise KilnError(f"{path} is over the limit of {human_size(MAX_BYTES)} for {what}. Name another file.")
         # Windows PowerShell's `>` writes UTF-16.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        why = TOO_DEEP if _has_a_deep_key(text) else why_too_large(document := tomllib.loads(text))
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except OSError as error:
-        raise KilnError(f"Cannot read the settings file {path}: {error.strerror}. Check its path.") from None
+        raise KilnError(f"Cannot read the {what} file {path}: {error.strerror}. Check its path.") from None
     except UnicodeDecodeError:
         raise KilnError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+def read_settings_file(path: Path) -> dict[str, Any]:
+    text = read_text_file(path, "settings")
+    try:
+        why = TOO_DEEP if _has_a_deep_key(text) else why_too_large(document := tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
         cure = "Correct that line" + ("; a path with backslashes goes in 'single quotes'." if "\\" in text else ".")
         raise KilnError(f"{path} is not valid TOML: {error}. {cure}") from None

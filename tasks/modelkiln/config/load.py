@@ -27,6 +27,7 @@ from modelkiln.config.settings import (
 )
 from modelkiln.config.table import Table, expand
 from modelkiln.config.weights import names_own_weights, read_weights, weight_keys
+from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import registry
 from modelkiln.models.sample_settings import PICTURES, SampleSettings
@@ -62,7 +63,18 @@ def read_building(table: Table) -> dict[str, Any]:
     found = table.read_all(build_readers())
     if SIZES in found and (side := next((each for each in SIDES if each in found), None)):
         raise KilnError(f"{table.place}: {SIZES} and {side} are both set. Remove one.")
+    if found.get("precision") in QUANTIZATIONS:
+        asked = found.pop("precision")
+        if found.setdefault("quantization", asked) != asked:
+            raise KilnError(f"{table.place}: precision and quantization name two quantizations. Remove one.")
+    for key in filter(found.get, ("calibration", "calibration_prompts")):
+        found[key] = expand(found[key], table.base)
     return found
+
+
+def read_sample(table: Table) -> dict[str, Any]:
+    found = table.read_all(SAMPLE_READERS)
+    return found | {key: tuple(str(expand(path, table.base)) for path in found[key]) for key in found.keys() & PICTURES}
 
 
 def _overridden(*tables: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,11 +120,7 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
         specific = _overridden(shared.get(component, {}), private.get(component, {}))
         meant = {} if has_other_source else specific if tables.has_one_model else private.get(component, {})
         builds[component] = Build.of(_overridden(general, specific, typed), frozenset(specific), frozenset(meant))
-    sample: dict[str, Any] = {}
-    for table in (top, own, command_line):
-        sample |= table.read_all(SAMPLE_READERS)
-        for key in table.entries.keys() & PICTURES:
-            sample[key] = tuple(str(expand(path, table.base)) for path in sample[key])
+    sample = read_sample(top) | read_sample(own) | read_sample(command_line)
     written = {*own.entries, *(top.entries if tables.has_one_model else ())}
     keys = frozenset(written & {"precision"} if has_other_source else written)
     keys |= frozenset(command_line.entries if (is_named and tables.names_one_model) or tables.has_one_model else ())

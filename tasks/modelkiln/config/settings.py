@@ -35,6 +35,10 @@ class Build(NamedTuple):
     opset: int | None = None
     runtime_weights: bool = False
     keep_fp32: tuple[str, ...] | None = None
+    quantization: str | None = None
+    keep_float: tuple[str, ...] = ()
+    calibration: Path | None = None
+    calibration_prompts: Path | None = None
     ignore_tensors: tuple[str, ...] = ()
     tolerance: float | None = None
     padding: bool = True
@@ -56,6 +60,13 @@ class Build(NamedTuple):
         options = {name: value for name, value in given.items() if name not in sizes and name not in common}
         return cls(sizes, options, from_own_table, meant_for_it, **common)
 
+    def with_sizes(self, sizes: Mapping[str, Range], keeping: Collection[str]) -> "Build":
+        """Drops its sizes, but for some, and takes these."""
+        kept = {axis: size for axis, size in self.sizes.items() if axis in keeping}
+        options = {name: value for name, value in self.options.items() if name != SIZES}
+        own = self.from_own_table & kept.keys()
+        return self._replace(sizes={**kept, **sizes}, options=options, from_own_table=frozenset(own))
+
 
 @functools.cache
 def build_readers() -> Readers:
@@ -66,12 +77,16 @@ def build_readers() -> Readers:
     return {
         "backend": values.one_of(["auto", *all_backends()]),
         "target": values.targets,
-        "precision": values.precision,
+        "precision": values.precision_or_quantization,
         **{name: functools.partial(values.size, lowest=axis.lowest) for name, axis in registry().axes.items()},
         SIZES: values.resolutions,
         "opset": values.whole(18, 22),
         "runtime_weights": values.flag,
         "keep_fp32": values.words,
+        "quantization": values.quantization,
+        "keep_float": values.words,
+        "calibration": values.place_or_none,
+        "calibration_prompts": values.place_or_none,
         "ignore_tensors": values.words,
         "tolerance": values.positive,
         "padding": values.flag,

@@ -25,13 +25,15 @@ def _values(file: WeightsFile, place: Place) -> Any:
     return values.reshape([place.shape[axis] for axis in place.axes]).transpose(np.argsort(place.axes))
 
 
+def unread(file: WeightsFile, name: str, shape: Sequence[int]) -> Held:
+    """Returns a tensor that stands only for its shape."""
+    return Held(str(file.path), name, "F32", shape, "unread", partial(np.zeros, shape, np.float32))
+
+
 def held_tensors(file: WeightsFile) -> dict[str, Tensor]:
     """Returns all of the module's tensors. Those that the graph does not read stand only for their shapes."""
     path = str(file.path)
-    found: dict[str, Tensor] = {
-        name: Held(path, name, "F32", shape, "unread", partial(np.zeros, shape, np.float32))
-        for name, shape in file.unreached.items()
-    }
+    found: dict[str, Tensor] = {name: unread(file, name, shape) for name, shape in file.unreached.items()}
     for each in file.places:
         found[each.name] = Held(
             path, each.name, each.dtype, each.shape, file.digests[each.name], partial(_values, file, each)

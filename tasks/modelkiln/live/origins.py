@@ -18,8 +18,8 @@ from modelkiln.models.spec import Config, Family
 from modelkiln.runtime import bundles
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.export import with_loras
 from modelkiln.stages.plan import task_name
+from modelkiln.stages.weights import with_loras
 from modelkiln.store import memo
 
 
@@ -46,6 +46,8 @@ class Origin(NamedTuple):
     stamps: Mapping[Path, memo.Stamp | None] = {}
     """The checkpoint's files had these."""
     call: Call | None = None
+    floats: Mapping[str, Tensor] = {}
+    """For a quantized engine, these are the checkpoint's tensors, with the model's `loras`."""
 
     @property
     def takes_loras(self) -> bool:
@@ -54,8 +56,8 @@ class Origin(NamedTuple):
     def require_checkpoint(self) -> None:
         if changed := next((file for file in self.stamps if memo.stamp_if_present(file) != self.stamps[file]), None):
             raise KilnError(
-                f"The model's `loras` cannot be taken out of this engine, as {changed} has changed since it was "
-                "loaded. Call set_weights() first."
+                f"That change of LoRAs takes the checkpoint's own weights, and {changed} has changed since the engine "
+                "was loaded. Call set_weights() first."
             )
 
     def locate(self, source: Source) -> list[Location]:
@@ -73,15 +75,16 @@ class Origin(NamedTuple):
 def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool, folder: Path | None = None) -> Origin:
     model, spec = artifact.model, artifact.spec
     safe, unmerged, stamps = find_network(spec.module.network).architecture.safe_to_ignore, {}, {}
-    if loras := model.loras(spec.part):
+    floats: dict[str, Tensor] = {}
+    if (loras := model.loras(spec.part)) or artifact.quantization:
         stamps = {file: memo.stamp_if_present(file) for file in model.files_of(spec)}
-        contents = model.contents(spec)
-        unmerged = {name: contents.named[name] for name in with_loras(loras, spec.part, contents)}
+        merged = with_loras(loras, spec.part, contents := model.contents(spec))
+        unmerged = {name: contents.named[name] for name in merged}
+        floats = {**contents.named, **merged} if artifact.quantization else {}
     configs = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
     call, project = Call(model.name, settings, may_build, folder or working_folder()), artifact.owner.plan.project
-    return Origin(
-        artifact.name, model.family, spec.part, configs, safe, project._replace(refresh=False), unmerged, stamps, call
-    )
+    project = project._replace(refresh=False)
+    return Origin(artifact.name, model.family, spec.part, configs, safe, project, unmerged, stamps, call, floats)
 
 
 def of_bundle(bundle: bundles.Bundle, component: str) -> Origin:

@@ -10,6 +10,7 @@ from modelkiln import progress
 from modelkiln.calls import reported
 from modelkiln.checkpoints.loras import Lora
 from modelkiln.checkpoints.parts import Contents
+from modelkiln.checkpoints.quantizing import slots_of
 from modelkiln.checkpoints.tensors import Held, Tensor
 from modelkiln.checkpoints.trees import Location
 from modelkiln.config.load import working_folder
@@ -18,12 +19,12 @@ from modelkiln.config.table import Table
 from modelkiln.config.weights import read_loras
 from modelkiln.errors import KilnError
 from modelkiln.live import origins
-from modelkiln.live.changes import Change, commit, held_tensors
+from modelkiln.live.changes import Change, commit, held_tensors, unread
 from modelkiln.live.origins import Origin
 from modelkiln.runtime import bundles
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
-from modelkiln.stages.export import with_loras
+from modelkiln.stages.weights import with_loras
 from modelkiln.store import memo
 
 
@@ -39,8 +40,30 @@ class State(NamedTuple):
 
     def merged(self, loras: Sequence[Lora], changed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns every tensor, with LoRAs merged into the file's own and those that are `changed` already."""
-        named = {**held_tensors(self.file), **changed}
+        named = {**held_tensors(self.file), **self._floats(), **changed}
         return named | with_loras(loras, self.origin.part, Contents(named, {}, self.origin.safe_to_ignore))
+
+    def _floats(self) -> dict[str, Tensor]:
+        """Returns what the quantized weights were made from. A bundle has only their shapes."""
+        return {
+            layer.weight: self.origin.floats.get(layer.weight) or unread(self.file, layer.weight, layer.shape)
+            for layer in self.file.quantized.layers
+        }
+
+    def quantized(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Quantizes the layers that differ from the file's. A LoRA added to the codes would be rounded away."""
+        found, floats, held = dict(tensors), self._floats(), held_tensors(self.file)
+        for layer in self.file.quantized.layers:
+            if tensors[layer.weight].digest == floats[layer.weight].digest:
+                found[layer.weight] = held[layer.weight]
+            elif self.origin.floats:
+                found |= slots_of(layer, tensors)
+            else:
+                raise KilnError(
+                    f"A LoRA is merged before {self.origin.artifact} is quantized, and a bundle has no float weights. "
+                    "Give a model those `loras`, bundle it with `include`, and call set_weights with its name."
+                )
+        return found
 
 
 def _read(loras: Sequence[Any]) -> Sequence[LoraSettings]:
@@ -83,11 +106,7 @@ class LiveWeights:
             found = [[origin.lora(file, each) for file in origin.locate(each.source)] for each in asked]
             merged = self.state.merged([lora for files in found for lora in files], origin.unmerged)
             changed = {name: each for name, each in merged.items() if not isinstance(each, Held)}
-            try:
-                change({self: self.state._replace(with_own_loras=changed)})
-            except (memo.ChangedWhileRead, FileNotFoundError):
-                origin.require_checkpoint()
-                raise
+            change({self: self.state._replace(with_own_loras=changed)})
             for files in found:
                 if not any(origin.part in lora.parts() for lora in files):
                     progress.warn(f"{files[0].location} has no keys for the {origin.part}, and so does not change it.")
@@ -100,7 +119,11 @@ def change(states: Mapping[LiveWeights, State]) -> None:
     changes = []
     for live, state in states.items():
         tensors = state.merged([state.origin.lora(*each) for each in state.adapters], state.with_own_loras)
-        changes.append(Change(live.bound, state.file, tensors))
+        try:
+            changes.append(Change(live.bound, state.file, state.quantized(tensors)))
+        except (memo.ChangedWhileRead, FileNotFoundError):
+            state.origin.require_checkpoint()
+            raise
     commit(changes)
     for live, state in states.items():
         live.state = state

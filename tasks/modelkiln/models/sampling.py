@@ -12,6 +12,8 @@ from modelkiln.models.spec import Family, Model, SampleSettings, Sampling
 FROM_TEXT, FROM_PICTURE, INPAINT, EDIT = "text2img", "img2img", "inpaint", "edit"
 USUAL_TASKS = {FROM_TEXT: "Pipeline", FROM_PICTURE: "Img2ImgPipeline", INPAINT: "InpaintPipeline"}
 """The name of each task's pipeline ends in this way."""
+AFTER_DENOISING = ("vae_decoder", "safety_checker")
+"""A pipeline that is given no picture calls these components only after its last step."""
 _ALIKE = {FROM_TEXT: ("text2video",), FROM_PICTURE: (EDIT, "img2video")}
 """A family that lacks a task may have one of these in its place."""
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.models.dims import Axis, Signature, Sizes
 from modelkiln.models.files import Config as Config
 from modelkiln.models.files import LoraTarget, Marks, SingleFiles
@@ -157,6 +158,16 @@ def returning_by_name(model: Any) -> Any:
     return model
 
 
+class Quantizing(NamedTuple):
+    """Declares how a network is quantized."""
+
+    keep_float: tuple[str, ...] = ()
+    """The layers of these modules are never quantized."""
+    is_denoiser: bool = True
+    """It runs at the steps of a pipeline, so its activations can be calibrated."""
+    keep_float_with_activations: Callable[[Config], Sequence[str]] = lambda config: ()
+
+
 class Network(NamedTuple):
     """Declares one way to call an architecture, and so one kind of graph."""
 
@@ -178,6 +189,7 @@ class Network(NamedTuple):
     keep_fp32: tuple[str, ...] = ()
     """These modules and parameters stay in fp32 by default, in both narrow precisions."""
     keep_fp32_in_fp16: tuple[str, ...] = ()
+    quantizing: Quantizing | None = None
     prediction_type: Callable[[Config], str] | None = None
     """For a denoiser, it gives what the model predicts where nothing states that."""
     prediction_varies: Callable[[Config], bool] = lambda config: False
@@ -240,6 +252,16 @@ class Component(NamedTuple):
             class_name = self.networks[0].architecture.name
         fitting = [each for each in self.networks if class_name in (each.architecture.name, *each.architecture.part_of)]
         return max(fitting, key=lambda each: len(each.attached) * all(map(has, each.attached)), default=None)
+
+    @property
+    def quantizations(self) -> list[str]:
+        """Returns the quantizations that it can be built in."""
+        ways = [network.quantizing for network in self.networks if network.quantizing]
+        return [
+            name
+            for name, each in QUANTIZATIONS.items()
+            if any(way.is_denoiser or not each.has_activations for way in ways)
+        ]
 
     def listed(self, most: int) -> tuple["Component", ...]:
         """Returns the components for the second and later items, where this one's part is given as a list."""

@@ -94,8 +94,8 @@ class Caller:
         return self._constants[1][name]
 
     def weight(self, name: str) -> Any:
-        if bound := self._engine.bound:
-            return to_torch(bound.read(name), self._engine.device).float()
+        if read := self._engine.read_weight:
+            return to_torch(read(name), self._engine.device).float()
         if name not in self._weights:
             raise KilnError(
                 f"That takes the weight {name}, which a bundle of the first release lacks. Bundle it again."

@@ -81,6 +81,8 @@ class Engine:
         self._runners = [runner for runner, _ in sizes]
         self.path, self.device = path, self._runners[0].device
         self.bound: BoundWeights | None = None
+        self.read_weight: Callable[[str], Any] | None = None
+        """It gives the current values of one weight, where they are at hand."""
         self.changer: Changer | None = None
         self.outputs: list[str] = list(interface["outputs"])
         self.sizes = [_accepted(interface, shapes) for _, shapes in sizes]
@@ -200,6 +202,7 @@ def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path
     if built.get("runtime_weights"):
         runners = [cast(Binding, runner) for runner, _ in sizes]
         engine.bound = BoundWeights(runners, weights or paths[0].parents[1], record.inputs)
+        engine.read_weight = engine.bound.read
     return engine
 
 

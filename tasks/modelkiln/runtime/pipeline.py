@@ -85,7 +85,7 @@ def _opened(member: Member) -> Engine:
 
 def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) -> Assembled:
     """Makes the pipeline, and tells which of its networks run without their engines."""
-    members, parts = assembly.networks, {"scheduler": _scheduler(assembly.scheduler_config)}
+    members, scheduler = assembly.networks, _scheduler(assembly.scheduler_config)
     for reason in filter(None, dict.fromkeys(member.built.why_not_run for member in members.values())):
         names = ", ".join(name for name, member in members.items() if member.built.why_not_run == reason)
         tell(f"using the optimized ONNX for {names}, as the engine cannot run here: {reason}")
@@ -93,9 +93,15 @@ def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) ->
     # An engine that streams its weights takes the memory that the others have left.
     in_order = sorted(members, key=lambda name: bool(keys[name].get("weight_streaming")))
     engines = {name: _opened(members[name]) for name in in_order}
-    device = torch.device(next((engine.device for engine in engines.values() if engine.device != "cpu"), "cpu"))
     if any(each.get("offload_copy") and each["target"] != "ref" for each in keys.values()):
         tell("tensors go through the host at every step; with offload_copy=false they stay on the GPU")
+    return Assembled(around(engines, assembly, scheduler), engines)
+
+
+def around(engines: Mapping[str, Engine], assembly: Assembly, scheduler: Any = None) -> Any:
+    """Makes the pipeline of engines that are open already."""
+    members, parts = assembly.networks, {"scheduler": scheduler or _scheduler(assembly.scheduler_config)}
+    device = torch.device(next((engine.device for engine in engines.values() if engine.device != "cpu"), "cpu"))
     habits = Habits(assembly.call_defaults, assembly.area_argument, {})
     for part in dict.fromkeys(each.part for each in members.values()):
         own = {name: each for name, each in members.items() if each.part == part}
@@ -107,4 +113,4 @@ def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) ->
         parts[name] = _made(option, parts) if isinstance(option, Made) else option
     guard_new_pipelines()
     named = {assembly.roles.get(name, name): each for name, each in parts.items()}
-    return Assembled(getattr(diffusers, assembly.pipeline)(**named), engines)
+    return getattr(diffusers, assembly.pipeline)(**named)

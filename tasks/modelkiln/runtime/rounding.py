@@ -108,8 +108,8 @@ class RoundingRunner:
         self.peaks: dict[str, float] = {}
 
         options = onnxruntime.SessionOptions()
-        if narrow:
-            # It would remove the casts, or fold the weights into a second copy.
+        if narrow or any(node.op_type == "DequantizeLinear" for node in graph):
+            # It would remove the casts, fold the weights into a second copy, or quantize in its own way.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
         data = ir.to_proto(model).SerializeToString()

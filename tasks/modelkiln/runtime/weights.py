@@ -17,6 +17,7 @@ from modelkiln.runtime.low_vram import TakingTurns
 from modelkiln.store import digests, manifest
 from modelkiln.store.files import read_small
 from modelkiln.store.layout import LAYOUT, WEIGHTS, Place, parse_layout, places
+from modelkiln.store.quantized_layout import Quantized
 
 _CURE = "Build it again, or copy the whole bundle."
 
@@ -37,6 +38,7 @@ class WeightsFile:
         document = json.loads(text)
         self.slots = parse_layout(document)
         self.places = places(self.slots)
+        self.quantized = Quantized.parse(document)
         self.unreached: Mapping[str, Sequence[int]] = document["unreached"]
         """It gives the shape of each tensor that the module has and the graph does not read."""
         self.digests: dict[str, str] = {}

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from modelkiln.backends.placement import Placement
+from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import once
 from modelkiln.models.spec import ComponentSpec
 from modelkiln.stages.model import OpenModel
@@ -19,9 +20,11 @@ T = TypeVar("T")
 class Artifact:
     """Stands for one folder of a model. A checkpoint's, a tokenizer's and an ONNX source's have no precision."""
 
-    def __init__(self, owner: "ModelPlan", component: str, precision: str | None = None) -> None:
-        self.owner, self.component, self.precision = owner, component, precision or ""
-        self.name = f"{component}_{precision}" if precision else component
+    def __init__(self, owner: "ModelPlan", component: str, suffix: str = "") -> None:
+        """The suffix of its name is a precision or a quantization."""
+        self.owner, self.component, self.suffix = owner, component, suffix
+        self.name = f"{component}_{suffix}" if suffix else component
+        self.quantization = suffix if suffix in QUANTIZATIONS else None
         self.build = owner.settings.builds[component]
         self._made: dict[object, Callable[[], Any]] = {}
 
@@ -32,12 +35,17 @@ class Artifact:
         made: T = self._made[make]()
         return made
 
+    @property
+    def precision(self) -> str:
+        """Returns that of its graph, or of all that is not quantized in it."""
+        return self.owner.in_float(self.component).suffix if self.quantization else self.suffix
+
     def at(self, precision: str) -> "Artifact":
-        return self.owner.artifacts[f"{self.component}_{precision}"] if precision else self
+        return self if precision in ("", self.precision) else self.owner.artifacts[f"{self.component}_{precision}"]
 
     @property
     def has_runtime_weights(self) -> bool:
-        return bool(self.precision) and self.build.runtime_weights
+        return bool(self.suffix) and self.build.runtime_weights
 
     @cached_property
     def folder(self) -> Path:

@@ -16,8 +16,8 @@ from modelkiln.requests import BundleRequest, TritonModel
 from modelkiln.stages import bundle_record, compile, versions
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.bundle_layouts import LAYOUTS, Triton
-from modelkiln.stages.export import host_places
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
+from modelkiln.stages.weights import host_places
 from modelkiln.store import folders, manifest
 from modelkiln.store.keys import File
 from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, LAYOUT, TRITON_CONFIG, WEIGHTS, Place

@@ -9,6 +9,7 @@ from modelkiln.checkpoints.trees import Location
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import engines
 from modelkiln.stages.model import OpenModel
+from modelkiln.stages.quantization import origin_of_ranges
 from modelkiln.stages.tokenizer import part_of
 from modelkiln.store import digests
 from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
@@ -62,7 +63,7 @@ def provenance(artifact: Artifact, scan: Scan) -> dict[str, Any]:
     planned = artifact.owner
     if planned.is_onnx:
         assert planned.settings.source
-        sources, more = [_source(planned.plan.locator.locate(planned.settings.source))], {}
+        sources, more = [_source(planned.plan.locator.locate(planned.settings.source))], dict[str, Any]()
     elif not artifact.precision:
         return {"sources": [_source(part_of(artifact).location)]}
     else:
@@ -78,6 +79,8 @@ def provenance(artifact: Artifact, scan: Scan) -> dict[str, Any]:
             for each in model.embeddings(part)
         ]
         more = {"loras": loras} | ({"embeddings": embeddings} if embeddings else {})
+        if artifact.quantization:
+            more |= {"quantization": artifact.quantization, "calibration": artifact.get(origin_of_ranges)}
     return {"sources": sources, **more, "digest": artifact.get(engines)[0].graph.files(scan).weights.digest}
 
 

@@ -12,10 +12,10 @@ from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import BenchRequest, LoraFile, OnnxVerifyRequest, ReferenceSource, Tolerances, VerifyRequest
 from modelkiln.stages import onnx_source, versions
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.compile import Engine, engine_path, engines
-from modelkiln.stages.export import with_loras
+from modelkiln.stages.compile import Engine, engine_path, engines, why_lacks_types
 from modelkiln.stages.model import OpenModel
 from modelkiln.stages.trace import kept_in_fp32
+from modelkiln.stages.weights import with_loras
 from modelkiln.store import code, manifest
 from modelkiln.store.keys import File, Flat, Unkeyed
 from modelkiln.store.layout import OPTIMIZED_GRAPH
@@ -64,19 +64,23 @@ def _with_embedded_weights(artifact: Artifact, engine: Engine, scan: Scan) -> Fi
     return File(path, theirs.outputs[path.name]["digest"]) if is_like and not theirs.damage(path.parent) else None
 
 
-def _comparison(
-    stage: str, artifact: Artifact, engine: Engine, wrap: Callable[[BenchRequest], tuple[object, ...]], gpu: str | None
+def comparison(
+    stage: str,
+    artifact: Artifact,
+    engine: Engine,
+    wrap: Callable[[BenchRequest, Scan], tuple[object, ...]],
+    gpu: str | None = None,
 ) -> Step:
-    model, spec, precision = artifact.model, artifact.spec, artifact.precision
+    model, spec, is_quantized = artifact.model, artifact.spec, stage == "verify" and artifact.quantization
     backend, graph, folder = engine.placement.backend, engine.graph, engine.step.folder
-    has_engine = precision in backend.precisions
+    has_engine = not why_lacks_types(artifact, engine.placement)
     output = findings_beside(engine.step.outputs[0] if has_engine else folder / OPTIMIZED_GRAPH, stage)
 
     def action(scan: Scan) -> Action:
         request = BenchRequest(
             graph.files(scan),
             scan.output(engine.step) if has_engine else None,
-            engine.why_not_runnable(scan) if has_engine else f"{backend.name} builds no {precision} engine",
+            engine.why_not_runnable(scan) if has_engine else f"{backend.name} builds no {artifact.suffix} engine",
             spec.module._replace(config=spec.full_config),
             Flat({axis: size.opt for axis, size in graph.sizes.items()}),
             output.name,
@@ -87,20 +91,20 @@ def _comparison(
         libraries = installed.versions(
             "torch", "onnxruntime", *find_network(spec.module.network).architecture.libraries
         )
-        resources = Resources(_BASE_MEMORY + 6 * graph.export.disk(scan), engine.placement.environment, gpu)
-        return Action(stage, versions.of(_CODE, spec.module.network), wrap(request), libraries, resources)
+        memory = _BASE_MEMORY + (18 if artifact.quantization else 6) * graph.export.disk(scan)
+        worker, files = ("verify.quantized", (*_CODE, "workers/eager.py")) if is_quantized else (stage, _CODE)
+        resources = Resources(memory, engine.placement.environment, gpu)
+        return Action(worker, versions.of(files, spec.module.network), wrap(request, scan), libraries, resources)
 
     return Step(stage, folder, [output], action, engine.steps if has_engine else engine.steps[:-1])
 
 
 def verify(artifact: Artifact) -> list[Step]:
-    def with_tolerance(engine: Engine, request: BenchRequest) -> VerifyRequest:
+    def with_tolerance(engine: Engine, request: BenchRequest, _: Scan) -> VerifyRequest:
         tolerances = _tolerances(artifact, engine, artifact.precision)
         return VerifyRequest(request, tolerances, artifact.component, artifact.precision, kept_in_fp32(artifact))
 
-    return [
-        _comparison("verify", artifact, each, partial(with_tolerance, each), None) for each in artifact.get(engines)
-    ]
+    return [comparison("verify", artifact, each, partial(with_tolerance, each)) for each in artifact.get(engines)]
 
 
 def verify_onnx(artifact: Artifact) -> list[Step]:
@@ -134,7 +138,7 @@ def verify_onnx(artifact: Artifact) -> list[Step]:
 def bench(artifact: Artifact) -> list[Step]:
     # Nobody asks for a measurement in order to see the last one again.
     return [
-        _comparison("bench", artifact, each, lambda request: request, each.placement.local_gpu_id)._replace(
+        comparison("bench", artifact, each, lambda request, _: request, each.placement.local_gpu_id)._replace(
             always_runs=True
         )
         for each in artifact.get(engines)

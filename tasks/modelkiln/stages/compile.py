@@ -10,6 +10,7 @@ from modelkiln.backends.base import EXHAUSTIVE_TUNE, Backend
 from modelkiln.backends.placement import Placement
 from modelkiln.builder.action import Action, Remote, Resources, Step
 from modelkiln.builder.scan import Scan
+from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.requests import CompileRequest
@@ -56,14 +57,33 @@ def _check_ranges(backend: Backend, ranges: Mapping[str, Sequence[Any]]) -> None
             raise KilnError(f"{backend.name} builds an engine for one size, and {name} is a range. Give one.")
 
 
+def why_lacks_types(artifact: Artifact, placement: Placement) -> str | None:
+    """Says which of an artifact's types a target cannot compute in, and what to build instead."""
+    backend, target = placement.backend, placement.target.name
+    if artifact.precision and artifact.precision not in backend.precisions:
+        return (
+            f"{backend.name} cannot run {artifact.precision} on {target}. "
+            f"Build {' or '.join(backend.precisions)}, or choose another backend."
+        )
+    if not (asked := artifact.quantization) or placement.refusal:
+        return None
+    if asked in (possible := backend.quantizations(target, artifact.build.options)):
+        return None
+    like = [each for each in possible if QUANTIZATIONS[each].has_activations == QUANTIZATIONS[asked].has_activations]
+    instead = f"{artifact.component}_{next(iter(like), artifact.precision)}"
+    return f"{backend.name} has no {asked} for {target}. Build {instead}{backend.where_else(asked)}."
+
+
 def _check(artifact: Artifact, placement: Placement) -> None:
-    backend, build, precision = placement.backend, artifact.build, artifact.precision
+    backend, build = placement.backend, artifact.build
     if placement.refusal:
         raise placement.refusal
-    if precision and precision not in backend.precisions:
+    if lacking := why_lacks_types(artifact, placement):
+        raise KilnError(lacking)
+    if artifact.quantization and build.options.get("quantize"):
         raise KilnError(
-            f"{backend.name} cannot run {precision} on {placement.target.name}. "
-            f"Build {' or '.join(backend.precisions)}, or choose another backend."
+            f"{artifact.name} is quantized already, and quantize is for float graphs. "
+            f"Set quantize = false under [components.{artifact.component}]."
         )
     if artifact.has_runtime_weights:
         backend.with_runtime_weights(build.options)
@@ -88,7 +108,7 @@ def with_old_weights(engine: Path, action: Action) -> Path | None:
 
 def source_of(artifact: Artifact, placement: Placement) -> Artifact:
     """Returns the artifact whose graph a backend compiles for this one, which may be at another precision."""
-    if artifact.has_runtime_weights:
+    if artifact.has_runtime_weights or artifact.quantization:
         return artifact
     options = placement.backend.resolve_options(artifact.build.options, artifact.precision)
     return artifact.at(placement.backend.graph_precision(options, artifact.precision))
@@ -117,7 +137,7 @@ def engine_path(artifact: Artifact, placement: Placement, graph: Graph, runtime_
     others = {each.name: options[each.name] for each in backend.options if options[each.name] != each.default}
     others |= {"shapes": graph.shapes_setting} if backend.sized and graph.shapes_setting else {}
     sizes = {axis: str(size) for axis, size in graph.sizes.items() if backend.sized}
-    name = _file_name(backend, sizes, artifact.precision, others | {"runtime_weights": runtime_weights})
+    name = _file_name(backend, sizes, artifact.suffix, others | {"runtime_weights": runtime_weights})
     return artifact.folder / f"{backend.name}-{placement.target.name}" / name
 
 

@@ -13,12 +13,12 @@ from modelkiln.stages.inventory import built_engines
 from modelkiln.stages.plan import Plan
 from modelkiln.store import answers, folders, manifest, marks
 from modelkiln.store.cache import cache_folder, cache_root
-from modelkiln.store.layout import SAVED_VOCABULARY
+from modelkiln.store.layout import CALIBRATION, SAVED_VOCABULARY
 
 _ENTRY = re.compile(r"[0-9a-f]{32}")
 # What we write into an entry of each section.
 _CACHED_FILES = {
-    "graphs": ("model*.onnx", "model*.onnx.manifest.json", "layout.json", *SAVED_VOCABULARY),
+    "graphs": ("model*.onnx", "model*.onnx.manifest.json", "layout.json", f"{CALIBRATION}*", *SAVED_VOCABULARY),
     "engines": ("model*_rw*",),
     "answers": (answers.FILE_NAME, "log"),
     "conversions": ("plan.json", "convert.log"),  # Only earlier releases write these.

@@ -1,7 +1,8 @@
 """Applies a family's declarations to one model's configs and settings, which gives each component's spec."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from modelkiln.errors import KilnError, once
 from modelkiln.models import find_network, registry
 from modelkiln.models.dims import BATCH, SEQUENCE, Limit
 from modelkiln.models.files import Marks
-from modelkiln.models.spec import Component, ComponentSpec, Config, ModuleSpec, Network
+from modelkiln.models.spec import Component, ComponentSpec, Config, ModuleSpec, Network, SampleSettings
 from modelkiln.stages import unused
 from modelkiln.store import code
 from modelkiln.store.files import read_json
@@ -69,6 +70,16 @@ class OpenModel:
         self._all_embeddings = once(lambda: self._read_embeddings(locator))
         self._configs: dict[str, Resolved] = {}
         self._specs: dict[str, list[ComponentSpec]] = {}
+
+    def drawing(self, sample: SampleSettings, sizes: Mapping[str, Range] | None = None) -> "OpenModel":
+        """Returns the same model with other settings for `sample`, and with these sizes or else the family's own."""
+        other, builds = copy.copy(self), self.settings.builds
+        if sizes is not None:
+            # The length of a prompt changes what is drawn, and so is a part of the model.
+            builds = {name: build.with_sizes(sizes, keeping=[SEQUENCE.name]) for name, build in builds.items()}
+        other.sample, other.settings, other._specs = sample, self.settings._replace(sample=sample, builds=builds), {}
+        vars(other).pop("_default_sizes", None)
+        return other
 
     @cached_property
     def index(self) -> Config:
@@ -303,6 +314,7 @@ class OpenModel:
         if build.meant_for_it:
             applicable = {*sizes, *[SIZES] * ("height" in sizes), *unused.network_settings([network])}
             unused.refuse_unused(build.meant_for_it, build, applicable, component.name)
+            unused.check_quantization(build, build.meant_for_it & {"quantization"}, [component], component.name)
         variants: list[dict[str, Range]] = []
         for sides in build.options.get(SIZES, [{}]):
             if (variant := {axis: sides.get(axis, size) for axis, size in sizes.items()}) not in variants:

@@ -6,14 +6,15 @@ from collections.abc import Collection, Sequence
 
 from modelkiln.builder.task import Task
 from modelkiln.config.settings import DEFAULT_MODEL
-from modelkiln.dtypes import PRECISIONS
+from modelkiln.dtypes import PRECISIONS, QUANTIZATIONS
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
-from modelkiln.stages import CHAIN, COMPARISONS, PRODUCTS
-from modelkiln.stages.plan import Plan
+from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, PRODUCTS
+from modelkiln.stages.plan import Plan, on_request
 from modelkiln.values import PRECISION_ALIASES
 
-_NAME = re.compile(rf"(?P<stage>{'|'.join(CHAIN + COMPARISONS)}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)")
+_SUFFIXES = (*PRECISIONS, *QUANTIZATIONS)
+_NAME = re.compile(rf"(?P<stage>{'|'.join([*CHAIN, CALIBRATE, *COMPARISONS])}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)")
 _PRODUCT = re.compile(rf"({'|'.join(PRODUCTS)})(:(?P<model>[^/]*))?(?P<artifact>)")
 
 
@@ -25,7 +26,7 @@ def canonical(word: str) -> str:
         return word
     stem, _, suffix = word.replace(f":{DEFAULT_MODEL}/", ":", 1).rpartition("_")
     precision = PRECISION_ALIASES.get(suffix.lower(), suffix.lower())
-    return f"{stem}_{precision}" if stem and precision in PRECISIONS else word.replace(f":{DEFAULT_MODEL}/", ":", 1)
+    return f"{stem}_{precision}" if stem and precision in _SUFFIXES else word.replace(f":{DEFAULT_MODEL}/", ":", 1)
 
 
 def completed(word: str) -> str:
@@ -48,7 +49,7 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
     if model not in models:
         cure = suggest(model, models) if prefix else f"Name one, as in {stage}:{next(iter(models))}/{artifact}."
         return f"There is no model {model!r}. {cure}"
-    component = re.sub(f"_({'|'.join(PRECISIONS)})$", "", artifact)
+    component = re.sub(f"_({'|'.join(_SUFFIXES)})$", "", artifact)
     present = {task.artifact for task in plan.tasks.values() if task.model == model and task.stage == "checkpoint"}
     if (declared := registry().components.get(component)) and component not in present:
         has = {registry().components[name].part for name in present if name in registry().components}
@@ -59,6 +60,15 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
         )
     if registry().is_tokenizer(component) and component in present:
         return f"A tokenizer has no precision and no engine. Use export:{prefix}{component}."
+    if stage == CALIBRATE and component in present and component != artifact:
+        return f"A calibration is of a whole component. Use {CALIBRATE}:{prefix}{component}."
+    if component in present and on_request(f"{stage}:{artifact}") and stage != "checkpoint":
+        if declared and declared.quantizations:
+            others = " or ".join(f"{component}_{each}" for each in declared.quantizations)
+            return f"Only a denoiser's activations are calibrated and quantized. Build {others}."
+        return (
+            f"{component} cannot be quantized: only the families' denoisers and text encoders can. Build it in float."
+        )
     return None
 
 
@@ -89,6 +99,8 @@ def select(words: Sequence[str], plan: Plan, known: Collection[str], others: Col
     selected = []
     for word in words:
         matches = fnmatch.filter(known, word) if "*" in word else [word] * (word in known)
+        if word != "*" and not on_request(word):
+            matches = [name for name in matches if not (name in plan.tasks and plan.tasks[name].is_on_request)]
         if not matches:
             if word.startswith("-"):
                 raise KilnError(f"{word} follows a task name. Options go before the first task.")

@@ -16,8 +16,9 @@ from modelkiln.requests import PipelineCall, SampleRequest
 from modelkiln.runtime.assembly import Assembly, Built
 from modelkiln.stages import versions
 from modelkiln.stages.compile import Engine, engines
-from modelkiln.stages.export import host_places
+from modelkiln.stages.model import OpenModel
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary
+from modelkiln.stages.weights import host_places
 from modelkiln.store import digests
 from modelkiln.store.keys import File, Flat
 
@@ -32,6 +33,7 @@ class Drawing(NamedTuple):
     """Holds what a model's pipeline is made of."""
 
     planned: "ModelPlan"
+    model: OpenModel
     sampling: Sampling
     scheduler: Config
 
@@ -62,7 +64,7 @@ class Drawing(NamedTuple):
         return Built(opened, weights, host, first.run_options, why_not)
 
     def assembly(self, sampling: Sampling, scan: Scan, spare: Collection[str] = ()) -> Assembly:
-        model, artifacts = self.planned.open(), self.planned.defaults
+        model, artifacts = self.model, self.planned.defaults
         names = [name for name in (*sampling.components, *spare) if artifacts[name].precision]
         networks = [(model.spec(name), self._built(name, scan)) for name in names]
         return Assembly.of(
@@ -70,15 +72,15 @@ class Drawing(NamedTuple):
         )
 
 
-def drawing(planned: "ModelPlan") -> Drawing:
-    sampling = sampling_of((model := planned.open()).family, model)
+def drawing(planned: "ModelPlan", model: OpenModel) -> Drawing:
+    sampling = sampling_of(model.family, model)
     if (scheduler := model.scheduler_config()) is None:
         raise KilnError("The model has no scheduler/scheduler_config.json. Restore it, or set base.")
     scheduler["_class_name"] = model.sample.scheduler or scheduler.get("_class_name")
-    return Drawing(planned, sampling, scheduler)
+    return Drawing(planned, model, sampling, scheduler)
 
 
-def _refusal(sampling: Sampling, settings: SampleSettings) -> KilnError | None:
+def why_not_drawn(sampling: Sampling, settings: SampleSettings) -> KilnError | None:
     if sampling.needs_prompt and settings.prompt is None:
         return KilnError('A picture needs a prompt. Add prompt="a lighthouse at dawn".')
     if absent := next((path for path in settings.pictures if not Path(path).is_file()), None):
@@ -102,20 +104,21 @@ def _stem(settings: SampleSettings, sizes: object) -> str:
     return f"{words}-{digests.of_json([given, sizes])[:8]}"
 
 
+def pipeline_call(assembly: Assembly, sampling: Sampling) -> PipelineCall:
+    images = Flat[Sequence[File]]()
+    for name, paths in sampling.images.items():
+        images[name] = [File(path, digests.of_file(path)) for path in map(Path, paths)]
+    return PipelineCall(assembly, Flat[Any](sampling.arguments), images, sampling.scaled_to, sampling.prepare)
+
+
 def sample(drawn: Drawing, folder: Path) -> Step:
-    model, sampling = drawn.planned.open(), drawn.sampling
+    model, sampling = drawn.model, drawn.sampling
     stem = _stem(model.sample, model.spec(sampling.denoiser).opt_sizes)
     outputs = [folder / f"{stem}{suffix}" for suffix in ((".mp4", ".png") if sampling.frame_rate else (".png",))]
     networks = [own for name in drawn.components if (own := drawn.engines(name))]
 
-    def call(each: Sampling, scan: Scan) -> PipelineCall:
-        images = Flat[Sequence[File]]()
-        for name, paths in each.images.items():
-            images[name] = [File(path, digests.of_file(path)) for path in map(Path, paths)]
-        return PipelineCall(drawn.assembly(each, scan), Flat[Any](each.arguments), images, each.scaled_to, each.prepare)
-
     def action(scan: Scan) -> Action:
-        first, *later = calls = [call(each, scan) for each in drawn.passes]
+        first, *later = calls = [pipeline_call(drawn.assembly(each, scan), each) for each in drawn.passes]
         request = SampleRequest(first, later, model.sample.seed, outputs[-1].name, sampling.frame_rate)
         memory = _BASE_MEMORY + 3 * sum(own[0].graph.export.disk(scan) for own in networks)
         resources = Resources(memory, drawn.runnable(sampling.denoiser, scan)[0][0].placement.environment)
@@ -126,5 +129,5 @@ def sample(drawn: Drawing, folder: Path) -> Step:
     needs += [
         drawn.planned.defaults[name].get(export_tokenizer) for name in drawn.components if not drawn.engines(name)
     ]
-    refusal, warnings = _refusal(sampling, model.sample), [sampling.warning] if sampling.warning else []
+    refusal, warnings = why_not_drawn(sampling, model.sample), [sampling.warning] if sampling.warning else []
     return Step("sample", folder, outputs, action, needs, refusal=refusal, warnings=lambda: warnings)

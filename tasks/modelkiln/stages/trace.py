@@ -17,7 +17,7 @@ from modelkiln.store import digests, manifest
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS
 
-_CODE = ("workers/trace/*.py", "store/layout.py", "dtypes.py")
+_CODE = ("workers/trace/*.py", "store/*layout.py", "backends/patterns.py", "dtypes.py")
 _OWN_CODE = (*_CODE, "workers/own/*.py")
 _RESOURCES = Resources(memory=1_200_000_000)
 
@@ -32,15 +32,21 @@ def kept_in_fp32(artifact: Artifact) -> list[str]:
 def trace(artifact: Artifact) -> Step:
     spec, precision, folder = artifact.spec, artifact.precision, artifact.folder
     module, network = spec.module, find_network(spec.module.network)
+    # Blocks, four bits and narrow scales came with opset 21.
+    least_opset = 21 if artifact.quantization else 18
 
     def action(scan: Scan) -> Action:
         files, imported, reads_key = OwnCode(Flat(), {}, None)
         if isinstance(module.network, OwnModule):
             files, imported, reads_key = own_code(module.network, module.config, scan.record(step))
         # ONNX defines bf16 convolutions only from opset 22.
-        opset = artifact.build.opset or (22 if precision == "bf16" else 18)
+        opset = artifact.build.opset or (22 if precision == "bf16" else least_opset)
         kept, at_run_time = kept_in_fp32(artifact), artifact.build.runtime_weights
         request = TraceRequest(module, precision, kept, opset, at_run_time, files, Unkeyed(reads_key))
+        if artifact.quantization:
+            from modelkiln.stages.quantization import quantize_request
+
+            request = request._replace(quantize=quantize_request(artifact))
         libraries = [name for each in (network.architecture, *network.attached.values()) for name in each.libraries]
         found = {**imported, **installed.versions("torch", *libraries, "onnx-ir", "onnxscript")}
         remote = Remote() if versions.is_built_in(module.network) else None
@@ -57,6 +63,8 @@ def trace(artifact: Artifact) -> Step:
         return [] if fits else [folder / WEIGHTS, folder / OPTIMIZED_GRAPH]
 
     why = network.why_refused(spec.full_config, module.options)
+    if (artifact.build.opset or least_opset) < least_opset:
+        why = f"a quantized graph needs an opset of {least_opset} or more. Raise opset, or remove it."
     origin = module.network.origin if isinstance(module.network, OwnModule) else None
     code = code_of(origin).files if isinstance(origin, Path) else {}
     step = Step(

@@ -26,9 +26,21 @@ def _of_any_engine() -> set[str]:
     }
 
 
-def network_settings(networks: Iterable[Network]) -> set[str]:
+def network_settings(networks: Collection[Network]) -> set[str]:
     """Returns the settings besides sizes that apply to any of these."""
-    return {*_of_any_engine(), *_GRAPH_SETTINGS, *(each.name for network in networks for each in network.options)}
+    found = {*_of_any_engine(), *_GRAPH_SETTINGS, *(each.name for network in networks for each in network.options)}
+    for way in filter(None, (network.quantizing for network in networks)):
+        found |= {"quantization", "keep_float", "calibration_prompts", *["calibration"] * way.is_denoiser}
+    return found
+
+
+def check_quantization(build: Build, given: Collection[str], components: Iterable[Component], what: str) -> None:
+    # `precision` may name a quantization too.
+    if build.quantization and {"quantization", "precision"} & {*given}:
+        possible = dict.fromkeys(name for each in components for name in each.quantizations)
+        if build.quantization not in possible:
+            cure = f"Use {' or '.join(possible)}." if possible else "Only denoisers and text encoders can: remove it."
+            raise KilnError(f"{what} cannot be quantized to {build.quantization}. {cure}")
 
 
 def _is_set(build: Build, name: str) -> bool:
@@ -53,6 +65,7 @@ def check_model(settings: ModelSettings, family: Family, components: Collection[
         applicable = {*network_settings(networks), *COMMON_AXES, SIZES, *(axis.name for axis in family.axes)}
         applicable |= TOKENIZER_SETTINGS if any(not each.networks and each.has_graph for each in components) else set()
         refuse_unused(given, settings.builds[ONNX_COMPONENT], applicable, what)
+        check_quantization(settings.builds[ONNX_COMPONENT], given, components, f"Model {settings.name!r}")
     if "prediction_type" in settings.meant_for_it and not any(network.prediction_type for network in networks):
         raise KilnError(
             f"prediction_type can have no effect on {what}, which has no denoiser that takes one. Remove it."
@@ -75,5 +88,6 @@ def check_onnx_source(settings: ModelSettings, what: str) -> None:
     ).items():
         if value:
             raise KilnError(f"{name} can have no effect on the ONNX file {what}. Remove it.")
+    check_quantization(settings.builds[ONNX_COMPONENT], settings.meant_for_it, (), f"The ONNX file {what}")
     applicable = {*_of_any_engine(), *registry().axes, "shapes", "tolerance"}
     refuse_unused(settings.meant_for_it, settings.builds[ONNX_COMPONENT], applicable, f"the ONNX file {what}")

@@ -15,6 +15,7 @@ SAVED_VOCABULARY = ("tokenizer.json", "tokenizer_config.json")
 HOST_WEIGHTS, TRITON_CONFIG = "host.pb", "config.pbtxt"
 INDEX, SCHEDULER_CONFIG = "model_index.json", "scheduler_config.json"
 CHECKPOINT, CHECKPOINT_FORMAT = "checkpoint.json", 1
+CALIBRATION, CALIBRATION_FORMAT = "calibration.safetensors", 1
 BUNDLE, BUNDLE_FORMAT = "bundle.json", 2
 """A bundle that the first release can load stays in format 1."""
 

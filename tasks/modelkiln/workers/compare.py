@@ -33,7 +33,10 @@ def _statistics(actual: Any, expected: Any) -> dict[str, Any]:
 
 
 def compared(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
-    results = engine(**cast_for(engine, inputs))
+    return judged(engine(**cast_for(engine, inputs)), wanted, tolerance)
+
+
+def judged(results: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
     for name, result in results.items():
         if result.shape != wanted[name].shape:
             why = f"{name} has shape {list(result.shape)}, not {list(wanted[name].shape)}"
@@ -47,7 +50,7 @@ def compared(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any
     return {"result": "passed" if error <= tolerance else "failed", "why": why, "outputs": outputs}
 
 
-def _overflow(peaks: Mapping[str, float]) -> dict[str, Any] | None:
+def overflow(peaks: Mapping[str, float]) -> dict[str, Any] | None:
     """Returns the first overflow, since all that follow may be its doing."""
     for node, peak in peaks.items():
         if _FP16_OVERFLOWS_AT <= peak < np.inf:
@@ -62,7 +65,7 @@ def findings(
     progress.phase("running the optimized ONNX")
     runner = RoundingRunner(asked.files.graph.path, watch=True)
     results = {"onnx": compared(open_graph(asked.files.graph.path, runner), inputs, expected, bounds.tolerance)}
-    overflow = _overflow(runner.peaks)
+    overflowing = overflow(runner.peaks)
     del runner
     results["engine"] = {"result": "not run", "why": asked.why_not_run}
     if asked.engine and not asked.why_not_run:
@@ -70,7 +73,7 @@ def findings(
         engine = open_engine(asked.engine.path, asked.run_options)
         results["engine"] = compared(engine, inputs, expected, bounds.engine_tolerance or bounds.tolerance)
 
-    return {**results, "overflow": overflow}
+    return {**results, "overflow": overflowing}
 
 
 def report(

@@ -5,34 +5,38 @@ from typing import Any
 
 from modelkiln import progress
 from modelkiln.backends import all_backends
-from modelkiln.backends.base import ENGINE_FIGURES, Job
+from modelkiln.backends.base import ENGINE_FIGURES, Backend, Job
 from modelkiln.errors import KilnError
 from modelkiln.requests import CompileRequest, GraphAlone
 from modelkiln.store import manifest
 
 
-def _without_weights(job: Job, folder: Path) -> Job:
+def _without_weights(job: Job, folder: Path, backend: Backend) -> Job:
     """Returns the job for a copy of its graph that takes the weights as inputs."""
     import onnx_ir as ir
 
+    from modelkiln.backends.four_bits import take_as_bytes
     from modelkiln.workers.optimize import hide_weights
 
     model, graph = ir.load(job.graph), folder / job.graph.name
     weights = {str(weight.name) for weight in hide_weights(model.graph)}
+    if not backend.binds_four_bits:
+        take_as_bytes(model)
     ir.save(model, graph)
     return job._replace(graph=graph, weights=weights)
 
 
 def run(request: CompileRequest, folder: Path) -> dict[str, Any]:
     engine, toolchain = folder / request.output, request.toolchain
+    backend = all_backends()[toolchain["backend"]]
     graph, old = request.files.graph.path, request.with_old_weights.value
     job = Job(graph, engine, toolchain["target"], request.shapes, request.options, toolchain["GPU"], old)
     job = job._replace(is_traced=request.is_traced.value, variables=request.variables)
-    job = _without_weights(job, folder) if isinstance(request.files, GraphAlone) else job
+    job = _without_weights(job, folder, backend) if isinstance(request.files, GraphAlone) else job
     # An engine that is refitted keeps its kernels.
     before = manifest.read(manifest.path_for(old)) if old else None
     stats = {name: before.stats[name] for name in ENGINE_FIGURES if before and name in before.stats}
-    stats |= {"note": None, **(all_backends()[toolchain["backend"]].compile(job) or {})}
+    stats |= {"note": None, **(backend.compile(job) or {})}
     if stats["note"]:
         progress.info(stats["note"])
     if not engine.exists() or not engine.stat().st_size:

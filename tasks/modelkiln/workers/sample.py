@@ -2,7 +2,7 @@
 
 import gc
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,17 +30,21 @@ def _write_mp4(frames: Sequence[Any], path: Path, frame_rate: int) -> None:
             container.mux(stream.encode(frame))
 
 
-def _draw(call: PipelineCall, **more: Any) -> Any:
+def drawer(call: PipelineCall, pipeline: Any) -> Callable[..., Any]:
+    """Returns a function that makes the call, with any further arguments that it is given."""
     images = {}
     for name, files in call.images.items():
         pictures = [_picture(file.path) for file in files]
         if size := call.scaled_to.get(name):
             pictures = [each.resize(size, Image.Resampling.LANCZOS) for each in pictures]
         images[name] = pictures if len(pictures) > 1 else pictures[0]
-    pipeline = assemble(call.assembly).pipeline
     for method, arguments in call.prepare.items():
         operator.attrgetter(method)(pipeline)(*arguments)
-    return pipeline(**call.arguments, **images, **more, return_dict=False)[0]
+    return lambda **more: pipeline(**{**call.arguments, **images, **more}, return_dict=False)[0]
+
+
+def _draw(call: PipelineCall, **more: Any) -> Any:
+    return drawer(call, assemble(call.assembly).pipeline)(**more)
 
 
 def run(request: SampleRequest, folder: Path) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from modelkiln.backends import all_backends
 from modelkiln.cli import words
 from modelkiln.cli.commands.base import Plain, option
 from modelkiln.config.load import command_line_keys, find_project, load_project
-from modelkiln.dtypes import PRECISIONS
+from modelkiln.dtypes import PRECISIONS, QUANTIZATIONS
 from modelkiln.errors import KilnError
-from modelkiln.stages import STAGES
+from modelkiln.stages import CALIBRATE, STAGES
 from modelkiln.stages.plan import Plan
 
 # In the environment, since doit would take a `key=value` among the arguments for itself.
@@ -55,7 +55,7 @@ def _task_names(earlier: list[str], as_artifacts: bool) -> list[str]:
     }
     with contextlib.suppress(KilnError, OSError):
         here = words.typed_in()
-        plan = Plan(load_project(find_project(here), settings, here), builds=False)
+        plan = Plan(load_project(find_project(here), settings, here), builds=False, words=[CALIBRATE, *QUANTIZATIONS])
         if as_artifacts:
             return [task.name.partition(":")[2] for task in plan.last_tasks if not task.problem]
         return [name for name, task in plan.tasks.items() if not task.problem]
@@ -78,6 +78,7 @@ class TabCompletion(Plain, Command):
             yield from ("--help", *["--version"] * (not earlier))
         elif "=" in word:
             choices = {"backend": ("auto", *all_backends()), "precision": PRECISIONS, "executor": ("local", "ray")}
+            choices["quantization"] = QUANTIZATIONS
             yield from (f"{key}={value}" for key, values in choices.items() for value in values)
         elif command == "help" or not earlier:
             yield from words.ALL_COMMANDS

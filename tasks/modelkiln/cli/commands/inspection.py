@@ -15,7 +15,7 @@ from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
 from modelkiln.models import EXAMPLE_ARTIFACT, find_network, registry
-from modelkiln.stages import CHAIN, COMPARISONS, names
+from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, names
 from modelkiln.stages.inventory import BuiltEngine, built_engines
 from modelkiln.stages.plan import Plan
 from modelkiln.store import manifest
@@ -24,10 +24,11 @@ from modelkiln.store.layout import LAYOUT, parse_layout
 from modelkiln.units import count, human_size, human_time
 
 _VERSIONS = ("torch", "diffusers", "transformers", "tokenizers", "onnx", "onnxscript", "onnxruntime-extensions")
-_SETTINGS = ("precision", "opset", "keep_fp32", "runtime_weights")
+_SETTINGS = ("precision", "opset", "keep_fp32", "runtime_weights", "calibration", "quantized_layers", "fp8_attention")
 _FIGURES: dict[str, Callable[[int], str]] = {
     "kernels": lambda number: count(number, "kernel"),
     "fused_attention": lambda number: f"{number} of them fused attention",
+    "quantized_kernels": lambda number: f"{number} of them products of 8 or 4 bits",
     "activation_bytes": lambda size: f"{human_size(size)} of activations",
 }
 Report = dict[str, Any]
@@ -75,7 +76,7 @@ def _weights(chain: Sequence[Task]) -> list[Report]:
 
 
 def report_on(plan: Plan, last: Task) -> Report:
-    chain, stages = last.chain, {}
+    chain, stages = last.own_chain, {}
     facts: Report = {}
     for task in chain:
         stages[task.stage] = stage = {**task.status(plan.executor.scan)._asdict()}
@@ -83,7 +84,7 @@ def report_on(plan: Plan, last: Task) -> Report:
         if path and (record := manifest.read(path)):
             stage |= {"key": record.key, "bytes": record.size, "seconds": record.seconds}
             stage |= {"written": time.strftime("%Y-%m-%d %H:%M", time.localtime(path.stat().st_mtime))}
-            facts |= record.inputs | record.stats if task.stage != "compile" else {}
+            facts |= record.inputs | record.stats if task.stage not in ("compile", CALIBRATE) else {}
     if not any("key" in stage for name, stage in stages.items() if name != "checkpoint"):
         last.check()
         raise KilnError(f"{last.artifact} has not been built, so there is nothing to inspect. Run {last.name} first.")

@@ -14,7 +14,7 @@ from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.cli.display import painter
 from modelkiln.cli.failures import BAD_INPUT, complain
 from modelkiln.errors import KilnError, suggest
-from modelkiln.stages import CHAIN, PRODUCTS, STAGES
+from modelkiln.stages import CALIBRATE, CHAIN, PRODUCTS, STAGES
 from modelkiln.stages.inventory import BuiltEngine, built_engines
 from modelkiln.stages.plan import Plan
 from modelkiln.units import human_size
@@ -37,7 +37,7 @@ class _Row(NamedTuple):
 
 def _worth_showing(task: Task) -> bool:
     """Says whether a task has output, or is one of the chain that can run."""
-    return (task.stage in CHAIN and task.problem is None) or bool(task.manifests_on_disk())
+    return (task.stage in (*CHAIN, CALIBRATE) and task.problem is None) or bool(task.manifests_on_disk())
 
 
 def _other_engines(plan: Plan, task: Task) -> list[BuiltEngine]:
@@ -65,9 +65,13 @@ def _as_json(plan: Plan, tasks: Sequence[Task]) -> str:
 def _rows(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task]) -> Iterator[_Row]:
     wanted = set(tasks)
     for last in plan.last_tasks:
-        if last not in hidden and not wanted.isdisjoint(last.chain) and any(map(_worth_showing, last.chain[1:])):
-            by_stage = {task.stage: task.status(plan.executor.scan).state for task in last.chain}
-            size = sum(task.size for task in last.chain if task.artifact == last.artifact)
+        if (
+            last not in hidden
+            and not wanted.isdisjoint(last.own_chain)
+            and any(map(_worth_showing, last.own_chain[1:]))
+        ):
+            by_stage = {task.stage: task.status(plan.executor.scan).state for task in last.own_chain}
+            size = sum(task.size for task in last.own_chain if task.artifact == last.artifact)
             yield _Row(last, [by_stage.get(stage, "-") for stage in CHAIN], size, _other_engines(plan, last))
 
 
@@ -112,8 +116,8 @@ def _as_table(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task], paint
     rows, width = list(_rows(plan, tasks, hidden)), tables.page_width()
     if not rows:
         return ""
-    notes = [notice for row in rows for task in row.last.chain for notice in task.notices]
-    if count := sum(not last.chain[0].problem for last in hidden):
+    notes = [notice for row in rows for task in row.last.own_chain for notice in task.notices]
+    if count := sum(not last.own_chain[0].problem for last in hidden):
         notes.append(f"{count} more at other precisions are not built; `list '*'` shows them.")
     layout = _Layout(rows, width, paint)
     groups = ["\n".join(line for row in own for line in layout.lines(row)) for _, own in groupby(rows, _model)]
@@ -148,7 +152,7 @@ class List(Planned, cmd_list.List):
         tasks = [task for name, task in self.plan.tasks.items() if name in wanted or task.stage in stages]
         for word in sorted(filters, key=lambda word: word in _STATES):
             if word not in _STATES and not _filtered(list(self.plan.tasks.values()), word, self.scan):
-                known = {name for task in self.plan.last_tasks for name in (task.model, task.chain[0].artifact)}
+                known = {name for task in self.plan.last_tasks for name in (task.model, task.own_chain[0].artifact)}
                 raise KilnError(
                     f"No model or artifact has {word!r} in its name. {suggest(word, [*sorted(known), *_STATES])}"
                 )

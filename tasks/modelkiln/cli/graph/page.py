@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.cli.graph import COLOURS, Node
-from modelkiln.stages import CHAIN, COMPARISONS, PRODUCTS
+from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, PRODUCTS
 from modelkiln.stages.inventory import built_engines
 from modelkiln.stages.plan import Plan
 from modelkiln.store import manifest
@@ -20,15 +20,14 @@ _MOST_PICTURES = 6
 
 def _drawing(nodes: Sequence[Node]) -> dict[str, Any]:
     """Lays out a column for each stage and a row for each artifact. A task that finds its place taken goes below."""
-    stages = [(stage,) for stage in CHAIN] + [
-        group for group in (COMPARISONS, PRODUCTS) if any(n.task.stage in group for n in nodes)
-    ]
+    groups = [*zip(CHAIN[:2]), (CALIBRATE,), *zip(CHAIN[2:]), COMPARISONS, PRODUCTS]
+    stages = [group for group in groups if group[0] in CHAIN or any(node.task.stage in group for node in nodes)]
     column = {stage: number for number, group in enumerate(stages) for stage in group}
     rows: list[dict[int, Node]] = []
     row_of: dict[str, dict[int, Node]] = {}
     for node in sorted(nodes, key=lambda node: column[node.task.stage]):
         place = column[node.task.stage]
-        before = [row_of[earlier] for earlier in node.after]
+        before = [row_of[earlier] for earlier in node.after if earlier in row_of]
         if (row := next((each for each in before if place not in each), None)) is None:
             below = max((n for n, each in enumerate(rows) if any(each is other for other in before)), default=len(rows))
             rows.insert(below + 1, row := {})

@@ -82,6 +82,7 @@ UNET = Network(
     prediction_type=lambda config: "epsilon",
     examples={"timestep": _example_timesteps},
     stand_in=_stand_in,
+    quantizing=unet.QUANTIZING,
 )
 
 FAMILY = Family(

@@ -8,7 +8,7 @@ from modelkiln import progress, values
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Limit, Signature
 from modelkiln.models.networks.text import Layers, answer_from_engine
-from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Network, RunEngine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Network, Quantizing, RunEngine
 
 _MODULE = "transformers.models.clip.modeling_clip"
 _CONFIGS = "transformers.models.clip.configuration_clip"
@@ -192,6 +192,7 @@ TEXT = Network(
     examples={"input_ids": _example_ids},
     stand_in=_sd_stand_in,
     host_weights=_LAST_NORM,
+    quantizing=Quantizing(("text_projection",), is_denoiser=False),
 )
 SDXL_TEXT = TEXT._replace(
     name="clip_sdxl_text", forward=_encode_for_sdxl, reference=_plain_sdxl_text, stand_in=_stand_in, host_weights=()

@@ -1,9 +1,27 @@
 """Holds what the diffusion transformers have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from modelkiln.models.spec import RunEngine
+from modelkiln.models.spec import Config, Quantizing, RunEngine
+
+QUANTIZING = Quantizing(
+    (
+        *("*embedder", "*_embed", "patch_embedding", "img_in", "txt_in", "*_stream_modulation*"),
+        *("norm_out", "proj_out", "all_final_layer", "controlnet_*", "input_hint_block"),
+    )
+)
+"""Only the blocks are quantized."""
+
+
+def sparing_outer_blocks(blocks: str, most: int) -> Quantizing:
+    """Keeps some blocks at either end in float when activations are quantized, as NVIDIA's recipes do."""
+
+    def outer(config: Config) -> Sequence[str]:
+        layers = config["num_layers"]
+        return [f"{blocks}.{index}" for at in range(min(most, layers // 10)) for index in (at, layers - 1 - at)]
+
+    return QUANTIZING._replace(keep_float_with_activations=outer)
 
 
 def answer_from_engine(

@@ -10,7 +10,7 @@ from modelkiln.models.dims import BATCH, SEQUENCE, Dim, Input, Limit, Signature
 from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.networks import text
 from modelkiln.models.shapes import count
-from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network, RunEngine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network, Quantizing, RunEngine
 
 _LAYERS = "text_encoder_out_layers"
 _QWEN3 = Architecture(
@@ -110,6 +110,7 @@ QWEN3_PENULTIMATE = Network(
     why_refused=_too_few_layers,
     examples={"input_ids": example_ids, "attention_mask": examples.masks},
     stand_in=_stand_in,
+    quantizing=Quantizing(is_denoiser=False),
 )
 QWEN3_LAYERS = QWEN3_PENULTIMATE._replace(name="qwen3_layers", options=_layers_setting((9, 18, 27)))
 MISTRAL_LAYERS = QWEN3_LAYERS._replace(

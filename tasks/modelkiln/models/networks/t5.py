@@ -10,7 +10,7 @@ from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.networks.language import token_inputs
 from modelkiln.models.networks.text import answer_from_engine, encoded
 from modelkiln.models.shapes import count, shape_of
-from modelkiln.models.spec import LEFTOVERS, Architecture, Network, RunEngine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Network, Quantizing, RunEngine
 
 
 def _look_buckets_up(attention: Any, compute: Callable[[Any], Any]) -> None:
@@ -89,6 +89,7 @@ TEXT = Network(
         "input_ids": lambda random, shape, config, _: examples.prompts(random, shape, config["vocab_size"], 1, 0)
     },
     stand_in=_stand_in,
+    quantizing=Quantizing(is_denoiser=False),
 )
 UMT5_TEXT = Network(
     "umt5_text",
@@ -104,6 +105,7 @@ UMT5_TEXT = Network(
     keep_fp32_in_fp16=TEXT.keep_fp32_in_fp16,
     examples={**TEXT.examples, "attention_mask": examples.masks},
     stand_in=_masked_stand_in,
+    quantizing=Quantizing(is_denoiser=False),
 )
 
 # Each of UMT5's layers has its own table of positions, and only the first of T5's.

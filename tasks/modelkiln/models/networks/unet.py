@@ -10,7 +10,7 @@ from modelkiln.models import controlnets, examples
 from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Dim, Input, Signature, Sizes, pixel_step
 from modelkiln.models.networks import ip_adapter
 from modelkiln.models.networks.autoencoder_kl import latent_factor, latents
-from modelkiln.models.spec import Architecture, Component, Config, Model, Network, RunEngine
+from modelkiln.models.spec import Architecture, Component, Config, Model, Network, Quantizing, RunEngine
 
 _UNET = Architecture("UNet2DConditionModel", "diffusers.models.unets.unet_2d_condition")
 _UNION = "a union ControlNet, which takes several kinds of hint and is not supported. Use a ControlNet for one kind."
@@ -268,6 +268,14 @@ def _take_one_timestep(graph: Any) -> None:
     graph.node.insert(0, helper.make_node("Shape", ["sample"], ["batch_of_sample"], end=1))
 
 
+QUANTIZING = Quantizing(
+    (
+        *("conv_in", "conv_out", "*embedding", "time_proj", "*.time_emb_proj", "*.conv_shortcut", "*.skip_conv"),
+        *("encoder_hid_proj", "controlnet_*"),
+        # Calibration may run with no picture, and would then know nothing of these.
+        ip_adapter.PART,
+    )
+)
 CONTROLNET = Network(
     "controlnet",
     _CONTROLNET,
@@ -283,6 +291,7 @@ CONTROLNET = Network(
         "conditioning_scale": examples.constant(1),
     },
     stand_in=_stand_in,
+    quantizing=QUANTIZING,
 )
 CONTROLLED = CONTROLNET._replace(
     name="unet_controlled",

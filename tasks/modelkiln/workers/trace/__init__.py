@@ -18,35 +18,42 @@ from modelkiln.models.spec import OwnModule
 from modelkiln.requests import OTHER_READS, TraceRequest
 from modelkiln.store import answers
 from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json, places
+from modelkiln.store.quantized_layout import Quantized
 from modelkiln.workers.own.branches import refusing_choices_by_size
 from modelkiln.workers.trace import tracers
 from modelkiln.workers.trace.packing import Packing, pack
+from modelkiln.workers.trace.quantizing import quantize
 from modelkiln.workers.trace.recording import NotRecordable, onnx_type
 from modelkiln.workers.trace.wrapper import Wrapper
 
-_STORED_TYPES = {onnx_type(getattr(torch, each.name)): CODES[each.name] for each in PRECISIONS.values()}
+_STORED_TYPES = {onnx_type(getattr(torch, each.name)) for each in PRECISIONS.values()}
 Traced = tuple[ir.Model, list[ir.Value]]
+
+
+def _as_stored(weight: Any) -> tuple[str, str, list[int]]:
+    shape = list(weight.shape.numpy()) if weight.shape else []
+    if weight.dtype == ir.DataType.INT4:
+        return weight.name, "U8", [shape[0], shape[1] // 2]
+    return weight.name, CODES[weight.dtype.numpy().name], shape
 
 
 def _attach(model: ir.Model, weights: list[ir.Value], at_run_time: bool) -> list[Slot]:
     packed = pack(model, weights) if at_run_time else {weight: Packing() for weight in weights if weight.uses()}
     used = list(packed)
-    if odd := next((weight for weight in used if weight.dtype not in _STORED_TYPES), None):
-        raise KilnError(f"{odd.name} is stored, and is not of a floating type. Register it with persistent=False.")
-    shapes = [weight.shape.numpy() if weight.shape else () for weight in used]
-    tensors = [
-        (str(weight.name), _STORED_TYPES[ir.DataType(weight.dtype or 0)], shape)
-        for weight, shape in zip(used, shapes, strict=True)
-    ]
+    tensors = list(map(_as_stored, used))
     slots = [
         slot._replace(parts=packing.parts, axes=packing.axes)
         for slot, packing in zip(lay_out(tensors, at_run_time), packed.values(), strict=True)
     ]
     for weight, slot in zip(used, slots, strict=True):
-        dtype, shape = ir.DataType(weight.dtype or 0), ir.Shape(slot.shape)
+        dtype, shape = ir.DataType(weight.dtype or 0), weight.shape or ir.Shape([])
         weight.const_value = ir.ExternalTensor(WEIGHTS, slot.offset, slot.length, dtype, shape=shape, name=slot.name)
         model.graph.register_initializer(weight)
     return slots
+
+
+def _wrapped(request: TraceRequest) -> Wrapper:
+    return Wrapper(request.module, request.precision, request.keep_fp32)
 
 
 def _trace(request: TraceRequest, module: Wrapper) -> tuple[dict[str, str], Traced]:
@@ -63,7 +70,7 @@ def _trace(request: TraceRequest, module: Wrapper) -> tuple[dict[str, str], Trac
             f"{module.network.architecture.name} was traced by torch.onnx.export, because {reason}. That is slower, "
             "and its attention may not be fused. Check the engine with `verify`, and please report this config."
         )
-        return {"tracer": "torch.onnx.export", "warning": warning}, tracers.export(Wrapper(request), request.opset)
+        return {"tracer": "torch.onnx.export", "warning": warning}, tracers.export(_wrapped(request), request.opset)
 
 
 def _refusal(error: BaseException, module: Wrapper) -> KilnError:
@@ -99,11 +106,11 @@ def _knows_reads(request: TraceRequest, read: set[Path], is_final: bool) -> bool
 def run(request: TraceRequest, folder: Path) -> dict[str, Any]:
     progress.phase("tracing")
     if not isinstance(request.module.network, OwnModule):
-        return _write(request, Wrapper(request), folder)
+        return _write(request, _wrapped(request), folder)
     from modelkiln.workers.own import reads, sizes
 
     with reads.noted() as read:
-        module = Wrapper(request)
+        module = _wrapped(request)
         if not _knows_reads(request, read, is_final=False):
             return {"again": True}
         stats = _write(request, module, folder)
@@ -127,6 +134,11 @@ def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, An
     # The exporter's notes hold this machine's paths.
     for clean_up in (common.RemoveUnusedNodesPass(), common.ClearMetadataAndDocStringPass()):
         clean_up(model)
+    if odd := next((weight for weight in weights if weight.uses() and weight.dtype not in _STORED_TYPES), None):
+        raise KilnError(f"{odd.name} is stored, and is not of a floating type. Register it with persistent=False.")
+    quantized = Quantized()
+    if request.quantize:
+        weights, quantized = quantize(model, weights, request.quantize)
     slots = _attach(model, weights, request.runtime_weights)
     unreached = {name: stored[name] for name in sorted(stored.keys() - {each.name for each in places(slots)})}
     model.graph.name, model.producer_name, model.producer_version = (
@@ -136,12 +148,17 @@ def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, An
     )
     ir.save(model, folder / GRAPH)
     # A LoRA that is given to a running engine is checked against these too, and there may be no checkpoint at hand.
-    layout = layout_json(slots) | ({"unreached": unreached} if request.runtime_weights else {})
+    layout = layout_json(slots) | quantized.document() | ({"unreached": unreached} if request.runtime_weights else {})
     (folder / LAYOUT).write_text(json.dumps(layout), encoding="utf-8")
     return {
         **tracer,
         "nodes": len(model.graph),
         "tensors": len(slots),
-        "parameters": sum(math.prod(slot.shape) for slot in slots),
+        "parameters": sum(math.prod(slot.shape) for slot in quantized.module_places(places(slots))),
         "unreached": list(unreached),
+        **(
+            {"quantized_layers": len(quantized.layers), "fp8_attention": len(quantized.attention)}
+            if request.quantize
+            else {}
+        ),
     }

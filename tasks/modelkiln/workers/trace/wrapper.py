@@ -2,6 +2,7 @@
 
 import fnmatch
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,8 +14,7 @@ from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import find_network
 from modelkiln.models.limits import MAX_TENSORS
-from modelkiln.models.spec import Architecture, Config
-from modelkiln.requests import TraceRequest
+from modelkiln.models.spec import Architecture, Config, ModuleSpec
 
 
 class _MixedPrecision(TorchFunctionMode):
@@ -76,11 +76,11 @@ def _without_weights(architecture: Architecture, config: Config) -> Any:
 
 
 class Wrapper(torch.nn.Module):
-    def __init__(self, request: TraceRequest) -> None:
+    def __init__(self, module: ModuleSpec, precision: str, keep_fp32: Sequence[str]) -> None:
         super().__init__()
-        module, self.network = request.module, find_network(request.module.network)
+        self.network = find_network(module.network)
         self.signature, self.options = module.signature, module.options
-        self.dtype: torch.dtype = getattr(torch, PRECISIONS[request.precision].name)
+        self.dtype: torch.dtype = getattr(torch, PRECISIONS[precision].name)
         self.upcast_attention = bool(module.config.get("upcast_attention"))
         self.model = _without_weights(self.network.architecture, module.config)
         for part, architecture in self.network.attached.items():
@@ -91,7 +91,7 @@ class Wrapper(torch.nn.Module):
         torch.nn.Module.to(self.model.requires_grad_(False), self.dtype)
         for owner, name, values in frequencies:
             setattr(owner, name, values.float())
-        for pattern in request.keep_fp32:
+        for pattern in keep_fp32:
             self._keep_in_fp32(pattern)
 
     def _rotary_frequencies(self) -> list[tuple[Any, str, Any]]:

@@ -12,8 +12,13 @@ from modelkiln.runtime.examples import example_inputs
 from modelkiln.workers import compare
 from modelkiln.workers.verify.reference import Reference
 
+OUR_MERGE = (
+    "not checked: the merging of the weights, as neither diffusers nor PEFT loads these files whole. "
+    "PyTorch was given modelkiln's result."
+)
 
-def _cure(request: VerifyRequest, overflow: dict[str, Any] | None) -> str:
+
+def cure_for(request: VerifyRequest, overflow: dict[str, Any] | None) -> str:
     if overflow and not overflow["module"]:
         return f"fp16 overflows in the top module's own code, at {overflow['magnitude']:.3g}. Build in bf16 or fp32."
     if overflow:
@@ -42,10 +47,7 @@ def run(request: VerifyRequest, folder: Path) -> dict[str, Any]:
         compare.findings(asked, inputs, expected, tolerances),
         {**tolerances.heading(), "sizes": asked.sizes},
     )
-    stats = compare.report(found, heading, folder / asked.output, "PyTorch", partial(_cure, request))
+    stats = compare.report(found, heading, folder / asked.output, "PyTorch", partial(cure_for, request))
     if has_our_merge:
-        stats["summary"].append(
-            "not checked: the merging of the weights, as neither diffusers nor PEFT loads these files whole. "
-            "PyTorch was given modelkiln's result."
-        )
+        stats["summary"].append(OUR_MERGE)
     return stats

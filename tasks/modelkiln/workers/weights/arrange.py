@@ -40,8 +40,10 @@ def _converted(place: Place, tensor: Tensor) -> Iterator[Any]:
     fault = None
     for values in pieces(tensor):
         converted = cast(values, tensor.dtype, place.dtype)
+        # Codes are in range, and an integer would not show a NaN.
+        checked = (converted, place.dtype) if DTYPES[place.dtype].precision else (values, tensor.dtype)
         # Reading on to the end tells a bad value from a file that is being rewritten.
-        if fault is None and not all_finite(converted, place.dtype):
+        if fault is None and not all_finite(*checked):
             fault = _not_finite(place, tensor, values)
         yield converted
     if fault:

@@ -7,8 +7,10 @@ from typing import Any, TypeGuard, assert_never
 
 import numpy as np
 
+from modelkiln.checkpoints.operations import Grid
 from modelkiln.checkpoints.tensors import Computed, Held, Reshaped, Rows, Stored, Tensor, Transposed, columns, inputs
 from modelkiln.store import digests
+from modelkiln.workers.weights import quantize
 from modelkiln.workers.weights.casts import cast
 from modelkiln.workers.weights.stored import Window, read, read_whole
 
@@ -189,6 +191,30 @@ class _Evaluation:
         norms = np.sqrt(np.reshape(squares, (channels, -1)).sum(1)).astype(np.float32)
         factors = np.repeat(wanted / (norms + _EPSILON), columns(source) // channels)
         return lambda start, stop: np.multiply(block := self.open(source)(start, stop), factors, out=block)
+
+    def reciprocal(self, source: Tensor, number: float, dtype: str, power_of_two: bool) -> Reader:
+        return lambda start, stop: quantize.reciprocal(self.open(source)(start, stop), number, dtype, power_of_two)
+
+    def _quantized(
+        self, make: Callable[..., Any], source: Tensor, grid: Grid, gain: Tensor | None, stored: Tensor | None
+    ) -> Reader:
+        gains = self.matrix(gain).ravel() if gain else np.ones(1, np.float32)
+        divisors, step = np.repeat(gains, columns(source) // len(gains)), stored and self.matrix(stored) / gains
+
+        def some(start: int, stop: int) -> Any:
+            block = self.open(source)(start, stop)
+            return make(np.divide(block, divisors, out=block) if gain else block, grid, step)
+
+        # A piece of the scales stands for far more rows than a piece of the weight may hold.
+        return lambda start, stop: np.concatenate(
+            [some(max(a, start), min(b, stop)) for a, b in _spans(source) if a < stop and b > start]
+        )
+
+    def scales(self, *operands: Any) -> Reader:
+        return self._quantized(quantize.scales, *operands)
+
+    def codes(self, *operands: Any) -> Reader:
+        return self._quantized(quantize.codes, *operands)
 
 
 def _rows_of(source: Stored, ranges: Sequence[Sequence[int]]) -> Iterator[Any]:

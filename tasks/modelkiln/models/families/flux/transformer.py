@@ -173,6 +173,7 @@ TRANSFORMER = Network(
         "guidance": examples.constant(3.5),
     },
     stand_in=_stand_in,
+    quantizing=denoiser.QUANTIZING,
 )
 CONTROLLED = TRANSFORMER._replace(
     name="flux_transformer_controlled",
@@ -192,4 +193,5 @@ CONTROLNET = Network(
         "controlnet_mode": examples.constant(0),
     },
     stand_in=_controlnet_stand_in,
+    quantizing=denoiser.QUANTIZING,
 )

@@ -59,6 +59,7 @@ TRANSFORMER = Network(
     denoiser.plain_call,
     examples=first.TRANSFORMER.examples,
     stand_in=_stand_in,
+    quantizing=denoiser.QUANTIZING,
 )
 DECODER = Network(
     "flux2_vae_decoder",

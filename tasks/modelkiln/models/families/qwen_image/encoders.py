@@ -12,7 +12,7 @@ from modelkiln.models.dims import BATCH, SEQUENCE, Axis, Dim, Input, Limit, Sign
 from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.networks import language, text
 from modelkiln.models.shapes import count
-from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network, RunEngine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network, Quantizing, RunEngine
 
 VISION_TOKENS = Axis("vision_tokens", "v")
 LONGEST_PROMPT = 1024
@@ -207,6 +207,7 @@ TEXT = Network(
         "position_ids": lambda random, shape, *_: random.integers(0, shape[1], shape),
     },
     stand_in=_text_stand_in,
+    quantizing=Quantizing(is_denoiser=False),
 )
 VISION = Network(
     "qwen_vl_vision",

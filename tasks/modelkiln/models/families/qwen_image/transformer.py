@@ -103,4 +103,5 @@ TRANSFORMER = Network(
     _plain,
     examples={"timestep": examples.timesteps(1 / 1000), _MASK: examples.masks, "img_shapes": _example_shapes},
     stand_in=_stand_in,
+    quantizing=denoiser.sparing_outer_blocks("transformer_blocks", 2),
 )

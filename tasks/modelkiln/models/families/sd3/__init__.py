@@ -67,6 +67,7 @@ TRANSFORMER = Network(
     default_batch=2,
     examples={"timestep": examples.timesteps()},
     stand_in=denoiser.answer_from_engine,
+    quantizing=denoiser.QUANTIZING,
 )
 _CLIPS = (clip.PROJECTED_TEXT, clip.UNPROJECTED_TEXT)
 

@@ -112,4 +112,5 @@ TRANSFORMER = Network(
     keep_fp32=("*.time_embedder", "*scale_shift_table", "blocks.*.norm2"),
     examples={"timestep": _example_timesteps},
     stand_in=lambda module, run: denoiser.answer_from_engine(module, run, _by_frame),
+    quantizing=denoiser.sparing_outer_blocks("blocks", 3),
 )

@@ -109,4 +109,5 @@ TRANSFORMER = Network(
         "cap_lengths": lambda random, shape, _, sizes: examples.masks(random, [*shape, sizes[SEQUENCE.name]]).sum(1),
     },
     stand_in=_stand_in,
+    quantizing=denoiser.QUANTIZING,
 )

@@ -1,0 +1,48 @@
+"""Reads the file that `calibration_prompts` names: a prompt on each line, or TOML that also says how to draw."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from modelkiln import values
+from modelkiln.config.file import read_settings_file, read_text_file
+from modelkiln.config.load import read_building, read_sample
+from modelkiln.config.table import Table
+from modelkiln.errors import KilnError
+from modelkiln.models import registry
+from modelkiln.models.dims import BATCH
+from modelkiln.models.sample_settings import READERS
+from modelkiln.values import Range
+
+
+class Prompts(NamedTuple):
+    """Holds prompts that are drawn with the same settings. With none, the built-in ones are."""
+
+    prompts: Sequence[str] = ()
+    sample: Mapping[str, Any] = {}
+    sizes: Mapping[str, Range] = {}
+
+
+def _read(table: Table, inherited: Prompts, more: Sequence[str] = ()) -> Prompts:
+    axes = [name for name in registry().axes if name != BATCH.name]
+    table.only(["prompts", *more, *axes, *(name for name in READERS if name not in ("prompt", "vae_tiling"))], "key")
+    prompts = table.read("prompts", lambda each: values.list_of(values.any_text)([each] if type(each) is str else each))
+    return Prompts(
+        prompts or inherited.prompts,
+        {**inherited.sample, **read_sample(table)},
+        {**inherited.sizes, **read_building(table)},
+    )
+
+
+def read_prompts(path: Path | None) -> list[Prompts]:
+    if path is None:
+        return [Prompts()]
+    if path.suffix.lower() != ".toml":
+        if not (lines := [line.strip() for line in read_text_file(path, "prompts").splitlines() if line.strip()]):
+            raise KilnError(f"{path} has no prompts. Write one on each line, or remove calibration_prompts.")
+        return [Prompts(lines)]
+    top = Table(read_settings_file(path), str(path), path.parent)
+    common, runs = _read(top, Prompts(), ["runs"]), top.entries.get("runs", [])
+    if not isinstance(runs, list) or not all(isinstance(each, dict) for each in runs):
+        raise KilnError(f"{path}: 'runs' must be a list of tables. Write each as [[runs]].")
+    return [_read(top._replace(entries=each, path=("runs",)), common) for each in runs] or [common]

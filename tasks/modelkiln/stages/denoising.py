@@ -1,0 +1,128 @@
+"""Plans runs of a model's pipeline in PyTorch, which give a component the inputs that it gets in real use."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from modelkiln.builder.action import Step
+from modelkiln.builder.scan import Scan
+from modelkiln.config.prompts import Prompts, read_prompts
+from modelkiln.errors import KilnError
+from modelkiln.models import find_network, prompts
+from modelkiln.models.sampling import AFTER_DENOISING
+from modelkiln.models.spec import SampleSettings, Sampling
+from modelkiln.requests import Denoising, FloatNetwork, Runs
+from modelkiln.runtime.assembly import Assembly, Built
+from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.model import OpenModel
+from modelkiln.stages.sample import Drawing, drawing, pipeline_call, why_not_drawn
+from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary
+from modelkiln.stages.trace import trace
+from modelkiln.stages.weights import lora_files, tensors_of
+from modelkiln.store.keys import Flat
+
+CODE = ("workers/eager.py", "workers/sample.py", "workers/trace/wrapper.py", "runtime/*.py")
+# No picture that a user draws with the usual seeds is one that calibration has seen.
+_CALIBRATING, _VERIFYING = {"seed": 1_000_000, "steps": 20}, {"seed": 999_999, "steps": 6}
+_OF_A_HINT = ("hint", "conditioning_scale", "control_mode", "guess_mode")
+
+
+class _Planned(NamedTuple):
+    drawing: Drawing
+    passes: Sequence[Sampling]
+    draws: Sequence[tuple[int, str | None]]
+
+
+def _plan(model: OpenModel, artifact: Artifact, asked: Prompts, is_verifying: bool) -> _Planned | None:
+    """Returns None if the pipeline that is asked for does not call the artifact's component."""
+    sample = {**_CALIBRATING, **asked.sample}
+    if is_verifying:
+        sample |= {**_VERIFYING, **asked.sample, "seed": _VERIFYING["seed"]}
+    # What a ControlNet is calibrated with serves for the plain denoiser too.
+    for given in (sample, {name: value for name, value in sample.items() if name not in _OF_A_HINT}):
+        drawn = drawing(artifact.owner, model.drawing(SampleSettings(**given), None if is_verifying else asked.sizes))
+        if last := next((at + 1 for at, each in enumerate(drawn.passes) if artifact.component in each.components), 0):
+            break
+    else:
+        return None
+    if refusal := why_not_drawn(drawn.sampling, drawn.model.sample._replace(prompt="")):
+        raise refusal
+    if asked.prompts and not drawn.sampling.needs_prompt:
+        raise KilnError("the model is unconditional, so prompts can have no effect. Remove them.")
+    texts = [prompts.FOR_VERIFYING] if is_verifying else asked.prompts or prompts.FOR_CALIBRATION
+    draws = [(seed, text if drawn.sampling.needs_prompt else None) for seed, text in enumerate(texts, sample["seed"])]
+    return _Planned(drawn, drawn.passes[:last], draws)
+
+
+class PipelineRuns:
+    """Holds the runs that calibrate a component, or the one with another prompt and seed that verifies it."""
+
+    def __init__(self, artifact: Artifact, is_verifying: bool = False) -> None:
+        self._artifact, model, file = artifact, artifact.model, artifact.build.calibration_prompts
+        asked = read_prompts(file)
+        try:
+            planned = list(filter(None, (_plan(model, artifact, each, is_verifying) for each in asked)))
+        except KilnError as error:
+            where = f"those of {file}" if file else "given in a TOML file that calibration_prompts names"
+            raise KilnError(f"{error} For this run, the settings of `sample` are {where}.") from None
+        if not planned:
+            raise KilnError(
+                f"The pipeline that draws from text does not call {artifact.component}. Set calibration_prompts to a "
+                'TOML file with the settings that do, such as hint = "edges.png".'
+            )
+        self._planned = planned[:1] if is_verifying else planned
+        passes = [each for one in self._planned for each in one.passes]
+        names = dict.fromkeys(name for each in passes for name in each.components if name != artifact.component)
+        self.tokenizers = [artifact.owner.artifacts[name] for name in names if not model.components[name].networks]
+        self._networks = [artifact.owner.in_float(name) for name in names if model.components[name].networks]
+        self.pictures = [Path(path) for each in passes for paths in each.images.values() for path in paths]
+        self.others = list(filter(self._may_come_first, self._networks))
+        """The component's inputs may depend on the weights of these."""
+
+    def _may_come_first(self, other: Artifact) -> bool:
+        ours, theirs = (find_network(each.spec.module.network).quantizing for each in (self._artifact, other))
+        is_too_late = ours and not ours.is_denoiser and theirs and theirs.is_denoiser
+        return not is_too_late and bool(self.pictures or other.component not in AFTER_DENOISING)
+
+    @property
+    def extended_tokenizers(self) -> list[Artifact]:
+        """Returns the tokenizers whose files a step must write first, as embeddings add to them."""
+        return self.tokenizers if self._artifact.owner.settings.embeddings else []
+
+    @property
+    def needs(self) -> list[Step]:
+        traces = [each.get(trace) for each in (self._artifact, *self.others)]
+        return [*traces, *(each.get(export_tokenizer) for each in self.extended_tokenizers)]
+
+    @property
+    def sources(self) -> list[Path]:
+        networks = (self._artifact, *self.others)
+        weights = [file for each in networks for file in (*each.model.files_of(each.spec), *lora_files(each))]
+        return list(
+            dict.fromkeys([*weights, *self.pictures, *filter(None, [self._artifact.build.calibration_prompts])])
+        )
+
+    def request(self, scan: Scan) -> Denoising:
+        tokenizers = {each.component: each for each in self.tokenizers}
+
+        def assembly(drawn: Drawing, sampling: Sampling) -> Assembly:
+            specs = (drawn.model.spec(name) for name in sampling.components if name not in tokenizers)
+            networks = [(spec, Built((), None, (), {})) for spec in specs]
+            return Assembly.of(
+                drawn.model.family, sampling, drawn.scheduler, networks, lambda n: final_vocabulary(tokenizers[n], scan)
+            )
+
+        others = {
+            each.component: FloatNetwork(each.spec.module, tensors_of(each, scan) if each in self.others else None)
+            for each in self._networks
+        }
+        runs = [
+            Runs([pipeline_call(assembly(drawn, each), each) for each in passes], draws)
+            for drawn, passes, draws in self._planned
+        ]
+        return alone(self._artifact, scan)._replace(others=Flat(others), prompts=runs)
+
+
+def alone(artifact: Artifact, scan: Scan) -> Denoising:
+    """Returns the request for a component with no pipeline around it."""
+    return Denoising(artifact.component, artifact.spec.module, tensors_of(artifact, scan), Flat(), ())
