@@ -27,13 +27,17 @@ def _require_whole(engine: Path, data: Path) -> None:
 class SessionRunner:
     device = "cpu"
 
-    def __init__(self, path: Path, custom_operators: str | None = None) -> None:
+    def __init__(self, path: Path, custom_operators: str | None = None, changed: bytes | None = None) -> None:
+        """`changed` takes the place of the graph in that file."""
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
         if custom_operators:
             options.register_custom_ops_library(custom_operators)
-        self.session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        if changed:
+            options.log_severity_level = 3  # It would warn of each constant that the change has left unread.
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+        self.session = onnxruntime.InferenceSession(changed or str(path), options, providers=["CPUExecutionProvider"])
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         return list(self.session.run(None, inputs))
@@ -73,6 +77,10 @@ class OnnxRuntime(Backend):
             from modelkiln.backends.onnxruntime_binding import BindingRunner
 
             return BindingRunner(engine)
+        if "int8" in engine.stem.split("_"):
+            from modelkiln.backends.onnxruntime_vnni import has_exact_signed_products, with_signed_weights
+
+            return SessionRunner(engine, changed=with_signed_weights(engine) if has_exact_signed_products() else None)
         return SessionRunner(engine)
 
     def compile(self, job: Job) -> None:

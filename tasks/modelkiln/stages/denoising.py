@@ -9,6 +9,7 @@ from modelkiln.builder.scan import Scan
 from modelkiln.config.prompts import Prompts, read_prompts
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network, prompts
+from modelkiln.models.sample_settings import PICTURES
 from modelkiln.models.sampling import AFTER_DENOISING
 from modelkiln.models.spec import SampleSettings, Sampling
 from modelkiln.requests import Denoising, FloatNetwork, Runs
@@ -35,9 +36,13 @@ class _Planned(NamedTuple):
 
 def _plan(model: OpenModel, artifact: Artifact, asked: Prompts, is_verifying: bool) -> _Planned | None:
     """Returns None if the pipeline that is asked for does not call the artifact's component."""
+    if idle := next((axis for axis in asked.sizes if not model.has_axis(axis)), None):
+        raise KilnError(f"{idle} can have no effect on model {model.name!r}, which has no such size. Remove it.")
     sample = {**_CALIBRATING, **asked.sample}
     if is_verifying:
         sample |= {**_VERIFYING, **asked.sample, "seed": _VERIFYING["seed"]}
+        # An engine is sized for the model's own pictures.
+        sample |= {name: getattr(model.sample, name) for name in PICTURES if model.sample.is_set(name)}
     # What a ControlNet is calibrated with serves for the plain denoiser too.
     for given in (sample, {name: value for name, value in sample.items() if name not in _OF_A_HINT}):
         drawn = drawing(artifact.owner, model.drawing(SampleSettings(**given), None if is_verifying else asked.sizes))
@@ -48,7 +53,7 @@ def _plan(model: OpenModel, artifact: Artifact, asked: Prompts, is_verifying: bo
     if refusal := why_not_drawn(drawn.sampling, drawn.model.sample._replace(prompt="")):
         raise refusal
     if asked.prompts and not drawn.sampling.needs_prompt:
-        raise KilnError("the model is unconditional, so prompts can have no effect. Remove them.")
+        raise KilnError("The model is unconditional, so prompts can have no effect. Remove them.")
     texts = [prompts.FOR_VERIFYING] if is_verifying else asked.prompts or prompts.FOR_CALIBRATION
     draws = [(seed, text if drawn.sampling.needs_prompt else None) for seed, text in enumerate(texts, sample["seed"])]
     return _Planned(drawn, drawn.passes[:last], draws)

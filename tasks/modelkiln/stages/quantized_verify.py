@@ -44,6 +44,9 @@ def verify_quantized(artifact: Artifact) -> list[Step]:
             run if isinstance(run, str) else None,
         )
 
-    steps = [comparison("verify", artifact, each, partial(wrap, each)) for each in artifact.get(engines)]
+    steps = [
+        comparison("verify", artifact, each, partial(wrap, each), each.placement.local_gpu_id)
+        for each in artifact.get(engines)
+    ]
     more = [artifact.get(trace)] if isinstance(run, str) else run.needs
     return [step._replace(needs=list({id(each): each for each in (*more, *step.needs)}.values())) for step in steps]

@@ -24,16 +24,21 @@ _LEAST_SHARE = 2**-10
 
 class _Statistics(Observer):
     def __init__(self) -> None:
+        self._pictures = 0
         self.largest: dict[str, Any] = {}
+        """Each layer has one row for the even pictures, and one for the odd."""
         self.squares: dict[str, Any] = {}
         self.rows: dict[str, int] = defaultdict(int)
         self.operands: dict[str, Any] = {}
 
+    def picture(self) -> None:
+        self._pictures += 1
+
     def layer(self, name: str, x: Any, weight: Any, *_: Any) -> None:
         if x.numel() and x.shape[channels := 1 if weight.ndim > 2 else x.ndim - 1] == weight.shape[1]:
             rows = x.movedim(channels, -1).reshape(-1, weight.shape[1])
-            largest = rows.abs().amax(0).float()
-            self.largest[name] = largest.maximum(self.largest.get(name, largest))
+            largest = self.largest.setdefault(name, torch.zeros(2, rows.shape[1], device=rows.device))
+            largest[self._pictures % 2] = largest[self._pictures % 2].maximum(rows.abs().amax(0))
             self.squares[name] = (
                 self.squares.get(name, 0) + torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32) ** 2
             )
@@ -45,11 +50,14 @@ class _Statistics(Observer):
             self.operands[key] = largest.maximum(self.operands.get(key, largest))
 
 
-def channel_ranges(largest: Any, power: Any, weights: Sequence[Any]) -> Any:
+def channel_ranges(halves: Any, power: Any, weights: Sequence[Any]) -> Any:
     """Returns the value of each input channel that becomes the largest code, for layers that read one input.
 
     Of no smoothing and several strengths of it, this takes the one that adds the least noise to their results.
     """
+    # A channel that one half of the pictures has driven twice as far as the other may well go twice as far again.
+    seen = halves.amax(0)
+    largest = (seen.square() / halves.amin(0)).nan_to_num(0).clamp(max=seen.max())
     kernels = torch.cat([each.float().reshape(*each.shape[:2], -1).abs().amax(2) for each in weights])
     energy = sum(each.float().square().sum((0, *range(2, each.ndim))) for each in weights)
     taps = torch.cat([torch.full([len(each)], each[0, 0].numel(), device=each.device) for each in weights])

@@ -37,6 +37,9 @@ class _Finished(Exception):
 
 
 class Observer:
+    def picture(self) -> None:
+        """Is told that another picture begins."""
+
     def call(self, inputs: Mapping[str, Any]) -> None:
         """Sees the inputs of the whole network."""
 
@@ -144,6 +147,7 @@ def denoise(request: Denoising, observer: Observer, shapes: Shapes) -> FloatRunn
         drawers = [drawer(call, around(engines, call.assembly)) for call in runs.calls]
         for seed, prompt in runs.draws:
             progress.phase(f"drawing {(done := done + 1)} of {total} on {device}")
+            observer.picture()
             given: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "output_type": "latent"}
             given |= {} if prompt is None else {"prompt": prompt}
             with contextlib.suppress(_Finished):

@@ -6,7 +6,7 @@ Each layer's own error is weighed by the gradient of the results there, so one b
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ class _Losses(Observer):
         document, self._file = read_json(layout), layout.with_name(WEIGHTS)
         self._places = {place.name: place for place in places(parse_layout(document))}
         self._layers = {layer.name: layer for layer in Quantized.parse(document).layers}
+        self.input_shapes: dict[str, list[int]] = {}
         self.found: dict[str, float] = defaultdict(float)
 
     def _slot(self, name: str) -> Any:
@@ -42,7 +43,7 @@ class _Losses(Observer):
             return x, weight
         step, limit = unit(layer.quantization), QUANTIZATIONS[layer.quantization].limits[1]
         gain = self._slot(layer.input_gain).reshape(-1, *[1] * (len(layer.shape) - 2))
-        codes = (x * gain / step).clamp(-limit, limit)
+        codes = (x * gain / step).clamp(-limit - (layer.quantization == "int8"), limit)
         codes = codes.to(torch.float8_e4m3fn).float() if layer.quantization == "fp8" else codes.round()
         return codes * step, weight * step
 
@@ -54,16 +55,22 @@ class _Losses(Observer):
             self.found[name] += float(by_channel.square().sum())
 
         if name in self._layers:
-            x = x.detach()
+            x, self.input_shapes[name] = x.detach(), list(x.shape)
             result.requires_grad_().register_hook(weigh)
 
 
-def shares(network: FloatNetwork, layout: Path, cases: Sequence[Mapping[str, Any]]) -> dict[str, float]:
-    """Returns each quantized layer's share of the squared error, the largest first."""
+class Weighed(NamedTuple):
+    shares: dict[str, float]
+    """It gives each quantized layer's share of the squared error, the largest first."""
+    input_shapes: dict[str, list[int]]
+
+
+def weigh_layers(network: FloatNetwork, layout: Path, cases: Sequence[Mapping[str, Any]]) -> Weighed:
     runner, random = FloatRunner(network, "cpu", losses := _Losses(layout)), torch.Generator().manual_seed(0)
     for inputs in cases:
         results = [each for each in runner.forward(inputs) if each.requires_grad]
         probes = (torch.randn(each.shape, generator=random) / (each.detach().norm() + 1e-30) for each in results)
         torch.autograd.backward(results, list(probes))
     total = sum(losses.found.values()) or 1
-    return {name: loss / total for name, loss in sorted(losses.found.items(), key=lambda item: -item[1])}
+    ordered = sorted(losses.found.items(), key=lambda item: -item[1])
+    return Weighed({name: loss / total for name, loss in ordered}, losses.input_shapes)

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,14 +16,21 @@ from modelkiln.requests import FloatNetwork, QuantizedVerifyRequest
 from modelkiln.runtime.engine import Engine, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for, example_inputs
 from modelkiln.runtime.rounding import RoundingRunner
+from modelkiln.store.files import read_json
+from modelkiln.store.quantized_layout import Quantized
 from modelkiln.workers import compare
 from modelkiln.workers.eager import Observer, denoise
-from modelkiln.workers.verify import OUR_MERGE, cure_for, losses
+from modelkiln.workers.verify import OUR_MERGE, cure_for, kernels, losses
 from modelkiln.workers.verify.reference import Reference
 
 Case = dict[str, Any]
+_CHECKS = {
+    "onnx": "optimized ONNX beside the float model",
+    "engine": "engine beside the optimized ONNX",
+    "single_layers": "single layers, compiled alike, beside the ONNX",
+}
 _NAMED_LAYERS = 5
-# An engine may be this many times as far from its graph as the graph is from itself.
+# Two right runs of a deep network round independently, and so lie up to √2 times their own error apart.
 _MARGIN = 1.5
 
 
@@ -53,23 +61,13 @@ def _results(engine: Engine, cases: Sequence[Case]) -> Case:
     return _joined([engine(**cast_for(engine, each)) for each in cases])
 
 
-def _nudged(request: QuantizedVerifyRequest, cases: Sequence[Case]) -> list[Case]:
-    """Moves the inputs by as little as a right engine's first layers may."""
-    random, size = np.random.default_rng(0), max(request.verify.tolerances.tolerance / 10, 1e-4)
-    floats = [each.name for each in request.verify.comparison.module.signature.inputs if each.dtype is None]
-    return [
-        case | {name: case[name] * (1 + size * random.standard_normal(case[name].shape)) for name in floats}
-        for case in cases
-    ]
-
-
-def _engine_bound(request: QuantizedVerifyRequest, graph: Engine, cases: Sequence[Case], results: Case) -> float:
+def _engine_bound(request: QuantizedVerifyRequest, from_float: Mapping[str, Any]) -> float:
     """Allows for values that land on the other side of a code, each of which moves many more in the next layer."""
     bound = request.verify.tolerances.engine_tolerance or request.verify.tolerances.tolerance
     if not QUANTIZATIONS[request.quantization].has_activations:
         return bound
-    again = compare.judged(_results(graph, _nudged(request, cases)), results, np.inf)["outputs"]
-    return max(bound, float(f"{_MARGIN * max(each.get('relative_l2', 0) for each in again.values()):.2g}"))
+    noise = max((each.get("relative_l2", 0) for each in from_float["outputs"].values()), default=0)
+    return max(bound, float(f"{_MARGIN * noise:.2g}"))
 
 
 def _findings(request: QuantizedVerifyRequest, cases: Sequence[Case], expected: Case) -> dict[str, Any]:
@@ -80,13 +78,22 @@ def _findings(request: QuantizedVerifyRequest, cases: Sequence[Case], expected: 
     found |= {"engine": {"result": "not run", "why": asked.why_not_run}}
     overflow = compare.overflow(runner.peaks)
     if asked.engine and not asked.why_not_run:
-        bound = _engine_bound(request, graph, cases, results)
+        bound = _engine_bound(request, found["onnx"])
         del graph, runner
         progress.phase("running the engine")
         found["engine"] = compare.judged(
             _results(open_engine(asked.engine.path, asked.run_options), cases), results, bound
         )
     return {**found, "overflow": overflow}
+
+
+def _single_layers(request: QuantizedVerifyRequest, shapes: Mapping[str, list[int]], folder: Path) -> dict[str, Any]:
+    asked, tolerances = request.verify.comparison, request.verify.tolerances
+    assert asked.engine
+    layers = Quantized.parse(read_json(request.layout.path)).layers
+    bound = (tolerances.engine_tolerance or tolerances.tolerance) / 4
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        return kernels.compared(asked.files.graph.path, asked.engine.path, layers, shapes, bound, Path(scratch))
 
 
 def run(request: QuantizedVerifyRequest, folder: Path) -> dict[str, Any]:
@@ -98,8 +105,11 @@ def run(request: QuantizedVerifyRequest, folder: Path) -> dict[str, Any]:
     has_our_merge = reference.has_our_merge
     del reference
     progress.phase("weighing each layer's error")
-    shares = losses.shares(FloatNetwork(denoising.module, denoising.tensors), request.layout.path, cases)
+    shares, shapes = losses.weigh_layers(FloatNetwork(denoising.module, denoising.tensors), request.layout.path, cases)
     worst, found = list(shares)[:_NAMED_LAYERS], _findings(request, cases, expected)
+    if found["engine"]["result"] != "not run" and QUANTIZATIONS[request.quantization].has_activations:
+        progress.phase("building single layers")
+        found["single_layers"] = _single_layers(request, shapes, folder)
     kept = json.dumps([*request.keep_float, *worst], ensure_ascii=False)
     advice = f"keep_float = {kept} under [components.{request.verify.component}]"
 
@@ -107,14 +117,14 @@ def run(request: QuantizedVerifyRequest, folder: Path) -> dict[str, Any]:
     heading = {"tolerance": request.float_tolerance, "sizes": asked.sizes, "inputs": inputs, "layers": shares}
     cure = cure_for(request.verify, found["overflow"]) if found["overflow"] else f"Set {advice}, or raise `tolerance`."
     stats = compare.report(found, heading, folder / asked.output, "the float model", lambda _: cure)
-    if found["engine"]["result"] == "failed":
+    if wrong := next(
+        (found[name] for name in ("single_layers", "engine") if found.get(name, {}).get("result") == "failed"), None
+    ):
         stats["failure"] = (
-            f"The engine does not compute what its graph says: {found['engine']['why']}. Do not ship it, and please "
-            "report it."
+            f"The engine does not compute what its graph says: {wrong['why']}. Do not ship it, and please report it."
         )
     stats["summary"] = [
-        f"optimized ONNX beside the float model: {found['onnx']['result']} ({found['onnx']['why']})",
-        f"engine beside the optimized ONNX: {found['engine']['result']} ({found['engine']['why']})",
+        *(f"{what}: {found[name]['result']} ({found[name]['why']})" for name, what in _CHECKS.items() if name in found),
         "largest shares of the error: " + ", ".join(f"{name} {shares[name]:.0%}" for name in worst),
         f"to keep them in float, set {advice}",
         *([f"the inputs are seeded, as no pipeline can give them. {request.why_seeded}"] if request.why_seeded else []),

@@ -213,8 +213,8 @@ class _Evaluation:
     def scales(self, *operands: Any) -> Reader:
         return self._quantized(quantize.scales, *operands)
 
-    def codes(self, *operands: Any) -> Reader:
-        return self._quantized(quantize.codes, *operands)
+    def codes(self, source: Tensor, *operands: Any) -> Reader:
+        return self._quantized(functools.partial(quantize.codes, kernel=tuple(source.shape[2:])), source, *operands)
 
 
 def _rows_of(source: Stored, ranges: Sequence[Sequence[int]]) -> Iterator[Any]:
