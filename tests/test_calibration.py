@@ -21,7 +21,7 @@ from modelkiln.stages import names
 from modelkiln.stages.plan import Plan
 from quantizing import PROMPTS, SMALL, few_prompts, layers
 from test_loras import in_blocks, kohya, pairs
-from workspace import Workspace, manifest, new_cache, set_value
+from workspace import BIN, Workspace, manifest, new_cache, set_value
 
 TASK, RANGES = "compile:unet_int8", "calibration.safetensors"
 INPUTS = {
@@ -60,6 +60,16 @@ def test_the_ranges_are_those_of_diffusers_own_pipeline(build, here, tmp_path):
     assert {name: found[f"{name}.input_range"].item() for name in largest} == pytest.approx(largest, rel=1e-3)
 
 
+def test_a_gpus_bf16_gives_nearly_the_same_ranges(build, here, tmp_path, monkeypatch):
+    exact = load_file(build("calibrate:unet", prediction_type="v").outputs[0])
+    monkeypatch.setattr("modelkiln.workers.eager._has_bf16", lambda device: True)
+    monkeypatch.setenv("MODELKILN_CACHE_DIR", str(new_cache(tmp_path / "cache")))
+    shutil.rmtree("artifacts/default/unet")
+    narrow = load_file(build("calibrate:unet", prediction_type="v").outputs[0])
+    ratios = torch.cat([narrow[name] / each for name, each in exact.items() if name.endswith("input_range")])
+    assert 0 < (ratios - 1).abs().median() < 0.02
+
+
 def test_only_what_changed_runs_again(build, here, tmp_path):
     def ran(task=TASK, **settings):
         build(task, **settings)
@@ -93,6 +103,7 @@ def test_a_calibration_is_reused_on_purpose_and_the_manifest_says_so(build, here
         build("export:unet_int8", calibration=place)
         assert "calibrate:unet" not in build.ran
     assert manifest(folder / "weights.pb")["inputs"]["calibration"] == "reused"
+    assert manifest(build(TASK, calibration=place).outputs[0])["stats"]["calibration"] == "reused"
     with pytest.raises(KilnError, match="used in place of a new one"):
         build("calibrate:unet", calibration="artifacts/default")
 
@@ -139,10 +150,12 @@ def test_a_running_engine_takes_loras_and_weights_with_no_compile(build, here, p
 @pytest.mark.slow
 def test_sample_and_a_bundle_take_the_quantization_that_is_set(build, here, tmp_path):
     with Path("modelkiln.toml").open("a") as file:
+        file.write("prediction_type = 'v'\n")
+        file.flush()
+        expected = drawing.written(build("sample", prompt="the", steps=3, seed=7))
         file.write("precision = 'int8'\nruntime_weights = true\n[components.text_encoder]\nquantization = 'w8'\n")
-    expected = drawing.drawn(drawing.theirs(tmp_path / "model"), "the", width=64)
     sampled = drawing.written(build("sample", prompt="the", steps=3, seed=7))
-    assert {TASK, "compile:text_encoder_w8", "compile:vae_decoder_fp32"} <= set(build.ran)
+    assert {TASK, "compile:text_encoder_w8"} <= set(build.ran)
     assert 25 < reference.psnr(sampled, expected) < 60
     bundle = build("bundle", out="shipped").folder
     entry = json.loads((bundle / "bundle.json").read_text())["components"]["unet"]
@@ -281,5 +294,24 @@ def test_the_commands_know_it_a_kill_loses_nothing_and_a_colleague_need_not_cali
 
     set_value(here, "conv_in.bias", 1)
     assert "calibrate:unet" in kiln.run("plan", TASK).out
+    kiln.run("calibrate:unet")
+    assert "unet_int8/weights.pb" in kiln.run("gc", "--dry-run").out
     kiln.run("clean")
     assert not list((tmp_path / "artifacts").rglob("*.*"))
+
+
+OWN_TASKS = """
+import modelkiln
+DOIT_CONFIG = modelkiln.doit_config()
+def task_modelkiln():
+    yield from modelkiln.tasks(quantized=["text_encoder_w8"])
+def task_ship():
+    return {"actions": ["echo shipped"], "file_dep": modelkiln.outputs("export:text_encoder_w8")}
+"""
+
+
+@pytest.mark.slow
+def test_a_users_own_task_can_depend_on_a_quantized_artifact(here, tmp_path):
+    Path("dodo.py").write_text(OWN_TASKS)
+    (kiln := Workspace(tmp_path)).program = [BIN / "doit"]
+    assert kiln.run("ship").ran[-2:] == ["export:text_encoder_w8", "ship"]

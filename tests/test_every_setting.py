@@ -34,11 +34,11 @@ VALUES = {
     "zero_cond_t": True, "image": "hint.png", "mask": "hint.png", "control_mode": 0,
     "task": "img2img", "guess_mode": True, "strength": 0.5, "image_guidance": 2, "ip_adapter_image": "hint.png",
     "ip_adapter_scale": 0.5, "refiner_start": 0.5, "vae_tiling": True, "sizes": "128x64", "out": "served",
-    "engines_only": True, "layout": "triton", "include": "absent",
+    "engines_only": True, "layout": "triton", "include": "absent", "quantization": "w8",
 }  # fmt: skip
-# These say how a build is done, and not what it makes. Each has a test of its own.
+# These say how a build is done, or apply only to some artifacts. Each has a test of its own.
 NOT_IN_A_KEY = """config refresh memory_gb cache cache_read_only cache_timeout executor ray_address ray_timeout
-    ignore_tensors""".split()  # noqa: SIM905
+    ignore_tensors keep_float calibration calibration_prompts""".split()  # noqa: SIM905
 # Any model takes these, whatever it is made of. An ONNX source has no `sample`.
 MAY_BE_IDLE = {
     "ddpm": {"sequence_length"},

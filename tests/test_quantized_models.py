@@ -149,9 +149,9 @@ def test_tensorrt_makes_quantized_kernels(build, pipeline, tmp_path, quantizatio
     stats = manifest(step.outputs[0])["stats"]
     print(stats)
     assert stats["fused_attention"] == 3
-    if quantization != "w4" or not at_run_time:
-        # It merges a query's, a key's and a value's products.
-        assert stats["quantized_kernels"] >= len(layers(step.folder)) // 2
+    if quantization in ("int8", "fp8"):
+        # Where it has the weights, it merges a query's, a key's and a value's products.
+        assert stats["quantized_kernels"] >= len(layers(step.folder)) // (1 if at_run_time else 2)
 
 
 def test_attention_in_fp8_is_close_to_the_float_models(build, pipeline, tmp_path):

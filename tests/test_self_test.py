@@ -40,3 +40,15 @@ def test_a_crash_fails_one_check_and_the_others_go_on(tmp_path, monkeypatch):
 def test_what_cannot_be_tested_is_refused(empty, machine, setting, words):
     machine()
     assert words in empty.refusal("doctor", "--self-test", setting)
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_checks_of_quantized_engines_pass_on_the_cpu(build, tmp_path, monkeypatch):
+    from modelkiln.backends import all_backends
+    from modelkiln.self_test import checks, subject
+
+    monkeypatch.chdir(tmp_path)
+    subject.write_project()
+    for name in ("w8", "w4", "int8", "fp8"):
+        assert "relative L2 error" in checks._quantized(subject.Subject(all_backends()["onnxruntime"], "cpu"), name)

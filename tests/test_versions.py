@@ -13,12 +13,14 @@ from unittest.mock import MagicMock
 import numpy as np
 import onnx
 import onnx.parser
+import onnx_ir as ir
 import pytest
 import torch
 
 import modelkiln
 import originals
-from modelkiln.backends import all_backends, migraphx
+import quantized_layers
+from modelkiln.backends import all_backends, migraphx, onnxruntime_quantized
 from modelkiln.backends.base import Job
 from modelkiln.checkpoints import operations as op
 from modelkiln.checkpoints.index import stored_tensors
@@ -37,6 +39,8 @@ from test_rebuilds import TASK
 FINGERPRINTS = {
     ("export", 1): "996dd09d100081a1901a9261c6698714",
     ("export's operations", 1): "cbda214a3a9db4bcb46daccc4224d163",
+    ("export's quantizing", 1): "6065b06b4bb25445a6a5b6bc57c1ec9d",
+    ("onnxruntime's int8", 1): "84ca713141837730c78670602deb5ce4",
     ("tensorrt", 1): "7737a6180f39adcc514643fb8393d1bb",
     ("tensorrt-rtx", 1): "fd4f9ab01dfc99ce3aa9d8d148d7da16",
     ("tensorrt", 2): "df6e1640ec1bc1ef185e7871d12760d1",
@@ -83,7 +87,24 @@ def computed_bytes(folder):
     # Adding to them hides the sign of a zero.
     found += [op.added(a, op.projected(diagonal, 2, onto)) for onto in ("singular vectors", "first columns")]
     declared = {name for name, each in vars(op).items() if getattr(each, "__module__", "") == op.__name__}
-    assert {each.operation for each in found} == declared - {"_computed", "projected"}
+    assert {each.operation for each in found} == declared - {"_computed", "projected", "Grid", *QUANTIZING}
+    return written(dict(enumerate(found)), folder)
+
+
+QUANTIZING = ("reciprocal", "scales", "codes")
+
+
+def quantized_bytes(folder):
+    values = (torch.arange(4 * 64 * 9) * 7919 % 2**11 - 2**10).reshape(4, 64, 3, 3) / 2**10
+    tensors = {"kernel": values, "matrix": values.reshape(36, 64).clone(), "ranges": torch.arange(64.0) / 7 + 1}
+    torch.save(tensors | {"one": torch.tensor([0.003])}, folder / "tensors.pt")
+    kernel, matrix, ranges, one = map(stored_tensors(folder / "tensors.pt").get, [*tensors, "one"])
+    found = [op.reciprocal(ranges, 0.9, dtype, power) for dtype in ("F16", "BF16") for power in (False, True)]
+    cases = [(matrix, "w4", None, None), (kernel, "w8", None, None), (kernel, "int8", found[0], None)]
+    cases += [(kernel, "fp8", op.reciprocal(one, 0.002, "F16", True), stored) for stored in (None, one)]
+    for weight, quantization, gain, stored in cases:
+        grid = op.Grid(quantization, "BF16", 2**-7 if gain else 1)
+        found += [make(weight, grid, gain, stored) for make in (op.scales, op.codes)]
     return written(dict(enumerate(found)), folder)
 
 
@@ -95,7 +116,10 @@ def written(found, folder):
     return (folder / "weights.pb").read_bytes()
 
 
-@pytest.mark.parametrize(("name", "make"), [("export", exported_bytes), ("export's operations", computed_bytes)])
+@pytest.mark.parametrize(
+    ("name", "make"),
+    [("export", exported_bytes), ("export's operations", computed_bytes), ("export's quantizing", quantized_bytes)],
+)
 def test_export_makes_what_its_version_made(tmp_path, name, make):
     found = digests.of_bytes(make(tmp_path))
     assert found == FINGERPRINTS.get((name, export.VERSION)), "Raise VERSION in stages/export.py."
@@ -223,6 +247,14 @@ def test_a_backend_asks_its_compiler_what_its_version_asked(name, tmp_path, monk
     backend = all_backends()[name]
     print(calls := builder_calls(backend, tmp_path, monkeypatch))
     assert digests.of_json(calls) == FINGERPRINTS.get((name, backend.recipe_version)), f"Raise {name}'s recipe_version."
+
+
+def test_onnxruntime_lowers_int8_as_its_version_did(tmp_path):
+    quantized_layers.write_artifact(tmp_path, "int8")
+    onnxruntime_quantized.lower(model := ir.load(tmp_path / "model.onnx"))
+    found = digests.of_json([str([node.op_type, *node.attributes.values()]) for node in model.graph])
+    version = all_backends()["onnxruntime"].recipe_version
+    assert found == FINGERPRINTS.get(("onnxruntime's int8", version)), "Raise onnxruntime's recipe_version."
 
 
 def test_another_builder_setting_would_be_noticed(tmp_path, monkeypatch):

@@ -105,6 +105,8 @@ class CompileRequest(NamedTuple):
     output: str
     interface: Unkeyed[Mapping[str, Any]]
     with_old_weights: Unkeyed[Path | None]
+    calibration: Unkeyed[str | None] = Unkeyed(None)
+    """It says where the ranges in the weights came from."""
 
 
 class LoraFile(NamedTuple):

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import diffusers
@@ -23,6 +24,7 @@ from modelkiln.self_test import Outcome
 from modelkiln.self_test.subject import OTHER_SOURCE, SOURCE, Subject, write_project
 from modelkiln.stages.comparison import TOLERANCES
 from modelkiln.store.cache import cache_folder
+from modelkiln.store.files import read_json
 
 _HALF = f"{wide.DENOISER}_fp16"
 Check = Callable[[], str]
@@ -96,6 +98,16 @@ def _pipeline(subject: Subject, **settings: Any) -> str:
     return f"{found}, with tensors on {ours.device}"
 
 
+def _quantized(subject: Subject, quantization: str) -> str:
+    """Calibrates on this machine's GPU if it has one, and runs `verify` for what it says of the engine."""
+    lines = ["prompts = ['the', 'an']", "steps = 3", *(f"{axis} = {size}" for axis, size in wide.SIZES.items())]
+    (prompts := Path("calibration.toml")).write_text("\n".join(lines), encoding="utf-8")
+    settings: dict[str, Any] = {"calibration_prompts": prompts, "precision": "fp16", "tolerance": 1}
+    (findings,) = api.build(f"verify:{wide.DENOISER}_{quantization}", **subject.settings, **settings)
+    found = read_json(findings)
+    return str(found.get("single_layers", found["engine"])["why"])
+
+
 def checks(subject: Subject) -> Iterator[tuple[str, Check]]:
     """Yields those that apply to a backend, each under its name."""
     backend, compare = subject.backend, subject.compare
@@ -122,6 +134,9 @@ def checks(subject: Subject) -> Iterator[tuple[str, Check]]:
     if "offload_copy" in has and subject.target != backend.cpu_target:
         yield "pipeline on the GPU", partial(_pipeline, subject, offload_copy=False)
         yield "views on the GPU", partial(_misaligned, subject, offload_copy=False)
+    # On a CPU these would take minutes, and the test suite runs them there.
+    for name in backend.quantizations(subject.target, {}) if subject.target not in (backend.cpu_target, "cpu") else ():
+        yield f"{wide.DENOISER}_{name}", partial(_quantized, subject, name)
     if backend.has_runtime_cache:
         yield "runtime cache", partial(_runtime_cache, subject)
 

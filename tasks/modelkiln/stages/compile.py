@@ -180,6 +180,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: Graph) -> Engine:
                 path.name,
                 interface,
                 Unkeyed(old),
+                Unkeyed(None if is_weightless else scan.action(graph.export).inputs.get("calibration")),
             )
             return Action("compile", backend.recipe_version, request, {}, resources, remote)
 

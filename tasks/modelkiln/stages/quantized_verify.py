@@ -14,8 +14,8 @@ from modelkiln.stages.denoising import PipelineRuns, alone
 from modelkiln.stages.trace import kept_in_fp32, trace
 from modelkiln.store.layout import LAYOUT
 
-# Each is about five times the error of one layer with normal weights and inputs. The precision's own is added.
-_FROM_FLOAT = {"w8": 0.05, "w4": 0.5, "int8": 0.1, "fp8": 0.2}
+# Each is a few times the error of one layer with normal weights and inputs. The precision's own is added.
+_FROM_FLOAT = {"w8": 0.05, "w4": 0.3, "int8": 0.1, "fp8": 0.2}
 
 
 def verifying_run(artifact: Artifact) -> PipelineRuns | str:

@@ -41,4 +41,5 @@ def run(request: CompileRequest, folder: Path) -> dict[str, Any]:
         progress.info(stats["note"])
     if not engine.exists() or not engine.stat().st_size:
         raise KilnError(f"{toolchain['backend']} reported success but wrote no engine.")
+    stats |= {"calibration": origin} if (origin := request.calibration.value) else {}
     return {**stats, "interface": request.interface.value}

@@ -4,7 +4,8 @@ The modules are those that `trace` records, with the weights that `export` would
 """
 
 import contextlib
-from collections.abc import Callable, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -67,8 +68,28 @@ class _Watching(TorchFunctionMode):
         return result
 
 
+@contextlib.contextmanager
+def _left_as_it_is(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes what a network's `forward` does to its module, which it may take to be called only once."""
+    before = [
+        (
+            each,
+            {name: value.copy() if type(value) in (dict, OrderedDict) else value for name, value in vars(each).items()},
+        )
+        for each in module.modules()
+    ]
+    yield
+    for each, attributes in before:
+        vars(each).clear()
+        vars(each).update(attributes)
+
+
 def best_device() -> str:
     return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+def _has_bf16(device: str) -> bool:
+    return device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def _has_room(device: str) -> bool:
@@ -83,7 +104,7 @@ class FloatRunner:
 
     def __init__(self, network: FloatNetwork, device: str, observer: Observer | None = None) -> None:
         self.device, self._network, self._observer = device, network, observer or Observer()
-        self.is_narrow = device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
+        self.is_narrow = _has_bf16(device)
         self._names: dict[int, str] = {}
         self.calls = 0
 
@@ -119,7 +140,7 @@ class FloatRunner:
     def forward(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         module, self.calls = self.module, self.calls + 1
         self._observer.call(inputs)
-        with torch.device(self.device), _Watching(self._names, self._observer):
+        with _left_as_it_is(module), torch.device(self.device), _Watching(self._names, self._observer):
             return module(*(to_torch(inputs[each.name], self.device) for each in module.signature.inputs))  # type: ignore[no-any-return]
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
