@@ -61,7 +61,8 @@ def sd15() -> None:
             f"| {suffix}{', runtime weights' * at_run_time} | {size / 1e6:,.0f} MB | "
             f"{size / sizes['fp16', False]:.2f} | "
             f"{graph.get('quantized_layers', 0)} | {stats['kernels']} | {stats.get('quantized_kernels', 0)} | "
-            f"{stats['fused_attention']} ({graph.get('fp8_attention', 0)}) | {seconds:.0f} s |",
+            f"{stats['fused_attention']} ({graph.get('fp8_attention', 0)}) | "
+            f"{stats['activation_bytes'] / 1e6:,.0f} MB | {seconds:.0f} s |",
             flush=True,
         )
         shutil.rmtree(plan.parents[1])

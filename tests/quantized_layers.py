@@ -9,13 +9,14 @@ import torch
 from safetensors.torch import save_file
 from torch.nn import functional
 
+from modelkiln.backends import tensorrt_lowering
 from modelkiln.checkpoints import quantizing
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.checkpoints.summary import Tensors
 from modelkiln.requests import ExportRequest, QuantizeRequest
 from modelkiln.store import layout
 from modelkiln.store.keys import File
-from modelkiln.workers import trace, weights
+from modelkiln.workers import optimize, trace, weights
 from modelkiln.workers.trace.quantizing import quantize
 from quantizing import on_grid, rounded_weight
 from reference import relative_error
@@ -103,3 +104,13 @@ def assert_simulated(runner, quantization):
     results = runner({name: each.numpy() for name, each in INPUTS.items()})
     for name, actual, expected in zip(LAYERS, results, simulated(quantization), strict=True):
         assert relative_error(actual, expected) < 1e-5, name
+
+
+def lowered_for_tensorrt(path, at_run_time):
+    """Returns a graph as TensorRT is given it, but with its weights put back."""
+    model = ir.load(path)
+    hidden = optimize.hide_weights(model.graph) if at_run_time else {}
+    tensorrt_lowering.lower(model, narrow_norms=True, has_bf16=True)
+    optimize._restore_weights(model.graph, hidden)
+    ir.save(model, lowered := path.with_name("lowered.onnx"))
+    return lowered

@@ -57,6 +57,10 @@ def test_the_commands_run(empty, manual, pipeline, page):
         settings = f"source = '{pipeline('sdxl')}'"
     if page.name == "using.md":
         settings += f"[models.wan]\nsource = '{pipeline('wan')}'\n"
+    if page.name == "quantization.md":
+        (empty.folder / "few.toml").write_text("prompts = 'the'\nsteps = 1\nheight = 64\nwidth = 64\n")
+        file.write_text(settings := f"{SMALL}source = 'my-model'\ncalibration_prompts = 'few.toml'\n[models.anime]\n")
+        empty.run("calibrate:unet")
     if page.name == "team.md":
         settings = f"source = '{pipeline('sd2')}'\nheight = 64\nwidth = 64\ncache = 'shared'\n"
     # test_ddpm.py runs the command that needs the hub, and .ci/floors the self-test.

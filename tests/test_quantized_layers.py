@@ -27,7 +27,7 @@ from modelkiln.store import digests
 from modelkiln.workers.calibrate import channel_ranges
 from modelkiln.workers.compile import _without_weights
 from modelkiln.workers.weights.evaluate import whole
-from quantized_layers import INPUTS, LAYERS, WEIGHTS, assert_simulated, random, write_artifact
+from quantized_layers import INPUTS, LAYERS, WEIGHTS, assert_simulated, lowered_for_tensorrt, random, write_artifact
 from quantizing import LIMITS, on_grid, rounded_weight, slots
 
 
@@ -37,6 +37,13 @@ def test_the_graph_is_standard_and_computes_what_pytorch_does(tmp_path, monkeypa
     write_artifact(tmp_path, quantization)
     onnx.checker.check_model(tmp_path / "model.onnx", full_check=True)
     assert_simulated(RoundingRunner(tmp_path / "model.onnx"), quantization)
+
+
+@pytest.mark.parametrize("at_run_time", [False, True])
+@pytest.mark.parametrize("quantization", LIMITS)
+def test_the_graph_that_tensorrt_gets_computes_the_same(tmp_path, quantization, at_run_time):
+    write_artifact(tmp_path, quantization)
+    assert_simulated(RoundingRunner(lowered_for_tensorrt(tmp_path / "model.onnx", at_run_time)), quantization)
 
 
 def compiled(folder, name, quantization, at_run_time):

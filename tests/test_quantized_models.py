@@ -19,6 +19,7 @@ from modelkiln import KilnError
 from modelkiln.backends import onnxruntime_quantized
 from modelkiln.models import registry
 from modelkiln.store.quantized_layout import is_kept
+from quantized_layers import lowered_for_tensorrt
 from quantizing import SMALL, few_prompts, findings, layers, rounded_weight, slots
 from reference import RoundingSession, psnr
 from workspace import edit_tensors, manifest
@@ -152,6 +153,25 @@ def test_tensorrt_makes_quantized_kernels(build, pipeline, tmp_path, quantizatio
     if quantization in ("int8", "fp8"):
         # Where it has the weights, it merges a query's, a key's and a value's products.
         assert stats["quantized_kernels"] >= len(layers(step.folder)) // (1 if at_run_time else 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantization", ["int8", "w4", pytest.param("fp8", marks=EXHAUSTIVE)])
+def test_tensorrts_rewrites_keep_a_quantized_networks_results(build, pipeline, tmp_path, quantization):
+    step = build(f"optimize:transformer_{quantization}", precision="fp16", **wide_flux(pipeline, tmp_path))
+    inputs = reference.random_inputs(step.spec.module.signature, {"batch": 2, "sequence_length": 9} | drawing.SIZE)
+    paths = step.outputs[0], lowered_for_tensorrt(step.outputs[0], at_run_time=True)
+    plain, lowered = (reference.run_session(RoundingSession(path), inputs) for path in paths)
+    assert reference.worst_error(lowered, plain) < 1e-2
+
+
+@pytest.mark.slow
+@pytest.mark.backend("tensorrt-rtx")
+def test_tensorrt_does_not_hold_every_widened_weight_at_once(build, tmp_path):
+    part = miniatures.write_part(tmp_path / "part", miniatures.DDPM_UNET | {"block_out_channels": [256] * 4})
+    sizes = {"height": 8, "width": 8, "backend": "tensorrt-rtx", "target": "sm89"}
+    step = build("compile:unet_w8", unet=part, **sizes)
+    assert manifest(step.outputs[0])["stats"]["activation_bytes"] < (step.folder / "weights.pb").stat().st_size
 
 
 def test_attention_in_fp8_is_close_to_the_float_models(build, pipeline, tmp_path):

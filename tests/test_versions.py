@@ -41,6 +41,7 @@ FINGERPRINTS = {
     ("export's operations", 1): "cbda214a3a9db4bcb46daccc4224d163",
     ("export's quantizing", 1): "6065b06b4bb25445a6a5b6bc57c1ec9d",
     ("onnxruntime's int8", 1): "84ca713141837730c78670602deb5ce4",
+    ("tensorrt's w4", 2): 0,
     ("tensorrt", 1): "7737a6180f39adcc514643fb8393d1bb",
     ("tensorrt-rtx", 1): "fd4f9ab01dfc99ce3aa9d8d148d7da16",
     ("tensorrt", 2): "df6e1640ec1bc1ef185e7871d12760d1",
@@ -255,6 +256,13 @@ def test_onnxruntime_lowers_int8_as_its_version_did(tmp_path):
     found = digests.of_json([str([node.op_type, *node.attributes.values()]) for node in model.graph])
     version = all_backends()["onnxruntime"].recipe_version
     assert found == FINGERPRINTS.get(("onnxruntime's int8", version)), "Raise onnxruntime's recipe_version."
+
+
+def test_tensorrt_lowers_quantized_weights_as_its_version_did(tmp_path):
+    quantized_layers.write_artifact(tmp_path, "w4")
+    graph = ir.load(quantized_layers.lowered_for_tensorrt(tmp_path / "model.onnx", at_run_time=True)).graph
+    found, version = digests.of_json([node.op_type for node in graph]), all_backends()["tensorrt"].recipe_version
+    assert found == FINGERPRINTS.get(("tensorrt's w4", version)), "Raise both TensorRTs' recipe_version."
 
 
 def test_another_builder_setting_would_be_noticed(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ from modelkiln.backends.patterns import (
     only_user,
     rewrite_each,
 )
+from modelkiln.backends.tensorrt_dequantizing import widen_late
 from modelkiln.backends.tensorrt_tokens import FUSED_HEADS, is_fusable, put_tokens_first
 
 _FLOAT, _HALF, _BF16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
@@ -178,5 +179,6 @@ def lower(model: ir.Model, narrow_norms: bool, has_bf16: bool) -> None:
         rewrite_each(model, "ReduceMean", _widen_twice)
         put_tokens_first(model.graph)
         _separate_widths(model.graph)
+    widen_late(model.graph)
     for clean_up in (common.RemoveUnusedNodesPass(), common.NameFixPass()):
         clean_up(model)

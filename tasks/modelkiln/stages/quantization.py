@@ -23,8 +23,8 @@ def origin_of_ranges(artifact: Artifact) -> Origin | None:
     if artifact.quantization == "fp8" and not artifact.build.calibration_prompts:
         model, spec = artifact.model, artifact.spec
         # Anything that changes the weights or joins them changes the activations too.
-        is_as_stored = not any(spec.part in lora.parts() for lora in model.loras(spec.part))
-        if is_as_stored and len(parts := model.parts_of(spec)) == 1 and ranges.carries_input_scales(parts[0]):
+        parts = model.parts_of(spec)
+        if len(parts) == 1 and not model.loras(spec.part) and ranges.carries_input_scales(parts[0]):
             return "the checkpoint's own"
     return "calibrated"
 
