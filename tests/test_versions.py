@@ -41,7 +41,7 @@ FINGERPRINTS = {
     ("export's operations", 1): "cbda214a3a9db4bcb46daccc4224d163",
     ("export's quantizing", 1): "6065b06b4bb25445a6a5b6bc57c1ec9d",
     ("onnxruntime's int8", 1): "84ca713141837730c78670602deb5ce4",
-    ("tensorrt's w4", 2): 0,
+    ("tensorrt's w4", 2): "3829b940b07578bdc010d0b9f24c53fd",
     ("tensorrt", 1): "7737a6180f39adcc514643fb8393d1bb",
     ("tensorrt-rtx", 1): "fd4f9ab01dfc99ce3aa9d8d148d7da16",
     ("tensorrt", 2): "df6e1640ec1bc1ef185e7871d12760d1",
