@@ -18,8 +18,9 @@ from modelkiln.backends import all_backends, devices
 from modelkiln.backends.onnxruntime import OnnxRuntime
 from modelkiln.config.load import load_project
 from modelkiln.stages.plan import Plan
+from processes import Driver
 from servers import S3
-from workspace import Workspace, write_script
+from workspace import TASK, Workspace, set_value, write_script
 
 
 def pytest_configure(config):
@@ -33,8 +34,8 @@ def pytest_configure(config):
 
 def require(name, is_there):
     if not is_there:
-        # CI installs all of these, so there a missing one is a fault.
-        (pytest.fail if os.environ.get("MODELKILN_TEST_ALL_BACKENDS") else pytest.skip)(f"{name} is not installed")
+        # CI has all of these, so there a missing one is a fault.
+        (pytest.fail if os.environ.get("MODELKILN_TEST_ALL_BACKENDS") else pytest.skip)(f"{name} is not here")
 
 
 def pytest_runtest_setup(item):
@@ -42,6 +43,8 @@ def pytest_runtest_setup(item):
         require(marker.args[0], all_backends()[marker.args[0]].version())
     if item.get_closest_marker("s3") or "s3" in item.fixturenames:
         require("SeaweedFS's weed, or s3fs,", shutil.which("weed") and installed.version("s3fs"))
+    if item.get_closest_marker("published"):
+        require(f"The folder of published configs, {miniatures.PUBLISHED},", miniatures.PUBLISHED.is_dir())
     if item.get_closest_marker("ray"):
         require("Ray", installed.version("ray"))
 
@@ -221,3 +224,17 @@ def small_references(monkeypatch):
     for name in ("qwenimage_edit", "qwenimage_edit_inpaint"):
         monkeypatch.setattr(module(qwenimage, name), "calculate_dimensions", lambda *_: (128, 64, None))
     monkeypatch.setattr(module(qwenimage, "qwenimage_edit_plus"), "VAE_IMAGE_SIZE", 128 * 64)
+
+
+@pytest.fixture
+def driver(kiln, tmp_path):
+    """Leaves a good engine in place, and new weights to be built."""
+    script = Driver(tmp_path / "driver")
+    kiln.env["MODELKILN_MIGRAPHX_DRIVER"] = script.path
+    kiln.settings('source = "model"\nbackend = "migraphx"\ntarget = "ref"\nheight = 64\nwidth = 64\n')
+    kiln.run(TASK)
+    (kiln.engine,) = kiln.artifact("unet_fp16").glob("*/*.mxr")
+    kiln.good_engine = kiln.engine.read_bytes()
+    set_value(kiln.unet, "conv_in.bias", 0.5)
+    yield script
+    script.release()

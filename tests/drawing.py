@@ -10,10 +10,13 @@ import transformers
 from PIL import Image, ImageSequence
 from safetensors.torch import save_file
 
+import miniatures
 from reference import psnr
 
 SIZE = {"height": 64, "width": 96}
 ORT = {"backend": "onnxruntime", **SIZE}
+QUICK = {"height": 64, "width": 64, "num_inference_steps": 2}
+LAYERS = {"text_encoder_out_layers": miniatures.newer.LAYERS}
 
 
 def write_pictures():
@@ -61,14 +64,14 @@ def theirs(folder, class_name=None, **parts):
 def drawn(pipe, prompt, **arguments):
     """Returns each picture or video as an array. An argument that is None is left out."""
     arguments = SIZE | {"num_inference_steps": 3, "generator": torch.Generator().manual_seed(7)} | arguments
-    arguments = {name: _opened(each) for name, each in arguments.items() if each is not None}
+    arguments = {name: as_picture(each) for name, each in arguments.items() if each is not None}
     results = pipe(prompt=prompt, output_type="pil", return_dict=False, **arguments)[0]
     return np.array([np.array(each) for each in results])
 
 
-def _opened(value):
+def as_picture(value):
     if isinstance(value, list):
-        return list(map(_opened, value))
+        return list(map(as_picture, value))
     return Image.open(value).convert("RGB") if isinstance(value, str) and value.endswith(".png") else value
 
 
@@ -122,3 +125,7 @@ def write_ip_adapter(file, unet, is_plus, seed=0):
             halves[name.partition(".")[0]][name.partition(".")[2]] = tensor
         torch.save(halves, file)
     return file
+
+
+def draw(pipe, **more):
+    return pipe("the", **QUICK | more, generator=torch.Generator().manual_seed(0)).images[0]

@@ -18,8 +18,8 @@ def prepare():
     from safetensors.torch import save_file
 
     import miniatures
+    from adapters import in_blocks, kohya, pairs
     from drawing import theirs
-    from test_loras import in_blocks, kohya, pairs
 
     pipe = theirs(miniatures.write_pipeline(Path("model"), "sd2"))
     save_file(kohya("lora_unet_", pairs(pipe.unet, in_blocks)), "ink.safetensors")

@@ -15,6 +15,8 @@ from safetensors.torch import load_file, save_file
 
 import originals
 import reference
+from adapters import DOWN, UP, assert_merged, kohya, load_pipeline, pairs, shake, snapshot, spelt
+from matching import SMALL, SMALL_SIZES, assert_matches, exported, record
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.checkpoints.loras import Lora
 from modelkiln.checkpoints.parts import Contents
@@ -24,21 +26,9 @@ from modelkiln.errors import KilnError
 from modelkiln.models import find_family
 from modelkiln.store import digests
 from modelkiln.workers.weights.evaluate import whole
-from test_loras import DOWN, UP, assert_merged, kohya, load_pipeline, pairs, snapshot, spelt
-from test_numbers import assert_matches
-from test_verify import SMALL, record
-from test_weights import exported
 from workspace import edit_json, manifest
 
-SIZES = [{"batch": 1, "height": 64, "width": 64, "sequence_length": 5}]
 logging.getLogger("LyCORIS").setLevel(logging.ERROR)
-
-
-def shake(parameters, seed=0):
-    """Does to an adapter what training does, as a fresh one changes nothing."""
-    random = torch.Generator().manual_seed(seed)
-    for parameter in parameters:
-        parameter.data = parameter.data + torch.randn(parameter.shape, generator=random) / 10
 
 
 def with_lycoris(model, file, scale=1.0, **options):
@@ -70,7 +60,7 @@ def test_matches_lycoris_own_forward(build, pipeline, tmp_path, monkeypatch, opt
     model = reference.load(pipeline("sd1") / "unet")
     assert role in with_lycoris(model, tmp_path / "adapter.safetensors", scale, **options)
     step = build("optimize:unet_fp32", source=pipeline("sd1"), loras=f"adapter.safetensors:{scale}")
-    assert_matches(step, model, "fp32", SIZES, [step.outputs[0]])
+    assert_matches(step, model, "fp32", SMALL_SIZES, [step.outputs[0]])
 
 
 TARGETS = ["to_q", "to_out.0", "ff.net.2", "ff.net.0.proj"]

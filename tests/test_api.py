@@ -17,6 +17,7 @@ import miniatures
 import modelkiln
 import originals
 import reference
+from matching import INPUTS, error_against_pytorch
 from modelkiln import KilnError
 from modelkiln.live import pipelines
 from modelkiln.runtime import bundles
@@ -24,25 +25,13 @@ from modelkiln.runtime import engine as engine_module
 from modelkiln.runtime.calling import run_any_batch
 from modelkiln.runtime.engine import Accepted
 from reference import psnr
-from test_rebuilds import ENGINE, flip_last_byte
-from workspace import set_value
-
-INPUTS = {
-    "sample": np.random.default_rng(0).standard_normal((2, 4, 9, 8)).astype(np.float16),
-    "timestep": np.array([999, 20], np.float32),
-    "encoder_hidden_states": np.random.default_rng(1).standard_normal((2, 7, 32)).astype(np.float16),
-}
+from workspace import ENGINE, flip_last_byte, set_value
 
 
 @pytest.fixture
 def inside(kiln, monkeypatch):
     monkeypatch.chdir(kiln.folder)
     return kiln
-
-
-def error_against_pytorch(engine, kiln):
-    wide = {name: value.astype(np.float32) for name, value in INPUTS.items()}
-    return reference.worst_error(engine(**INPUTS), reference.outputs("unet", reference.load(kiln.unet.parent), wide))
 
 
 def test_load_builds_what_is_stale_unless_told_not_to(inside):

@@ -20,7 +20,7 @@ from modelkiln.backends.placement import place
 from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
 from modelkiln.stages.compile import with_old_weights
-from test_faults import Driver
+from processes import Driver
 from workspace import manifest
 
 RTX = {"backend": "tensorrt-rtx", "target": "sm89"}

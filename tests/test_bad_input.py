@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import miniatures
-from test_rebuilds import ENGINE, TASK
-from workspace import edit_json, edit_tensors, set_value
+from workspace import ENGINE, TASK, edit_json, edit_tensors, set_value
 
 
 def header(document, data=b""):

@@ -13,18 +13,13 @@ from safetensors.torch import save_file
 
 import modelkiln
 import reference
+from adapters import in_blocks, kohya, pairs
 from drawing import assert_same_picture, drawn, shipped, theirs
 from modelkiln import KilnError
 from modelkiln.store import digests, swaps
-from test_loras import in_blocks, kohya, pairs
-from test_rebuilds import flip_last_byte
-from workspace import edit_json, manifest
+from workspace import edit_json, files, flip_last_byte, manifest
 
 PROMPT = "the lighthouse"
-
-
-def names_in(folder):
-    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
 
 
 def noise(height, width):
@@ -41,7 +36,7 @@ def assert_denoises(engine, folder, *size):
 def test_each_call_takes_the_engine_of_its_size(build, pipeline, tmp_path, sized_engines):
     bundle = shipped(build, tmp_path, pipeline("sd2"), backend="onnxruntime", sizes=["96x64", "64x128"])
     assert [len(list(bundle.glob(f"{name}/*/*.onnx"))) for name in ("unet", "vae_encoder", "text_encoder")] == [2, 2, 1]
-    assert not [name for name in names_in(bundle) if name.endswith("weights.pb") or name == "unet/model.onnx"]
+    assert not [name for name in files(bundle) if name.endswith("weights.pb") or name == "unet/model.onnx"]
     ours, pipe = modelkiln.pipeline(bundle=bundle), theirs(pipeline("sd2"))
     for size in ({"width": 96, "height": 64}, {"width": 64, "height": 128}):
         assert_same_picture(drawn(ours, PROMPT, **size), drawn(pipe, PROMPT, **size))
@@ -124,7 +119,7 @@ def customers(pipeline, tmp_path, sized_engines):
 def test_one_set_of_engines_serves_many_customers(build, pipeline, customers, tmp_path):
     bundle = build("bundle", include="c*").folder
     assert not [task for task in build.ran if task.startswith("compile:c")]
-    weights = sorted(name.removesuffix("/weights.pb") for name in names_in(bundle / "models") if name.endswith(".pb"))
+    weights = sorted(name.removesuffix("/weights.pb") for name in files(bundle / "models") if name.endswith(".pb"))
     assert weights == ["c1/text_encoder", "c1/unet", "c1/vae_decoder", "c1/vae_encoder", "c2/unet"]
     document = json.loads((bundle / "bundle.json").read_text())
     ours, adapted = document["components"]["unet"], document["models"]["c2"]["components"]["unet"]
@@ -238,7 +233,7 @@ def test_a_failed_bundle_leaves_the_old_one_and_clean_takes_only_ours(build, pip
     (killed := tmp_path / ".served.partial" / "unet").mkdir(parents=True)
     empty.folder = tmp_path
     empty.run("clean", "bundle", f"source={pipeline('ddpm')}", "out=served")
-    assert names_in(tmp_path / "served") - {".lock"} == {"notes.txt"}
+    assert set(files(tmp_path / "served")) - {".lock"} == {"notes.txt"}
     assert not killed.parent.exists()
 
 

@@ -15,12 +15,12 @@ import drawing
 import miniatures
 import modelkiln
 import reference
+from adapters import in_blocks, kohya, pairs
 from modelkiln import KilnError
 from modelkiln.config.load import load_project
 from modelkiln.stages import names
 from modelkiln.stages.plan import Plan
 from quantizing import PROMPTS, SMALL, few_prompts, layers
-from test_loras import in_blocks, kohya, pairs
 from workspace import BIN, Workspace, manifest, new_cache, set_value
 
 TASK, RANGES = "compile:unet_int8", "calibration.safetensors"

@@ -10,14 +10,14 @@ import psutil
 import pytest
 
 import reference
+from matching import TOLERANCE
 from modelkiln import installed
 from modelkiln.cluster import client
 from modelkiln.cluster.nodes import Node, our_code
 from modelkiln.config.settings import ClusterSettings
 from modelkiln.runtime.engine import open_engine
+from processes import Driver, living
 from servers import SECRET, Cluster, free_ports, wait_for
-from test_faults import Driver, living
-from test_numbers import TOLERANCE
 from workspace import Workspace, manifest, new_cache, set_value, write_script
 
 TASK = "compile:unet_fp16"

@@ -7,12 +7,7 @@ import onnxruntime
 import onnxruntime_extensions
 import pytest
 
-from test_rebuilds import ENGINE, TASK
-from workspace import CHAIN
-
-
-def files(folder):
-    return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+from workspace import CHAIN, ENGINE, TASK, files
 
 
 def test_list_has_a_row_for_each_artifact(kiln):

@@ -13,16 +13,13 @@ from safetensors.torch import load_file, save_file
 import miniatures
 import originals
 import reference
+from matching import SMALL, SMALL_SIZES, assert_holds, assert_matches, exported, record
 from modelkiln.config.load import load_project
 from modelkiln.errors import KilnError
 from modelkiln.models.families.stable_diffusion import unet_shapes
 from modelkiln.stages.plan import Plan
 from modelkiln.workers.seed import seeded_tensors
-from test_adapters import SIZES
-from test_numbers import assert_matches
-from test_verify import SMALL, record
-from test_weights import assert_holds, exported
-from workspace import edit_json, manifest, write_sparse
+from workspace import edit_json, manifest, opened, write_sparse
 
 ATTENTION, PLAIN = "CrossAttnDownBlock2D", "DownBlock2D"
 SSD_1B = {
@@ -46,10 +43,6 @@ def shapes_of(config):
     with init_empty_weights():
         model = getattr(diffusers, config["_class_name"]).from_config(config)
     return {name: list(each.shape) for name, each in model.state_dict().items()}
-
-
-def opened(folder, **settings):
-    return Plan(load_project(folder, {key: str(value) for key, value in settings.items()})).models["default"].open()
 
 
 def write_unet(file, config, more=(), **metadata):
@@ -89,7 +82,7 @@ def test_a_pruned_unet_builds_on_the_base_that_it_was_made_from(build, pipeline,
     folder = miniatures.write_part(tmp_path / "unet", config := miniatures.UNET | changes)
     save_file(originals.unet(load_file(miniatures.weights_file(folder)), config), tmp_path / "pruned.safetensors")
     step = build("optimize:unet_fp32", source="pruned.safetensors", base=pipeline("sd1"))
-    assert_matches(step, reference.load(folder), "fp32", SIZES, [step.outputs[0]])
+    assert_matches(step, reference.load(folder), "fp32", SMALL_SIZES, [step.outputs[0]])
 
 
 @pytest.mark.parametrize(
@@ -181,11 +174,11 @@ def test_a_clip_file_with_its_vision_tower(build, clip, tmp_path, naming):
     )
     save_file(tensors | {"logit_scale": torch.tensor(4.6)}, tmp_path / "clip.safetensors")
     step = build("optimize:text_encoder_2_fp32", text_encoder_2="clip.safetensors")
-    assert_matches(step, clip[0], "fp32", SIZES, [step.outputs[0]])
+    assert_matches(step, clip[0], "fp32", SMALL_SIZES, [step.outputs[0]])
     assert opened(tmp_path, source="clip.safetensors").config("text_encoder")["num_hidden_layers"] == 1
     if naming == "transformers":
         step = build("optimize:image_encoder_fp32", image_encoder="clip.safetensors")
-        assert_matches(step, clip[1], "fp32", SIZES, [step.outputs[0]])
+        assert_matches(step, clip[1], "fp32", SMALL_SIZES, [step.outputs[0]])
 
 
 TURBO = {

@@ -13,14 +13,13 @@ from PIL import Image
 import miniatures
 import modelkiln
 import reference
+from manual import commands
+from matching import TOLERANCE, assert_matches
 from modelkiln import KilnError
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
 from reference import psnr
-from test_docs import commands
-from test_numbers import TOLERANCE, assert_matches
-from test_rebuilds import CHECKOUT
-from workspace import NEW_WEIGHTS, manifest
+from workspace import CHECKOUT, NEW_WEIGHTS, manifest
 
 TASK = "compile:unet_fp16"
 

@@ -8,22 +8,14 @@ import signal
 import pytest
 from PIL import Image
 
+from manual import commands
 from modelkiln.config.load import load_project
-from test_rebuilds import CHECKOUT
-from workspace import BIN
+from workspace import BIN, CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 SMALL = 'backend = "onnxruntime"\nheight = 64\nwidth = 64\n'
 # The first page's commands are labels of measurements. test_modules.py and test_service.py run the others' examples.
 NOT_RUN = ("performance.md", "extending.md", "serving.md")
-
-
-def commands(page):
-    """From lines of code, with what follows two spaces taken for a comment, and from `code` in the text."""
-    text = page.read_text()
-    found = re.findall(r"^(?: {4}|\$ |- run: )((?:doit|modelkiln)\b(?!\.).*?)(?:  .*)?$", text, re.MULTILINE)
-    found += re.findall(r"^(doit .*?)  +#", text, re.MULTILINE)
-    return list(dict.fromkeys(found + re.findall(r"[`(]((?:doit|modelkiln) [^`)]+)[`)]", text)))
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,9 @@ import pytest
 import cases
 import miniatures
 import reference
+from matching import TOLERANCE
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
-from test_numbers import TOLERANCE
 from workspace import manifest
 
 pytestmark = pytest.mark.usefixtures("compiled_here")

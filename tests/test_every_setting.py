@@ -11,13 +11,13 @@ from safetensors.torch import save_file
 import modelkiln
 import originals
 import reference
+from adapters import in_blocks, kohya, pairs
+from foreign_files import write_model
 from modelkiln.builder.scan import Scan
 from modelkiln.config.load import command_line_keys, load_project
 from modelkiln.errors import KilnError, Pending
 from modelkiln.models.spec import SampleSettings
 from modelkiln.stages.plan import Plan
-from test_loras import in_blocks, kohya, pairs
-from test_onnx_source import write_model
 from workspace import edit_tensors
 
 VALUES = {

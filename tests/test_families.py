@@ -16,8 +16,8 @@ import torch
 import miniatures
 import modelkiln
 import reference
+from matching import TOLERANCE
 from modelkiln.models import dims, registry
-from test_numbers import TOLERANCE
 from workspace import set_value
 
 PACKAGE = Path(modelkiln.__file__).parent

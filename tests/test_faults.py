@@ -1,7 +1,6 @@
 """Kills, crashes, races and full disks, with real processes and real signals."""
 
 import contextlib
-import os
 import pickle
 import resource
 import shutil
@@ -20,78 +19,9 @@ from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.store import slots
 from modelkiln.workers.weights.evaluate import pieces
+from processes import leftovers, living, start_until_compiling
 from servers import wait_for
-from test_rebuilds import CHECKOUT
-from workspace import BIN, NEW_WEIGHTS, new_cache, set_value, write_script
-
-TASK = "compile:unet_fp16"
-
-
-def living(processes):
-    def lives(process):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-
-    return list(filter(lives, processes))
-
-
-class Driver:
-    """The real migraphx-driver behind a script that a test can hold at the start, or make misbehave."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        self.path = folder / "migraphx-driver"
-        self.behave("")
-
-    def behave(self, lines):
-        real = os.environ.get("MODELKILN_MIGRAPHX_DRIVER") or shutil.which("migraphx-driver")
-        write_script(
-            self.path,
-            f"""if [ "$1" = compile ]; then
-    echo >>'{self.folder}/starts'
-    while [ -e '{self.folder}/hold' ]; do sleep 0.05; done
-    {lines}
-fi
-exec '{real}' "$@"
-""",
-        )
-
-    @property
-    def starts(self):
-        file = self.folder / "starts"
-        return file.stat().st_size if file.exists() else 0
-
-    def hold(self):
-        (self.folder / "starts").unlink(missing_ok=True)
-        (self.folder / "hold").touch()
-
-    def release(self):
-        (self.folder / "hold").unlink(missing_ok=True)
-
-
-@pytest.fixture
-def driver(kiln, tmp_path):
-    """Leaves a good engine in place, and new weights to be built."""
-    script = Driver(tmp_path / "driver")
-    kiln.env["MODELKILN_MIGRAPHX_DRIVER"] = script.path
-    kiln.settings('source = "model"\nbackend = "migraphx"\ntarget = "ref"\nheight = 64\nwidth = 64\n')
-    kiln.run(TASK)
-    (kiln.engine,) = kiln.artifact("unet_fp16").glob("*/*.mxr")
-    kiln.good_engine = kiln.engine.read_bytes()
-    set_value(kiln.unet, "conv_in.bias", 0.5)
-    yield script
-    script.release()
-
-
-def start_until_compiling(kiln, driver, *arguments):
-    driver.hold()
-    process = kiln.start(*arguments)
-    wait_for(lambda: driver.starts)
-    return process
-
-
-def leftovers(kiln):
-    return list(kiln.folder.rglob(".partial-*"))
+from workspace import BIN, CHECKOUT, NEW_WEIGHTS, TASK, new_cache, set_value
 
 
 @pytest.mark.backend("migraphx")

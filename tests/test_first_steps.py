@@ -10,8 +10,7 @@ import pytest
 
 from modelkiln.cli.main import PLUGINS
 from modelkiln.config.load import load_project
-from test_rebuilds import CHECKOUT, TASK
-from workspace import BIN
+from workspace import BIN, CHECKOUT, TASK
 
 
 @pytest.mark.parametrize("name", ["model", 'a "b" \\ {c}\n é', "lr=0.1"])

@@ -6,11 +6,8 @@ import time
 
 import pytest
 
-from test_commands import files
-from test_faults import driver, start_until_compiling  # noqa: F401 (a fixture)
-from test_rebuilds import ENGINE, TASK
-from test_reports import SMALL_MXR
-from workspace import new_cache, set_value
+from processes import start_until_compiling
+from workspace import ENGINE, SMALL_MXR, TASK, files, new_cache, set_value
 
 ENGINE_FILES = [f"default/unet_fp16/{ENGINE}{suffix}" for suffix in ("", ".data", ".manifest.json")]
 WEIGHTS_FILES = [f"default/unet_fp16/weights.pb{suffix}" for suffix in ("", ".manifest.json")]
@@ -98,7 +95,7 @@ def test_cache_entries_go_by_their_last_use(kiln, cache):
 
 
 @pytest.mark.backend("migraphx")
-def test_nothing_is_taken_from_a_running_build_but_a_killed_one_holds_nothing(kiln, driver):  # noqa: F811
+def test_nothing_is_taken_from_a_running_build_but_a_killed_one_holds_nothing(kiln, driver):
     process = start_until_compiling(kiln, driver, TASK)
     assert removed_by(kiln, "--max-size", "0") == []
     assert "that a running build may need" in kiln.last

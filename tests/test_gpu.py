@@ -7,11 +7,11 @@ import torch
 
 import modelkiln
 import reference
+from matching import TOLERANCE
 from modelkiln.arrays import to_numpy, to_torch
 from modelkiln.backends import all_backends, devices
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
-from test_numbers import TOLERANCE
 from workspace import manifest
 
 pytestmark = pytest.mark.gpu

@@ -6,8 +6,7 @@ import shutil
 import pytest
 
 from hub_server import Hub
-from test_rebuilds import TASK
-from workspace import NEW_WEIGHTS, new_cache, set_value
+from workspace import NEW_WEIGHTS, TASK, new_cache, set_value
 
 TOKEN = "hf_notARealTokenButSecretAllTheSame"
 UNET_WEIGHTS = "unet/diffusion_pytorch_model.safetensors"

@@ -11,12 +11,10 @@ from safetensors.torch import load_file, save_file
 
 import miniatures
 import reference
+from adapters import shake
 from conftest import on_the_hub
+from matching import TOLERANCE, assert_holds, record
 from modelkiln.errors import KilnError
-from test_adapters import shake
-from test_numbers import TOLERANCE
-from test_verify import record
-from test_weights import assert_holds
 from workspace import edit_tensors
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

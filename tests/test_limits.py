@@ -27,9 +27,7 @@ from modelkiln.models.limits import check_config
 from modelkiln.store.files import read_json
 from modelkiln.workers.verify.files import read_tensors
 from modelkiln.workers.weights.evaluate import whole
-from test_rebuilds import TASK
-from test_single_files import needs_published
-from workspace import edit_json
+from workspace import TASK, edit_json
 
 EXAMPLES = int(os.environ.get("MODELKILN_FUZZ", 100))
 fuzzed = settings(derandomize=True, max_examples=EXAMPLES, deadline=None, database=None)
@@ -115,7 +113,7 @@ def test_a_config_over_the_limits(kiln, part, changes, words):
     assert words in line
 
 
-@needs_published
+@pytest.mark.published
 def test_every_published_config_is_within_the_limits():
     files = list(miniatures.PUBLISHED.rglob("config.json"))
     assert len(files) > 50

@@ -13,11 +13,9 @@ from modelkiln.models import find_network
 from modelkiln.stages.weights import with_loras
 from modelkiln.store import digests
 from modelkiln.store.layout import lay_out
-from test_community_files import opened
-from test_single_files import needs_published
-from workspace import write_sparse
+from workspace import opened, write_sparse
 
-pytestmark = [pytest.mark.slow, needs_published]
+pytestmark = [pytest.mark.slow, pytest.mark.published]
 LISTINGS = sorted(file.stem for file in (miniatures.PUBLISHED / "listings").glob("*.tsv"))
 REFUSED = {
     "flux_control_lora": "It is a Control LoRA",

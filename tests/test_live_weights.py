@@ -11,11 +11,11 @@ from safetensors.torch import save_file
 import miniatures
 import modelkiln
 import reference
+from adapters import in_blocks, kohya, load_pipeline, pairs, spelt
+from drawing import draw
 from modelkiln import KilnError
 from modelkiln.runtime.weights import BoundWeights
 from reference import psnr
-from test_loras import in_blocks, kohya, load_pipeline, pairs, spelt
-from test_pipeline import draw
 from workspace import edit_json, set_value
 
 INPUTS = {

@@ -7,8 +7,8 @@ import pytest
 
 import modelkiln
 import reference
+from matching import TOLERANCE
 from modelkiln import KilnError
-from test_numbers import TOLERANCE
 
 pytestmark = pytest.mark.backend("migraphx")
 SETTINGS = {"backend": "migraphx", "target": "ref", "sequence_length": 12, "low_vram": True}

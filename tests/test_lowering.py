@@ -12,12 +12,12 @@ import transformers
 
 import miniatures
 import reference
+from matching import SIZES, TOLERANCE, assert_matches, scaled_copy
 from modelkiln.backends import all_backends, tensorrt
 from modelkiln.backends.base import ENGINE_FIGURES, Job
 from modelkiln.models import wide
 from modelkiln.stages.comparison import TF32_TOLERANCE
 from modelkiln.workers.compile import _without_weights
-from test_numbers import SIZES, TOLERANCE, assert_matches, scaled_copy
 from workspace import manifest
 
 RTX = {"backend": "tensorrt-rtx", "target": "sm89"}

@@ -11,14 +11,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import reference
+from matching import TOLERANCE
 from modelkiln import KilnError
 from modelkiln.config.load import load_project
 from modelkiln.stages.plan import Plan
-from test_numbers import TOLERANCE
-from test_rebuilds import CHECKOUT, ENGINE
-from workspace import BIN, NEW_WEIGHTS, Workspace, set_value
+from workspace import BIN, ENGINE, EXAMPLES, NEW_WEIGHTS, Workspace, set_value
 
-EXAMPLES = CHECKOUT / "examples"
 TASK = "compile:upscaler_fp32"
 
 

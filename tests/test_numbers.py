@@ -13,17 +13,9 @@ import cases
 import miniatures
 import modelkiln
 import reference
+from matching import SIZES, TOLERANCE, assert_matches, graphs, scaled_copy
 from modelkiln.models import registry
 from workspace import edit_tensors, manifest
-
-# bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
-TOLERANCE = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
-# None is a size that is traced. 520 and 392 are not multiples of 64, and FLUX rounds them down to 16.
-SIZES = [
-    {"batch": 1, "height": 520, "width": 392, "sequence_length": 77},
-    {"batch": 4, "height": 128, "width": 192, "sequence_length": 20},
-]
-
 
 QUICK = [(name, "transformer") for name in ("wan", "qwen_edit_plus", "flux2_dev", "sd3")]
 
@@ -34,21 +26,6 @@ def every_graph():
         yield cases.param(name, component, "fp32", is_quick=is_quick)
         for precision in ("fp16", "bf16"):
             yield cases.param(name, component, precision, in_ci=precision == cases.usual_precision(name))
-
-
-def graphs(step):
-    return [step.folder / "model.onnx", step.folder / "model.opt.onnx"]
-
-
-def assert_matches(step, model, precision, all_sizes=SIZES, paths=None):
-    opener = onnxruntime.InferenceSession if precision == "fp32" else reference.RoundingSession
-    sessions = [opener(path) for path in paths or graphs(step)]
-    for sizes in all_sizes:
-        inputs = reference.random_inputs(step.spec.module.signature, sizes)
-        results = [reference.run_session(session, inputs) for session in sessions]
-        expected = reference.outputs(step.spec.name, model, inputs, results[0])
-        for actual in results:
-            assert reference.worst_error(actual, expected) < TOLERANCE[precision]
 
 
 def test_every_network_has_a_miniature():
@@ -188,17 +165,6 @@ def test_bf16_tells_neighbouring_timesteps_apart(build, pipeline, name, task):
     unit = 1 if task == "unet" else 1e-3
     first, second = (session.run(None, inputs | {"timestep": np.full(4, t * unit, np.float32)})[0] for t in (999, 1000))
     assert not np.array_equal(first, second)
-
-
-def scaled_copy(source, folder, factors):
-    shutil.copytree(source, folder)
-
-    def scale(tensors):
-        for name, tensor in tensors.items():
-            tensor *= next((factor for part, factor in factors.items() if part in name), 1)
-
-    edit_tensors(miniatures.weights_file(folder), scale)
-    return folder
 
 
 def test_upcast_attention_survives_scores_that_overflow_fp16(build, pipeline, tmp_path):

@@ -11,38 +11,10 @@ import pytest
 from onnx.numpy_helper import from_array
 
 import modelkiln
+from foreign_files import STORAGE, X, write_model
 from modelkiln.errors import KilnError
 from modelkiln.workers import onnx_source
 from workspace import manifest
-
-STORAGE = {
-    "inline": {},
-    "scattered": {"save_as_external_data": True, "all_tensors_to_one_file": False, "size_threshold": 0},
-    "single file": {"save_as_external_data": True, "location": "their.data", "size_threshold": 0},
-}
-X = np.random.default_rng(9).standard_normal((3, 5, 32), np.float32)
-
-
-def write_model(workspace, seed=0, storage="inline"):
-    """Returns what it computes from X."""
-    first, second = np.random.default_rng(seed).standard_normal((2, 32, 32), np.float32)
-    model = onnx.parser.parse_model("""
-        <ir_version: 9, opset_import: ["": 17]>
-        theirs (float[batch_size, tokens, 32] x) => (float[batch_size, ?] y) {
-            unused = Neg(x)
-            hidden = MatMul(x, first)
-            product = MatMul(hidden, second)
-            y = Reshape(product, flat)
-        }
-    """)
-    tensors = {"first": first, "second": second, "flat": np.array([0, -1])}
-    model.graph.initializer.extend(from_array(values, name) for name, values in tensors.items())
-    (folder := workspace.folder / "theirs").mkdir(exist_ok=True)
-    for file in folder.iterdir():
-        file.unlink()
-    onnx.save(model, folder / "net.onnx", **STORAGE[storage])
-    workspace.settings('source = "theirs/net.onnx"\nbackend = "onnxruntime"\n')
-    return (X @ first @ second).reshape(3, -1)
 
 
 @pytest.mark.parametrize("storage", STORAGE)

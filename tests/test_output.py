@@ -12,8 +12,7 @@ import pytest
 from modelkiln import progress
 from modelkiln.cli import display
 from modelkiln.units import human_time, parse_size
-from test_rebuilds import ENGINE, TASK
-from workspace import set_value
+from workspace import ENGINE, TASK, set_value
 
 
 def phases_of(events):

@@ -11,11 +11,10 @@ import torch
 from safetensors.torch import save_file
 
 import reference
+from matching import TOLERANCE, record, suggested
 from modelkiln.errors import KilnError
 from modelkiln.runtime.engine import open_engine
 from modelkiln.workers.own import sizes
-from test_numbers import TOLERANCE
-from test_verify import record, suggested
 
 SOURCE = """\
 import torch

@@ -9,16 +9,12 @@ from safetensors.torch import save_file
 
 import modelkiln
 import reference
+from adapters import in_blocks, kohya, load_pipeline, pairs
+from drawing import draw
 from modelkiln import KilnError
 from reference import psnr
-from test_loras import in_blocks, kohya, load_pipeline, pairs
 
-SMALL = {"height": 64, "width": 64, "num_inference_steps": 2}
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8))
-
-
-def draw(pipe, **more):
-    return pipe("the", **SMALL | more, generator=torch.Generator().manual_seed(0)).images[0]
 
 
 @pytest.fixture

@@ -13,17 +13,16 @@ from safetensors.torch import load_file, save_file
 import miniatures
 import originals
 import reference
+from adapters import assert_merged, kohya, pairs, snapshot
+from foreign_files import Type, finish, write_gguf
+from matching import SMALL, assert_holds, exported, record
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.checkpoints.quantized import dequantized
 from modelkiln.errors import KilnError
 from modelkiln.store import digests
 from modelkiln.workers.weights.evaluate import whole
 from originals import as_bytes, scaled_fp8
-from test_loras import assert_merged, kohya, pairs, snapshot
-from test_verify import SMALL, record
-from test_weights import assert_holds, exported
 
-Type = gguf.GGMLQuantizationType
 FP8 = torch.ones(2, 2).to(torch.float8_e4m3fn)
 
 
@@ -59,27 +58,6 @@ def test_scaled_fp8_in_a_folder_takes_a_lora_and_a_new_scale_is_new_weights(buil
     save_file(stored | {"proj_out.scale_weight": torch.tensor(1.0)}, file)
     build("export:transformer_fp32", transformer="fp8", loras="lora.safetensors")
     assert build.ran == ["checkpoint:transformer", "export:transformer_fp32"]
-
-
-def write_gguf(file, tensors, kind=Type.Q8_0):
-    """As ComfyUI-GGUF's tools write one. Returns the values that the file stands for."""
-    writer, meant = gguf.GGUFWriter(file, "sd1"), {}
-    for name, tensor in tensors.items():
-        values, own = tensor.numpy(), kind if tensor.ndim > 1 and tensor.numel() % 32 == 0 else Type.F32
-        if own == kind and values.shape[-1] % 32:
-            writer.add_array(f"comfy.gguf.orig_shape.{name}", values.shape)
-            values = values.reshape(-1, 32)
-        writer.add_tensor(name, blocks := gguf.quantize(values, own), raw_dtype=own)
-        meant[name] = torch.tensor(gguf.dequantize(blocks, own)).reshape(tensor.shape)
-    finish(writer)
-    return meant
-
-
-def finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 @pytest.mark.parametrize("kind", "Q2_K Q3_K Q4_0 Q4_1 Q4_K Q5_0 Q5_1 Q5_K Q6_K Q8_0 IQ4_NL BF16".split())  # noqa: SIM905

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -12,11 +11,22 @@ import miniatures
 from modelkiln.builder.scan import Scan
 from modelkiln.config.load import load_project
 from modelkiln.stages.plan import Plan
-from workspace import BIN, CHAIN, NEW_WEIGHTS, edit_json, edit_tensors, manifest, new_cache, set_value, write_script
-
-TASK = "compile:unet_fp16"
-ENGINE = "onnxruntime-cpu/model_fp16.onnx"
-CHECKOUT = Path(__file__).parents[1]
+from workspace import (
+    BIN,
+    CHAIN,
+    CHECKOUT,
+    DAMAGE,
+    ENGINE,
+    NEW_WEIGHTS,
+    TASK,
+    edit_json,
+    edit_tensors,
+    flip_last_byte,
+    manifest,
+    new_cache,
+    set_value,
+    write_script,
+)
 
 
 def test_nothing_changed(kiln):
@@ -222,16 +232,6 @@ def test_the_count_of_changed_tensors_is_never_above_the_total(kiln):
 def test_new_layout_of_the_same_weights_is_not_called_new_weights(kiln):
     kiln.run("optimize:unet_fp16", "keep_fp32=conv_in")
     assert kiln.listing("keep_fp32=conv_in")[TASK]["reason"] == "graph changed"
-
-
-def flip_last_byte(file):
-    before, data = file.stat(), bytearray(file.read_bytes())
-    data[-1] ^= 1
-    file.write_bytes(data)
-    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
-
-
-DAMAGE = {"truncated": lambda file: os.truncate(file, 100), "edited": flip_last_byte, "deleted": Path.unlink}
 
 
 @pytest.mark.parametrize(

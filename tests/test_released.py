@@ -21,14 +21,12 @@ import drawing
 import modelkiln
 import originals
 import reference
+from adapters import in_blocks, kohya, pairs
 from hub_server import Hub
+from matching import INPUTS
 from modelkiln.config.load import command_line_keys
 from reference import psnr
-from test_api import INPUTS
-from test_commands import files
-from test_loras import in_blocks, kohya, pairs
-from test_rebuilds import CHECKOUT, ENGINE, TASK
-from workspace import BIN, CHAIN, Workspace
+from workspace import BIN, CHAIN, CHECKOUT, ENGINE, TASK, Workspace, files
 
 pytestmark = pytest.mark.slow
 RELEASED = "e37d286"

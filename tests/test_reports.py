@@ -10,11 +10,8 @@ import subprocess
 import pytest
 import torch
 
-from test_commands import files
-from test_rebuilds import ENGINE, TASK
-from workspace import CHAIN, NEW_WEIGHTS, manifest, set_value, write_script
+from workspace import CHAIN, ENGINE, NEW_WEIGHTS, SMALL_MXR, TASK, files, manifest, set_value, write_script
 
-SMALL_MXR = ["backend=migraphx", "target=ref", "height=64", "width=64"]
 LONG = "a model whose name goes on and on and on and on"
 
 

@@ -14,14 +14,12 @@ import cases
 import miniatures
 import modelkiln
 import reference
+from matching import INPUTS, TOLERANCE, assert_matches, error_against_pytorch
 from modelkiln import KilnError
 from modelkiln.backends import all_backends, tensorrt
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
-from test_api import INPUTS, error_against_pytorch
-from test_numbers import TOLERANCE, assert_matches
-from test_rebuilds import flip_last_byte
-from workspace import manifest, new_cache, set_value
+from workspace import flip_last_byte, manifest, new_cache, set_value
 
 ON = {"runtime_weights": True}
 SETTINGS = 'source = "model"\nbackend = "onnxruntime"\nruntime_weights = true\n'

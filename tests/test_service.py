@@ -14,10 +14,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import reference
+from adapters import in_blocks, kohya, pairs
 from drawing import assert_same_picture, drawn, theirs
 from reference import psnr
-from test_loras import in_blocks, kohya, pairs
-from test_rebuilds import CHECKOUT
+from workspace import CHECKOUT
 
 
 def post(port, body):

@@ -13,9 +13,7 @@ from modelkiln.sharing import storage
 from modelkiln.sharing.storage import without_secrets
 from modelkiln.store import digests
 from servers import S3, SECRET, Tripwire
-from test_commands import files
-from test_rebuilds import CHECKOUT, DAMAGE, ENGINE, TASK
-from workspace import BIN, NEW_WEIGHTS, Workspace, manifest, new_cache, set_value
+from workspace import BIN, CHECKOUT, DAMAGE, ENGINE, NEW_WEIGHTS, TASK, Workspace, files, manifest, new_cache, set_value
 
 HIT = ["checkpoint:unet", TASK]
 

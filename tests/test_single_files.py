@@ -1,7 +1,6 @@
 """Original single files, pickles and the other forms in which checkpoints come."""
 
 import json
-import os
 import shutil
 import zipfile
 
@@ -17,6 +16,8 @@ from safetensors.torch import load_file, save_file
 import miniatures
 import originals
 import reference
+from foreign_files import Callback, Payload
+from matching import assert_holds
 from modelkiln.checkpoints.configs import ConfigResolver
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.config.load import load_project
@@ -27,11 +28,7 @@ from modelkiln.models.families.stable_diffusion import clip_files, single_file, 
 from modelkiln.models.networks import t5
 from modelkiln.stages.plan import Plan
 from modelkiln.workers.weights.evaluate import whole
-from test_rebuilds import TASK
-from test_weights import assert_holds
-from workspace import NEW_WEIGHTS, write_sparse
-
-needs_published = pytest.mark.skipif(not miniatures.PUBLISHED.is_dir(), reason="the published configs are absent")
+from workspace import NEW_WEIGHTS, TASK, write_sparse
 
 
 @pytest.fixture
@@ -96,7 +93,7 @@ def test_flux_matches_diffusers_own_loader(build, tmp_path):
     shutil.rmtree(tmp_path)
 
 
-@needs_published
+@pytest.mark.published
 @pytest.mark.parametrize("naming", ["original", "diffusers"])
 @pytest.mark.parametrize(
     ("folder", "network"),
@@ -132,7 +129,7 @@ def test_the_config_inferred_from_shapes_is_the_published_one(folder, network, n
     assert resolve(architecture, found).essential == resolve(architecture, config).essential
 
 
-@needs_published
+@pytest.mark.published
 def test_the_t5_inferred_from_shapes_has_the_published_tensors():
     def shapes(config):
         with init_empty_weights():
@@ -162,7 +159,7 @@ def control_sd15(tmp_path):
     return plan
 
 
-@needs_published
+@pytest.mark.published
 @pytest.mark.parametrize(
     ("keep", "strip", "components"),
     [
@@ -180,13 +177,13 @@ def test_what_a_file_holds_is_told_from_its_names(control_sd15, keep, strip, com
     assert not any(task.problem for task in plan.last_tasks)
 
 
-@needs_published
+@pytest.mark.published
 def test_a_base_supplies_the_tokenizer_and_must_be_of_the_family(control_sd15):
     assert "export:tokenizer" in control_sd15(base=str(miniatures.PUBLISHED / "sd15")).tasks
     assert "its base is SDXL" in str(control_sd15(base=str(miniatures.PUBLISHED / "sdxl")).tasks[TASK].problem)
 
 
-@needs_published
+@pytest.mark.published
 def test_prediction_type(control_sd15, tmp_path):
     def predicts(**options):
         return control_sd15(**options).models["default"].open().spec("unet").prediction_type
@@ -208,18 +205,6 @@ def test_ema_weights(build, original, pipeline):
     sources = original("sd1", lambda tensors: tensors | ema)
     assert_holds(build("export:unet_fp32", **sources), reference.load(pipeline("sd1") / "unet"))
     assert_holds(build("export:unet_fp32", **sources, ema=True), reference.load(pipeline("sd1", seed=1) / "unet"))
-
-
-class Payload:
-    def __init__(self, marker):
-        self.marker = marker
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.marker),)
-
-
-class Callback(dict):
-    pass
 
 
 def test_a_training_checkpoint_builds_runs_no_code_and_updates_cheaply(kiln, pipeline, tmp_path):

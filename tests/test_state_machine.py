@@ -15,10 +15,9 @@ import pytest
 
 import miniatures
 from modelkiln.store import digests
+from processes import leftovers, living
 from servers import wait_for
-from test_faults import leftovers, living
-from test_rebuilds import DAMAGE, ENGINE, TASK
-from workspace import Workspace, manifest, new_cache, set_value
+from workspace import DAMAGE, ENGINE, TASK, Workspace, manifest, new_cache, set_value
 
 PORTABLE = ["model.onnx", "model.opt.onnx", "layout.json", "weights.pb"]
 WEIGHTLESS = ENGINE.replace(".onnx", "_rw.onnx")

@@ -7,8 +7,7 @@ import sys
 
 import pytest
 
-from test_rebuilds import CHECKOUT, TASK
-from workspace import BIN, set_value
+from workspace import BIN, CHECKOUT, TASK, set_value
 
 
 @pytest.fixture(params=["modelkiln", "doit"])

@@ -10,8 +10,8 @@ import pytest
 
 import miniatures
 import reference
+from matching import assert_matches
 from modelkiln.errors import KilnError
-from test_numbers import assert_matches
 
 FLAG = [True, False, None]
 ACTIVATIONS = ["silu", "swish", "gelu", "relu", "mish"]

@@ -12,7 +12,7 @@ from PIL import Image
 import miniatures
 import modelkiln
 import reference
-from drawing import ORT, assert_same_picture, drawn, shipped, theirs, written
+from drawing import LAYERS, ORT, as_picture, assert_same_picture, drawn, shipped, theirs, written
 from modelkiln import KilnError
 from modelkiln.backends.onnxruntime import OnnxRuntime
 from reference import psnr
@@ -25,7 +25,6 @@ UNSIZED = {"height": None, "width": None}
 PICTURE = {"image": "c.png", "strength": 0.7}
 MASKED, MASKED_CALL = PICTURE | {"mask": "mask.png"}, PICTURE | {"mask_image": "mask.png"}
 SHORT, SHORT_CALL = {"sequence_length": 32}, {"max_sequence_length": 32}
-LAYERS = {"text_encoder_out_layers": miniatures.newer.LAYERS}
 WIDE, WIDE_CALL = {"width": 128, "reference_height": 64, "reference_width": 128}, MASKED_CALL | {"width": 128}
 AUTO = {"img2img": diffusers.AutoPipelineForImage2Image, "inpaint": diffusers.AutoPipelineForInpainting}
 
@@ -184,10 +183,7 @@ def test_the_refiner_takes_the_last_steps(build, pipeline, tmp_path):
 
     def in_turn(first, second, start=0.6, both=None, **arguments):
         common = {"num_inference_steps": 5, "generator": torch.Generator().manual_seed(7), **(both or {})}
-        given = {
-            name: Image.open(each) if str(each).endswith(".png") else each
-            for name, each in (common | arguments).items()
-        }
+        given = {name: as_picture(each) for name, each in (common | arguments).items()}
         latents = first(PROMPT, height=64, width=96, denoising_end=start, output_type="latent", **given).images
         return drawn(second, PROMPT, image=latents, denoising_start=start, **common, **({} if both else UNSIZED))
 

@@ -8,14 +8,13 @@ from safetensors.torch import save_file
 
 import miniatures
 import reference
+from adapters import DOWN, UP, kohya
+from matching import assert_holds
 from modelkiln.checkpoints.runs import numbered
 from modelkiln.checkpoints.saving import half_saved
 from modelkiln.errors import KilnError
-from test_community_files import opened
-from test_loras import DOWN, UP, kohya
-from test_watch import Watch
-from test_weights import assert_holds
-from workspace import NEW_WEIGHTS, set_value
+from processes import Watch
+from workspace import NEW_WEIGHTS, opened, set_value
 
 
 def finish(folder):

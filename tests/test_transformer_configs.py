@@ -8,8 +8,8 @@ import torch
 import miniatures
 import modelkiln
 import reference
+from matching import SIZES, assert_matches
 from modelkiln import KilnError
-from test_numbers import SIZES, assert_matches
 
 pytestmark = pytest.mark.slow
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}

@@ -10,10 +10,9 @@ from diffusers.pipelines.flux import pipeline_flux_kontext
 from diffusers.pipelines.qwenimage import pipeline_qwenimage_edit_plus
 from PIL import Image
 
-import miniatures
 import modelkiln
 import reference
-from drawing import ORT, assert_same_picture, drawn, shipped, theirs, written
+from drawing import LAYERS, ORT, assert_same_picture, drawn, shipped, theirs, written
 from modelkiln import KilnError
 from modelkiln.models.families import flux, flux2, qwen_image
 from reference import psnr
@@ -26,7 +25,6 @@ pytestmark = pytest.mark.usefixtures("sized_engines")
 
 
 VIDEO, FRAMES = {"frames": 9}, {"num_frames": 9}
-LAYERS = {"text_encoder_out_layers": miniatures.newer.LAYERS}
 SHORT, SHORT_CALL = {"sequence_length": 128}, {"max_sequence_length": 128}
 GUIDED, GUIDED_CALL = {"guidance": 3, "negative_prompt": "fog"}, {"guidance_scale": 3, "negative_prompt": "fog"}
 TRUE_CFG = {"true_cfg_scale": 3, "negative_prompt": "fog"}

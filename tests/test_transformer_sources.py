@@ -166,7 +166,7 @@ def differences(ours, theirs, tower=False):
 
 
 @slow
-@pytest.mark.skipif(not miniatures.PUBLISHED.exists(), reason="the published configs are absent")
+@pytest.mark.published
 @pytest.mark.parametrize("published", PUBLISHED)
 def test_a_real_files_shapes_give_the_published_config(tmp_path, published):
     config = json.loads((miniatures.PUBLISHED / published / "config.json").read_text())

@@ -10,8 +10,8 @@ from google.protobuf import text_format
 
 import modelkiln
 import reference
+from foreign_files import write_model
 from modelkiln import KilnError
-from test_onnx_source import write_model
 from workspace import manifest
 
 TYPES = {"float32": "TYPE_FP32", "float16": "TYPE_FP16", "int32": "TYPE_INT32", "string": "TYPE_STRING"}

@@ -9,14 +9,13 @@ from safetensors.torch import save_file
 
 import modelkiln
 import reference
+from adapters import in_blocks, kohya, pairs
 from modelkiln.builder.executor import _Attempt
 from modelkiln.calls import planned
 from modelkiln.errors import KilnError
 from modelkiln.store import copies, digests
 from modelkiln.units import human_size
-from test_loras import in_blocks, kohya, pairs
-from test_rebuilds import flip_last_byte
-from workspace import manifest, set_value
+from workspace import flip_last_byte, manifest, set_value
 
 RTX = "backend = 'tensorrt-rtx'\ntarget = 'sm89'\n"
 PLAN = "tensorrt-rtx-sm89/model_b1_l77_fp16.plan"

@@ -11,11 +11,9 @@ from safetensors.torch import load_file, save_file
 import miniatures
 import originals
 import reference
+from matching import assert_holds, assert_matches
 from modelkiln.errors import KilnError
-from test_numbers import assert_matches
-from test_rebuilds import TASK
-from test_weights import assert_holds
-from workspace import edit_json, edit_tensors
+from workspace import TASK, edit_json, edit_tensors
 
 SCHEDULE = ["betas", "alphas_cumprod", "alphas_cumprod_prev", "sqrt_recipm1_alphas_cumprod", "posterior_variance"]
 

@@ -12,23 +12,16 @@ import cases
 import miniatures
 import originals
 import reference
+from adapters import LORAS, kohya, load_pipeline, pairs, spelt
+from foreign_files import Callback, Payload
+from matching import SMALL, record, scaled_copy, suggested
 from modelkiln.checkpoints import loras, pickles
 from modelkiln.checkpoints.index import stored_tensors
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.networks import unet
 from modelkiln.workers import weights
-from test_loras import LORAS, kohya, load_pipeline, pairs, spelt
-from test_numbers import scaled_copy
-from test_rebuilds import ENGINE
-from test_single_files import Callback, Payload
-from workspace import manifest
-
-SMALL = {"height": 64, "width": 96, "backend": "onnxruntime"}
-
-
-def record(step):
-    return json.loads(step.outputs[0].read_text())
+from workspace import ENGINE, manifest
 
 
 @pytest.mark.usefixtures("compiled_here")
@@ -113,10 +106,6 @@ def test_fails_on_a_fault_in_our_reading_of_a_pickle(build, pipeline, tmp_path, 
     with pytest.raises(KilnError, match="does not match PyTorch"):
         build("verify:text_encoder_fp32", source="misread.ckpt", **settings)
     assert not (tmp_path / "ran").exists()
-
-
-def suggested(error):
-    return json.loads(str(error.value).partition("keep_fp32 = ")[2].partition(" under ")[0])
 
 
 def test_names_an_overflow_and_its_cure_works(build, pipeline, tmp_path):

@@ -20,6 +20,7 @@ import torch
 import modelkiln
 import originals
 import quantized_layers
+from foreign_files import write_gguf
 from modelkiln.backends import all_backends, migraphx, onnxruntime_quantized
 from modelkiln.backends.base import Job
 from modelkiln.checkpoints import operations as op
@@ -31,8 +32,7 @@ from modelkiln.stages import export
 from modelkiln.store import digests, keys, layout
 from modelkiln.workers import weights
 from modelkiln.workers.weights import arrange
-from test_quantized_files import write_gguf
-from test_rebuilds import TASK
+from workspace import TASK
 
 # If one of these tests fails, the code makes something else than it did, and users' old files are wrong for it.
 # Raise the version number that the message names, and add a line here. Never change a line that was released.
@@ -336,8 +336,8 @@ def test_other_comments_and_docstrings_leave_the_chain_fresh(kiln, upgrade):
 
 @pytest.mark.slow
 def test_other_comments_and_docstrings_leave_every_stage_and_kind_of_source_fresh(kiln, upgrade, pipeline):
-    from test_modules import EXAMPLES
-    from test_onnx_source import write_model
+    from foreign_files import write_model
+    from workspace import EXAMPLES
 
     write_model(kiln)
     torch.save(originals.of_miniature("sd2", pipeline("sd2")), kiln.folder / "single.ckpt")

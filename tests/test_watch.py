@@ -1,34 +1,12 @@
 """watch, beside a trainer that saves slowly, badly and often."""
 
-import signal
 import subprocess
 import sys
 
 import pytest
 
-from test_rebuilds import TASK
-from workspace import NEW_WEIGHTS, Result, set_value
-
-
-class Watch:
-    def __init__(self, kiln, *arguments):
-        self.kiln, self.process = kiln, kiln.start("watch", "--settle", "0.3", TASK, *arguments)
-
-    def until(self, words):
-        """The tasks that ran before a line with these words."""
-        text = ""
-        for line in self.process.stdout:
-            text += line
-            if words in line:
-                return Result(0, text, "").ran
-        pytest.fail(text + self.process.stderr.read())
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.send_signal(signal.SIGINT)
-        self.result = self.kiln.finish(self.process)
+from processes import Watch
+from workspace import NEW_WEIGHTS, TASK, set_value
 
 
 def test_it_waits_for_a_whole_file_and_survives_a_failed_build(kiln):

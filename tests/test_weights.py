@@ -1,11 +1,9 @@
 """weights.pb holds exactly what the library's own loader and PyTorch's own cast give."""
 
-import json
 import shutil
 
 import ml_dtypes
 import numpy as np
-import onnx_ir as ir
 import pytest
 import safetensors.torch
 import torch
@@ -13,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import miniatures
 import reference
+from matching import assert_holds, bits
 from modelkiln.arrays import numpy_dtype
 from modelkiln.checkpoints import operations
 from modelkiln.checkpoints.index import stored_tensors
@@ -24,26 +23,6 @@ from modelkiln.workers.weights.stored import read_whole
 from workspace import edit_tensors
 
 TORCH = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-
-
-def bits(tensor):
-    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
-
-
-def exported(step):
-    """The values in weights.pb, by name."""
-    names = {slot["name"] for slot in json.loads((step.folder / "layout.json").read_text())["tensors"]}
-    stored = ir.load(step.folder / "model.onnx").graph.initializers
-    return {name: stored[name].const_value.numpy().copy() for name in names}
-
-
-def assert_holds(step, model, dtype=torch.float32):
-    expected = model.state_dict()
-    stored = [v for v in ir.load(step.folder / "model.onnx").graph.initializers.values() if v.name in expected]
-    assert len(stored) == len(json.loads((step.folder / "layout.json").read_text())["tensors"])
-    for value in stored:
-        assert value.const_value.offset % 64 == 0
-        assert bytes(value.const_value.tobytes()) == bits(expected[value.name].to(dtype)), value.name
 
 
 @pytest.mark.parametrize("count", [1000, 200_000], ids=["by NumPy", "by ONNX Runtime"])

@@ -12,9 +12,17 @@ from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
 
+from modelkiln.config.load import load_project
+from modelkiln.stages.plan import Plan
+
 BIN = Path(sys.executable).parent
 CHAIN = ["checkpoint:unet", "trace:unet_fp16", "export:unet_fp16", "optimize:unet_fp16", "compile:unet_fp16"]
 NEW_WEIGHTS = ["checkpoint:unet", "export:unet_fp16", "compile:unet_fp16"]
+TASK = "compile:unet_fp16"
+ENGINE = "onnxruntime-cpu/model_fp16.onnx"
+CHECKOUT = Path(__file__).parents[1]
+SMALL_MXR = ["backend=migraphx", "target=ref", "height=64", "width=64"]
+EXAMPLES = CHECKOUT / "examples"
 
 
 @dataclass
@@ -131,3 +139,21 @@ def write_script(path, text):
 
 def manifest(output):
     return json.loads(Path(f"{output}.manifest.json").read_text())
+
+
+def flip_last_byte(file):
+    before, data = file.stat(), bytearray(file.read_bytes())
+    data[-1] ^= 1
+    file.write_bytes(data)
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+DAMAGE = {"truncated": lambda file: os.truncate(file, 100), "edited": flip_last_byte, "deleted": Path.unlink}
+
+
+def files(folder):
+    return sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file())
+
+
+def opened(folder, **settings):
+    return Plan(load_project(folder, {key: str(value) for key, value in settings.items()})).models["default"].open()
