@@ -304,7 +304,7 @@ OWN_TASKS = """
 import modelkiln
 DOIT_CONFIG = modelkiln.doit_config()
 def task_modelkiln():
-    yield from modelkiln.tasks(quantized=["text_encoder_w8"])
+    yield from modelkiln.tasks(also=["text_encoder_w8"])
 def task_ship():
     return {"actions": ["echo shipped"], "file_dep": modelkiln.outputs("export:text_encoder_w8")}
 """

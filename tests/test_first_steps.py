@@ -8,7 +8,7 @@ import tomllib
 
 import pytest
 
-from modelkiln.cli.main import PLUGINS
+from modelkiln.cli.words import COMMANDS, PLUGINS
 from modelkiln.config.load import load_project
 from workspace import BIN, CHECKOUT, TASK
 
@@ -41,7 +41,7 @@ def test_help_and_version_need_no_sound_project(empty):
     empty.settings("not toml")
     overview = empty.run("--help").out
     assert max(map(len, overview.splitlines())) <= 80
-    for command in PLUGINS:
+    for command in COMMANDS:
         assert f"\n  {command} " in overview
         assert f"modelkiln {command}" in empty.run(command, "--help").out
     assert re.fullmatch(r"modelkiln \d+\.\d+\.\d+\n", empty.run("--version").out)

@@ -102,3 +102,27 @@ def test_nothing_is_taken_from_a_running_build_but_a_killed_one_holds_nothing(ki
     process.kill()
     kiln.finish(process)
     assert ENGINE_FILES[0] in removed_by(kiln)
+
+
+def test_a_model_that_the_settings_no_longer_name_goes_only_when_asked(kiln):
+    artifacts = kiln.folder / "artifacts"
+    for name in ("old", "borrowed"):
+        shutil.copytree(artifacts / "default", artifacts / name)
+    (artifacts / "old" / "unet_fp16" / "model.opt.onnx").write_text("edited by hand")
+    (artifacts / "notes").mkdir()
+    (artifacts / "notes" / "mine.txt").write_text("mine")
+    kiln.settings(
+        "source = 'model'\nbackend = 'onnxruntime'\n[models.graph]\nsource = 'artifacts/borrowed/unet_fp16/model.onnx'"
+    )
+    others = [name for name in files(artifacts) if not name.startswith("old/")]
+    assert removed_by(kiln, "--max-size", "0") == []
+    assert "Left 1 model that the settings do not name" in kiln.last
+    assert removed_by(kiln, "--unnamed", "--dry-run") == []
+    kiln.run("gc", "--unnamed", "--max-size", "1TB")
+    assert set(files(artifacts)) - {"old/unet_fp16/.lock"} == {*others, "old/unet_fp16/model.opt.onnx"}
+
+
+def test_an_unnamed_models_folder_goes_with_its_last_file(kiln):
+    kiln.settings("[models.anime]\nsource = 'model'\n")
+    kiln.run("gc", "--unnamed")
+    assert list((kiln.folder / "artifacts").iterdir()) == []

@@ -222,10 +222,10 @@ def test_null_in_a_config_is_not_its_default(kiln):
     assert kiln.listing()["trace:unet_fp16"]["reason"] == "config.mid_block_type default → null"
 
 
-def test_the_count_of_changed_tensors_is_never_above_the_total(kiln):
+def test_tensors_that_come_and_go_are_not_counted_as_changed(kiln):
     count = len(load_file(kiln.unet))
     save_file({"other": load_file(kiln.unet)["conv_in.bias"]}, kiln.unet)
-    assert kiln.listing()["checkpoint:unet"]["reason"].startswith(f"{count + 1} of {count + 1} tensors changed")
+    assert kiln.listing()["checkpoint:unet"]["reason"].startswith(f"1 tensor added, {count} tensors removed")
 
 
 @pytest.mark.slow

@@ -76,6 +76,33 @@ def test_going_back_to_earlier_weights_restores_that_engine(kiln, store):
     assert kiln.states()["export:unet_fp16"] == "missing"
 
 
+def assert_trims(kiln, url, engines):
+    """Builds two versions of the weights, and trims the cache. `engines` counts those that it holds."""
+    use_cache(kiln, url)
+    kiln.run("-a", "-s", TASK)
+    set_value(kiln.unet, "conv_in.weight", 0.5)
+    kiln.run(TASK)
+    for arguments in ([], ["--max-size", "1GB"], ["--dry-run", "--days", "0"]):
+        kiln.run("gc", "--shared", *arguments)
+    assert "read-only" in kiln.refusal("gc", "--shared", "cache_read_only=true")
+    assert engines() == 2
+    assert "this project's own" in kiln.run("gc", "--shared", "--max-size", "0").out
+    assert engines() == 1
+    assert colleague_of(kiln).run(TASK).ran == HIT
+
+
+def test_gc_trims_a_folder_but_for_the_projects_entries_uploads_and_other_files(kiln, tmp_path):
+    folder = tmp_path / "store" / "v1" / "compile"
+    strangers = [folder / "notes.txt", folder / ("a" * 32) / "notes.txt", folder / ("b" * 32) / ("c" * 32)]
+    for file in (*strangers, abandoned := folder / ("d" * 32) / f"{'c' * 32}.partial-0a"):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text("something")
+    os.utime(abandoned, (0, 0))
+    assert_trims(kiln, tmp_path / "store", lambda: len(list(folder.glob("*/entry.json"))))
+    assert all(file.exists() for file in strangers) and not abandoned.parent.exists()
+    assert "none is set" in kiln.refusal("gc", "--shared", "cache=off")
+
+
 @pytest.mark.slow
 def test_what_needs_the_weights_after_a_hit_gets_the_right_ones(kiln, store):
     other = colleague_of(kiln)
@@ -219,6 +246,14 @@ def bucket(kiln, s3):
     kiln.env |= s3.environment()
     use_cache(kiln, f"s3://{(prefix := f'bucket/{os.urandom(4).hex()}')}")
     return prefix
+
+
+@pytest.mark.slow
+def test_gc_trims_a_bucket_with_the_right_to_delete(kiln, s3, bucket):
+    assert_trims(kiln, f"s3://{bucket}", lambda: len(s3.files.glob(f"{bucket}/v1/compile/*/entry.json")))
+    shutil.rmtree(kiln.folder / "artifacts")
+    kiln.env |= s3.environment("reader")
+    assert "access was refused" in kiln.refusal("gc", "--shared", "--days", "0")
 
 
 @pytest.mark.slow

@@ -11,7 +11,8 @@ DOIT_CONFIG = modelkiln.doit_config()
 
 
 def task_modelkiln():
-    yield from modelkiln.tasks(ignore=["to"])  # `to=…` is this file's own word
+    # `to=…` is this file's own word. With `commands`, `doit plan deploy` and `doit watch deploy` work too.
+    yield from modelkiln.tasks(ignore=["to"], commands=True)
 
 
 def task_deploy():

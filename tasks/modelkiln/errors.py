@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
+_MOST_CHOICES = 20
 
 
 class KilnError(Exception):
@@ -30,8 +31,10 @@ def suggest(word: str, known: Iterable[str], otherwise: Iterable[str] | None = N
     choices = list(known)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    listed = ", ".join(choices if otherwise is None else otherwise)
-    return f"Choose from: {listed}." if listed else ""
+    listed = choices if otherwise is None else list(otherwise)
+    if len(listed) > _MOST_CHOICES:
+        listed[_MOST_CHOICES - 1 :] = [f"and {len(listed) - _MOST_CHOICES + 1} more"]
+    return f"Choose from: {', '.join(listed)}." if listed else ""
 
 
 def explain(error: Exception) -> KilnError:

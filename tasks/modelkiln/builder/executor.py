@@ -63,7 +63,7 @@ class _Attempt:
         try:
             self.action = self.scan.action(step)
         except Pending as pending:
-            raise KilnError(f"Its inputs are not ready ({pending}). Run again.") from None
+            raise KilnError(f"An earlier step's output changed during the build ({pending}). Run again.") from None
         _require_fresh(step.needs if reads_needs else (), self.scan)
         self._others = {file: memo.stamp_if_present(file) for file in self.action.files if file not in self._built}
 
@@ -210,7 +210,10 @@ class Executor:
         for _ in range(_MOST_ATTEMPTS):
             with contextlib.suppress(_Again):
                 return self._renew(step, partial(self._produce, force and step.shared_as == "engine"), force)
-        raise KilnError("It reads other files each time that it runs, or the user cache cannot be written. Mend that.")
+        raise KilnError(
+            f"The module read new files in each of {_MOST_ATTEMPTS} traces, so its inputs cannot be known. Have it "
+            f"read the same files every time, and check that the user cache, {cache_root()}, can be written."
+        )
 
     def _occupy(self, step: Step) -> None:
         """Keeps `gc` out of the model's folder and of the user cache, between steps too."""
@@ -329,7 +332,7 @@ class Executor:
             raise KilnError("Its inputs changed while it was being built. Run again.")
         if self._restore(step, force) is False:
             raise KilnError(
-                f"{node} built it, but it is not to be had from {self._cache.label}. "
+                f"{node} built it, but the result cannot be read from {self._cache.label}. "
                 f"{self._cache.failure or '`cache` must name the same place on every node.'}"
             )
         progress.info(f"{step.label} built on {node}")

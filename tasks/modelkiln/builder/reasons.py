@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelkiln.store.manifest import Inputs, is_digest
+from modelkiln.units import count
 
 _ABSENT = object()
 _MOST_CHANGES, _LONGEST_VALUE = 4, 40
-EARLIER_RELEASE = "it was built by an earlier version of modelkiln, which had other keys"
+EARLIER_RELEASE = "it was built by an earlier version of modelkiln"
 
 
 def is_from_earlier_release(inputs: Inputs) -> bool:
@@ -21,9 +22,13 @@ def _show(value: Any) -> str:
 
 
 def _count_tensors(old: str, new: str) -> str:
-    before, after = set(old.split()), set(new.split())
-    changed, named = (len({pair.partition(":")[0] for pair in pairs}) for pairs in (before ^ after, before | after))
-    return f"{changed} of {named} tensors changed" if changed else "tensors changed"
+    before, after = (dict(pair.partition(":")[::2] for pair in text.split()) for text in (old, new))
+    kept = before.keys() & after.keys()
+    changed = sum(before[name] != after[name] for name in kept)
+    found = [f"{changed} of {count(len(kept), 'tensor')} changed"] * bool(changed)
+    for verb, names in (("added", after.keys() - kept), ("removed", before.keys() - kept)):
+        found += [f"{count(len(names), 'tensor')} {verb}"] * bool(names)
+    return ", ".join(found) or "tensors changed"
 
 
 def _changes(old: Inputs, new: Inputs, prefix: str = "") -> Iterator[str]:

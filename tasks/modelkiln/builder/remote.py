@@ -29,7 +29,10 @@ def send(step: Step, action: Action, needs: Sequence[Manifest], cache: SharedCac
         for earlier, record in zip(step.needs, needs, strict=True):
             cache.put(record, earlier.outputs[0].parent, replace)
         if cache.failure:
-            raise KilnError(f"{cache.failure} Files reach the cluster only through it. Mend that and run again.")
+            raise KilnError(
+                f"{cache.failure} Files reach the cluster only through it. "
+                "Run `doctor` to try the cache, or build here with executor=local."
+            )
 
     upload(replace=False)
     job = RemoteJob(

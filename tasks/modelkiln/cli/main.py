@@ -14,8 +14,6 @@ from modelkiln.cli.failures import guarded
 from modelkiln.cli.tasks import doit_config, tasks
 from modelkiln.config.load import find_project, working_folder
 
-PLUGINS = {name: f"modelkiln.cli.commands.{place}" for name, place in words.COMMANDS.items()}
-
 
 class _Main(DoitMain):
     BIN_NAME = "modelkiln"
@@ -43,7 +41,7 @@ def _run() -> int | None:
         "task_modelkiln": lambda: (yield from tasks(on_demand=True)),
         "DOIT_CONFIG": doit_config(remember=False),
     }
-    program = _Main(ModuleTaskLoader(namespace), config_filenames=(), extra_config={"COMMAND": PLUGINS})
+    program = _Main(ModuleTaskLoader(namespace), config_filenames=(), extra_config={"COMMAND": words.PLUGINS})
     if typed[:1] in (["--help"], ["-h"]) or typed == ["help"]:
         program.print_help()
         return 0

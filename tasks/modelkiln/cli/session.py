@@ -9,6 +9,7 @@ from modelkiln import progress
 from modelkiln.builder.task import Task
 from modelkiln.config.load import load_project
 from modelkiln.config.settings import Project
+from modelkiln.stages.names import Group
 from modelkiln.stages.plan import Plan
 
 
@@ -24,13 +25,16 @@ class Invocation(NamedTuple):
     started: float
     words: Collection[str] = ()
     """These may name quantized artifacts, which a plan has only on request."""
+    groups: Mapping[str, Group] = {}
+    """These are the words that stand for one whole model."""
 
     def project(self) -> Project:
         return load_project(self.folder, self.overrides, self.typed_in, self.named)
 
     def plan(self, again: bool = False) -> Plan:
         project = self.project()._replace(refresh=False) if again else self.project()
-        return Plan(project, self.named if self.only_named else None, self.builds and not again, self.words)
+        only = {*self.named, *(group.model or "*" for group in self.groups.values())} if self.only_named else None
+        return Plan(project, only, self.builds and not again, self.words)
 
 
 class Session:
@@ -38,6 +42,8 @@ class Session:
 
     under_our_command = False
     """Each of our commands sets this while doit loads the dodo.py."""
+    has_started_again = False
+    """A dodo.py has asked for our commands, and doit has been started a second time with them."""
 
     def __init__(self, invocation: Invocation, on_demand: bool) -> None:
         self.invocation, self.plan = invocation, invocation.plan()
@@ -47,10 +53,10 @@ class Session:
 
 
 class Link:
-    """Stands for one of our tasks, or with none for a stage's group."""
+    """Stands for one of our tasks, or for a group of them."""
 
-    def __init__(self, session: Session, task: Task | None) -> None:
-        self.session, self.task = session, task
+    def __init__(self, session: Session, task: Task | None, group: Group | None = None) -> None:
+        self.session, self.task, self.group = session, task, group
         self.reason = ""
         self.restored: list[str] = []
         """The shared cache supplied these before the task's turn came."""

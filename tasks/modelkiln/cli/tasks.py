@@ -8,23 +8,26 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import doit
 from doit.dependency import FileChangedChecker
+from doit.doit_cmd import DoitMain
 from doit.exceptions import InvalidDodoFile, TaskFailed
 
 from modelkiln import progress
 from modelkiln.builder.scan import Scan
-from modelkiln.builder.task import Task
+from modelkiln.builder.task import Task, with_chains
 from modelkiln.cli import cleaning, words
 from modelkiln.cli.display import Display
 from modelkiln.cli.failures import prepare_streams
 from modelkiln.cli.reporter import Reporter
 from modelkiln.cli.session import Invocation, Link, Session
+from modelkiln.config.load import load_project
 from modelkiln.config.settings import DEFAULT_MODEL
-from modelkiln.errors import KilnError, Pending, explain
-from modelkiln.stages import CHAIN, COMPARISONS, names
+from modelkiln.errors import KilnError, Pending, explain, once
+from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, names
+from modelkiln.stages.names import Group
 from modelkiln.stages.plan import Plan
 from modelkiln.store import digests, memo
 
@@ -120,19 +123,40 @@ def as_doit_tasks(session: Session, task: Task) -> Iterator[dict[str, Any]]:
     yield {"basename": task.name, **own}
 
 
-def group_members(stage: str, plan: Plan) -> list[str]:
-    """Returns the task that takes each component, at its default precision, as far as a stage."""
+def group_members(group: Group, plan: Plan) -> list[str]:
+    """Returns the task that takes each component, at its default precision, as far as the group's stage."""
+    stage, lasts = group.stage, [last for last in plan.default_tasks if group.model in (None, last.model)]
+    if stage == CALIBRATE:
+        needed = [task for task in with_chains(lasts) if group.has(task)]
+        if not (found := needed or [task for task in plan.tasks.values() if group.has(task)]):
+            raise KilnError("There is no denoiser to calibrate. `list` shows each model's components.")
+        return [task.name for task in found]
     if stage in COMPARISONS:
-        own = {last.name: f"{stage}:{last.name.partition(':')[2]}" for last in plan.default_tasks}
+        own = {last.name: f"{stage}:{last.name.partition(':')[2]}" for last in lasts}
         return [name if name in plan.tasks else last for last, name in own.items()]
     stages = CHAIN[: CHAIN.index(stage) + 1]
-    return [[task.name for task in last.own_chain if task.stage in stages][-1] for last in plan.default_tasks]
+    return [[task.name for task in last.own_chain if task.stage in stages][-1] for last in lasts]
 
 
-def _invocation(ignore: Collection[str], quantized: Collection[str]) -> Invocation:
+def as_doit_group(session: Session, name: str, group: Group) -> dict[str, Any]:
+    return {
+        "basename": name,
+        "actions": None,
+        "task_dep": [] if session.is_partial else group_members(group, session.plan),
+        "doc": f"every component at its default precision, as far as {group.stage}",
+        "meta": {"modelkiln": Link(session, None, group)},
+    }
+
+
+def _invocation(ignore: Collection[str], also: Collection[str]) -> Invocation:
     overrides, typed = {key: value for key, value in words.overrides().items() if key not in ignore}, sys.argv[1:]
-    named, asked = words.models_named(typed), [*(word for word in typed if "=" not in word), *quantized]
-    return Invocation(Path.cwd(), overrides, words.typed_in(), *named, words.builds(typed), time.monotonic(), asked)
+    asked = [names.canonical(word) for word in (*typed, *also) if "=" not in word]
+    # Only a word that names no component has the settings read a second time.
+    which_file = {key: value for key, value in overrides.items() if key == "config"}
+    models = once(lambda: load_project(Path.cwd(), which_file, words.typed_in()).models)
+    groups = {word: group for word in asked if (group := names.model_group(word, models))}
+    named, builds = words.models_named(typed, groups), words.builds(typed)
+    return Invocation(Path.cwd(), overrides, words.typed_in(), *named, builds, time.monotonic(), asked, groups)
 
 
 @contextlib.contextmanager
@@ -157,26 +181,28 @@ def outputs(name: str, ignore: Collection[str] = ()) -> list[Path]:
     return task.files
 
 
+def _start_again_with_our_commands() -> NoReturn:
+    """Runs the command line afresh, as doit has chosen its command before it loads a dodo.py."""
+    os.chdir(words.typed_in())
+    Session.has_started_again = True
+    sys.exit(DoitMain(extra_config={"COMMAND": words.PLUGINS}).run(sys.argv[1:]))
+
+
 def tasks(
-    ignore: Collection[str] = (), on_demand: bool = False, quantized: Collection[str] = ()
+    ignore: Collection[str] = (), on_demand: bool = False, also: Collection[str] = (), commands: bool = False
 ) -> Iterator[dict[str, Any]]:
     """Yields modelkiln's tasks, for a dodo.py. `ignore` names the `key=value` words that are that file's own.
 
     With `on_demand`, our commands make only the tasks that they need, so the dodo.py does not see them all.
-    `quantized` names the quantized artifacts that the file's own tasks depend on.
+    `also` names the quantized artifacts and whole models, as in `compile:anime`, that the file's own tasks depend on.
+    With `commands`, `doit` has modelkiln's commands, such as `plan` and `watch`.
     """
+    if commands and not (Session.under_our_command or Session.has_started_again):
+        _start_again_with_our_commands()
     with _planning():
-        session = Session(_invocation(ignore, quantized), on_demand)
-        found = [
-            {
-                "basename": stage,
-                "actions": None,
-                "task_dep": [] if session.is_partial else group_members(stage, session.plan),
-                "doc": f"every component at its default precision, as far as {stage}",
-                "meta": {"modelkiln": Link(session, None)},
-            }
-            for stage in CHAIN + COMPARISONS
-        ]
+        session = Session(_invocation(ignore, also), on_demand)
+        groups = {stage: Group(stage) for stage in CHAIN + COMPARISONS} | dict(session.invocation.groups)
+        found = [as_doit_group(session, name, group) for name, group in groups.items()]
         for task in () if session.is_partial else session.plan.tasks.values():
             found += as_doit_tasks(session, task)
     yield from found

@@ -1,6 +1,6 @@
 """Finds what can be told from the command line before there is a plan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import doit
@@ -22,8 +22,10 @@ COMMANDS = {
     "init": "init:Init",
     "tabcompletion": "completion:TabCompletion",
 }
-"""These are ours, in `modelkiln.cli.commands`. pyproject.toml lists the same for `doit`."""
-ALL_COMMANDS = (*COMMANDS, "forget", "ignore", "help")
+"""These are ours, in `modelkiln.cli.commands`."""
+ALL_COMMANDS = COMMANDS | {"forget": "doits:Forget", "ignore": "doits:Ignore", "help": "doits:Help"}
+PLUGINS = {name: f"modelkiln.cli.commands.{place}" for name, place in ALL_COMMANDS.items()}
+"""pyproject.toml lists the same for `doit`."""
 _TAKE_A_VALUE = ("--format", "--settle", "--max-size", "--days", "-o", "--output")
 
 
@@ -51,13 +53,14 @@ def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
     return (words[0], words[1:]) if words and words[0] in ALL_COMMANDS else ("run", words)
 
 
-def models_named(arguments: Sequence[str]) -> tuple[set[str], bool]:
+def models_named(arguments: Sequence[str], groups: Mapping[str, names.Group]) -> tuple[set[str], bool]:
     """Returns the names and patterns of the models that a command line names, and whether it can concern no other."""
     command, words = _split(arguments)
-    models = [names.model_of(names.completed(word) if command == "inspect" else word) for word in words]
+    words = [names.completed(word) if command == "inspect" else names.canonical(word) for word in words]
+    models = [groups[word].model if word in groups else names.model_of(word) for word in words]
     return set(filter(None, models)), bool(models) and all(models)
 
 
 def builds(arguments: Sequence[str]) -> bool:
     """Says whether a command line asks for work, and so may download gigabytes."""
-    return not any(word in ALL_COMMANDS[1:] for word in arguments)
+    return not any(word in ALL_COMMANDS and word != "run" for word in arguments)

@@ -5,22 +5,45 @@ entry.json, which lists them, is written last.
 """
 
 import json
+import re
 import tempfile
 import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln import progress
 from modelkiln.config.settings import CacheSettings
-from modelkiln.sharing.storage import Storage, Unreachable, without_secrets
+from modelkiln.sharing.storage import Storage, StoredFile, Unreachable, without_secrets
 from modelkiln.store import digests, folders, manifest, memo
 from modelkiln.store.manifest import Manifest
 
 FORMAT = 1
 _ENTRY = "entry.json"
 _LONGEST_ENTRY = 16_000_000
+_OUR_FILE = re.compile(rf"(v{FORMAT}/\w+/[0-9a-f]{{32}})/(entry\.json|[0-9a-f]{{32}})(\.partial-[0-9a-f]+)?")
+
+
+class StoredEntry(NamedTuple):
+    place: str
+    files: list[StoredFile]
+
+    @property
+    def key(self) -> str:
+        return self.place.rpartition("/")[2]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def written(self) -> float:
+        return max(file.written for file in self.files)
+
+    @property
+    def is_whole(self) -> bool:
+        return any(file.name.endswith(_ENTRY) for file in self.files)
 
 
 def _place(stage: str, key: str) -> str:
@@ -108,6 +131,19 @@ class SharedCache:
         if not self._is_sound[key]:
             progress.info(f"the shared cache's entry for {stage} is damaged, so it is not used")
         return record if self._is_sound[key] else None
+
+    def entries(self) -> list[StoredEntry]:
+        """Lists the entries, with only the files that modelkiln writes. It raises Unreachable."""
+        found = defaultdict(list)
+        for file in self._storage.files(f"v{FORMAT}"):
+            if match := _OUR_FILE.fullmatch(file.name):
+                found[match[1]].append(file)
+        return [StoredEntry(place, files) for place, files in found.items()]
+
+    def remove(self, entry: StoredEntry) -> None:
+        """Removes an entry, starting with the file that lists the others. It raises Unreachable."""
+        names = sorted((file.name for file in entry.files), key=lambda name: not name.endswith(_ENTRY))
+        self._storage.remove(entry.place, names)
 
     def forget(self, key: str) -> None:
         """Forgets what is known of an entry that another machine has just written."""

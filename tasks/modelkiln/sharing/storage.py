@@ -6,10 +6,10 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln.errors import KilnError
 
@@ -24,6 +24,12 @@ Count = Callable[[int], None]
 
 class Unreachable(Exception):
     """Says in our own words why a transfer failed, as a library's may quote a URL or header with a credential."""
+
+
+class StoredFile(NamedTuple):
+    name: str
+    size: int
+    written: float
 
 
 class _TooLong(Exception):
@@ -43,6 +49,16 @@ def _cause(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "it does not exist"
     return os.strerror(error.errno) if isinstance(error, OSError) and error.errno in _OUR_DISK else type(error).__name__
+
+
+@contextlib.contextmanager
+def _as_unreachable() -> Iterator[None]:
+    try:
+        yield
+    except (KilnError, Unreachable):
+        raise
+    except Exception as error:
+        raise Unreachable(_cause(error)) from None
 
 
 def _copy(source: Any, sink: Any, count: Count) -> None:
@@ -174,9 +190,37 @@ class Storage:
                     system.rm_file(partial)
                 raise
 
-        try:
+        with _as_unreachable():
             self._bounded(transfer, count, size)
-        except (KilnError, Unreachable):
-            raise
-        except Exception as error:
-            raise Unreachable(_cause(error)) from None
+
+    def files(self, folder: str) -> list[StoredFile]:
+        """Lists all the files below a folder."""
+        found: list[StoredFile] = []
+
+        def transfer(note: Count) -> None:
+            system, root = self._opened
+            for path, details in system.find(f"{root}/{folder}", detail=True).items():
+                with contextlib.suppress(FileNotFoundError):
+                    name = path.removeprefix(root).lstrip("/")
+                    found.append(StoredFile(name, details["size"], system.modified(path).timestamp()))
+                note(0)
+
+        with _as_unreachable():
+            self._bounded(transfer, lambda size: None)
+        return found
+
+    def remove(self, folder: str, names: Sequence[str]) -> None:
+        """Removes files in the order given, and then their folder if that is empty."""
+
+        def transfer(note: Count) -> None:
+            system, root = self._opened
+            for name in names:
+                with contextlib.suppress(FileNotFoundError):
+                    system.rm_file(f"{root}/{name}")
+                note(0)
+            if not system.async_impl:
+                with contextlib.suppress(OSError):
+                    system.rmdir(f"{root}/{folder}")
+
+        with _as_unreachable():
+            self._bounded(transfer, lambda size: None)

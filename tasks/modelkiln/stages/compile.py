@@ -54,7 +54,9 @@ def _file_name(backend: Backend, sizes: Mapping[str, str], precision: str, other
 def _check_ranges(backend: Backend, ranges: Mapping[str, Sequence[Any]]) -> None:
     for name, (smallest, _, largest) in ranges.items():
         if smallest != largest and not backend.has_profiles:
-            raise KilnError(f"{backend.name} builds an engine for one size, and {name} is a range. Give one.")
+            raise KilnError(
+                f"{backend.name} builds an engine for one size, and {name} is a range. Give it a single value."
+            )
 
 
 def why_lacks_types(artifact: Artifact, placement: Placement) -> str | None:

@@ -1,4 +1,4 @@
-"""Finds what can be removed at no cost but time: stale engines and weights, and entries of the user's cache."""
+"""Finds what can be removed at no cost but time: stale engines and weights, old models and cache entries."""
 
 import contextlib
 import re
@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln.builder.task import Task
+from modelkiln.checkpoints import saving
+from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError, Pending
 from modelkiln.stages import COMPARISONS
 from modelkiln.stages.inventory import built_engines
@@ -107,6 +109,47 @@ def stale_artifacts(plan: Plan) -> Iterator[Garbage]:
                 yield garbage
 
 
+def _manifests(folder: Path) -> Iterator[tuple[Path, manifest.Manifest]]:
+    """Yields the manifests in the folder of one artifact."""
+    places = (path for depth in ("*", "[!.]*/*") for path in folder.glob(depth + manifest.SUFFIX))
+    return ((path, record) for path in places if (record := manifest.read(path)))
+
+
+def unnamed_models(project: Project) -> list[Path]:
+    """Returns the folders of models that the settings do not name, unless a model that they name uses a file there."""
+    named = {name.casefold() for name in project.models}
+    others = [
+        folder
+        for folder in sorted(project.artifacts.glob("[!.]*"))
+        if folder.name.casefold() not in named and not folder.is_symlink() and any(_artifacts(folder))
+    ]
+    models = project.models.values() if others else ()
+    used = {path.resolve() for model in models for path in (*saving.files_of(model), model.bundle.out) if path}
+    return [folder for folder in others if not any(path.is_relative_to(folder.resolve()) for path in used)]
+
+
+def _artifacts(model: Path) -> Iterator[Path]:
+    return (folder for folder in sorted(model.glob("[!.]*")) if not folder.is_symlink() and any(_manifests(folder)))
+
+
+def artifacts_of(model: Path) -> Iterator[Garbage]:
+    """Yields all that manifests show to have been built in a model's folder."""
+    for folder in _artifacts(model):
+        files: dict[Path, Seen] = {}
+        for path, record in _manifests(folder):
+            seen = _stats(record.own_files(path))
+            changed = {path.parent / name for name in record.outputs if record.damage(path.parent, [name])}
+            files |= {file: each for file, each in seen.items() if file not in changed}
+        yield Garbage(folder, "the settings do not name its model", files, folder, model)
+
+
+def keys_in_use(plan: Plan) -> set[str]:
+    """Returns the keys of the project's graphs and engines that are not known to be outdated."""
+    outdated = {record.key for task in plan.tasks.values() for _, record, _ in _stale_outputs(plan, task)}
+    built = (folder for model in plan.models.values() for folder in _artifacts(model.root))
+    return {record.key for folder in built for _, record in _manifests(folder)} - outdated
+
+
 def cache_entries() -> Iterator[Garbage]:
     for section, patterns in _CACHED_FILES.items():
         for entry in cache_folder(section).glob("*"):
@@ -126,10 +169,8 @@ def remembered_digests(before: float) -> Iterator[Garbage]:
 
 def files_kept(plan: Plan) -> dict[Path, Seen]:
     """Returns the files of the project's artifacts and of the user cache."""
-    places = [
-        path for depth in ("*/*/*", "*/*/[!.]*/*") for path in plan.project.artifacts.glob(depth + manifest.SUFFIX)
-    ]
-    built = [path.parent / name for path in places if (record := manifest.read(path)) for name in record.outputs]
+    records = (each for folder in plan.project.artifacts.glob("*/*") for each in _manifests(folder))
+    built = [path.parent / name for path, record in records for name in record.outputs]
     cached = [*cache_entries(), *remembered_digests(float("inf"))]
     return _stats(built) | {file: seen for entry in cached for file, seen in entry.files.items()}
 

@@ -41,7 +41,7 @@ def _check_size(component: str, axis: str, value: int, limit: Limit) -> None:
             f"Use {f'{below} or ' if below > 0 else ''}{below + limit.step}."
         )
     if limit.max and value > limit.max:
-        raise KilnError(f"{axis} = {value}, but {component} takes at most {limit.max}. Lower it.")
+        raise KilnError(f"{axis} = {value}, but {component} takes at most {limit.max}. Set {axis}={limit.max} or less.")
 
 
 class OpenModel:
@@ -102,7 +102,8 @@ class OpenModel:
             return network
         expected = " or ".join(dict.fromkeys(network.architecture.name for network in component.networks))
         raise KilnError(
-            f"{part.location} holds a {part.class_name}, and {component.name} must be a {expected}. Name another."
+            f"{part.location} holds the class {part.class_name}, but the {component.name} of {self.family.name} "
+            f"must be {expected}. Set {component.part} to a path or hub id that holds that."
         )
 
     def _questions(self) -> Iterator[Question]:
@@ -175,7 +176,10 @@ class OpenModel:
 
     def require(self, *components: str) -> None:
         if absent := [name for name in components if name not in self.components]:
-            raise KilnError(f"A picture needs {', '.join(absent)}, which model {self.name!r} lacks. Set base.")
+            raise KilnError(
+                f"A picture needs {', '.join(absent)}, which model {self.name!r} lacks. "
+                "Set base to a whole pipeline, which supplies the missing parts."
+            )
 
     def loras(self, part: str) -> list[Lora]:
         if self.settings.loras and not self.family.loras:

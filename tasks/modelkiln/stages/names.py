@@ -2,14 +2,15 @@
 
 import fnmatch
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 from modelkiln.builder.task import Task
-from modelkiln.config.settings import DEFAULT_MODEL
+from modelkiln.config.settings import DEFAULT_MODEL, ONNX_COMPONENT, ModelSettings
 from modelkiln.dtypes import PRECISIONS, QUANTIZATIONS
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
-from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, PRODUCTS
+from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, PRODUCTS, STAGES
 from modelkiln.stages.plan import Plan, on_request
 from modelkiln.values import PRECISION_ALIASES
 
@@ -18,11 +19,39 @@ _NAME = re.compile(rf"(?P<stage>{'|'.join([*CHAIN, CALIBRATE, *COMPARISONS])}):(
 _PRODUCT = re.compile(rf"({'|'.join(PRODUCTS)})(:(?P<model>[^/]*))?(?P<artifact>)")
 
 
+class Group(NamedTuple):
+    """Stands for every component of one model, or of all models, as far as a stage."""
+
+    stage: str
+    model: str | None = None
+
+    def has(self, task: Task) -> bool:
+        """Says whether a task is of this very stage and model, at any precision."""
+        return task.stage == self.stage and self.model in (None, task.model)
+
+
+def _component_of(artifact: str) -> str:
+    return re.sub(f"_({'|'.join(_SUFFIXES)})$", "", artifact)
+
+
+def model_group(word: str, models: Callable[[], Mapping[str, ModelSettings]]) -> Group | None:
+    """Reads a word such as `compile:anime`. A component's name wins over a model's, unless a slash follows it."""
+    if not (match := _NAME.fullmatch(word)) or "*" in word:
+        return None
+    if match["model"] is not None:
+        name = "" if match["artifact"] else match["model"]
+    elif (component := _component_of(name := match["artifact"])) in (*registry().components, ONNX_COMPONENT) or (
+        DEFAULT_MODEL in models() and component in models()[DEFAULT_MODEL].modules
+    ):
+        return None
+    return Group(match["stage"], name) if name and name in models() else None
+
+
 def canonical(word: str) -> str:
     """Spells a task's name as the plan does: with no `default/`, and with `_fp16` for `_FLOAT16`."""
     if _PRODUCT.fullmatch(word):
         return word.removesuffix(f":{DEFAULT_MODEL}")
-    if not _NAME.fullmatch(word):
+    if not _NAME.fullmatch(word) or word.endswith("/"):
         return word
     stem, _, suffix = word.replace(f":{DEFAULT_MODEL}/", ":", 1).rpartition("_")
     precision = PRECISION_ALIASES.get(suffix.lower(), suffix.lower())
@@ -47,9 +76,11 @@ def model_of(word: str) -> str | None:
 def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | None:
     models, prefix = plan.project.models, "" if model == DEFAULT_MODEL else f"{model}/"
     if model not in models:
+        if not prefix and _component_of(artifact) not in registry().components:
+            return f"There is no model {artifact!r}. {suggest(artifact, models)}"
         cure = suggest(model, models) if prefix else f"Name one, as in {stage}:{next(iter(models))}/{artifact}."
         return f"There is no model {model!r}. {cure}"
-    component = re.sub(f"_({'|'.join(_SUFFIXES)})$", "", artifact)
+    component = _component_of(artifact)
     present = {task.artifact for task in plan.tasks.values() if task.model == model and task.stage == "checkpoint"}
     if (declared := registry().components.get(component)) and component not in present:
         has = {registry().components[name].part for name in present if name in registry().components}
@@ -73,10 +104,16 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
 
 
 def _why_unknown(word: str, plan: Plan, known: Collection[str], others: Collection[str]) -> str:
+    stage = word.partition(":")[0]
+    groups = [f"{stage}:{name}" for name in plan.project.models] if stage in STAGES else []
     hint = (
-        suggest(word.replace("*", EXAMPLE_ARTIFACT.partition("_")[0], 1), [*known, *others], otherwise=())
+        suggest(word.replace("*", EXAMPLE_ARTIFACT.partition("_")[0], 1), [*known, *groups, *others], otherwise=())
         or "`list` shows the tasks."
     )
+    if group := model_group(word, lambda: plan.project.models):
+        return (
+            f"{group.model!r} is a whole model, and this takes one artifact, such as {group.model}/{EXAMPLE_ARTIFACT}."
+        )
     if "*" in word:
         return f"The pattern {word!r} matches no task. {hint}"
     if (product := _PRODUCT.fullmatch(word)) and (
@@ -103,7 +140,7 @@ def select(words: Sequence[str], plan: Plan, known: Collection[str], others: Col
             matches = [name for name in matches if not (name in plan.tasks and plan.tasks[name].is_on_request)]
         if not matches:
             if word.startswith("-"):
-                raise KilnError(f"{word} follows a task name. Options go before the first task.")
+                raise KilnError(f"The option {word} follows a task's name. Options go before the first task.")
             raise KilnError(_why_unknown(word, plan, known, others))
         selected += matches
     return selected
@@ -111,5 +148,5 @@ def select(words: Sequence[str], plan: Plan, known: Collection[str], others: Col
 
 def select_one(word: str, plan: Plan) -> Task:
     if len(selected := select([completed(word)], plan, plan.tasks)) != 1:
-        raise KilnError(f"{word!r} matches several tasks. Name one.")
+        raise KilnError(f"{word!r} matches {len(selected)} tasks, and this takes one, such as {selected[0]}.")
     return plan.tasks[selected[0]]

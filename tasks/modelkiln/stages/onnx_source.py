@@ -69,7 +69,7 @@ def export(artifact: Artifact) -> Step:
         found, asked = json.loads(scan.content(described)), artifact.build.precision
         if "precision" in artifact.owner.settings.meant_for_it and asked != (own := found["precision"]):
             raise KilnError(
-                f"precision = {asked}, but an ONNX source keeps its own, and {location} is {own or 'none of ours'}. "
+                f"precision = {asked}, but an ONNX source keeps its own, and {location} is {own or 'in another'}. "
                 "Remove the setting, or export the file in that precision."
             )
         return _action(location, found["files"])
@@ -122,7 +122,8 @@ def _resolve(name: str, dims: list[Any], given: dict[str, Any]) -> list[Range]:
             isinstance(dim, int) and size != Range.fixed(dim) for dim, size in zip(dims, whole, strict=True)
         ):
             raise KilnError(
-                f"shapes: the input {name} is {dims}, and [{', '.join(map(str, whole))}] does not fit that."
+                f"shapes: the input {name} is {dims}, and [{', '.join(map(str, whole))}] does not fit that. "
+                "Give a size for each dimension, and keep those that are numbers already."
             )
         return whole
     sizes = []

@@ -39,7 +39,11 @@ def check_quantization(build: Build, given: Collection[str], components: Iterabl
     if build.quantization and {"quantization", "precision"} & {*given}:
         possible = dict.fromkeys(name for each in components for name in each.quantizations)
         if build.quantization not in possible:
-            cure = f"Use {' or '.join(possible)}." if possible else "Only denoisers and text encoders can: remove it."
+            cure = (
+                f"Use {' or '.join(possible)}."
+                if possible
+                else "Only denoisers and text encoders can be. Remove the setting."
+            )
             raise KilnError(f"{what} cannot be quantized to {build.quantization}. {cure}")
 
 

@@ -16,13 +16,13 @@ from doit.task import dict_to_task
 
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task
-from modelkiln.cli import words
+from modelkiln.cli import options, words
 from modelkiln.cli.display import Display
 from modelkiln.cli.failures import guarded
 from modelkiln.cli.session import Session, link_of
-from modelkiln.cli.tasks import as_doit_tasks, group_members
+from modelkiln.cli.tasks import as_doit_group, as_doit_tasks, group_members
 from modelkiln.errors import KilnError
-from modelkiln.stages import names
+from modelkiln.stages import CALIBRATE, names
 from modelkiln.stages.plan import Plan
 
 
@@ -59,13 +59,16 @@ class Plain:
     def _parse_execute(self, arguments: list[str]) -> Any:
         if "--help" in arguments or "-h" in arguments:
             return print(self.help())  # type: ignore[attr-defined]
+        options.check(self.cmdparser, arguments, self.name)  # type: ignore[attr-defined]
         # doit took it before a closed one was replaced.
         self.outstream = sys.stdout
         return super().parse_execute(arguments)  # type: ignore[misc]
 
     def take_no_words(self, given: Sequence[str]) -> None:
         if given:
-            raise KilnError(f"`{self.name}` takes no {given[0]!r}. See its --help.")
+            raise KilnError(
+                f"`{self.name}` takes no {given[0]!r}, only options and key=value settings. See its --help."
+            )
 
 
 class Planned(Plain):
@@ -85,7 +88,8 @@ class Planned(Plain):
     def session(self) -> Session:
         if (link := next(filter(None, map(link_of, self.task_list)), None)) is None:
             raise KilnError(
-                "This dodo.py has none of modelkiln's tasks. Add them, or take its commands out of pyproject.toml."
+                "This dodo.py has none of modelkiln's tasks. Have one of its task functions yield from "
+                "modelkiln.tasks(), or take modelkiln's commands out of pyproject.toml."
             )
         return link.session
 
@@ -115,19 +119,28 @@ class Planned(Plain):
             self.session.is_partial = False
         for task in self.plan.tasks.values() if tasks is None else tasks:
             for each in as_doit_tasks(self.session, task):
-                self.task_list.append(dict_to_task({"name": each.pop("basename"), **each}))
+                self._add(each)
+
+    def _add(self, task: dict[str, Any]) -> None:
+        self.task_list.append(dict_to_task({"name": task.pop("basename"), **task}))
 
     def _fill_group(self, task: Any) -> None:
-        if self.session.is_partial and (link := link_of(task)) and link.task is None:
-            task.task_dep = group_members(task.name, self.plan)
+        if self.session.is_partial and (link := link_of(task)) and link.group:
+            task.task_dep = group_members(link.group, self.plan)
+
+    def groups(self) -> dict[str, names.Group]:
+        return {task.name: link.group for task in self.task_list if (link := link_of(task)) and link.group}
 
     def select(self, typed: Sequence[str]) -> list[str]:
+        # Made only here, as a dodo.py may have a task of this name.
+        if CALIBRATE in typed and all(task.name != CALIBRATE for task in self.task_list):
+            self._add(as_doit_group(self.session, CALIBRATE, names.Group(CALIBRATE)))
         known = [task.name for task in self.task_list if not (task.name[0] == "_" and link_of(task))]
         known += self.plan.tasks if self.session.is_partial else ()
         return names.select(typed, self.plan, dict.fromkeys(known), words.ALL_COMMANDS)
 
-    def needed_by(self, selected: Sequence[str]) -> list[Task]:
-        """Returns ours among these tasks and all that they need, in an order that can run."""
+    def in_order(self, selected: Sequence[str]) -> list[str]:
+        """Returns the names of these tasks and of all that they need, in an order that can run."""
         if self.users_tasks:
             self.give_to_doit()
         by_name = {task.name: task for task in self.task_list}
@@ -150,7 +163,11 @@ class Planned(Plain):
         with self.reading():
             for name in selected:
                 visit(name)
-        ours = [self.plan.tasks[name] for name in ordered if name in self.plan.tasks]
+        return ordered
+
+    def needed_by(self, selected: Sequence[str]) -> list[Task]:
+        """Returns ours among these tasks and all that they need, in an order that can run."""
+        ours = [self.plan.tasks[name] for name in self.in_order(selected) if name in self.plan.tasks]
         for key, models in self.plan.project.typed_weights.items():
             if ours and not any(task.model in models for task in ours):
                 raise KilnError(

@@ -8,7 +8,6 @@ from doit import cmd_clean
 from modelkiln.builder.task import with_chains
 from modelkiln.cli import cleaning
 from modelkiln.cli.commands.base import Planned
-from modelkiln.stages import PRODUCTS
 
 
 class Clean(Planned, cmd_clean.Clean):
@@ -25,9 +24,8 @@ class Clean(Planned, cmd_clean.Clean):
     def _execute(self, dryrun: bool, cleandep: bool, cleanall: bool, cleanforget: bool, pos_args: list[str]) -> Any:
         selected = self.select(pos_args)
         # A stage's name cleans that stage, at every precision.
-        selected += [
-            name for name, task in self.plan.tasks.items() if task.stage in pos_args and task.stage not in PRODUCTS
-        ]
+        groups = [group for name, group in self.groups().items() if name in pos_args]
+        selected += [name for name, task in self.plan.tasks.items() if any(group.has(task) for group in groups)]
         if cleandep:
             ours = [self.plan.tasks[name] for name in selected if name in self.plan.tasks]
             selected += [task.name for task in with_chains(ours)]

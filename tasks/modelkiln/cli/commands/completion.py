@@ -12,6 +12,7 @@ from modelkiln.backends import all_backends
 from modelkiln.cli import words
 from modelkiln.cli.commands.base import Plain, option
 from modelkiln.config.load import command_line_keys, find_project, load_project
+from modelkiln.config.settings import DEFAULT_MODEL
 from modelkiln.dtypes import PRECISIONS, QUANTIZATIONS
 from modelkiln.errors import KilnError
 from modelkiln.stages import CALIBRATE, STAGES
@@ -58,7 +59,9 @@ def _task_names(earlier: list[str], as_artifacts: bool) -> list[str]:
         plan = Plan(load_project(find_project(here), settings, here), builds=False, words=[CALIBRATE, *QUANTIZATIONS])
         if as_artifacts:
             return [task.name.partition(":")[2] for task in plan.last_tasks if not task.problem]
-        return [name for name, task in plan.tasks.items() if not task.problem]
+        tasks = [task for task in plan.tasks.values() if not task.problem]
+        groups = [f"{task.stage}:{task.model}" for task in tasks if task.model != DEFAULT_MODEL]
+        return [*groups, *(task.name for task in tasks)]
     return []
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from doit.cmd_base import DoitCmdBase
 
@@ -59,12 +59,14 @@ def _table(entries: Sequence[_Entry]) -> Iterator[str]:
 def _totals(plan: Plan, entries: Sequence[_Entry], fresh: int) -> Iterator[str]:
     size, free = sum(entry.bytes or 0 for entry in entries), folders.free_space(plan.project.artifacts)
     yield f"{count(len(entries), 'task')} would run; {fresh} fresh."
-    about = "At least" if any(entry.bytes is None for entry in entries) else "About"
-    yield f"{about} {human_size(size)} to write; {human_size(free)} free." + " That may not fit: see `gc`." * (
-        size > free
-    )
+    is_known = all(entry.bytes is not None for entry in entries)
+    if size:
+        written = f"{'About' if is_known else 'At least'} {human_size(size)} to write"
+    else:
+        written = "Only small files to write" if is_known else "The size of what would be written is not known yet"
+    yield f"{written}; {human_size(free)} free." + " That may not fit, and `gc` may make room." * (size > free)
     if timed := [entry.seconds for entry in entries if entry.seconds is not None]:
-        which = "They" if len(timed) == len(entries) else f"{len(timed)} of them"
+        which = f"{len(timed)} of them" if len(timed) < len(entries) else "They" if len(timed) > 1 else "It"
         yield f"{which} took {human_time(sum(timed))} last time."
 
 
@@ -72,10 +74,22 @@ class Forecast(Planned, DoitCmdBase):
     name = "plan"
     doc_purpose = "show what would run and why, with its disk and last time"
     doc_usage = "[TASK ...]"
-    cmd_options = (option("json", bool, False, "print the tasks that would run as JSON"),)
+    cmd_options = (
+        option("json", bool, False, "print the tasks that would run as JSON"),
+        option("check", bool, False, "exit with 1 if anything would run"),
+    )
 
-    def _execute(self, json: bool) -> Any:
-        needed = self.needed_by(self.select(self.sel_tasks or []))
+    def _users_entries(self, selected: Sequence[str]) -> Iterator[_Entry]:
+        """Asks doit about the tasks of the user's own dodo.py, as their files are now."""
+        by_name = {task.name: task for task in self.task_list}
+        wanted = set(self.in_order(selected)) if self.users_tasks else ()
+        for task in self.users_tasks:
+            is_wanted = task.name in wanted and task.actions and not self.dep_manager.status_is_ignore(task)
+            if is_wanted and self.dep_manager.get_status(task, by_name).status != "up-to-date":
+                yield _Entry(task.name, "doit does not find it up to date", None, None)
+
+    def _execute(self, json: bool, check: bool) -> int:
+        needed = self.needed_by(selected := self.select(self.sel_tasks or []))
         with self.reading():
             for task in with_chains(needed):
                 task.check()
@@ -85,11 +99,14 @@ class Forecast(Planned, DoitCmdBase):
             # A task that lacks only its companions is fresh once the tasks before it have run.
             due = [task for task in needed if task.due_steps(self.scan)]
             entries = [_entry(task, reason, self.scan) for task in due if (reason := task.why_due(self.scan))]
+        fresh = len(needed) - len(entries)
+        entries += self._users_entries(selected)
         if json:
-            return print(as_json([entry._asdict() for entry in entries]))
-        if not entries:
-            return print(f"Nothing to do: {count(len(needed), 'task')} fresh.")
-        print(*_table(entries), "", *_totals(self.plan, entries, len(needed) - len(entries)), sep="\n")
-        if doubtful:
-            print("The shared cache was not asked. An engine that it has spares the tasks before it.")
-        return 0
+            print(as_json([entry._asdict() for entry in entries]))
+        elif not entries:
+            print(f"Nothing to do: {count(fresh, 'task')} fresh.")
+        else:
+            print(*_table(entries), "", *_totals(self.plan, entries, fresh), sep="\n")
+            if doubtful:
+                print("The shared cache was not asked. If it has an engine, the tasks before that will not run.")
+        return int(check and bool(entries))

@@ -1,39 +1,58 @@
-"""Implements `info`, which says why one task would run."""
+"""Implements `info`, which says whether tasks are fresh, and why not."""
 
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 from doit import cmd_info
 
-from modelkiln.builder.scan import FRESH, Scan
+from modelkiln.builder.scan import FRESH, Scan, Status
 from modelkiln.builder.task import Task
+from modelkiln.cli import tables
 from modelkiln.cli.commands.base import Planned
+from modelkiln.cli.tasks import group_members
 from modelkiln.cli.words import shown
-from modelkiln.errors import KilnError
-from modelkiln.models import EXAMPLE_ARTIFACT
+from modelkiln.units import count
 
 
-def _explanation(task: Task, scan: Scan) -> tuple[str, bool]:
-    """Says why a task and those before it would run, and whether none would."""
-    is_enough = task.lookup_after and task.status(scan) == FRESH
-    statuses = {each.name: each.status(scan) for each in ([*task.prerequisites, task] if is_enough else task.chain)}
-    own, width = statuses[task.name], max(map(len, statuses))
-    lines = [f"{task.name} is {own.state}" + ("" if own == FRESH else f": {own.reason}"), ""]
-    for name, status in statuses.items():
-        lines.append(f"  {name:{width}}  {status.state:7}  {'' if status == FRESH else status.reason}".rstrip())
-    lines += ["", *(f"output: {shown(output)}" for output in task.outputs)]
-    return "\n".join(lines) + "\n", all(status == FRESH for status in statuses.values())
+def _statuses(tasks: Sequence[Task], scan: Scan) -> dict[Task, Status]:
+    """Returns the state of these tasks and of those before them. With a shared cache, a fresh engine needs few."""
+    chains = (
+        [*task.prerequisites, task] if task.lookup_after and task.status(scan) == FRESH else task.chain
+        for task in tasks
+    )
+    return {each: each.status(scan) for chain in chains for each in chain}
+
+
+def _explanation(tasks: Sequence[Task], statuses: Mapping[Task, Status]) -> Iterator[str]:
+    due = {task for task, status in statuses.items() if status != FRESH}
+    if len(tasks) == 1:
+        own, listed = statuses[tasks[0]], set(statuses)
+        yield f"{tasks[0].name} is {own.state}" + ("" if own == FRESH else f": {own.reason}")
+    else:
+        listed = {*tasks, *due}
+        total = count(len(statuses), "task")
+        yield f"{len(due)} of {total} would run." if due else f"All {total} are fresh."
+    rows = [[task.name, each.state, each.reason * (task in due)] for task, each in statuses.items() if task in listed]
+    yield from ("", *tables.table(rows, indent="  "), "")
 
 
 class Info(Planned, cmd_info.Info):
-    doc_purpose = "say why a task would run"
+    doc_purpose = "say whether tasks are fresh, and why not"
+    doc_usage = "[TASK ...]"
 
-    def _execute(self, pos_args: list[str], hide_status: bool) -> Any:
-        if len(selected := self.select(pos_args)) != 1:
-            raise KilnError(f"`info` takes one task, as in: info compile:{EXAMPLE_ARTIFACT}")
-        if hide_status or selected[0] not in self.plan.tasks:
-            self.give_to_doit()
-            return super()._execute(selected, hide_status)
+    def _execute(self, hide_status: bool) -> int:
+        selected, groups, code = self.select(self.sel_tasks or []), self.groups(), 0
         with self.reading():
-            text, all_fresh = _explanation(self.plan.tasks[selected[0]], self.scan)
-        self.outstream.write(text)
-        return 0 if all_fresh else 1
+            members = (group_members(groups[name], self.plan) if name in groups else [name] for name in selected)
+            names = dict.fromkeys(name for each in members for name in each)
+            ours = [self.plan.tasks[name] for name in names if name in self.plan.tasks]
+            if ours and not hide_status:
+                statuses = _statuses(ours, self.scan)
+                print(*_explanation(ours, statuses), sep="\n")
+                code = int(any(status != FRESH for status in statuses.values()))
+        for task in ours:
+            print(*(f"output: {shown(output)}\n" for output in task.outputs), sep="", end="")
+        for task in self.users_tasks:
+            if task.name in names:
+                self.give_to_doit()
+                code |= super()._execute([task.name], hide_status)
+        return code

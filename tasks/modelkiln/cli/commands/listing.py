@@ -14,14 +14,16 @@ from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.cli.display import painter
 from modelkiln.cli.failures import BAD_INPUT, complain
 from modelkiln.errors import KilnError, suggest
-from modelkiln.stages import CALIBRATE, CHAIN, PRODUCTS, STAGES
+from modelkiln.stages import CALIBRATE, CHAIN, PRODUCTS
 from modelkiln.stages.inventory import BuiltEngine, built_engines
+from modelkiln.stages.names import Group
 from modelkiln.stages.plan import Plan
-from modelkiln.units import human_size
+from modelkiln.units import count, human_size
 
 _COLOURS = {"fresh": "green", "stale": "yellow"}
 _SHORT = {"checkpoint": "ckpt", "optimize": "opt", "missing": "none"}
 _STATES = get_args(State)
+_MOST_ROWS = 20
 
 
 class _Row(NamedTuple):
@@ -117,8 +119,8 @@ def _as_table(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task], paint
     if not rows:
         return ""
     notes = [notice for row in rows for task in row.last.own_chain for notice in task.notices]
-    if count := sum(not last.own_chain[0].problem for last in hidden):
-        notes.append(f"{count} more at other precisions are not built; `list '*'` shows them.")
+    if unshown := sum(not last.own_chain[0].problem for last in hidden):
+        notes.append(f"Not shown: {count(unshown, 'unbuilt artifact')} at other precisions. `list '*'` shows all.")
     layout = _Layout(rows, width, paint)
     groups = ["\n".join(line for row in own for line in layout.lines(row)) for _, own in groupby(rows, _model)]
     wrapped = [tables.wrapped(note) for note in dict.fromkeys(notes)]
@@ -147,9 +149,11 @@ class List(Planned, cmd_list.List):
         )
         return not is_a_name and ":" not in word and "*" not in word and word[:1] != "-"
 
-    def _chosen(self, selected: Sequence[str], filters: Sequence[str], stages: Sequence[str]) -> list[Task]:
+    def _chosen(self, selected: Sequence[str], filters: Sequence[str], groups: Sequence[Group]) -> list[Task]:
         wanted = set(selected)
-        tasks = [task for name, task in self.plan.tasks.items() if name in wanted or task.stage in stages]
+        tasks = [
+            task for name, task in self.plan.tasks.items() if name in wanted or any(each.has(task) for each in groups)
+        ]
         for word in sorted(filters, key=lambda word: word in _STATES):
             if word not in _STATES and not _filtered(list(self.plan.tasks.values()), word, self.scan):
                 known = {name for task in self.plan.last_tasks for name in (task.model, task.own_chain[0].artifact)}
@@ -166,12 +170,14 @@ class List(Planned, cmd_list.List):
         selected = self.select(named or ["*"])
         doits = (subtasks, quiet, status, private, list_deps, template, sort)
         with self.reading():
-            tasks = self._chosen(selected, filters, [name for name in selected if name in STAGES] if named else [])
+            groups = self.groups() | {stage: Group(stage) for stage in PRODUCTS} if named else {}
+            tasks = self._chosen(selected, filters, [groups[name] for name in selected if name in groups])
             if quiet or list_deps or template or (subtasks and not json):
                 self.give_to_doit()
                 names = [task.name for task in tasks] if filters else named and selected
                 return super()._execute(*doits, names) if names or not filters else 0
-            is_brief = len(self.plan.project.models) > 1 and not pos_args and not json
+            is_long = len(self.plan.project.models) > 1 or len(self.plan.last_tasks) > _MOST_ROWS
+            is_brief = is_long and not pos_args and not json
             hidden, paint = _unbuilt_precisions(self.plan) if is_brief else set(), painter(self.outstream)
             unshown = {(last.model, last.artifact) for last in hidden}
             tasks = [task for task in tasks if (task.model, task.artifact) not in unshown]
