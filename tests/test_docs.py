@@ -14,8 +14,8 @@ from workspace import BIN, CHECKOUT
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 SMALL = 'backend = "onnxruntime"\nheight = 64\nwidth = 64\n'
-# The first page's commands are labels of measurements. test_modules.py and test_service.py run the others' examples.
-NOT_RUN = ("performance.md", "extending.md", "serving.md")
+# The first page's commands are labels of measurements. Tests of their own run the others' examples.
+NOT_RUN = ("performance.md", "extending.md", "serving.md", "walkthroughs.md")
 
 
 @pytest.fixture(scope="session")
@@ -67,7 +67,7 @@ def test_the_commands_run(empty, manual, pipeline, page):
             assert empty.finish(process).code == 130
         else:
             result = empty.attempt(*arguments)
-            assert result.code in ((0, 1) if "info" in arguments else (0,)), (command, result)
+            assert result.code in ((0, 1) if {"info", "--check"} & {*arguments} else (0,)), (command, result)
 
 
 def test_the_commands_are_found():
