@@ -9,7 +9,11 @@ import numpy as np
 import pytest
 
 import miniatures
-from workspace import ENGINE, TASK, edit_json, edit_tensors, set_value
+from modelkiln.checkpoints.parts import Contents
+from modelkiln.checkpoints.selection import select
+from modelkiln.errors import KilnError
+from modelkiln.store.layout import lay_out
+from workspace import ENGINE, TASK, edit_json, edit_tensors, opened, set_value
 
 
 def header(document, data=b""):
@@ -95,6 +99,11 @@ def test_a_missing_or_misshapen_tensor(kiln, change, cause):
     assert_refused_and_nothing_lost(kiln, cause)
 
 
+def test_two_missing_tensors_are_counted_in_good_english():
+    with pytest.raises(KilnError, match=r"lacks a and 1 more tensor\. "):
+        select(Contents({}), lay_out((name, "F16", [1]) for name in "ab"), (), (), "file", "")
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -115,9 +124,32 @@ def test_a_damaged_part_stops_only_what_needs_it(kiln):
     assert kiln.run(TASK).ran == []
 
 
-def test_an_unknown_pipeline_class_lists_the_known_ones(kiln):
+def test_an_unknown_pipeline_class_names_the_families(kiln):
     edit_json(kiln.folder / "model" / "model_index.json", _class_name="KandinskyPipeline")
-    assert_refused_and_nothing_lost(kiln, "KandinskyPipeline", "StableDiffusionXLPipeline", "FluxPipeline")
+    assert_refused_and_nothing_lost(kiln, "KandinskyPipeline", "SDXL", "FLUX.1", "docs/models.md")
+
+
+@pytest.mark.parametrize(
+    ("files", "settings", "words"),
+    [
+        ({"model_index.json": '{"_class_name": "FluxxPipeline"}'}, {}, "The nearest that it knows is FluxPipeline"),
+        ({"model_index.json": '{"_class_name": "KandinskyPipeline"}'}, {}, r"does not know\. The families"),
+        ({"model_index.json": "{}"}, {}, "names no pipeline class"),
+        (
+            {"config.json": '{"_class_name": "AutoencoderDC"}', "model.safetensors": ""},
+            {},
+            r"holds a model of the class AutoencoderDC, .* \[modules\.NAME\]",
+        ),
+        ({f"{n:02}.ckpt": "" for n in range(30)}, {}, r"has 30 files of weights\. .*, 11\.ckpt and 18 more\.$"),
+        ({f"{n:02}.ckpt": "" for n in range(30)}, {"subfolder": "unet"}, r", 11\.ckpt and 18 more\.$"),
+        ({"notes.txt": ""}, {}, "no file of weights"),
+    ],
+)
+def test_a_folder_that_is_no_known_model(tmp_path, files, settings, words):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(KilnError, match=words):
+        opened(tmp_path, source=tmp_path, **settings)
 
 
 def test_a_controlnet_that_does_not_fit(kiln, pipeline):

@@ -372,7 +372,7 @@ ORIGINAL = originals.unet(
     [
         (b"\x89PNG\r\n\x1a\n" + bytes(64), "is an unknown kind of file"),
         (b"PK\x03\x04" + bytes(26) + b"PK\x05\x06" + bytes(18), "a zip archive that PyTorch did not write"),
-        ({"fc.weight": [1]}, 'unknown kind of file.* Its tensors are "fc.weight"'),
+        ({"fc.weight": [1]}, "unknown kind of file.* It has 'fc.weight'"),
         ({"emb_params": [2, 768]}, "a textual inversion"),
         ({"ip_adapter.1.to_k_ip.weight": [2, 768]}, "an IP-Adapter"),
         ({"lycoris_conv_in.hada_w1_a": [2, 2]}, "a LoRA: put it in `loras`"),

@@ -76,6 +76,7 @@ def test_what_would_be_read_wrongly_is_refused(build, pipeline, tmp_path):
     files = {
         "wide": {"emb_params": vectors(2, 48)},
         "xl": {"clip_l": vectors(2, 32), "clip_g": vectors(2, 48)},
+        "pair": {"one": vectors(1, 32), "two": vectors(1, 32)},
         "whole": {"emb_params": torch.ones(2, 32).int()},
         "conv": {"weight": vectors(2, 2, 3, 3)},
         "th": {"emb_params": vectors(1, 32)},
@@ -86,8 +87,9 @@ def test_what_would_be_read_wrongly_is_refused(build, pipeline, tmp_path):
     longer = shutil.copytree(pipeline("sd2") / "tokenizer", tmp_path / "longer")
     (longer / "added_tokens.json").write_text('{"<old>": 518}')
     refusals = {
-        "48 wide and fits none of this model's encoders, of 32": {"embeddings": "wide.sft"},
+        "48 wide, and this model takes vectors that are 32 wide": {"embeddings": "wide.sft"},
         "has 'clip_g'": {"embeddings": "xl.sft"},
+        "among its 2 tensors, and this model's encoders take only 'clip_l'": {"embeddings": "pair.sft"},
         "2 vectors of I32": {"embeddings": "whole.sft"},
         "no textual inversion embedding": {"embeddings": "conv.sft"},
         "'th', which is a token of": {"embeddings": "th.sft"},

@@ -17,8 +17,14 @@ def declared(kind: str) -> list[Any]:
         try:
             module = importlib.import_module(name)
         except Exception as error:
-            raise KilnError(f"{_VARIABLE} names {name}, which fails to import: {error}. Correct or unset it.") from None
+            raise KilnError(
+                f"{_VARIABLE} names {name}, which fails to import: {error}. Install that module "
+                f"or put its folder in PYTHONPATH, or else take its name out of {_VARIABLE}."
+            ) from None
         if not any(hasattr(module, each) for each in _KINDS):
-            raise KilnError(f"{_VARIABLE} names {name}, which has no FAMILY and no BACKEND. Add one, or unset it.")
+            raise KilnError(
+                f"{_VARIABLE} names {name}, which has no FAMILY and no BACKEND. Define one of those in that module, or "
+                f"take its name out of {_VARIABLE}."
+            )
         found += [getattr(module, kind)] if hasattr(module, kind) else []
     return found

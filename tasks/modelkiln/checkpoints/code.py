@@ -68,7 +68,7 @@ def _from_imports(roots: Mapping[str, Path], folder: Path) -> Code:
 def code_of(file: Path) -> Code:
     """Returns a file with all that its `import` lines lead to."""
     if not file.is_file():
-        raise KilnError(f"{file} is missing. Correct the module's `class`.")
+        raise KilnError(f"{file} is missing. Correct the file's name in the module's `class`.")
     return _from_imports({file.name: file}, file.parent)
 
 

@@ -13,10 +13,13 @@ from modelkiln.checkpoints.trees import Location
 from modelkiln.config.settings import EmbeddingSettings
 from modelkiln.dtypes import FLOATS
 from modelkiln.errors import KilnError
+from modelkiln.units import count
+from modelkiln.values import quoted
 
 _SAVED_AS = ("learned_embeds.safetensors", "learned_embeds.bin")
 _SAVED_BESIDE = ("learned_embeds_2.safetensors", "learned_embeds_2.bin")
 _UNNAMED = ("emb_params", "string_to_param.*")
+_OF_THE_FAMILY = "Use an embedding that was trained for this model's family."
 _MOST_VECTORS = 75
 _BLOCK = 256
 """A table grows by whole blocks, so that other embeddings seldom need another graph."""
@@ -53,25 +56,33 @@ def _by_part(location: Location, token: str | None, readers: Mapping[str, Reader
     """Returns what a file holds for each part. Every tensor of it must be for one."""
     (tensors, metadata), keyed = header_of(location.path), {each.key: part for part, each in readers.items()}
     if not 0 < len(tensors) <= 3 or any(len(each.shape) not in (1, 2) for each in tensors.values()):
-        raise KilnError(f"{location} is no textual inversion embedding, which holds a few vectors. Name one.")
+        raise KilnError(
+            f"{location} is no textual inversion embedding: it has {count(len(tensors), 'tensor')}, and an embedding "
+            "has 1 to 3, each a few vectors. Take it out of `embeddings`; a LoRA goes in `loras`."
+        )
     found = {}
     for key, entry in tensors.items():
-        width, count = entry.shape[-1], math.prod(entry.shape[:-1])
-        candidates = list(readers) if len(tensors) == 1 and key not in keyed else [keyed[key]] if key in keyed else []
+        width, vectors = entry.shape[-1], math.prod(entry.shape[:-1])
+        if key not in keyed and len(tensors) > 1:
+            raise KilnError(
+                f"{location} has {quoted(key)} among its {len(tensors)} tensors, and this model's encoders take only "
+                f"{' and '.join(map(repr, keyed))}. {_OF_THE_FAMILY}"
+            )
+        candidates = [keyed[key]] if key in keyed else list(readers)
         candidates = candidates[::-1] if location.path.name in _SAVED_BESIDE else candidates
         if not (part := next((each for each in candidates if readers[each].width == width), None)):
-            widths = " and ".join(str(each.width) for each in readers.values())
+            widths = " or ".join(str(readers[each].width) for each in candidates)
             raise KilnError(
-                f"{location} has {key[:100]!r}, which is {width} wide and fits none of this model's encoders, of "
-                f"{widths}. Use an embedding that was trained for this model's family."
+                f"{location} has {quoted(key)}, whose vectors are {width} wide, and this model takes vectors that are "
+                f"{widths} wide. {_OF_THE_FAMILY}"
             )
-        if entry.dtype not in FLOATS or not 0 < count <= _MOST_VECTORS:
+        if entry.dtype not in FLOATS or not 0 < vectors <= _MOST_VECTORS:
             raise KilnError(
-                f"{location} has {count} vectors of {entry.dtype}, and a prompt holds 1 to {_MOST_VECTORS} of floats. "
-                "Use another file."
+                f"{location} has {count(vectors, 'vector')} of {entry.dtype}, and an embedding must have 1 to "
+                f"{_MOST_VECTORS} vectors of floats. Take it out of `embeddings`."
             )
         stated = metadata.get("name") or location.path.stem if key in (*keyed, *_UNNAMED) else key
-        found[part] = Embedding(location.path, key, token or stated, count)
+        found[part] = Embedding(location.path, key, token or stated, vectors)
     return found
 
 
@@ -87,8 +98,8 @@ def read_all(
                 taken = {name.lower() for each in found[part] for name in each.tokens}
                 if not taken.isdisjoint(map(str.lower, embedding.tokens)):
                     raise KilnError(
-                        f"{file} is called {embedding.token!r}, as another embedding is. Give it a name of its own: "
-                        '{ source = "…", token = "<name>" }.'
+                        f"{file} is called {quoted(embedding.token)}, as another embedding is. Give it a name of "
+                        'its own: { source = "…", token = "<name>" }.'
                     )
                 found[part].append(embedding)
     return found

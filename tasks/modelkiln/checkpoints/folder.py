@@ -11,6 +11,7 @@ from modelkiln.checkpoints.trees import Location
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.files import PROCESSOR_CONFIGS, TOKENIZER_FILES, VOCABULARIES
 from modelkiln.store.files import read_json
+from modelkiln.values import first_few, quoted, shortened
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pth", ".pt", ".bin", ".gguf", ".onnx")
 
@@ -39,7 +40,7 @@ def _choose_weights(folder: Location, variant: str | None) -> tuple[str | None, 
     if not candidates:
         if others := [name for name in weight_files(folder) if not re.search(r"-\d+-of-\d+\.", name)]:
             raise KilnError(
-                f"{folder} has no weights under the usual names. Name one of its files: {', '.join(others[:8])}."
+                f"{folder} has no weights under the usual names. Name one of its files: {first_few(others)}."
             )
         raise KilnError(
             f"{folder} has no weights: expected diffusion_pytorch_model.safetensors or model.safetensors, "
@@ -47,7 +48,7 @@ def _choose_weights(folder: Location, variant: str | None) -> tuple[str | None, 
         )
     offered = sorted({each or "default" for each, _, _ in candidates})
     if variant and not (candidates := [each for each in candidates if (each[0] or "default") == variant]):
-        raise KilnError(f"{folder} has no variant {variant!r}. {suggest(variant, offered)}")
+        raise KilnError(f"{folder} has no variant {quoted(variant)}. {suggest(variant, offered)}")
 
     def rank(candidate: tuple[str | None, str, str]) -> tuple[object, ...]:
         each, kind, name = candidate
@@ -66,7 +67,7 @@ def _shards(index: Location) -> dict[str, Path]:
     for shard in set(weight_map.values()):
         if PurePosixPath(shard).name != shard or shard in ("", "..") or "\\" in shard or "\0" in shard:
             raise KilnError(
-                f"{index} points outside its folder, to {shard!r}. Shards must lie beside their index: "
+                f"{index} points outside its folder, to {quoted(shard)}. Shards must lie beside their index: "
                 "get the checkpoint from a source that you trust."
             )
         files[shard] = index.path.with_name(shard)
@@ -83,10 +84,10 @@ def class_in(config: Mapping[str, Any]) -> str | None:
 
 def network_part(folder: Location, variant: str | None, listed_class: str | None = None) -> Part:
     if "config.json" not in folder.names():
-        raise KilnError(f"{folder} has no config.json. Download it, or name the folder or the file that is whole.")
+        raise KilnError(f"{folder} has no config.json. Download it, or name the folder that has one.")
     config = read_json((folder / "config.json").path)
     if isinstance(quantized := config.get("quantization_config"), dict):
-        method = quantized.get("quant_method", "bitsandbytes")
+        method = shortened(str(quantized.get("quant_method", "bitsandbytes")))
         raise KilnError(f"{folder} is quantized with {method}, which cannot be built. {UNQUANTIZED}")
     class_name = listed_class or class_in(config)
     chosen, name = _choose_weights(folder, variant)
@@ -120,12 +121,10 @@ def sole_file(location: Location) -> Location:
     preferred = [name for name in files if name.endswith(".safetensors")] or files
     if len(preferred) == 1:
         return location / preferred[0]
-    cure = (
-        f"Name one of its files: {', '.join(files[:8])}."
-        if files
-        else pattern_hint(location) or "Name a diffusers folder or a single file."
-    )
-    raise KilnError(f"{location} has no model_index.json and no config.json. {cure}")
+    if files:
+        raise KilnError(f"{location} has {len(files):,} files of weights. Name one of its files: {first_few(files)}.")
+    cure = pattern_hint(location) or "Name a file of weights, or the folder that has one."
+    raise KilnError(f"{location} has no model_index.json and no file of weights. {cure}")
 
 
 def config_beside(file: Location) -> dict[str, Any] | None:

@@ -10,6 +10,7 @@ import numpy as np
 from modelkiln.checkpoints.tensors import MAX_RANK, Entry, Header
 from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
+from modelkiln.values import shortened
 
 MAX_HEADER_VALUES = 2_000_000
 # ComfyUI-GGUF reshapes convolutions to fit the blocks, and keeps their shapes under this key.
@@ -34,7 +35,7 @@ def _entry(reader: _Reader, tensor: gguf.ReaderTensor) -> Entry:
     stated = reader.get_field(_TRUE_SHAPE + tensor.name)
     shape = [int(size) for size in (stated.contents() if stated else tensor.shape[::-1])]
     if len(shape) > MAX_RANK or min(shape, default=0) < 0 or math.prod(shape) != tensor.n_elements:
-        raise ValueError(f"{tensor.name[:200]} has an impossible shape")
+        raise ValueError(f"{shortened(tensor.name)} has an impossible shape")
     return Entry(tensor.tensor_type.name, shape, int(tensor.data_offset), int(tensor.n_bytes))
 
 
@@ -53,12 +54,15 @@ def read_header(path: Path) -> Header:
         tensors = {tensor.name: _entry(reader, tensor) for tensor in reader.tensors}
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError) as error:
         raise KilnError(
-            f"The gguf library cannot read {path}: {str(error)[:200]}. If the file is whole, run "
+            f"The gguf library cannot read {path}: {shortened(str(error))}. If the file is whole, run "
             "`pip install --upgrade gguf`; if not, download it again."
         ) from None
     if reader.endianess != gguf.GGUFEndian.LITTLE:
         raise KilnError(f"{path} is a big-endian GGUF file. Use the little-endian one, as most are.")
     blocks = {entry.dtype for entry in tensors.values()} - DTYPES.keys()
     if unknown := next((kind for kind in sorted(blocks) if not _can_unpack(kind)), None):
-        raise KilnError(f"{path} has tensors of type {unknown}, which the gguf library cannot unpack. Use another.")
+        raise KilnError(
+            f"{path} has tensors of type {unknown}, which the gguf library cannot unpack. Use another "
+            "quantization of the model, such as Q8_0, or its fp16 or bf16 original."
+        )
     return Header(tensors, {})

@@ -87,6 +87,8 @@ def values_of(path: Path, name: str) -> list[float]:
             values = np.fromfile(path, dtype, entry.length // dtype.itemsize, offset=entry.offset).astype(np.float64)
             if np.isfinite(values).all():
                 return [-value if entry.negated else value for value in values.tolist()]
-        raise KilnError(f"{name} in {path} should hold a few finite numbers, and does not. Use another file.")
+        raise KilnError(
+            f"{name} in {path} should hold a few finite numbers, and does not. Download or save the file again."
+        )
 
     return memo.remembered(path, f"values_{digests.of_json(name)}", read)

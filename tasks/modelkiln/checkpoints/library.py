@@ -39,7 +39,7 @@ class LibraryPart(Part):
         request = ConvertRequest(
             as_the_library_loads, {name: each.shape for name, each in sorted(stored.named.items())}, self._question
         )
-        new = Conversion(request, self._library, f"{self.location} as a {self._question['class']}")
+        new = Conversion(request, self._library, f"{self.location} as the class {self._question['class']}")
         found = self._conversions.setdefault(new.key, new).applied_to(stored.named)
         # A tied tensor may be stored under each of its names.
         left = {name: each for name, each in found.unnamed.items() if not is_copy(each, found.named.get(name))}

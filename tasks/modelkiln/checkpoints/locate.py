@@ -12,6 +12,7 @@ from modelkiln.checkpoints.trees import Location, Tree
 from modelkiln.config.settings import Project, Source
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError, suggest
+from modelkiln.values import first_few, quoted
 
 _HUB_ID = re.compile(r"(?P<repo>[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(/(?P<inside>.*))?", re.ASCII)
 
@@ -44,9 +45,8 @@ class Locator:
                     self._choices[key] = runs.newest(location, name)
                 location = self._choices[key].location
             else:
-                raise KilnError(
-                    f"{location} has no {name!r}. {suggest(name, names[:200]) if names else 'Check the path.'}"
-                )
+                hint = suggest(name, names, otherwise=[first_few(names)])
+                raise KilnError(f"{location} has no {quoted(name)}. {hint or 'Check the path.'}")
         return location
 
     def notices(self, sources: Iterable[Source]) -> list[str]:
@@ -78,7 +78,10 @@ class Locator:
                     raise
                 raise KilnError(f"{path} does not exist. As a hub id: {error}") from None
         if "://" in source.text:
-            raise KilnError("A source cannot be a URL. Give the hub id, as owner/name, or download the file first.")
+            raise KilnError(
+                f"A source cannot be a URL, as {quoted(source.text)} is. Give the hub id, as owner/name, or download "
+                "the file first."
+            )
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = suggest(path.name, siblings, otherwise=())
         raise KilnError(f"{path} does not exist. {hint or 'Name a checkpoint, or a hub id as owner/name.'}")
@@ -100,7 +103,8 @@ class Locator:
         if file.tree.awaits([file.path]):
             if not self._may_download:
                 raise NotDownloaded(
-                    f"{file} has not been downloaded, so its parts are unknown. Run `checkpoint` first."
+                    f"{file} has not been downloaded, so its parts are unknown. Run `modelkiln checkpoint` first, "
+                    "with the same settings."
                 )
             file.tree.fetch([file.path])
         return file

@@ -16,6 +16,7 @@ from modelkiln.models.files import Marks
 from modelkiln.models.spec import Architecture, Config
 from modelkiln.store import code, digests, memo
 from modelkiln.store.files import require_file
+from modelkiln.values import shortened
 
 _CODE = [
     f"checkpoints/{name}.py"
@@ -168,7 +169,9 @@ class ShardedPart(Part):
         shards = {file: stored_tensors(file) for file in self.files}
         for name, file in self._shard_of.items():
             if name not in shards[file]:
-                raise KilnError(f"{file} lacks {name}, which the shard index puts there. Download the shards again.")
+                raise KilnError(
+                    f"{file} lacks {shortened(name)}, which the shard index puts there. Download the shards again."
+                )
         named = {name: shards[file][name] for name, file in self._shard_of.items()}
         everything = (tensor for shard in shards.values() for tensor in shard.values())
         left_out = {each.name: each for each in everything if not is_copy(each, named.get(each.name))}

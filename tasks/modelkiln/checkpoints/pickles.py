@@ -14,10 +14,11 @@ from typing import Any, BinaryIO, NamedTuple
 
 from modelkiln.checkpoints import unpickle
 from modelkiln.checkpoints.tensors import MAX_RANK, Entry, Header
-from modelkiln.checkpoints.unpickle import Name
+from modelkiln.checkpoints.unpickle import Name, Unsupported
 from modelkiln.dtypes import CODES, DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.units import human_size
+from modelkiln.values import shortened
 
 _ZIP = b"PK\x03\x04"
 # Before PyTorch 1.6, a file began with a pickled number, in any protocol.
@@ -95,14 +96,14 @@ def _read_zip(path: Path, file: BinaryIO) -> tuple[Any, Spans]:
     def read(name: str) -> bytes:
         offset, length = span(name)
         if length > MAX_PICKLE_BYTES:
-            raise ValueError(f"{name} is over the limit of {human_size(MAX_PICKLE_BYTES)}")
+            raise Unsupported(f"{name} is over the limit of {human_size(MAX_PICKLE_BYTES)}")
         file.seek(offset)
         return file.read(length)
 
     if "data.pkl" not in entries:
         raise KilnError(f"{path} is a zip archive that PyTorch did not write. Name a file of weights, or unpack it.")
     if "byteorder" in entries and read("byteorder") != b"little":
-        raise ValueError("it was saved on a big-endian machine")
+        raise Unsupported("it was saved on a big-endian machine")
     return _load(io.BytesIO(read("data.pkl")), {}), lambda key: span(f"data/{key}")
 
 
@@ -153,10 +154,10 @@ def state_dict_in(content: Any) -> dict[Any, Any]:
 def _entries(content: Any, spans: Spans, file_size: int) -> dict[str, Entry]:
     found = {name: item for name, item in state_dict_in(content).items() if isinstance(item, _Tensor)}
     if len(found) > MAX_TENSORS:
-        raise ValueError(f"it is over the limit of {MAX_TENSORS:,} tensors")
+        raise Unsupported(f"it is over the limit of {MAX_TENSORS:,} tensors")
     entries = {name: _entry(item, spans, file_size) for name, item in found.items()}
     if sum(max(entry.length, math.prod(entry.shape)) for entry in entries.values()) > MAX_SHARING * file_size:
-        raise ValueError(f"its tensors share data, and are over the limit of {MAX_SHARING} times the file's size")
+        raise Unsupported(f"its tensors share data, and are over the limit of {MAX_SHARING} times the file's size")
     return entries
 
 
@@ -169,10 +170,10 @@ def read_header(path: Path) -> Header:
             tensors = _entries(content, spans, path.stat().st_size)
         except KilnError:
             raise
+        except Unsupported as error:
+            raise KilnError(f"{path} cannot be read: {error}. If you trust it, convert it to safetensors.") from None
         except Exception as error:
-            why = "it is truncated" if isinstance(error, zipfile.BadZipFile | EOFError) else str(error)[:200]
-            if "limit" in why or "big-endian" in why:
-                raise KilnError(f"{path} cannot be read: {why}. If you trust it, convert it to safetensors.") from None
+            why = "it is truncated" if isinstance(error, zipfile.BadZipFile | EOFError) else shortened(str(error))
             raise KilnError(f"{path} is not a sound PyTorch file: {why}. Download or save it again.") from None
     if not tensors:
         raise KilnError(

@@ -15,6 +15,7 @@ from modelkiln.models.files import Config
 from modelkiln.models.spec import Family
 from modelkiln.store.files import read_json
 from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
+from modelkiln.values import quoted, shortened
 
 Openers = Mapping[str, Callable[[], Part]]
 
@@ -68,14 +69,28 @@ def open_subfolder(name: str, above: Location, variant: str | None, ema: bool, l
     return part
 
 
+def _unknown_pipeline(index: Location, stated: object) -> KilnError:
+    import difflib
+
+    families = registry().families
+    if isinstance(stated, str):
+        # The word that they all end in would make any two names seem alike.
+        known = {name.removesuffix("Pipeline"): name for each in families for name in each.pipelines}
+        found = f"names the pipeline class {quoted(stated)}, which modelkiln does not know."
+        if nearest := difflib.get_close_matches(stated.removesuffix("Pipeline"), known, n=1):
+            found += f" The nearest that it knows is {known[nearest[0]]}."
+    else:
+        found = "names no pipeline class under `_class_name`."
+    return KilnError(
+        f"{index} {found} The families that can be built are {', '.join(each.name for each in families)}: see "
+        "docs/models.md. The networks of any other model can be built as [modules.NAME]."
+    )
+
+
 def whole_pipeline(location: Location, variant: str | None, ema: bool = False) -> Pipeline:
     index, families = read_json((location / INDEX).path), registry().families
     if (family := next((each for each in families if index.get("_class_name") in each.pipelines), None)) is None:
-        known = ", ".join(pipeline for each in families for pipeline in each.pipelines)
-        raise KilnError(
-            f"{location / INDEX} names the pipeline class {index.get('_class_name')!r}, which modelkiln does not know. "
-            f"It knows: {known}."
-        )
+        raise _unknown_pipeline(location / INDEX, index.get("_class_name"))
     classes = {
         name: str(entry[1])
         for name in family.parts
@@ -98,7 +113,8 @@ def lone_folder(location: Location, variant: str | None) -> Pipeline:
         for name, component in family.parts.items():
             if component.network_for(part.class_name):
                 return Pipeline(registry().loose, {name: lambda: part})
+    found = f"a model of the class {shortened(part.class_name)}" if part.class_name else "an unknown kind of model"
     raise KilnError(
-        f"{location} holds {f'a {part.class_name}' if part.class_name else 'an unknown kind of model'}, which is no "
-        "part of a known pipeline. Name another, or declare it as a module."
+        f"{location} holds {found}, which is no part of a known pipeline. Set source to a model that docs/models.md "
+        "lists, or declare it as a module with [modules.NAME], as docs/extending.md shows."
     )

@@ -10,6 +10,7 @@ from modelkiln.checkpoints import operations
 from modelkiln.checkpoints.tensors import Entry, Header, Stored, Tensor
 from modelkiln.dtypes import CODES, FLOATS
 from modelkiln.errors import KilnError
+from modelkiln.values import shortened
 
 UNQUANTIZED = "Use the fp16, bf16 or fp32 original, or a file in scaled fp8 or GGUF."
 # Read as plain weights, the tensors beside these would give wrong numbers and no error.
@@ -37,7 +38,9 @@ _BLOCK_TYPE = re.compile(r"[IT]?Q\d\w*|\w\wFP4")
 
 
 def _refusal(path: object, kind: str, sign: str) -> KilnError:
-    return KilnError(f"{path} is quantized with {kind} ({sign[:200]}), which cannot be built. {UNQUANTIZED}")
+    return KilnError(
+        f"{path} is quantized with {shortened(kind)} ({shortened(sign)}), which cannot be built. {UNQUANTIZED}"
+    )
 
 
 def _declared_formats(path: Path, header: Header) -> dict[str, dict[str, Any]]:
@@ -62,10 +65,12 @@ def checked(path: Path, header: Header) -> Header:
     for layer, declared in formats.items():
         others = [key for key, value in declared.items() if value and key not in _WITH_NO_EFFECT]
         if (kind := str(declared.get("format"))) not in _FP8 or others:
-            raise _refusal(path, " and ".join([kind, *others])[:200], f"in {layer}")
+            raise _refusal(path, " and ".join([kind, *others]), f"in {layer}")
         if weight := tensors.get(name := f"{layer}.weight"):
             if not any(layer + suffix in tensors for suffix in _SCALES):
-                raise KilnError(f"{path} says that {name} is scaled fp8, and has no scale for it. {UNQUANTIZED}")
+                raise KilnError(
+                    f"{path} says that {shortened(name)} is scaled fp8, and has no scale for it. {UNQUANTIZED}"
+                )
             tensors[name] = weight._replace(dtype=_FP8[kind]) if weight.dtype == "U8" else weight
     return header._replace(tensors=tensors)
 
@@ -101,7 +106,9 @@ def dequantized(stored: Mapping[str, Stored]) -> dict[str, Tensor]:
     }
     for name, scale in ((name, stored[each]) for name, each in scales.items()):
         if found[name].dtype not in FLOATS or scale.dtype not in FLOATS:
-            raise _refusal(scale.file, "scaled integers", f"{name} is {found[name].dtype} with a {scale.dtype} scale")
+            raise _refusal(
+                scale.file, "scaled integers", f"{name} is {found[name].dtype} and its scale is {scale.dtype}"
+            )
         try:
             found[name] = operations.scaled(found[name], 1, scale)
         except ValueError:

@@ -12,6 +12,7 @@ from modelkiln.checkpoints.tensors import Tensor, origin
 from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import CALIBRATION_FORMAT
+from modelkiln.values import shortened
 
 FORMAT_KEY, CLASS_KEY = "modelkiln_calibration", "class"
 
@@ -27,7 +28,9 @@ def in_calibration(path: Path, class_name: str) -> Ranges:
     if metadata[FORMAT_KEY] != str(CALIBRATION_FORMAT):
         raise KilnError(f"{path} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
     if (theirs := metadata.get(CLASS_KEY)) != class_name:
-        raise KilnError(f"{path} is the calibration of a {theirs}, and this is a {class_name}. {cure}")
+        raise KilnError(
+            f"{path} is the calibration of the class {shortened(str(theirs))}, and this is {class_name}. {cure}"
+        )
     stored = stored_tensors(path)
 
     def find(layer: str, of: str, size: int) -> Tensor:
@@ -37,7 +40,7 @@ def in_calibration(path: Path, class_name: str) -> Ranges:
                 f'Calibrate this model with other prompts, or add "{layer}" to keep_float.'
             )
         if list(found.shape) != [size]:
-            raise KilnError(f"{path} has {found.shape} ranges for {layer}, which needs {size}. {cure}")
+            raise KilnError(f"{path} has shape {found.shape} in its ranges for {layer}, which needs {[size]}. {cure}")
         return found
 
     return find

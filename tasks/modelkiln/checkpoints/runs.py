@@ -48,7 +48,8 @@ def trained_parts(location: Location) -> list[str]:
     others += [name for name, part in folders.items() if part not in names and folder.has_weights(location / name)]
     if others:
         raise KilnError(
-            f"{location} has {others[0]}, which is no part of a known pipeline. Name its other parts one by one."
+            f"{location} has {others[0]}, which is no part of a known pipeline. To go without it, name the other parts "
+            f'one by one, as in {min(names)} = "{location}".'
         )
     return sorted(names)
 

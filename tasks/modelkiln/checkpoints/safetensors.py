@@ -11,7 +11,8 @@ from typing import Any
 from modelkiln.checkpoints.tensors import MAX_RANK, Entry, Header
 from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
-from modelkiln.units import human_size
+from modelkiln.units import count, human_size
+from modelkiln.values import quoted
 
 MAX_HEADER_BYTES = 16_000_000
 
@@ -22,7 +23,7 @@ def _damaged(path: Path, what: str) -> KilnError:
 
 def _truncated(path: Path, size: int, expected: int) -> KilnError:
     return KilnError(
-        f"{path} is truncated: it has {size:,} bytes and its header describes {expected:,}. Download it again."
+        f"{path} is truncated: it has {count(size, 'byte')} and should have {expected:,} or more. Download it again."
     )
 
 
@@ -40,7 +41,7 @@ def _entry(path: Path, name: str, entry: Any, start: int) -> Entry:
     except (KeyError, TypeError, ValueError):
         sound = False
     if not sound:
-        raise _damaged(path, f"the type, shape and offsets of {name[:200]!r} do not agree")
+        raise _damaged(path, f"the type, shape and offsets of {quoted(name)} do not agree")
     return Entry(dtype, shape, start + begin, end - begin)
 
 
@@ -64,7 +65,7 @@ def read_header(path: Path) -> Header:
     end = 8 + length
     for name, entry in sorted(index.items(), key=lambda item: (item[1].offset, item[1].length)):
         if entry.offset < end:
-            raise _damaged(path, f"{name[:200]!r} overlaps another tensor")
+            raise _damaged(path, f"{quoted(name)} overlaps another tensor")
         end = entry.offset + entry.length
     if end > size:
         raise _truncated(path, size, end)

@@ -12,10 +12,12 @@ from modelkiln.checkpoints.tensors import Tensor, origin
 from modelkiln.dtypes import FLOATS
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Place
+from modelkiln.units import count
+from modelkiln.values import shortened
 
 
 def _first_of(names: Sequence[str]) -> str:
-    return names[0][:200] + (f" and {len(names) - 1} more tensors" if len(names) > 1 else "")
+    return shortened(names[0]) + (f" and {count(len(names) - 1, 'more tensor')}" if len(names) > 1 else "")
 
 
 def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Place], source: str, cure: str) -> None:
@@ -33,8 +35,8 @@ def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Place], source: 
 def _candidates(name: str) -> Iterator[str]:
     """Yields the patterns that match a name, the widest first."""
     words = glob.escape(name).split(".")
-    for count in range(1, len(words) + 1):
-        pattern = ".".join(words[:count] + ["*"] * (count < len(words)))
+    for kept in range(1, len(words) + 1):
+        pattern = ".".join(words[:kept] + ["*"] * (kept < len(words)))
         yield re.sub(r"(?<=\.)\d+(?=\.)", "*", pattern)
         yield pattern
 

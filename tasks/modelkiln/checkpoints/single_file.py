@@ -1,6 +1,5 @@
 """Finds the parts inside one file, by the formats that the families declare."""
 
-import json
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -16,6 +15,7 @@ from modelkiln.models.files import Config, FileFormat, Marks, Shapes
 from modelkiln.models.spec import Family
 from modelkiln.store import code, memo
 from modelkiln.store.files import read_yaml
+from modelkiln.values import quoted
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 
@@ -25,6 +25,12 @@ class _Found(NamedTuple):
     names: dict[str, str]
     """It gives each tensor's name in the file, by the name that the format knows."""
     shapes: Shapes
+
+
+def _why_no_config(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"it has no {error}"
+    return str(error) if isinstance(error, ValueError) else "its shapes fit no config"
 
 
 class FilePart(Part):
@@ -114,10 +120,11 @@ class SingleFile:
         if what := other_files.look_alike(self.shapes) or other_files.other_kind(self.shapes):
             raise KilnError(f"{self.location} is {what}")
         known = [family.name for family in reversed(registry().families) if family.single_files.formats]
+        examples = ", ".join(map(quoted, list(self.shapes)[:2])) + " and more" * (len(self.shapes) > 2)
         raise KilnError(
             f"{self.location} is an unknown kind of file: it holds no part of {', '.join(known[:-1])} or {known[-1]}. "
-            f"Its tensors are {json.dumps([name[:80] for name in self.shapes][:2], ensure_ascii=False)[1:-1] or 'none'}"
-            f"{' and more' * (len(self.shapes) > 2)}. Name a checkpoint of one of those, or declare it as a module."
+            f"It has {examples or 'no tensors'}. Name a checkpoint of one of those, or declare it as a module with "
+            "[modules.NAME], as docs/extending.md shows."
         )
 
     def has_library_names(self, part: str) -> bool:
@@ -145,16 +152,9 @@ class SingleFile:
             if origin != "own":
                 config = {**config, **file_format.amend(shapes, stated, predicts(marks))}
         except (LookupError, ValueError, ZeroDivisionError) as error:
-            why = (
-                str(error)
-                if isinstance(error, ValueError)
-                else f"it has no {error}"
-                if isinstance(error, KeyError)
-                else "its shapes fit no config"
-            )
             raise KilnError(
-                f"The {part} in {self.location} is incomplete or not of a standard kind: {why}. If diffusers runs it, "
-                'set base = "a diffusers folder or hub id" that has its config.'
+                f"The {part} in {self.location} is incomplete or not of a standard kind: {_why_no_config(error)}. "
+                'If diffusers runs it, set base = "a diffusers folder or hub id" that has its config.'
             ) from None
         is_ema = bool(ema and file_format.ema_name)
         opened = FilePart(self.location, found._replace(names=self._ema_names(found)) if is_ema else found, config)

@@ -76,7 +76,10 @@ class _Sources:
                 ]
                 return base, whole._replace(parts={name: whole.parts[name] for name in usable})
             if "base" in self._model.meant_for_it:
-                raise KilnError(f"{what} is {family.name}, but its base is {whole.family.name}. Change base.")
+                raise KilnError(
+                    f"{what} is {family.name}, but its base is {whole.family.name}. Set base to a diffusers folder or "
+                    f"hub id of {family.name}, or remove it."
+                )
             return None, nothing
         if base and "config.json" not in base.names():
             raise KilnError(f"The base {base} has no {INDEX}. Name the top folder of a diffusers checkpoint.")
@@ -86,7 +89,9 @@ class _Sources:
         from modelkiln.checkpoints.single_file import SingleFile
 
         if source.variant:
-            raise KilnError(f"variant chooses among a folder's files, and {location} is a single file. Remove it.")
+            raise KilnError(
+                f"variant chooses among a folder's files, and {location} is a single file. Remove `variant`."
+            )
         file = SingleFile(self._locator.on_disk(location), wanted, within.family if within else None)
         # A file that may be of any family must not take its config from a base that is there for other models.
         is_shared = within and file.family is registry().loose and "base" not in self._model.meant_for_it
@@ -132,7 +137,8 @@ class _Sources:
         if base and not (pipeline.location and pipeline.family.parts.keys() >= set(names)):
             if "base" in self._model.meant_for_it:
                 raise KilnError(
-                    f"{location} has {', '.join(names)}, and its base is no pipeline with those. Change base."
+                    f"{location} has {', '.join(names)}, and its base is no pipeline with those. Set base to the "
+                    "model that the training started from."
                 )
             pipeline = Pipeline(registry().loose, {})
         trained = {name: partial(open_subfolder, name, location, source.variant, self._model.ema) for name in names}
@@ -146,7 +152,7 @@ class _Sources:
             )
         if "base" in self._model.meant_for_it and not self._model.parts:
             raise KilnError(
-                f"base completes a single file or a trainer's checkpoint, and {location} is neither. Remove it."
+                f"base completes a single file or a trainer's checkpoint, and {location} is neither. Remove `base`."
             )
         if INDEX in names:
             return whole_pipeline(location, source.variant, self._model.ema)
@@ -231,33 +237,50 @@ def _require_ema(parts: Openers) -> None:
     )
     raise KilnError(
         f"ema chooses the EMA weights of a single file or a trainer's checkpoint, and {found}. "
-        "Remove it; see `variant`."
+        'Remove `ema`. Files such as diffusion_pytorch_model.ema.safetensors are chosen with variant = "ema".'
     )
 
 
-def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
-    sources = _Sources(model, locator)
-    if model.source:
-        pipeline = sources.source(model.source)
-    elif model.parts or model.modules:
-        pipeline = Pipeline(registry().loose, {})
-    elif "base" in model.meant_for_it:
-        raise KilnError("base completes a single file, and no source is set. Set source.")
-    else:
-        from modelkiln.checkpoints.miniature import MiniatureTree
-        from modelkiln.models.miniature import NOTICE
+def _without_a_source(model: ModelSettings) -> Pipeline:
+    if model.parts or model.modules:
+        return Pipeline(registry().loose, {})
+    if "base" in model.meant_for_it:
+        raise KilnError(
+            "base completes a single file, and no source is set. Set source to that file, or rename base to source."
+        )
+    from modelkiln.checkpoints.miniature import MiniatureTree
+    from modelkiln.models.miniature import NOTICE
 
-        pipeline = whole_pipeline(Location(MiniatureTree()), None)._replace(notice=NOTICE)
-    replacements: Openers = {
-        name: partial(sources.replacement, name, source, pipeline) for name, source in model.parts.items()
-    }
-    parts = {name: once(open_part) for name, open_part in {**pipeline.parts, **replacements}.items()}
-    family = _family_of_loose_parts(parts) if pipeline.family is registry().loose else pipeline.family
+    return whole_pipeline(Location(MiniatureTree()), None)._replace(notice=NOTICE)
+
+
+def _check_named_parts(model: ModelSettings, family: Family, parts: Openers) -> None:
     for names in registry().lists.values():
         if stray := next((name for before, name in pairwise(names) if name in parts and before not in parts), None):
             raise KilnError(f"{stray} is set, and the one before it is not. Give them all as a list: {names[0]} = […].")
     if stranger := next((name for name in (*model.parts, *model.removed) if name not in family.parts), None):
         raise KilnError(f"{stranger} is set, but {family.name} has no such part. Remove that setting.")
+
+
+def _check_module_names(model: ModelSettings, family: Family, parts: Openers) -> None:
+    built_in = {each.name for each in family.components if parts.keys() >= {each.part, *each.needs}}
+    built_in |= {*parts, *(each.part for each in family.components if not each.like)}
+    if clash := built_in & model.modules.keys():
+        raise KilnError(
+            f"{min(clash)!r} cannot name a module, as {family.name} has a component of that name. Rename it."
+        )
+
+
+def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
+    """Returns a model's family, and what opens each of its parts."""
+    sources = _Sources(model, locator)
+    pipeline = sources.source(model.source) if model.source else _without_a_source(model)
+    replacements: Openers = {
+        name: partial(sources.replacement, name, source, pipeline) for name, source in model.parts.items()
+    }
+    parts = {name: once(open_part) for name, open_part in {**pipeline.parts, **replacements}.items()}
+    family = _family_of_loose_parts(parts) if pipeline.family is registry().loose else pipeline.family
+    _check_named_parts(model, family, parts)
     for name, source in model.parts.items() if family is not pipeline.family else ():
         if not _fits(family, name, parts[name]):  # The family may have its own way to read the file.
             parts[name] = once(partial(sources.replacement, name, source, pipeline._replace(family=family)))
@@ -265,11 +288,6 @@ def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     parts = {name: each for name, each in parts.items() if name not in gone}
     if model.ema:
         _require_ema(parts)
-    built_in = {each.name for each in family.components if parts.keys() >= {each.part, *each.needs}}
-    built_in |= {*parts, *(each.part for each in family.components if not each.like)}
-    if clash := built_in & model.modules.keys():
-        raise KilnError(
-            f"{min(clash)!r} cannot name a module, as {family.name} has a component of that name. Rename it."
-        )
+    _check_module_names(model, family, parts)
     parts |= {name: once(partial(sources.own_part, module)) for name, module in model.modules.items()}
     return pipeline._replace(family=family, parts=parts)

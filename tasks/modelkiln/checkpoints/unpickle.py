@@ -11,6 +11,10 @@ MAX_OPCODES, MAX_DEPTH = 2_000_000, 100
 _LONGEST_KEY = 1000
 
 
+class Unsupported(ValueError):
+    """Says that a file may be sound, but is over a limit or in a form that is not read."""
+
+
 class Name(NamedTuple):
     """Stands for a class or a function that the pickle would import."""
 
@@ -26,7 +30,7 @@ def _tuple(items: list[Any]) -> _Tuple:
     made = _Tuple(items)
     if depth := max((item.depth + 1 for item in items if isinstance(item, _Tuple)), default=0):
         if depth >= MAX_DEPTH:
-            raise ValueError(f"its tuples are nested over the limit of {MAX_DEPTH} deep")
+            raise Unsupported(f"its tuples are nested over the limit of {MAX_DEPTH} deep")
         made.depth = depth
     return made
 
@@ -56,7 +60,7 @@ def load(file: BinaryIO, call: Callable[[Name, Any], Any], persistent: Callable[
     memo: dict[str, Any] = {}
     for count, (opcode, argument, _) in enumerate(pickletools.genops(file)):
         if count >= MAX_OPCODES:
-            raise ValueError(f"it is over the limit of {MAX_OPCODES:,} opcodes")
+            raise Unsupported(f"it is over the limit of {MAX_OPCODES:,} opcodes")
         wanted, marked = opcode.stack_before, []
         if pickletools.markobject in wanted:
             wanted, marked, stack = wanted[: wanted.index(pickletools.markobject)], stack, below_marks.pop()

@@ -8,6 +8,7 @@ from typing import Any
 from modelkiln.errors import KilnError
 from modelkiln.store.files import MAX_DEPTH, TOO_DEEP, TOO_LONG, why_too_large
 from modelkiln.units import human_size
+from modelkiln.values import shortened
 
 MAX_BYTES = 1_000_000
 _STRING_OR_COMMENT = r"""(?sx)
@@ -27,7 +28,9 @@ def read_text_file(path: Path, what: str) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise KilnError(f"{path} is over the limit of {human_size(MAX_BYTES)} for {what}. Name another file.")
+            raise KilnError(
+                f"{path} is over the limit of {human_size(MAX_BYTES)} for {what}. Shorten it, or check its path."
+            )
         # Windows PowerShell's `>` writes UTF-16.
         return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     except OSError as error:
@@ -41,10 +44,11 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     try:
         why = TOO_DEEP if _has_a_deep_key(text) else why_too_large(document := tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
+        reason = shortened(str(error))
         cure = "Correct that line" + ("; a path with backslashes goes in 'single quotes'." if "\\" in text else ".")
-        raise KilnError(f"{path} is not valid TOML: {error}. {cure}") from None
+        raise KilnError(f"{path} is not valid TOML: {reason}. {cure}") from None
     except (ValueError, RecursionError) as error:
         why = TOO_LONG if isinstance(error, ValueError) else TOO_DEEP
     if why:
-        raise KilnError(f"{path} {why}. Correct it.")
+        raise KilnError(f"{path} {why}. No setting needs that: remove it from the file.")
     return document

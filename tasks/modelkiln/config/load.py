@@ -32,14 +32,19 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.models import registry
 from modelkiln.models.sample_settings import PICTURES, SampleSettings
 from modelkiln.models.sample_settings import READERS as SAMPLE_READERS
+from modelkiln.values import quoted
 
 FILE_NAME = "modelkiln.toml"
 FORMAT = 1
 _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
 
 
+def _common_keys() -> list[str]:
+    return [*build_readers(), *SAMPLE_READERS, *BUNDLE_READERS, *weight_keys()]
+
+
 def _model_keys() -> list[str]:
-    return [*build_readers(), *SAMPLE_READERS, *BUNDLE_READERS, *weight_keys(), "components", "modules"]
+    return [*_common_keys(), "components", "modules"]
 
 
 def _top_keys() -> list[str]:
@@ -47,7 +52,7 @@ def _top_keys() -> list[str]:
 
 
 def command_line_keys() -> list[str]:
-    return [*build_readers(), *SAMPLE_READERS, *BUNDLE_READERS, *weight_keys(), *PROJECT_READERS, "config"]
+    return [*_common_keys(), *PROJECT_READERS, "config"]
 
 
 def _only(table: Table, known: Collection[str]) -> Table:
@@ -66,7 +71,10 @@ def read_building(table: Table) -> dict[str, Any]:
     if found.get("precision") in QUANTIZATIONS:
         asked = found.pop("precision")
         if found.setdefault("quantization", asked) != asked:
-            raise KilnError(f"{table.place}: precision and quantization name two quantizations. Remove one.")
+            raise KilnError(
+                f"{table.place}: precision and quantization name two quantizations, {asked} and "
+                f"{found['quantization'] or 'none'}. Remove one of the two settings."
+            )
     for key in filter(found.get, ("calibration", "calibration_prompts")):
         found[key] = expand(found[key], table.base)
     return found
@@ -88,7 +96,7 @@ def _overridden(*tables: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _components(table: Table, modules: Collection[str]) -> dict[str, dict[str, Any]]:
-    tables = table.table("components").only((*registry().components, *modules), "component")
+    tables = table.table("components").only((*registry().components, *modules), "component", "docs/models.md")
     return {name: read_building(_only(tables.table(name), build_readers())) for name in tables.entries}
 
 
@@ -138,7 +146,9 @@ def _bundle(name: str, tables: Sequence[tuple[Table, bool]], models: Collection[
             found["out"] = Path(os.path.normpath(expand(out, table.base).absolute()))
         if patterns is not None and is_own:
             if idle := next((each for each in patterns if not fnmatch.filter(models, each)), None):
-                raise KilnError(f"{table.place}: include names {idle!r}, which is no model. {suggest(idle, models)}")
+                raise KilnError(
+                    f"{table.place}: include names {quoted(idle)}, which is no model. {suggest(idle, models)}"
+                )
             matched = (each for pattern in patterns for each in fnmatch.filter(models, pattern))
             found["include"] = tuple(each for each in dict.fromkeys(matched) if each != name)
     return BundleSettings(**found)
@@ -163,8 +173,8 @@ def _check_names(models: Table) -> None:
     for name in models.entries:
         if not _MODEL_NAME.fullmatch(name):
             raise KilnError(
-                f"{models.place}: {name!r} cannot name a model, as it names a folder inside artifacts. "
-                "Start with a letter or digit, and use only those, spaces and . _ + -"
+                f"{models.place}: {quoted(name)} cannot name a model, as it names a folder inside artifacts. "
+                "Start with a letter or digit, and use at most 100 of those, spaces and . _ + -"
             )
         if seen.setdefault(name.casefold(), name) != name:
             raise KilnError(

@@ -14,6 +14,7 @@ from modelkiln.models import registry
 from modelkiln.models.dims import COMMON_AXES, Dim, Input, Signature, pixel_step
 from modelkiln.models.library import LIBRARIES
 from modelkiln.models.spec import OwnModule
+from modelkiln.values import quoted
 
 _REQUIRED = {
     "class": '"upscaler.py:Upscaler"',
@@ -65,7 +66,8 @@ def _input(name: str, value: Any) -> tuple[Input, list[int]]:
     for size in shape:
         if not (re.fullmatch(_SIZE, size) if isinstance(size, str) else type(size) is int and 0 < size < 2**31):
             raise ValueError(
-                f'{size!r} is not a size. Give a number, one of {", ".join(COMMON_AXES)}, or as "height/8".'
+                f"{quoted(size)} is not a size. Give a number, one of {', '.join(COMMON_AXES)}, or a fraction such as "
+                '"height/8".'
             )
     divisors = [int(str(size).partition("/")[2] or 1) for size in shape]
     return Input(name, tuple(map(_dim, shape)), _dtype(entry["dtype"]) if "dtype" in entry else None), divisors
@@ -85,7 +87,7 @@ def _module(name: str, table: Table) -> ModuleSettings:
     ]
     if not re.fullmatch(_NAME, name) or name in taken or name.rpartition("_")[2] in PRECISIONS:
         raise KilnError(
-            f"{table.place}: {name!r} cannot name a module. Use lower-case letters, digits and _, "
+            f"{table.place}: {quoted(name)} cannot name a module. Use at most 60 lower-case letters, digits and _, "
             "and not the name of a built-in component or a precision."
         )
     table.only((*_REQUIRED, "arguments", "size_step"), "key")
@@ -97,7 +99,7 @@ def _module(name: str, table: Table) -> ModuleSettings:
     outputs = table.read("outputs", values.words)
     if not outputs or {each.name for each in inputs} & set(outputs):
         raise KilnError(
-            f"{table.place}: outputs = {list(outputs)!r}: give each a name that no input has, "
+            f"{table.place}: outputs = {quoted(list(outputs))}: give each a name that no input has, "
             "such as out_sample for a key `sample`."
         )
     step = math.lcm(table.read("size_step", values.whole(1, 1024)) or 1, *(each for own in divisors for each in own))

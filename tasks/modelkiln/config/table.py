@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from modelkiln import values
 from modelkiln.config.settings import SOURCE_OPTIONS, Source
 from modelkiln.errors import KilnError, suggest
+from modelkiln.values import quoted, shortened
 
 
 def expand(text: str, base: Path) -> Path:
@@ -25,19 +26,22 @@ class Table(NamedTuple):
 
     @property
     def place(self) -> str:
-        return f"{self.origin}, [{'.'.join(self.path)}]" if self.path else self.origin
+        return f"{self.origin}, [{shortened('.'.join(self.path))}]" if self.path else self.origin
 
-    def only(self, known: Collection[str], what: str) -> "Table":
+    def only(self, known: Collection[str], what: str, listed_in: str = "docs/settings.md") -> "Table":
+        """Refuses any key that is not known. Where many are, the message names the page that they are `listed_in`."""
         for key in self.entries:
             if key not in known:
-                raise KilnError(f"{self.place}: unknown {what} {key!r}. {suggest(key.lower(), known)}")
+                hint = suggest(key.lower(), known, otherwise=None if len(known) <= values.MOST_LISTED else ())
+                cure = hint or f"Remove it, or look up its name in {listed_in}."
+                raise KilnError(f"{self.place}: unknown {what} {quoted(key)}. {cure}")
         return self
 
     def read(self, key: str, reader: Callable[[Any], Any]) -> Any:
         try:
             return reader(self.entries[key]) if key in self.entries else None
         except ValueError as expected:
-            raise KilnError(f"{self.place}: {key} = {self.entries[key]!r}: {expected}") from None
+            raise KilnError(f"{self.place}: {key} = {quoted(self.entries[key])}: {expected}") from None
 
     def read_all(self, readers: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
         return {key: self.read(key, readers[key]) for key in self.entries if key in readers}
@@ -45,7 +49,9 @@ class Table(NamedTuple):
     def table(self, key: str) -> "Table":
         inner = self._replace(entries=self.entries.get(key, {}), path=(*self.path, key))
         if not isinstance(inner.entries, dict):
-            raise KilnError(f"{self.place}: {key!r} must be a table. Write it as [{'.'.join(inner.path)}].")
+            raise KilnError(
+                f"{self.place}: {quoted(key)} must be a table. Write it as [{shortened('.'.join(inner.path))}]."
+            )
         return inner
 
     def source_options(self) -> dict[str, Any]:

@@ -38,8 +38,11 @@ def read_loras(table: Table) -> tuple[LoraSettings, ...]:
 
 
 def _embeddings(table: Table) -> tuple[EmbeddingSettings, ...]:
-    listed, found = table.entries["embeddings"], []
-    for item in values.words(listed) if isinstance(listed, str) and listed else values.one_or_more(listed or []):
+    def items(listed: Any) -> Sequence[Any]:
+        return values.words(listed) if isinstance(listed, str) else values.one_or_more(listed or [])
+
+    found = []
+    for item in table.read("embeddings", items):
         one = table._replace(entries={"embeddings": item})
         token = one.table("embeddings").read("token", values.text) if isinstance(item, dict) else None
         found.append(EmbeddingSettings(one.source("embeddings", also=["token"]), token))
@@ -74,7 +77,11 @@ def read_weights(tables: Sequence[Table]) -> dict[str, Any]:
             found["source"] = table.source("source")
         if options := table.source_options():
             if found["source"] is None:
-                raise KilnError(f"{table.place}: {', '.join(options)} is set but source is not. Add a source.")
+                option = next(iter(options))
+                raise KilnError(
+                    f'{table.place}: {option} is set but source is not. Add source = "a path or hub id", or give it to '
+                    f'one part, as in PART = {{ source = "…", {option} = "…" }}.'
+                )
             found["source"] = found["source"]._replace(**options)
         found |= table.read_all(WEIGHT_READERS)
         found["overrides"] |= table.read_all({name: each.read for name, each in registry().overrides.items()})

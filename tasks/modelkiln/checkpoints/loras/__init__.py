@@ -22,6 +22,7 @@ from modelkiln.models.files import Config, LoraTarget
 from modelkiln.models.spec import Family
 from modelkiln.store import code, memo
 from modelkiln.store.files import read_json
+from modelkiln.values import quoted, shortened
 
 _SAVED_AS = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors", "pytorch_lora_weights.bin")
 # diffusers loads these. It leaves a `dora_scale` out, with no more than a warning.
@@ -80,7 +81,7 @@ class Lora:
         with contextlib.suppress(KilnError, OSError):  # `export` reports a file that has gone.
             bundled = {key.split(".")[1] for key in header_of(self.files[0]).tensors if key.startswith(keys.EMBEDDINGS)}
         return [
-            f"{self.location} has the embedding {name[:100]!r} bundled in, which is left out. The LoRA is merged, and "
+            f"{self.location} has the embedding {quoted(name)} bundled in, which is left out. The LoRA is merged, and "
             "that word of a prompt is read as ordinary text."
             for name in sorted(bundled)
         ]
@@ -110,7 +111,7 @@ class Lora:
             return peft.Settings({key.removeprefix(f"{part}."): value for key, value in stated.items()})
         except (ValueError, TypeError, AttributeError, RecursionError, re.error) as error:
             raise KilnError(
-                f"The PEFT settings of {self.location} are damaged ({error}). Save the LoRA again."
+                f"The PEFT settings of {self.location} are damaged ({shortened(str(error))}). Save the LoRA again."
             ) from None
 
     def is_for_the_libraries(self, part: str) -> bool:

@@ -12,6 +12,7 @@ from modelkiln.dtypes import DTYPES, FLOATS
 from modelkiln.errors import KilnError
 from modelkiln.models.files import Config, LoraTarget
 from modelkiln.models.spec import Family
+from modelkiln.values import shortened
 
 _MERGE_IT = "Use a LoRA or a LyCORIS of a supported form, or merge this one with the tool that trained it."
 
@@ -25,13 +26,13 @@ class Layer(NamedTuple):
 
     def refusal(self, why: str, cure: str = "Use a LoRA that was trained for this model's family.") -> KilnError:
         first = min(self.tensors, key=lambda role: (role == "alpha", role != "down"))
-        return KilnError(f"{origin(self.tensors[first]).name[:200]} in {self.file} {why}. {cure}")
+        return KilnError(f"{shortened(origin(self.tensors[first]).name)} in {self.file} {why}. {cure}")
 
 
 def _read(file: Location, family: Family) -> list[Layer]:
     tensors, layers = dequantized(stored_tensors(file.path)), dict[str, Layer]()
     if other := keys.other_kind(tensors):
-        raise KilnError(f"{other[0][:200]} in {file} belongs to {other[1]}, which is not supported. {_MERGE_IT}")
+        raise KilnError(f"{shortened(other[0])} in {file} belongs to {other[1]}, which is not supported. {_MERGE_IT}")
     roles = {
         key: keys.split(key)
         for key in tensors
@@ -39,7 +40,7 @@ def _read(file: Location, family: Family) -> list[Layer]:
     }
     if not any(found and found[1] not in keys.WHOLE for found in roles.values()):
         what = (
-            f"{next(iter(tensors))[:200]} in {file} is not a key of a LoRA, nor is any other"
+            f"{shortened(next(iter(tensors)))} in {file} is not a key of a LoRA, nor is any other"
             if tensors
             else f"{file} has no tensors"
         )
@@ -47,13 +48,13 @@ def _read(file: Location, family: Family) -> list[Layer]:
     for key, found in roles.items():
         tensor = tensors[key]
         if found is None or tensor.dtype not in (DTYPES if found[1] == "alpha" else FLOATS):
-            raise KilnError(f"{key[:200]} in {file} is not a key of a LoRA. {_MERGE_IT}")
+            raise KilnError(f"{shortened(key)} in {file} is not a key of a LoRA. {_MERGE_IT}")
         spelt, role = found
         if spelt not in layers:
             layers[spelt] = Layer(file, spelt, keys.place(spelt, family.loras), {})
         if (first := layers[spelt].tensors.setdefault(role, tensor)) is not tensor:
             raise KilnError(
-                f"{key[:200]} in {file} is for the same layer as {origin(first).name[:200]}. "
+                f"{shortened(key)} in {file} is for the same layer as {shortened(origin(first).name)}. "
                 "Save each adapter by itself."
             )
     return list(layers.values())
@@ -94,7 +95,7 @@ def by_part(
             raise layer.refusal(f"matches no layer of {family.name}")
         (target,) = owner if len(layer.place.targets) > 1 else layer.place.targets
         if target.part not in parts:
-            raise layer.refusal(f"is for a {target.part}, which {family.name} does not have")
+            raise layer.refusal(f"is for the {target.part}, which {family.name} does not have")
         found.setdefault(target.part, []).append(layer)
     if named and named not in found:
         raise KilnError(f"{file} can change the {' and the '.join(found)}, and no {named}. Remove its `part`.")

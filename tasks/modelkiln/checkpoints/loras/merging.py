@@ -93,6 +93,6 @@ class Merge(NamedTuple):
             except (ValueError, IndexError):
                 raise layer.refusal(self._misfit(layer, modules[0])) from None
             if again := next((name for name in found if name in changed), None):
-                raise layer.refusal(f"changes {again}, as another of its keys does")
+                raise layer.refusal(f"changes {again}, as another of its keys does", "Save each adapter by itself.")
             changed |= found
         return changed
