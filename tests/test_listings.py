@@ -67,6 +67,12 @@ def check_adapter(folder, listing):
     assert used >= set(shapes_in(listing))
 
 
+def test_the_listings_are_there():
+    """With none, pytest would only skip the test below."""
+    assert len(LISTINGS) >= 28
+    assert REFUSED.keys() <= set(LISTINGS)
+
+
 @pytest.mark.parametrize("listing", LISTINGS)
 def test_a_published_file(build, tmp_path, monkeypatch, listing):
     monkeypatch.setattr(digests, "of_span", lambda file, offset, length: str(offset))  # The files are all holes.

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from miniatures import PUBLISHED
 from modelkiln.builder.scan import Scan
-from modelkiln.config.load import load_project
+from modelkiln.config.load import command_line_keys, load_project
 from modelkiln.config.settings import PROJECT_READERS, build_readers
 from modelkiln.errors import KilnError
 from modelkiln.stages.plan import Plan
@@ -86,13 +86,45 @@ def test_paths_are_relative_to_where_they_were_written(tmp_path):
         ("height = true", "expected a whole number"),
         ("height = ", "not valid TOML"),
         ('source = "C:\\Users"', "single quotes"),
+        ('source = "C:\\models"', r"Unescaped '\\' in a string"),
         ('revision = "main"', "source is not"),
         ("format = 2", "Upgrade modelkiln"),
+        ("embeddings = '\"\"'", "embeddings = .*expected some text"),
+        ("zzz = 1", r"unknown setting 'zzz'\. Remove it, or look up its name in docs/settings\.md\.$"),
+        ("[components.zzz]", r"look up its name in docs/models\.md\.$"),
+        ("vae = { zzz = 1 }", "Choose from: source, subfolder, revision, variant"),
     ],
 )
 def test_refusals(load, text, words):
     with pytest.raises(KilnError, match=words):
         load(text)
+
+
+LONG = "x" * 100_000
+HUGE = {
+    "a key": f"{LONG} = 1",
+    "a key, twice": f"[{LONG}]\n[{LONG}]",
+    "a list": f"height = {[[1] * 100] * 100}",
+    "a model": f"[models.{LONG}]",
+    "a component": f"[components.{LONG}]",
+    "a module": f"[modules.{LONG}]",
+    "a module that is no table": f"modules.{LONG} = 1",
+}
+
+
+@pytest.mark.parametrize("text", HUGE.values(), ids=HUGE)
+def test_a_huge_key_or_list_is_not_echoed_whole(load, text):
+    with pytest.raises(KilnError) as error:
+        load(text)
+    assert len(str(error.value)) < 800
+
+
+def test_a_huge_value_is_not_echoed_whole(load):
+    for key in set(command_line_keys()) - {"prompt", "negative_prompt"}:
+        with pytest.raises(KilnError, match=rf"{key}\b.* = 'x+\.\.\.x+'") as error:
+            load("", **{key: LONG})
+        assert len(str(error.value)) < 800
+    assert load("", prompt=LONG).models["default"].sample.prompt == LONG
 
 
 VALUES = st.recursive(
@@ -114,8 +146,6 @@ def test_any_value_is_taken_or_refused_by_name(shared_folder, key, value):
 @pytest.fixture
 def published(tmp_path):
     """Plans a published checkpoint. Planning reads no weights, so empty files stand for them."""
-    if not PUBLISHED.is_dir():
-        pytest.skip(f"{PUBLISHED} is absent")
 
     def plan(name, **overrides):
         folder = shutil.copytree(PUBLISHED / name, tmp_path / name, dirs_exist_ok=True)
@@ -128,6 +158,7 @@ def published(tmp_path):
     return plan
 
 
+@pytest.mark.published
 @pytest.mark.parametrize(
     ("name", "engines"),
     [
@@ -177,8 +208,9 @@ def test_default_engines_of_published_models(published, name, engines):
     assert planned == {artifact: f"model_{sizes}_{artifact[-4:]}.plan" for artifact, sizes in engines.items()}
 
 
-def test_flux_sequence_length_leaves_clip_alone(published):
-    tasks = published("flux-schnell", sequence_length="64").tasks
+def test_flux_sequence_length_leaves_clip_alone(pipeline, tmp_path):
+    overrides = {"source": pipeline("kontext"), "backend": "tensorrt-rtx", "target": "sm89", "sequence_length": "64"}
+    tasks = Plan(load_project(tmp_path, overrides)).tasks
     lengths = [
         Scan().action(tasks[f"export:{name}"].steps[0]).request.sequence_length for name in ("tokenizer", "tokenizer_2")
     ]
@@ -186,6 +218,7 @@ def test_flux_sequence_length_leaves_clip_alone(published):
     assert tasks["compile:text_encoder_bf16"].outputs[0].name == "model_b1_l77_bf16.plan"
 
 
+@pytest.mark.published
 def test_published_controlnet_fits_sd15_and_not_sd21(published, tmp_path):
     controlnet = shutil.copytree(PUBLISHED / "controlnet-canny", tmp_path / "canny")
     (controlnet / "model.safetensors").touch()

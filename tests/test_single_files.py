@@ -93,6 +93,69 @@ def test_flux_matches_diffusers_own_loader(build, tmp_path):
     shutil.rmtree(tmp_path)
 
 
+# These are small, but have the usual values of what no shape shows, such as heads that are 64 wide.
+_BLOCKS = {key: miniatures.UNET[key] for key in ("down_block_types", "up_block_types", "layers_per_block")}
+SD1_UNET = _BLOCKS | {"block_out_channels": [64, 128, 128], "cross_attention_dim": 768}
+SD2_UNET = SD1_UNET | {"cross_attention_dim": 1024, "attention_head_dim": [1, 2, 2], "use_linear_projection": True}
+SDXL_UNET = SD2_UNET | {
+    "cross_attention_dim": 2048,
+    "transformer_layers_per_block": [1, 2, 3],
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
+CLIP_L = miniatures.OLD_TEXT | {"hidden_size": 768, "num_attention_heads": 12, "projection_dim": 768}
+CLIP_G = CLIP_L | {"hidden_size": 1280, "num_attention_heads": 20, "hidden_act": "gelu"}
+VAE = miniatures.VAE | {"block_out_channels": [32, 32, 64, 64], "norm_num_groups": 32}
+SMALL = {
+    "sd1 unet": ("unet", SD1_UNET),
+    "sd2 unet": ("unet", SD2_UNET | {"upcast_attention": True}),
+    "sdxl unet": ("unet", SDXL_UNET),
+    "sd1 vae": ("vae_decoder", VAE),
+    "flux vae": ("vae_decoder", VAE | {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False}),
+    "clip l": ("clip_text", CLIP_L),
+    "clip g": ("clip_projected_text", CLIP_G),
+    "controlnet": ("controlnet", miniatures.controlnet_for(SD1_UNET)),
+    "flux": ("flux_transformer", {"num_layers": 1, "num_single_layers": 2, "guidance_embeds": True}),
+}
+
+
+def published_config(folder):
+    return json.loads((miniatures.PUBLISHED / folder / "config.json").read_text())
+
+
+def empty_tensors(network, config):
+    with init_empty_weights():
+        return registry().networks[network].architecture.instantiate(config).state_dict()
+
+
+def shapes_of(tensors):
+    return {name: list(tensor.shape) for name, tensor in tensors.items()}
+
+
+def assert_inferred_from_shapes(network, config, naming):
+    architecture, tensors = registry().networks[network].architecture, empty_tensors(network, config)
+    infer, rename = {
+        "unet": (unet_shapes.unet, originals.unet),
+        "controlnet": (unet_shapes.controlnet, originals.unet),
+        "vae_decoder": (single_file.vae, originals.vae),
+        "flux_transformer": (flux.infer_config, originals.flux),
+        "clip_text": (clip_files.first_text, lambda tensors, _: originals.open_clip(tensors)),
+        "clip_projected_text": (clip_files.text, lambda tensors, _: originals.open_clip(tensors)),
+    }[network]
+    found = infer(shapes_of(rename(tensors, config) if naming == "original" else tensors))
+    if not architecture.config_class:
+        config = config | {"upcast_attention": bool(config.get("upcast_attention"))}
+    resolve = ConfigResolver().resolve
+    assert resolve(architecture, found).essential == resolve(architecture, config).essential
+
+
+@pytest.mark.parametrize("naming", ["original", "diffusers"])
+@pytest.mark.parametrize(("network", "config"), SMALL.values(), ids=SMALL)
+def test_the_config_inferred_from_shapes_is_the_one_that_made_them(network, config, naming):
+    assert_inferred_from_shapes(network, config, naming)
+
+
 @pytest.mark.published
 @pytest.mark.parametrize("naming", ["original", "diffusers"])
 @pytest.mark.parametrize(
@@ -107,59 +170,48 @@ def test_flux_matches_diffusers_own_loader(build, tmp_path):
     ],
 )
 def test_the_config_inferred_from_shapes_is_the_published_one(folder, network, naming):
-    config, architecture = (
-        json.loads((miniatures.PUBLISHED / folder / "config.json").read_text()),
-        registry().networks[network].architecture,
-    )
-    with init_empty_weights():
-        tensors = architecture.instantiate(config).state_dict()
-    infer, rename = {
-        "unet": (unet_shapes.unet, originals.unet),
-        "controlnet": (unet_shapes.controlnet, originals.unet),
-        "vae_decoder": (single_file.vae, originals.vae),
-        "flux_transformer": (flux.infer_config, originals.flux),
-        "clip_text": (clip_files.first_text, lambda tensors, _: originals.open_clip(tensors)),
-        "clip_projected_text": (clip_files.text, lambda tensors, _: originals.open_clip(tensors)),
-    }[network]
-    tensors = rename(tensors, config) if naming == "original" else tensors
-    found = infer({name: list(tensor.shape) for name, tensor in tensors.items()})
-    config["upcast_attention"] = bool(config.get("upcast_attention"))
-    config.pop("upcast_attention" if architecture.config_class else "", None)
-    resolve = ConfigResolver().resolve
-    assert resolve(architecture, found).essential == resolve(architecture, config).essential
+    assert_inferred_from_shapes(network, published_config(folder), naming)
 
 
-@pytest.mark.published
-def test_the_t5_inferred_from_shapes_has_the_published_tensors():
-    def shapes(config):
-        with init_empty_weights():
-            return {
-                n: list(t.shape)
-                for n, t in registry().networks["t5_text"].architecture.instantiate(config).state_dict().items()
-            }
+SMALL_AND_PUBLISHED = ["small", pytest.param("published", marks=pytest.mark.published)]
 
-    published = shapes(json.loads((miniatures.PUBLISHED / "flux-schnell/text_encoder_2/config.json").read_text()))
-    assert shapes(t5.infer_config(published)) == published
+
+@pytest.mark.parametrize("kind", SMALL_AND_PUBLISHED)
+def test_the_t5_inferred_from_shapes_has_the_same_tensors(kind):
+    config = miniatures.FLUX["text_encoder_2"] if kind == "small" else published_config("flux-schnell/text_encoder_2")
+    shapes = shapes_of(empty_tensors("t5_text", config))
+    assert shapes_of(empty_tensors("t5_text", t5.infer_config(shapes))) == shapes
+
+
+@pytest.fixture(scope="module")
+def control_shapes(request):
+    """The names and shapes in a file that has SD 1.5 and a ControlNet."""
+    if getattr(request, "param", "small") == "published":
+        lines = (miniatures.PUBLISHED / "original/control_sd15.tensors.tsv").read_text().splitlines()
+        return {name: [int(dim) for dim in dims.split("x")] for name, dims in map(str.split, lines)}
+    parts = {
+        "unet": SMALL["sd1 unet"],
+        "vae": SMALL["sd1 vae"],
+        "controlnet": SMALL["controlnet"],
+        "text_encoder": SMALL["clip l"],
+    }
+    configs = {part: config for part, (_, config) in parts.items()}
+    return shapes_of(originals.whole("sd1", lambda part: empty_tensors(*parts[part]), configs))
 
 
 @pytest.fixture
-def control_sd15(tmp_path):
-    """The real file's names and shapes, with holes for data."""
+def control_sd15(control_shapes, tmp_path):
+    """Plans such a file, with holes for data."""
 
     def plan(keep="", strip="", extra=(), metadata=None, **overrides):
-        rows = [
-            line.split("\t")
-            for line in (miniatures.PUBLISHED / "original/control_sd15.tensors.tsv").read_text().splitlines()
-        ]
-        rows = [*(row for row in rows if row[0].startswith(keep)), *((name, "0") for name in extra)]
-        shapes = {name.removeprefix(strip): [int(dim) for dim in dims.split("x")] for name, dims in rows}
-        file = write_sparse(tmp_path / "control.safetensors", shapes, metadata)
+        shapes = {name.removeprefix(strip): shape for name, shape in control_shapes.items() if name.startswith(keep)}
+        file = write_sparse(tmp_path / "control.safetensors", shapes | {name: [0] for name in extra}, metadata)
         return Plan(load_project(tmp_path, {"source": file.name, "backend": "onnxruntime", **overrides}))
 
     return plan
 
 
-@pytest.mark.published
+@pytest.mark.parametrize("control_shapes", SMALL_AND_PUBLISHED, indirect=True)
 @pytest.mark.parametrize(
     ("keep", "strip", "components"),
     [
@@ -177,13 +229,11 @@ def test_what_a_file_holds_is_told_from_its_names(control_sd15, keep, strip, com
     assert not any(task.problem for task in plan.last_tasks)
 
 
-@pytest.mark.published
-def test_a_base_supplies_the_tokenizer_and_must_be_of_the_family(control_sd15):
-    assert "export:tokenizer" in control_sd15(base=str(miniatures.PUBLISHED / "sd15")).tasks
-    assert "its base is SDXL" in str(control_sd15(base=str(miniatures.PUBLISHED / "sdxl")).tasks[TASK].problem)
+def test_a_base_supplies_the_tokenizer_and_must_be_of_the_family(control_sd15, pipeline):
+    assert "export:tokenizer" in control_sd15(base=str(pipeline("sd1"))).tasks
+    assert "its base is SDXL" in str(control_sd15(base=str(pipeline("sdxl"))).tasks[TASK].problem)
 
 
-@pytest.mark.published
 def test_prediction_type(control_sd15, tmp_path):
     def predicts(**options):
         return control_sd15(**options).models["default"].open().spec("unet").prediction_type
