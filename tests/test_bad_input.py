@@ -232,3 +232,9 @@ def test_a_users_file_does_not_shadow_a_library(kiln):
     (kiln.folder / "numpy.py").write_text("raise SystemExit(7)")
     (kiln.artifact("unet_fp16") / "weights.pb").unlink()
     assert kiln.run(TASK).ran == ["export:unet_fp16"]
+
+
+def test_a_base_beside_a_lone_part_says_that_it_adds_nothing(kiln):
+    kiln.settings("unet = 'model/unet'\nbackend = 'onnxruntime'")
+    assert "has no source" not in kiln.run(TASK).out
+    assert "has no source" in kiln.run(TASK, "base=model").out

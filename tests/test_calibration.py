@@ -112,7 +112,7 @@ def test_a_calibration_is_reused_on_purpose_and_the_manifest_says_so(build, here
     for tensors, metadata, words in [
         (ranges, {}, "is not a calibration"),
         (ranges, ours | {"modelkiln_calibration": "2"}, "newer format"),
-        (ranges, described | {"class": "UNet2DModel"}, "calibration of a UNet2DModel"),
+        (ranges, described | {"class": "UNet2DModel"}, "calibration of the class UNet2DModel"),
         ({key: each for key, each in ranges.items() if key != name}, ours, "no range for mid_block.resnets.0.conv1"),
         (ranges | {name: ranges[name][1:]}, ours, "ranges for mid_block.resnets.0.conv1, which needs"),
         (ranges | {name: ranges[name] * np.nan}, ours, "channels_range in .*other holds NaN"),

@@ -258,14 +258,13 @@ def test_an_fp8_checkpoint_keeps_its_codes_and_needs_no_calibration(build, pipel
     assert found["transformer_blocks.0.attn.to_k.input_gain"] * stored[fused + suffix] == 2**-9
 
 
+@pytest.mark.published
 @pytest.mark.parametrize(
     ("published", "outer"),
     [("sd15/unet", 0), ("flux-dev/transformer", 0), ("wan22-t2v-a14b/transformer", 6), ("qwen-image/transformer", 4)],
 )
 def test_most_of_a_published_denoiser_is_quantized(published, outer):
-    if not (file := miniatures.PUBLISHED / published / "config.json").exists():
-        pytest.skip("the published configs are absent")
-    config = json.loads(file.read_text())
+    config = json.loads((miniatures.PUBLISHED / published / "config.json").read_text())
     network = next(each for each in registry().networks.values() if each.architecture.name == config["_class_name"])
     modules = network.architecture.without_weights(config).named_modules()
     sizes = {name: each.weight.numel() for name, each in modules if isinstance(each, torch.nn.Linear | torch.nn.Conv2d)}

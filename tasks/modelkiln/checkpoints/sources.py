@@ -243,7 +243,12 @@ def _require_ema(parts: Openers) -> None:
 
 def _without_a_source(model: ModelSettings) -> Pipeline:
     if model.parts or model.modules:
-        return Pipeline(registry().loose, {})
+        has_file = any(each.text.endswith(folder.WEIGHT_SUFFIXES) for each in model.parts.values())
+        notice = (
+            f"Model {model.name!r} has no source, so it has only the parts that it names: base adds none. "
+            "To replace parts of a pipeline, name that pipeline as source."
+        )
+        return Pipeline(registry().loose, {}, notice=notice if "base" in model.meant_for_it and not has_file else None)
     if "base" in model.meant_for_it:
         raise KilnError(
             "base completes a single file, and no source is set. Set source to that file, or rename base to source."
