@@ -4,11 +4,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelkiln.errors import KilnError
-from modelkiln.models.spec import Made, Model, SampleSettings, Sampling
+from modelkiln.models.spec import Made, Model, SampleSettings, Sampling, later_names
+from modelkiln.units import count
 
 MOST = 6
-"""A model has up to this many."""
-_PARTS = ("controlnet", *(f"controlnet_{number}" for number in range(2, MOST + 1)))
+"""A model has up to this many ControlNets."""
+_PARTS = ("controlnet", *later_names("controlnet", MOST))
 
 
 def parts_of(model: Model) -> tuple[str, ...]:
@@ -30,11 +31,13 @@ def check_fit(denoiser: str, pairs: Mapping[str, tuple[Any, Any]]) -> None:
             )
 
 
-def for_each_hint(name: str, given: Sequence[Any], count: int) -> Any:
+def for_each_hint(name: str, given: Sequence[Any], hints: int) -> Any:
     """Returns a setting as the pipeline takes it: one value, or a list with one for each of several hints."""
-    if len(given) not in (1, count):
-        raise KilnError(f"{name} has {len(given)} values, for {count} of `hint`. Give one value, or one for each.")
-    return given[0] if count == 1 else list(given) * (count // len(given))
+    if len(given) not in (1, hints):
+        raise KilnError(
+            f"{name} has {count(len(given), 'value')}, for {count(hints, 'hint')}. Give one value, or one for each."
+        )
+    return given[0] if hints == 1 else list(given) * (hints // len(given))
 
 
 def under_control(
@@ -46,15 +49,18 @@ def under_control(
     """
     assert settings.hint
     parts, denoiser = parts_of(model), f"{plain.denoiser}_controlled"
-    count = hints or len(parts)
-    scales = for_each_hint("conditioning_scale", settings.conditioning_scale, count)
-    lacks = f"Model {model.name!r} takes {count} of `hint`, and has {len(settings.hint)}. Give one for each ControlNet."
+    needed = hints or len(parts)
+    scales = for_each_hint("conditioning_scale", settings.conditioning_scale, needed)
+    lacks = (
+        f"Model {model.name!r} takes {count(needed, 'hint')}, and `hint` names {len(settings.hint)}. "
+        "Give one picture for each ControlNet."
+    )
     return plain._replace(
         pipeline=plain.pipeline.removesuffix("Pipeline") + "ControlNetPipeline",
         components=(*(denoiser if name == plain.denoiser else name for name in plain.components), *parts),
         denoiser=denoiser,
         arguments={**plain.arguments, "controlnet_conditioning_scale": scales},
         images={**plain.images, argument: settings.hint},
-        options={**plain.options, **({"controlnet": Made(joined_by, parts=parts)} if count > 1 else {})},
-        lacks=plain.lacks or (lacks if len(settings.hint) != count else None),
+        options={**plain.options, **({"controlnet": Made(joined_by, parts=parts)} if needed > 1 else {})},
+        lacks=plain.lacks or (lacks if len(settings.hint) != needed else None),
     )

@@ -12,6 +12,8 @@ from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.library import LibraryArchitecture
 from modelkiln.models.spec import Architecture, Config, Network, OwnModule
+from modelkiln.models.wording import one_line, quoted
+from modelkiln.units import count
 
 
 @functools.cache
@@ -45,12 +47,15 @@ class OwnArchitecture(Architecture):
         try:
             module = importlib.import_module(file.stem)
         except Exception as error:
-            raise KilnError(f"Importing {file} fails with {type(error).__name__}: {error}. Correct it.") from error
+            raise KilnError(
+                f"Importing {file} fails with {type(error).__name__}: {one_line(error)}. Correct it."
+            ) from error
         if getattr(module, "__file__", None) != str(file):
             raise KilnError(f"{file} has the name of a library that is in use. Rename the file.")
         if not hasattr(module, self.name):
             classes = [name for name, value in vars(module).items() if isinstance(value, type)]
-            raise KilnError(f"{file} has no class {self.name!r}. {suggest(self.name, classes)}")
+            hint = suggest(self.name, classes) or "Correct the module's `class`."
+            raise KilnError(f"{file} has no class {quoted(self.name)}. {hint}")
         return getattr(module, self.name)
 
     def instantiate(self, config: Config) -> Any:
@@ -59,7 +64,8 @@ class OwnArchitecture(Architecture):
             return model_class(**config).eval()
         except Exception as error:
             raise KilnError(
-                f"{self.name} cannot be made from its `arguments`: {type(error).__name__}: {error}. Correct them."
+                f"{self.name} cannot be made from its `arguments`: {type(error).__name__}: {one_line(error)}. "
+                "Correct them."
             ) from error
 
 
@@ -77,7 +83,10 @@ def network(module: OwnModule) -> Network:
                 )
             return [result[key] for key in keys]
         if len(results := list(result) if isinstance(result, tuple | list) else [result]) != len(signature.outputs):
-            raise KilnError(f"it returns {len(results)} values, and `outputs` names {len(signature.outputs)}")
+            raise KilnError(
+                f"The module returns {count(len(results), 'value')}, and `outputs` names {len(signature.outputs)}. "
+                "Give `outputs` one name for each value."
+            )
         return results
 
     origin, name = module.origin, module.class_name

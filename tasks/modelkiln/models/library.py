@@ -8,6 +8,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.spec import Architecture, Config
+from modelkiln.models.wording import one_line, quoted
 
 LIBRARIES = ("transformers", "diffusers")
 
@@ -27,11 +28,9 @@ class LibraryArchitecture(Architecture):
         library = importlib.import_module(self.module)
         if not hasattr(library, self.name):
             hint = suggest(self.name, dir(library), otherwise=()) or "Correct the module's `class`."
-            raise KilnError(f"{self.module} has no class {self.name!r}. {hint}")
-        found, base = (
-            getattr(library, self.name),
-            getattr(library, "PreTrainedModel" if self.config_class else "ModelMixin"),
-        )
+            raise KilnError(f"{self.module} has no class {quoted(self.name)}. {hint}")
+        found = getattr(library, self.name)
+        base = getattr(library, "PreTrainedModel" if self.config_class else "ModelMixin")
         if not (isinstance(found, type) and issubclass(found, base)):
             raise KilnError(
                 f"{self.module}.{self.name} is not the class of one model. Name that class, as the `architectures` or "
@@ -65,15 +64,14 @@ def _require_config_of(model_class: Any, config: Config, arguments: list[str]) -
         known, stated = set(config_class().to_dict()) | set(config_class.attribute_map), config.get("model_type")
         if stated not in (None, config_class.model_type):
             raise KilnError(
-                f"Its config is of the type {stated!r}, and the class takes {config_class.model_type!r}. "
-                "Name another class or source."
+                f"Its config is of the type {quoted(stated)}, and the class takes {config_class.model_type!r}. "
+                "Set `class` to the one that its config.json names under `architectures`, or change `source`."
             )
     else:
         known = set(inspect.signature(model_class).parameters)
     if unknown := next((key for key in arguments if key not in known), None):
-        raise KilnError(
-            f"`arguments` has {unknown!r}, which is no key of its config. {suggest(unknown, known, otherwise=())}"
-        )
+        hint = suggest(unknown, known, otherwise=()) or "Remove it."
+        raise KilnError(f"`arguments` has {quoted(unknown)}, which is no key of its config. {hint}")
 
 
 def _as_transformers_loads(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -119,8 +117,9 @@ def as_the_library_loads(tensors: dict[str, Any], question: Config) -> dict[str,
         with init_empty_weights(include_buffers=False):
             model = architecture.instantiate(question["config"])
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise KilnError(f"The class cannot be made from its config: {cause} Correct `class` or `arguments`.") from error
+        raise KilnError(
+            f"The class cannot be made from its config: {one_line(error)}. Correct `class` or `arguments`."
+        ) from error
     if not architecture.config_class:
         model._fix_state_dict_keys_on_load(tensors)
         unexpected = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()

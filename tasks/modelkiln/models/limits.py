@@ -6,6 +6,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models.spec import Config
+from modelkiln.models.wording import quoted
 
 MAX_LAYERS, MAX_SIZE, MAX_ITEMS, MAX_TENSORS = 256, 2**24, 256, 20_000
 
@@ -27,7 +28,7 @@ def _check(key: str, value: Any) -> None:
         for item in value:
             _check(key, item)
     elif isinstance(value, int | float) and (largest := _largest(key)) and not 0 <= value <= largest:
-        raise KilnError(f"its {key} is {value}, and the limits are 0 and {largest:,}. Correct its config.")
+        raise KilnError(f"its {key} is {quoted(value)}, and the limits are 0 and {largest:,}. Correct its config.")
 
 
 def check_config(config: Config) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Collection
 
 from modelkiln.models.loras import OTHER_NETWORKS
 
-_NO_FAMILY = "modelkiln has no family for it."
-_CHECKPOINT = "Name a checkpoint."
+_SEE_THE_LIST = "Use one of the models in docs/models.md."
+_NO_FAMILY = f"modelkiln has no family for it. {_SEE_THE_LIST}"
 # These have the layers of a family that is known, and more. Each is told by how a tensor's name ends.
 _LOOK_ALIKES = {
-    ("pos_embed_input.proj.weight",): "a ControlNet for SD 3, which is not supported.",
-    ("vace_patch_embedding.weight",): "Wan VACE, which is not supported.",
+    ("pos_embed_input.proj.weight",): f"a ControlNet for SD 3, which is not supported. {_SEE_THE_LIST}",
+    ("vace_patch_embedding.weight",): f"Wan VACE, which is not supported. {_SEE_THE_LIST}",
     ("distilled_guidance_layer.in_proj.weight",): f"Chroma. {_NO_FAMILY}",
     ("individual_token_refiner.blocks.0.norm1.weight",): f"HunyuanVideo. {_NO_FAMILY}",
     ("time_mixer.mix_factor",): f"Stable Video Diffusion. {_NO_FAMILY}",
@@ -24,7 +24,7 @@ _OTHERS = {
     r"^image_proj\.(proj\.weight|latents)$": "an IP-Adapter: set `ip_adapter` to it, beside a model's source.",
     r"to_k_ip\.": "an IP-Adapter of an unknown kind. Use a base or a Plus adapter for Stable Diffusion or SDXL.",
     r"^(adapter\.)?body\.\d+\.(block1|resnets)\.": "a T2I-Adapter, which is not supported. Use a ControlNet.",
-    r"motion_modules\.": f"an AnimateDiff motion module, which is not supported. {_CHECKPOINT}",
+    r"motion_modules\.": "an AnimateDiff motion module, which is not supported. Set source to a whole checkpoint.",
     r"^(taesd_\w+|(en|de)coder\.layers)\.\d+\.conv\.|^\d+\.conv\.4\.": "one half of a TAESD autoencoder. Name its "
     "folder, such as madebyollin/taesd, or a file that has both halves.",
 }

@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from modelkiln.errors import KilnError
+from modelkiln.errors import KilnError, suggest
 from modelkiln.models import pictures
 from modelkiln.models.sample_settings import FOR_SOME_PIPELINES
 from modelkiln.models.spec import Family, Model, SampleSettings, Sampling
+from modelkiln.models.wording import quoted
 
 FROM_TEXT, FROM_PICTURE, INPAINT, EDIT = "text2img", "img2img", "inpaint", "edit"
 USUAL_TASKS = {FROM_TEXT: "Pipeline", FROM_PICTURE: "Img2ImgPipeline", INPAINT: "InpaintPipeline"}
@@ -21,9 +22,15 @@ _ALIKE = {FROM_TEXT: ("text2video",), FROM_PICTURE: (EDIT, "img2video")}
 def sampling_of(family: Family, model: Model) -> Sampling:
     """Returns the pipeline that a model's settings ask for, and refuses the settings that it does not take."""
     if not family.pipelines:
-        raise KilnError(f"Model {model.name!r} has only loose parts, and a picture needs a pipeline. Set source.")
+        raise KilnError(
+            f"Model {model.name!r} has only loose parts, and a picture needs a pipeline. "
+            "Set source to a diffusers folder or hub id."
+        )
     if family.sampling is None:
-        raise KilnError(f"{family.name} declares no way to draw a picture. Use modelkiln.load().")
+        raise KilnError(
+            f"{family.name} declares no way to draw a picture. "
+            "Call its engines from your own code, through modelkiln.load()."
+        )
     sampling = family.sampling(model, settings := model.sample)
     if settings.vae_tiling and model.has("vae"):
         tiled = {"vae.enable_tiling": ()}
@@ -43,11 +50,12 @@ def choose_task(model: Model, settings: SampleSettings, *tasks: str) -> str:
     if found := next((each for each in (asked, *_ALIKE.get(asked, ())) if each in tasks), None):
         return found
     if settings.task:
-        raise KilnError(f"Model {model.name!r} has no task {asked!r}. Choose from: {', '.join(tasks)}.")
+        raise KilnError(f"Model {model.name!r} has no task {quoted(asked)}. {suggest(asked, tasks)}")
     return tasks[0]
 
 
 def paints(settings: SampleSettings) -> bool:
+    """Says whether the settings ask for inpainting, by its name or by a mask."""
     return settings.task == INPAINT if settings.task else bool(settings.mask)
 
 
@@ -106,7 +114,7 @@ def from_picture(plain: Sampling, pipeline: str, task: str, model: Model, settin
 
 
 def refuse(model: Model, settings: SampleSettings, why: str, *names: str) -> None:
-    """Refuses those of these settings that are set. `why` goes on from "which"."""
+    """Refuses those of these settings that are set. `why` completes "…on this model, which…"."""
     if given := list(filter(settings.is_set, names)):
         raise KilnError(f"{given[0]} can have no effect on model {model.name!r}, which {why}. Remove it.")
 

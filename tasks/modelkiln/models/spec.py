@@ -206,6 +206,11 @@ class Network(NamedTuple):
     """It changes an `onnx.GraphProto` to the signature that optimum expects."""
 
 
+def later_names(name: str, most: int) -> list[str]:
+    """Returns the names of the second and later items of a part that is given as a list."""
+    return [f"{name}_{number}" for number in range(2, most + 1)]
+
+
 class Component(NamedTuple):
     """Declares something that a user builds. One with no networks is a tokenizer."""
 
@@ -265,7 +270,7 @@ class Component(NamedTuple):
 
     def listed(self, most: int) -> tuple["Component", ...]:
         """Returns the components for the second and later items, where this one's part is given as a list."""
-        names = [f"{self.name}_{number}" for number in range(2, most + 1)]
+        names = later_names(self.name, most)
         return tuple(Component(name, name, self.networks, like=self.part, is_listed=True) for name in names)
 
 
@@ -316,6 +321,8 @@ class Sampling(NamedTuple):
 
 
 class Family(NamedTuple):
+    """Declares a kind of pipeline: its components, their default sizes, and how it draws and is stored."""
+
     name: str
     pipelines: tuple[str, ...]
     """These are the values of `_class_name` in model_index.json."""

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 from modelkiln import progress
 from modelkiln.errors import KilnError, explain
 from modelkiln.launch import REQUEST
+from modelkiln.models.wording import one_line
 
 
 def _die_with_parent() -> None:
@@ -47,11 +48,9 @@ def _work(name: str, folder: Path) -> dict[str, Any]:
             return {"error": "It ran out of memory. Close other programs, or use a machine with more."}
         with contextlib.suppress(OSError):
             traceback.print_exc()
-        lines = str(error).strip().splitlines()
-        return {
-            "error": f"It failed with {type(error).__name__}: {lines[0] if lines else ''}",
-            "unexpected": True,
-        }
+        cause = one_line(f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]).removesuffix(":")
+        advice = "If that does not show what to correct, please report it with the log."
+        return {"error": f"It failed with {cause}. {advice}", "unexpected": True}
 
 
 def main() -> NoReturn:

@@ -40,6 +40,8 @@ def run(request: CompileRequest, folder: Path) -> dict[str, Any]:
     if stats["note"]:
         progress.info(stats["note"])
     if not engine.exists() or not engine.stat().st_size:
-        raise KilnError(f"{toolchain['backend']} reported success but wrote no engine.")
+        raise KilnError(
+            f"{toolchain['backend']} reported success but wrote no engine. Check its installation with `doctor`."
+        )
     stats |= {"calibration": origin} if (origin := request.calibration.value) else {}
     return {**stats, "interface": request.interface.value}

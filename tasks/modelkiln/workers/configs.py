@@ -9,6 +9,7 @@ from typing import Any
 
 from modelkiln.checkpoints.configs import Question
 from modelkiln.models.spec import Config
+from modelkiln.models.wording import one_line
 
 
 def _from_diffusers(model_class: Any) -> dict[str, Any]:
@@ -42,12 +43,13 @@ def _answer(question: Question) -> dict[str, Any]:
     try:
         found = pkgutil.resolve_name(architecture.config_class) if architecture.config_class else architecture.load()
     except Exception as error:
-        return {"error": f"{library} cannot give {architecture.name} ({error}). Run: pip install --upgrade {library}"}
+        cure = f"Run: pip install --upgrade {library}"
+        return {"error": f"{library} cannot give {architecture.name} ({one_line(error)}). {cure}"}
     try:
         return _from_transformers(found, question.config) if architecture.config_class else _from_diffusers(found)
     except Exception as error:
-        cause = " ".join(str(error).split())
-        return {"error": f"{library} refuses its config.json: {cause} Restore the config that came with the weights."}
+        cure = "Restore the config that came with the weights."
+        return {"error": f"{library} refuses its config.json: {one_line(error)}. {cure}"}
 
 
 def run(questions: Sequence[Question], folder: Path) -> dict[str, Any]:

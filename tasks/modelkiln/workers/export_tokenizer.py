@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.errors import KilnError
+from modelkiln.models.wording import quoted
 from modelkiln.requests import TokenizerRequest
 from modelkiln.store.layout import GRAPH
 from modelkiln.workers.tokenizer import build_tokenizer
@@ -15,7 +16,7 @@ def _save_with(tokens: Mapping[str, int], source: Path, folder: Path) -> None:
     tokenizer = load_tokenizer(source)
     if taken := next(iter(tokens.keys() & tokenizer.get_vocab().keys()), None):
         raise KilnError(
-            f"An embedding is called {taken!r}, which is a token of {source} already. Give it a name of its own: "
+            f"An embedding is called {quoted(taken)}, which is a token of {source} already. Give it a name of its own: "
             '{ source = "…", token = "<name>" }.'
         )
     if len(tokenizer) != (rows := min(tokens.values())):

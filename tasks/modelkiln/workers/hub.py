@@ -13,6 +13,7 @@ from tqdm import tqdm
 from modelkiln import progress
 from modelkiln.checkpoints.hub import HubRequest
 from modelkiln.errors import KilnError
+from modelkiln.models.wording import quoted
 
 _SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
 _PAUSES, _LONGEST_PAUSE = (1, 3, 9), 60
@@ -52,7 +53,7 @@ def _refusal(error: Exception, repo: str, revision: str) -> str | None:
         if isinstance(cause, errors.GatedRepoError):
             return f"{repo} is gated. Accept its licence on its hub page, then {_SIGN_IN}."
         if isinstance(cause, errors.RevisionNotFoundError):
-            return f"{repo} has no revision {revision!r}. Correct `revision`, or move the pin with refresh=true."
+            return f"{repo} has no revision {quoted(revision)}. Correct `revision`, or move the pin with refresh=true."
         if isinstance(cause, errors.HFValidationError):
             return f"{repo} is neither a path here nor a valid hub id. Check its spelling."
         if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):

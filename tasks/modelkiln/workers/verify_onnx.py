@@ -13,6 +13,7 @@ from onnx_ir.passes import common
 from modelkiln import progress
 from modelkiln.arrays import numpy_dtype
 from modelkiln.errors import KilnError
+from modelkiln.models.wording import one_line
 from modelkiln.requests import OnnxVerifyRequest
 from modelkiln.runtime.engine import manifest_of
 from modelkiln.runtime.rounding import widen
@@ -72,7 +73,7 @@ def _expected(request: OnnxVerifyRequest) -> tuple[dict[str, Any], Mapping[str, 
             if all(np.isfinite(each).all() for each in results):
                 return inputs, dict(zip((each.name for each in session.get_outputs()), results, strict=True))
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
+        cause = one_line(error)
     raise KilnError(
         f"ONNX Runtime cannot run {request.original.onnx_file.path} on random inputs ({cause}), so there is nothing "
         "to compare with. Check `shapes`, or compare the engine on inputs of your own, through modelkiln.load()."

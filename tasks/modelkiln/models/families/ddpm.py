@@ -19,6 +19,7 @@ from modelkiln.models.spec import (
     SampleSettings,
     Sampling,
 )
+from modelkiln.models.wording import quoted
 
 # These pipelines neither scale the noise nor the model's input, as other schedulers need.
 _PIPELINES = {"ddpm": "DDPMPipeline", "ddim": "DDIMPipeline"}
@@ -27,7 +28,7 @@ _NEED_A_PROMPT = ("prompt", "negative_prompt", "guidance", "hint", "conditioning
 
 def _signature(config: Config, _: Model) -> Signature:
     if config["class_embed_type"] is not None or config["num_class_embeds"] is not None:
-        raise KilnError("it takes class labels; only unconditional models are supported.")
+        raise KilnError("it takes class labels; only unconditional models are supported. Use one of those.")
     # A learned embedding is a table, with a row for each step.
     timestep = Input("timestep", (BATCH,), "int32" if config["time_embedding_type"] == "learned" else "float32")
     sample = Input("sample", (BATCH, config["in_channels"], HEIGHT, WIDTH))
@@ -59,7 +60,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     )
     if pipeline is None:
         raise KilnError(
-            f"An unconditional model cannot draw with the scheduler {settings.scheduler!r}. Use ddpm or ddim."
+            f"An unconditional model cannot draw with the scheduler {quoted(settings.scheduler)}. Use ddpm or ddim."
         )
     sizes = model.spec("unet").opt_sizes
     return Sampling(

@@ -99,7 +99,10 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
 
 def _refiner_signature(config: Config, model: Model) -> Signature:
     if not unet.is_refiner(config):
-        raise KilnError("it is no SDXL refiner, which reads one text encoder and an aesthetic score. Name one.")
+        raise KilnError(
+            "it is no SDXL refiner, which reads one text encoder and an aesthetic score. "
+            'Set refiner = "stabilityai/stable-diffusion-xl-refiner-1.0", or to a model like it.'
+        )
     return unet.UNET.signature(config, model)
 
 

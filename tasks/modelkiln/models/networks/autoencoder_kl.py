@@ -62,11 +62,11 @@ def _encoder_signature(config: Config, model: Model) -> Signature:
 
 
 def _tiny_decoder_signature(config: Config, model: Model) -> Signature:
-    if config["upsampling_scaling_factor"] != 2 or len(config["num_encoder_blocks"]) != len(
-        config["num_decoder_blocks"]
-    ):
+    encoder, decoder = config["num_encoder_blocks"], config["num_decoder_blocks"]
+    if config["upsampling_scaling_factor"] != 2 or len(encoder) != len(decoder):
         raise KilnError(
-            "its decoder does not double a size as often as its encoder halves one, which is not supported."
+            "its decoder does not double a size as often as its encoder halves one, which is not supported. "
+            "Restore its config.json, or set `vae` to another VAE."
         )
     return _decoder_signature(config, model)
 

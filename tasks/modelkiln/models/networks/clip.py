@@ -9,6 +9,7 @@ from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Limit, Signature
 from modelkiln.models.networks.text import Layers, answer_from_engine
 from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Network, Quantizing, RunEngine
+from modelkiln.units import count
 
 _MODULE = "transformers.models.clip.modeling_clip"
 _CONFIGS = "transformers.models.clip.configuration_clip"
@@ -110,7 +111,9 @@ class _NoImages:
 
 def _too_few_layers(config: Config, options: Mapping[str, Any]) -> str | None:
     skip, layers = options.get("clip_skip"), config["num_hidden_layers"]
-    return f"clip_skip = {skip}, but it has {layers} layers. Lower it." if skip and skip >= layers else None
+    if skip and skip >= layers:
+        return f"clip_skip = {skip}, but it has {count(layers, 'layer')}. Lower it to {layers - 1} or less."
+    return None
 
 
 def _example_ids(random: Any, shape: list[int], config: Config, _: Any) -> Any:

@@ -11,6 +11,7 @@ from modelkiln.models.dims import BATCH, Input
 from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.shapes import count
 from modelkiln.models.spec import Architecture, Config, Model, RunEngine
+from modelkiln.models.wording import one_line
 
 PART, EMBEDS, SCALE = "ip_adapter", "image_embeds", "ip_adapter_scale"
 _HEAD = 64
@@ -104,7 +105,9 @@ FORMATS = (_FORMAT, _FORMAT._replace(markers=("ip_adapter.1.to_k_ip.weight", "im
 def inputs(unet: Config, model: Model) -> tuple[Input, ...]:
     config, encoder = model.config(PART), model.config_if_sound("image_encoder")
     if unet["encoder_hid_dim"] or unet["addition_embed_type"] == "text":
-        raise KilnError("its UNet transforms the text before it reads it, and so takes no IP-Adapter. Remove that.")
+        raise KilnError(
+            "its UNet transforms the text before it reads it, and so takes no IP-Adapter. Remove `ip_adapter`."
+        )
     if config["text_width"] != unet["cross_attention_dim"]:
         raise KilnError(
             f"the IP-Adapter is for a UNet whose text is {config['text_width']} wide, and this one's is "
@@ -116,7 +119,7 @@ def inputs(unet: Config, model: Model) -> tuple[Input, ...]:
     ):
         raise KilnError(
             f"the IP-Adapter reads {config['image_width']} channels of its image encoder, and image_encoder gives "
-            f"{width}. Name the encoder that the adapter was trained with."
+            f"{width}. Set image_encoder to the encoder that the adapter was trained with."
         )
     patches = (encoder["image_size"] // encoder["patch_size"]) ** 2 + 1 if encoder else _USUAL_PATCHES
     shape = (BATCH, *[patches] * bool(config["resampler"]), config["image_width"])
@@ -144,8 +147,8 @@ def with_picture(unet: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     adapter, attentions, scales = getattr(unet, PART), _cross_attentions(unet), inputs.pop(SCALE)
     if (ours := [each.hidden_size for each in adapter.layers]) != [each.inner_dim for each in attentions]:
         raise KilnError(
-            f"The IP-Adapter's {len(ours)} layers are not as wide as the UNet's {len(attentions)} cross-attentions, or "
-            "not as many. Choose an adapter trained for this kind of UNet."
+            f"The IP-Adapter's layers are not as wide as the UNet's cross-attentions, or not as many: it has "
+            f"{len(ours)} and the UNet {len(attentions)}. Choose an adapter trained for this kind of UNet."
         )
     for index, (attention, layer) in enumerate(zip(attentions, adapter.layers, strict=True)):
         layer.scale = [_Scale(scales[index : index + 1])]
@@ -177,7 +180,7 @@ def stand_in(module: Any, run: RunEngine) -> Callable[[Any], dict[str, Any]]:
         try:
             IPAdapterMixin.set_ip_adapter_scale(SimpleNamespace(unet=whole), scale)
         except ValueError as error:
-            raise KilnError(f"{error} Give one number, or diffusers' table of blocks.") from None
+            raise KilnError(f"{one_line(error)}. Give one number, or diffusers' table of blocks.") from None
 
     def engine_inputs(embeds: Any) -> dict[str, Any]:
         if embeds is None:

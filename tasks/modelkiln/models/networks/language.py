@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from modelkiln import values
+from modelkiln import units, values
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Dim, Input, Limit, Signature
 from modelkiln.models.files import FileFormat, Shapes
@@ -90,7 +90,9 @@ def _stand_in(module: Any, run: RunEngine) -> None:
 
 def _too_few_layers(config: Config, options: Mapping[str, Any]) -> str | None:
     highest, layers = max(options.get(_LAYERS, [0])), _text_config(config)["num_hidden_layers"]
-    return f"{_LAYERS} has {highest}, but it has {layers} layers. Lower that." if highest > layers else None
+    if highest > layers:
+        return f"{_LAYERS} has {highest}, but it has {units.count(layers, 'layer')}. Give numbers from 0 to {layers}."
+    return None
 
 
 def example_ids(random: Any, shape: list[int], config: Config, _: Any) -> Any:

@@ -11,6 +11,7 @@ from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Dim, Input, Si
 from modelkiln.models.networks import ip_adapter
 from modelkiln.models.networks.autoencoder_kl import latent_factor, latents
 from modelkiln.models.spec import Architecture, Component, Config, Model, Network, Quantizing, RunEngine
+from modelkiln.models.wording import quoted
 
 _UNET = Architecture("UNet2DConditionModel", "diffusers.models.unets.unet_2d_condition")
 _UNION = "a union ControlNet, which takes several kinds of hint and is not supported. Use a ControlNet for one kind."
@@ -39,7 +40,10 @@ def _added_inputs(config: Config) -> list[Input]:
     if kind is None or kind == "text":
         return []
     if kind != "text_time":
-        raise KilnError(f"its addition_embed_type is {kind!r}; only SDXL's 'text_time' is supported.")
+        raise KilnError(
+            f"its addition_embed_type is {quoted(kind)}; only SDXL's 'text_time' is supported. "
+            "Use a UNet of Stable Diffusion or SDXL."
+        )
     total, each = config["projection_class_embeddings_input_dim"], config["addition_time_embed_dim"]
     count = 5 if is_refiner(config) else 6
     return [Input("text_embeds", (BATCH, total - count * each)), Input("time_ids", (BATCH, count), "float32")]
@@ -47,7 +51,10 @@ def _added_inputs(config: Config) -> list[Input]:
 
 def _denoising_inputs(config: Config, factor: int) -> tuple[Input, ...]:
     if config["class_embed_type"] is not None or config["num_class_embeds"] is not None:
-        raise KilnError("it takes class labels, as upscalers and unCLIP models do; those are not supported.")
+        raise KilnError(
+            "it takes class labels, as upscalers and unCLIP models do; those are not supported. "
+            "Use a UNet of Stable Diffusion or SDXL."
+        )
     guidance_width = config.get("time_cond_proj_dim")
     return (
         Input("sample", (BATCH, config["in_channels"], *latents(factor))),

@@ -20,6 +20,7 @@ from modelkiln.errors import KilnError
 from modelkiln.models import find_network
 from modelkiln.models.dims import Signature, Sizes
 from modelkiln.models.spec import ModuleSpec
+from modelkiln.models.wording import one_line
 from modelkiln.requests import SizesRequest
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.runtime.rounding import widen
@@ -36,20 +37,18 @@ _PROBES = {"batch": (3, 4, 3), "height": (40, 107, 136), "width": (57, 48, 141),
 
 
 class _ModuleFails(Exception):
-    pass
+    """Says that the module itself refuses the sizes that it was called with."""
 
 
 class _Counter(TorchDispatchMode):
+    """Counts the values in the results of all operators."""
+
     values = 0
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         self.values += result.numel() if isinstance(result, torch.Tensor) and not function.is_view else 0
         return result
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
 
 
 def _error(actual: Any, expected: Any) -> float:
@@ -106,7 +105,7 @@ class _Comparison:
         try:
             found = self._inferred_shapes(sizes)
         except onnx.shape_inference.InferenceError as error:
-            return f"its shapes do not fit together ({_cause(error)})"
+            return f"its shapes do not fit together ({one_line(error)})"
         for name, ours, theirs in zip(self._module.signature.outputs, found, expected, strict=True):
             if any(isinstance(size, int) and size != other for size, other in zip(ours, theirs, strict=False)):
                 return f"{name} has shape {ours}, not {theirs}"
@@ -132,7 +131,7 @@ class _Comparison:
         try:
             return [to_numpy(each) for each in self._call(model, tensors)]
         except Exception as error:
-            raise _ModuleFails(_cause(error)) from error
+            raise _ModuleFails(one_line(error)) from error
 
     def _value_difference(self, sizes: Sizes) -> str | None:
         model, inputs = self._seeded(sizes)
@@ -151,7 +150,7 @@ class _Comparison:
         try:
             actual = session.run(None, inputs | weights)
         except Exception as error:
-            return f"it fails to run ({_cause(error)})"
+            return f"it fails to run ({one_line(error)})"
         # What rounding alone, or a module that draws random numbers, can change.
         shaken = self._run_module(model, inputs, max(torch.finfo(self._dtype).eps / 4, 1e-6))
         for name, ours, theirs, other in zip(self._module.signature.outputs, actual, expected, shaken, strict=True):

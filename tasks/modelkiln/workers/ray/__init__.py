@@ -97,7 +97,9 @@ def _run_job(ray: Any, request: RayRequest) -> dict[str, Any]:
     except ray.exceptions.RayError as error:
         print(error, file=sys.stderr)
         if isinstance(error, ray.exceptions.RayTaskError):
-            raise KilnError(f"It failed on its node with {type(error.cause).__name__}.") from None
+            raise KilnError(
+                f"It failed on its node with {type(error.cause).__name__}. Please report it, with the log."
+            ) from None
         return {"failure": "lost"}
     sys.stderr.write(reply.pop("log"))
     if "error" in reply:

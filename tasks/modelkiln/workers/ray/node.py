@@ -33,7 +33,7 @@ def _gpu_for(job: RemoteJob) -> Any:
         return None
     placement = attempt(all_backends()[inputs["backend"]], inputs["target"])
     if placement.refusal or inputs | placement.toolchain() != inputs:
-        raise KilnError(f"Ray gave it a GPU that is not a {inputs['GPU']}. Give each node one kind of GPU.")
+        raise KilnError(f"Ray gave it another kind of GPU than {inputs['GPU']}. Give each node one kind of GPU.")
     return placement.target.gpu
 
 

@@ -8,6 +8,7 @@ from onnx import TensorProto, helper
 from transformers import CLIPTokenizer
 
 from modelkiln.errors import KilnError
+from modelkiln.models.wording import quoted
 from modelkiln.workers.tokenizer import clip, t5, utf8, vectors
 from modelkiln.workers.tokenizer.charsmap import DamagedCharsmapError
 from modelkiln.workers.tokenizer.folder import damaged, load_tokenizer
@@ -56,7 +57,7 @@ def _check_settings(folder: Path, tokenizer: Any) -> None:
     for name, required in _REQUIRED_SETTINGS.items():
         if (value := getattr(tokenizer, name)) != required:
             raise KilnError(
-                f"The tokenizer in {folder} has {name} = {value!r}, which cannot be exported. "
+                f"The tokenizer in {folder} has {name} = {quoted(value)}, which cannot be exported. "
                 f"Set it to {str(required).lower()} in tokenizer_config.json."
             )
     if tokenizer.pad_token_id is None:

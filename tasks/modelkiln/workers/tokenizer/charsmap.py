@@ -12,7 +12,7 @@ _MAX_GRAPHEME_BYTES = 5
 
 
 class DamagedCharsmapError(Exception):
-    pass
+    """Says that a character map is not a whole trie with its replacements."""
 
 
 def read_rules(charsmap: bytes) -> dict[str, str]:
@@ -24,7 +24,7 @@ def read_rules(charsmap: bytes) -> dict[str, str]:
 
 
 def _walk_rules(charsmap: bytes) -> dict[str, str]:
-    """Yields the rules of a map: a byte count, a double-array trie of that size, and NUL-terminated replacements."""
+    """Reads a map, which is a byte count, a double-array trie of that size, and NUL-terminated replacements."""
     trie_size = int.from_bytes(charsmap[:4], "little")
     units = np.frombuffer(charsmap, "<u4", trie_size // 4, offset=4).astype(np.int64)
     replacements = charsmap[4 + trie_size :]

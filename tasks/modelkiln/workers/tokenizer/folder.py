@@ -11,6 +11,7 @@ from transformers import CLIPTokenizer, T5Tokenizer
 from transformers.convert_slow_tokenizer import import_protobuf
 
 from modelkiln.errors import KilnError
+from modelkiln.models.wording import one_line, quoted
 from modelkiln.store.files import read_json, refuse_impostor, require_file
 
 _CLASSES = {"CLIPTokenizer": CLIPTokenizer, "T5Tokenizer": T5Tokenizer}
@@ -27,7 +28,9 @@ def load_tokenizer(folder: Path) -> Any:
     settings = files.get("tokenizer_config.json", {})
     class_name = str(settings.get("tokenizer_class") or "").removesuffix("Fast")
     if class_name and class_name not in _CLASSES:
-        raise KilnError(f"{folder} holds a {class_name}, which cannot be exported. {_SUPPORTED}")
+        raise KilnError(
+            f"The tokenizer in {folder} is of the class {quoted(class_name)}, which cannot be exported. {_SUPPORTED}"
+        )
     vocabulary_files = _read_vocabulary(folder, class_name, settings)
     class_name = _check_class(folder, class_name, vocabulary_files)
 
@@ -45,7 +48,7 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def damaged(path: Path, cause: object) -> KilnError:
-    return KilnError(f"{path} is damaged ({' '.join(str(cause).split())}). {_DOWNLOAD_AGAIN}")
+    return KilnError(f"{path} is damaged ({one_line(cause)}). {_DOWNLOAD_AGAIN}")
 
 
 def _read_vocabulary(folder: Path, class_name: str, settings: dict[str, Any]) -> dict[str, Any]:

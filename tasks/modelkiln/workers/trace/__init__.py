@@ -15,6 +15,7 @@ from modelkiln.dtypes import CODES, PRECISIONS
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
 from modelkiln.models.spec import OwnModule
+from modelkiln.models.wording import one_line
 from modelkiln.requests import OTHER_READS, TraceRequest
 from modelkiln.store import answers
 from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json, places
@@ -76,13 +77,14 @@ def _trace(request: TraceRequest, module: Wrapper) -> tuple[dict[str, str], Trac
 def _refusal(error: BaseException, module: Wrapper) -> KilnError:
     while error.__cause__:
         error = error.__cause__
-    why, architecture = str(error).strip().partition("\n")[0].rstrip("."), module.network.architecture
+    first_line, architecture = str(error).strip().partition("\n")[0], module.network.architecture
+    why = one_line(first_line or error)
     if not architecture.is_own:
         return KilnError(
             f"{architecture.name} cannot be traced with this config: {why}. If the model runs in "
             f"{architecture.libraries[0]}, please report its config; if not, correct that."
         )
-    if "user-specified ranges" in why:
+    if "user-specified ranges" in first_line:
         why = "it fixes a size that `inputs` lets vary, as range() of a size does"
     return KilnError(
         f"torch.onnx.export cannot trace {architecture.name}: {why}. "

@@ -11,6 +11,7 @@ from onnx_ir.passes import common
 from modelkiln.backends.patterns import NoMatch, Writer, constant, made_by, only_user
 from modelkiln.dtypes import CODES, QUANTIZATIONS
 from modelkiln.errors import KilnError, suggest
+from modelkiln.models.wording import one_line, quoted
 from modelkiln.requests import QuantizeRequest
 from modelkiln.store.quantized_layout import OPERANDS, Attention, Layer, Quantized, is_kept, unit
 
@@ -129,7 +130,7 @@ def quantize(
     for pattern in request.keep_float:
         if not any(is_kept(name, [pattern]) for name in names.values()):
             tops = dict.fromkeys(name.partition(".")[0] for name in names.values())
-            raise KilnError(f"keep_float: {pattern!r} matches no layer. {suggest(pattern, names.values(), tops)}")
+            raise KilnError(f"keep_float: {quoted(pattern)} matches no layer. {suggest(pattern, names.values(), tops)}")
     kept, latest = [*request.keep_float, *request.always_float], None
     for node in list(model.graph):
         if node in found:
@@ -141,7 +142,8 @@ def quantize(
                 quantizer.add_attention(node, latest)
     if not quantizer.layers:
         raise KilnError(
-            f"No layer is left to quantize, with keep_float = {json.dumps(request.keep_float)}. Keep fewer in float."
+            f"No layer is left to quantize, with keep_float = {one_line(json.dumps(request.keep_float))}. "
+            "Keep fewer in float."
         )
     for clean_up in (common.RemoveUnusedNodesPass(), common.NameFixPass()):
         clean_up(model)

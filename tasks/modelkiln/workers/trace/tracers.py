@@ -113,7 +113,10 @@ def _name_dimensions(graph: ir.Graph, signature: Signature) -> None:
         for found, dim in zip(value.shape or (), declared.shape, strict=True):
             if isinstance(dim, Dim):
                 if isinstance(found, int):
-                    raise KilnError(f"The module fixes the {dim.name} of {declared.name}, so its graph cannot vary it.")
+                    raise KilnError(
+                        f"The module fixes the {dim.name} of {declared.name}, so its graph cannot vary it. "
+                        "Give that size as a number in `inputs`."
+                    )
                 names[str(found.value)] = dim.name
         value.shape = ir.Shape([dim.name if isinstance(dim, Dim) else dim for dim in declared.shape])
 

@@ -15,6 +15,7 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.models import find_network
 from modelkiln.models.limits import MAX_TENSORS
 from modelkiln.models.spec import Architecture, Config, ModuleSpec
+from modelkiln.models.wording import one_line, quoted
 
 
 class _MixedPrecision(TorchFunctionMode):
@@ -70,8 +71,8 @@ def _without_weights(architecture: Architecture, config: Config) -> Any:
         raise
     except Exception as error:
         raise KilnError(
-            f"{architecture.libraries[0]} cannot build a {architecture.name} from this "
-            f"config.json: {' '.join(str(error).split())} Restore the config that came with the weights."
+            f"{architecture.libraries[0]} cannot build {architecture.name} from this "
+            f"config.json: {one_line(error)}. Restore the config that came with the weights."
         ) from error
 
 
@@ -115,7 +116,7 @@ class Wrapper(torch.nn.Module):
             table.data = table.data.float()
         if not (names := fnmatch.filter(modules, pattern)) and not tables:
             hint = suggest(pattern, modules, otherwise=dict(self.model.named_children()))
-            raise KilnError(f"keep_fp32: {pattern!r} matches no module of {type(self.model).__name__}. {hint}")
+            raise KilnError(f"keep_fp32: {quoted(pattern)} matches no module of {type(self.model).__name__}. {hint}")
         for name in names:
             torch.nn.Module.to(modules[name], torch.float32)
             modules[name].register_forward_pre_hook(_widen, with_kwargs=True)

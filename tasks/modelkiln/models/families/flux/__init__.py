@@ -30,6 +30,7 @@ _LONG_SIDES = {672: 1568, 688: 1504, 720: 1456, 752: 1392, 800: 1328, 832: 1248,
 
 
 def scaled(height: int, width: int) -> tuple[int, int]:
+    """Returns the height and width to which Kontext's pipeline scales a reference."""
     # The pipeline first cuts both sides to whole tokens.
     ratio = max(width // 16, 1) / max(height // 16, 1)
     sizes = [size for short, long in _LONG_SIDES.items() for size in ((short, long), (long, short))]
@@ -64,7 +65,7 @@ def _under_control(model: Model, settings: SampleSettings, plain: Sampling) -> S
     chosen = controlnets.for_each_hint("control_mode", settings.control_mode, count)
     for mode, most in zip(chosen if count > 1 else [chosen], itertools.cycle(modes)):
         if most and mode >= most:
-            raise KilnError(f"control_mode is {mode}, and this ControlNet's are 0 to {most - 1}. Lower it.")
+            raise KilnError(f"control_mode is {mode}, and this ControlNet's are 0 to {most - 1}. Give one of those.")
     return sampling._replace(arguments={**sampling.arguments, "control_mode": chosen}, takes=("control_mode",))
 
 
@@ -96,7 +97,8 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         return from_picture(plain, "FluxFillPipeline", choose_task(model, settings, INPAINT), model, settings)
     if config["in_channels"] != latents:
         raise KilnError(
-            "This transformer is FLUX.1 Canny or Depth, which `sample` cannot draw with. Use modelkiln.load()."
+            "This transformer is FLUX.1 Canny or Depth, which `sample` cannot draw with. "
+            "Call its engines from your own code, through modelkiln.load()."
         )
     task = choose_task(model, settings, *USUAL_TASKS)
     if settings.hint and task != FROM_TEXT:

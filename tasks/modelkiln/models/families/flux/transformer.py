@@ -1,5 +1,6 @@
 """Declares the denoiser of FLUX.1, and its ControlNets."""
 
+from collections import Counter
 from typing import Any
 
 from modelkiln.errors import KilnError
@@ -73,6 +74,12 @@ def _residuals_of(controlnet: Config) -> list[str]:
     return _residual_names(takes_pixels, controlnet["num_layers"], controlnet["num_single_layers"])
 
 
+def _residuals_in_brief(controlnet: Config) -> str:
+    """Counts the residuals of each kind, as in "5 control_N + 10 single_control_N"."""
+    kinds = Counter(name.rpartition("_")[0] for name in _residuals_of(controlnet))
+    return " + ".join(f"{number} {kind}_N" for kind, number in kinds.items())
+
+
 def _check_fit(controlnet: Config, model: Model) -> None:
     if references.are_taken(model):
         raise KilnError("a ControlNet does not work beside reference pictures. Remove `controlnet`.")
@@ -84,10 +91,7 @@ def _check_fit(controlnet: Config, model: Model) -> None:
     }
     pairs["width"] = _width(controlnet), _width(theirs)
     # The transformer has inputs for the first one's residuals, to which those of the others are added.
-    pairs["list of residuals"] = (
-        " ".join(_residuals_of(controlnet)),
-        " ".join(_residuals_of(model.config("controlnet"))),
-    )
+    pairs["list of residuals"] = _residuals_in_brief(controlnet), _residuals_in_brief(model.config("controlnet"))
     controlnets.check_fit("transformer", pairs)
 
 

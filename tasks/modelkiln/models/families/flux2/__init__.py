@@ -2,10 +2,10 @@
 
 import math
 
-from modelkiln.errors import KilnError
 from modelkiln.models import references
 from modelkiln.models.families.flux2 import networks, original
 from modelkiln.models.networks import language
+from modelkiln.models.pictures import PictureError
 from modelkiln.models.sampling import (
     EDIT,
     FROM_PICTURE,
@@ -23,9 +23,11 @@ _DEV, _KLEIN = "Flux2Pipeline", "Flux2KleinPipeline"
 
 
 def scaled(height: int, width: int) -> tuple[int, int]:
+    """Returns the height and width to which the pipelines scale a reference."""
     if min(height, width) < 64 or max(height, width) > 8 * min(height, width):
-        raise KilnError(
-            f"the picture is {width}×{height}, and FLUX.2 takes sides of 64 pixels or more, at most 8 to 1. Resize it."
+        raise PictureError(
+            f"image: the picture is {width}×{height}, and FLUX.2 takes sides of 64 pixels or more, of which the longer "
+            "is at most 8 times the shorter. Resize it."
         )
     scale = min(1, math.sqrt(references.AREA / (height * width)))
     return int(height * scale) // 16 * 16, int(width * scale) // 16 * 16

@@ -28,6 +28,7 @@ _AROUND_A_PICTURE = 8
 
 
 def scaled(height: int, width: int) -> tuple[int, int]:
+    """Returns the height and width to which the Edit pipelines scale a reference."""
     across = math.sqrt(references.AREA * (width / height))
     return round(across / (width / height) / 32) * 32, round(across / 32) * 32
 

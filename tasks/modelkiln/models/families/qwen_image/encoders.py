@@ -30,7 +30,10 @@ _ARCHITECTURE = Architecture(
 
 def _text_signature(config: Config, model: Model) -> Signature:
     if language.window(config):
-        raise KilnError("it attends through a sliding window, which is not supported.")
+        raise KilnError(
+            "it attends through a sliding window, which is not supported. "
+            "Use the text encoder that Qwen-Image is published with."
+        )
     if not model.has("processor"):
         limit = Limit(max=LONGEST_PROMPT + _INSTRUCTION)
         return Signature(language.token_inputs(SEQUENCE), ("last_hidden_state",), {SEQUENCE.name: limit})
@@ -164,15 +167,17 @@ def _vision_stand_in(module: Any, run: RunEngine) -> None:
 
     def see(patches: Any, frames: int, height: int, width: int) -> Any:
         (fewest, most), tokens = run.lengths("pixel_values"), len(patches) // merged**2
-        if frames != 1 or len(patches) > (most or math.inf):
+        if frames != 1:
+            raise KilnError("The vision encoder's engine takes no video. Give it single pictures.")
+        if most and len(patches) > most:
             raise KilnError(
-                f"The vision encoder's engine takes no video, nor a picture of {tokens} tokens. Raise vision_tokens."
+                f"The vision encoder's engine cannot take a picture of {tokens} tokens, as it was built for at most "
+                f"{most // merged**2}. Raise vision_tokens to {tokens} or more."
             )
         length = max(fewest, len(patches))
         positions = _positions(height // merged, width // merged, merged, length)
-        return run({"pixel_values": text.with_length(patches[None], length), "position_ids": positions})[
-            "image_embeds"
-        ][0, :tokens]
+        results = run({"pixel_values": text.with_length(patches[None], length), "position_ids": positions})
+        return results["image_embeds"][0, :tokens]
 
     def get_image_features(pixel_values: Any, image_grid_thw: Any) -> Any:
         pictures = zip(pixel_values.split(image_grid_thw.prod(1).tolist()), image_grid_thw.tolist(), strict=True)

@@ -118,7 +118,10 @@ def of_vae(file: SourceFile, _: Shapes) -> Marks:
 def of_controlnet(file: SourceFile, shapes: Shapes) -> Marks:
     params, guesses = _original_config(file), _unused_yaml(file, "global_pool_conditions")
     if _read(file, params, "only_mid_control", values.flag):
-        raise KilnError(f"The YAML file beside {file.path} sets only_mid_control, which is not supported. Use another.")
+        raise KilnError(
+            f"The YAML file beside {file.path} sets only_mid_control, which is not supported. "
+            "Use a ControlNet that controls every block."
+        )
     config = dict(_heads(file, _network(params, "control_stage_config"), shapes))
     if params:
         config["global_pool_conditions"] = bool(_read(file, params, "global_average_pooling", values.flag))

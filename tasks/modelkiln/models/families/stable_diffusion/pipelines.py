@@ -36,7 +36,10 @@ def tasks_of(model: Model) -> tuple[str, ...]:
     given, latents = (model.config("unet")[key] for key in ("in_channels", "out_channels"))
     if tasks := {latents: tuple(USUAL_TASKS), 2 * latents + 1: (INPAINT,), 2 * latents: (EDIT,)}.get(given):
         return tasks
-    raise KilnError(f"This UNet reads {given} channels, for which no pipeline is supported. Use modelkiln.load().")
+    raise KilnError(
+        f"This UNet reads {given} channels, for which no pipeline is supported. "
+        "Call its engines from your own code, through modelkiln.load()."
+    )
 
 
 def picture_processor(model: Model, side: int) -> Made:

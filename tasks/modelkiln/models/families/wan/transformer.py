@@ -26,7 +26,10 @@ def has_frame_times(config: Config, model: Model) -> bool:
 
 def _picture_input(config: Config, model: Model) -> list[Input]:
     if config["pos_embed_seq_len"] is not None:
-        raise KilnError("it is Wan 2.1's model for a first and a last frame, which is not supported.")
+        raise KilnError(
+            "it is Wan 2.1's model for a first and a last frame, which is not supported. "
+            "Use a text-to-video or an image-to-video model."
+        )
     if config["image_dim"] is None:
         return []
     encoder = model.config_if_sound("image_encoder")
@@ -36,7 +39,10 @@ def _picture_input(config: Config, model: Model) -> list[Input]:
 
 def _signature(config: Config, model: Model) -> Signature:
     if list(config["patch_size"]) != [1, 2, 2]:
-        raise KilnError(f"its patch_size is {config['patch_size']}, and only Wan's own [1, 2, 2] is supported.")
+        raise KilnError(
+            f"its patch_size is {config['patch_size']}, and only Wan's own [1, 2, 2] is supported. "
+            "Restore its config.json."
+        )
     vae = model.config_if_sound("vae")
     factor = causal_vae.spatial_factor(vae) if vae else 16 if is_5b(config) else 8
     frames, picture = ((FRAMES - 1) // CHUNK + 1).named("latent_frames"), _picture_input(config, model)

@@ -60,7 +60,10 @@ def _sides(factor: int) -> list[Dim]:
 def _signature(config: Config, chunk: Input, result: str, caches: Sequence[_Cache]) -> Signature:
     halvings = config["temperal_downsample"]
     if 2 ** sum(halvings) != CHUNK or len(halvings) != len(config["dim_mult"]) - 1:
-        raise KilnError(f"its temperal_downsample is {halvings}, and must make one latent frame of {CHUNK} frames.")
+        raise KilnError(
+            f"its temperal_downsample is {halvings}, and must make one latent frame of {CHUNK} frames. "
+            "Restore its config.json."
+        )
     inputs = [chunk, Input("is_first", (1,), "int32")]
     for index, (channels, factor, frames) in enumerate(caches):
         inputs.append(Input(f"cache_{index}", (BATCH, channels, frames, *_sides(factor))))
