@@ -16,6 +16,8 @@ EXAMPLE_ARTIFACT = "unet_fp16"
 
 
 class Registry(NamedTuple):
+    """Holds all that the families declare, by name."""
+
     families: list[Family]
     loose: Family
     """This is the family of a model whose parts do not tell which pipeline they are from."""

@@ -87,6 +87,8 @@ class Input(NamedTuple):
 
 
 class Signature(NamedTuple):
+    """Declares a graph's inputs and outputs, and the sizes that its axes may have."""
+
     inputs: tuple[Input, ...]
     outputs: tuple[str, ...]
     limits: Mapping[str, Limit] = {}

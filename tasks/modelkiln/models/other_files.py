@@ -9,13 +9,13 @@ _SEE_THE_LIST = "Use one of the models in docs/models.md."
 _NO_FAMILY = f"modelkiln has no family for it. {_SEE_THE_LIST}"
 # These have the layers of a family that is known, and more. Each is told by how a tensor's name ends.
 _LOOK_ALIKES = {
-    ("pos_embed_input.proj.weight",): f"a ControlNet for SD 3, which is not supported. {_SEE_THE_LIST}",
-    ("vace_patch_embedding.weight",): f"Wan VACE, which is not supported. {_SEE_THE_LIST}",
-    ("distilled_guidance_layer.in_proj.weight",): f"Chroma. {_NO_FAMILY}",
-    ("individual_token_refiner.blocks.0.norm1.weight",): f"HunyuanVideo. {_NO_FAMILY}",
-    ("time_mixer.mix_factor",): f"Stable Video Diffusion. {_NO_FAMILY}",
+    "pos_embed_input.proj.weight": f"a ControlNet for SD 3, which is not supported. {_SEE_THE_LIST}",
+    "vace_patch_embedding.weight": f"Wan VACE, which is not supported. {_SEE_THE_LIST}",
+    "distilled_guidance_layer.in_proj.weight": f"Chroma. {_NO_FAMILY}",
+    "individual_token_refiner.blocks.0.norm1.weight": f"HunyuanVideo. {_NO_FAMILY}",
+    "time_mixer.mix_factor": f"Stable Video Diffusion. {_NO_FAMILY}",
 }
-_ENDINGS = tuple(ending for endings in _LOOK_ALIKES for ending in endings)
+_ENDINGS = tuple(_LOOK_ALIKES)
 _OTHERS = {
     **{keys: f"{kind}, which is not supported. Use a whole ControlNet." for kind, keys in OTHER_NETWORKS.items()},
     r"^image_proj\.(proj\.0|perceiver_resampler)\.": "a FaceID or Full IP-Adapter. Use a base or a Plus adapter.",
@@ -33,7 +33,7 @@ _OTHERS = {
 def look_alike(names: Collection[str]) -> str | None:
     """Says what a file is that a family would take for its own, and would then build wrong."""
     found = next((name for name in names if name.endswith(_ENDINGS)), "")
-    return next((text for endings, text in _LOOK_ALIKES.items() if found.endswith(endings)), None)
+    return next((text for ending, text in _LOOK_ALIKES.items() if found.endswith(ending)), None)
 
 
 def other_kind(names: Collection[str]) -> str | None:

@@ -45,11 +45,12 @@ def inpainting(plain: Sampling, pipeline: str, model: Model) -> Sampling:
 
 
 def are_taken(model: Model) -> bool:
+    """Says whether the model's denoiser is built to take reference pictures."""
     return model.has_axis(COUNT.name)
 
 
 def tasks(model: Model) -> tuple[str, ...]:
-    """Returns the tasks of a denoiser that takes them. It draws from text alone only if it can do with none."""
+    """Returns the tasks of a denoiser that takes references. It draws from text alone only if it can do with none."""
     return (EDIT,) if model.spec("transformer").sizes[COUNT.name].min else (FROM_TEXT, EDIT)
 
 

@@ -25,7 +25,7 @@ from modelkiln.requests import Denoising, FloatNetwork
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.pipeline import around
 from modelkiln.workers.sample import drawer
-from modelkiln.workers.trace.wrapper import Wrapper
+from modelkiln.workers.trace.wrapper import Wrapper, replace_tensors
 from modelkiln.workers.weights.evaluate import whole
 
 _LAYERS = (functional.linear, functional.conv2d)
@@ -38,8 +38,10 @@ class _Finished(Exception):
 
 
 class Observer:
+    """Is shown what a network does in a run. A subclass overrides the methods that it needs."""
+
     def picture(self) -> None:
-        """Is told that another picture begins."""
+        """Notes that another picture begins."""
 
     def call(self, inputs: Mapping[str, Any]) -> None:
         """Sees the inputs of the whole network."""
@@ -52,6 +54,8 @@ class Observer:
 
 
 class _Watching(TorchFunctionMode):
+    """Shows an observer each attention, and each layer whose weight's id is in `names`."""
+
     def __init__(self, names: Mapping[int, str], observer: Observer) -> None:
         super().__init__()
         self._names, self._observer, self._latest = names, observer, ""
@@ -71,13 +75,11 @@ class _Watching(TorchFunctionMode):
 @contextlib.contextmanager
 def _left_as_it_is(module: torch.nn.Module) -> Iterator[None]:
     """Undoes what a network's `forward` does to its module, which it may take to be called only once."""
-    before = [
-        (
-            each,
-            {name: value.copy() if type(value) in (dict, OrderedDict) else value for name, value in vars(each).items()},
-        )
-        for each in module.modules()
-    ]
+
+    def attributes_of(each: torch.nn.Module) -> dict[str, Any]:
+        return {name: item.copy() if type(item) in (dict, OrderedDict) else item for name, item in vars(each).items()}
+
+    before = [(each, attributes_of(each)) for each in module.modules()]
     yield
     for each, attributes in before:
         vars(each).clear()
@@ -125,16 +127,16 @@ class FloatRunner:
             raise _Finished
         spec = self._network.module
         wrapper = Wrapper(spec, *(("bf16", find_network(spec.network).keep_fp32) if self.is_narrow else ("fp32", ())))
-        model, made = wrapper.model, dict[int, Any]()
-        originals = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-        for name, empty in originals:
+
+        def loaded(name: str, empty: Any) -> Any:
             path, _, attribute = name.rpartition(".")
-            owner = model.get_submodule(path)
-            if id(empty) not in made:
-                is_layer = attribute == "weight" and isinstance(owner, torch.nn.Linear | torch.nn.Conv2d)
-                made[id(empty)] = self._values(name, empty, is_layer)
-                self._names |= {id(made[id(empty)]): path} if attribute == "weight" else {}
-            (owner._parameters if attribute in owner._parameters else owner._buffers)[attribute] = made[id(empty)]
+            is_weight, owner = attribute == "weight", wrapper.model.get_submodule(path)
+            values = self._values(name, empty, is_weight and isinstance(owner, torch.nn.Linear | torch.nn.Conv2d))
+            if is_weight:
+                self._names[id(values)] = path
+            return values
+
+        replace_tensors(wrapper.model, loaded)
         return wrapper
 
     def forward(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:

@@ -34,7 +34,7 @@ def inherited(config: Config, replaced: Config, is_own: bool) -> Config:
 
 
 def _infer(shapes: Shapes) -> dict[str, Any]:
-    """Takes the levels to be as in the published models."""
+    """Works the config out. Its levels are taken to be as in the published models."""
     (width, channels, *_), latents = shapes["encoder.conv_in.weight"], shapes["post_quant_conv.weight"][0]
     found: dict[str, Any] = {"base_dim": width, "z_dim": latents}
     found["num_res_blocks"] = count(shapes, "decoder.up_blocks.0.resnets.{}.conv1.weight") - 1

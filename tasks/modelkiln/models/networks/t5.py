@@ -14,6 +14,7 @@ from modelkiln.models.spec import LEFTOVERS, Architecture, Network, Quantizing, 
 
 
 def _look_buckets_up(attention: Any, compute: Callable[[Any], Any]) -> None:
+    """Has an attention find its buckets of relative positions in a table."""
     import torch
 
     # T5 takes the floor of a logarithm that is a whole number at some distances, so a compiler's

@@ -47,7 +47,7 @@ def _moved_to(folder: Path, value: Any) -> Any:
 
 
 def _work(job: RemoteJob, folder: Path, log: Path) -> bool:
-    """Returns False if an input is missing from the cache."""
+    """Runs the job's worker and puts its files in the cache. Returns False if the cache lacks an input."""
     cache, gpu = SharedCache(job.cache), _gpu_for(job)
     given, staging, made = (folder / name for name in ("given", "staging", "made"))
     for each in (given, staging):

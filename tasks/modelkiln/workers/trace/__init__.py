@@ -13,7 +13,6 @@ from onnx_ir.passes import common
 from modelkiln import progress
 from modelkiln.dtypes import CODES, PRECISIONS
 from modelkiln.errors import KilnError
-from modelkiln.models import find_network
 from modelkiln.models.spec import OwnModule
 from modelkiln.models.wording import one_line
 from modelkiln.requests import OTHER_READS, TraceRequest
@@ -22,23 +21,25 @@ from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout
 from modelkiln.store.quantized_layout import Quantized
 from modelkiln.workers.own.branches import refusing_choices_by_size
 from modelkiln.workers.trace import tracers
-from modelkiln.workers.trace.packing import Packing, pack
+from modelkiln.workers.trace.packing import Packing, pack, shape_of
 from modelkiln.workers.trace.quantizing import quantize
 from modelkiln.workers.trace.recording import NotRecordable, onnx_type
 from modelkiln.workers.trace.wrapper import Wrapper
 
 _STORED_TYPES = {onnx_type(getattr(torch, each.name)) for each in PRECISIONS.values()}
-Traced = tuple[ir.Model, list[ir.Value]]
+_GraphAndWeights = tuple[ir.Model, list[ir.Value]]
 
 
 def _as_stored(weight: Any) -> tuple[str, str, list[int]]:
-    shape = list(weight.shape.numpy()) if weight.shape else []
+    """Returns a weight's name, type and shape in weights.pb, where two values of four bits share a byte."""
+    shape = shape_of(weight)
     if weight.dtype == ir.DataType.INT4:
         return weight.name, "U8", [shape[0], shape[1] // 2]
     return weight.name, CODES[weight.dtype.numpy().name], shape
 
 
 def _attach(model: ir.Model, weights: list[ir.Value], at_run_time: bool) -> list[Slot]:
+    """Gives each weight that the graph reads its place in weights.pb, and returns those places."""
     packed = pack(model, weights) if at_run_time else {weight: Packing() for weight in weights if weight.uses()}
     used = list(packed)
     tensors = list(map(_as_stored, used))
@@ -57,7 +58,7 @@ def _wrapped(request: TraceRequest) -> Wrapper:
     return Wrapper(request.module, request.precision, request.keep_fp32)
 
 
-def _trace(request: TraceRequest, module: Wrapper) -> tuple[dict[str, str], Traced]:
+def _trace(request: TraceRequest, module: Wrapper) -> tuple[dict[str, str], _GraphAndWeights]:
     """Returns the stats that say which tracer ran, and its result."""
     if isinstance(request.module.network, OwnModule):
         # The recorder is tested only on our families' calls.
@@ -143,11 +144,7 @@ def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, An
         weights, quantized = quantize(model, weights, request.quantize)
     slots = _attach(model, weights, request.runtime_weights)
     unreached = {name: stored[name] for name in sorted(stored.keys() - {each.name for each in places(slots)})}
-    model.graph.name, model.producer_name, model.producer_version = (
-        find_network(request.module.network).name,
-        "modelkiln",
-        None,
-    )
+    model.graph.name, model.producer_name, model.producer_version = module.network.name, "modelkiln", None
     ir.save(model, folder / GRAPH)
     # A LoRA that is given to a running engine is checked against these too, and there may be no checkpoint at hand.
     layout = layout_json(slots) | quantized.document() | ({"unreached": unreached} if request.runtime_weights else {})

@@ -161,6 +161,11 @@ def _interpolate(
     )
 
 
+def _mask_values(r: Recording, dtype: torch.dtype) -> tuple[ir.Value, ir.Value]:
+    """Returns what a mask adds to the score of a hidden key, and to that of any other."""
+    return r.tensor(torch.finfo(dtype).min, dtype), r.tensor(0.0, dtype)
+
+
 @translates("scaled_dot_product_attention")
 def _attention(
     r: Recording,
@@ -177,10 +182,8 @@ def _attention(
     require(not dropout_p, "attention with dropout")
     if enable_gqa:
         key, value = (each.repeat_interleave(query.size(-3) // each.size(-3), -3) for each in (key, value))
-    queries, keys = (
-        query.value,
-        r.op("Transpose", key, perm=[*range(key.ndim - 2), key.ndim - 1, key.ndim - 2]),
-    )
+    queries = query.value
+    keys = r.op("Transpose", key, perm=[*range(key.ndim - 2), key.ndim - 1, key.ndim - 2])
     if scale != 1:
         # Scaling both sides first keeps the product within fp16's range for longer.
         root = r.tensor(math.sqrt(scale or 1 / math.sqrt(query.shape[-1])), query.dtype)
@@ -188,15 +191,15 @@ def _attention(
     scores = r.op("MatMul", queries, keys)
     is_boolean = attn_mask is not None and attn_mask.dtype == torch.bool
     if is_boolean:
-        shut, zero = (r.tensor(each, query.dtype) for each in (torch.finfo(query.dtype).min, 0.0))
-        scores = r.op("Add", scores, r.op("Where", attn_mask, zero, shut))
+        hidden, shown = _mask_values(r, query.dtype)
+        scores = r.op("Add", scores, r.op("Where", attn_mask, shown, hidden))
     elif attn_mask is not None:
         scores = r.op("Add", scores, r.tensor(attn_mask, query.dtype))
     if is_causal:
         rows, columns = (r.op("Range", 0, each.shape[-2], 1) for each in (query, key))
         is_later = r.op("Less", r.op("Unsqueeze", rows, r.ints([1])), columns)
-        lowest, zero = (r.tensor(each, query.dtype) for each in (torch.finfo(query.dtype).min, 0.0))
-        scores = r.op("Add", scores, r.op("Where", is_later, lowest, zero))
+        hidden, shown = _mask_values(r, query.dtype)
+        scores = r.op("Add", scores, r.op("Where", is_later, hidden, shown))
     attended = r.op("MatMul", r.op("Softmax", scores, axis=-1), value)
     # PyTorch gives zeros for a query that may see no key, as padding before a causal prompt is. A mask that all
     # queries share leaves them some key in every network here.

@@ -199,7 +199,7 @@ def _expand(r: Recording, result: Traced, x: Traced, *_: Any) -> ir.Value:
 
 
 @translates("repeat")
-def _repeat_single(r: Recording, result: Traced, x: Traced, *_: Any) -> ir.Value:
+def _repeat(r: Recording, result: Traced, x: Traced, *_: Any) -> ir.Value:
     pairs = [
         (r.examples_of(old), r.examples_of(new)) for old, new in zip(x.shape, result.shape[-x.ndim :], strict=True)
     ]
@@ -263,7 +263,9 @@ def _flip(r: Recording, result: Traced, x: Traced, dims: Sequence[int]) -> ir.Va
 
 
 @translates("repeat_interleave")
-def _repeat(r: Recording, result: Traced, x: Traced, repeats: int, dim: int, output_size: Any = None) -> ir.Value:
+def _repeat_interleave(
+    r: Recording, result: Traced, x: Traced, repeats: int, dim: int, output_size: Any = None
+) -> ir.Value:
     require(isinstance(repeats, int) and isinstance(x.shape[dim], int), "a dynamic repeat_interleave()")
     return r.op("Gather", x, torch.arange(x.shape[dim]).repeat_interleave(repeats), axis=dim)
 
@@ -280,14 +282,18 @@ def _arange(r: Recording, result: Traced, end: Size, *, dtype: Any = None, devic
     return steps if result.dtype == torch.int64 else r.cast(steps, result.dtype)
 
 
+def _filled(r: Recording, result: Traced, number: int) -> ir.Value:
+    return r.op("Expand", r.tensor(number, result.dtype), r.ints(result.shape))
+
+
 @translates("ones")
 def _ones(r: Recording, result: Traced, *_: Any, dtype: Any = None, device: Any = None) -> ir.Value:
-    return r.op("Expand", r.tensor(1, result.dtype), r.ints(result.shape))
+    return _filled(r, result, 1)
 
 
 @translates("zeros_like")
 def _zeros(r: Recording, result: Traced, x: Traced) -> ir.Value:
-    return r.op("Expand", r.tensor(0, result.dtype), r.ints(result.shape))
+    return _filled(r, result, 0)
 
 
 @translates("getitem")
@@ -307,10 +313,8 @@ def _index(r: Recording, result: Traced, x: Traced, index: Any) -> ir.Value:
             value, axis = r.op("Unsqueeze", value, r.ints([axis])), axis + 1
         elif isinstance(item, slice):
             if any(part is not None for part in (item.start, item.stop, item.step)):
-                start, stop = (
-                    0 if item.start is None else item.start,
-                    _END if item.stop is None else item.stop,
-                )
+                start = 0 if item.start is None else item.start
+                stop = _END if item.stop is None else item.stop
                 value = _slice(r, value, axis, start, stop, item.step or 1)
             axis += 1
         else:

@@ -27,7 +27,7 @@ class _Linear(NamedTuple):
     result: ir.Value
 
 
-def _shape(weight: ir.Value) -> list[int]:
+def shape_of(weight: ir.Value) -> list[int]:
     return list(weight.shape.numpy()) if weight.shape else []
 
 
@@ -43,9 +43,9 @@ def _linear(weight: ir.Value, weights: Collection[ir.Value]) -> _Linear | None:
     """Finds the layer that a matrix belongs to, in the form of either tracer."""
 
     def is_bias(value: Any) -> bool:
-        return value in weights and len(value.uses()) == 1 and _shape(value) == _shape(weight)[:1]
+        return value in weights and len(value.uses()) == 1 and shape_of(value) == shape_of(weight)[:1]
 
-    if len(_shape(weight)) != 2 or not (node := _sole_user(weight, "Transpose", "Gemm")):
+    if len(shape_of(weight)) != 2 or not (node := _sole_user(weight, "Transpose", "Gemm")):
         return None
     given = {name: each.value for name, each in node.attributes.items()}
     if node.op_type == "Gemm":
@@ -74,7 +74,7 @@ def _groups(graph: ir.Graph, weights: Collection[ir.Value]) -> Iterator[list[_Li
     groups: dict[object, list[list[_Linear]]] = defaultdict(lambda: [[]])
     for layer in sorted(layers, key=lambda layer: order[layer.first]):
         own = groups[layer.x, layer.bias is None]
-        if sum(math.prod(_shape(each.weight)) for each in (*own[-1], layer)) > _MOST_VALUES:
+        if sum(math.prod(shape_of(each.weight)) for each in (*own[-1], layer)) > _MOST_VALUES:
             own.append([])
         own[-1].append(layer)
     yield from (group for own in groups.values() for group in own if len(group) > 1)
@@ -88,11 +88,11 @@ class _Packer:
     def _packed(self, parts: Sequence[ir.Value], shape: Sequence[int], axes: Sequence[int] | None = None) -> ir.Value:
         name = f"{parts[0].name}+{len(parts) - 1}" if len(parts) > 1 else parts[0].name
         weight = ir.Value(name=name, type=parts[0].type, shape=ir.Shape(shape))
-        self.weights[weight] = Packing({str(each.name): _shape(each) for each in parts}, axes)
+        self.weights[weight] = Packing({str(each.name): shape_of(each) for each in parts}, axes)
         return weight
 
     def _joined(self, parts: Sequence[Any]) -> ir.Value:
-        return self._packed(parts, [sum(_shape(each)[0] for each in parts), *_shape(parts[0])[1:]])
+        return self._packed(parts, [sum(shape_of(each)[0] for each in parts), *shape_of(parts[0])[1:]])
 
     def _insert(self, before: ir.Node, op_type: str, inputs: Sequence[Any], count: int = 1, **attributes: Any) -> Any:
         node = ir.node(op_type, inputs, attributes, num_outputs=count, name=f"{before.name} packed {op_type}")
@@ -106,7 +106,7 @@ class _Packer:
         whole = self._insert(first, "MatMul", [layers[0].x, *matrix])
         if layers[0].bias is not None:
             whole = self._insert(first, "Add", [*whole, self._joined([each.bias for each in layers])])
-        widths = self._insert(first, "Constant", [], value_ints=[_shape(each.weight)[0] for each in layers])
+        widths = self._insert(first, "Constant", [], value_ints=[shape_of(each.weight)[0] for each in layers])
         for layer, result in zip(
             layers, self._insert(first, "Split", [*whole, *widths], len(layers), axis=-1), strict=True
         ):
@@ -114,7 +114,7 @@ class _Packer:
             layer.result.name = f"{result.name} unpacked"
 
     def put_channels_last(self, weight: ir.Value) -> None:
-        shape, node = _shape(weight), _sole_user(weight, "Conv")
+        shape, node = shape_of(weight), _sole_user(weight, "Conv")
         if node and node.inputs[1] is weight and len(shape) > 2:
             axes = [0, *range(2, len(shape)), 1]
             stored = self._packed([weight], [shape[axis] for axis in axes], axes)

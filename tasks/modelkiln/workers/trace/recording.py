@@ -7,7 +7,7 @@ differs between them cannot be recorded.
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -201,6 +201,7 @@ class Recording:
         self.sizes: dict[tuple[int, ...], Size] = {}
 
     def size(self, examples: tuple[int, ...], emit: Callable[[], ir.Value]) -> int | Size:
+        """Returns a number if the examples agree, and otherwise the one `Size` that has these values."""
         if len(set(examples)) == 1:
             return examples[0]
         if examples not in self.sizes:
@@ -214,16 +215,13 @@ class Recording:
         return self.op("Gather", self.op("Shape", tensor.value), self.ints([axis]), axis=0)
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        return self.multiple(op_type, inputs, 1, **attributes)[0]
-
-    def multiple(self, op_type: str, inputs: Iterable[Any], count: int, **attributes: Any) -> list[ir.Value]:
+        """Adds a node with one output, which it returns."""
         values = [None if item is None else self.tensor(item) for item in inputs]
         name = f"{self.scope[-1] if self.scope else ''}/{op_type}_{len(self.nodes)}"
-        node = ir.node(op_type, values, attributes, num_outputs=count, name=name)
-        for index, output in enumerate(node.outputs):
-            output.name = f"{name}:{index}"
+        node = ir.node(op_type, values, attributes, name=name)
+        node.outputs[0].name = f"{name}:0"
         self.nodes.append(node)
-        return list(node.outputs)
+        return node.outputs[0]
 
     def tensor(self, item: Any, dtype: torch.dtype | None = None) -> ir.Value:
         """Returns any operand as a value of the graph, cast to `dtype` if one is given."""
@@ -255,6 +253,7 @@ class Recording:
         return self.constants[key]
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs a torch function on each example, which gives the result's shape, and then adds its nodes."""
         name = function.__name__
         first = args[0] if args else None
         before = first._seen_version if isinstance(first, Traced) else None

@@ -12,7 +12,7 @@ from modelkiln.errors import KilnError
 from modelkiln.models.dims import Dim, Signature
 from modelkiln.workers.trace import layers, rotations  # noqa: F401 (they register their translations)
 from modelkiln.workers.trace.recording import Recording, Size, Traced
-from modelkiln.workers.trace.wrapper import Wrapper
+from modelkiln.workers.trace.wrapper import Wrapper, replace_tensors
 
 # Sizes count the axis's steps. Heights stay odd as they are halved, so that a network takes the branch that is
 # right for every size. Widths mix odd and even, so that no two different sizes agree. Lengths are far apart, so
@@ -35,25 +35,17 @@ def _example_inputs(wrapper: Wrapper, example: int) -> list[torch.Tensor]:
     ]
 
 
-def _replace_tensors(model: Any, recording: Recording) -> list[ir.Value]:
-    stored = set(model.state_dict())
-    replacements: dict[int, Traced] = {}
-    weights = []
-    # Holding the originals keeps their ids from being used again.
-    originals = [
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    ]
-    for name, tensor in originals:
-        if id(tensor) not in replacements:
-            value = ir.Value(name=name) if name in stored else recording.tensor(tensor)
-            examples = [torch.empty_like(tensor, device="meta")] * recording.example_count
-            replacements[id(tensor)] = Traced(recording, examples).bind(value)
-            weights += [value] if name in stored else []
-        path, _, attribute = name.rpartition(".")
-        owner = model.get_submodule(path)
-        slots = owner._parameters if attribute in owner._parameters else owner._buffers
-        slots[attribute] = replacements[id(tensor)]
+def _trace_tensors(model: Any, recording: Recording) -> list[ir.Value]:
+    """Makes each parameter and buffer a value of the graph. Returns those that a checkpoint holds."""
+    stored, weights = set(model.state_dict()), []
+
+    def traced(name: str, tensor: Any) -> Traced:
+        value = ir.Value(name=name) if name in stored else recording.tensor(tensor)
+        if name in stored:
+            weights.append(value)
+        return Traced(recording, [torch.empty_like(tensor, device="meta")] * recording.example_count).bind(value)
+
+    replace_tensors(model, traced)
     return weights
 
 
@@ -78,7 +70,7 @@ def record(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
                 size.name = dim.name
         inputs.append(traced.bind(ir.Value(name=declared.name)))
     graph_inputs = [traced.value for traced in inputs]
-    weights = _replace_tensors(wrapper.model, recording)
+    weights = _trace_tensors(wrapper.model, recording)
     _name_nodes_by_module(wrapper.model, recording)
 
     with torch.no_grad():

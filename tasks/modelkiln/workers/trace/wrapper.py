@@ -2,7 +2,7 @@
 
 import fnmatch
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -76,7 +76,22 @@ def _without_weights(architecture: Architecture, config: Config) -> Any:
         ) from error
 
 
+def replace_tensors(model: Any, make: Callable[[str, Any], Any]) -> None:
+    """Puts `make(name, tensor)` in the place of each parameter and buffer. Tied ones stay tied."""
+    made: dict[int, Any] = {}
+    # Holding the originals keeps their ids from being used again.
+    originals = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    for name, tensor in originals:
+        if id(tensor) not in made:
+            made[id(tensor)] = make(name, tensor)
+        path, _, attribute = name.rpartition(".")
+        owner = model.get_submodule(path)
+        (owner._parameters if attribute in owner._parameters else owner._buffers)[attribute] = made[id(tensor)]
+
+
 class Wrapper(torch.nn.Module):
+    """Holds a network's module with no weights, and calls it with the signature's inputs in their order."""
+
     def __init__(self, module: ModuleSpec, precision: str, keep_fp32: Sequence[str]) -> None:
         super().__init__()
         self.network = find_network(module.network)

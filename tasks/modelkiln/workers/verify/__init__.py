@@ -43,10 +43,8 @@ def run(request: VerifyRequest, folder: Path) -> dict[str, Any]:
     has_our_merge = reference.has_our_merge
     del reference
 
-    found, heading = (
-        compare.findings(asked, inputs, expected, tolerances),
-        {**tolerances.heading(), "sizes": asked.sizes},
-    )
+    found = compare.findings(asked, inputs, expected, tolerances)
+    heading = {**tolerances.heading(), "sizes": asked.sizes}
     stats = compare.report(found, heading, folder / asked.output, "PyTorch", partial(cure_for, request))
     if has_our_merge:
         stats["summary"].append(OUR_MERGE)

@@ -52,7 +52,7 @@ def _cut_out(path: Path, layers: Sequence[Layer], input_shapes: Mapping[str, Seq
 def compared(
     graph: Path, engine: Path, layers: Sequence[Layer], shapes: Mapping[str, Sequence[int]], bound: float, scratch: Path
 ) -> dict[str, Any]:
-    """`shapes` gives the shape of each layer's input."""
+    """Compiles single layers and judges their results by the graph's. `shapes` has the shape of each one's input."""
     model, built = _cut_out(graph, _one_of_each(layers, shapes), shapes), manifest_of(engine).inputs
     ir.save(model, cut := scratch / "layers.onnx")
     given: list[Any] = list(model.graph.inputs)

@@ -60,10 +60,8 @@ def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
 
 def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -> None:
     """Hands the library the whole file, so that it is the library that decides which keys are this part's."""
-    tensors, target = (
-        read_tensors([lora.path]),
-        next(t for t in find_family(source.family).loras if t.part == source.part),
-    )
+    tensors = read_tensors([lora.path])
+    target = next(each for each in find_family(source.family).loras if each.part == source.part)
     if lora.is_peft_folder:
         import peft
 
@@ -96,6 +94,8 @@ def _with_loras(model: Any, source: ReferenceSource) -> bool:
 
 
 class Reference:
+    """Holds the library's own model, and gives the results that a graph should give."""
+
     def __init__(self, module: ModuleSpec, source: ReferenceSource, scratch: Path) -> None:
         self._network, self._module, self._source = find_network(module.network), module, source
         self.model, is_ours = self._load(scratch), source.has_no_loader

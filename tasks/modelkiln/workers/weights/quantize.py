@@ -13,7 +13,7 @@ from modelkiln.workers.weights.casts import cast
 
 # Each type's least value above zero, and a value of which a few times are still finite.
 _LIMITS = {"F16": (2.0**-24, 2.0**14), "BF16": (2.0**-100, 2.0**100), "F32": (2.0**-100, 2.0**100)}
-# This is the correlation of neighbouring pixels. From 0.7 to 0.95, a trained UNet gains about the same.
+# This is the correlation of neighbouring pixels. From 0.7 to 0.95, a trained denoiser gains about the same.
 _LIKENESS = 0.7
 
 
@@ -69,7 +69,7 @@ def _round_kernels(values: Any, grid: Grid, kernel: tuple[int, ...]) -> Any:
 
 
 def codes(rows: Any, grid: Grid, step: Any, kernel: tuple[int, ...]) -> Any:
-    """Overwrites the rows."""
+    """Returns the rows' codes as floats, with two codes of four bits in one value. It overwrites the rows."""
     steps = scales(rows, grid, step) * grid.unit
     blocks = rows.reshape(*steps.shape, -1)
     exact = np.divide(blocks, steps[..., None], out=blocks).reshape(rows.shape)

@@ -90,10 +90,8 @@ def _with_pooled_text(shapes: Shapes) -> dict[str, Any]:
 
 
 def infer_config(shapes: Shapes) -> dict[str, Any]:
-    config, out_channels = (
-        _with_pooled_text(shapes),
-        (shapes.get("final_layer.linear.weight") or shapes["proj_out.weight"])[0],
-    )
+    config = _with_pooled_text(shapes)
+    out_channels = (shapes.get("final_layer.linear.weight") or shapes["proj_out.weight"])[0]
     return config | {"out_channels": None if out_channels == config["in_channels"] else out_channels}
 
 

@@ -14,7 +14,7 @@ _DOUBLE, _CYCLIC, _SINGLE = "control_", "cyclic_control_", "single_control_"
 
 
 def signature(config: Config, model: Model) -> Signature:
-    """Gives the inputs of FLUX.2 too, which has no pooled text."""
+    """Returns the signature of either version of FLUX. FLUX.2 has no pooled text."""
     # The pipeline packs each 2×2 latents into one token.
     tokens, limits = references.image_tokens(model, 2 * autoencoder_kl.latent_factor(model))
     coordinates, pooled = len(config["axes_dims_rope"]), config.get("pooled_projection_dim")

@@ -226,7 +226,7 @@ VISION = Network(
 
 
 def _infer(shapes: Shapes) -> dict[str, Any]:
-    """Takes the heads, the windows and the rotary embedding to be those of the published 7B model."""
+    """Works the config out. Its heads, windows and rotary embedding are taken to be the published 7B model's."""
     decoder = language.decoder_config(shapes, "model.")
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
     tower = {"out_hidden_size": decoder["hidden_size"], "hidden_size": 1280, "tokens_per_second": 2}
