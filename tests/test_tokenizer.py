@@ -9,8 +9,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
 
 import numpy as np
 import onnx
@@ -19,17 +18,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime_extensions import get_library_path
-from tokenizers import AddedToken, pre_tokenizers
+from tokenizers import AddedToken
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import import_protobuf
 
+from miniatures import PUBLISHED
 from modelkiln.errors import KilnError
 from modelkiln.workers.tokenizer import build_tokenizer
 from prompts import PROMPTS
+from vocabularies import write_clip, write_settings, write_t5
 
-PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
 SD15, SD21, T5 = "sd15/tokenizer", "sd21/tokenizer", "flux-schnell/tokenizer_2"
 ALL_PUBLISHED = [SD15, SD21, "sdxl/tokenizer", "sdxl/tokenizer_2", "flux-schnell/tokenizer", T5]
+SMALL_SD15, SMALL_SD21, SMALL_T5 = "small_sd15", "small_sd21", "small_t5"
+SMALL = {SMALL_SD15: write_clip, SMALL_SD21: partial(write_clip, pad_token="!"), SMALL_T5: write_t5}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1059962\n"
 
 
@@ -64,31 +66,10 @@ def open_session(model):
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
 
 
-def published(name):
-    if not (PUBLISHED / name).is_dir():
-        pytest.skip(f"the published vocabulary {name} is not in {PUBLISHED}")
-    return PUBLISHED / name
-
-
-@cache
-def exported(name):
-    return Exported(published(name))
-
-
-def write_miniature(folder, merges=("c a", "ca t</w>", "t h", "th e</w>", "a a", "aa aa")):
-    letters = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokens = [*letters, *(letter + "</w>" for letter in letters), *(m.replace(" ", "") for m in merges)]
-    tokens += ["<|startoftext|>", "<|endoftext|>"]
-    folder.mkdir(exist_ok=True)
-    (folder / "vocab.json").write_text(json.dumps({token: id_ for id_, token in enumerate(tokens)}, indent=1))
-    (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *merges, ""]))
-    write_settings(folder)
-    return folder
-
-
-def write_settings(folder, **changes):
-    defaults = {"tokenizer_class": "CLIPTokenizer", "model_max_length": 77}
-    (folder / "tokenizer_config.json").write_text(json.dumps(defaults | changes, indent=1))
+def cases(*names):
+    """Runs a test on each of these vocabularies, and marks the published ones."""
+    marked = [pytest.param(name, marks=() if name in SMALL else pytest.mark.published) for name in names]
+    return pytest.mark.parametrize("name", marked)
 
 
 def build(folder, length=None):
@@ -105,13 +86,22 @@ def without_garbage_collection():
 
 @pytest.fixture
 def miniature(tmp_path):
-    return write_miniature(tmp_path / "miniature")
+    return write_clip(tmp_path / "miniature")
 
 
-@pytest.fixture
-def spiece_folder(tmp_path):
-    """FLUX's T5 vocabulary in SentencePiece's format, which leaves out the 100 sentinels."""
-    description = json.loads((published(T5) / "tokenizer.json").read_bytes())
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    return cache(lambda name: SMALL[name](tmp_path_factory.mktemp(name)) if name in SMALL else PUBLISHED / name)
+
+
+@pytest.fixture(scope="module")
+def exported(folder_of):
+    return cache(lambda name: Exported(folder_of(name)))
+
+
+def write_spiece(source, folder):
+    """Writes a T5 vocabulary in SentencePiece's format, which leaves out the 100 sentinels."""
+    description = json.loads((source / "tokenizer.json").read_bytes())
     model = import_protobuf().ModelProto()
     kinds = {"<pad>": "CONTROL", "</s>": "CONTROL", "<unk>": "UNKNOWN"}
     for text, score in description["model"]["vocab"][:-100]:
@@ -119,24 +109,32 @@ def spiece_folder(tmp_path):
     model.trainer_spec.unk_id = 2
     charsmap = description["normalizer"]["normalizers"][0]["precompiled_charsmap"]
     model.normalizer_spec.precompiled_charsmap = base64.b64decode(charsmap)
-    (tmp_path / "spiece.model").write_bytes(model.SerializeToString())
-    write_settings(tmp_path, tokenizer_class="T5Tokenizer", model_max_length=512)
-    return tmp_path
+    (folder / "spiece.model").write_bytes(model.SerializeToString())
+    write_settings(folder, tokenizer_class="T5Tokenizer", model_max_length=512)
+    return folder
 
 
-@pytest.mark.parametrize("name", ALL_PUBLISHED)
-def test_published_vocabulary_equals_transformers(name):
+@cases(*SMALL, *ALL_PUBLISHED)
+def test_vocabulary_equals_transformers(exported, name):
     assert exported(name).mismatches(PROMPTS) == []
 
 
-@pytest.mark.parametrize("name", [SD21, T5])
-def test_each_prompt_alone(name):
+def test_the_small_t5_has_a_character_map_that_transformers_applies(exported):
+    reference = exported(SMALL_T5).reference
+    assert reference.backend_tokenizer.normalizer.normalize_str("\x01ﬁ\tＡe\u0301") == "fi Aé"
+    assert reference.convert_ids_to_tokens(reference("c\x7fat 猫<extra_id_7>")["input_ids"]) == [
+        *("▁cat", "▁", "<unk>", "<extra_id_7>", "</s>")
+    ]
+
+
+@cases(SMALL_SD21, SMALL_T5, SD21, T5)
+def test_each_prompt_alone(exported, name):
     assert [miss for prompt in PROMPTS for miss in exported(name).mismatches([prompt])] == []
 
 
-@pytest.mark.parametrize(("name", "length"), [(None, 77), (T5, 256)], ids=["miniature", "t5"])
-def test_unpadded_batches_are_as_wide_as_their_longest_row(name, length, miniature):
-    tokenizer = Exported(published(name) if name else miniature, length=length, padding=False)
+@cases(SMALL_SD15, SMALL_T5, T5)
+def test_unpadded_batches_are_as_wide_as_their_longest_row(folder_of, name):
+    tokenizer = Exported(folder_of(name), length=77 if name == SMALL_SD15 else 256, padding=False)
     shuffled = random.Random(0).sample(PROMPTS, len(PROMPTS))
     batches = [shuffled[start : start + 5] for start in range(0, len(shuffled), 5)]
     assert [miss for batch in batches for miss in tokenizer.mismatches(batch)] == []
@@ -150,8 +148,8 @@ FRAGMENTS = st.one_of(
 )
 
 
-@pytest.mark.parametrize("name", [SD15, SD21, T5])
-def test_any_text_gives_the_ids_of_transformers(name):
+@cases(SMALL_SD21, SMALL_T5, SD15, SD21, T5)
+def test_any_text_gives_the_ids_of_transformers(exported, name):
     tokenizer = exported(name)
 
     @settings(max_examples=100, derandomize=True, database=None, deadline=None)
@@ -162,24 +160,33 @@ def test_any_text_gives_the_ids_of_transformers(name):
     check()
 
 
-@pytest.mark.parametrize(("name", "row"), [(SD15, [49406, 256, 49407, 49407]), (SD21, [49406, 0, 49407, 0])])
-def test_padding_and_exclamation_mark_follow_the_family(name, row):
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [
+        (SMALL_SD15, [518, 256, 519, 519]),
+        (SMALL_SD21, [518, 0, 519, 0]),
+        pytest.param(SD15, [49406, 256, 49407, 49407], marks=pytest.mark.published),
+        pytest.param(SD21, [49406, 0, 49407, 0], marks=pytest.mark.published),
+    ],
+)
+def test_padding_and_exclamation_mark_follow_the_family(exported, name, row):
     assert exported(name).run(["!"])["input_ids"][0, :4].tolist() == row
 
 
-def test_t5_offsets_stay_true_after_a_leading_control_character():
+@cases(SMALL_T5, T5)
+def test_t5_offsets_stay_true_after_a_leading_control_character(exported, name):
     # transformers answers (0, 3) here.
-    assert exported(T5).run(["\x01cat"])["offset_mapping"][0, 0].tolist() == [1, 4]
+    assert exported(name).run(["\x01cat"])["offset_mapping"][0, 0].tolist() == [1, 4]
 
 
-@pytest.mark.parametrize("name", [SD15, T5])
-def test_empty_batch(name):
+@cases(SMALL_SD15, SMALL_T5, SD15, T5)
+def test_empty_batch(exported, name):
     tokenizer = exported(name)
     assert tokenizer.run([])["input_ids"].shape == (0, tokenizer.reference.model_max_length)
 
 
-@pytest.mark.parametrize("name", [SD15, T5])
-def test_threads_can_share_a_session(name):
+@cases(SMALL_SD15, SMALL_T5, SD15, T5)
+def test_threads_can_share_a_session(exported, name):
     tokenizer = exported(name)
     with ThreadPoolExecutor(4) as pool:
         rows = list(pool.map(lambda prompt: tokenizer.run([prompt])["input_ids"][0], PROMPTS[:60]))
@@ -196,8 +203,8 @@ def run_on_bytes(tokenizer, prompts):
     return open_session(model).run(["input_ids"], {})[0]
 
 
-@pytest.mark.parametrize("name", [SD15, T5])
-def test_javas_encoding_and_broken_utf8(name):
+@cases(SMALL_SD15, SMALL_T5, SD15, T5)
+def test_javas_encoding_and_broken_utf8(exported, name):
     meanings = {
         b"a \xed\xa0\xbd\xed\xb8\x80 b": "a 😀 b",
         b"a\xc0\x80b": "a\0b",
@@ -212,9 +219,9 @@ def test_javas_encoding_and_broken_utf8(name):
     assert run_on_bytes(tokenizer, list(meanings)).tolist() == expected
 
 
-@pytest.mark.parametrize("name", [SD21, T5])
-def test_added_tokens_in_a_folder_with_only_tokenizer_json(name, tmp_path):
-    source = AutoTokenizer.from_pretrained(published(name))
+@cases(SMALL_SD21, SMALL_T5, SD21, T5)
+def test_added_tokens_in_a_folder_with_only_tokenizer_json(folder_of, name, tmp_path):
+    source = AutoTokenizer.from_pretrained(folder_of(name))
     source.add_tokens(["<cat-toy>", "<cat-toy>_1", "EasyNegative", "my style", "<画风>", "<café>", "xox"])
     source.add_tokens(
         [
@@ -240,16 +247,18 @@ def test_added_tokens_in_the_older_file(miniature):
 
 @pytest.mark.parametrize("merges", [(), ("ab a", "a b", "h a", "ha ha")], ids=["none", "out of order"])
 def test_unusual_merges(tmp_path, merges):
-    assert Exported(write_miniature(tmp_path, merges)).mismatches(["ababab", "abababa hahahahaha", ""]) == []
+    assert Exported(write_clip(tmp_path, merges)).mismatches(["ababab", "abababa hahahahaha", ""]) == []
 
 
-def test_spiece_model_equals_tokenizer_json(spiece_folder):
-    assert Exported(spiece_folder, reference=published(T5)).mismatches(PROMPTS) == []
+@cases(SMALL_T5, T5)
+def test_spiece_model_equals_tokenizer_json(folder_of, name, tmp_path):
+    assert Exported(write_spiece(folder_of(name), tmp_path), reference=folder_of(name)).mismatches(PROMPTS) == []
 
 
-def test_class_is_inferred_without_a_config(tmp_path):
-    shutil.copy(published(T5) / "tokenizer.json", tmp_path)
-    assert Exported(tmp_path, length=16, reference=published(T5)).mismatches(PROMPTS) == []
+@cases(SMALL_T5, T5)
+def test_class_is_inferred_without_a_config(folder_of, name, tmp_path):
+    shutil.copy(folder_of(name) / "tokenizer.json", tmp_path)
+    assert Exported(tmp_path, length=16, reference=folder_of(name)).mismatches(PROMPTS) == []
 
 
 def test_signature_and_operators(miniature):
@@ -266,7 +275,9 @@ def test_signature_and_operators(miniature):
     assert tokenizer.mismatches(PROMPTS, ["input_ids", "attention_mask"]) == []
 
 
-def test_another_process_builds_the_same_bytes_without_torch(tmp_path):
+def test_another_process_builds_the_same_bytes_without_torch(folder_of, exported, tmp_path):
+    # A second process, for the other pair, would show nothing more.
+    names = [SD21, T5] if PUBLISHED.is_dir() else [SMALL_SD21, SMALL_T5]
     script = """if True:
         import sys
         from pathlib import Path
@@ -276,9 +287,9 @@ def test_another_process_builds_the_same_bytes_without_torch(tmp_path):
             Path(f"{number}.onnx").write_bytes(model.SerializeToString())
         assert "torch" not in sys.modules
     """
-    command = [sys.executable, "-c", script, published(SD21), published(T5)]
+    command = [sys.executable, "-c", script, *map(folder_of, names)]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONHASHSEED": "7"}, check=True)
-    for number, name in enumerate([SD21, T5]):
+    for number, name in enumerate(names):
         assert (tmp_path / f"{number}.onnx").read_bytes() == exported(name).model.SerializeToString()
 
 
@@ -328,16 +339,16 @@ def test_corrupt_file_is_refused(miniature, name, content, message):
         (lambda data: LFS_POINTER, "Git LFS pointer"),
         (lambda data: data[: len(data) // 2], "SentencePiece model"),
         (lambda data: b"<html>Not found</html>", "HTML page"),
-        (lambda data: data[:-20000] + b"\xff" * 20000, "is damaged"),
-        (lambda data: data[:-200000] + b"\x61" * 100000 + data[-100000:], "is damaged"),
+        (lambda data: data[:-100] + b"\xff" * 100, "is damaged"),
+        (lambda data: data[:-20000] + b"\x61" * 10000 + data[-10000:], "is damaged"),
     ],
     ids=["pointer", "cut short", "web page", "bad replacements", "bad trie"],
 )
-def test_spoilt_spiece_model_is_refused(spiece_folder, spoil, message):
-    path = spiece_folder / "spiece.model"
+def test_spoilt_spiece_model_is_refused(folder_of, tmp_path, spoil, message):
+    path = write_spiece(folder_of(SMALL_T5), tmp_path) / "spiece.model"
     path.write_bytes(spoil(path.read_bytes()))
     with pytest.raises(KilnError, match=message):
-        build(spiece_folder)
+        build(tmp_path)
 
 
 def test_missing_files_are_named(miniature):
