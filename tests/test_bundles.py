@@ -16,6 +16,7 @@ import reference
 from adapters import in_blocks, kohya, pairs
 from drawing import assert_same_picture, drawn, shipped, theirs
 from modelkiln import KilnError
+from modelkiln.backends import all_backends
 from modelkiln.store import digests, swaps
 from workspace import edit_json, files, flip_last_byte, manifest
 
@@ -170,6 +171,14 @@ def test_models_that_cannot_share_a_bundle_are_refused(build, pipeline, customer
     assert not (tmp_path / "served" / "bundle.json").exists()
     empty.folder = tmp_path
     assert "would both go to" in empty.refusal("bundle:c*", "out=elsewhere")
+
+
+def test_a_bundle_whose_backend_is_a_plugin_that_is_not_installed(build, pipeline, compiled_here, monkeypatch):
+    bundle = build("bundle", source=pipeline("ddpm"), backend="onnxruntime").folder
+    monkeypatch.delitem(all_backends(), "onnxruntime")
+    for settings in ({}, {"low_vram": True}):
+        with pytest.raises(KilnError, match="the backend onnxruntime, whose plugin is not installed"):
+            modelkiln.load("unet", bundle=bundle, **settings)
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from modelkiln.backends import all_backends
 from modelkiln.errors import KilnError, suggest
-from modelkiln.runtime.engine import Engine, first_runnable, manifest_of, no_graph, open_sizes, open_tokenizer
+from modelkiln.runtime.engine import Engine, manifest_of, no_graph, open_sizes, open_tokenizer
+from modelkiln.runtime.targets import first_runnable
 from modelkiln.store import manifest, memo
 from modelkiln.store.files import read_json
 from modelkiln.store.keys import File
@@ -115,8 +116,7 @@ class Bundle:
         if not all(any(map(one.admits, keys.values())) for one in each_size):
             present = ", ".join(path.partition("/")[2] for path in self.components[component]["engines"])
             raise KilnError(f"{self.folder} has no {component} for that size and target. It has {present}.")
-        runnable = first_runnable([self.folder / path for path in admitted])
-        return [path for path in admitted if self.folder / path in runnable]
+        return first_runnable(admitted, keys.__getitem__)[0]
 
     def needed_by(self, component: str, engines: Iterable[str]) -> list[str]:
         """Returns the files that are checked before these engines are opened."""
@@ -128,8 +128,10 @@ class Bundle:
 
     def require_effect(self, components: Iterable[str], choice: Choice, what: str) -> None:
         keys = [built for each in components if not self.is_tokenizer(each) for built in self.keys(each).values()]
+        backends = [all_backends().get(built["backend"]) for built in keys]
         for name, value in choice.run_options.items():
-            if value and not any(all_backends()[built["backend"]].chosen_run_options({name: value}) for built in keys):
+            # An engine whose backend is not here is refused for that, if it is chosen.
+            if value and not any(each is None or each.chosen_run_options({name: value}) for each in backends):
                 raise KilnError(f"{name} can have no effect on this bundle's {what}. Leave it out.")
 
     def load(self, component: str, choice: Choice) -> Engine:

@@ -13,6 +13,7 @@ from modelkiln.backends import all_backends
 from modelkiln.backends.base import LOW_VRAM, Binding, Runner
 from modelkiln.errors import KilnError, suggest
 from modelkiln.runtime.low_vram import TakingTurns
+from modelkiln.runtime.targets import first_runnable, why_not_runnable
 from modelkiln.runtime.weights import BoundWeights
 from modelkiln.store import manifest
 
@@ -177,11 +178,6 @@ def manifest_of(path: Path) -> manifest.Manifest:
     return record
 
 
-def why_not_runnable(path: Path) -> str | None:
-    built = manifest_of(path).inputs
-    return all_backends()[built["backend"]].why_not_runnable(built)
-
-
 def open_engine(path: Path, settings: Mapping[str, Any] = {}) -> Engine:
     """Opens an engine, with those of these settings that are its backend's run options."""
     return open_sizes([path], settings)
@@ -192,7 +188,7 @@ def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path
     sizes = []
     for path in paths:
         record = manifest_of(path)
-        if reason := why_not_runnable(path):
+        if reason := why_not_runnable(record.inputs):
             raise KilnError(f"{path} cannot run here: {reason}. Build an engine on, or for, this machine.")
         backend, interface = all_backends()[record.inputs["backend"]], record.stats["interface"]
         backend.check_run(built := record.inputs | backend.chosen_run_options(settings))
@@ -206,15 +202,9 @@ def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path
     return engine
 
 
-def first_runnable(paths: Sequence[Path]) -> list[Path]:
-    """Returns the engines of the first target that can run here, or else those of the first, which will say why."""
-    targets = [tuple(map(manifest_of(path).inputs.get, ("backend", "target"))) for path in paths]
-    chosen = next((each for each, path in zip(targets, paths, strict=True) if not why_not_runnable(path)), targets[0])
-    return [path for each, path in zip(targets, paths, strict=True) if each == chosen]
-
-
 def open_first_runnable(paths: Sequence[Path], settings: Mapping[str, Any]) -> Engine:
-    return open_sizes(first_runnable(paths), settings)
+    chosen, _ = first_runnable(paths, lambda path: manifest_of(path).inputs)
+    return open_sizes(chosen, settings)
 
 
 def open_graph(path: Path, runner: Runner | None = None) -> Engine:

@@ -14,6 +14,7 @@ from modelkiln.models.sampling import sampling_of
 from modelkiln.models.spec import Config, SampleSettings, Sampling
 from modelkiln.requests import PipelineCall, SampleRequest
 from modelkiln.runtime.assembly import Assembly, Built
+from modelkiln.runtime.targets import first_runnable
 from modelkiln.stages import versions
 from modelkiln.stages.compile import Engine, engines
 from modelkiln.stages.model import OpenModel
@@ -52,14 +53,13 @@ class Drawing(NamedTuple):
 
     def runnable(self, component: str, scan: Scan) -> tuple[list[Engine], str | None]:
         """Returns the engines of the first target that can run here, or else the first's and why they cannot."""
-        pairs = [(engine.placement, engine.why_not_runnable(scan)) for engine in self.engines(component)]
-        placement, why_not = next((pair for pair in pairs if pair[1] is None), pairs[0])
-        return [engine for engine in self.engines(component) if engine.placement is placement], why_not
+        return first_runnable(self.engines(component), lambda engine: scan.action(engine.step).inputs)
 
     def _built(self, component: str, scan: Scan) -> Built:
-        (first, *_), why_not = chosen = self.runnable(component, scan)
+        chosen, why_not = self.runnable(component, scan)
+        first = chosen[0]
         files, host = first.graph.files(scan), host_places(first.source, scan)
-        opened = [files.graph] if why_not else [scan.output(engine.step) for engine in chosen[0]]
+        opened = [files.graph] if why_not else [scan.output(engine.step) for engine in chosen]
         weights = files.weights if why_not or host or first.step.companions else None
         return Built(opened, weights, host, first.run_options, why_not)
 
