@@ -2,20 +2,18 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from modelkiln.backends.onnxruntime import OnnxRuntime
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError
-from modelkiln.requests import BundleRequest, TritonModel
+from modelkiln.requests import BundleRequest
 from modelkiln.stages import bundle_record, compile, versions
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.bundle_layouts import LAYOUTS, Triton
+from modelkiln.stages.bundle_layouts import LAYOUTS
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
 from modelkiln.stages.weights import host_places
 from modelkiln.store import folders, manifest
@@ -47,19 +45,26 @@ def _has_graph(tokenizer: Artifact) -> bool:
     return tokenizer.model.components[tokenizer.component].has_graph
 
 
-def _own_files(artifact: Artifact, with_graph: bool) -> Files:
-    """Returns the files that another model of the same architecture would have its own of."""
+def _own_outputs(artifact: Artifact, with_graph: bool) -> Files:
+    """Returns those of an artifact's own files that its steps write, but for a vocabulary."""
     if _is_tokenizer(artifact):
-        files: Files = {
-            name: partial(lambda name, scan: final_vocabulary(artifact, scan)[name], name)
-            for name in vocabulary_names(artifact)
-        }
-        return files | ({GRAPH: _output(artifact.get(export_tokenizer))} if _has_graph(artifact) else {})
+        return {GRAPH: _output(artifact.get(export_tokenizer))} if _has_graph(artifact) else {}
     graph = artifact.get(compile.engines)[0].graph
     files = {WEIGHTS: _output(graph.export, WEIGHTS)} if with_graph or graph.layout else {}
     if graph.layout:
         files |= {LAYOUT: _output(graph.layout, LAYOUT), graph.export.manifest_path.name: _manifest(graph.export)}
     return files
+
+
+def _own_names(artifact: Artifact, with_graph: bool) -> list[str]:
+    """Returns the names of `_own_files`, which are known before anything is built."""
+    return [*(vocabulary_names(artifact) if _is_tokenizer(artifact) else ()), *_own_outputs(artifact, with_graph)]
+
+
+def _own_files(artifact: Artifact, with_graph: bool, scan: Scan) -> dict[str, File]:
+    """Returns the files that another model of the same architecture would have its own of."""
+    vocabulary = dict(final_vocabulary(artifact, scan)) if _is_tokenizer(artifact) else {}
+    return vocabulary | {name: find(scan) for name, find in _own_outputs(artifact, with_graph).items()}
 
 
 def _steps(artifact: Artifact, with_engines: bool) -> list[Step]:
@@ -131,27 +136,39 @@ class _Contents:
         self.engines = {name: each.get(compile.engines) for name, each in artifacts.items() if not _is_tokenizer(each)}
         self.layout = layout = LAYOUTS[settings.layout](self.engines, self.tokenizers)
         self.others = {name: planned.plan.models[name] for name in settings.include}
-        if self.others and isinstance(layout, Triton):
-            raise KilnError("A model of Triton's has one set of weights. Remove `include`, or layout=triton.")
+        layout.check_included(self.others)
         for other in self.others.values():
             _require_alike(planned, other)
         self.has_graphs = layout.has_graphs and not settings.engines_only
         configs = bundle_record.configs_of(self.model) if self.model else {}
         self.configs = {layout.path(path): each for path, each in configs.items()}
         self.graphs = {f"{name}/{GRAPH}": name for name in self.engines if self.has_graphs}
-        self.files: Files = {
-            layout.path(f"{name}/{file_name}"): find
-            for name, artifact in artifacts.items()
-            for file_name, find in _own_files(artifact, self.has_graphs).items()
-        }
-        for name, engine in ((name, engine) for name, own in self.engines.items() for engine in own):
+        self._engine_files: Files = {}
+        for name, engine in layout.each_engine():
             folder, step = layout.engine_folder(name, engine), engine.step
-            self.files |= {f"{folder}/{file.name}": _output(step, file.name) for file in step.outputs}
-            self.files[f"{folder}/{step.manifest_path.name}"] = _manifest(step)
+            self._engine_files |= {f"{folder}/{file.name}": _output(step, file.name) for file in step.outputs}
+            self._engine_files[f"{folder}/{step.manifest_path.name}"] = _manifest(step)
+
+    def paths(self) -> list[str]:
+        """Returns the files that are known before anything is built."""
+        own = [
+            self.layout.path(f"{name}/{file_name}")
+            for name, artifact in self.planned.defaults.items()
+            for file_name in _own_names(artifact, self.has_graphs)
+        ]
+        return [BUNDLE, *self.configs, *self.graphs, *own, *self._engine_files]
+
+    def _files(self, scan: Scan) -> dict[str, File]:
+        own = {
+            self.layout.path(f"{name}/{file_name}"): file
+            for name, artifact in self.planned.defaults.items()
+            for file_name, file in _own_files(artifact, self.has_graphs, scan).items()
+        }
+        return own | {path: find(scan) for path, find in self._engine_files.items()}
 
     def _host_places(self, name: str, scan: Scan) -> list[Place]:
         first = self.engines[name][0]
-        is_read = self.model and not first.graph.layout and not isinstance(self.layout, Triton)
+        is_read = self.model and not first.graph.layout and self.layout.has_host_weights
         return host_places(first.source, scan) if is_read else []
 
     def _entry(self, name: str, scan: Scan) -> dict[str, Any]:
@@ -175,48 +192,30 @@ class _Contents:
     def _add_others(self, configs: dict[str, Any], files: dict[str, File], scan: Scan) -> dict[str, Any]:
         """Adds the other models' files, with no second copy of a component, and returns the models' entries."""
 
-        def identity(artifact: Artifact) -> tuple[object, ...]:
-            own = _own_files(artifact, with_graph=False)
-            return artifact.component, *sorted((name, find(scan).digest) for name, find in own.items())
+        def identity(component: str, own: dict[str, File]) -> tuple[object, ...]:
+            return component, *sorted((name, file.digest) for name, file in own.items())
 
-        homes, entries = {identity(each): name for name, each in self.planned.defaults.items()}, {}
+        homes = {identity(name, _own_files(each, False, scan)): name for name, each in self.planned.defaults.items()}
+        entries = {}
         for model, other in self.others.items():
             root, components = f"{_OTHER_MODELS}/{model}", {}
             configs |= {f"{root}/{path}": each for path, each in bundle_record.configs_of(other.open()).items()}
             for name, artifact in other.defaults.items():
                 if name in self.engines:
                     _require_same_engine(self.planned.defaults[name], artifact, scan)
-                if (folder := homes.setdefault(identity(artifact), f"{root}/{name}")) == f"{root}/{name}":
-                    files |= {f"{folder}/{file}": find(scan) for file, find in _own_files(artifact, False).items()}
+                own = _own_files(artifact, False, scan)
+                if (folder := homes.setdefault(identity(name, own), f"{root}/{name}")) == f"{root}/{name}":
+                    files |= {f"{folder}/{file_name}": file for file_name, file in own.items()}
                 components[name] = {"folder": folder, **bundle_record.provenance(artifact, scan)}
             entries[model] = {"folder": root, "components": components}
         return entries
 
-    def _triton_models(self, scan: Scan) -> Mapping[str, TritonModel]:
-        if not isinstance(self.layout, Triton):
-            return {}
-        found = {
-            name: TritonModel(str(OnnxRuntime.triton_backend), GRAPH, self.files[f"{name}/1/{GRAPH}"](scan), {}, False)
-            for name, has_graph in self.tokenizers.items()
-            if has_graph
-        }
-        for name, engine in ((name, engine) for name, own in self.engines.items() for engine in own):
-            backend, built = engine.placement.backend, scan.action(engine.step).inputs
-            found[self.layout.model_name(name, engine)] = TritonModel(
-                str(backend.triton_backend),
-                engine.step.outputs[0].name,
-                scan.output(engine.graph.optimize),
-                built["shapes"],
-                backend.targets != OnnxRuntime.targets,
-            )
-        return found
-
     def request(self, scan: Scan) -> BundleRequest:
         model, settings, configs = self.model, self.planned.settings, dict(self.configs)
-        files = {path: find(scan) for path, find in self.files.items()}
+        files = self._files(scan)
         has_runtime_weights = any(own[0].graph.layout for own in self.engines.values())
         has_sizes = any(len({id(each.placement) for each in own}) < len(own) for own in self.engines.values())
-        is_plain = not (has_runtime_weights or has_sizes or isinstance(self.layout, Triton))
+        is_plain = self.layout.is_in_first_release and not (has_runtime_weights or has_sizes)
         document = {
             "format": 1 if is_plain else BUNDLE_FORMAT,
             "model": settings.name,
@@ -242,14 +241,14 @@ class _Contents:
         }
         warnings = [*filter(None, [bundle_record.why_incomplete(model) if model else None]), *self.layout.warnings()]
         return BundleRequest(
-            {BUNDLE: document, **configs}, files, graphs, excerpts, self._triton_models(scan), warnings
+            {BUNDLE: document, **configs}, files, graphs, excerpts, self.layout.triton_models(files, scan), warnings
         )
 
 
 def bundle(planned: "ModelPlan") -> Step:
     contents, out = _Contents(planned), planned.settings.bundle.out
     folder = out or planned.root / "bundle"
-    outputs = [folder / name for name in (BUNDLE, *contents.configs, *contents.graphs, *contents.files)]
+    outputs = [folder / name for name in contents.paths()]
     needs = [step for artifact in planned.defaults.values() for step in _steps(artifact, with_engines=True)]
     for other in contents.others.values():
         needs += [step for artifact in other.defaults.values() for step in _steps(artifact, with_engines=False)]

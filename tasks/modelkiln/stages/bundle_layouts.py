@@ -1,10 +1,14 @@
 """Says where each file of a bundle goes: as optimum lays a pipeline out, or as Triton does its models."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
+from modelkiln.backends.onnxruntime import OnnxRuntime
+from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
+from modelkiln.requests import TritonModel
 from modelkiln.stages.compile import Engine
+from modelkiln.store.keys import File
 from modelkiln.store.layout import GRAPH
 
 
@@ -12,10 +16,20 @@ class Optimum:
     """Gives each component a folder, with one inside it for each target."""
 
     has_graphs = True
+    has_host_weights = True
+    """It holds the few weights that a pipeline reads besides calling the engines."""
+    is_in_first_release = True
 
     def __init__(self, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, bool]) -> None:
         """`tokenizers` says of each whether it has a graph."""
         self._engines, self._tokenizers = engines, tokenizers
+
+    def each_engine(self) -> Iterator[tuple[str, Engine]]:
+        """Yields every engine, with its component."""
+        return ((component, engine) for component, own in self._engines.items() for engine in own)
+
+    def check_included(self, models: Collection[str]) -> None:
+        """Refuses other models, if it has no place for their weights."""
 
     def engine_folder(self, component: str, engine: Engine) -> str:
         return f"{component}/{engine.step.outputs[0].parent.name}"
@@ -24,6 +38,10 @@ class Optimum:
         """Returns the place of any other file, given its place in this layout."""
         return path
 
+    def triton_models(self, files: Mapping[str, File], scan: Scan) -> dict[str, TritonModel]:
+        """Returns the folders that get a config.pbtxt, given the bundle's files."""
+        return {}
+
     def warnings(self) -> list[str]:
         return []
 
@@ -31,13 +49,13 @@ class Optimum:
 class Triton(Optimum):
     """Makes each engine a model, in version 1. Triton takes every folder at the top for a model."""
 
-    has_graphs = False
+    has_graphs = has_host_weights = is_in_first_release = False
 
     def __init__(self, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, bool]) -> None:
         super().__init__(engines, tokenizers)
         if not engines:
             raise KilnError("The model has no engine for Triton to serve. Leave layout=triton out.")
-        for engine in (engine for own in engines.values() for engine in own):
+        for _, engine in self.each_engine():
             if (backend := engine.placement.backend).triton_backend is None:
                 raise KilnError(
                     f"Triton has no backend for {backend.name}. Use backend=tensorrt or backend=onnxruntime."
@@ -48,6 +66,10 @@ class Triton(Optimum):
                 )
             if engine.run_options:
                 raise KilnError(f"{min(engine.run_options)} can have no effect under Triton. Remove it.")
+
+    def check_included(self, models: Collection[str]) -> None:
+        if models:
+            raise KilnError("A model of Triton's has one set of weights. Remove `include`, or remove layout=triton.")
 
     def model_name(self, component: str, engine: Engine) -> str:
         fellows, sizes, name = self._engines[component], engine.graph.sizes, component
@@ -71,8 +93,25 @@ class Triton(Optimum):
         component, (first, *_) = next(iter(self._engines.items()))
         return f"{self.model_name(component, first)}/{path}"
 
+    def triton_models(self, files: Mapping[str, File], scan: Scan) -> dict[str, TritonModel]:
+        found = {
+            name: TritonModel(str(OnnxRuntime.triton_backend), GRAPH, files[self.path(f"{name}/{GRAPH}")], {}, False)
+            for name, has_graph in self._tokenizers.items()
+            if has_graph
+        }
+        for component, engine in self.each_engine():
+            backend = engine.placement.backend
+            found[self.model_name(component, engine)] = TritonModel(
+                str(backend.triton_backend),
+                engine.step.outputs[0].name,
+                scan.output(engine.graph.optimize),
+                scan.action(engine.step).inputs["shapes"],
+                backend.targets != OnnxRuntime.targets,
+            )
+        return found
+
     def warnings(self) -> list[str]:
-        found = (engine.placement.backend.triton_warning for own in self._engines.values() for engine in own)
+        found = (engine.placement.backend.triton_warning for _, engine in self.each_engine())
         return list(filter(None, dict.fromkeys(found)))
 
 
