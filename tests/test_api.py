@@ -5,6 +5,7 @@ import pkgutil
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import diffusers
 import numpy as np
@@ -124,6 +125,23 @@ def test_torch_tensors_in_give_torch_tensors_out(inside):
 def test_a_wrong_input_is_named(inside, change, words):
     with pytest.raises(KilnError, match=words):
         modelkiln.load("unet_fp16")(**INPUTS | change)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "in_order", "named", "words"),
+    [
+        ("float32", [1, 2], {}, r"takes 1 input \(x\), and was given 2"),
+        ("float32", [1], {"x": 1}, "x is given both by position and by name"),
+        ("float32", [], {}, r"also needs x \(float32\[any\]\)"),
+        ("float32", [[0.5] * 10_000], {}, r"not \[0.5, 0.5, 0.5, 0.5, 0.5, 0.5, \.\.\.\]\.$"),
+        ("string", [["a cat", 7]], {}, r"x must be a string or a list of strings, not \['a cat', 7\]"),
+    ],
+)
+def test_a_wrong_call_says_what_it_was_given(dtype, in_order, named, words):
+    interface = {"inputs": {"x": [dtype, [None]]}, "outputs": ["y"]}
+    engine = engine_module.Engine("model.plan", interface, (SimpleNamespace(device="cpu"), {}))
+    with pytest.raises(KilnError, match=words):
+        engine(*in_order, **named)
 
 
 def test_loading_a_fresh_engine_imports_no_diffusers(kiln):

@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -11,7 +12,7 @@ import pytest
 
 import reference
 from matching import TOLERANCE
-from modelkiln import installed
+from modelkiln import KilnError, installed
 from modelkiln.cluster import client
 from modelkiln.cluster.nodes import Node, our_code
 from modelkiln.config.settings import ClusterSettings
@@ -230,11 +231,22 @@ def test_a_compile_goes_where_its_accelerator_and_compiler_are():
     assert "head: it offers Ray no CPU" in refusal
 
 
+def test_only_lost_nodes_are_counted_as_lost(tmp_path, monkeypatch):
+    fleet = client.Cluster(ClusterSettings("nowhere", 1), may_remember=False)
+    fleet._surveyed, failures = [node("only", {})], iter(["lost", "missing", "lost", "lost"])
+
+    def ask(log, job=None, *_):
+        return {"failure": next(failures)} if job else {"nodes": [each._report for each in fleet.nodes()]}
+
+    monkeypatch.setattr(fleet, "_ask", ask)
+    with pytest.raises(KilnError, match="trace lost its node 3 times"):
+        fleet.run(SimpleNamespace(needs_gpu=False), "trace", lambda _: True, lambda: None, tmp_path / "log")
+
+
 @pytest.mark.ray
 def test_a_client_server_that_fails_to_start_is_asked_for_once_more(monkeypatch):
     import ray
 
-    from modelkiln import KilnError
     from modelkiln.workers.ray import _connect
 
     outcomes = [False, True, False, False, True]

@@ -145,7 +145,7 @@ def test_a_failed_change_leaves_the_old_weights(here, pipeline):
         "Did you mean 'tuned'": lambda: engine.set_weights("tune"),
         "For a checkpoint": lambda: engine.set_weights(here / "flipped"),
         "not a whole bundle": lambda: engine.set_weights(bundle="model"),
-        "Leave settings out": lambda: engine.set_weights(bundle="model", source="model"),
+        "so source cannot apply": lambda: engine.set_weights(bundle="model", source="model"),
     }
     for words, call in calls.items():
         with pytest.raises(KilnError, match=words):
@@ -254,7 +254,8 @@ def test_a_pipeline_changes_all_its_engines_or_none(here):
         "is in use": lambda: pipe.load_lora_weights("a.sft", adapter_name="b"),
         "`token` can have no effect": lambda: pipe.load_lora_weights("a.sft", token="x"),
         "no adapter 'c'": lambda: pipe.set_adapters(["b", "c"]),
-        "one for each": lambda: pipe.set_adapters(["b"], [1, 2]),
+        "2 weights for 1 adapter. Give one for each": lambda: pipe.set_adapters(["b"], [1, 2]),
+        "'b' is named more than once": lambda: pipe.set_adapters(["b", "b"], [1, 2]),
         "single blocks": lambda: pipe.set_adapters("b", {"unet": {"down": 1}}),
         "no keys for 'text_encoder'": lambda: pipe.set_adapters("b", {"text_encoder": 1}),
         "`fuse_lora` cannot work": pipe.fuse_lora,

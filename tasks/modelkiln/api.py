@@ -30,7 +30,10 @@ def _choice(settings: dict[str, Any], function: str) -> "Choice":
 
     running = {each.name for backend in all_backends().values() for each in backend.run_options}
     if others := [name for name in settings if name not in (*running, SIZES, *SIDES, "target")]:
-        raise KilnError(f"A bundle is already built, so {', '.join(others)} cannot apply. Leave that out.")
+        raise KilnError(
+            f"A bundle is already built, so {', '.join(others)} cannot apply. Leave that out, or give it to "
+            "`modelkiln bundle` and bundle the model again."
+        )
     given = read_building(Table(settings, function, Path()))
     sides = {name: given[name] for name in SIDES if name in given}
     options = {name: value for name, value in given.items() if name in running}
@@ -94,14 +97,15 @@ def pipeline(
         raise KilnError(f"{for_calls[0]} is a setting of `sample`. Give it in the pipeline's call, by diffusers' name.")
     if absent := [name for name in ("torch", "diffusers", "transformers") if not importlib.util.find_spec(name)]:
         raise KilnError(
-            f'A pipeline needs {", ".join(absent)}. In the checkout, run: pip install "./runtime[pipeline]"'
+            f'A pipeline needs {", ".join(absent)}. In the modelkiln checkout, run: pip install "./runtime[pipeline]"'
         )
     from modelkiln.live import pipelines
 
-    # Any hint chooses that pipeline; the file is only read by `sample`.
-    settings = (
-        ({"hint": "given at each call"} if controlled else {}) | settings | ({} if task is None else {"task": task})
-    )
+    if controlled:
+        # Any hint chooses that pipeline; the file is only read by `sample`.
+        settings.setdefault("hint", "given at each call")
+    if task is not None:
+        settings["task"] = task
     if bundle is not None:
         choosing = {name: settings.pop(name) for name in CHOOSING if name in settings}
         sample = SampleSettings(**Table(choosing, "pipeline", Path()).read_all(READERS))

@@ -29,6 +29,7 @@ def _to_log(event: progress.Update | progress.Message) -> None:
 
 @contextlib.contextmanager
 def reported() -> Iterator[None]:
+    """Sends the block's messages to the log, and turns its failures into KilnErrors."""
     try:
         with progress.sent_to(_to_log):
             yield
@@ -65,7 +66,10 @@ def open_fresh(plan: Plan, tasks: Sequence[Task], may_build: bool, open_files: C
             if not may_build:
                 stale[0].check()
                 state, reason = stale[0].status(scan)
-                raise KilnError(f"{stale[0].name} is {state}: {reason}. Build it, or allow build=True.")
+                raise KilnError(
+                    f"{stale[0].name} is {state}: {reason}. Give build=True, or first run "
+                    f"`modelkiln {stale[0].name}` with the same settings."
+                )
         if may_build:
             plan.executor.build(stale)
     raise KilnError(f"Another process keeps changing {steps[-1].folder}. Give each its own artifacts=FOLDER.")

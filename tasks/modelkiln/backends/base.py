@@ -70,11 +70,11 @@ class Backend(ABC):
     suffix: str
     how_to_install: str
     targets: str
-    """`auto` knows the backend's targets by this pattern."""
+    """backend=auto chooses it for the targets that match this regular expression."""
     cpu_target: str | None = None
     """`auto` never takes this target, and the self-test does where there is no GPU."""
     sized = True
-    """An engine is made for particular sizes."""
+    """Each engine is built for particular sizes. If false, one engine takes any."""
     has_profiles = False
     """One engine can serve a range of sizes."""
     binds_weights = False
@@ -84,7 +84,7 @@ class Backend(ABC):
     triton_backend: str | None = None
     """This backend of Triton's loads its engines."""
     triton_warning: str | None = None
-    """A bundle for Triton says this."""
+    """A bundle for Triton that has its engines gives this warning."""
     has_runtime_cache = False
     """It compiles kernels when an engine is loaded, and keeps them in the user cache."""
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")

@@ -37,7 +37,10 @@ class Program:
         try:
             self._library = ctypes.CDLL(library)
         except OSError as error:
-            raise KilnError(f"Cannot load MIGraphX's C library: {error}. Set ROCM_PATH or LD_LIBRARY_PATH.") from None
+            raise KilnError(
+                f"Cannot load MIGraphX's C library: {error}. Set ROCM_PATH to the folder where ROCm is installed, or "
+                f"add the folder that has {LIBRARY} to LD_LIBRARY_PATH."
+            ) from None
         with contextlib.ExitStack() as made:
             self._types = self._type_names(made)
             self._program = self._get("load", c_char_p(os.fsencode(engine)), self._create(made, "file_options"))
@@ -200,7 +203,9 @@ class ProgramInChild:
             self._child.stdin.flush()
             return list(pickle.load(self._child.stdout))
         except (EOFError, OSError):
-            raise KilnError("MIGraphX stopped while running the engine; it printed the reason.") from None
+            raise KilnError(
+                "MIGraphX stopped while running the engine; it printed the reason. Load the engine again."
+            ) from None
 
 
 def _stop(child: "subprocess.Popen[bytes]") -> None:
@@ -215,12 +220,10 @@ def _serve(library: str, engine: Path, memory: int) -> None:
         os.write(replies.fileno(), b"\n")
         while True:
             message = pickle.load(sys.stdin.buffer)
-            pickle.dump(
-                list(program.bind(message, buffers.on_host(message, memory)))
-                if isinstance(message, list)
-                else program(message),
-                replies,
-            )
+            if isinstance(message, list):
+                pickle.dump(list(program.bind(message, buffers.on_host(message, memory))), replies)
+            else:
+                pickle.dump(program(message), replies)
             replies.flush()
 
 

@@ -37,7 +37,10 @@ def apply(variables: Mapping[str, str]) -> None:
     """Gives this process just these, so that a cluster's node builds what the key says."""
     here = _here()
     if _TUNING_FILE in variables and here.get(_TUNING_FILE) != variables[_TUNING_FILE]:
-        raise KilnError(f"{_TUNING_FILE} names another file where the engine is compiled. Give it the same contents.")
+        raise KilnError(
+            f"On the machine that compiles the engine, {_TUNING_FILE} is unset or names another file than on the one "
+            "that asked for it. Copy the file there, and set the variable to the copy."
+        )
     for name in here.keys() - variables.keys():
         del os.environ[name]
     os.environ.update({name: value for name, value in variables.items() if name != _TUNING_FILE})

@@ -62,7 +62,7 @@ class OnnxRuntime(Backend):
         if asked not in ("auto", "cpu"):
             raise KilnError(
                 f"The onnxruntime backend has only the target 'cpu', not {asked!r}. "
-                "Remove the target, or name the backend that it belongs to."
+                "Remove target=, or give backend=auto, which chooses the backend for a target."
             )
         return Target("cpu")
 

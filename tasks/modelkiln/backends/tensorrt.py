@@ -1,6 +1,7 @@
 """Compiles with NVIDIA's TensorRT and TensorRT-RTX, which share their API."""
 
 import importlib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -129,10 +130,12 @@ class TensorRT(Backend):
         for flag in filter(options.get, _FLAGS):
             config.set_flag(getattr(trt.BuilderFlag, flag.upper()))
         if asked := options.get("hardware_compatibility"):
-            if (
-                compatibility := getattr(trt.HardwareCompatibilityLevel, asked.upper().replace("-", "_"), None)
-            ) is None:
-                raise KilnError(f"This TensorRT has no hardware_compatibility = {asked!r}. Upgrade it.")
+            compatibility = getattr(trt.HardwareCompatibilityLevel, asked.upper().replace("-", "_"), None)
+            if compatibility is None:
+                raise KilnError(
+                    f"{self.name} {self.version()} has no hardware_compatibility = {asked!r}. "
+                    "Upgrade it, or remove that setting."
+                )
             config.hardware_compatibility_level = compatibility
 
     def build(self, trt: Any, builder: Any, network: Any, config: Any, job: Job) -> bool:
@@ -251,10 +254,14 @@ class TensorRTRTX(TensorRT):
             if architecture not in self.architectures:
                 raise KilnError(
                     f"tensorrt-rtx has no target {architecture!r}. It builds for {', '.join(self.architectures)} "
-                    f"and 'portable'; other NVIDIA GPUs need backend=tensorrt. "
-                    + suggest(architecture, (*self.architectures, "portable"), otherwise=())
+                    f"and 'portable'; other NVIDIA GPUs need backend=tensorrt. {self._hint(architecture)}".rstrip()
                 )
         return Target("+".join(each for each in self.architectures if each in asked.split("+")))
+
+    def _hint(self, target: str) -> str:
+        # sm90 is no misspelling of sm80, whose plans would not run on that GPU.
+        is_real = re.fullmatch(TensorRT.targets, target)
+        return "" if is_real else suggest(target, (*self.architectures, "portable"), otherwise=())
 
     def fits(self, architecture: str, built: Mapping[str, Any]) -> bool:
         return architecture in self.architectures and super().fits(architecture, built)
@@ -282,7 +289,10 @@ class TensorRTRTX(TensorRT):
             config.num_compute_capabilities = len(architectures)
             for index, architecture in enumerate(architectures):
                 if not config.set_compute_capability(getattr(trt.ComputeCapability, architecture.upper()), index):
-                    raise KilnError(f"This tensorrt-rtx cannot build for {architecture}. Upgrade it.")
+                    raise KilnError(
+                        f"{self.name} {self.version()} cannot build for {architecture}. "
+                        "Run: pip install --upgrade tensorrt-rtx"
+                    )
 
     def build(self, trt: Any, builder: Any, network: Any, config: Any, job: Job) -> bool:
         # It times no kernels, so it has no timing cache.

@@ -17,6 +17,7 @@ from modelkiln.sharing.storage import without_secrets
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_own_json
+from modelkiln.units import count
 
 _ATTEMPTS = 4
 
@@ -92,8 +93,8 @@ class Cluster:
     def run(
         self, job: RemoteJob, what: str, fits: Callable[[Node], bool], resend: Callable[[], None], log: Path
     ) -> str:
-        """Returns the name of the node that did it. `resend` puts the job's inputs into the cache afresh."""
-        nodes, has_resent = self.nodes(), False
+        """Has a node do a job, and returns its name. `resend` puts the job's inputs into the cache afresh."""
+        nodes, has_resent, losses = self.nodes(), False, 0
         for attempt in range(_ATTEMPTS):
             if attempt:
                 nodes = [Node(report) for report in self._ask(log)["nodes"]]
@@ -106,7 +107,9 @@ class Cluster:
             if "node" in reply:
                 return alike[reply["node"]].name
             if reply["failure"] == "lost":
-                progress.info(f"{what}: its node was lost, so it is sent again")
+                losses += 1
+                if attempt + 1 < _ATTEMPTS:
+                    progress.info(f"{what}: its node was lost, so it is sent again")
             elif has_resent:
                 raise KilnError(
                     "A node does not find in the shared cache what this machine has put there. "
@@ -115,4 +118,7 @@ class Cluster:
             else:
                 resend()
                 has_resent = True
-        raise KilnError(f"{what} lost its node {_ATTEMPTS} times. The nodes may be running out of memory. Log: {log}")
+        raise KilnError(
+            f"{what} lost its node {count(losses, 'time')}. Check that the nodes have enough memory, and run again. "
+            f"Log: {log}"
+        )

@@ -3,6 +3,7 @@
 import itertools
 import os
 import posixpath
+import reprlib
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,6 +26,7 @@ from modelkiln.runtime.guards import offer
 from modelkiln.runtime.pipeline import Assembled
 from modelkiln.store import copies
 from modelkiln.store.files import require_file
+from modelkiln.units import count
 
 _METHODS = """load_lora_weights set_adapters unload_lora_weights delete_adapters enable_lora disable_lora
     get_active_adapters get_list_adapters""".split()  # noqa: SIM905
@@ -80,12 +82,14 @@ def _scale(weight: Any) -> float:
         return 1.0 if weight is None else values.number(weight)
     except ValueError:
         raise KilnError(
-            f"An adapter's weight is a number, or one for each part, and not {weight!r:.80}. "
+            f"An adapter's weight is a number, or one for each part, and not {reprlib.repr(weight)}. "
             "Weights for single blocks are not supported."
         ) from None
 
 
 class _Adapters:
+    """Holds a pipeline's adapters. Its public methods become the pipeline's."""
+
     def __init__(self, engines: Mapping[str, LiveWeights], obstacles: Mapping[str, str]) -> None:
         """`obstacles` says why each of the other parts cannot change."""
         self._engines, self._obstacles = engines, obstacles
@@ -181,8 +185,11 @@ class _Adapters:
     def set_adapters(self, adapter_names: str | Sequence[str], adapter_weights: Any = None) -> None:
         names = self._known(adapter_names)
         weights = adapter_weights if isinstance(adapter_weights, list | tuple) else [adapter_weights] * len(names)
-        if len(weights) != len(names) or len(set(names)) < len(names):
-            raise KilnError(f"There are {len(set(names))} adapters and {len(weights)} weights. Give one for each.")
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise KilnError(f"The adapter {twice!r} is named more than once. Name it once.")
+        if len(weights) != len(names):
+            given = f"{count(len(weights), 'weight')} for {count(len(names), 'adapter')}"
+            raise KilnError(f"set_adapters was given {given}. Give one for each, or one number for all.")
         scales: dict[str, dict[str, float]] = {part: {} for part in self._engines}
         for name, weight in zip(names, weights, strict=True):
             by_part = weight if isinstance(weight, dict) else dict.fromkeys(self._loaded[name].parts, weight)

@@ -33,7 +33,7 @@ class Call(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Says what an engine's weights are of. It stays true whatever becomes of the files."""
+    """Records where an engine's weights came from, so that LoRAs can be merged even after those files have gone."""
 
     artifact: str
     family: Family
@@ -44,7 +44,7 @@ class Origin(NamedTuple):
     unmerged: Mapping[str, Tensor] = {}
     """These are the checkpoint's own values of the tensors that the model's `loras` have changed."""
     stamps: Mapping[Path, memo.Stamp | None] = {}
-    """The checkpoint's files had these."""
+    """These tell whether the checkpoint's files have changed since."""
     call: Call | None = None
     floats: Mapping[str, Tensor] = {}
     """For a quantized engine, these are the checkpoint's tensors, with the model's `loras`."""
@@ -111,7 +111,7 @@ def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> Weig
 def from_project(
     now: Origin, bound: BoundWeights, model: str | None, build: bool | None, given: Mapping[str, Any]
 ) -> tuple[WeightsFile, Origin]:
-    """Returns a model's current weights. The settings of the last call hold, but its weights only for its own model."""
+    """Returns a model's current weights. The last call's settings hold, but for another model not its sources."""
     if now.call is None and model is None:
         raise KilnError("This engine's weights are a bundle's. Name a model of the project, or give bundle=FOLDER.")
     last = now.call or Call("", {}, True, working_folder())
@@ -135,7 +135,7 @@ def from_bundle(now: Origin, bound: BoundWeights, bundle: bundles.Bundle) -> tup
     component = bundle.component(now.artifact)
     built, what = next(iter(bundle.keys(component).values())), f"The {component} in {bundle.folder}"
     if not built.get("runtime_weights"):
-        raise KilnError(f"{what} was built without runtime_weights. Bundle it with that.")
+        raise KilnError(f"{what} has its weights embedded. Bundle it again with runtime_weights=true.")
     with bundle.checked(bundle.weights_records(component)):
         file = _opened(bundle.folder / bundle.components[component]["folder"], built["graph"], bound, what)
     return file, of_bundle(bundle, component)

@@ -36,7 +36,7 @@ class State(NamedTuple):
     with_own_loras: Mapping[str, Tensor] = {}
     """These are the tensors that `set_loras` has changed."""
     adapters: Sequence[tuple[Location, LoraSettings]] = ()
-    """These are a pipeline's."""
+    """These are the LoRAs that a pipeline's `load_lora_weights` has added."""
 
     def merged(self, loras: Sequence[Lora], changed: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns every tensor, with LoRAs merged into the file's own and those that are `changed` already."""
@@ -77,6 +77,8 @@ def _read(loras: Sequence[Any]) -> Sequence[LoraSettings]:
 
 
 class LiveWeights:
+    """Changes the weights of one engine. It implements `Changer`."""
+
     def __init__(self, bound: BoundWeights, origin: Origin) -> None:
         self.bound, self.state = bound, State(bound.file, origin)
 
@@ -87,7 +89,9 @@ class LiveWeights:
             if bundle is None:
                 found = origins.from_project(self.state.origin, self.bound, model, build, settings)
             elif settings:
-                raise KilnError("A bundle is already built, so a setting cannot apply. Leave settings out.")
+                raise KilnError(
+                    f"A bundle is already built, so {', '.join(settings)} cannot apply. Leave settings out."
+                )
             else:
                 find = partial(origins.from_bundle, self.state.origin, self.bound)
                 found = bundles.read(Path(bundle).expanduser(), model, find)

@@ -14,7 +14,7 @@ class Built(NamedTuple):
     files: Sequence[File]
     """These are its engines, one for each size. Where those cannot run, this is the optimized graph."""
     weights: File | None
-    """They, or the stand-in, read this file."""
+    """The engines, the graph or the stand-in read this file."""
     host_weights: Sequence[Place]
     run_options: Mapping[str, Any]
     why_not_run: str | None = None
@@ -32,6 +32,8 @@ class Member(NamedTuple):
 
 
 class Assembly(NamedTuple):
+    """Holds all that it takes to make one of diffusers' pipelines out of engines."""
+
     family: str
     pipeline: str
     denoiser: str

@@ -20,7 +20,7 @@ _SET_BASE = 'Bundle a whole pipeline. For a single file, set base = "a diffusers
 
 
 class BundledModel:
-    """Is the `Model` that a family's `sampling` is given."""
+    """Implements the `Model` that a family's `sampling` is given."""
 
     def __init__(self, bundle: Bundle, sample: SampleSettings) -> None:
         self.name, self.sample, self._bundle = bundle.name, sample, bundle
@@ -41,7 +41,7 @@ class BundledModel:
         }
 
     def _of_first_release(self, name: str) -> dict[str, Any]:
-        """Works out what such a bundle does not record. It has no setting that changes a pipeline but `options`."""
+        """Works out a component's entry, which the first release did not record. Its `options` are a guess."""
         component, config = self._declared[name], self._config(name)
         stated = config.get("_class_name") or next(iter(config.get("architectures") or ()), None)
         network = component.network_for(stated) or component.networks[0]
@@ -91,7 +91,7 @@ class BundledModel:
 
     @cached_property
     def _usual_sizes(self) -> dict[str, Range]:
-        """Returns the family's own, for the first release's engines of any size."""
+        """Returns the family's default sizes for a bundle of the first release, whose engines may record none."""
         if "model" in self._bundle.document:
             return {}
         usual = {"sequence_length": 77, **self.family.sizes(self)}
@@ -132,7 +132,7 @@ class BundledModel:
         if unknown and "model" not in bundle.document:
             progress.warn(
                 f"{bundle.folder} is from the first release, which did not record {' or '.join(sorted(unknown))}. "
-                "If it was built with that, bundle it again."
+                "The pipeline assumes the default. If the model had another value, bundle it again."
             )
 
         def vocabulary(component: str) -> Mapping[str, File]:

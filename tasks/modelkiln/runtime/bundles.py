@@ -20,7 +20,7 @@ _MOST_ATTEMPTS = 4
 
 
 class Choice(NamedTuple):
-    """Says which of a bundle's engines to open, and how to run them. With none named, all may be."""
+    """Says which of a bundle's engines to open, and how to run them. With no size or target, any will do."""
 
     run_options: Mapping[str, Any] = {}
     """These take the place of those that an engine was bundled with."""
@@ -28,6 +28,8 @@ class Choice(NamedTuple):
     targets: tuple[str, ...] = ()
 
     def admits(self, built: Mapping[str, Any]) -> bool:
+        """Says whether an engine is for one of the targets, and takes one of the sizes."""
+
         def covers(axis: str, wanted: Range) -> bool:
             taken = Range.parse(built[axis]) if axis in built else wanted
             return taken.min <= wanted.min <= wanted.max <= taken.max
@@ -42,13 +44,19 @@ class Bundle:
     def __init__(self, folder: Path, model: str | None = None) -> None:
         record = manifest.read(manifest.path_for(folder / BUNDLE))
         if record is None or not (folder / BUNDLE).is_file():
-            raise KilnError(f"{folder} is not a whole bundle. Copy the folder that the `bundle` task wrote.")
+            raise KilnError(
+                f"{folder} is not a whole bundle: its {BUNDLE}, or that file's manifest, is missing or damaged. "
+                "Give the folder that `modelkiln bundle` wrote, or copy all of it again."
+            )
         self.folder, self._record = folder, record
         self._keys: dict[str, dict[str, Mapping[str, Any]]] = {}
         with self.checked([BUNDLE]):
             self.document = read_json(folder / BUNDLE)
         if self.document["format"] > BUNDLE_FORMAT:
-            raise KilnError(f"{folder} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
+            raise KilnError(
+                f"{folder} is in a newer format ({self.document['format']}) than this modelkiln reads "
+                f"(up to {BUNDLE_FORMAT}). Upgrade modelkiln."
+            )
         self.name, others, own = self.document.get("model", "default"), self.document.get("models", {}), {}
         self.components: dict[str, dict[str, Any]] = {
             name: {"folder": name, **each} for name, each in self.document["components"].items()
@@ -62,7 +70,7 @@ class Bundle:
 
     @contextlib.contextmanager
     def checked(self, names: Iterable[str]) -> Iterator[None]:
-        """Vouches for some of its files while they are read. A server may be given only those that it needs."""
+        """Checks that these files are undamaged, and stay so in the block. A server may lack all the others."""
         wanted = [name for name in names if name in self._record.outputs]
         with memo.unchanged(self.folder / name for name in wanted):
             if damage := self._record.damage(self.folder, only=wanted):
@@ -90,7 +98,7 @@ class Bundle:
         return by_artifact.get(name, name)
 
     def is_tokenizer(self, component: str) -> bool:
-        """Says whether a component has no engine but its graph, if it has that."""
+        """Says whether a component is a tokenizer, which lists as its engines only its graph, or nothing."""
         return all(
             Path(each).name == GRAPH and each + manifest.SUFFIX not in self._record.outputs
             for each in self.components[component]["engines"]
@@ -115,7 +123,10 @@ class Bundle:
         each_size = [choice._replace(sizes=(size,)) for size in choice.sizes] or [choice]
         if not all(any(map(one.admits, keys.values())) for one in each_size):
             present = ", ".join(path.partition("/")[2] for path in self.components[component]["engines"])
-            raise KilnError(f"{self.folder} has no {component} for that size and target. It has {present}.")
+            raise KilnError(
+                f"{self.folder} has no {component} for that size and target. It has {present}. Ask for one of those, "
+                "or bundle the model again with the sizes= and target= that you need."
+            )
         return first_runnable(admitted, keys.__getitem__)[0]
 
     def needed_by(self, component: str, engines: Iterable[str]) -> list[str]:

@@ -9,6 +9,7 @@ import torch
 
 from modelkiln.arrays import numpy_dtype, to_torch
 from modelkiln.errors import KilnError
+from modelkiln.models import EXAMPLE_ARTIFACT
 from modelkiln.models.dims import BATCH
 from modelkiln.runtime.assembly import Built, Member
 from modelkiln.runtime.engine import Engine
@@ -31,11 +32,17 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
             "needs a pipeline that was made with controlled=True, and an adapter must be among the model's settings."
         )
     if absent := [name for name in engine.inputs if inputs.get(name) is None]:
-        raise KilnError(f"The pipeline gave no {absent[0]}, which {engine.path} needs.")
+        raise KilnError(
+            f"The pipeline gave no {absent[0]}, which {engine.path} needs. Give it in the call, or make the pipeline "
+            "without the setting that added that input."
+        )
     first = next(iter(engine.inputs))
     count, fewest, most = len(inputs[first]), engine.inputs[first].min[0] or 1, engine.inputs[first].max[0]
     if not count:
-        raise KilnError("The pipeline gave an empty batch, as it does when `strength` leaves it no step. Raise that.")
+        raise KilnError(
+            "The pipeline gave an empty batch, as it does when `strength` leaves it no step. "
+            "Raise `strength` or `num_inference_steps`."
+        )
     batched = [name for name, dims in engine.dims.items() if dims[:1] == [BATCH.name]]
     tensors = {}
     for name, accepted in engine.inputs.items():
@@ -55,7 +62,10 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
     # A sum is finite only if its terms are. One look at all of them waits for a GPU once.
     is_in_doubt = floats and not torch.stack([each.sum() for each in floats.values()]).isfinite().all()
     if is_in_doubt and (wrong := next((name for name, each in floats.items() if not each.isfinite().all()), None)):
-        raise KilnError(f"{engine.path} gave values that are not finite in {wrong}. Its `verify` task names the cause.")
+        raise KilnError(
+            f"{engine.path} gave values that are not finite (NaN or infinity) in {wrong}. To find the cause, run its "
+            f"`verify` task in the project, as in: modelkiln verify:{EXAMPLE_ARTIFACT}"
+        )
     return results | floats
 
 
@@ -69,7 +79,7 @@ def _host_weights(built: Built) -> dict[str, torch.Tensor]:
 
 
 class Caller:
-    """Is the `RunEngine` that a stand-in is given."""
+    """Runs an engine for a stand-in. It implements `RunEngine`."""
 
     def __init__(self, engine: Engine, member: Member, offered: dict[str, Callable[..., Any]]) -> None:
         self._engine, self.options, self.attached = engine, member.graph_options, member.attached
@@ -98,7 +108,7 @@ class Caller:
             return to_torch(read(name), self._engine.device).float()
         if name not in self._weights:
             raise KilnError(
-                f"That takes the weight {name}, which a bundle of the first release lacks. Bundle it again."
+                f"This call reads the weight {name}, which a bundle of the first release lacks. Bundle the model again."
             )
         return self._weights[name].float()
 

@@ -1,6 +1,7 @@
 """Opens any backend's engine as the same kind of callable."""
 
 import os
+import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from modelkiln.runtime.low_vram import TakingTurns
 from modelkiln.runtime.targets import first_runnable, why_not_runnable
 from modelkiln.runtime.weights import BoundWeights
 from modelkiln.store import manifest
+from modelkiln.units import count
 
 
 class Accepted(NamedTuple):
@@ -122,8 +124,9 @@ class Engine:
             texts = [value] if isinstance(value, str) else value
             if isinstance(texts, list | tuple | np.ndarray) and all(isinstance(text, str) for text in texts):
                 return np.array(texts, object)
+            raise KilnError(f"{name} must be a string or a list of strings, not {reprlib.repr(value)}.")
         if not isinstance(value, np.ndarray) and not is_tensor(value):
-            raise KilnError(f"{name} must be a NumPy array or torch tensor, {accepted}, not a {type(value).__name__}.")
+            raise KilnError(f"{name} must be a NumPy array or torch tensor of {accepted}, not {reprlib.repr(value)}.")
         if (dtype := str(value.dtype).removeprefix("torch.")) != accepted.dtype:
             raise KilnError(f"{name} must be {accepted.dtype}, not {dtype}. Cast it first.")
         return value
@@ -148,27 +151,35 @@ class Engine:
                 if size != wanted:
                     raise KilnError(f"{dim} is {wanted} in {other} and {size} in {name}. Make them equal.")
 
-    def __call__(self, *in_order: Any, **named: Any) -> dict[str, Any]:
-        if self.bound and not self.bound.is_whole:
-            raise KilnError("A change of this engine's weights was interrupted. Make it again, or call set_weights.")
+    def _by_name(self, in_order: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns a call's arguments by name, and refuses all but one for each input."""
         given = dict(zip(self.inputs, in_order, strict=False))
-        if len(in_order) > len(self.inputs) or given.keys() & named.keys():
-            raise KilnError(f"Too many inputs. Give each of these once: {', '.join(self.inputs)}.")
+        if len(in_order) > len(self.inputs):
+            takes = f"{count(len(self.inputs), 'input')} ({', '.join(self.inputs)})"
+            raise KilnError(f"The engine takes {takes}, and was given {len(in_order) + len(named)}. Give each once.")
+        if twice := next((name for name in given if name in named), None):
+            raise KilnError(f"{twice} is given both by position and by name. Give it once.")
         given |= named
         if unknown := next((name for name in given if name not in self.inputs), None):
             raise KilnError(f"The engine has no input {unknown!r}. {suggest(unknown, self.inputs)}")
         if absent := [f"{name} ({accepted})" for name, accepted in self.inputs.items() if name not in given]:
-            raise KilnError(f"The engine also needs {', '.join(absent)}.")
+            raise KilnError(f"The engine also needs {', '.join(absent)}. Give every input, by name or in order.")
+        return given
+
+    def __call__(self, *in_order: Any, **named: Any) -> dict[str, Any]:
+        if self.bound and not self.bound.is_whole:
+            raise KilnError("A change of this engine's weights was interrupted. Repeat it, or call set_weights().")
+        given = self._by_name(in_order, named)
         values = {name: self._checked(name, given[name]) for name in self.inputs}
         runner = self._runner_for(values)
         self._check_agreement(values)
 
-        callers = next((value.device for value in values.values() if is_tensor(value)), None)
+        torch_device = next((value.device for value in values.values() if is_tensor(value)), None)
         if self.device == "cpu":
             results = runner({name: np.require(to_numpy(v), requirements="C") for name, v in values.items()})
         else:
             results = runner({name: to_torch(v, self.device).contiguous() for name, v in values.items()})
-        results = [to_numpy(result) if callers is None else to_torch(result, callers) for result in results]
+        results = [to_numpy(result) if torch_device is None else to_torch(result, torch_device) for result in results]
         return dict(zip(self.outputs, results, strict=True))
 
 
@@ -189,7 +200,10 @@ def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path
     for path in paths:
         record = manifest_of(path)
         if reason := why_not_runnable(record.inputs):
-            raise KilnError(f"{path} cannot run here: {reason}. Build an engine on, or for, this machine.")
+            raise KilnError(
+                f"{path} cannot run here: {reason}. Build it on this machine, or on another with the backend=, "
+                "target= and compiler version that this one has."
+            )
         backend, interface = all_backends()[record.inputs["backend"]], record.stats["interface"]
         backend.check_run(built := record.inputs | backend.chosen_run_options(settings))
         load = partial(backend.open, built=built, outputs=list(interface["outputs"]))

@@ -26,8 +26,9 @@ _OLD_ARGUMENTS = ("callback", "callback_steps")
 _CURES = {
     "lora": "Use the pipeline's load_lora_weights and set_adapters, which merge LoRAs into runtime weights, or give "
     "loras=… to modelkiln.pipeline().",
-    "encode": "This pipeline was made without the encoder's engine. Build that, and make the pipeline again.",
-    "inversion": "Name the files in the model's `embeddings`.",
+    "encode": "This pipeline was made without the encoder's engine. Make it again without build=False, or from a "
+    "bundle that has the encoder.",
+    "inversion": "List the files as `embeddings` in the model's settings, which builds their tokens into the engines.",
     "ip": "Name the adapter in the model's settings, which puts it into the denoiser's engine.",
 }
 

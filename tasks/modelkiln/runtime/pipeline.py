@@ -1,10 +1,11 @@
 """Puts engines into diffusers' own pipelines.
 
-Each is dressed as its library's class, with no layers, so that a pipeline finds every config and attribute
+Each stands in as its library's class, with no layers, so that a pipeline finds every config and attribute
 that it looks for. To the pipeline, everything is fp32 on the engines' device.
 """
 
 import pkgutil
+import textwrap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +37,10 @@ def _dressed(members: Mapping[str, Member], engines: Mapping[str, Engine], devic
     module.engine, module.engines = engines[name], {name: engines[name] for name in members}
     for name, member in members.items():
         if (network := find_network(member.network)).stand_in is None:
-            raise KilnError(f"The network {network.name} declares no `stand_in`, so a pipeline cannot call it.")
+            raise KilnError(
+                f"The network {network.name} declares no `stand_in`, so a pipeline cannot call it. Add one to its "
+                "declaration, or call its engine yourself through modelkiln.load()."
+            )
         network.stand_in(module, Caller(engines[name], member, habits.methods))
     guard_module(module, device, [name for each in members.values() for name in find_network(each.network).allows])
     return module
@@ -46,8 +50,8 @@ def _tokenizer(component: Component, folder: Path) -> Any:
     try:
         return (component.read_files or transformers.AutoTokenizer.from_pretrained)(folder)
     except Exception as error:
-        cause = " ".join(str(error).split())[:300]
-        raise KilnError(f"transformers cannot read {folder}: {cause} Download that folder again.") from error
+        cause = textwrap.shorten(str(error), 300)
+        raise KilnError(f"transformers cannot read the tokenizer in {folder} ({cause}). Download it again.") from error
 
 
 def _scheduler(config: Config) -> Any:
@@ -73,6 +77,7 @@ def _made(made: Made, parts: dict[str, Any]) -> Any:
 
 
 def _key(member: Member) -> Mapping[str, Any]:
+    """Returns what a network's engine was built from, or nothing if its graph runs in its place."""
     return {} if member.built.why_not_run else manifest_of(member.built.files[0].path).inputs
 
 

@@ -29,10 +29,10 @@ class WeightsFile:
         """Refuses weights that are not in the layout of this digest."""
         self.path = folder / WEIGHTS
         record = manifest.read(manifest.path_for(self.path))
-        if record is None or not self.path.is_file() or not (folder / LAYOUT).is_file():
-            raise KilnError(
-                f"The engine needs {self.path}, with its manifest and {LAYOUT}, and one is missing. {_CURE}"
-            )
+        absent = next((file for file in (self.path, folder / LAYOUT) if not file.is_file()), None)
+        if absent or record is None:
+            lacking = f"{absent} is missing" if absent else f"{manifest.path_for(self.path)} is missing or damaged"
+            raise KilnError(f"The engine takes its weights at run time, and {lacking}. {_CURE}")
         if {record.inputs.get("layout"), digests.of_bytes(text := read_small(folder / LAYOUT))} != {layout}:
             raise KilnError(f"The weights in {folder} have another layout than the engine takes. {_CURE}")
         document = json.loads(text)

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -34,7 +33,7 @@ def _placement(name: str, target: str) -> Placement:
     if found.refusal and backend.cpu_target and target == "auto":
         found = attempt(backend, backend.cpu_target)
     if not found.refusal and (reason := backend.why_not_runnable(found.toolchain())):
-        return found._replace(refusal=KilnError(f"A {name} engine cannot run here: {reason}."))
+        return found._replace(refusal=KilnError(f"An engine of {name} cannot run here: {reason}."))
     return found
 
 
@@ -51,14 +50,14 @@ class SelfTest:
         self._placements = [_placement(name, target) for target in given.get("target", ["auto"]) for name in names]
         if all(each.refusal for each in self._placements):
             raise KilnError(f"There is nothing to test. {self._placements[0].refusal}")
-        self._failed = Counter[bool]()
+        self._checks = self._failures = 0
 
     def __enter__(self) -> Self:
         self._folder = Path(tempfile.mkdtemp(prefix="modelkiln-self-test-"))
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._failed[True]:
+        if not self._failures:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def sections(self) -> Iterator[tuple[str, Iterator[Outcome]]]:
@@ -69,11 +68,15 @@ class SelfTest:
                 yield f"Self-test of {each.backend.name} on {each.target.name}", map(self._noted, self._run(each))
 
     def _noted(self, outcome: Outcome) -> Outcome:
-        self._failed[outcome.is_fault] += 1
+        self._checks += 1
+        self._failures += outcome.is_fault
         return outcome._replace(text=outcome.text.replace(f"{self._folder}{os.sep}", ""))
 
     def _run(self, placement: Placement) -> Iterator[Outcome]:
-        """The child writes each check's name before it starts, and then its outcome."""
+        """Runs one backend's checks in a child process, and after a crash goes on with the next in a new one.
+
+        The child writes each check's name before it starts, and then its outcome.
+        """
         name, done = placement.backend.name, 0
         environment = {**os.environ, "MODELKILN_CACHE_DIR": str(self._folder / "cache")}
         while True:
@@ -97,9 +100,7 @@ class SelfTest:
             done += 1
 
     def summary(self) -> str:
-        passed, failed = self._failed[False], self._failed[True]
-        if not failed:
-            return f"All {count(passed, 'check')} passed."
-        return (
-            f"{failed} of {count(passed + failed, 'check')} failed. Please report this, with the logs in {self._folder}"
-        )
+        checks = count(self._checks, "check")
+        if not self._failures:
+            return f"All {checks} passed."
+        return f"{self._failures} of {checks} failed. Please report this, with the logs in {self._folder}"

@@ -78,7 +78,8 @@ def _require_alike(ours: "ModelPlan", other: "ModelPlan") -> None:
     names = ours.settings.name, other.settings.name
     if ours.is_onnx or other.is_onnx or ours.open().family is not other.open().family:
         raise KilnError(
-            "Models {!r} and {!r} are not of one family, so they share no engines. Change `include`.".format(*names)
+            f"Models {names[0]!r} and {names[1]!r} are not of one family, so they share no engines. "
+            f"Take {names[1]!r} out of `include`, and bundle it by itself."
         )
     for name, theirs in other.defaults.items():
         if name not in ours.defaults or theirs.name != ours.defaults[name].name:
@@ -104,13 +105,15 @@ def _refusal(folder: Path, project: Project) -> KilnError | None:
     """Refuses to take over a folder that holds something else."""
     roots = [project.artifacts / name for name in project.models]
     if any(root.is_relative_to(folder) or (root in folder.parents and folder != root / "bundle") for root in roots):
-        return KilnError(f"{folder} overlaps the models' folders in {project.artifacts}. Name another as `out`.")
+        return KilnError(
+            f"{folder} overlaps the models' folders in {project.artifacts}. Set out= to a folder elsewhere."
+        )
     with contextlib.suppress(FileNotFoundError):
         if not folder.is_dir() and folder.stat():
-            return KilnError(f"{folder} is a file, and a bundle is a folder. Name a new folder as `out`.")
+            return KilnError(f"{folder} is a file, and a bundle is a folder. Set out= to a new or empty folder.")
         names = {each.name for each in folder.iterdir()}
         if names and names.isdisjoint((BUNDLE, BUNDLE + manifest.SUFFIX, folders.LOCK)):
-            return KilnError(f"{folder} holds other files than a bundle's. Name a new folder as `out`.")
+            return KilnError(f"{folder} holds other files than a bundle's. Set out= to a new or empty folder.")
     return None
 
 

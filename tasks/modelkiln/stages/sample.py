@@ -75,7 +75,10 @@ class Drawing(NamedTuple):
 def drawing(planned: "ModelPlan", model: OpenModel) -> Drawing:
     sampling = sampling_of(model.family, model)
     if (scheduler := model.scheduler_config()) is None:
-        raise KilnError("The model has no scheduler/scheduler_config.json. Restore it, or set base.")
+        raise KilnError(
+            "The model has no scheduler/scheduler_config.json, which a picture needs. Restore that file, or set "
+            'base = "a diffusers folder or hub id" to take it from there.'
+        )
     scheduler["_class_name"] = model.sample.scheduler or scheduler.get("_class_name")
     return Drawing(planned, model, sampling, scheduler)
 
@@ -83,8 +86,9 @@ def drawing(planned: "ModelPlan", model: OpenModel) -> Drawing:
 def why_not_drawn(sampling: Sampling, settings: SampleSettings) -> KilnError | None:
     if sampling.needs_prompt and settings.prompt is None:
         return KilnError('A picture needs a prompt. Add prompt="a lighthouse at dawn".')
-    if absent := next((path for path in settings.pictures if not Path(path).is_file()), None):
-        return KilnError(f"{absent} is not a file. Name a picture.")
+    for name in PICTURES:
+        if absent := next((path for path in getattr(settings, name) or () if not Path(path).is_file()), None):
+            return KilnError(f"{absent} is not a file. Give the path of a picture, as in {name}=FILE.png.")
     if sampling.lacks:
         return KilnError(sampling.lacks)
     if not all(sampling.images.values()):
