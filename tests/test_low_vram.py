@@ -58,6 +58,6 @@ def test_a_bundle_keeps_its_run_options_and_a_caller_may_change_them(check, pipe
     kinds = [
         type(modelkiln.load("unet", bundle=bundle, **each)._runners[0]).__name__ for each in ({}, {"low_vram": False})
     ]
-    assert kinds[0] == "TakingTurns" != kinds[1]
+    assert kinds[0] == "LowVramRunner" != kinds[1]
     with pytest.raises(KilnError, match="cuda_graphs"):
         modelkiln.load("unet", bundle=bundle, cuda_graphs=True)

@@ -46,9 +46,9 @@ def test_what_cannot_be_tested_is_refused(empty, machine, setting, words):
 @pytest.mark.exhaustive
 def test_the_checks_of_quantized_engines_pass_on_the_cpu(build, tmp_path, monkeypatch):
     from modelkiln.backends import all_backends
-    from modelkiln.self_test import checks, subject
+    from modelkiln.self_test import checks, harness
 
     monkeypatch.chdir(tmp_path)
-    subject.write_project()
+    harness.write_project()
     for name in ("w8", "w4", "int8", "fp8"):
-        assert "relative L2 error" in checks._quantized(subject.Subject(all_backends()["onnxruntime"], "cpu"), name)
+        assert "relative L2 error" in checks._quantized(harness.Harness(all_backends()["onnxruntime"], "cpu"), name)

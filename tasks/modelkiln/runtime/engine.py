@@ -13,7 +13,7 @@ from modelkiln.arrays import is_tensor, to_numpy, to_torch
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import LOW_VRAM, Binding, Runner
 from modelkiln.errors import KilnError, suggest
-from modelkiln.runtime.low_vram import TakingTurns
+from modelkiln.runtime.low_vram import LowVramRunner
 from modelkiln.runtime.targets import first_runnable, why_not_runnable
 from modelkiln.runtime.weights import BoundWeights
 from modelkiln.store import manifest
@@ -207,7 +207,7 @@ def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path
         backend, interface = all_backends()[record.inputs["backend"]], record.stats["interface"]
         backend.check_run(built := record.inputs | backend.chosen_run_options(settings))
         load = partial(backend.open, built=built, outputs=list(interface["outputs"]))
-        sizes.append((TakingTurns(path, load) if built.get(LOW_VRAM.name) else load(path), built["shapes"]))
+        sizes.append((LowVramRunner(path, load) if built.get(LOW_VRAM.name) else load(path), built["shapes"]))
     engine = Engine(paths[0], interface, *sizes)
     if built.get("runtime_weights"):
         runners = [cast(Binding, runner) for runner, _ in sizes]

@@ -138,7 +138,7 @@ def guard_joined(joined: Any, modules: Sequence[Any]) -> None:
     joined.__class__ = _subclass(type(joined), members | {"modules": lambda self: iter([self])})
 
 
-class Habits(NamedTuple):
+class Additions(NamedTuple):
     """Holds what every pipeline around one denoiser does beyond diffusers' own."""
 
     defaults: Mapping[str, Any]
@@ -146,13 +146,13 @@ class Habits(NamedTuple):
     methods: dict[str, Callable[..., Any]]
 
 
-def guard_pipeline(pipeline: Any, habits: Habits) -> None:
+def guard_pipeline(pipeline: Any, additions: Additions) -> None:
     """Refuses what a pipeline inherits for changing its modules, and arguments that its call would swallow."""
     original = getattr(type(pipeline), "_unguarded", type(pipeline))
     signature = inspect.signature(original.__call__)
     known = [name for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD][1:]
     known += _OLD_ARGUMENTS * (len(known) + 1 < len(signature.parameters))
-    defaults = {name: value for name, value in habits.defaults.items() if name in known}
+    defaults = {name: value for name, value in additions.defaults.items() if name in known}
 
     @functools.wraps(original.__call__)
     def call(self: Any, *arguments: Any, **named: Any) -> Any:
@@ -160,25 +160,27 @@ def guard_pipeline(pipeline: Any, habits: Habits) -> None:
             hint = suggest(unknown, known, otherwise=()) or "Leave it out."
             raise KilnError(f"{original.__name__} has no argument `{unknown}`. {hint}")
         named = {name: value for name, value in defaults.items() if name not in known[: len(arguments)]} | named
-        if habits.area_argument in known and named.get("height") and named.get("width"):
-            named.setdefault(habits.area_argument, named["height"] * named["width"])
+        if additions.area_argument in known and named.get("height") and named.get("width"):
+            named.setdefault(additions.area_argument, named["height"] * named["width"])
         return original.__call__(self, *arguments, **named)
 
     # Its own methods work through the modules, which have their own guards.
     members = _refusals(original, original.__mro__[1:], (*_PIPELINE_METHODS, *vars(original)))
-    members |= {name: staticmethod(method) for name, method in habits.methods.items()}
-    pipeline.__class__ = _subclass(original, members | {"__call__": call, "_unguarded": original, "_habits": habits})
+    members |= {name: staticmethod(method) for name, method in additions.methods.items()}
+    pipeline.__class__ = _subclass(
+        original, members | {"__call__": call, "_unguarded": original, "_additions": additions}
+    )
 
 
 def offer(pipeline: Any, methods: Mapping[str, Callable[..., Any]]) -> None:
     """Gives methods to a pipeline, and to those that are made of it from now on."""
-    pipeline._habits.methods.update(methods)
-    guard_pipeline(pipeline, pipeline._habits)
+    pipeline._additions.methods.update(methods)
+    guard_pipeline(pipeline, pipeline._additions)
 
 
 @functools.cache
 def guard_new_pipelines() -> None:
-    """Has each of diffusers' own pipelines guarded as it is given a denoiser that has `Habits`.
+    """Has each of diffusers' own pipelines guarded as it is given a denoiser that has `Additions`.
 
     `from_pipe` offers no other hook, and its pipelines would lose the settings that their calls must apply.
     """
@@ -188,7 +190,7 @@ def guard_new_pipelines() -> None:
     def register_modules(self: Any, **modules: Any) -> None:
         register(self, **modules)
         for module in modules.values() if type(self).__module__.startswith("diffusers.") else ():
-            if isinstance(habits := getattr(module, "__dict__", {}).get("_habits"), Habits):
-                guard_pipeline(self, habits)
+            if isinstance(additions := getattr(module, "__dict__", {}).get("_additions"), Additions):
+                guard_pipeline(self, additions)
 
     diffusers.DiffusionPipeline.register_modules = register_modules

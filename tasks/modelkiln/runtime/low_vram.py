@@ -14,10 +14,10 @@ from modelkiln.errors import KilnError
 from modelkiln.store.layout import Slot
 
 _lock = threading.RLock()
-_everyone: "weakref.WeakSet[TakingTurns]" = weakref.WeakSet()
+_runners: "weakref.WeakSet[LowVramRunner]" = weakref.WeakSet()
 
 
-class TakingTurns:
+class LowVramRunner:
     """Loads its engine when it is called, once the others have been unloaded. Runtime weights wait on the host."""
 
     def __init__(self, path: Path, load: Callable[[Path], Runner]) -> None:
@@ -29,7 +29,7 @@ class TakingTurns:
         self._weights: Mapping[str, Any] = {}
         self._runner: Runner | None = None
         with _lock:
-            _everyone.add(self)
+            _runners.add(self)
             self.device = self._loaded().device
 
     def _stamp_now(self) -> tuple[int, int]:
@@ -38,7 +38,7 @@ class TakingTurns:
 
     def _loaded(self) -> Runner:
         if self._runner is None:
-            for each in list(_everyone):
+            for each in list(_runners):
                 each.unload()
             held = Path(f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
             if self._stamp_now() != self._stamp:

@@ -22,7 +22,7 @@ from modelkiln.models.spec import Component, Config, Made
 from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.runtime.calling import Caller
 from modelkiln.runtime.engine import Engine, manifest_of, open_graph, open_sizes
-from modelkiln.runtime.guards import Habits, guard_joined, guard_module, guard_new_pipelines
+from modelkiln.runtime.guards import Additions, guard_joined, guard_module, guard_new_pipelines
 
 
 class Assembled(NamedTuple):
@@ -30,7 +30,9 @@ class Assembled(NamedTuple):
     engines: Mapping[str, Engine]
 
 
-def _dressed(members: Mapping[str, Member], engines: Mapping[str, Engine], device: torch.device, habits: Habits) -> Any:
+def _stand_in(
+    members: Mapping[str, Member], engines: Mapping[str, Engine], device: torch.device, additions: Additions
+) -> Any:
     """Returns the module of one part, which answers from the engine of each of these components."""
     name, first = next(iter(members.items()))
     module = find_network(first.network).architecture.without_weights(first.config)
@@ -41,7 +43,7 @@ def _dressed(members: Mapping[str, Member], engines: Mapping[str, Engine], devic
                 f"The network {network.name} declares no `stand_in`, so a pipeline cannot call it. Add one to its "
                 "declaration, or call its engine yourself through modelkiln.load()."
             )
-        network.stand_in(module, Caller(engines[name], member, habits.methods))
+        network.stand_in(module, Caller(engines[name], member, additions.methods))
     guard_module(module, device, [name for each in members.values() for name in find_network(each.network).allows])
     return module
 
@@ -107,11 +109,11 @@ def around(engines: Mapping[str, Engine], assembly: Assembly, scheduler: Any = N
     """Makes the pipeline of engines that are open already."""
     members, parts = assembly.networks, {"scheduler": scheduler or _scheduler(assembly.scheduler_config)}
     device = torch.device(next((engine.device for engine in engines.values() if engine.device != "cpu"), "cpu"))
-    habits = Habits(assembly.call_defaults, assembly.area_argument, {})
+    additions = Additions(assembly.call_defaults, assembly.area_argument, {})
     for part in dict.fromkeys(each.part for each in members.values()):
         own = {name: each for name, each in members.items() if each.part == part}
-        parts[part] = _dressed(own, engines, device, habits)
-    parts[members[assembly.denoiser].part]._habits = habits
+        parts[part] = _stand_in(own, engines, device, additions)
+    parts[members[assembly.denoiser].part]._additions = additions
     for name, files in assembly.tokenizers.items():
         parts[name] = _tokenizer(find_family(assembly.family).parts[name], next(iter(files.values())).path.parent)
     for name, option in assembly.pipeline_options.items():

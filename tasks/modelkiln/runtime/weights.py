@@ -13,7 +13,7 @@ from modelkiln.arrays import numpy_dtype
 from modelkiln.backends import buffers
 from modelkiln.backends.base import Binding
 from modelkiln.errors import KilnError
-from modelkiln.runtime.low_vram import TakingTurns
+from modelkiln.runtime.low_vram import LowVramRunner
 from modelkiln.store import digests, manifest
 from modelkiln.store.files import read_small
 from modelkiln.store.layout import LAYOUT, WEIGHTS, Place, parse_layout, places
@@ -93,7 +93,7 @@ class BoundWeights:
     def write(self, place: Place, data: Any, digest: str) -> None:
         slot, self.digests[place.name] = self._slots[place.name], None
         for runner in self._runners:
-            if isinstance(runner, TakingTurns):
+            if isinstance(runner, LowVramRunner):
                 runner.unload()  # It has its own copy of the weights while it is loaded.
         for array in (arrays[slot.name] for arrays in self._copies if slot.name in arrays and place.length):
             if place.length < slot.length:

@@ -48,7 +48,7 @@ def write_project() -> None:
     settings.write_text("\n".join(lines), encoding="utf-8")
 
 
-class Truth(NamedTuple):
+class Expected(NamedTuple):
     """Holds some sets of inputs, each with what PyTorch makes of it."""
 
     cases: list[tuple[dict[str, Any], dict[str, Any]]]
@@ -62,7 +62,9 @@ class Truth(NamedTuple):
         return str(found["why"])
 
 
-class Subject(NamedTuple):
+class Harness(NamedTuple):
+    """Loads and checks the self-test's engines for one backend and target."""
+
     backend: Backend
     target: str
 
@@ -73,7 +75,7 @@ class Subject(NamedTuple):
     def load(self, artifact: str, **settings: Any) -> Engine:
         return api.load(artifact, **self.settings, **settings)
 
-    def truth(self, artifact: str, gain: float = 1, **settings: Any) -> Truth:
+    def expected(self, artifact: str, gain: float = 1, **settings: Any) -> Expected:
         """Takes the reference and the tolerance that `verify` would. Two cases show a result that is left over.
 
         In the second, the first input is multiplied by `gain`.
@@ -89,12 +91,12 @@ class Subject(NamedTuple):
         second = {name: np.flip(values).copy() if values.ndim > 2 else values for name, values in first.items()}
         second[next(iter(second))] *= gain
 
-        def expected(inputs: dict[str, Any]) -> dict[str, Any]:
+        def results_of(inputs: dict[str, Any]) -> dict[str, Any]:
             results = reference({name: torch.tensor(values) for name, values in inputs.items()})
             return {name: result.numpy() for name, result in results.items()}
 
-        cases = [(inputs, expected(inputs)) for inputs in (first, second)]
-        return Truth(cases, tolerances.engine_tolerance or tolerances.tolerance)
+        cases = [(inputs, results_of(inputs)) for inputs in (first, second)]
+        return Expected(cases, tolerances.engine_tolerance or tolerances.tolerance)
 
     def compare(self, artifact: str, **settings: Any) -> str:
-        return self.truth(artifact, **settings).check(self.load(artifact, **settings))
+        return self.expected(artifact, **settings).check(self.load(artifact, **settings))
