@@ -18,6 +18,7 @@ from matching import TOLERANCE, assert_matches
 from modelkiln import KilnError
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
+from plans import assert_is_plan_of
 from reference import psnr
 from workspace import CHECKOUT, NEW_WEIGHTS, manifest
 
@@ -119,7 +120,7 @@ def test_the_trained_model_builds_verifies_and_draws(empty, cifar):
     source = f"source={cifar}"
     empty.run(TASK, source, "backend=tensorrt-rtx")
     (plan,) = empty.artifact("unet_fp16").glob("*/model_b1_h32_w32_fp16.plan")
-    assert plan.read_bytes()[:4] == b"vtrt"
+    assert_is_plan_of(plan, empty.artifact("unet_fp16"))
     assert manifest(empty.artifact("unet_fp16") / "model.onnx")["stats"]["tracer"] == "recorder"
 
     result = empty.run("verify:unet_fp32", "verify:unet_fp16", "verify:unet_bf16", source, "backend=onnxruntime")

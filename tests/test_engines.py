@@ -8,6 +8,7 @@ import reference
 from matching import TOLERANCE
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
+from plans import assert_is_plan_of
 from workspace import manifest
 
 pytestmark = pytest.mark.usefixtures("compiled_here")
@@ -32,8 +33,7 @@ def test_builds_a_plan(build, pipeline, tmp_path, name, component, precision):
     settings = SIZES | cases.settings(name, component, tmp_path) | {"backend": "tensorrt-rtx", "target": "sm89"}
     step = build(f"compile:{component.name}_{precision}", source=pipeline(name), **settings)
     assert step.outputs[0].parent.name == "tensorrt-rtx-sm89"
-    # With no GPU a plan cannot be loaded. This is TensorRT-RTX's own signature.
-    assert step.outputs[0].read_bytes()[:4] == b"vtrt"
+    assert_is_plan_of(step.outputs[0], step.folder)
     has_wide_heads = component.part != "vae" and not step.spec.module.network.startswith(("clip", "t5"))
     if name in miniatures.WHOLE and has_wide_heads and precision != "fp32":
         attention = manifest(step.folder / "model.opt.onnx")["stats"]["operators"]["Softmax"]
@@ -65,3 +65,4 @@ def test_one_plan_for_a_range_of_sizes_and_two_gpus(build, pipeline):
         == "tensorrt-rtx-sm86+sm89/model_b1-2-4_h64-128-264_w64_l77_fp16.plan"
     )
     assert manifest(step.outputs[0])["inputs"]["shapes"]["control_6"] == [[1, 32, 2, 2], [2, 32, 4, 2], [4, 32, 9, 2]]
+    assert_is_plan_of(step.outputs[0], step.folder)

@@ -19,6 +19,7 @@ from modelkiln import KilnError
 from modelkiln.backends import all_backends, tensorrt
 from modelkiln.runtime.engine import open_engine
 from modelkiln.runtime.examples import cast_for
+from plans import assert_is_plan_of
 from workspace import flip_last_byte, manifest, new_cache, set_value
 
 ON = {"runtime_weights": True}
@@ -57,7 +58,8 @@ def every_engine():
 def test_a_plan_is_built_for_any_weights(build, pipeline, tmp_path, name, component):
     settings = ON | SIZES | cases.settings(name, component, tmp_path) | {"backend": "tensorrt-rtx", "target": "sm89"}
     task = f"compile:{component.name}_{cases.usual_precision(name)}"
-    assert manifest(build(task, source=pipeline(name), **settings).outputs[0])["stats"]["kernels"] > 0
+    step = build(task, source=pipeline(name), **settings)
+    assert_is_plan_of(step.outputs[0], step.folder)
     build(task, source=pipeline(name, seed=1), **settings)
     assert task not in build.ran
 
