@@ -81,7 +81,7 @@ def test_a_wrong_model_gets_the_nearest(two):
 
 
 def test_a_long_list_of_choices_is_cut_short():
-    assert suggest("x", map(str, range(100))).endswith(" 17, 18, and 81 more.")
+    assert suggest("x", map(str, range(100))).endswith(" 18, 19 and 80 more.")
 
 
 def test_plan_check_and_info_exit_with_1_only_if_something_would_run(kiln):

@@ -94,7 +94,9 @@ def test_so_does_one_that_takes_its_weights_at_run_time(wide_step, tmp_path, nam
     step, folder = wide_step("optimize", name, "fp16", runtime_weights=True)
     sizes = SIZES[1] | {"batch": batch}
     shapes = {each.name: [each.sized(sizes)] * 3 for each in step.spec.module.signature.inputs}
-    job = _without_weights(Job(step.outputs[0], None, "sm89", shapes, {}, is_traced=True), tmp_path)
+    job = _without_weights(
+        Job(step.outputs[0], None, "sm89", shapes, {}, is_traced=True), tmp_path, all_backends()["tensorrt-rtx"]
+    )
     graph, formats = all_backends()["tensorrt-rtx"].graph_for(job)
     model, stored = ir.from_proto(onnx.load_from_string(graph)), ir.load(step.outputs[0]).graph.initializers
     for weight in [each for each in model.graph.inputs if each.name in job.weights]:
@@ -115,7 +117,7 @@ def test_no_runtime_matrix_is_copied_at_each_call(wide_step, tmp_path, monkeypat
     job = Job(
         step.folder / "model.opt.onnx", tmp_path / "x.plan", "sm89", manifest(step.outputs[0])["inputs"]["shapes"], {}
     )
-    kernels = kernels_of(_without_weights(job, tmp_path), monkeypatch, capfd)
+    kernels = kernels_of(_without_weights(job, tmp_path, all_backends()["tensorrt-rtx"]), monkeypatch, capfd)
     readers = [name for name, read, _ in kernels if ".weight" in read]
     assert len(readers) > 10
     assert [name for name in readers if re.match(r"__myl_(Tran|Resh)_", name)] == []

@@ -109,7 +109,9 @@ def test_a_plan_reads_each_kernel_where_it_lies(build, pipeline, tmp_path, monke
     step = build(f"optimize:vae_decoder_{precision}", source=pipeline("sd2"), **ON)
     monkeypatch.setattr(tensorrt, "Log", functools.partial(tensorrt.Log, shown="VERBOSE"))
     shapes, options = {"latent_sample": [[1, 4, 8, 8]] * 3}, backend.resolve_options({}, precision)
-    backend.compile(_without_weights(Job(step.outputs[0], tmp_path / "x.plan", "sm89", shapes, options), tmp_path))
+    backend.compile(
+        _without_weights(Job(step.outputs[0], tmp_path / "x.plan", "sm89", shapes, options), tmp_path, backend)
+    )
 
     read = re.findall(r"Name: (\S+\.weight), Dimensions: \[(.*?)\], Strides: \[(.*?)\]", capfd.readouterr().err)
     strides = {name: json.loads(f"[{strides}]") for name, dims, strides in read if dims.endswith(",3,3")}

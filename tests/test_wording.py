@@ -4,7 +4,7 @@ import pytest
 
 from modelkiln.errors import KilnError
 from modelkiln.models import controlnets, registry
-from modelkiln.models.wording import one_line, quoted
+from modelkiln.wording import one_line, quoted
 
 
 def test_a_cause_becomes_one_short_line_with_no_full_stop():
@@ -15,7 +15,7 @@ def test_a_cause_becomes_one_short_line_with_no_full_stop():
 
 def test_only_a_long_value_loses_its_middle():
     assert quoted("down_blocks.*.attentions.*.transformer_blocks") == "'down_blocks.*.attentions.*.transformer_blocks'"
-    assert len(quoted("x" * 10**6)) == 80
+    assert len(quoted("x" * 10**6)) == 200
 
 
 def test_one_layer_is_not_plural():

@@ -4,6 +4,8 @@ import errno
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from modelkiln.wording import first_few, shortened
+
 T = TypeVar("T")
 _MOST_CHOICES = 20
 
@@ -31,10 +33,8 @@ def suggest(word: str, known: Iterable[str], otherwise: Iterable[str] | None = N
     choices = list(known)
     if nearest := difflib.get_close_matches(word, choices, n=1):
         return f"Did you mean {nearest[0]!r}?"
-    listed = choices if otherwise is None else list(otherwise)
-    if len(listed) > _MOST_CHOICES:
-        listed[_MOST_CHOICES - 1 :] = [f"and {len(listed) - _MOST_CHOICES + 1} more"]
-    return f"Choose from: {', '.join(listed)}." if listed else ""
+    listed = first_few(choices if otherwise is None else list(otherwise), _MOST_CHOICES)
+    return f"Choose from: {listed}." if listed else ""
 
 
 def explain(error: Exception) -> KilnError:
@@ -44,6 +44,8 @@ def explain(error: Exception) -> KilnError:
     place = str(error.filename2 or error.filename or "the output")
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return KilnError(f"The disk is full: cannot write {place}. Free some space and run again.")
+    if error.errno == errno.ENAMETOOLONG:
+        return KilnError(f"Cannot use {shortened(place)}: the name is too long for this system. Give a shorter one.")
     if error.errno == errno.EFBIG:
         return KilnError(f"Cannot write {place}: it is over the limit on a file's size. See `ulimit -f`.")
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):

@@ -1,4 +1,4 @@
-"""Reads one setting's value, whether TOML typed it or the command line left it as text, and shows one in a message.
+"""Reads one setting's value, whether TOML typed it or the command line left it as text.
 
 Each reader raises ValueError with what it expected.
 """
@@ -6,7 +6,6 @@ Each reader raises ValueError with what it expected.
 import math
 import os
 import re
-import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,29 +15,6 @@ from modelkiln.errors import suggest
 PRECISION_ALIASES = {dtype.name: precision for precision, dtype in PRECISIONS.items()} | {"half": "fp16"}
 MAX_TEXT = 4096
 """No path or name is longer than this. A prompt may be."""
-MOST_LISTED = 12
-_REPR = reprlib.Repr()
-_REPR.maxother = 200
-
-
-def quoted(value: Any) -> str:
-    """Returns a value's `repr` for a message, without its middle if it is long."""
-    return _REPR.repr_instance(value, 0)
-
-
-class _Unquoted(str):
-    __repr__ = str.__str__
-
-
-def shortened(words: str) -> str:
-    """Returns some text as it is, without its middle if it is long."""
-    return quoted(_Unquoted(words))
-
-
-def first_few(names: Sequence[str]) -> str:
-    """Lists some names for a message, and counts those that there is no room for."""
-    more = len(names) - MOST_LISTED
-    return ", ".join(names[:MOST_LISTED]) + (f" and {more:,} more" if more > 0 else "")
 
 
 class Setting(NamedTuple):

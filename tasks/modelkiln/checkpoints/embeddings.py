@@ -14,7 +14,7 @@ from modelkiln.config.settings import EmbeddingSettings
 from modelkiln.dtypes import FLOATS
 from modelkiln.errors import KilnError
 from modelkiln.units import count
-from modelkiln.values import quoted
+from modelkiln.wording import quoted
 
 _SAVED_AS = ("learned_embeds.safetensors", "learned_embeds.bin")
 _SAVED_BESIDE = ("learned_embeds_2.safetensors", "learned_embeds_2.bin")

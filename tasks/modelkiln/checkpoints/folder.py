@@ -1,7 +1,6 @@
 """Opens a part stored as diffusers and transformers save one: config.json beside its weights."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -9,9 +8,9 @@ from modelkiln.checkpoints.parts import Part, ShardedPart
 from modelkiln.checkpoints.quantized import UNQUANTIZED
 from modelkiln.checkpoints.trees import Location
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models.files import PROCESSOR_CONFIGS, TOKENIZER_FILES, VOCABULARIES
+from modelkiln.models.files import PROCESSOR_CONFIGS, TOKENIZER_FILES, VOCABULARIES, class_in
 from modelkiln.store.files import read_json
-from modelkiln.values import first_few, quoted, shortened
+from modelkiln.wording import first_few, quoted, shortened
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pth", ".pt", ".bin", ".gguf", ".onnx")
 
@@ -72,14 +71,6 @@ def _shards(index: Location) -> dict[str, Path]:
             )
         files[shard] = index.path.with_name(shard)
     return {name: files[shard] for name, shard in weight_map.items()}
-
-
-def class_in(config: Mapping[str, Any]) -> str | None:
-    architectures = config.get("architectures")
-    stated = config.get("_class_name") or (
-        architectures[0] if isinstance(architectures, list) and architectures else None
-    )
-    return stated if isinstance(stated, str) else None
 
 
 def network_part(folder: Location, variant: str | None, listed_class: str | None = None) -> Part:

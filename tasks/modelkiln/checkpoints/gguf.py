@@ -10,7 +10,7 @@ import numpy as np
 from modelkiln.checkpoints.tensors import MAX_RANK, Entry, Header
 from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
-from modelkiln.values import shortened
+from modelkiln.wording import shortened
 
 MAX_HEADER_VALUES = 2_000_000
 # ComfyUI-GGUF reshapes convolutions to fit the blocks, and keeps their shapes under this key.

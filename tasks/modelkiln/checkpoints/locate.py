@@ -12,7 +12,7 @@ from modelkiln.checkpoints.trees import Location, Tree
 from modelkiln.config.settings import Project, Source
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError, suggest
-from modelkiln.values import first_few, quoted
+from modelkiln.wording import first_few, quoted
 
 _HUB_ID = re.compile(r"(?P<repo>[A-Za-z0-9][\w.-]*/[A-Za-z0-9][\w.-]*)(/(?P<inside>.*))?", re.ASCII)
 

@@ -16,7 +16,7 @@ from modelkiln.models.files import Marks
 from modelkiln.models.spec import Architecture, Config
 from modelkiln.store import code, digests, memo
 from modelkiln.store.files import require_file
-from modelkiln.values import shortened
+from modelkiln.wording import shortened
 
 _CODE = [
     f"checkpoints/{name}.py"

@@ -18,7 +18,7 @@ from modelkiln.checkpoints.unpickle import Name, Unsupported
 from modelkiln.dtypes import CODES, DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.units import human_size
-from modelkiln.values import shortened
+from modelkiln.wording import shortened
 
 _ZIP = b"PK\x03\x04"
 # Before PyTorch 1.6, a file began with a pickled number, in any protocol.

@@ -15,7 +15,7 @@ from modelkiln.models.files import Config
 from modelkiln.models.spec import Family
 from modelkiln.store.files import read_json
 from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
-from modelkiln.values import quoted, shortened
+from modelkiln.wording import quoted, shortened
 
 Openers = Mapping[str, Callable[[], Part]]
 

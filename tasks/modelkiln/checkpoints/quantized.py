@@ -10,7 +10,7 @@ from modelkiln.checkpoints import operations
 from modelkiln.checkpoints.tensors import Entry, Header, Stored, Tensor
 from modelkiln.dtypes import CODES, FLOATS
 from modelkiln.errors import KilnError
-from modelkiln.values import shortened
+from modelkiln.wording import shortened
 
 UNQUANTIZED = "Use the fp16, bf16 or fp32 original, or a file in scaled fp8 or GGUF."
 # Read as plain weights, the tensors beside these would give wrong numbers and no error.

@@ -12,7 +12,7 @@ from modelkiln.checkpoints.tensors import Tensor, origin
 from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import CALIBRATION_FORMAT
-from modelkiln.values import shortened
+from modelkiln.wording import shortened
 
 FORMAT_KEY, CLASS_KEY = "modelkiln_calibration", "class"
 

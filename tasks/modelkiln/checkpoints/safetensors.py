@@ -12,7 +12,7 @@ from modelkiln.checkpoints.tensors import MAX_RANK, Entry, Header
 from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.units import count, human_size
-from modelkiln.values import quoted
+from modelkiln.wording import quoted
 
 MAX_HEADER_BYTES = 16_000_000
 

@@ -13,7 +13,7 @@ from modelkiln.dtypes import FLOATS
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Place
 from modelkiln.units import count
-from modelkiln.values import shortened
+from modelkiln.wording import shortened
 
 
 def _first_of(names: Sequence[str]) -> str:

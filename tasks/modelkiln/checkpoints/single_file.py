@@ -15,7 +15,7 @@ from modelkiln.models.files import Config, FileFormat, Marks, Shapes
 from modelkiln.models.spec import Family
 from modelkiln.store import code, memo
 from modelkiln.store.files import read_yaml
-from modelkiln.values import quoted
+from modelkiln.wording import quoted
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 

@@ -23,7 +23,7 @@ from modelkiln.checkpoints.trees import Location
 from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
 from modelkiln.errors import KilnError, once
 from modelkiln.models import other_files, registry
-from modelkiln.models.files import Config, Marks
+from modelkiln.models.files import Config, Marks, class_in
 from modelkiln.models.spec import Family
 from modelkiln.store.layout import INDEX
 
@@ -108,13 +108,13 @@ class _Sources:
                 return beside, "own"
             stated = config_in(base / name) if base else None
             if stated is not None and not _differ(
-                pipeline.family, name, folder.class_in(stated), file.parts[name].format.class_name
+                pipeline.family, name, class_in(stated), file.parts[name].format.class_name
             ):
                 return stated, "base"
             # A base that is one part's folder says nothing about the file's other parts.
             lone = config_in(base) if base else None
             is_its = lone is not None and (
-                len(file.parts) == 1 or folder.class_in(lone) in (None, file.parts[name].format.class_name)
+                len(file.parts) == 1 or class_in(lone) in (None, file.parts[name].format.class_name)
             )
             return (lone, "base") if is_its else (None, "shapes")
 
@@ -183,7 +183,7 @@ class _Sources:
         if registry().is_tokenizer(name):
             return part
         config, marks = _replaced(name, pipeline)
-        is_alike = not _differ(pipeline.family, name, part.class_name, folder.class_in(config or {}))
+        is_alike = not _differ(pipeline.family, name, part.class_name, class_in(config or {}))
         if config is not None and name in pipeline.family.parts and is_alike:
             part.config = {
                 **part.config,

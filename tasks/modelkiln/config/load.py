@@ -32,7 +32,7 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.models import registry
 from modelkiln.models.sample_settings import PICTURES, SampleSettings
 from modelkiln.models.sample_settings import READERS as SAMPLE_READERS
-from modelkiln.values import quoted
+from modelkiln.wording import quoted
 
 FILE_NAME = "modelkiln.toml"
 FORMAT = 1

@@ -14,7 +14,7 @@ from modelkiln.models import registry
 from modelkiln.models.dims import COMMON_AXES, Dim, Input, Signature, pixel_step
 from modelkiln.models.library import LIBRARIES
 from modelkiln.models.spec import OwnModule
-from modelkiln.values import quoted
+from modelkiln.wording import quoted
 
 _REQUIRED = {
     "class": '"upscaler.py:Upscaler"',

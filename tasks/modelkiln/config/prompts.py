@@ -11,7 +11,7 @@ from modelkiln.config.table import Table
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.dims import BATCH
-from modelkiln.models.sample_settings import READERS
+from modelkiln.models.sample_settings import FOR_CALIBRATION
 from modelkiln.values import Range
 
 
@@ -25,7 +25,7 @@ class Prompts(NamedTuple):
 
 def _read(table: Table, inherited: Prompts, more: Sequence[str] = ()) -> Prompts:
     axes = [name for name in registry().axes if name != BATCH.name]
-    table.only(["prompts", *more, *axes, *(name for name in READERS if name not in ("prompt", "vae_tiling"))], "key")
+    table.only(["prompts", *more, *axes, *FOR_CALIBRATION], "key")
     prompts = table.read("prompts", lambda each: values.list_of(values.any_text)([each] if type(each) is str else each))
     return Prompts(
         prompts or inherited.prompts,

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from modelkiln import values
 from modelkiln.config.settings import SOURCE_OPTIONS, Source
 from modelkiln.errors import KilnError, suggest
-from modelkiln.values import quoted, shortened
+from modelkiln.wording import MOST_LISTED, quoted, shortened
 
 
 def expand(text: str, base: Path) -> Path:
@@ -32,7 +32,7 @@ class Table(NamedTuple):
         """Refuses any key that is not known. Where many are, the message names the page that they are `listed_in`."""
         for key in self.entries:
             if key not in known:
-                hint = suggest(key.lower(), known, otherwise=None if len(known) <= values.MOST_LISTED else ())
+                hint = suggest(key.lower(), known, otherwise=None if len(known) <= MOST_LISTED else ())
                 cure = hint or f"Remove it, or look up its name in {listed_in}."
                 raise KilnError(f"{self.place}: unknown {what} {quoted(key)}. {cure}")
         return self

@@ -109,3 +109,12 @@ class LoraTarget(NamedTuple):
     """Another part may have the very same layers, so that only the `part` of a LoRA says which it is for."""
     inputs: tuple[str, ...] = ()
     """These modules have more input channels in some models than a LoRA was trained with, as for inpainting."""
+
+
+def class_in(config: Config) -> str | None:
+    """Returns the class that a config of diffusers or transformers names."""
+    architectures = config.get("architectures")
+    stated = config.get("_class_name") or (
+        architectures[0] if isinstance(architectures, list) and architectures else None
+    )
+    return stated if isinstance(stated, str) else None

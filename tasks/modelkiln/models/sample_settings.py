@@ -73,5 +73,7 @@ PICTURES = ("hint", "mask", "image", "ip_adapter_image")
 """These settings are the paths of pictures."""
 FOR_SOME_PIPELINES = SampleSettings._fields[SampleSettings._fields.index("task") + 1 :]
 """Each of these is refused unless the pipeline's `Sampling` says that it takes it."""
+FOR_CALIBRATION = [name for name in READERS if name not in ("prompt", "vae_tiling")]
+"""A calibration has many prompts, and decodes no picture."""
 CHOOSING = ("task", "scheduler", "hint", "image")
 """These choose a pipeline. The others belong to one call of it."""

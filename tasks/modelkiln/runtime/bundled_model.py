@@ -8,6 +8,7 @@ from modelkiln import progress
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network, registry
 from modelkiln.models.dims import Signature
+from modelkiln.models.files import class_in
 from modelkiln.models.sampling import sampling_of
 from modelkiln.models.spec import ComponentSpec, Config, ModuleSpec, SampleSettings
 from modelkiln.runtime.assembly import Assembly, Built
@@ -43,8 +44,7 @@ class BundledModel:
     def _of_first_release(self, name: str) -> dict[str, Any]:
         """Works out a component's entry, which the first release did not record. Its `options` are a guess."""
         component, config = self._declared[name], self._config(name)
-        stated = config.get("_class_name") or next(iter(config.get("architectures") or ()), None)
-        network = component.network_for(stated) or component.networks[0]
+        network = component.network_for(class_in(config)) or component.networks[0]
         built = next(iter(self._bundle.keys(name).values()))
         return {
             "network": network.name,

@@ -43,7 +43,7 @@ def _plan(model: OpenModel, artifact: Artifact, asked: Prompts, is_verifying: bo
         sample |= {**_VERIFYING, **asked.sample, "seed": _VERIFYING["seed"]}
         # An engine is sized for the model's own pictures.
         sample |= {name: getattr(model.sample, name) for name in PICTURES if model.sample.is_set(name)}
-    # What a ControlNet is calibrated with serves for the plain denoiser too.
+    # The runs that have a hint serve for the plain denoiser too.
     for given in (sample, {name: value for name, value in sample.items() if name not in _OF_A_HINT}):
         drawn = drawing(artifact.owner, model.drawing(SampleSettings(**given), None if is_verifying else asked.sizes))
         if last := next((at + 1 for at, each in enumerate(drawn.passes) if artifact.component in each.components), 0):

@@ -21,6 +21,7 @@ from modelkiln.errors import KilnError, once
 from modelkiln.models import find_network, registry
 from modelkiln.models.dims import BATCH, SEQUENCE, Limit
 from modelkiln.models.files import Marks
+from modelkiln.models.pictures import PictureError
 from modelkiln.models.spec import Component, ComponentSpec, Config, ModuleSpec, Network, SampleSettings
 from modelkiln.stages import unused
 from modelkiln.store import code
@@ -288,6 +289,8 @@ class OpenModel:
         location = self.part(component.part).location
         try:
             yield
+        except PictureError:
+            raise
         except KilnError as error:
             raise KilnError(f"Cannot build {component.name} from {location}: {error}") from None
         except _MALFORMED as error:

@@ -98,7 +98,7 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
             others = " or ".join(f"{component}_{each}" for each in declared.quantizations)
             return f"Only a denoiser's activations are calibrated and quantized. Build {others}."
         return (
-            f"{component} cannot be quantized: only the families' denoisers and text encoders can. Build it in float."
+            f"{component} cannot be quantized: only the families' denoisers and prompt encoders can. Build it in float."
         )
     return None
 

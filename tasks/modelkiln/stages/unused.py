@@ -42,7 +42,7 @@ def check_quantization(build: Build, given: Collection[str], components: Iterabl
             cure = (
                 f"Use {' or '.join(possible)}."
                 if possible
-                else "Only denoisers and text encoders can be. Remove the setting."
+                else "Only denoisers and prompt encoders can be. Remove the setting."
             )
             raise KilnError(f"{what} cannot be quantized to {build.quantization}. {cure}")
 

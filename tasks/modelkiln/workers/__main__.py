@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from modelkiln import progress
 from modelkiln.errors import KilnError, explain
 from modelkiln.launch import REQUEST
-from modelkiln.models.wording import one_line
+from modelkiln.wording import one_line
 
 
 def _die_with_parent() -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from modelkiln.checkpoints.configs import Question
 from modelkiln.models.spec import Config
-from modelkiln.models.wording import one_line
+from modelkiln.wording import one_line
 
 
 def _from_diffusers(model_class: Any) -> dict[str, Any]:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.errors import KilnError
-from modelkiln.models.wording import quoted
 from modelkiln.requests import TokenizerRequest
 from modelkiln.store.layout import GRAPH
+from modelkiln.wording import quoted
 from modelkiln.workers.tokenizer import build_tokenizer
 from modelkiln.workers.tokenizer.folder import load_tokenizer
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from modelkiln import progress
 from modelkiln.checkpoints.hub import HubRequest
 from modelkiln.errors import KilnError
-from modelkiln.models.wording import quoted
+from modelkiln.wording import quoted
 
 _SIGN_IN = "sign in with `hf auth login` or set HF_TOKEN"
 _PAUSES, _LONGEST_PAUSE = (1, 3, 9), 60

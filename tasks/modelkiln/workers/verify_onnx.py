@@ -13,10 +13,10 @@ from onnx_ir.passes import common
 from modelkiln import progress
 from modelkiln.arrays import numpy_dtype
 from modelkiln.errors import KilnError
-from modelkiln.models.wording import one_line
 from modelkiln.requests import OnnxVerifyRequest
 from modelkiln.runtime.engine import manifest_of
 from modelkiln.runtime.rounding import widen
+from modelkiln.wording import one_line
 from modelkiln.workers import compare
 
 

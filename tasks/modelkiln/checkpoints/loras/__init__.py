@@ -22,7 +22,7 @@ from modelkiln.models.files import Config, LoraTarget
 from modelkiln.models.spec import Family
 from modelkiln.store import code, memo
 from modelkiln.store.files import read_json
-from modelkiln.values import quoted, shortened
+from modelkiln.wording import quoted, shortened
 
 _SAVED_AS = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors", "pytorch_lora_weights.bin")
 # diffusers loads these. It leaves a `dora_scale` out, with no more than a warning.

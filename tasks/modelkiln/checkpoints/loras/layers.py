@@ -12,7 +12,7 @@ from modelkiln.dtypes import DTYPES, FLOATS
 from modelkiln.errors import KilnError
 from modelkiln.models.files import Config, LoraTarget
 from modelkiln.models.spec import Family
-from modelkiln.values import shortened
+from modelkiln.wording import shortened
 
 _MERGE_IT = "Use a LoRA or a LyCORIS of a supported form, or merge this one with the tool that trained it."
 

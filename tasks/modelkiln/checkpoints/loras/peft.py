@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from modelkiln import values
+from modelkiln.wording import quoted, shortened
 
 CONFIG = "adapter_config.json"
 _TYPES = ("LORA", "LOHA", "LOKR")
@@ -38,14 +39,12 @@ class Settings:
 
     def why_unsupported(self) -> str | None:
         if (kind := str(self._stated.get("peft_type") or "LORA").upper()) not in _TYPES:
-            return (
-                f"is PEFT's {values.shortened(kind)}, which is not supported. Merge it with PEFT, and build the result."
-            )
+            return f"is PEFT's {shortened(kind)}, which is not supported. Merge it with PEFT, and build the result."
         if method := next((key for key in _OTHER_METHODS if self._stated.get(key)), None):
             return f"was trained with PEFT's {method}, which is not supported. Use a plain LoRA."
         if self._start not in _PLAIN_STARTS and not self.subtracted:
             return (
-                f"was started with init_lora_weights = {values.quoted(self._start)}, which changed the model's weights "
+                f"was started with init_lora_weights = {quoted(self._start)}, which changed the model's weights "
                 "in a way that cannot be repeated. Save it as a plain LoRA with PEFT's "
                 "path_initial_model_for_weight_conversion, or merge it where it was trained."
             )

@@ -11,7 +11,7 @@ from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Dim, Input, Si
 from modelkiln.models.networks import ip_adapter
 from modelkiln.models.networks.autoencoder_kl import latent_factor, latents
 from modelkiln.models.spec import Architecture, Component, Config, Model, Network, Quantizing, RunEngine
-from modelkiln.models.wording import quoted
+from modelkiln.wording import quoted
 
 _UNET = Architecture("UNet2DConditionModel", "diffusers.models.unets.unet_2d_condition")
 _UNION = "a union ControlNet, which takes several kinds of hint and is not supported. Use a ControlNet for one kind."

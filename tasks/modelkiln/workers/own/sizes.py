@@ -20,12 +20,12 @@ from modelkiln.errors import KilnError
 from modelkiln.models import find_network
 from modelkiln.models.dims import Signature, Sizes
 from modelkiln.models.spec import ModuleSpec
-from modelkiln.models.wording import one_line
 from modelkiln.requests import SizesRequest
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.runtime.rounding import widen
 from modelkiln.store.files import read_json
 from modelkiln.store.layout import LAYOUT, Slot, parse_layout
+from modelkiln.wording import one_line
 from modelkiln.workers.optimize import hide_weights
 from modelkiln.workers.optimize.passes import fold_constants
 from modelkiln.workers.seed import seeded_values

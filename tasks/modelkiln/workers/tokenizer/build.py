@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 from transformers import CLIPTokenizer
 
 from modelkiln.errors import KilnError
-from modelkiln.models.wording import quoted
+from modelkiln.wording import quoted
 from modelkiln.workers.tokenizer import clip, t5, utf8, vectors
 from modelkiln.workers.tokenizer.charsmap import DamagedCharsmapError
 from modelkiln.workers.tokenizer.folder import damaged, load_tokenizer

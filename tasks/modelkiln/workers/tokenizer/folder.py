@@ -11,8 +11,8 @@ from transformers import CLIPTokenizer, T5Tokenizer
 from transformers.convert_slow_tokenizer import import_protobuf
 
 from modelkiln.errors import KilnError
-from modelkiln.models.wording import one_line, quoted
 from modelkiln.store.files import read_json, refuse_impostor, require_file
+from modelkiln.wording import one_line, quoted
 
 _CLASSES = {"CLIPTokenizer": CLIPTokenizer, "T5Tokenizer": T5Tokenizer}
 _SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

@@ -14,11 +14,11 @@ from modelkiln import progress
 from modelkiln.dtypes import CODES, PRECISIONS
 from modelkiln.errors import KilnError
 from modelkiln.models.spec import OwnModule
-from modelkiln.models.wording import one_line
 from modelkiln.requests import OTHER_READS, TraceRequest
 from modelkiln.store import answers
 from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json, places
 from modelkiln.store.quantized_layout import Quantized
+from modelkiln.wording import one_line
 from modelkiln.workers.own.branches import refusing_choices_by_size
 from modelkiln.workers.trace import tracers
 from modelkiln.workers.trace.packing import Packing, pack, shape_of

@@ -11,9 +11,9 @@ from onnx_ir.passes import common
 from modelkiln.backends.patterns import NoMatch, Writer, constant, made_by, only_user
 from modelkiln.dtypes import CODES, QUANTIZATIONS
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models.wording import one_line, quoted
 from modelkiln.requests import QuantizeRequest
 from modelkiln.store.quantized_layout import OPERANDS, Attention, Layer, Quantized, is_kept, unit
+from modelkiln.wording import one_line, quoted
 
 _TYPES = {"I8": ir.DataType.INT8, "U8": ir.DataType.INT4, "F8_E4M3": ir.DataType.FLOAT8E4M3FN}
 # Both TensorRTs fuse attention in fp8 for heads of these widths.

@@ -15,7 +15,7 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.models import find_network
 from modelkiln.models.limits import MAX_TENSORS
 from modelkiln.models.spec import Architecture, Config, ModuleSpec
-from modelkiln.models.wording import one_line, quoted
+from modelkiln.wording import one_line, quoted
 
 
 class _MixedPrecision(TorchFunctionMode):
