@@ -24,7 +24,7 @@ def seeded_values(name: str, shape: tuple[int, ...], seed: int) -> Any:
 
 def _module_shapes(config: Config) -> dict[str, tuple[str, tuple[int, ...]]]:
     """Gives the module's name and the shape of each tensor of floats, by the name that checkpoints give it."""
-    class_name = class_in(config)
+    class_name = str(class_in(config))
     architectures = (network.architecture for network in registry().networks.values())
     model = next(each for each in architectures if class_name in (each.name, *each.part_of)).without_weights(config)
     return {
