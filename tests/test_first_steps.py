@@ -56,7 +56,7 @@ def test_the_checkout_has_the_same_commands():
     [
         ("ins", ["inspect"]),
         ("comp", ["compile:"]),
-        ("plan compile:unet_f", ["unet_fp32", "unet_fp16"]),
+        ("plan compile:unet_f", ["unet_fp32", "unet_fp16", "unet_fp8"]),
         ("inspect vae_decoder_b", ["vae_decoder_bf16"]),
         ("compile hei", ["height="]),
         ("compile backend=tensorrt", ["tensorrt", "tensorrt-rtx"]),

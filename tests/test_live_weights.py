@@ -96,7 +96,7 @@ def test_set_loras_replaces_those_of_the_settings(here):
     assert same(result(engine), before)
 
     set_value(miniatures.weights_file(here / "model" / "unet"), "mid_block.resnets.0.conv1.weight", 3)
-    with pytest.raises(KilnError, match=r"has changed since it was loaded\. Call set_weights"):
+    with pytest.raises(KilnError, match=r"has changed since the engine was loaded\. Call set_weights"):
         engine.set_loras([])
     assert same(result(engine), before)
     engine.set_weights()

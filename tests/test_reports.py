@@ -112,7 +112,7 @@ def test_inspect_works_when_the_source_is_gone(kiln):
         ("plan compile:unet_bf16", "cannot run bf16"),
         ("graph -o graph.png", "names no format"),
         ("graph -o no/such/graph.dot", "No such file"),
-        ("graph --format svg", "available choices"),
+        ("graph --format svg", "Choose from: mermaid, dot, html"),
         ("doctor now", "takes no 'now'"),
         ("gc now", "`gc` takes no 'now'"),
         ("gc --max-size 20", "with its unit"),

@@ -311,7 +311,7 @@ def test_a_picture_with_no_mask_gives_its_size_and_among_sizes_takes_the_likest(
     [
         ("sd2", {"task": "edit"}, "has no task 'edit'. Choose from: text2img, img2img, inpaint."),
         ("sd2", {"task": "inpant"}, "has no task 'inpant'. Did you mean 'inpaint'?"),
-        ("sd2", {"task": "x" * 9999}, f"has no task '{'x' * 37}...{'x' * 38}'. Choose"),
+        ("sd2", {"task": "x" * 999}, f"has no task '{'x' * 97}...{'x' * 98}'. Choose"),
         ("sd2", {"task": "text2img", "image": "c.png"}, "image can have no effect"),
         ("sd2", {"task": "inpaint", "image": "c.png"}, "Add image=FILE.png mask=FILE.png"),
         ("sd2", {"mask": "mask.png"}, "Add image=FILE.png mask=FILE.png"),
