@@ -25,6 +25,7 @@ def _distinct():
 
 
 CASES = list(_distinct())
+NOT_IN_CI = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def usual_precision(name):

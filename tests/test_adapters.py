@@ -261,6 +261,7 @@ def test_an_inpainting_model_takes_a_locon_in_its_first_channels(build, pipeline
     assert_merged(build("export:unet_fp32", source=pipeline("inpainting"), loras="locon.safetensors"), model, before)
 
 
+@pytest.mark.slow
 def test_a_bundled_embedding_is_left_out_aloud(kiln):
     tensors = kohya("lora_unet_", [("conv_in", DOWN, UP)]) | {"bundle_emb.ink.clip_l": torch.ones(2, 32)}
     save_file(tensors, kiln.folder / "ink.safetensors")

@@ -98,6 +98,7 @@ def test_build_returns_the_paths(inside):
         modelkiln.build("unet_fp16", hieght=64)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_a_measurement_is_taken_each_time(inside):
     (record,) = modelkiln.build("bench:unet_fp16", height=64, width=64)

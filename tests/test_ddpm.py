@@ -13,6 +13,7 @@ from PIL import Image
 import miniatures
 import modelkiln
 import reference
+from cases import NOT_IN_CI
 from manual import commands
 from matching import TOLERANCE, assert_matches
 from modelkiln import KilnError
@@ -116,7 +117,7 @@ def test_a_learned_time_embedding_takes_whole_steps(build, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.backend("tensorrt-rtx")
-def test_the_trained_model_builds_verifies_and_draws(empty, cifar):
+def test_the_trained_model_builds_and_verifies(empty, cifar):
     source = f"source={cifar}"
     empty.run(TASK, source, "backend=tensorrt-rtx")
     (plan,) = empty.artifact("unet_fp16").glob("*/model_b1_h32_w32_fp16.plan")
@@ -127,14 +128,17 @@ def test_the_trained_model_builds_verifies_and_draws(empty, cifar):
     print(result.out)
     assert (result.out.count("optimized ONNX: passed"), result.out.count("engine: passed")) == (3, 2)
 
-    for settings, pipeline_class in [([], "DDPMPipeline"), (["scheduler=ddim"], "DDIMPipeline")]:
-        for backend in ("onnxruntime", "tensorrt-rtx"):
-            result = empty.run("sample", source, f"backend={backend}", "steps=20", *settings)
-            quality = psnr(
-                Image.open(empty.folder / result.out.split()[-1]), drawn_by_diffusers(cifar, pipeline_class, 0, 20)
-            )
-            print(f"{pipeline_class}, {backend}: {quality:.1f} dB")
-            assert quality >= 40
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend", ["onnxruntime", pytest.param("tensorrt-rtx", marks=[pytest.mark.backend("tensorrt-rtx"), *NOT_IN_CI])]
+)
+def test_the_trained_model_draws_what_diffusers_does(build, cifar, backend):
+    for settings, pipeline_class in [({}, "DDPMPipeline"), ({"scheduler": "ddim"}, "DDIMPipeline")]:
+        (picture,) = build("sample", source=cifar, backend=backend, steps=20, **settings).outputs
+        quality = psnr(Image.open(picture), drawn_by_diffusers(cifar, pipeline_class, 0, 20))
+        print(f"{pipeline_class}, {backend}: {quality:.1f} dB")
+        assert quality >= 40
 
 
 @pytest.mark.slow
@@ -175,7 +179,7 @@ def test_after_training_only_the_weights_and_the_engine_are_rebuilt(empty, cifar
     ("where", "side"),
     [
         ({"backend": "onnxruntime"}, 32),
-        pytest.param({"backend": "migraphx", "target": "ref"}, 8, marks=pytest.mark.backend("migraphx")),
+        pytest.param({"backend": "migraphx", "target": "ref"}, 8, marks=[pytest.mark.backend("migraphx"), *NOT_IN_CI]),
     ],
     ids=["onnxruntime", "migraphx"],
 )

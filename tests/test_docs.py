@@ -8,6 +8,7 @@ import signal
 import pytest
 from PIL import Image
 
+from cases import NOT_IN_CI
 from manual import commands
 from modelkiln.config.load import load_project
 from workspace import BIN, CHECKOUT
@@ -40,7 +41,12 @@ def manual(made_once, pipeline):
 @pytest.mark.backend("migraphx")
 @pytest.mark.backend("tensorrt-rtx")
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if commands(page) and page.name not in NOT_RUN], ids=lambda page: page.name
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=NOT_IN_CI * (page.name in ("using.md", "team.md")))
+        for page in PAGES
+        if commands(page) and page.name not in NOT_RUN
+    ],
 )
 def test_the_commands_run(empty, manual, pipeline, page):
     shutil.copytree(manual, empty.folder, dirs_exist_ok=True)

@@ -125,6 +125,7 @@ def test_a_class_of_diffusers_with_its_old_attention_names(build, tmp_path):
     assert_holds(build("export:net_fp32"), reference.load(tmp_path / "net"))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_the_trained_dinov2_from_the_hub(build, tmp_path):
     declare(

@@ -213,7 +213,7 @@ def test_no_more_kernels_than_the_usual_script(wide_step, tmp_path, name):
     # One head of one picture is never fused.
     step, folder = wide_step("compile", name, "fp16", **RTX, height=128, width=128, batch=2)
     ours, theirs = manifest(step.outputs[0])["stats"], by_the_usual_script(step, folder, tmp_path)
-    print({figure: (ours[figure], theirs[figure]) for figure in ENGINE_FIGURES})
+    print({figure: (ours[figure], theirs[figure]) for figure in ENGINE_FIGURES if figure in theirs})
     assert ours["kernels"] <= theirs["kernels"]
     assert ours["activation_bytes"] <= theirs["activation_bytes"]
     assert ours["fused_attention"] == operators(step.folder / "model.opt.onnx").count("Softmax")

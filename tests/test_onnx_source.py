@@ -17,6 +17,7 @@ from modelkiln.workers import onnx_source
 from workspace import manifest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("storage", STORAGE)
 def test_is_optimized_compiled_and_updated(empty, storage):
     folder = empty.artifact("model")

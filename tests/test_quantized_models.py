@@ -174,6 +174,7 @@ def test_tensorrt_does_not_hold_every_widened_weight_at_once(build, tmp_path):
     assert manifest(step.outputs[0])["stats"]["activation_bytes"] < (step.folder / "weights.pb").stat().st_size
 
 
+@pytest.mark.slow
 def test_attention_in_fp8_is_close_to_the_float_models(build, pipeline, tmp_path):
     settings = wide_flux(pipeline, tmp_path) | {"precision": "fp16"}
     step = build("verify:transformer_fp8", **settings)

@@ -111,7 +111,7 @@ def test_its_bundle_gives_a_pipeline(made_by_release, tmp_path, monkeypatch, cap
     editors = modelkiln.pipeline(bundle=bundle, task="img2img"), drawing.theirs(model, "StableDiffusionImg2ImgPipeline")
     drawing.assert_same_picture(*(drawing.drawn(each, "the", **picture) for each in editors))
     assert "did not record clip_skip" in caplog.text
-    with pytest.raises(modelkiln.KilnError, match="Bundle it again"):
+    with pytest.raises(modelkiln.KilnError, match="Bundle the model again"):
         drawing.drawn(ours, "the", clip_skip=1)
 
 

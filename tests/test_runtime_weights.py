@@ -239,6 +239,7 @@ def test_a_fine_tune_elsewhere_neither_traces_nor_compiles(project, pipeline, tm
     assert weights.exists()
 
 
+@pytest.mark.slow
 def test_gc_trims_the_engines_in_the_user_cache(project, tmp_path):
     project.env["MODELKILN_CACHE_DIR"] = cache = new_cache(tmp_path / "cache")
     assert "onnxruntime-cpu taken" not in project.run("-a", TASK).out

@@ -9,6 +9,7 @@ import time
 import pytest
 
 import modelkiln
+from cases import NOT_IN_CI
 from modelkiln.sharing import storage
 from modelkiln.sharing.storage import without_secrets
 from modelkiln.store import digests
@@ -168,7 +169,7 @@ SPOIL = {
 
 @pytest.mark.parametrize(
     "how",
-    [how if how in ("file edited", "name outside") else pytest.param(how, marks=pytest.mark.slow) for how in SPOIL],
+    [how if how in ("file edited", "name outside") else pytest.param(how, marks=NOT_IN_CI) for how in SPOIL],
 )
 def test_a_damaged_entry_is_a_miss_and_is_then_replaced(kiln, store, tmp_path, how):
     SPOIL[how](entry_of(store, "compile"))
@@ -248,6 +249,7 @@ def bucket(kiln, s3):
     return prefix
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_gc_trims_a_bucket_with_the_right_to_delete(kiln, s3, bucket):
     assert_trims(kiln, f"s3://{bucket}", lambda: len(s3.files.glob(f"{bucket}/v1/compile/*/entry.json")))
@@ -289,6 +291,7 @@ def test_two_writers_at_once_leave_one_whole_engine(kiln, s3, bucket):
     assert manifest(plans[2])["key"] == manifest(plans[0])["key"]
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 @pytest.mark.s3
 def test_the_server_is_killed_in_mid_transfer(kiln, tmp_path):
