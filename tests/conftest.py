@@ -60,9 +60,8 @@ def s3(tmp_path_factory):
 def shared_folder(tmp_path_factory):
     """Shared by all test processes, and in CI by both runs, so that each graph is traced once."""
     base = tmp_path_factory.getbasetemp()
-    folder = Path(
-        os.environ.get("MODELKILN_TEST_FOLDER") or (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base)
-    )
+    own = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = Path(os.environ.get("MODELKILN_TEST_FOLDER", own))
     os.environ["MODELKILN_CACHE_DIR"] = str(folder / "cache")
     return folder
 

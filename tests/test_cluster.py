@@ -96,7 +96,6 @@ def test_the_matrix_builds_once(kiln, cluster, tmp_path):
     assert kiln.states(*arguments[1:])[TASK] == "fresh"
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 @on_a_cluster
 def test_a_node_is_sent_no_runtime_weights(kiln, cluster, tmp_path):
@@ -156,7 +155,6 @@ def is_our_worker(process):
         return False
 
 
-@pytest.mark.slow
 @pytest.mark.exhaustive
 @on_a_cluster
 def test_a_cache_that_the_nodes_do_not_share_is_named(kiln, cluster):
