@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln.builder.task import Task
-from modelkiln.checkpoints import saving
+from modelkiln.checkpoints.local_files import files_of
 from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError, Pending
 from modelkiln.stages import COMPARISONS
@@ -124,7 +124,7 @@ def unnamed_models(project: Project) -> list[Path]:
         if folder.name.casefold() not in named and not folder.is_symlink() and any(_artifacts(folder))
     ]
     models = project.models.values() if others else ()
-    used = {path.resolve() for model in models for path in (*saving.files_of(model), model.bundle.out) if path}
+    used = {path.resolve() for model in models for path in (*files_of(model), model.bundle.out) if path}
     return [folder for folder in others if not any(path.is_relative_to(folder.resolve()) for path in used)]
 
 

@@ -14,6 +14,7 @@ from doit.cmd_base import DoitCmdBase
 
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.checkpoints import saving
+from modelkiln.checkpoints.local_files import files_of
 from modelkiln.checkpoints.locate import NotDownloaded
 from modelkiln.cli import words
 from modelkiln.cli.commands.base import Planned, option
@@ -64,7 +65,7 @@ class _Watcher:
             models = [model for name, model in self._invocation.project().models.items() if name in self._models]
         except KilnError:
             models = []
-        return saving.stamps([self._settings, *(file for model in models for file in saving.files_of(model))])
+        return saving.stamps([self._settings, *(file for model in models for file in files_of(model))])
 
     def _not_ready(self) -> str | None:
         """Says what a build would only fail on."""

@@ -1,0 +1,69 @@
+"""Lists the files on this machine that a model's builds may read."""
+
+import contextlib
+import fnmatch
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from modelkiln.checkpoints import runs
+from modelkiln.checkpoints.code import code_of, other_reads, reads_key
+from modelkiln.checkpoints.folder import WEIGHT_SUFFIXES
+from modelkiln.checkpoints.hub import INDEX_FILES
+from modelkiln.checkpoints.locate import split_pattern
+from modelkiln.checkpoints.trees import Location, Tree
+from modelkiln.config.prompts import read_prompts
+from modelkiln.config.settings import ModelSettings, Source
+from modelkiln.config.table import expand
+from modelkiln.errors import KilnError
+from modelkiln.models.files import TOKENIZER_FILES
+from modelkiln.models.spec import SampleSettings
+from modelkiln.store.layout import CALIBRATION
+
+# A trainer's logs lie in the same folders, and never come to rest.
+_NAMES = (*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), *INDEX_FILES, *TOKENIZER_FILES, *runs.WRITTEN_LAST)
+
+
+def _entries(folder: Path, depth: int) -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        for entry in folder.iterdir():
+            if any(fnmatch.fnmatch(entry.name, name) for name in _NAMES):
+                yield entry
+            elif depth and entry.name[:1] != "." and entry.is_dir():
+                yield from _entries(entry, depth - 1)
+
+
+def _paths(source: Source) -> list[Path]:
+    """Returns a source's path, or for a pattern every checkpoint that it may come to mean."""
+    path = expand(source.text, source.base) / (source.subfolder or "")
+    start, pattern = split_pattern(os.path.join(source.text, source.subfolder or ""))  # noqa: PTH118
+    if not pattern or path.exists():
+        return [path]
+    run = Location(Tree(expand(start, source.base)))
+    return [run.path / name for name in runs.numbered(run.names(), pattern.partition("/")[0])]
+
+
+def files_of(model: ModelSettings) -> Iterator[Path]:
+    """Yields the files on this machine that a build may read, and those that are named and not there yet."""
+    for path in (path for source in model.sources for path in _paths(source)):
+        yield from _entries(path, 1) if path.is_dir() else [path]
+        if path.suffix == ".onnx":
+            yield from (file for name in (f"{path.name}*", "*.pb") for file in path.parent.glob(name))
+        elif not path.is_dir():
+            yield from (path.with_name(name) for name in ("config.json", "adapter_config.json"))
+            yield from (path.with_suffix(suffix) for suffix in (".yaml", ".yml"))
+    for module in model.modules.values():
+        if not isinstance(file := module.module.origin, Path):
+            continue
+        yield file
+        with contextlib.suppress(KilnError, OSError):
+            others = other_reads(file, reads_key(file, module.module.class_name, module.arguments))
+            yield from (each.path for found in (code_of(file), others) if found for each in found.files.values())
+    yield from map(Path, model.sample.pictures)
+    for component, build in model.builds.items():
+        if given := build.calibration:
+            yield from (given, given / CALIBRATION, given / component / CALIBRATION)
+    for file in filter(None, {build.calibration_prompts for build in model.builds.values()}):
+        yield file
+        with contextlib.suppress(KilnError):
+            yield from (Path(path) for each in read_prompts(file) for path in SampleSettings(**each.sample).pictures)
