@@ -210,6 +210,25 @@ def test_a_bundles_engine_takes_loras_and_another_bundles_weights(here, monkeypa
         engine.set_weights()
 
 
+def test_build_false_holds_for_later_changes_across_bundles(here):
+    bundle = modelkiln.build("bundle")[0].parent
+    engines = [
+        modelkiln.load("unet", bundle=bundle, build=False),
+        modelkiln.pipeline(bundle=bundle, build=False).unet.engine,
+        before := modelkiln.load("unet_fp32", build=False),
+        during := modelkiln.load("unet_fp32"),
+    ]
+    before.set_weights(bundle=bundle)
+    during.set_weights(bundle=bundle, build=False)
+    for engine in engines:
+        with pytest.raises(KilnError, match="Give build=True"):
+            engine.set_weights("tuned")
+    assert not Path("artifacts/tuned/unet_fp32/weights.pb").exists()
+    during.set_weights(bundle=bundle, build=True)
+    during.set_weights("tuned")
+    assert same(result(during), result(modelkiln.load("tuned/unet_fp32")))
+
+
 def test_a_pipelines_adapters_do_what_diffusers_own_do(here):
     ours, theirs = modelkiln.pipeline(), load_pipeline("sd1", here / "model")
     for name in "ab":

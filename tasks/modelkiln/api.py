@@ -59,7 +59,7 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
 
     def from_bundle(found: bundles.Bundle) -> "Engine":
         component, choice = found.component(name.rpartition("/")[2]), _choice(settings, "load")
-        return make_changeable(found.load(component, choice), partial(origins.of_bundle, found, component))
+        return make_changeable(found.load(component, choice), partial(origins.of_bundle, found, component, build))
 
     if bundle is not None:
         with reported():
@@ -110,7 +110,7 @@ def pipeline(
         choosing = {name: settings.pop(name) for name in CHOOSING if name in settings}
         sample = SampleSettings(**Table(choosing, "pipeline", Path()).read_all(READERS))
         with reported():
-            return pipelines.of_bundle(_folder(bundle), model, sample, _choice(settings, "pipeline"))
+            return pipelines.of_bundle(_folder(bundle), model, sample, _choice(settings, "pipeline"), build)
     with planned(f"sample:{model}", settings, build) as (plan, drawn):
         if drawn.problem:
             raise drawn.problem

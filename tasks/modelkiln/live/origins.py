@@ -28,7 +28,6 @@ class Call(NamedTuple):
 
     model: str
     settings: Mapping[str, Any]
-    may_build: bool
     folder: Path
 
 
@@ -41,6 +40,8 @@ class Origin(NamedTuple):
     configs: Mapping[str, Config]
     safe_to_ignore: Sequence[str]
     project: Project
+    may_build: bool
+    """This is the last `build` that the engine was given, which holds for its next change of weights too."""
     unmerged: Mapping[str, Tensor] = {}
     """These are the checkpoint's own values of the tensors that the model's `loras` have changed."""
     stamps: Mapping[Path, memo.Stamp | None] = {}
@@ -82,17 +83,18 @@ def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool
         unmerged = {name: contents.named[name] for name in merged}
         floats = {**contents.named, **merged} if artifact.quantization else {}
     configs = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
-    call, project = Call(model.name, settings, may_build, folder or working_folder()), artifact.owner.plan.project
+    call, project = Call(model.name, settings, folder or working_folder()), artifact.owner.plan.project
     project = project._replace(refresh=False)
-    return Origin(artifact.name, model.family, spec.part, configs, safe, project, unmerged, stamps, call, floats)
+    found = Origin(artifact.name, model.family, spec.part, configs, safe, project, may_build)
+    return found._replace(unmerged=unmerged, stamps=stamps, call=call, floats=floats)
 
 
-def of_bundle(bundle: bundles.Bundle, component: str) -> Origin:
+def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool) -> Origin:
     family, own = find_family(bundle.document["family"]), bundle.components[component]
     safe = find_network(own["network"]).architecture.safe_to_ignore if own["network"] else ()
     here = working_folder()
     project = Project(here / FILE_NAME, here, {})
-    return Origin(own["artifact"], family, own["part"], bundle.document["configs"], safe, project)
+    return Origin(own["artifact"], family, own["part"], bundle.document["configs"], safe, project, may_build)
 
 
 def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> WeightsFile:
@@ -109,13 +111,13 @@ def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> Weig
 
 
 def from_project(
-    now: Origin, bound: BoundWeights, model: str | None, build: bool | None, given: Mapping[str, Any]
+    now: Origin, bound: BoundWeights, model: str | None, given: Mapping[str, Any]
 ) -> tuple[WeightsFile, Origin]:
     """Returns a model's current weights. The last call's settings hold, but for another model not its sources."""
     if now.call is None and model is None:
         raise KilnError("This engine's weights are a bundle's. Name a model of the project, or give bundle=FOLDER.")
-    last = now.call or Call("", {}, True, working_folder())
-    model, may_build = last.model if model is None else model, last.may_build if build is None else build
+    last = now.call or Call("", {}, working_folder())
+    model, may_build = last.model if model is None else model, now.may_build
     kept = {key: value for key, value in last.settings.items() if model == last.model or key not in weight_keys()}
     settings = {**kept, "runtime_weights": True, **given}
     if not isinstance(model, str) or any(sign in model for sign in "/*:"):
@@ -138,4 +140,4 @@ def from_bundle(now: Origin, bound: BoundWeights, bundle: bundles.Bundle) -> tup
         raise KilnError(f"{what} has its weights embedded. Bundle it again with runtime_weights=true.")
     with bundle.checked(bundle.weights_records(component)):
         file = _opened(bundle.folder / bundle.components[component]["folder"], built["graph"], bound, what)
-    return file, of_bundle(bundle, component)
+    return file, of_bundle(bundle, component, now.may_build)

@@ -81,11 +81,11 @@ def _settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in about_the_file}
 
 
-def of_bundle(folder: Path, model: str, sample: SampleSettings, choice: bundles.Choice) -> Any:
+def of_bundle(folder: Path, model: str, sample: SampleSettings, choice: bundles.Choice, may_build: bool) -> Any:
     def opened(bundle: bundles.Bundle) -> tuple[Assembly, Assembled]:
         assembly, read = BundledModel(bundle, sample).assembly(choice)
         with bundle.checked(read):
-            return assembly, _changeable(assembly, partial(origins.of_bundle, bundle))
+            return assembly, _changeable(assembly, partial(origins.of_bundle, bundle, may_build=may_build))
 
     def states_for(bundle: bundles.Bundle) -> dict[LiveWeights, State]:
         wanted, _ = BundledModel(bundle, sample).assembly(choice)

@@ -85,15 +85,16 @@ class LiveWeights:
     def set_weights(
         self, model: str | None, bundle: str | os.PathLike[str] | None, build: bool | None, settings: Mapping[str, Any]
     ) -> None:
+        now = self.state.origin if build is None else self.state.origin._replace(may_build=build)
         with reported():
             if bundle is None:
-                found = origins.from_project(self.state.origin, self.bound, model, build, settings)
+                found = origins.from_project(now, self.bound, model, settings)
             elif settings:
                 raise KilnError(
                     f"A bundle is already built, so {', '.join(settings)} cannot apply. Leave settings out."
                 )
             else:
-                find = partial(origins.from_bundle, self.state.origin, self.bound)
+                find = partial(origins.from_bundle, now, self.bound)
                 found = bundles.read(Path(bundle).expanduser(), model, find)
             change({self: State(*found, adapters=self.state.adapters)})
 
