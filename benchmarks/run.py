@@ -135,6 +135,16 @@ def no_op(bench: Bench) -> None:
 
 
 def engines(bench: Bench) -> None:
+    def alone(command: list[object]) -> Cost:
+        cost = measure(command, bench.project)
+        (bench.project / "engine").unlink()
+        return cost
+
+    def build(backend: str, target: str) -> Cost:
+        cost = bench.doit("compile:unet_fp16", f"backend={backend}", f"target={target}")
+        shutil.rmtree(graph.with_name(f"{backend}-{target}"))
+        return cost
+
     bench.doit("optimize:unet_fp16")
     graph = bench.built / "unet_fp16" / "model.opt.onnx"
     driver = [os.environ.get("MODELKILN_MIGRAPHX_DRIVER", "migraphx-driver"), "compile", graph, "--ref", "--binary"]
@@ -143,9 +153,7 @@ def engines(bench: Bench) -> None:
         ("tensorrt-rtx", "sm89", [sys.executable, HERE / "bare_rtx.py", graph, "engine"]),
         ("migraphx", "ref", [*driver, *shapes.split(), "-o", "engine"]),
     ):
-        theirs = measure(bare, bench.project)
-        (bench.project / "engine").unlink()
-        ours = bench.doit("compile:unet_fp16", f"backend={backend}", f"target={target}")
+        theirs, ours = medians(3, functools.partial(alone, bare), functools.partial(build, backend, target))
         report(f"Compile, UNet, fp16, {backend} `{target}`", ours, ("the bare call", theirs))
 
 
