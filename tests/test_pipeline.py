@@ -1,5 +1,8 @@
 """A pipeline of engines does what it is asked, or refuses."""
 
+import gc
+import weakref
+
 import diffusers
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ import reference
 from adapters import in_blocks, kohya, load_pipeline, pairs
 from drawing import draw
 from modelkiln import KilnError
+from modelkiln.live import pipelines
 from reference import psnr
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 255, (64, 64, 3), np.uint8))
@@ -87,6 +91,24 @@ def test_sdxls_clip_skip_applies_to_every_call(build, pipeline, tmp_path, monkey
     ours = modelkiln.pipeline(source=pipeline("sdxl"), backend="onnxruntime", clip_skip=1)
     theirs = load_pipeline("sdxl", pipeline("sdxl"))
     assert psnr(draw(ours), draw(theirs, clip_skip=1)) >= 40 > psnr(draw(ours), draw(theirs))
+
+
+def test_a_dropped_pipelines_engines_are_freed_before_the_next_pipeline_loads(build, pipeline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    settings = {"source": pipeline("sd1"), "backend": "onnxruntime", "safety_checker": "none"}
+    first = modelkiln.pipeline(**settings)
+    draw(first)
+    diffusers.AutoPipelineForImage2Image.from_pipe(first)
+    engines = weakref.WeakSet([first.unet.engine, first.text_encoder.engine, *first.vae.engines.values()])
+    alive, assemble = [], pipelines.assemble
+    monkeypatch.setattr(pipelines, "assemble", lambda *given: alive.append(len(engines)) or assemble(*given))
+    gc.disable()
+    try:
+        del first
+        modelkiln.pipeline(**settings)
+    finally:
+        gc.enable()
+    assert alive == [0]
 
 
 def test_to_moves_the_pipelines_tensors_and_says_that_the_engines_stay(pipe, capsys):

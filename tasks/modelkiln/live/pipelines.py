@@ -1,5 +1,6 @@
 """Makes the pipelines of the Python API, from a project or from a bundle, with engines that can take new weights."""
 
+import gc
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,8 @@ from modelkiln.stages.plan import ModelPlan
 
 
 def _changeable(assembly: Assembly, origin: Callable[[str], origins.Origin]) -> Assembled:
+    # A dropped pipeline keeps its engines until it is collected, and their gigabytes do not prompt Python to do that.
+    gc.collect()
     made = assemble(assembly, progress.warn)
     for name, engine in made.engines.items():
         make_changeable(engine, partial(origin, name))
