@@ -11,12 +11,14 @@ SIDE, LENGTHS = 96, (9, 81)
 _DECODE = """
 import sys, torch, modelkiln
 from modelkiln.models import find_network
+from modelkiln.runtime.assembly import Built, Member
 from modelkiln.runtime.calling import Caller
 side, frames = map(int, sys.argv[1:])
 engine = modelkiln.load("vae_decoder_fp32", vae="vae", backend="onnxruntime")
 network = find_network("wan_vae_decoder")
 vae = network.architecture.without_weights({})
-network.stand_in(vae, Caller(engine, {}, torch.device("cpu")))
+member = Member(network.name, "vae", {}, {}, {}, Built([], None, [], {}))
+network.stand_in(vae, Caller(engine, member, {}))
 assert vae.decode(torch.randn(1, 16, frames // 4 + 1, side // 8, side // 8)).sample.shape[2] == frames
 """
 
