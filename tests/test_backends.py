@@ -81,6 +81,7 @@ def test_an_engine_that_will_not_run_on_this_machines_gpu_is_pointed_out(
 
 @pytest.mark.backend("tensorrt-rtx")
 @pytest.mark.skipif(all_backends()["tensorrt"].is_installed(), reason="TensorRT would serve that GPU")
+@pytest.mark.slow
 def test_a_build_a_load_and_doctor_name_the_cure_on_an_h100(kiln, machine, monkeypatch):
     machine(H100)
     kiln.settings('source = "model"\nheight = 64\nwidth = 64\n')

@@ -82,6 +82,7 @@ def test_clean_leaves_an_output_that_was_replaced(kiln):
     assert graph.read_text() == "edited by hand"
 
 
+@pytest.mark.slow
 def test_the_miniature_builds_every_component_in_an_empty_folder(empty):
     result = empty.run("-n", "2", "backend=onnxruntime")
     assert result.out.count("built-in miniature") == 1

@@ -46,12 +46,14 @@ def test_downloads_what_is_needed_then_stays_pinned_until_refreshed(kiln, hub):
     assert pins(kiln) == {"acme/tiny": second_commit}
 
 
+@pytest.mark.slow
 def test_trace_downloads_no_weights(kiln, hub):
     shutil.rmtree(kiln.folder / "artifacts")
     assert kiln.run("trace:unet_fp16").ran == ["trace:unet_fp16"]
     assert all(file.endswith(".json") for file in hub.downloads)
 
 
+@pytest.mark.slow
 def test_a_cached_model_builds_offline_even_with_no_pin(kiln, hub, tmp_path):
     kiln.run(TASK)
     hub.shutdown()

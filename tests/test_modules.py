@@ -61,6 +61,7 @@ def assert_matches_pytorch(example):
         assert reference.worst_error({"upscaled": actual}, {"upscaled": expected}) < TOLERANCE["fp32"]
 
 
+@pytest.mark.slow
 def test_the_custom_module_matches_pytorch_and_new_weights_need_no_trace(example):
     assert_matches_pytorch(example)
     weights = load_file(file := example.folder / "upscaler.safetensors")

@@ -93,6 +93,7 @@ def test_sdxls_clip_skip_applies_to_every_call(build, pipeline, tmp_path, monkey
     assert psnr(draw(ours), draw(theirs, clip_skip=1)) >= 40 > psnr(draw(ours), draw(theirs))
 
 
+@pytest.mark.slow
 def test_a_dropped_pipelines_engines_are_freed_before_the_next_pipeline_loads(build, pipeline, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = {"source": pipeline("sd1"), "backend": "onnxruntime", "safety_checker": "none"}

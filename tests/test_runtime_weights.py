@@ -258,6 +258,7 @@ def test_a_loaded_engine_is_undisturbed_by_builds_and_damage(project):
     np.testing.assert_array_equal(engine(**INPUTS)["out_sample"], before)
 
 
+@pytest.mark.slow
 def test_a_bundle_has_the_pair_and_refuses_other_weights(project, tmp_path):
     modelkiln.build("bundle", precision="fp16")
     set_value(project.unet, "conv_in.weight", 0.5)

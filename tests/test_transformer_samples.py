@@ -151,7 +151,8 @@ def test_the_video_is_an_mp4_of_the_same_frames(build, pipeline, empty):
     )
 
 
-@pytest.mark.parametrize("name", ["wan", pytest.param("wan_5b", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wan", "wan_5b"])
 def test_a_video_of_any_length_goes_through_the_vae_one_chunk_at_a_time(build, pipeline, name):
     settings = {"source": pipeline(name if name == "wan_5b" else "wan_a14b_i2v"), "image": "a.png", **ORT, **VIDEO}
     ours, vae = modelkiln.pipeline(**settings).vae, reference.load(pipeline(name) / "vae")

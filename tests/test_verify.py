@@ -31,6 +31,7 @@ def test_every_component_passes(build, pipeline, name, component):
     assert (found["onnx"]["result"], found["engine"]["result"]) == ("passed", "passed")
 
 
+@pytest.mark.slow
 def test_records_statistics_and_a_new_tolerance_recompiles_nothing(kiln):
     task, small = "verify:unet_fp16", ["height=64", "width=64"]
     result = kiln.run(task, *small)

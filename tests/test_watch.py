@@ -9,6 +9,7 @@ from processes import Watch
 from workspace import NEW_WEIGHTS, TASK, set_value
 
 
+@pytest.mark.slow
 def test_it_waits_for_a_whole_file_and_survives_a_failed_build(kiln):
     with Watch(kiln) as watch:
         assert watch.until("Up to date") == []
