@@ -260,6 +260,7 @@ def bundle(build, pipeline, tmp_path):
     return build("bundle", source=source, backend="onnxruntime").folder
 
 
+@pytest.mark.slow
 def test_a_bundle_loads_alone_and_refuses_what_does_not_belong(bundle, tmp_path, pipeline, monkeypatch):
     shipped = shutil.move(bundle, tmp_path / "shipped")
     for folder in ("source", "artifacts"):

@@ -339,6 +339,7 @@ def test_a_controlnets_yaml(tmp_path):
             found(yaml)
 
 
+@pytest.mark.slow
 def test_a_bundle_has_the_scale_and_the_scheduler_of_the_files(build, pipeline, tmp_path):
     marks = {"edm_mean": torch.zeros(4), "edm_std": torch.ones(4)}
     save_file(originals.of_miniature("sd2", pipeline("sd2")) | marks, tmp_path / "model.sft")

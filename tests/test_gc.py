@@ -104,6 +104,7 @@ def test_nothing_is_taken_from_a_running_build_but_a_killed_one_holds_nothing(ki
     assert ENGINE_FILES[0] in removed_by(kiln)
 
 
+@pytest.mark.slow
 def test_a_model_that_the_settings_no_longer_name_goes_only_when_asked(kiln):
     artifacts = kiln.folder / "artifacts"
     for name in ("old", "borrowed"):

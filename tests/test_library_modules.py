@@ -43,6 +43,7 @@ def saved(folder, name, **config):
     return model_class.from_pretrained(folder / "net")
 
 
+@pytest.mark.slow
 def test_renamed_and_split_tensors_go_where_transformers_puts_them(build, tmp_path):
     model = saved(tmp_path, "Dinov2Model", **SMALL, image_size=28, use_swiglu_ffn=True)
     stored = load_file(tmp_path / "net" / "model.safetensors")

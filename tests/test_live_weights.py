@@ -258,6 +258,7 @@ def test_a_pipelines_adapters_do_what_diffusers_own_do(here):
     assert last == plain
 
 
+@pytest.mark.slow
 def test_a_pipeline_changes_all_its_engines_or_none(here):
     with Path("modelkiln.toml").open("a") as file:
         file.write("[models.mixed.components.text_encoder]\nruntime_weights = false\n")

@@ -109,6 +109,7 @@ def test_kohyas_fused_flux_layers(build, pipeline, tmp_path):
         np.testing.assert_allclose(new[f"{name}.weight"], old[f"{name}.weight"] + 0.75 * up @ down, rtol=0, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_lora_reruns_export_and_compile_of_what_it_touches(kiln):
     save_file(kohya("lora_unet_", pairs(reference.load(kiln.unet.parent), in_blocks)), kiln.folder / "ink.safetensors")
     tasks, weights = [TASK, "export:text_encoder_fp32"], kiln.artifact("unet_fp16") / "weights.pb"

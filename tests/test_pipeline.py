@@ -66,6 +66,7 @@ def test_what_an_engine_cannot_honour_is_refused_and_changes_nothing(pipe, pipel
     assert draw(pipe) == before
 
 
+@pytest.mark.slow
 def test_what_needs_no_layer_still_works(pipe, pipeline):
     theirs, steps = load_pipeline("sd1", pipeline("sd1")), []
     assert pipe.to("cpu", torch.float32) is pipe
@@ -112,6 +113,7 @@ def test_a_dropped_pipelines_engines_are_freed_before_the_next_pipeline_loads(bu
     assert alive == [0]
 
 
+@pytest.mark.slow
 def test_to_moves_the_pipelines_tensors_and_says_that_the_engines_stay(pipe, capsys):
     assert (pipe.to("meta").device.type, pipe.vae.device.type, pipe.unet.engine.device) == ("meta", "meta", "cpu")
     assert "The engine of its UNet2DConditionModel stays on cpu" in capsys.readouterr().err

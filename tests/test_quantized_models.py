@@ -98,6 +98,7 @@ def family(name, component="transformer", marks=EXHAUSTIVE, **more):
         family("wan_i2v", image="a.png"),
     ],
 )
+@pytest.mark.slow
 def test_every_family_calibrates_and_verifies(
     build, pipeline, small_references, tmp_path, monkeypatch, name, component, more
 ):

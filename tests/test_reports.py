@@ -46,6 +46,7 @@ def test_filters(several):
 
 
 @pytest.mark.backend("migraphx")
+@pytest.mark.slow
 def test_engines_for_other_settings_are_listed_with_their_own_state(kiln):
     kiln.run(TASK, *SMALL_MXR)
     assert re.search(r"\n  migraphx-ref b2_h64_w64_l77_fp16 +fresh .* MB\n", kiln.run("list").out)

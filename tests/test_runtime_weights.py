@@ -226,6 +226,7 @@ def test_the_two_kinds_of_engine_stand_side_by_side(project):
 
 
 @pytest.mark.parametrize("through", ["user cache", "shared cache"])
+@pytest.mark.slow
 def test_a_fine_tune_elsewhere_neither_traces_nor_compiles(project, pipeline, tmp_path, through):
     shared = [f"cache={tmp_path / 'shared'}"] * (through == "shared cache")
     if shared:

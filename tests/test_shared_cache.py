@@ -92,6 +92,7 @@ def assert_trims(kiln, url, engines):
     assert colleague_of(kiln).run(TASK).ran == HIT
 
 
+@pytest.mark.slow
 def test_gc_trims_a_folder_but_for_the_projects_entries_uploads_and_other_files(kiln, tmp_path):
     folder = tmp_path / "store" / "v1" / "compile"
     strangers = [folder / "notes.txt", folder / ("a" * 32) / "notes.txt", folder / ("b" * 32) / ("c" * 32)]

@@ -275,6 +275,7 @@ def test_signature_and_operators(miniature):
     assert tokenizer.mismatches(PROMPTS, ["input_ids", "attention_mask"]) == []
 
 
+@pytest.mark.slow
 def test_another_process_builds_the_same_bytes_without_torch(folder_of, exported, tmp_path):
     # A second process, for the other pair, would show nothing more.
     names = [SD21, T5] if PUBLISHED.is_dir() else [SMALL_SD21, SMALL_T5]

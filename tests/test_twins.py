@@ -54,6 +54,7 @@ def test_twenty_models_compile_their_text_encoder_once(fleet, tmp_path):
 
 
 @pytest.mark.backend("tensorrt-rtx")
+@pytest.mark.slow
 def test_what_befalls_one_copy_never_passes_unseen_in_another(fleet, tmp_path):
     project, everything = fleet(3, RTX), "compile:*/text_encoder_fp16"
     plans = [project.artifact("text_encoder_fp16", f"m{n}") / PLAN for n in range(3)]
