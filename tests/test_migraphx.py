@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import subprocess
 from types import SimpleNamespace
 
 import pytest
 
 from modelkiln.backends import all_backends, migraphx, migraphx_c, migraphx_variables
 from modelkiln.errors import KilnError
+from workspace import CHECKOUT, write_script
 
 REF = ["compile:unet_fp16", "backend=migraphx", "target=ref", "height=64", "width=64"]
 FUSION = "MIGRAPHX_MLIR_USE_SPECIFIC_OPS"
@@ -67,3 +69,14 @@ def test_the_c_library_is_looked_for_beside_the_python_module(tmp_path, monkeypa
     monkeypatch.setattr(migraphx, "_find", lambda: migraphx._Installation("1", None, [tmp_path / "bin", tmp_path]))
     with pytest.raises(KilnError, match=f"Cannot load MIGraphX's C library: {tmp_path}"):
         all_backends()["migraphx"].open(tmp_path / "absent", {"target": "ref", "offload_copy": True}, [])
+
+
+def test_the_setup_script_names_a_damaged_copy_and_deletes_nothing(tmp_path):
+    write_script(tmp_path / "tools" / "mmdebstrap", "exit 1")
+    (kept := tmp_path / "migraphx" / "root" / "usr").mkdir(parents=True)
+    env = {"PATH": f"{tmp_path / 'tools'}:{os.environ['PATH']}"}
+    command = [CHECKOUT / "scripts" / "setup-migraphx", tmp_path / "migraphx"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert (result.returncode, result.stdout, kept.is_dir()) == (1, "", True)
+    assert f"{kept.parent} does not start" in result.stderr
+    assert "delete it and run this again" in result.stderr
