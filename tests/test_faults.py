@@ -38,7 +38,7 @@ def test_a_compiler_dies_though_its_worker_is_killed_first(kiln, driver):
 
 
 @pytest.mark.backend("migraphx")
-@pytest.mark.parametrize("jobs", [pytest.param("0", marks=pytest.mark.slow), "2"])
+@pytest.mark.parametrize("jobs", ["0", "2"])
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT], ids=lambda number: number.name)
 @pytest.mark.slow
 def test_a_signal_during_the_compile(kiln, driver, number, jobs):

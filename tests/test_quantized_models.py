@@ -80,7 +80,7 @@ def family(name, component="transformer", marks=EXHAUSTIVE, **more):
 @pytest.mark.parametrize(
     ("name", "component", "more"),
     [
-        family("sd2", "unet", ()),
+        family("sd2", "unet", pytest.mark.slow),
         family("sd1", "unet_controlled", hint="c.png"),
         family("sd1", "controlnet", hint="c.png"),
         family("sd1", "unet", hint="c.png"),
@@ -98,7 +98,6 @@ def family(name, component="transformer", marks=EXHAUSTIVE, **more):
         family("wan_i2v", image="a.png"),
     ],
 )
-@pytest.mark.slow
 def test_every_family_calibrates_and_verifies(
     build, pipeline, small_references, tmp_path, monkeypatch, name, component, more
 ):

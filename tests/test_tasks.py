@@ -91,8 +91,7 @@ def marks(is_quick=False, in_ci=True):
     return [*[pytest.mark.slow] * (not is_quick), *[pytest.mark.exhaustive] * (not in_ci)]
 
 
-@pytest.mark.parametrize("case", [pytest.param(c, marks=marks(c == "sd", c not in NOT_IN_CI)) for c in MODELS])
-@pytest.mark.slow
+@pytest.mark.parametrize("case", [pytest.param(c, marks=marks(in_ci=c not in NOT_IN_CI)) for c in MODELS])
 def test_a_picture_is_changed_as_diffusers_changes_it(build, pipeline, tmp_path, small_references, case):
     name, channels, building, tasks = MODELS[case]
     source, expected = variant(pipeline, tmp_path, name, channels), {}

@@ -85,8 +85,9 @@ def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool
     configs = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
     call, project = Call(model.name, settings, folder or working_folder()), artifact.owner.plan.project
     project = project._replace(refresh=False)
-    found = Origin(artifact.name, model.family, spec.part, configs, safe, project, may_build)
-    return found._replace(unmerged=unmerged, stamps=stamps, call=call, floats=floats)
+    return Origin(
+        artifact.name, model.family, spec.part, configs, safe, project, may_build, unmerged, stamps, call, floats
+    )
 
 
 def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool) -> Origin:
