@@ -106,7 +106,6 @@ def test_a_node_is_sent_no_runtime_weights(kiln, cluster, tmp_path):
     assert_matches_pytorch(kiln)
 
 
-@pytest.mark.exhaustive
 @on_a_cluster
 def test_a_lost_nodes_step_goes_to_another_and_with_none_left_is_an_error(kiln, cluster):
     cluster.driver.hold()
@@ -129,7 +128,6 @@ def test_a_lost_nodes_step_goes_to_another_and_with_none_left_is_an_error(kiln, 
     assert (result.code, "can build migraphx-ref any more" in result.err) == (1, True)
 
 
-@pytest.mark.exhaustive
 @on_a_cluster
 def test_ctrl_c_stops_the_nodes_work_and_a_failure_brings_its_log(kiln, cluster):
     for address in (cluster.address, cluster.client_address):
@@ -165,7 +163,6 @@ def test_a_cache_that_the_nodes_do_not_share_is_named(kiln, cluster):
     assert "the same place on every node" in kiln.refusal(TASK, "target=ref", "cache=./store")
 
 
-@pytest.mark.exhaustive
 @on_a_cluster
 def test_a_compile_gets_the_gpu_that_ray_reserves_and_a_node_without_modelkiln_is_named(kiln, cluster, tmp_path):
     """Stand-ins for nvidia-smi and TensorRT show what the compiler would be given. They build nothing."""

@@ -117,7 +117,6 @@ def test_a_learned_time_embedding_takes_whole_steps(build, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.backend("tensorrt-rtx")
-@pytest.mark.exhaustive
 def test_the_trained_model_builds_and_verifies(empty, cifar):
     source = f"source={cifar}"
     empty.run(TASK, source, "backend=tensorrt-rtx")

@@ -43,7 +43,7 @@ def manual(made_once, pipeline):
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=NOT_IN_CI * (page.name in ("using.md", "team.md", "quantization.md")))
+        pytest.param(page, id=page.name, marks=NOT_IN_CI * (page.name in ("using.md", "team.md")))
         for page in PAGES
         if commands(page) and page.name not in NOT_RUN
     ],
