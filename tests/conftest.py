@@ -1,4 +1,5 @@
 import compileall
+import gc
 import importlib
 import json
 import os
@@ -28,6 +29,8 @@ def pytest_configure(config):
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     # Where PYTHONDONTWRITEBYTECODE is set, every command would spend half its time on this.
     compileall.compile_dir(Path(launch.__file__).parent, quiet=2)
+    # With torch and diffusers loaded, each full collection is long, and the usual threshold starts many.
+    gc.set_threshold(50_000)
     # A shell's background jobs ignore SIGINT, and the commands that tests interrupt would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
