@@ -3,11 +3,12 @@
 import contextlib
 import os
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from modelkiln.backends import all_backends, migraphx, migraphx_c, migraphx_variables
+from modelkiln.backends import all_backends, buffers, migraphx, migraphx_c, migraphx_variables
 from modelkiln.errors import KilnError
 from workspace import CHECKOUT, write_script
 
@@ -69,6 +70,13 @@ def test_the_c_library_is_looked_for_beside_the_python_module(tmp_path, monkeypa
     monkeypatch.setattr(migraphx, "_find", lambda: migraphx._Installation("1", None, [tmp_path / "bin", tmp_path]))
     with pytest.raises(KilnError, match=f"Cannot load MIGraphX's C library: {tmp_path}"):
         all_backends()["migraphx"].open(tmp_path / "absent", {"target": "ref", "offload_copy": True}, [])
+
+
+def test_a_childs_weights_get_memory_on_a_python_without_memfd_create(monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    with os.fdopen(buffers.memory_file(), "rb") as file:
+        assert Path(f"/proc/self/fd/{file.fileno()}").readlink().name.startswith("memfd:")
+        assert not os.get_inheritable(file.fileno())
 
 
 def test_the_setup_script_names_a_damaged_copy_and_deletes_nothing(tmp_path):

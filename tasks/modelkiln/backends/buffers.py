@@ -1,6 +1,8 @@
 """Holds an engine's runtime weights in one buffer, laid out as weights.pb is."""
 
+import ctypes
 import mmap
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,17 @@ from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Slot, total_size
 from modelkiln.units import human_size
+
+_MFD_CLOEXEC = 1
+
+
+def memory_file() -> int:
+    """Returns the descriptor of a new, empty file that lies in memory and has no path."""
+    # conda-forge builds Python for an old C library, and so without os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"weights", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def on_host(slots: Sequence[Slot], descriptor: int = -1) -> dict[str, Any]:

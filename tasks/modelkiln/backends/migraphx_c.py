@@ -174,7 +174,7 @@ class ProgramInChild:
     device = "cpu"
 
     def __init__(self, wrapper: Sequence[str], library: str, engine: Path, environment: Mapping[str, str]) -> None:
-        self._memory = os.memfd_create("weights")
+        self._memory = buffers.memory_file()
         weakref.finalize(self, os.close, self._memory)
         self._child = subprocess.Popen(
             [*wrapper, sys.executable, "-P", "-m", __name__, library, str(engine), str(self._memory)],
