@@ -175,6 +175,8 @@ class Cluster:
             *([f"--address={self.address}"] if self.nodes else head),
         ]
         env = os.environ | {"HOME": home, "MODELKILN_CACHE_DIR": home / "cache", "MODELKILN_MIGRAPHX_DRIVER": ""}
+        if not self.nodes:
+            env["GRPC_ENABLE_FORK_SUPPORT"] = "0"  # The manual starts the head so, and says why.
         env |= {"PYTHONUNBUFFERED": "1", **self.driver_environment(), **self._environment, **environment}
         with (log := home / "log").open("wb") as file:
             self.nodes[name] = node = subprocess.Popen(command, cwd=home, env=env, stdout=file, stderr=file)

@@ -185,7 +185,9 @@ def test_a_compile_gets_the_gpu_that_ray_reserves_and_a_node_without_modelkiln_i
 def test_a_cluster_that_is_not_there(kiln):
     kiln.settings(f"{SETTINGS}ray_address = '{Cluster.HEAD}:{free_ports(1)[0]}'\ncache = 'store'\nray_timeout = 3\n")
     kiln.env |= Cluster.driver_environment()
-    assert "Cannot reach the Ray cluster" in kiln.refusal(TASK, "target=sm89")
+    message = kiln.refusal(TASK, "target=sm89")
+    assert "Cannot reach the Ray cluster" in message
+    assert "Start it, correct ray_address" in message
 
 
 def node(name, compilers, nvidia=(), amd=(), cpus=4, code=None):
@@ -259,6 +261,6 @@ def test_a_client_server_that_fails_to_start_is_asked_for_once_more(monkeypatch)
 
     monkeypatch.setattr(ray, "init", init)
     assert _connect("ray://127.0.0.2:1", 30) is ray
-    with pytest.raises(KilnError, match="Initialization failure"):
+    with pytest.raises(KilnError, match=r"Initialization failure.*GRPC_ENABLE_FORK_SUPPORT=0"):
         _connect("ray://127.0.0.2:1", 30)
     assert outcomes == [True]

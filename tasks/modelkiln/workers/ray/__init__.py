@@ -22,6 +22,7 @@ def _connect(address: str, patience: float) -> Any:
     import ray
 
     failures: list[str] = []
+    aborted = threading.Event()
 
     def connect() -> None:
         try:
@@ -29,6 +30,7 @@ def _connect(address: str, patience: float) -> Any:
                 ray.init(address, log_to_driver=False)
             except ConnectionAbortedError:
                 # The head starts a server for each client, which now and then fails to come up.
+                aborted.set()
                 ray.shutdown()
                 ray.init(address, log_to_driver=False)
         except Exception as error:
@@ -39,10 +41,16 @@ def _connect(address: str, patience: float) -> Any:
     (thread := threading.Thread(target=connect, daemon=True)).start()
     thread.join(patience)
     if failures or thread.is_alive():
+        cure = (
+            "Its head failed to start a server for this client. Run again, and if this recurs, start the head with "
+            "GRPC_ENABLE_FORK_SUPPORT=0."
+            if aborted.is_set()
+            else "Start it, correct ray_address (from outside the cluster it is ray://HEAD:10001), "
+            "or set executor=local."
+        )
         raise KilnError(
             f"Cannot reach the Ray cluster at {without_secrets(address)} "
-            f"({failures[0] if failures else f'no answer for {patience:g} s'}). "
-            "Start it, correct ray_address (from outside the cluster it is ray://HEAD:10001), or set executor=local."
+            f"({failures[0] if failures else f'no answer for {patience:g} s'}). {cure}"
         )
     return ray
 
