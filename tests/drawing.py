@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 import miniatures
 from reference import psnr
+from workspace import edit_json
 
 SIZE = {"height": 64, "width": 96}
 ORT = {"backend": "onnxruntime", **SIZE}
@@ -59,6 +60,12 @@ def theirs(folder, class_name=None, **parts):
         vars(pipe.text_encoder)["text_model"] = pipe.text_encoder
     pipe.set_progress_bar_config(disable=True)
     return pipe
+
+
+def with_scheduler(folder, class_name, **config):
+    (folder / "scheduler" / "scheduler_config.json").write_text(json.dumps({"_class_name": class_name, **config}))
+    edit_json(folder / "model_index.json", scheduler=["diffusers", class_name])
+    return folder
 
 
 def drawn(pipe, prompt, **arguments):

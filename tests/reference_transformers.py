@@ -61,7 +61,8 @@ def _chunk(vae, tensors):
     caches, patch = [each for name, each in tensors.items() if name.startswith("cache_")], vae.config.patch_size or 1
     if "latent_sample" in tensors:
         frames = vae.decoder(vae.post_quant_conv(tensors["latent_sample"]), caches, [0])
-        result = {"sample": autoencoder_kl_wan.unpatchify(frames, patch).clamp(-1, 1)}
+        frames = autoencoder_kl_wan.unpatchify(frames, patch)
+        result = {"sample": frames.clamp(-1, 1), "unclamped_sample": frames}
     else:
         hidden = vae.encoder(autoencoder_kl_wan.patchify(tensors["sample"], patch), caches, [0])
         result = {"latent_parameters": vae.quant_conv(hidden)}
@@ -101,6 +102,10 @@ def outputs(component, model, tensors, like):
         return {"out_hidden_states": model(**tensors, timestep=tokens.flatten(1)).sample}
     if "img_ids" in tensors and component in ("controlnet", "transformer_controlled"):
         return _flux_control(component, model, tensors)
+    if component == "vae_decoder" and type(model).__name__ == "AutoencoderKLQwenImage":
+        # Its tiles are not clamped, and this picture is a single tile.
+        tiled = model.tiled_decode(tensors["latent_sample"]).sample
+        return {"sample": model.decode(tensors["latent_sample"]).sample, "unclamped_sample": tiled}
     if component == "vae_decoder" and hasattr(model, "bn"):
         statistics = {
             name: model.bn.get_buffer(name).repeat(len(tensors["latent_sample"]), 1)

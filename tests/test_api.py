@@ -197,7 +197,10 @@ def test_the_picture_is_diffusers_own(build, pipeline, tmp_path, name, class_nam
     common = {"prompt": "the lighthouse", "height": 64, "width": 96}
     # The miniature's checker would blank every picture.
     settings = settings | ({"safety_checker": "none"} if name == "sd1" else {})
-    step = build("sample", source=folder, backend="onnxruntime", seed=7, steps=3, guidance=4, **common, **settings)
+    guidance = 0 if name == "flux_schnell" else 4
+    step = build(
+        "sample", source=folder, backend="onnxruntime", seed=7, steps=3, guidance=guidance, **common, **settings
+    )
 
     absent = {"safety_checker": None, "image_encoder": None} if name in ("sd1", "sd2") else {}
     theirs = getattr(diffusers, class_name).from_pretrained(
@@ -218,7 +221,7 @@ def test_the_picture_is_diffusers_own(build, pipeline, tmp_path, name, class_nam
     common |= {keywords[key]: value for key, value in settings.items() if key in keywords}
     common |= {"image": hint} if "hint" in settings else {}
     (expected,) = theirs(
-        **common, num_inference_steps=3, guidance_scale=4, generator=torch.Generator().manual_seed(7)
+        **common, num_inference_steps=3, guidance_scale=guidance, generator=torch.Generator().manual_seed(7)
     ).images
     assert np.asarray(expected).std() > 10
     print(f"PSNR {psnr(Image.open(step.outputs[0]), expected):.1f} dB")

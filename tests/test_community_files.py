@@ -235,6 +235,24 @@ def test_the_prediction_follows_the_unet_that_is_used(pipeline, tmp_path):
     assert predicts(source=marked, base=pipeline("sd1"), unet=plain, prediction_type="v") == ("v_prediction", False)
 
 
+@pytest.mark.parametrize("predicts", ["v_prediction", "epsilon"])
+def test_a_base_does_not_say_what_an_sd2_file_predicts(pipeline, tmp_path, predicts):
+    base = shutil.copytree(pipeline("sd2"), tmp_path / "base")
+    edit_json(base / "scheduler" / "scheduler_config.json", prediction_type=predicts)
+    edit_json(base / "unet" / "config.json", cross_attention_dim=1024, sample_size=64 if predicts == "epsilon" else 96)
+    file = write_unet(tmp_path / "model.sft", SD2)
+    for weights in ({"source": file, "base": base}, {"source": base, "unet": file}):
+        with pytest.raises(KilnError, match=r"Nothing says what .*model\.sft predicts.* Set prediction_type"):
+            opened(tmp_path, **weights).scheduler_config()
+    for settings, expected in (
+        ({"source": file, "prediction_type": "v"}, ("v_prediction", 768)),
+        ({"source": file, "prediction_type": "epsilon"}, ("epsilon", 512)),
+        ({"source": write_unet(tmp_path / "turbo.sft", SD2, TURBO)}, ("epsilon", 512)),
+    ):
+        model = opened(tmp_path, base=base, **settings)
+        assert (model.scheduler_config()["prediction_type"], model.spec("unet").opt_sizes["height"]) == expected
+
+
 def test_a_guess_is_said_until_it_is_settled(empty):
     write_unet(empty.folder / "model.sft", SD2)
     for ran in (["checkpoint:unet"], []):
@@ -275,6 +293,31 @@ def test_where_a_vaes_scale_comes_from(pipeline, tmp_path):
     assert latents(source=sdxl) == (0.3, None, False)
     (tmp_path / "xl.yaml").write_text("model: {params: {scale_factor: 0.3, unet_config: {params: {context_dim: 768}}}}")
     assert latents(source=sdxl) == (0.13025, None, False)
+
+
+def test_a_vae_file_has_the_tiles_of_its_pipeline(pipeline, tmp_path):
+    def tile(**settings):
+        return opened(tmp_path, **settings).config("vae")["sample_size"]
+
+    vae = write_sparse(tmp_path / "vae.sft", vae_shapes())
+    edit_json(shutil.copytree(pipeline("sd2"), tmp_path / "folder") / "vae" / "config.json", sample_size=768)
+    sdxl = write_unet(tmp_path / "xl.sft", SDXL, originals.under("first_stage_model.", vae_shapes()))
+    flux2 = shutil.copy(miniatures.weights_file(pipeline("flux2_klein") / "vae"), tmp_path / "flux2.sft")
+    assert (tile(source="folder", vae=vae), tile(vae=vae)) == (768, 512)
+    assert (tile(source=sdxl), tile(source=sdxl, vae=vae)) == (1024, 1024)
+    assert tile(source=pipeline("flux2_klein"), vae=flux2) == miniatures.VAE["sample_size"]
+
+
+def test_each_controlnet_has_its_own_value_of_pooling(pipeline, tmp_path):
+    def pools(value):
+        nets = [str(pipeline("sd1", seed) / "controlnet") for seed in (0, 1)]
+        settings = {"source": str(pipeline("sd1")), "controlnet": nets, "global_pool_conditions": value}
+        model = Plan(load_project(tmp_path, settings)).models["default"].open()
+        return [model.config(name)["global_pool_conditions"] for name in ("controlnet", "controlnet_2")]
+
+    assert (pools("false,true"), pools([True, False])) == ([False, True], [True, False])
+    with pytest.raises(KilnError, match=r"global_pool_conditions has 1 value, and .* has 2 controlnets\. Give a list"):
+        pools(True)
 
 
 def test_a_base_of_another_family_gives_a_lone_vae_nothing(pipeline, tmp_path):

@@ -122,6 +122,28 @@ def test_set_weights_takes_a_models_current_weights(here, written):
     assert not same(result(engine), first)
 
 
+def test_set_weights_forgets_what_an_earlier_call_gave(here, pipeline):
+    engine, candidate = modelkiln.load("unet_fp32"), pipeline("sd2", 1)
+    first, tuned = result(engine), result(modelkiln.load("tuned/unet_fp32"))
+    for given in ({"unet": candidate}, {"loras": "b.sft"}, {"source": candidate}):
+        engine.set_weights(**given)
+        changed = result(engine)
+        engine.set_weights()
+        assert same(result(engine), changed) and not same(changed, first)
+        engine.set_weights("default")
+        assert same(result(engine), first)
+    engine.set_weights(loras="b.sft")
+    engine.set_weights(unet=candidate)
+    assert same(result(engine), tuned)
+
+    # What `load` was given is the model's own, until a source takes its place.
+    engine = modelkiln.load("unet_fp32", unet=candidate)
+    engine.set_weights(source="model")
+    assert same(result(engine), first)
+    engine.set_weights("default")
+    assert same(result(engine), tuned)
+
+
 def test_a_failed_change_leaves_the_old_weights(here, pipeline):
     engine, unet = modelkiln.load("unet_fp32"), reference.load(here / "model" / "unet")
     engine.set_loras(["b.sft"])

@@ -1,6 +1,7 @@
 """Each task draws what diffusers' own pipeline draws: from `sample`, from a bundle, and through `from_pipe`."""
 
 import shutil
+from functools import partial
 
 import diffusers
 import numpy as np
@@ -16,7 +17,7 @@ from drawing import LAYERS, ORT, as_picture, assert_same_picture, drawn, shipped
 from modelkiln import KilnError
 from modelkiln.backends.onnxruntime import OnnxRuntime
 from reference import psnr
-from workspace import edit_json, edit_tensors
+from workspace import edit_json, edit_tensors, opened
 
 pytestmark = pytest.mark.usefixtures("sized_engines")
 PROMPT = "the lighthouse"
@@ -26,6 +27,7 @@ PICTURE = {"image": "c.png", "strength": 0.7}
 MASKED, MASKED_CALL = PICTURE | {"mask": "mask.png"}, PICTURE | {"mask_image": "mask.png"}
 SHORT, SHORT_CALL = {"sequence_length": 32}, {"max_sequence_length": 32}
 WIDE, WIDE_CALL = {"width": 128, "reference_height": 64, "reference_width": 128}, MASKED_CALL | {"width": 128}
+BLANK = {"negative_prompt": " "}
 AUTO = {"img2img": diffusers.AutoPipelineForImage2Image, "inpaint": diffusers.AutoPipelineForInpainting}
 
 
@@ -55,7 +57,7 @@ MODELS = {
     "flux": ("flux_xlabs", None, SHORT, usual("Flux", SHORT_CALL)),
     "flux_fill": ("fill", None, SHORT, {"inpaint": ("FluxFillPipeline", MASKED, MASKED_CALL | SHORT_CALL)}),
     "z_image": ("z_image", None, {}, usual("ZImage")),
-    "qwen_image": ("qwen_image", None, {}, usual("QwenImage")),
+    "qwen_image": ("qwen_image", None, {}, usual("QwenImage", BLANK)),
     "flux2_klein": (
         "flux2_klein",
         None,
@@ -72,7 +74,7 @@ MODELS = {
         "qwen_edit",
         None,
         WIDE | {"vision_tokens": 20},
-        {"inpaint": ("QwenImageEditInpaintPipeline", MASKED, WIDE_CALL)},
+        {"inpaint": ("QwenImageEditInpaintPipeline", MASKED, WIDE_CALL | BLANK)},
     ),
 }
 NOT_IN_CI = ("kontext", "qwen_edit", "sdxl_inpainting", "sdxl_pix2pix", "flux_fill")
@@ -195,6 +197,9 @@ def test_the_refiner_takes_the_last_steps(build, pipeline, tmp_path):
     assert_same_picture(written(build("sample", **settings, **MASKED)), painted, "inpaint")
     alone = drawn(second, PROMPT, **PICTURE, **UNSIZED)
     assert_same_picture(written(build("sample", source=refiner, **ORT, **RUN, **PICTURE)), alone, "as the source")
+    edit_json(source / "scheduler" / "scheduler_config.json", prediction_type="v_prediction")
+    expected = in_turn(theirs(source), second)
+    assert_same_picture(written(build("sample", **settings)), expected, "after a base that predicts v")
     with pytest.raises(KilnError, match="it is no SDXL refiner"):
         build("trace:refiner_fp32", source=source, refiner=source)
 
@@ -221,7 +226,7 @@ def test_clip_skip_and_long_prompts_are_as_in_diffusers(build, pipeline, tmp_pat
 
 
 @pytest.mark.slow
-def test_the_safety_checker_blanks_what_diffusers_blanks(build, pipeline, tmp_path, caplog):
+def test_the_safety_checker_blanks_what_diffusers_blanks(build, pipeline, tmp_path):
     source = variant(pipeline, tmp_path, "sd1")
     processor = transformers.CLIPImageProcessorPil(size=28, crop_size=28, image_mean=[0.3, 0.5, 0.7])
     processor.save_pretrained(source / "feature_extractor")
@@ -245,10 +250,19 @@ def test_the_safety_checker_blanks_what_diffusers_blanks(build, pipeline, tmp_pa
     assert_same_picture(drawn(ours, prompts), expected)
     assert tuple(ours.feature_extractor.image_mean) == (0.3, 0.5, 0.7)
     assert modelkiln.pipeline(source=source, safety_checker="none", **ORT).safety_checker is None
-    assert "pictures are not checked" not in caplog.text
-    shutil.rmtree(source / "safety_checker")
-    assert modelkiln.pipeline(source=source, **ORT).safety_checker is None
-    assert "pictures are not checked" in caplog.text
+
+
+@pytest.mark.parametrize("is_base", [False, True])
+def test_a_safety_checker_that_is_listed_and_missing_is_refused(build, pipeline, tmp_path, is_base):
+    folder = variant(pipeline, tmp_path, "sd1")
+    miniatures.weights_file(folder / "safety_checker").unlink()
+    shutil.copytree(folder / "unet", "checkpoint-1/unet")
+    weights = {"source": "checkpoint-1", "base": folder} if is_base else {"source": folder}
+    for call in (partial(build, "sample", prompt="a"), partial(build, "bundle"), modelkiln.pipeline):
+        with pytest.raises(KilnError, match='set safety_checker = "none"'):
+            call(**weights, **ORT)
+    assert not list(tmp_path.glob("artifacts/*/*/weights.pb"))
+    opened(tmp_path, safety_checker="none", **weights).require_optional_parts()
 
 
 TILES = {"tile_sample_min_size": 32, "tile_latent_min_size": 4}
@@ -281,6 +295,18 @@ def test_the_vae_tiles_and_slices_as_diffusers_does(build, pipeline, monkeypatch
             setattr(each, attribute, size)
     assert_same_picture(round_trip(ours), expected := round_trip(vae), name)
     assert psnr(round_trip(ours), expected) > psnr(whole, expected) + 10
+    if frames:
+        # Such latents drive the tiles out of range, where it matters that they are clamped only after blending.
+        with torch.no_grad():
+            latents = vae.encode(pixels).latent_dist.mean * 10
+            actual, expected = (each.decode(latents).sample.numpy() for each in (ours, vae))
+        assert (abs(expected) >= 1).any()
+        assert abs(actual - expected).max() < 1e-3
+    if name == "qwen_image":
+        for tiles in (True, False):
+            ours.use_tiling = tiles
+            with pytest.raises(KilnError, match="the latents have several frames"):
+                ours.decode(latents.repeat(1, 1, 3, 1, 1))
 
 
 @pytest.mark.slow
@@ -325,6 +351,12 @@ def test_a_picture_with_no_mask_gives_its_size_and_among_sizes_takes_the_likest(
         ("sd2", {"controlnet": list("abcdefg")}, "has 7 items. Name from 1 to 6"),
         ("sd1", {"hint": ["c.png", "d.png"]}, "takes 1 hint, and `hint` names 2"),
         ("sd1", {"hint": "c.png", "conditioning_scale": "1,2"}, "conditioning_scale has 2 values, for 1 hint."),
+        ("sd1", {"conditioning_scale": 1, "safety_checker": "none"}, "conditioning_scale can have no effect"),
+        ("sd2", {"guidance": 1, "negative_prompt": "a"}, "negative_prompt can have no effect"),
+        ("sd2", {"shift_factor": 0.5}, "shift_factor can have no effect"),
+        ("sdxl", {"guidance": 0, "negative_prompt": "a"}, "negative_prompt can have no effect"),
+        ("sdxl", {"shift_factor": 0.5}, "shift_factor can have no effect"),
+        ("flux_xlabs", {"negative_prompt": "a"}, "negative_prompt can have no effect"),
         ("sdxl", {"refiner_start": 0.5}, "refiner_start can have no effect"),
         ("sdxl", {"task": "refine"}, "has no task 'refine'"),
         ("ddpm", {"vae_tiling": True, "prompt": None}, "vae_tiling can have no effect"),

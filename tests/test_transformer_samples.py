@@ -28,6 +28,7 @@ VIDEO, FRAMES = {"frames": 9}, {"num_frames": 9}
 SHORT, SHORT_CALL = {"sequence_length": 128}, {"max_sequence_length": 128}
 GUIDED, GUIDED_CALL = {"guidance": 3, "negative_prompt": "fog"}, {"guidance_scale": 3, "negative_prompt": "fog"}
 TRUE_CFG = {"true_cfg_scale": 3, "negative_prompt": "fog"}
+BLANK = {"negative_prompt": " "}
 HINT = {"control_image": "c.png", "controlnet_conditioning_scale": 0.7}
 ONE, TWO = {"image": "a.png"}, {"image": ["a.png", "b.png"]}
 # Each has a miniature, our settings, the arguments of diffusers' call, and its pipeline if the index names another.
@@ -41,7 +42,7 @@ SAMPLES = {
     "wan_5b": ("wan_5b", VIDEO, FRAMES),
     "wan_5b_i2v": ("wan_5b", VIDEO | ONE, FRAMES | ONE, "WanImageToVideoPipeline"),
     "qwen_image": ("qwen_image", GUIDED, TRUE_CFG),
-    "qwen_edit": ("qwen_edit", ONE | REFERENCE | {"vision_tokens": 20}, ONE),
+    "qwen_edit": ("qwen_edit", ONE | REFERENCE | {"vision_tokens": 20}, ONE | BLANK),
     "qwen_edit_plus": ("qwen_edit_plus", TWO | REFERENCE | GUIDED | {"vision_tokens": 40}, TWO | TRUE_CFG),
     "flux2_dev": ("flux2_dev", LAYERS | SHORT, LAYERS | SHORT_CALL),
     "flux2_dev_edit": ("flux2_dev", LAYERS | TWO, LAYERS | TWO),
@@ -130,7 +131,7 @@ def test_sd3_draws_without_t5_and_with_a_clip_that_has_no_projection(build, pipe
 def test_prompts_of_two_lengths_share_a_batch_and_one_that_is_too_long_is_refused(build, pipeline, name):
     ours = modelkiln.pipeline(source=pipeline(name), sequence_length=300, batch=3, **ORT)
     assert psnr(drawn(ours, list(PROMPTS)), drawn(theirs(pipeline(name)), list(PROMPTS))) >= 40
-    with pytest.raises(KilnError, match=r"an engine takes 300\. Shorten it, or raise sequence_length by \d+ or more"):
+    with pytest.raises(KilnError, match=r"300\. Shorten it, or raise sequence_length (by|to) \d+ or more"):
         drawn(ours, "a" * 301)
 
 

@@ -21,10 +21,20 @@ Openers = Mapping[str, Callable[[], Part]]
 
 
 def scheduler_in(location: Location | None) -> dict[str, Any] | None:
-    for each in (location / "scheduler", location) if location else ():
-        if SCHEDULER_CONFIG in each.names():
-            return read_json((each / SCHEDULER_CONFIG).fetched())
-    return None
+    """Returns a pipeline's scheduler config as diffusers reads it, with the class that the pipeline's index names."""
+    if location is None:
+        return None
+    folder = next((each for each in (location / "scheduler", location) if SCHEDULER_CONFIG in each.names()), None)
+    if folder is None:
+        return None
+    config = read_json((folder / SCHEDULER_CONFIG).fetched())
+    match config.pop("_use_default_values", None):
+        case list(unset):
+            config = {key: value for key, value in config.items() if key not in unset}
+    match read_json((location / INDEX).path).get("scheduler") if INDEX in location.names() else None:
+        case ["diffusers", str(class_name)]:
+            config["_class_name"] = class_name
+    return config
 
 
 def prediction_type_in(location: Location | None) -> str | None:

@@ -143,7 +143,7 @@ class SingleFile:
     ) -> Part:
         """Opens a part with the config that is `stated` for it, or else the one that its shapes imply.
 
-        `predicts` gives the prediction type, given the file's marks.
+        Given the file's marks, `predicts` gives the prediction type, unless the stated config is for the same one.
         """
         file_format, _, shapes = found = self.parts[part]
         try:

@@ -16,6 +16,7 @@ from modelkiln.checkpoints.pipeline import (
     open_folder,
     open_subfolder,
     prediction_type_in,
+    scheduler_in,
     whole_pipeline,
 )
 from modelkiln.checkpoints.runs import EMA_SUFFIX, trained_parts
@@ -24,6 +25,7 @@ from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
 from modelkiln.errors import KilnError, once
 from modelkiln.models import other_files, registry
 from modelkiln.models.files import Config, Marks, class_in
+from modelkiln.models.sampling import DENOISERS
 from modelkiln.models.spec import Family
 from modelkiln.store.layout import INDEX
 
@@ -34,13 +36,14 @@ def _predicts(name: str) -> bool:
 
 
 def _with_its_scheduler(name: str, part: Part) -> Part:
-    """Notes what a denoiser predicts, if its folder lies in a pipeline that says so."""
-    if _predicts(name):
+    """Notes a denoiser's noise schedule, if its folder lies in a pipeline that has one."""
+    if (name in DENOISERS or _predicts(name)) and not part.location.is_file():
         is_subfolder = part.location.path.resolve().name.removesuffix(EMA_SUFFIX) == name
         places = [part.location, *([part.location.enclosing] if is_subfolder else [])]
         above = next((each for each in places if INDEX in each.names()), None)
         if stated := prediction_type_in(above):
-            part.marks = Marks(scheduler={"prediction_type": stated})
+            predicts = {"prediction_type": stated} if _predicts(name) else {}
+            part.marks = Marks(scheduler={**(scheduler_in(above) or {}), **predicts})
     return part
 
 
@@ -118,12 +121,17 @@ class _Sources:
             )
             return (lone, "base") if is_its else (None, "shapes")
 
-        def predicts(marks: Marks) -> str | None:
-            stated = self._model.prediction_type or marks.scheduler.get("prediction_type")
-            return stated or prediction_type_in((within or pipeline).location)
-
         def open_part(name: str) -> Part:
-            return file.open(name, *stated_config(name), predicts, self._model.ema)
+            config, origin = stated_config(name)
+
+            def predicts(marks: Marks) -> str | None:
+                own = self._model.prediction_type or marks.scheduler.get("prediction_type")
+                usual = prediction_type_in((within or pipeline).location)
+                if config is None:
+                    return own or usual
+                return own if own != usual else None
+
+            return file.open(name, config, origin, predicts, self._model.ema)
 
         # A file that is named for one part must have that part itself.
         others = {} if wanted else pipeline.parts
@@ -178,7 +186,7 @@ class _Sources:
         if (kind := registry().kind(name)) != name or pipeline.family.only_attaches(name):
             # It takes the place of no part, so the model's base and its `ema` say nothing about it.
             alone = _Sources(self._model._replace(base=None, ema=False), self._locator)
-            return alone._named_part(kind, source, Pipeline(pipeline.family, {}))
+            return _with_its_scheduler(kind, alone._named_part(kind, source, Pipeline(pipeline.family, {})))
         part = self._named_part(name, source, pipeline)
         if registry().is_tokenizer(name):
             return part
@@ -189,12 +197,12 @@ class _Sources:
                 **part.config,
                 **pipeline.family.parts[name].inherit(part.config, config, part.config_origin == "own"),
             }
-        if is_folder := not part.location.is_file():
-            _with_its_scheduler(name, part)
+        _with_its_scheduler(name, part)
         if "prediction_type" in marks.scheduler and "prediction_type" not in part.marks.scheduler:
             # A folder has no way to say, and has most likely been trained from the part that it replaces.
             guess = {"prediction_type": "It does not say what it predicts, as the file whose part it replaces does."}
-            part.marks = (marks if is_folder else part.marks)._replace(guesses={**part.marks.guesses, **guess})
+            kept = part.marks if part.location.is_file() else marks
+            part.marks = kept._replace(guesses={**part.marks.guesses, **guess})
         return part
 
     def own_part(self, module: ModuleSettings) -> Part:

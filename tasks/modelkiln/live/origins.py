@@ -49,6 +49,8 @@ class Origin(NamedTuple):
     call: Call | None = None
     floats: Mapping[str, Tensor] = {}
     """For a quantized engine, these are the checkpoint's tensors, with the model's `loras`."""
+    included_model: str | None = None
+    """The weights are from a bundle, and of this model rather than the bundle's main one."""
 
     @property
     def takes_loras(self) -> bool:
@@ -73,7 +75,7 @@ class Origin(NamedTuple):
         return Lora(location, settings, self.family, lambda part: self.configs.get(part, {}))
 
 
-def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool, folder: Path | None = None) -> Origin:
+def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool) -> Origin:
     model, spec = artifact.model, artifact.spec
     safe, unmerged, stamps = find_network(spec.module.network).architecture.safe_to_ignore, {}, {}
     floats: dict[str, Tensor] = {}
@@ -83,7 +85,7 @@ def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool
         unmerged = {name: contents.named[name] for name in merged}
         floats = {**contents.named, **merged} if artifact.quantization else {}
     configs = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
-    call, project = Call(model.name, settings, folder or working_folder()), artifact.owner.plan.project
+    call, project = Call(model.name, settings, working_folder()), artifact.owner.plan.project
     project = project._replace(refresh=False)
     return Origin(
         artifact.name, model.family, spec.part, configs, safe, project, may_build, unmerged, stamps, call, floats
@@ -95,7 +97,8 @@ def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool) -> Origin
     safe = find_network(own["network"]).architecture.safe_to_ignore if own["network"] else ()
     here = working_folder()
     project = Project(here / FILE_NAME, here, {})
-    return Origin(own["artifact"], family, own["part"], bundle.document["configs"], safe, project, may_build)
+    origin = Origin(own["artifact"], family, own["part"], bundle.document["configs"], safe, project, may_build)
+    return origin._replace(included_model=bundle.name if bundle.name in bundle.document.get("models", {}) else None)
 
 
 def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> WeightsFile:
@@ -111,25 +114,35 @@ def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> Weig
     return file
 
 
-def from_project(
-    now: Origin, bound: BoundWeights, model: str | None, given: Mapping[str, Any]
-) -> tuple[WeightsFile, Origin]:
-    """Returns a model's current weights. The last call's settings hold, but for another model not its sources."""
-    if now.call is None and model is None:
-        raise KilnError("This engine's weights are a bundle's. Name a model of the project, or give bundle=FOLDER.")
-    last = now.call or Call("", {}, working_folder())
-    model, may_build = last.model if model is None else model, now.may_build
-    kept = {key: value for key, value in last.settings.items() if model == last.model or key not in weight_keys()}
-    settings = {**kept, "runtime_weights": True, **given}
+def next_call(loaded: Call | None, now: Origin, model: str | None, given: Mapping[str, Any]) -> Call:
+    """Returns what `set_weights` asks for. It builds on the call that `loaded` the engine, and on no earlier change."""
+    if model is None:
+        if now.call is None:
+            raise KilnError("This engine's weights are a bundle's. Name a model of the project, or give bundle=FOLDER.")
+        if not given:
+            return now.call
+        model = now.call.model
     if not isinstance(model, str) or any(sign in model for sign in "/*:"):
         raise KilnError(f"{str(model)!r} is not a model's name. For a checkpoint, call set_weights(source=…).")
-    with planned(task_name("optimize", model, now.artifact), settings, may_build, last.folder) as (plan, task):
-        artifact = plan.models[model].artifacts[now.artifact]
+    loaded = loaded or Call(model, {}, working_folder())
+    dropped = [now.part] if "source" in given else []
+    if model != loaded.model:
+        dropped = weight_keys()
+    kept = {key: value for key, value in loaded.settings.items() if key not in dropped}
+    return Call(model, {**kept, "runtime_weights": True, **given}, loaded.folder)
+
+
+def from_project(now: Origin, bound: BoundWeights, call: Call) -> tuple[WeightsFile, Origin]:
+    """Returns the current weights of a model of the project."""
+    may_build = now.may_build
+    name = task_name("optimize", call.model, now.artifact)
+    with planned(name, call.settings, may_build, call.folder) as (plan, task):
+        artifact = plan.models[call.model].artifacts[now.artifact]
 
         def opened() -> tuple[WeightsFile, Origin]:
             digest = plan.executor.scan.output(task.steps[0]).digest
-            file = _opened(task.folder, digest, bound, f"The {now.artifact} of model {model!r}")
-            return file, of_artifact(artifact, settings, may_build, last.folder)
+            file = _opened(task.folder, digest, bound, f"The {now.artifact} of model {call.model!r}")
+            return file, of_artifact(artifact, call.settings, may_build)._replace(call=call)
 
         return open_fresh(plan, task.chain, may_build, opened)
 

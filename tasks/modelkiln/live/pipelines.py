@@ -14,7 +14,7 @@ from modelkiln.live import origins
 from modelkiln.live.adapters import give_lora_methods
 from modelkiln.live.weights import LiveWeights, State, change, make_changeable
 from modelkiln.models.spec import SampleSettings
-from modelkiln.runtime import bundles
+from modelkiln.runtime import bundles, interchange
 from modelkiln.runtime.assembly import Assembly
 from modelkiln.runtime.bundled_model import BundledModel
 from modelkiln.runtime.guards import offer
@@ -50,8 +50,6 @@ def of_project(planned: ModelPlan, settings: Mapping[str, Any], may_build: bool)
     tasks = planned.tasks_for(drawing.sampling.components)
     for task in with_chains(tasks) if may_build else ():
         task.check()
-    if drawing.sampling.warning:
-        progress.warn(drawing.sampling.warning)
     spare = {
         name: task
         for name in drawing.sampling.spare
@@ -68,48 +66,51 @@ def of_project(planned: ModelPlan, settings: Mapping[str, Any], may_build: bool)
     return open_fresh(plan, with_chains([*tasks, *spare.values()]), may_build, assembled)
 
 
-def _besides_weights(assembly: Assembly) -> dict[str, Any]:
-    """Returns all that a pipeline keeps when its runtime weights change, in the words of a message."""
-    kept: dict[str, Any] = {"pipeline": [assembly.pipeline, assembly.pipeline_options, assembly.call_defaults]}
-    kept |= {"scheduler": _settings_in(assembly.scheduler_config), "set of parts": list(assembly.networks)}
-    kept |= {name: {key: file.digest for key, file in files.items()} for name, files in assembly.tokenizers.items()}
-    for name, member in assembly.networks.items():
-        kept[f"config of its {name}"] = _settings_in(member.config)
-        kept[f"engine for its {name}"] = [file.digest for file in member.built.files]
-    return kept
-
-
-def _settings_in(config: Mapping[str, Any]) -> dict[str, Any]:
-    about_the_file = ("_diffusers_version", "transformers_version", "dtype", "torch_dtype", "_name_or_path")
-    return {key: value for key, value in config.items() if key not in about_the_file}
+def _difference(pipeline: Any, ours: Assembly, theirs: Assembly) -> str | None:
+    # The files that the pipeline's tokenizers came from may have been replaced since.
+    tokenizers = {name: getattr(pipeline, name) for name in ours.tokenizers}
+    if found := interchange.difference(ours, theirs, tokenizers):
+        return found
+    for name, member in ours.networks.items():
+        if [file.digest for file in member.built.files] != [file.digest for file in theirs.networks[name].built.files]:
+            return f"another engine for its {name}"
+    return None
 
 
 def of_bundle(folder: Path, model: str, sample: SampleSettings, choice: bundles.Choice, may_build: bool) -> Any:
+    current = model
+
     def opened(bundle: bundles.Bundle) -> tuple[Assembly, Assembled]:
-        assembly, read = BundledModel(bundle, sample).assembly(choice)
+        assembly, read = BundledModel(bundle, sample, choice).assembly()
         with bundle.checked(read):
             return assembly, _changeable(assembly, partial(origins.of_bundle, bundle, may_build=may_build))
 
     def states_for(bundle: bundles.Bundle) -> dict[LiveWeights, State]:
-        wanted, _ = BundledModel(bundle, sample).assembly(choice)
-        theirs = _besides_weights(wanted)
-        if unlike := next((what for what, ours in _besides_weights(first).items() if theirs.get(what) != ours), None):
-            raise KilnError(
-                f"Model {bundle.name!r} in {folder} has another {unlike} than this pipeline, so new weights are not "
-                f"enough. Make its own: modelkiln.pipeline({bundle.name!r}, bundle=…)."
-            )
+        wanted, read = BundledModel(bundle, sample, choice).assembly()
+        vocabularies = [file.path for files in wanted.tokenizers.values() for file in files.values()]
+        with bundle.checked(name for name in read if bundle.file(name).path in vocabularies):
+            if difference := _difference(made.pipeline, first, wanted):
+                raise KilnError(
+                    f"Model {bundle.name!r} in {folder} has {difference}. New weights are therefore not enough for "
+                    f"this pipeline. Make another: modelkiln.pipeline({bundle.name!r}, bundle=…)."
+                )
         states = {}
         for name, engine in made.engines.items():
             if isinstance(live := engine.changer, LiveWeights) and (weights := wanted.networks[name].built.weights):
-                is_same = weights.digest == live.state.file.digest
-                found = live.state[:2] if is_same else origins.from_bundle(live.state.origin, live.bound, bundle)
+                if weights.digest == live.state.file.digest:
+                    found = live.state.file, origins.of_bundle(bundle, name, live.state.origin.may_build)
+                else:
+                    found = origins.from_bundle(live.state.origin, live.bound, bundle)
                 states[live] = State(*found, adapters=live.state.adapters)
         return states
 
     def set_weights(model: str | None = None) -> None:
-        """Gives every engine the weights that a model of the bundle has now."""
+        """Gives every engine the weights that a model of the bundle has now: by default, the one that is in use."""
+        nonlocal current
+        asked = current if model is None else model
         with reported():
-            change(bundles.read(folder, model, states_for))
+            change(bundles.read(folder, asked, states_for))
+        current = asked
 
     first, made = bundles.read(folder, model, opened)
     offer(made.pipeline, {"set_weights": set_weights})

@@ -81,6 +81,7 @@ class LiveWeights:
 
     def __init__(self, bound: BoundWeights, origin: Origin) -> None:
         self.bound, self.state = bound, State(bound.file, origin)
+        self._loaded_by = origin.call
 
     def set_weights(
         self, model: str | None, bundle: str | os.PathLike[str] | None, build: bool | None, settings: Mapping[str, Any]
@@ -88,14 +89,14 @@ class LiveWeights:
         now = self.state.origin if build is None else self.state.origin._replace(may_build=build)
         with reported():
             if bundle is None:
-                found = origins.from_project(now, self.bound, model, settings)
+                found = origins.from_project(now, self.bound, origins.next_call(self._loaded_by, now, model, settings))
             elif settings:
                 raise KilnError(
                     f"A bundle is already built, so {', '.join(settings)} cannot apply. Leave settings out."
                 )
             else:
                 find = partial(origins.from_bundle, now, self.bound)
-                found = bundles.read(Path(bundle).expanduser(), model, find)
+                found = bundles.read(Path(bundle).expanduser(), now.included_model if model is None else model, find)
             change({self: State(*found, adapters=self.state.adapters)})
 
     def set_loras(self, loras: Sequence[Any]) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelkiln.errors import KilnError
+from modelkiln.models.sampling import refuse
 from modelkiln.models.spec import Made, Model, SampleSettings, Sampling, later_names
 from modelkiln.units import count
 
@@ -19,6 +20,8 @@ def parts_of(model: Model) -> tuple[str, ...]:
 def check_hint(model: Model, settings: SampleSettings) -> None:
     if settings.hint and not model.has("controlnet"):
         raise KilnError(f'A hint needs a ControlNet, and model {model.name!r} has none. Set controlnet = "…".')
+    if not settings.hint:
+        refuse(model, settings, "is given no hint", "conditioning_scale")
 
 
 def check_fit(denoiser: str, pairs: Mapping[str, tuple[Any, Any]]) -> None:
@@ -50,7 +53,7 @@ def under_control(
     assert settings.hint
     parts, denoiser = parts_of(model), f"{plain.denoiser}_controlled"
     needed = hints or len(parts)
-    scales = for_each_hint("conditioning_scale", settings.conditioning_scale, needed)
+    scales = for_each_hint("conditioning_scale", settings.conditioning_scale or [1.0], needed)
     lacks = (
         f"Model {model.name!r} takes {count(needed, 'hint')}, and `hint` names {len(settings.hint)}. "
         "Give one picture for each ControlNet."

@@ -46,7 +46,7 @@ class Marks(NamedTuple):
     configs: Mapping[str, Config] = {}
     """These keys override the config of that part, and of the parts whose `marked_by` names it."""
     scheduler: Mapping[str, Any] = {}
-    """A denoiser needs these keys in its scheduler's config."""
+    """A denoiser needs these keys in its scheduler's config. One that comes from a pipeline brings the whole config."""
     guesses: Mapping[str, str] = {}
     """Each sentence says what was guessed, under the name of the setting that settles it."""
     difference_from: str | None = None
@@ -70,7 +70,8 @@ class FileFormat(NamedTuple):
     is_usual: Callable[[Shapes], bool] = lambda shapes: True
     """Tensors for which it is false are this part only if the user names the file as this part."""
     amend: Callable[[Shapes, Config | None, str | None], Config] = lambda shapes, stated, prediction_type: {}
-    """It gives keys that override the config, which is the one that the base has `stated` if there is one."""
+    """It gives keys that override the config, which is the one that the base has `stated` if there is one. It is then
+    given the prediction type only if the base has another."""
     marks: Callable[[SourceFile, Shapes], Marks] = lambda file, shapes: Marks()
     ema_name: Callable[[str], str] | None = None
     safe_to_ignore: Callable[[Shapes], Sequence[str]] = lambda shapes: ()

@@ -4,7 +4,7 @@ from modelkiln.models import loras
 from modelkiln.models.families import flux, flux2, qwen_image, sdxl, stable_diffusion
 from modelkiln.models.families.stable_diffusion import single_file
 from modelkiln.models.files import Marks, SingleFiles
-from modelkiln.models.networks import causal_vae, clip, ip_adapter, language, t5, unet
+from modelkiln.models.networks import autoencoder_kl, causal_vae, clip, ip_adapter, language, t5, unet
 from modelkiln.models.spec import Component, Config, Family, Model
 
 
@@ -17,7 +17,8 @@ def _usual(part: str, config: Config, model: Model) -> Marks:
         return family.usual(part, config, model)
     family = flux.FAMILY if config["latent_channels"] == 16 else stable_diffusion.FAMILY
     marks = family.usual(part, config, model)
-    settings = " and ".join(f"{key} = {value}" for key, value in marks.configs[part].items())
+    latents = {key: value for key, value in marks.configs[part].items() if key != "sample_size"}
+    settings = " and ".join(f"{key} = {value}" for key, value in latents.items())
     guess = f"Nothing says which family it is from, so it has {family.name}'s {settings}, which no engine depends on."
     return marks._replace(guesses={"scaling_factor": guess})
 
@@ -45,7 +46,7 @@ FAMILY = Family(
         Component("text_encoder_2", "text_encoder_2", (clip.PROJECTED_TEXT, t5.TEXT), token_table=sdxl.SECOND_TABLE),
         *unet.COMPONENTS,
         # A lone VAE may be SDXL's.
-        *sdxl.VAE_COMPONENTS,
+        *(component._replace(overrides=autoencoder_kl.OVERRIDES) for component in sdxl.VAE_COMPONENTS),
         clip.IMAGE_ENCODER,
         clip.SAFETY_CHECKER,
     ),

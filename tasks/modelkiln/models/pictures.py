@@ -33,6 +33,22 @@ def opened(path: str | Path) -> Iterator[Any]:
         raise PictureError(f"{path} is not a picture that Pillow can read. Save it as a PNG.") from None
 
 
+def in_eight_bits(picture: Any) -> Any:
+    """Scales a picture of 16 bits or of floats to 8 bits. Pillow would clip its values, and so turn it white."""
+    import numpy as np
+    from PIL import Image
+
+    if picture.mode[0] not in "IF":
+        return picture
+    pixels, white = np.asarray(picture), 1 if picture.mode == "F" else 65535
+    if not 0 <= pixels.min() <= pixels.max() <= white:
+        raise PictureError(
+            f"{getattr(picture, 'filename', '') or 'A picture'} has values from {pixels.min()} to {pixels.max()}, and "
+            f"its format has them from 0 to {white}. Scale them, or save it as an 8-bit or 16-bit PNG."
+        )
+    return Image.fromarray(np.rint(pixels * (255 / white)).astype(np.uint8))
+
+
 def _has_late_orientation(png: str) -> bool:
     """Says whether a chunk after a PNG's pixels may hold an orientation. It skips over the pixels."""
     from PIL.PngImagePlugin import ChunkStream

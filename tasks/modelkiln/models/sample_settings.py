@@ -16,7 +16,7 @@ class SampleSettings(NamedTuple):
     guidance: float | None = None
     scheduler: str | None = None
     hint: tuple[str, ...] | None = None
-    conditioning_scale: tuple[float, ...] = (1.0,)
+    conditioning_scale: tuple[float, ...] | None = None
     task: str | None = None
     control_mode: tuple[int, ...] | None = None
     guess_mode: bool = False

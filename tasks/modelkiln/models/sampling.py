@@ -13,6 +13,10 @@ from modelkiln.wording import quoted
 FROM_TEXT, FROM_PICTURE, INPAINT, EDIT = "text2img", "img2img", "inpaint", "edit"
 USUAL_TASKS = {FROM_TEXT: "Pipeline", FROM_PICTURE: "Img2ImgPipeline", INPAINT: "InpaintPipeline"}
 """The name of each task's pipeline ends in this way."""
+DENOISERS = ("unet", "transformer")
+"""A model's first denoiser has one of these names."""
+SIDES = ("height", "width")
+Size = dict[str, int]
 AFTER_DENOISING = ("vae_decoder", "safety_checker")
 """A pipeline that is given no picture calls these components only after its last step."""
 _ALIKE = {FROM_TEXT: ("text2video",), FROM_PICTURE: (EDIT, "img2video")}
@@ -63,17 +67,24 @@ def short_scheduler_name(name: str) -> str:
     return name.lower().replace("-", "").replace("_", "").removesuffix("scheduler")
 
 
-def drawn_size(model: Model, denoiser: str, settings: SampleSettings) -> dict[str, int]:
-    """Returns the height and width to draw at. Of several `sizes`, it is the one most like the given picture's."""
-    choices = [{side: each.opt_sizes[side] for side in ("height", "width")} for each in model.specs(denoiser)]
-    if len(choices) == 1 or not settings.image:
-        return choices[0]
-    height, width = pictures.size_of(settings.image[0])
+def likest_size(sizes: Sequence[Size], height: int, width: int) -> Size:
+    """Returns the one of these sizes that is closest in shape to a picture's."""
 
-    def unlikeness(size: dict[str, int]) -> tuple[float, int]:
+    def unlikeness(size: Size) -> tuple[float, int]:
         return round(abs(math.log(size["height"] * width / (size["width"] * height))), 6), abs(size["height"] - height)
 
-    return min(choices, key=unlikeness)
+    return min(sizes, key=unlikeness)
+
+
+def drawn_sizes(model: Model, denoiser: str) -> list[Size]:
+    """Returns each height and width that a denoiser is built for."""
+    return [{side: spec.opt_sizes[side] for side in SIDES} for spec in model.specs(denoiser)]
+
+
+def drawn_size(model: Model, denoiser: str, settings: SampleSettings) -> Size:
+    """Returns the height and width to draw at. Of several `sizes`, it is the one most like the given picture's."""
+    sizes = drawn_sizes(model, denoiser)
+    return likest_size(sizes, *pictures.size_of(settings.image[0])) if settings.image and sizes[1:] else sizes[0]
 
 
 def if_set(**arguments: Any) -> dict[str, Any]:
@@ -135,9 +146,8 @@ def one_picture(settings: SampleSettings, pipeline: str) -> Sequence[str]:
     return settings.image or ()
 
 
-def longest_prompt(model: Model, most: int = 65536) -> dict[str, int]:
-    """Returns the length at which a pipeline whose denoiser masks its padding is to cut a prompt.
-
-    It is never below diffusers' own, so that an engine for short prompts refuses a long one and does not cut it.
-    """
-    return {"max_sequence_length": min(max(512, model.spec("transformer").sizes["sequence_length"].max), most)}
+def without_guidance(sampling: Sampling, model: Model, settings: SampleSettings) -> Sampling:
+    """Marks the pipeline of a model that is distilled to need no guidance, and refuses a setting that asks for some."""
+    if settings.guidance is not None and settings.guidance > 1:
+        refuse(model, settings, "is distilled to need none", "guidance")
+    return sampling._replace(ignores_guidance=True)

@@ -86,6 +86,9 @@ class Model(Protocol):
     def config_if_sound(self, part: str) -> Config:
         """Returns nothing for a part that is absent or damaged, which is reported when it is built itself."""
 
+    def scheduler_config(self, denoiser: str | None = None) -> Config | None:
+        """Returns the scheduler's config for a denoiser, which is by default the model's first."""
+
     def given_size(self, component: str, axis: str) -> Range | None:
         """Returns the size that the settings give, if they give one."""
 
@@ -200,6 +203,8 @@ class Network(NamedTuple):
     """It makes a module that has no weights answer a pipeline's calls from an engine."""
     allows: tuple[str, ...] = ()
     """The library's methods and attributes that match these patterns still work on that module."""
+    pipeline_keys: tuple[str, ...] = ()
+    """These keys of its config are `NOT_IN_GRAPH`, and yet change what a pipeline draws."""
     host_weights: tuple[str, ...] = ()
     """The stand-in computes with these few weights itself."""
     edit_for_bundle: Callable[[Any], None] | None = None
@@ -271,7 +276,7 @@ class Component(NamedTuple):
     def listed(self, most: int) -> tuple["Component", ...]:
         """Returns the components for the second and later items, where this one's part is given as a list."""
         names = later_names(self.name, most)
-        return tuple(Component(name, name, self.networks, like=self.part, is_listed=True) for name in names)
+        return tuple(self._replace(name=name, part=name, like=self.part, is_listed=True) for name in names)
 
 
 class Made(NamedTuple):
@@ -280,6 +285,17 @@ class Made(NamedTuple):
     class_path: str
     config: Mapping[str, Any] = {}
     parts: tuple[str, ...] = ()
+
+
+class PromptLimits(NamedTuple):
+    """Says what becomes of a prompt that is longer than a tokenizer gives at once. By default it is refused."""
+
+    may_cut: tuple[str, ...] = ()
+    """These tokenizers may cut it short, since another reads all of it."""
+    joined: Range | None = None
+    """It is encoded in pieces, which are joined for a denoiser that takes these lengths."""
+    is_fixed: bool = False
+    """No setting makes room for a longer one."""
 
 
 class Sampling(NamedTuple):
@@ -311,9 +327,13 @@ class Sampling(NamedTuple):
     needs_prompt: bool = True
     lacks: str | None = None
     """It says what else `sample` needs and has not been given. A caller of the pipeline gives that itself."""
-    warning: str | None = None
     defaults: Mapping[str, Any] = {}
     """Every call has these arguments unless it gives its own, as settings that no graph applies need them."""
+    defaults_from: str | None = None
+    """A call takes its steps and its guidance from this other pipeline, unless it gives its own."""
+    ignores_guidance: bool = False
+    """The pipeline accepts a `guidance_scale`, which has no effect on this model."""
+    prompt_limits: PromptLimits = PromptLimits()
     takes: tuple[str, ...] = ()
     """It uses these of the settings that are `FOR_SOME_PIPELINES`."""
     frame_rate: int | None = None

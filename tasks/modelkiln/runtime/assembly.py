@@ -1,9 +1,10 @@
 """Describes a pipeline of engines as plain data. Importing this imports no torch."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modelkiln.models.spec import ComponentSpec, Config, Family, Sampling
+from modelkiln.models.sampling import SIDES, Size, drawn_sizes
+from modelkiln.models.spec import Config, Family, Model, PromptLimits, Sampling
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.layout import Place
 
@@ -31,6 +32,38 @@ class Member(NamedTuple):
     built: Built
 
 
+class CallRules(NamedTuple):
+    """Says what the calls of a model's pipelines get beyond diffusers' own. `Sampling` explains most of the fields."""
+
+    defaults: Mapping[str, Any]
+    defaults_from: str | None
+    area_argument: str | None
+    ignores_guidance: bool
+    prompt_limits: PromptLimits | None
+    """With None, a prompt that is too long is cut, as in diffusers."""
+    sizes: Sequence[Size]
+    """A call that gives no height and width draws at one of these."""
+    follows_picture: bool
+    """A call that brings a picture leaves its size to the pipeline, as the settings have not fixed one."""
+
+    @classmethod
+    def of(cls, family: Family, model: Model, sampling: Sampling) -> "CallRules":
+        built = model.spec(sampling.denoiser).sizes
+        sizes = drawn_sizes(model, sampling.denoiser) if built.keys() >= set(SIDES) else []
+        usual = family.sizes(model)
+        is_usual = sizes == [{side: usual.get(side) for side in SIDES}]
+        has_range = any(built[side].min != built[side].max for side in SIDES if sizes)
+        return cls(
+            sampling.defaults,
+            sampling.defaults_from,
+            sampling.area_argument,
+            sampling.ignores_guidance,
+            sampling.prompt_limits,
+            sizes,
+            is_usual or has_range,
+        )
+
+
 class Assembly(NamedTuple):
     """Holds all that it takes to make one of diffusers' pipelines out of engines."""
 
@@ -40,35 +73,39 @@ class Assembly(NamedTuple):
     networks: Flat[Member]
     tokenizers: Flat[Mapping[str, File]]
     scheduler_config: Config
+    scheduler: str
+    """A scheduler of this name follows the noise schedule in that config."""
     pipeline_options: Mapping[str, Any]
     roles: Mapping[str, str]
-    call_defaults: Mapping[str, Any]
-    area_argument: str | None
+    rules: CallRules
 
     @classmethod
     def of(
         cls,
         family: Family,
+        model: Model,
         sampling: Sampling,
-        scheduler: Config,
-        networks: Iterable[tuple[ComponentSpec, Built]],
+        networks: Mapping[str, Built],
         vocabulary: Callable[[str], Mapping[str, File]],
     ) -> "Assembly":
         """`vocabulary` gives the files of each of the sampling's components that is none of the `networks`."""
         members = Flat[Member]()
-        for spec, built in networks:
-            config, module = {**spec.full_config, **sampling.configs.get(spec.name, {})}, spec.module
-            members[spec.name] = Member(str(module.network), spec.part, config, module.attached, module.options, built)
+        for name, built in networks.items():
+            spec = model.spec(name)
+            config, module = {**spec.full_config, **sampling.configs.get(name, {})}, spec.module
+            members[name] = Member(str(module.network), spec.part, config, module.attached, module.options, built)
         tokenizers = Flat({name: vocabulary(name) for name in sampling.components if name not in members})
+        # Solvers scale latents in different ways, so a denoiser that takes over from the first keeps its solver.
+        scheduler = model.sample.scheduler or str((model.scheduler_config() or {}).get("_class_name"))
         return cls(
             family.name,
             sampling.pipeline,
             sampling.denoiser,
             members,
             tokenizers,
+            model.scheduler_config(sampling.denoiser) or {},
             scheduler,
             sampling.options,
             sampling.roles,
-            sampling.defaults,
-            sampling.area_argument,
+            CallRules.of(family, model, sampling),
         )

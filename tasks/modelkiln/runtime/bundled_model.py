@@ -20,11 +20,22 @@ from modelkiln.values import Range
 _SET_BASE = 'Bundle a whole pipeline. For a single file, set base = "a diffusers folder or hub id".'
 
 
+def _narrowed(variants: Sequence[dict[str, Range]], wanted: Mapping[str, Range]) -> Sequence[dict[str, Range]]:
+    """Returns the sizes that are left once a caller has chosen some sides. An engine may take any size."""
+    sides = {side: size for side, size in wanted.items() if side in variants[0]}
+    covering = [
+        sizes
+        for sizes in variants
+        if all(sizes[side].min <= size.min and size.max <= sizes[side].max for side, size in sides.items())
+    ]
+    return [sizes | sides for sizes in covering or variants[:1]]
+
+
 class BundledModel:
     """Implements the `Model` that a family's `sampling` is given."""
 
-    def __init__(self, bundle: Bundle, sample: SampleSettings) -> None:
-        self.name, self.sample, self._bundle = bundle.name, sample, bundle
+    def __init__(self, bundle: Bundle, sample: SampleSettings, choice: Choice) -> None:
+        self.name, self.sample, self._bundle, self._choice = bundle.name, sample, bundle, choice
         self._configs: dict[str, Config] = {}
         if bundle.document.get("layout") == "triton":
             raise KilnError(f"{bundle.folder} is laid out for Triton. For a pipeline, bundle without layout=triton.")
@@ -78,6 +89,9 @@ class BundledModel:
     def config_if_sound(self, part: str) -> Config:
         return self.config(part) if self.has(part) else {}
 
+    def scheduler_config(self, denoiser: str | None = None) -> Config | None:
+        return self.document(f"{denoiser}/{SCHEDULER_CONFIG}") or self.document(f"scheduler/{SCHEDULER_CONFIG}")
+
     def given_size(self, component: str, axis: str) -> Range | None:
         size = component in self._entries and self._entries[component]["sizes"][0].get(axis)
         return Range(*size) if size else None
@@ -104,12 +118,13 @@ class BundledModel:
         entry, config = self._entries[component], self._config(component)
         module = ModuleSpec(entry["network"], config, entry["attached"], Signature((), ()), Flat(entry["options"]))
         variants = [self._usual_sizes | {axis: Range(*size) for axis, size in each.items()} for each in entry["sizes"]]
+        variants = [chosen for wanted in self._choice.sizes for chosen in _narrowed(variants, wanted)] or variants
         precision = self._bundle.components[component]["artifact"].rpartition("_")[2]
         part = self._declared[component].part
         return [ComponentSpec(component, part, module, config, sizes, precision, None) for sizes in variants]
 
-    def _built(self, component: str, choice: Choice, read: list[str]) -> Built:
-        bundle, entry = self._bundle, self._bundle.components[component]
+    def _built(self, component: str, read: list[str]) -> Built:
+        bundle, choice, entry = self._bundle, self._choice, self._bundle.components[component]
         engines, host = bundle.chosen(component, choice), [Place(**each) for each in entry.get("host_weights", ())]
         read += bundle.needed_by(component, engines)
         weights = None
@@ -120,14 +135,13 @@ class BundledModel:
             weights = bundle.file(f"{entry['folder']}/{WEIGHTS}")
         return Built(list(map(bundle.file, engines)), weights, host, bundle.run_options(component, choice))
 
-    def assembly(self, choice: Choice) -> tuple[Assembly, list[str]]:
+    def assembly(self) -> tuple[Assembly, list[str]]:
         """Returns the pipeline that the settings ask for, and the bundle's files that it reads."""
         bundle, sampling, read = self._bundle, sampling_of(self.family, self), list[str]()
-        if (scheduler := bundle.json(f"scheduler/{SCHEDULER_CONFIG}")) is None:
+        if self.scheduler_config() is None:
             raise KilnError(f"{bundle.folder} has no scheduler. {_SET_BASE}")
-        scheduler["_class_name"] = self.sample.scheduler or scheduler.get("_class_name")
         names = [name for name in dict.fromkeys((*sampling.components, *sampling.spare)) if name in self._entries]
-        bundle.require_effect(names, choice, "engines")
+        bundle.require_effect(names, self._choice, "engines")
         unknown = {each.name for name in names for each in find_network(self._entries[name]["network"]).options}
         if unknown and "model" not in bundle.document:
             progress.warn(
@@ -139,5 +153,5 @@ class BundledModel:
             read.extend(own := bundle.files_in(bundle.components[component]["folder"]))
             return {name.rpartition("/")[2]: bundle.file(name) for name in own}
 
-        networks = [(self.spec(name), self._built(name, choice, read)) for name in names]
-        return Assembly.of(self.family, sampling, scheduler, networks, vocabulary), read
+        networks = {name: self._built(name, read) for name in names}
+        return Assembly.of(self.family, self, sampling, networks, vocabulary), read

@@ -13,6 +13,10 @@ import torch
 from modelkiln import progress
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.spec import NOT_IN_GRAPH
+from modelkiln.runtime import schedulers
+from modelkiln.runtime.arguments import for_call, for_encoding
+from modelkiln.runtime.assembly import CallRules
+from modelkiln.runtime.prompts import encode_whole
 
 _CONFIG_METHODS = ("config", "to_json_string", "to_json_file", "save_config")
 _MODULE_METHODS = (*_CONFIG_METHODS, "extra_repr", "register_forward_hook", "register_forward_pre_hook")
@@ -23,6 +27,8 @@ _PIPELINE_METHODS = (
 )
 _OLD_ARGUMENTS = ("callback", "callback_steps")
 """The pipelines that have `**kwargs` take these from there, and drop the rest."""
+_ENCODING_METHODS = ("encode_prompt", "_encode_prompt")
+"""A pipeline tokenizes its prompts in the first of these that it has."""
 _CURES = {
     "lora": "Use the pipeline's load_lora_weights and set_adapters, which merge LoRAs into runtime weights, or give "
     "loras=… to modelkiln.pipeline().",
@@ -141,35 +147,56 @@ def guard_joined(joined: Any, modules: Sequence[Any]) -> None:
 class Additions(NamedTuple):
     """Holds what every pipeline around one denoiser does beyond diffusers' own."""
 
-    defaults: Mapping[str, Any]
-    area_argument: str | None
+    rules: CallRules
     methods: dict[str, Callable[..., Any]]
 
 
-def guard_pipeline(pipeline: Any, additions: Additions) -> None:
-    """Refuses what a pipeline inherits for changing its modules, and arguments that its call would swallow."""
-    original = getattr(type(pipeline), "_unguarded", type(pipeline))
-    signature = inspect.signature(original.__call__)
-    known = [name for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD][1:]
-    known += _OLD_ARGUMENTS * (len(known) + 1 < len(signature.parameters))
-    defaults = {name: value for name, value in additions.defaults.items() if name in known}
+def _by_name(method: Callable[..., Any], positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    given = inspect.signature(method).bind_partial(None, *positional).arguments
+    del given["self"]
+    return dict(**given, **named)
+
+
+def _guarded_call(original: type, rules: CallRules) -> Callable[..., Any]:
+    parameters = inspect.signature(original.__call__).parameters
+    known = [name for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD][1:]
+    known += _OLD_ARGUMENTS * (len(known) + 1 < len(parameters))
 
     @functools.wraps(original.__call__)
-    def call(self: Any, *arguments: Any, **named: Any) -> Any:
+    def call(self: Any, *positional: Any, **named: Any) -> Any:
         if unknown := next((name for name in named if name not in known), None):
             hint = suggest(unknown, known, otherwise=()) or "Leave it out."
             raise KilnError(f"{original.__name__} has no argument `{unknown}`. {hint}")
-        named = {name: value for name, value in defaults.items() if name not in known[: len(arguments)]} | named
-        if additions.area_argument in known and named.get("height") and named.get("width"):
-            named.setdefault(additions.area_argument, named["height"] * named["width"])
-        return original.__call__(self, *arguments, **named)
+        given = _by_name(original.__call__, positional, named)
+        with schedulers.explained(self):
+            return original.__call__(self, **for_call(given, parameters, rules))
 
+    return call
+
+
+def _guarded_encoding(method: Callable[..., Any], rules: CallRules) -> Callable[..., Any]:
+    parameters = inspect.signature(method).parameters
+
+    @functools.wraps(method)
+    def encode(self: Any, *positional: Any, **named: Any) -> Any:
+        given = for_encoding(_by_name(method, positional, named), parameters, rules)
+        if rules.prompt_limits is None:
+            return method(self, **given)
+        return encode_whole(self, functools.partial(method, **given), rules.prompt_limits)
+
+    return encode
+
+
+def guard_pipeline(pipeline: Any, additions: Additions) -> None:
+    """Refuses what a pipeline inherits for changing its modules, and arguments that its calls would swallow."""
+    original = getattr(type(pipeline), "_unguarded", type(pipeline))
     # Its own methods work through the modules, which have their own guards.
     members = _refusals(original, original.__mro__[1:], (*_PIPELINE_METHODS, *vars(original)))
     members |= {name: staticmethod(method) for name, method in additions.methods.items()}
-    pipeline.__class__ = _subclass(
-        original, members | {"__call__": call, "_unguarded": original, "_additions": additions}
-    )
+    members |= {"__call__": _guarded_call(original, additions.rules), "_unguarded": original, "_additions": additions}
+    if encoding := next((name for name in _ENCODING_METHODS if hasattr(original, name)), None):
+        members[encoding] = _guarded_encoding(getattr(original, encoding), additions.rules)
+    pipeline.__class__ = _subclass(original, members)
 
 
 def offer(pipeline: Any, methods: Mapping[str, Callable[..., Any]]) -> None:

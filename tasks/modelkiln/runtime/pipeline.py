@@ -5,7 +5,8 @@ that it looks for. To the pipeline, everything is fp32 on the engines' device.
 """
 
 import pkgutil
-import textwrap
+import shutil
+import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,14 +16,17 @@ import torch
 import transformers
 
 from modelkiln import progress
-from modelkiln.errors import KilnError, suggest
+from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network
-from modelkiln.models.sampling import short_scheduler_name
-from modelkiln.models.spec import Component, Config, Made
+from modelkiln.models.files import TOKENIZER_FILES
+from modelkiln.models.spec import Component, Made
 from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.runtime.calling import Caller
 from modelkiln.runtime.engine import Engine, manifest_of, open_graph, open_sizes
 from modelkiln.runtime.guards import Additions, guard_joined, guard_module, guard_new_pipelines
+from modelkiln.runtime.schedulers import make_scheduler
+from modelkiln.store.keys import File
+from modelkiln.wording import one_line
 
 
 class Assembled(NamedTuple):
@@ -48,27 +52,22 @@ def _stand_in(
     return module
 
 
-def _tokenizer(component: Component, folder: Path) -> Any:
-    try:
-        return (component.read_files or transformers.AutoTokenizer.from_pretrained)(folder)
-    except Exception as error:
-        cause = textwrap.shorten(str(error), 300)
-        raise KilnError(f"transformers cannot read the tokenizer in {folder} ({cause}). Download it again.") from error
+def read_tokenizer(component: Component, files: Mapping[str, File]) -> Any:
+    """Opens a copy of these files, as transformers would read whatever else lies in their folder."""
+    with tempfile.TemporaryDirectory(prefix="modelkiln-tokenizer-") as copy:
+        for name in files.keys() & TOKENIZER_FILES:
+            shutil.copyfile(files[name].path, Path(copy, name))
+        try:
+            return (component.read_files or transformers.AutoTokenizer.from_pretrained)(Path(copy))
+        except Exception as error:
+            folder = str(next(iter(files.values())).path.parent)
+            cause = one_line(str(error).replace(copy, folder))
+            raise KilnError(
+                f"transformers cannot read the tokenizer in {folder} ({cause}). Download it again."
+            ) from error
 
 
-def _scheduler(config: Config) -> Any:
-    known = {name.lower().removesuffix("scheduler"): name for name in dir(diffusers) if name.endswith("Scheduler")}
-    asked = str(config.get("_class_name"))
-    short = short_scheduler_name(asked)
-    if (name := known.get(short) or known.get(short + "discrete") or known.get(short + "multistep")) is None:
-        hint = (
-            suggest(asked, known.values(), otherwise=()) or "Name one of its classes, such as EulerDiscreteScheduler."
-        )
-        raise KilnError(f"diffusers has no scheduler {asked!r}. {hint}")
-    return getattr(diffusers, name).from_config({**config, "_class_name": name})
-
-
-def _made(made: Made, parts: dict[str, Any]) -> Any:
+def make_part(made: Made, parts: dict[str, Any]) -> Any:
     """Makes a part that has no weights. Any parts that it joins are taken out of `parts`."""
     kind = pkgutil.resolve_name(made.class_path)
     if not made.parts:
@@ -92,7 +91,7 @@ def _opened(member: Member) -> Engine:
 
 def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) -> Assembled:
     """Makes the pipeline, and tells which of its networks run without their engines."""
-    members, scheduler = assembly.networks, _scheduler(assembly.scheduler_config)
+    members, scheduler = assembly.networks, make_scheduler(assembly.scheduler_config, assembly.scheduler)
     for reason in filter(None, dict.fromkeys(member.built.why_not_run for member in members.values())):
         names = ", ".join(name for name, member in members.items() if member.built.why_not_run == reason)
         tell(f"using the optimized ONNX for {names}, as the engine cannot run here: {reason}")
@@ -107,17 +106,18 @@ def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) ->
 
 def around(engines: Mapping[str, Engine], assembly: Assembly, scheduler: Any = None) -> Any:
     """Makes the pipeline of engines that are open already."""
-    members, parts = assembly.networks, {"scheduler": scheduler or _scheduler(assembly.scheduler_config)}
+    members = assembly.networks
+    parts = {"scheduler": scheduler or make_scheduler(assembly.scheduler_config, assembly.scheduler)}
     device = torch.device(next((engine.device for engine in engines.values() if engine.device != "cpu"), "cpu"))
-    additions = Additions(assembly.call_defaults, assembly.area_argument, {})
+    additions = Additions(assembly.rules, {})
     for part in dict.fromkeys(each.part for each in members.values()):
         own = {name: each for name, each in members.items() if each.part == part}
         parts[part] = _stand_in(own, engines, device, additions)
     parts[members[assembly.denoiser].part]._additions = additions
     for name, files in assembly.tokenizers.items():
-        parts[name] = _tokenizer(find_family(assembly.family).parts[name], next(iter(files.values())).path.parent)
+        parts[name] = read_tokenizer(find_family(assembly.family).parts[name], files)
     for name, option in assembly.pipeline_options.items():
-        parts[name] = _made(option, parts) if isinstance(option, Made) else option
+        parts[name] = make_part(option, parts) if isinstance(option, Made) else option
     guard_new_pipelines()
     named = {assembly.roles.get(name, name): each for name, each in parts.items()}
     return getattr(diffusers, assembly.pipeline)(**named)

@@ -6,6 +6,7 @@ from typing import Any
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.pipeline import scheduler_in
 from modelkiln.checkpoints.trees import Location
+from modelkiln.models.sampling import DENOISERS
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import engines
 from modelkiln.stages.model import OpenModel
@@ -20,11 +21,15 @@ _USUAL_STEMS = ("pytorch_lora_weights", "adapter_model", "diffusion_pytorch_mode
 
 def configs_of(model: OpenModel) -> dict[str, Any]:
     """Returns the JSON files that a pipeline's folder has, by their paths."""
+    model.require_optional_parts()
     networks = [name for name, component in model.components.items() if component.networks]
     configs: dict[str, Any] = {f"{name}/config.json": model.spec(name).full_config for name in networks}
     configs |= {path: found for path in model.family.documents if (found := model.document(path))}
     if scheduler := model.scheduler_config():
         configs[_SCHEDULER] = scheduler
+        for name in networks:
+            if model.components[name].like in DENOISERS:
+                configs[f"{name}/{SCHEDULER_CONFIG}"] = model.scheduler_config(name)
     if index := {key: value for key, value in model.index.items() if key != "_name_or_path"}:
         for name in model.family.parts.keys() & index.keys():
             if model.family.parts[name].is_optional and name not in model.components:

@@ -111,11 +111,11 @@ class PipelineRuns:
         tokenizers = {each.component: each for each in self.tokenizers}
 
         def assembly(drawn: Drawing, sampling: Sampling) -> Assembly:
-            specs = (drawn.model.spec(name) for name in sampling.components if name not in tokenizers)
-            networks = [(spec, Built((), None, (), {})) for spec in specs]
-            return Assembly.of(
-                drawn.model.family, sampling, drawn.scheduler, networks, lambda n: final_vocabulary(tokenizers[n], scan)
-            )
+            model, networks = drawn.model, [name for name in sampling.components if name not in tokenizers]
+            unbuilt = dict.fromkeys(networks, Built((), None, (), {}))
+            found = Assembly.of(model.family, model, sampling, unbuilt, lambda n: final_vocabulary(tokenizers[n], scan))
+            # Only the ranges of activations matter here, and a built-in prompt may be longer than the model reads.
+            return found._replace(rules=found.rules._replace(prompt_limits=None))
 
         others = {
             each.component: FloatNetwork(each.spec.module, tensors_of(each, scan) if each in self.others else None)

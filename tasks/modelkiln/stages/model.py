@@ -22,11 +22,14 @@ from modelkiln.models import find_network, registry
 from modelkiln.models.dims import BATCH, SEQUENCE, Limit
 from modelkiln.models.files import Marks
 from modelkiln.models.pictures import PictureError
-from modelkiln.models.spec import Component, ComponentSpec, Config, ModuleSpec, Network, SampleSettings
+from modelkiln.models.sampling import DENOISERS
+from modelkiln.models.spec import Architecture, Component, ComponentSpec, Config, ModuleSpec, Network, SampleSettings
 from modelkiln.stages import unused
+from modelkiln.stages.schedules import schedule_of
 from modelkiln.store import code
 from modelkiln.store.files import read_json
 from modelkiln.store.keys import Flat
+from modelkiln.units import count
 from modelkiln.values import Range
 
 # A config with a wrong or missing value makes a declaration raise these.
@@ -125,8 +128,21 @@ class OpenModel:
         ):
             with contextlib.suppress(KilnError, OSError):
                 found |= self.part(other).marks.configs.get(name, {})
-        given = self.settings.overrides
-        return found | {each.name: given[each.name] for each in component.overrides if each.name in given}
+        given = (setting.name for setting in component.overrides if setting.name in self.settings.overrides)
+        return found | {key: self._override(name, key) for key in given}
+
+    def _override(self, part: str, key: str) -> Any:
+        """Returns the setting of a config's key. For a part that is given as a list, it has a value for each item."""
+        value, kind = self.settings.overrides[key], registry().kind(part)
+        if kind not in registry().lists:
+            return value
+        parts = list(filter(self.has, registry().lists[kind]))
+        if len(value) != len(parts):
+            raise KilnError(
+                f"{key} has {count(len(value), 'value')}, and model {self.name!r} has {count(len(parts), kind)}. "
+                "Give a list with one value for each, in their order."
+            )
+        return value[parts.index(part)]
 
     def _as_stored(self, name: str) -> Resolved:
         if name not in self._configs:
@@ -239,17 +255,30 @@ class OpenModel:
             alone = Selection(key, lambda _: selection.apply(self.contents(spec)), files)
         return part.tensors(find_network(spec.module.network).architecture, alone)
 
-    def _stated_prediction_type(self, part: str) -> str | None:
-        stated = self.settings.prediction_type or self.part(part).marks.scheduler.get("prediction_type")
-        return stated or prediction_type_in(self.pipeline.location)
+    def _stated_prediction_type(self, name: str) -> str | None:
+        """Returns what a denoiser is said to predict. The setting and the pipeline speak only of the first denoiser."""
+        part = self.part(name)
+        marked: str | None = part.marks.scheduler.get("prediction_type")
+        if self._by_part[name].like:
+            return marked
+        return self.settings.prediction_type or marked or prediction_type_in(self.pipeline.location)
+
+    def _is_prediction_unknown(self, spec: ComponentSpec) -> bool:
+        """Says whether denoisers like this one differ in what they predict, and nothing tells about this one."""
+        if not find_network(spec.module.network).prediction_varies(spec.full_config):
+            return False
+        part = self.part(spec.part)
+        if part.location.is_file():  # A base is no evidence about a file.
+            return not (self.settings.prediction_type or "prediction_type" in part.marks.scheduler)
+        return not self._stated_prediction_type(spec.part)
 
     def guesses(self, spec: ComponentSpec) -> list[str]:
         """Says what has been assumed about a component that nothing states, and which setting settles it."""
-        part, network = self.part(spec.part), find_network(spec.module.network)
+        part = self.part(spec.part)
         stated = {**part.config, **self.marked(spec.part)}
         found = {key: text for key, text in self._usual(spec.part).guesses.items() if key not in stated}
         found |= part.marks.guesses
-        if network.prediction_varies(spec.full_config) and not self._stated_prediction_type(spec.part):
+        if self._is_prediction_unknown(spec):
             found.setdefault("prediction_type", "Nothing says what it predicts.")
         if "prediction_type" in found:
             found["prediction_type"] += f" It is taken to be {spec.prediction_type}, which no engine depends on."
@@ -344,13 +373,33 @@ class OpenModel:
             self._specs[component] = self._resolve(self.components[component])
         return self._specs[component]
 
-    def scheduler_config(self) -> dict[str, Any] | None:
-        """Returns the scheduler's config, with what the denoiser that the model really has needs of it."""
-        if (config := scheduler_in(self.pipeline.location)) is not None:
-            for name, component in self.components.items():
-                if any(network.prediction_type for network in component.networks):
-                    needed = self.part(component.part).marks.scheduler
-                    # A scheduler of another class would be given keys that mean something else to it.
-                    kept = config if needed.get("_class_name") in (None, config.get("_class_name")) else {}
-                    return {**kept, **needed, "prediction_type": self.spec(name).prediction_type}
-        return config
+    def scheduler_config(self, denoiser: str | None = None) -> dict[str, Any] | None:
+        """Returns the scheduler's config for a denoiser, which is by default the model's first."""
+        denoiser = denoiser or next((name for name in DENOISERS if name in self.components), None)
+        if (stored := scheduler_in(self.pipeline.location)) is None or denoiser is None:
+            return stored
+        spec = self.spec(denoiser)
+        part, is_first = self.part(spec.part), not self._by_part[spec.part].like
+        if self._is_prediction_unknown(spec):
+            raise KilnError(
+                f"Nothing says what {part.location} predicts, and models of its kind differ. Set prediction_type to "
+                "v_prediction or to epsilon, as its authors state."
+            )
+
+        def defaults_of(class_name: str) -> Config:
+            return self._resolver.resolve(Architecture(class_name, "diffusers"), {}).full
+
+        return schedule_of(part, spec.prediction_type, stored, is_first, defaults_of)
+
+    def require_optional_parts(self) -> None:
+        """Refuses to draw without a part that the pipeline lists, unless the settings have removed it."""
+        for name, component in self.family.parts.items():
+            if not (component.is_optional and component.networks) or name in self.settings.removed:
+                continue
+            entry = self.index.get(name)
+            is_listed = self.has(name) or (isinstance(entry, list) and any(entry))
+            if is_listed and not self.config_if_sound(name):
+                raise KilnError(
+                    f"Model {self.name!r} lists a {name} that is missing or cannot be read. Download its folder, or "
+                    f'set {name} = "none" to draw without it.'
+                )

@@ -204,6 +204,7 @@ class ModelPlan:
 
     @cached_property
     def drawing(self) -> Drawing:
+        self.open().require_optional_parts()
         return drawing(self, self.open())
 
 

@@ -1,6 +1,5 @@
 """Draws a picture or a video with diffusers' own pipeline, through what was built."""
 
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -9,15 +8,16 @@ from modelkiln import installed
 from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
-from modelkiln.models.sample_settings import FOR_SOME_PIPELINES, PICTURES
+from modelkiln.models.sample_settings import PICTURES
 from modelkiln.models.sampling import sampling_of
-from modelkiln.models.spec import Config, SampleSettings, Sampling
+from modelkiln.models.spec import SampleSettings, Sampling
 from modelkiln.requests import PipelineCall, SampleRequest
 from modelkiln.runtime.assembly import Assembly, Built
 from modelkiln.runtime.targets import first_runnable
 from modelkiln.stages import versions
 from modelkiln.stages.compile import Engine, engines
 from modelkiln.stages.model import OpenModel
+from modelkiln.stages.sample_names import stem_of
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary
 from modelkiln.stages.weights import host_places
 from modelkiln.store import digests
@@ -36,7 +36,6 @@ class Drawing(NamedTuple):
     planned: "ModelPlan"
     model: OpenModel
     sampling: Sampling
-    scheduler: Config
 
     @property
     def passes(self) -> list[Sampling]:
@@ -66,21 +65,20 @@ class Drawing(NamedTuple):
     def assembly(self, sampling: Sampling, scan: Scan, spare: Collection[str] = ()) -> Assembly:
         model, artifacts = self.model, self.planned.defaults
         names = [name for name in (*sampling.components, *spare) if artifacts[name].precision]
-        networks = [(model.spec(name), self._built(name, scan)) for name in names]
+        networks = {name: self._built(name, scan) for name in names}
         return Assembly.of(
-            model.family, sampling, self.scheduler, networks, lambda name: final_vocabulary(artifacts[name], scan)
+            model.family, model, sampling, networks, lambda name: final_vocabulary(artifacts[name], scan)
         )
 
 
 def drawing(planned: "ModelPlan", model: OpenModel) -> Drawing:
     sampling = sampling_of(model.family, model)
-    if (scheduler := model.scheduler_config()) is None:
+    if model.scheduler_config() is None:
         raise KilnError(
             "The model has no scheduler/scheduler_config.json, which a picture needs. Restore that file, or set "
             'base = "a diffusers folder or hub id" to take it from there.'
         )
-    scheduler["_class_name"] = model.sample.scheduler or scheduler.get("_class_name")
-    return Drawing(planned, model, sampling, scheduler)
+    return Drawing(planned, model, sampling)
 
 
 def why_not_drawn(sampling: Sampling, settings: SampleSettings) -> KilnError | None:
@@ -97,17 +95,6 @@ def why_not_drawn(sampling: Sampling, settings: SampleSettings) -> KilnError | N
     return None
 
 
-def _stem(settings: SampleSettings, sizes: object) -> str:
-    """Names a picture by its prompt, and by a digest of its settings in the form that the first release gave them."""
-    given = {name: value for name, value in settings._asdict().items() if name not in (*FOR_SOME_PIPELINES, "task")}
-    given |= {name: getattr(settings, name) for name in (*FOR_SOME_PIPELINES, "task") if settings.is_set(name)}
-    given |= {name: "/".join(Path(path).name for path in given[name] or ()) for name in PICTURES if name in given}
-    if len(settings.conditioning_scale) == 1:
-        (given["conditioning_scale"],) = settings.conditioning_scale
-    words = "-".join(re.findall(r"[a-z0-9]+", (settings.prompt or "").lower()))[:40] or "picture"
-    return f"{words}-{digests.of_json([given, sizes])[:8]}"
-
-
 def pipeline_call(assembly: Assembly, sampling: Sampling) -> PipelineCall:
     images = Flat[Sequence[File]]()
     for name, paths in sampling.images.items():
@@ -117,11 +104,19 @@ def pipeline_call(assembly: Assembly, sampling: Sampling) -> PipelineCall:
 
 def sample(drawn: Drawing, folder: Path) -> Step:
     model, sampling = drawn.model, drawn.sampling
-    stem = _stem(model.sample, model.spec(sampling.denoiser).opt_sizes)
-    outputs = [folder / f"{stem}{suffix}" for suffix in ((".mp4", ".png") if sampling.frame_rate else (".png",))]
     networks = [own for name in drawn.components if (own := drawn.engines(name))]
+    artifacts = [drawn.planned.defaults[name] for name in drawn.components if drawn.engines(name)]
+    refusal = why_not_drawn(sampling, model.sample)
+
+    def paths() -> list[Path]:
+        stem = "picture" if refusal else stem_of(model.sample, model.spec(sampling.denoiser).opt_sizes, artifacts)
+        return [folder / f"{stem}{suffix}" for suffix in ((".mp4", ".png") if sampling.frame_rate else (".png",))]
+
+    outputs = paths()
 
     def action(scan: Scan) -> Action:
+        # A user's own task may have trained the model since the plan was made.
+        outputs[:] = paths()
         first, *later = calls = [pipeline_call(drawn.assembly(each, scan), each) for each in drawn.passes]
         request = SampleRequest(first, later, model.sample.seed, outputs[-1].name, sampling.frame_rate)
         memory = _BASE_MEMORY + 3 * sum(own[0].graph.export.disk(scan) for own in networks)
@@ -133,5 +128,4 @@ def sample(drawn: Drawing, folder: Path) -> Step:
     needs += [
         drawn.planned.defaults[name].get(export_tokenizer) for name in drawn.components if not drawn.engines(name)
     ]
-    refusal, warnings = why_not_drawn(sampling, model.sample), [sampling.warning] if sampling.warning else []
-    return Step("sample", folder, outputs, action, needs, refusal=refusal, warnings=lambda: warnings)
+    return Step("sample", folder, outputs, action, needs, refusal=refusal)

@@ -77,7 +77,7 @@ def check_model(settings: ModelSettings, family: Family, components: Collection[
     if idle := (settings.meant_for_it & settings.overrides.keys()) - {
         each.name for c in components for each in c.overrides
     }:
-        raise KilnError(f"{min(idle)} can have no effect on {what}, which has no part whose config has it. Remove it.")
+        raise KilnError(f"{min(idle)} can have no effect on {what}, which has no part that reads it. Remove it.")
 
 
 def check_onnx_source(settings: ModelSettings, what: str) -> None:

@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from PIL import Image, ImageOps
 
-from modelkiln.models.pictures import opened
+from modelkiln.models.pictures import in_eight_bits, opened
 from modelkiln.requests import PipelineCall, SampleRequest
 from modelkiln.runtime.pipeline import assemble
 
 
 def _picture(path: Path) -> Any:
     with opened(path) as picture:
-        return ImageOps.exif_transpose(picture).convert("RGB")
+        ImageOps.exif_transpose(picture, in_place=True)
+        return in_eight_bits(picture).convert("RGB")
 
 
 def _write_mp4(frames: Sequence[Any], path: Path, frame_rate: int) -> None:

@@ -1,5 +1,7 @@
 """Declares Stable Diffusion XL and its refiner."""
 
+from typing import Any
+
 from modelkiln.errors import KilnError
 from modelkiln.models.dims import Signature
 from modelkiln.models.families import stable_diffusion
@@ -12,6 +14,7 @@ from modelkiln.models.sampling import (
     choose_task,
     for_task,
     refuse,
+    refuse_idle_negative,
     text_to_image_arguments,
 )
 from modelkiln.models.spec import Component, Config, Family, Model, SampleSettings, Sampling
@@ -21,7 +24,7 @@ SECOND_TABLE = "clip_g", f"text_model.{clip.TOKEN_TABLE}"
 # The stock VAE gives black pictures in fp16. Those retrained for fp16 turn this key off.
 VAE_COMPONENTS = tuple(
     component._replace(overflows_fp16=lambda config: bool(config["force_upcast"]))
-    for component in autoencoder_kl.COMPONENTS
+    for component in autoencoder_kl.UNSHIFTED_COMPONENTS
 )
 
 
@@ -34,19 +37,26 @@ def shared_clip_skip(model: Model) -> int | None:
     return skips[0]
 
 
+def _stated(model: Model, *keys: str) -> dict[str, Any]:
+    return {key: model.index[key] for key in keys if model.index.get(key) is not None}
+
+
 def _refining(model: Model, settings: SampleSettings, denoiser: str, task: str) -> Sampling:
     """Returns the pipeline of a refiner, which reads the second text encoder alone."""
     model.require(*(components := ("tokenizer_2", "text_encoder_2", denoiser, "vae_decoder")))
-    refuse(model, settings, "draws with a refiner", "hint")
+    refuse(model, settings, "draws with a refiner", "hint", "conditioning_scale")
+    refuse_idle_negative(model, settings)
     plain = Sampling(
         f"{_STEM}Pipeline",
         components,
         denoiser,
         text_to_image_arguments(model, denoiser, settings),
         options={"tokenizer": None, "text_encoder": None}
-        | {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False},
+        | {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False}
+        | _stated(model, "add_watermarker"),
         roles={denoiser: "unet"},
         defaults={"clip_skip": model.spec("text_encoder_2").module.options["clip_skip"]},
+        prompt_limits=pipelines.in_pieces(model, denoiser),
     )
     sampling = for_task(plain, task, model, settings)
     return sampling if task == INPAINT else pipelines.at_the_pictures_size(sampling)
@@ -56,7 +66,8 @@ def _then_refined(base: Sampling, task: str, model: Model, settings: SampleSetti
     """Has the refiner take the last steps of the base's run."""
     if task == EDIT or (task == FROM_PICTURE and settings.hint):
         return base._replace(lacks=f"{base.pipeline} cannot leave its last steps to a refiner. Remove `refiner`.")
-    start, unhinted = settings.refiner_start or _REFINER_START, settings._replace(hint=None, strength=None)
+    start = settings.refiner_start or _REFINER_START
+    unhinted = settings._replace(hint=None, conditioning_scale=None, strength=None)
     second = _refining(model, unhinted, "refiner", INPAINT if task == INPAINT else FROM_PICTURE)
     second = second._replace(
         components=tuple(name for name in second.components if name != "vae_encoder" or task == INPAINT),
@@ -77,7 +88,9 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     if (task := choose_task(model, settings, *tasks, *[_REFINE] * model.has("refiner"))) == _REFINE:
         return _refining(model, settings, "refiner", FROM_PICTURE)
     model.require(*(text := ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")))
-    stated = {key: model.index[key] for key in ["is_cosxl_edit"] if task == EDIT and key in model.index}
+    options = _stated(model, "force_zeros_for_empty_prompt", "add_watermarker")
+    if task == EDIT:
+        options |= _stated(model, "is_cosxl_edit")
     plain = Sampling(
         f"{_STEM}Pipeline",
         text,
@@ -85,7 +98,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         {},
         # This pipeline picks the layer itself, among the encoders' hidden states.
         defaults={"clip_skip": shared_clip_skip(model)},
-        options={"force_zeros_for_empty_prompt": model.index.get("force_zeros_for_empty_prompt", True), **stated},
+        options=options,
     )
     if task == EDIT and model.has("ip_adapter"):
         raise KilnError("diffusers' pipeline for SDXL's InstructPix2Pix takes no IP-Adapter. Remove `ip_adapter`.")
@@ -132,7 +145,7 @@ FAMILY = Family(
     sizes=lambda model: pipelines.default_sizes(model, 1024),
     sampling=_sampling,
     single_files=single_file.SDXL_FILES,
-    usual=autoencoder_kl.with_latents(scaling_factor=0.13025),
+    usual=autoencoder_kl.usual_keys(1024, scaling_factor=0.13025),
     loras=stable_diffusion.FAMILY.loras,
     documents=stable_diffusion.FAMILY.documents,
 )

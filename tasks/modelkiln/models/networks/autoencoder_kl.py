@@ -31,20 +31,31 @@ def latent_factor(model: Model) -> int:
     return 1 << (len(widths) - 1) if widths else 8
 
 
-def with_latents(**keys: float) -> Callable[[str, Config, Model], Marks]:
-    """Returns the `usual` of a family whose denoisers take latents of this scale and shift."""
-    return lambda part, config, model: Marks({"vae": keys})
+def usual_keys(tile: int, **latents: float) -> Callable[[str, Config, Model], Marks]:
+    """Returns the `usual` of a family whose VAE has tiles of so many pixels, and latents of this scale and shift."""
+
+    def usual(part: str, config: Config, model: Model) -> Marks:
+        is_tiny = "encoder_block_out_channels" in config
+        return Marks({"vae": latents if is_tiny else {**latents, "sample_size": tile}})
+
+    return usual
 
 
 def _inherited(config: Config, replaced: Config, is_own: bool) -> Config:
     if config.get("latent_channels", 4) != replaced.get("latent_channels", 4):
         return {}
+    tiles = inherited_tiles(config, replaced, is_own)
     # No ordinary VAE's config knows the statistics that Playground's denoiser was trained with.
     if is_own and not (replaced.get("latents_mean") and not config.get("latents_mean")):
         return {key: replaced[key] for key in _LATENTS if key in replaced and key not in config}
     is_alike = not is_own and config.get("block_out_channels") == replaced.get("block_out_channels")
     groups = {key: replaced[key] for key in ["norm_num_groups"] if is_alike and key in replaced}
-    return {key: replaced.get(key, default) for key, default in _LATENTS.items()} | groups
+    return {key: replaced.get(key, default) for key, default in _LATENTS.items()} | groups | tiles
+
+
+def inherited_tiles(config: Config, replaced: Config, is_own: bool) -> dict[str, Any]:
+    """Returns the size of the tiles for a VAE that has no config of its own."""
+    return {key: replaced[key] for key in ["sample_size"] if key in replaced and not is_own}
 
 
 def latents(factor: int) -> tuple[Dim, Dim]:
@@ -102,6 +113,7 @@ DECODER = Network(
     examples={"latent_sample": _example_latents},
     stand_in=decode_from_engine,
     allows=("decode", "tiled_decode", "blend_?", "*_tiling", "*_slicing", "tile_*", "clear_cache"),
+    pipeline_keys=(*_LATENTS, "sample_size"),
 )
 ENCODER = Network(
     "vae_encoder",
@@ -126,15 +138,12 @@ _TINY_ENCODER = Network(
     allows=ENCODER.allows,
 )
 
+_SCALE = values.Setting("scaling_factor", values.positive)
+OVERRIDES = (_SCALE, values.Setting("shift_factor", values.number))
 COMPONENTS = tuple(
-    Component(
-        networks[0].name,
-        "vae",
-        networks,
-        overrides=(values.Setting("scaling_factor", values.positive), values.Setting("shift_factor", values.number)),
-        # It is the denoiser that was trained on latents of a certain scale.
-        marked_by=("unet",),
-        inherit=_inherited,
-    )
+    # It is the denoiser that was trained on latents of a certain scale.
+    Component(networks[0].name, "vae", networks, overrides=OVERRIDES, marked_by=("unet",), inherit=_inherited)
     for networks in ((DECODER, _TINY_DECODER), (ENCODER, _TINY_ENCODER))
 )
+UNSHIFTED_COMPONENTS = tuple(component._replace(overrides=(_SCALE,)) for component in COMPONENTS)
+"""These are for the pipelines that take no notice of a VAE's `shift_factor`."""

@@ -7,6 +7,20 @@ from modelkiln.models import examples
 from modelkiln.models.files import Config, FileFormat, Shapes
 from modelkiln.models.shapes import count
 
+UNCLAMPED = "unclamped_sample"
+"""A decoder has this last output, as diffusers blends tiles before it clamps their values."""
+
+
+def unclamped(results: dict[str, Any], is_tiled: bool) -> Any:
+    """Takes a decoder's frames out of its results. The library's `decode` clamps them where it should."""
+    frames = results.pop("sample")
+    if UNCLAMPED not in results and is_tiled and frames.abs().max() >= 1:
+        raise KilnError(
+            "This bundle's VAE clamps each tile before the tiles are blended, which leaves seams. Bundle the model "
+            "again, or turn tiling off."
+        )
+    return results.pop(UNCLAMPED, frames)
+
 
 def spatial_factor(config: Config) -> int:
     """Returns the number of pixels to a latent, along one side."""

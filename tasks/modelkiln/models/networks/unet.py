@@ -331,9 +331,8 @@ def _with_adapter(plain: Network) -> Network:
     )
 
 
-_FIRST_CONTROLNET = Component(
-    "controlnet", "controlnet", (CONTROLNET,), overrides=(values.Setting("global_pool_conditions", values.flag),)
-)
+_POOLING = values.Setting("global_pool_conditions", values.list_of(values.flag))
+_FIRST_CONTROLNET = Component("controlnet", "controlnet", (CONTROLNET,), overrides=(_POOLING,))
 COMPONENTS = (
     Component("unet", "unet", (UNET, _with_adapter(UNET)), inherit=_inherited),
     _FIRST_CONTROLNET,

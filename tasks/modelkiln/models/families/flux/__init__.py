@@ -9,7 +9,6 @@ from modelkiln.models.families.flux import original, transformer
 from modelkiln.models.networks import autoencoder_kl, clip, t5
 from modelkiln.models.sampling import (
     EDIT,
-    FROM_TEXT,
     INPAINT,
     USUAL_TASKS,
     choose_task,
@@ -18,8 +17,9 @@ from modelkiln.models.sampling import (
     one_picture,
     refuse,
     text_to_image_arguments,
+    without_guidance,
 )
-from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
 from modelkiln.values import Range
 
 _KONTEXT = ("FluxKontextPipeline", "FluxKontextInpaintPipeline")
@@ -71,14 +71,23 @@ def _under_control(model: Model, settings: SampleSettings, plain: Sampling) -> S
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     controlnets.check_hint(model, settings)
+    refuse(model, settings, "is FLUX.1", "negative_prompt")
     components = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2", "transformer", "vae_decoder")
     model.require(*components)
     denoiser = "transformer_controlled" if settings.hint else "transformer"
     config, length = model.config("transformer"), model.spec(denoiser).opt_sizes["sequence_length"]
     arguments = text_to_image_arguments(model, denoiser, settings)
-    plain = Sampling("FluxPipeline", components, "transformer", arguments | {"max_sequence_length": length})
-    if model.given_size(denoiser, SEQUENCE.name):
-        plain = plain._replace(defaults={"max_sequence_length": length})
+    plain = Sampling(
+        "FluxPipeline",
+        components,
+        "transformer",
+        arguments,
+        defaults={"max_sequence_length": length},
+        prompt_limits=PromptLimits(may_cut=("tokenizer",)),
+    )
+    readers = [config, *(model.config(part) for part in controlnets.parts_of(model) if settings.hint)]
+    if not any(reader["guidance_embeds"] for reader in readers):
+        plain = without_guidance(plain, model, settings)
     if references.are_taken(model):
         if (task := choose_task(model, settings, *references.tasks(model), INPAINT)) == INPAINT:
             return references.inpainting(plain._replace(area_argument="max_area"), _KONTEXT[1], model)
@@ -93,7 +102,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     latents = config["out_channels"] or config["in_channels"]
     # Fill reads the latents, those of the picture, and a mask of every pixel.
     if config["in_channels"] == 2 * latents + (2 * autoencoder_kl.latent_factor(model)) ** 2:
-        refuse(model, settings, "is FLUX.1 Fill", "negative_prompt", "hint")
+        refuse(model, settings, "is FLUX.1 Fill", "hint")
         return from_picture(plain, "FluxFillPipeline", choose_task(model, settings, INPAINT), model, settings)
     if config["in_channels"] != latents:
         raise KilnError(
@@ -101,8 +110,6 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
             "Call its engines from your own code, through modelkiln.load()."
         )
     task = choose_task(model, settings, *USUAL_TASKS)
-    if settings.hint and task != FROM_TEXT:
-        refuse(model, settings, "changes a picture under a ControlNet", "negative_prompt")
     return for_task(_under_control(model, settings, plain) if settings.hint else plain, task, model, settings)
 
 
@@ -140,6 +147,6 @@ FAMILY = Family(
     axes=references.AXES,
     sampling=_sampling,
     single_files=original.FILES,
-    usual=autoencoder_kl.with_latents(scaling_factor=0.3611, shift_factor=0.1159),
+    usual=autoencoder_kl.usual_keys(1024, scaling_factor=0.3611, shift_factor=0.1159),
     loras=original.LORAS,
 )

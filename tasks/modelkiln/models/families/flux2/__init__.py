@@ -4,7 +4,7 @@ import math
 
 from modelkiln.models import references
 from modelkiln.models.families.flux2 import networks, original
-from modelkiln.models.networks import language
+from modelkiln.models.networks import autoencoder_kl, language
 from modelkiln.models.pictures import PictureError
 from modelkiln.models.sampling import (
     EDIT,
@@ -15,6 +15,7 @@ from modelkiln.models.sampling import (
     refuse,
     refuse_hint,
     text_to_image_arguments,
+    without_guidance,
 )
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 from modelkiln.values import Range
@@ -56,8 +57,6 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     model.require(*components)
     # Only dev takes its guidance as an input.
     is_dev, is_distilled = model.config("transformer")["guidance_embeds"], model.index.get("is_distilled", False)
-    if is_distilled and settings.guidance is not None and settings.guidance > 1:
-        refuse(model, settings, "is distilled to need none", "guidance")
     length = model.spec("transformer").opt_sizes["sequence_length"]
     tasks = (*references.tasks(model), *[INPAINT] * (not is_dev)) if references.are_taken(model) else (FROM_TEXT,)
     task = choose_task(model, settings, *tasks)
@@ -71,6 +70,8 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         defaults={"max_sequence_length": length, **model.spec("text_encoder").module.options},
         takes=("image",) * (task == EDIT),
     )
+    if is_distilled:
+        plain = without_guidance(plain, model, settings)
     return references.inpainting(plain, "Flux2KleinInpaintPipeline", model) if task == INPAINT else plain
 
 
@@ -82,13 +83,14 @@ FAMILY = Family(
         Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
         Component("text_encoder", "text_encoder", (language.QWEN3_LAYERS, language.MISTRAL_LAYERS)),
         Component("transformer", "transformer", (networks.TRANSFORMER,)),
-        Component("vae_decoder", "vae", (networks.DECODER,)),
-        Component("vae_encoder", "vae", (networks.ENCODER,)),
+        Component("vae_decoder", "vae", (networks.DECODER,), inherit=autoencoder_kl.inherited_tiles),
+        Component("vae_encoder", "vae", (networks.ENCODER,), inherit=autoencoder_kl.inherited_tiles),
     ),
     sizes=_sizes,
     precision="bf16",
     axes=references.AXES,
     sampling=_sampling,
     single_files=original.FILES,
+    usual=autoencoder_kl.usual_keys(1024),
     loras=original.LORAS,
 )

@@ -13,13 +13,12 @@ from modelkiln.models.sampling import (
     USUAL_TASKS,
     choose_task,
     for_task,
-    longest_prompt,
     one_picture,
     refuse_hint,
     refuse_idle_negative,
     text_to_image_arguments,
 )
-from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
 
 _FROM_TEXT, _EDIT, _EDIT_PLUS = "QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
 _FIRST_EDITS = (_EDIT, "QwenImageEditInpaintPipeline")
@@ -57,21 +56,23 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     arguments = text_to_image_arguments(model, "transformer", settings)
     if settings.guidance is not None:
         arguments["true_cfg_scale"] = arguments.pop("guidance_scale")
-        if settings.guidance > 1:
-            # The pipelines guide only against a negative prompt. The model's authors give a space.
-            arguments.setdefault("negative_prompt", " ")
+    if settings.guidance is None or settings.guidance > 1:
+        # The pipelines guide only against a negative prompt. The model's authors give a space.
+        arguments.setdefault("negative_prompt", " ")
+    plain = Sampling(_FROM_TEXT, components, "transformer", arguments, ignores_guidance=True)
     if not references.are_taken(model):
-        longest = longest_prompt(model, encoders.LONGEST_PROMPT)
-        plain = Sampling(_FROM_TEXT, components, "transformer", arguments, defaults=longest)
+        # The pipeline then cuts nothing that it has encoded, and the denoiser refuses what does not fit.
+        uncut = {"max_sequence_length": encoders.LONGEST_PROMPT}
+        plain = plain._replace(defaults=uncut, prompt_limits=PromptLimits(is_fixed=True))
         return for_task(plain, choose_task(model, settings, *USUAL_TASKS), model, settings)
     task = choose_task(model, settings, EDIT, *[INPAINT] * _is_first_edit(model))
     model.require(*(readers := ("processor", "vision_encoder", "vae_encoder")))
+    plain = plain._replace(components=components + readers)
     if task == INPAINT:
-        plain = Sampling(_EDIT, components + readers, "transformer", arguments)
         return references.inpainting(plain, _FIRST_EDITS[1], model)
     pipeline = _EDIT if _is_first_edit(model) else _EDIT_PLUS
     images = {"image": one_picture(settings, pipeline) if pipeline == _EDIT else settings.image or ()}
-    return Sampling(pipeline, components + readers, "transformer", arguments, images, takes=("image",))
+    return plain._replace(pipeline=pipeline, images=images, takes=("image",))
 
 
 FAMILY = Family(

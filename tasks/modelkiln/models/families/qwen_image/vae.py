@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from modelkiln.errors import KilnError
 from modelkiln.models import references
 from modelkiln.models.dims import BATCH, Input, Signature, pixel_step
 from modelkiln.models.networks import autoencoder_kl, causal_vae
@@ -13,7 +14,8 @@ _VAE = Architecture("AutoencoderKLQwenImage", "diffusers.models.autoencoders.aut
 
 def _decoder_signature(config: Config, _: Model) -> Signature:
     latents = autoencoder_kl.latents(factor := causal_vae.spatial_factor(config))
-    return Signature((Input("latent_sample", (BATCH, config["z_dim"], 1, *latents)),), ("sample",), pixel_step(factor))
+    inputs = (Input("latent_sample", (BATCH, config["z_dim"], 1, *latents)),)
+    return Signature(inputs, ("sample", causal_vae.UNCLAMPED), pixel_step(factor))
 
 
 def _encoder_signature(config: Config, model: Model) -> Signature:
@@ -35,18 +37,37 @@ def _for_one_frame(vae: Any) -> Any:
     return vae
 
 
+def _decode(vae: Any, latent_sample: Any) -> list[Any]:
+    frame = _for_one_frame(vae).decoder(vae.post_quant_conv(latent_sample))
+    return [frame.clamp(-1, 1), frame]
+
+
+def _plain_decoder(vae: Any, latent_sample: Any) -> dict[str, Any]:
+    frames: list[Any] = []
+    with vae.decoder.register_forward_hook(lambda _, __, frame: frames.append(frame)):
+        return {"sample": vae.decode(latent_sample).sample, causal_vae.UNCLAMPED: frames[0]}
+
+
 def _decoder_stand_in(module: Any, run: RunEngine) -> None:
+    def decoder(latents: Any, feat_cache: list[Any], **_: Any) -> Any:
+        if feat_cache[0] is not None:
+            raise KilnError("This VAE's engine decodes pictures, and the latents have several frames. Give it one.")
+        feat_cache[0] = latents
+        return causal_vae.unclamped(run({"latent_sample": latents}), module.use_tiling)
+
     # The library would count the layers in order to make a cache, of which one frame needs none.
     module.clear_cache()
-    module.clear_cache = lambda: None
+    module.clear_cache = lambda: vars(module).update(_feat_map=[None])
     autoencoder_kl.decode_from_engine(module, run)
+    vars(module)["decoder"] = decoder
 
 
 DECODER = autoencoder_kl.DECODER._replace(
     name="qwen_image_vae_decoder",
     architecture=_VAE,
     signature=_decoder_signature,
-    forward=lambda vae, latent_sample: [_for_one_frame(vae).decoder(vae.post_quant_conv(latent_sample)).clamp(-1, 1)],
+    forward=_decode,
+    reference=_plain_decoder,
     examples={"latent_sample": causal_vae.example_latents},
     stand_in=_decoder_stand_in,
 )

@@ -14,7 +14,17 @@ from modelkiln.models.sampling import (
     refuse_idle_negative,
     text_to_image_arguments,
 )
-from modelkiln.models.spec import Architecture, Component, Config, Family, Model, Network, SampleSettings, Sampling
+from modelkiln.models.spec import (
+    Architecture,
+    Component,
+    Config,
+    Family,
+    Model,
+    Network,
+    PromptLimits,
+    SampleSettings,
+    Sampling,
+)
 
 _CLIP_TOKENS = 77
 _T5 = ("tokenizer_3", "text_encoder_3")
@@ -53,6 +63,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         # Without T5, the pipeline gives the denoiser zeros in its place.
         options={} if has_t5 else dict.fromkeys(_T5),
         defaults={"max_sequence_length": length, "clip_skip": shared_clip_skip(model)},
+        prompt_limits=PromptLimits(may_cut=text[:2]) if has_t5 else PromptLimits(is_fixed=True),
     )
     return for_task(plain, choose_task(model, settings, *USUAL_TASKS), model, settings)
 
@@ -88,6 +99,6 @@ FAMILY = Family(
     precision="bf16",
     sampling=_sampling,
     single_files=original.FILES,
-    usual=autoencoder_kl.with_latents(scaling_factor=1.5305, shift_factor=0.0609),
+    usual=autoencoder_kl.usual_keys(1024, scaling_factor=1.5305, shift_factor=0.0609),
     loras=original.LORAS,
 )

@@ -108,7 +108,8 @@ def of_unet(file: SourceFile, shapes: Shapes) -> Marks:
     heads = _heads(file, _network(params, "unet_config", "network_config"), shapes)
     predicts = _prediction_type(file, shapes, params)
     scheduler = {**_noise_schedule(file), **({"prediction_type": predicts} if predicts else {})}
-    return Marks({"unet": heads, "vae": _latents(file, params)}, scheduler, _unused_yaml(file, "prediction_type"))
+    configs = {"unet": {**heads, "sample_size": 64} if _is_turbo(file) else heads, "vae": _latents(file, params)}
+    return Marks(configs, scheduler, _unused_yaml(file, "prediction_type"))
 
 
 def of_vae(file: SourceFile, _: Shapes) -> Marks:

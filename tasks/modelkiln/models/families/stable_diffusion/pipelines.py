@@ -1,8 +1,10 @@
 """Chooses among the pipelines that Stable Diffusion and SDXL both have."""
 
+import re
+
 from modelkiln.errors import KilnError
 from modelkiln.models import controlnets, pictures
-from modelkiln.models.dims import Sizes
+from modelkiln.models.dims import SEQUENCE, Sizes
 from modelkiln.models.networks import autoencoder_kl, unet
 from modelkiln.models.sampling import (
     EDIT,
@@ -14,18 +16,27 @@ from modelkiln.models.sampling import (
     from_picture,
     paints,
     refuse,
+    refuse_idle_negative,
     text_to_image_arguments,
 )
-from modelkiln.models.spec import Made, Model, SampleSettings, Sampling
+from modelkiln.models.spec import Made, Model, PromptLimits, SampleSettings, Sampling
 
 PICTURE_PROCESSOR = "feature_extractor/preprocessor_config.json"
+_OLDEST_SIZES = {"height": 512, "width": 512}
 _SEVERAL = "diffusers.models.controlnets.multicontrolnet.MultiControlNetModel"
+
+
+def _has_wrong_size(model: Model) -> bool:
+    """Says whether the UNet's config is one of the first, whose `sample_size` diffusers' pipelines correct."""
+    config = model.config_if_sound("unet")
+    side, version = config.get("sample_size"), str(config.get("_diffusers_version"))
+    return isinstance(side, int) and side < 64 and bool(re.match(r"0\.[0-8]\.", version))
 
 
 def default_sizes(model: Model, otherwise: int) -> Sizes:
     """Returns the UNet's own size or, as diffusers does for a picture that has no mask, the picture's."""
     if not model.sample.image or paints(model.sample):
-        return unet.default_sizes(model, otherwise)
+        return _OLDEST_SIZES if _has_wrong_size(model) else unet.default_sizes(model, otherwise)
     step, sides = autoencoder_kl.latent_factor(model), pictures.size_of(model.sample.image[0])
     return {name: max(side // step, 1) * step for name, side in zip(("height", "width"), sides, strict=True)}
 
@@ -54,9 +65,8 @@ def _with_adapter(plain: Sampling, model: Model, settings: SampleSettings) -> Sa
             raise KilnError('The IP-Adapter sees its picture through an image encoder. Set image_encoder = "…".')
         return plain
     processor = picture_processor(model, model.config("image_encoder")["image_size"])
-    sampling = plain._replace(
-        components=(*plain.components, "image_encoder"), options={"feature_extractor": processor, **plain.options}
-    )
+    options = {**plain.options, "feature_extractor": plain.options.get("feature_extractor") or processor}
+    sampling = plain._replace(components=(*plain.components, "image_encoder"), options=options)
     if not settings.ip_adapter_image:
         return sampling
     scale = settings.ip_adapter_scale
@@ -75,12 +85,27 @@ def at_the_pictures_size(sampling: Sampling) -> Sampling:
     )
 
 
+def in_pieces(model: Model, denoiser: str) -> PromptLimits:
+    return PromptLimits(joined=model.spec(denoiser).sizes[SEQUENCE.name])
+
+
+def _refuse_idle_guidance(task: str, model: Model, settings: SampleSettings) -> None:
+    refuse_idle_negative(model, settings)
+    if model.config("unet")["time_cond_proj_dim"]:
+        refuse(model, settings, "takes its guidance as an input", "negative_prompt")
+    if task == EDIT and settings.guidance is not None and settings.guidance <= 1:
+        refuse(model, settings, "draws with no guidance", "image_guidance")
+    if task == EDIT and settings.image_guidance is not None and settings.image_guidance < 1:
+        refuse(model, settings, "draws with no guidance below image_guidance=1", "guidance", "negative_prompt")
+
+
 def for_unet(plain: Sampling, task: str, model: Model, settings: SampleSettings) -> Sampling:
     """Completes a text-to-image pipeline that has only its text encoders, and turns it into that for a task."""
     controlnets.check_hint(model, settings)
     model.require(*(components := (*plain.components, "unet", "vae_decoder")))
     arguments = text_to_image_arguments(model, "unet_controlled" if settings.hint else "unet", settings)
-    sampling = plain._replace(components=components, arguments=arguments)
+    _refuse_idle_guidance(task, model, settings)
+    sampling = plain._replace(components=components, arguments=arguments, prompt_limits=in_pieces(model, "unet"))
     if model.has("ip_adapter"):
         sampling = _with_adapter(sampling, model, settings)
     if task == EDIT:

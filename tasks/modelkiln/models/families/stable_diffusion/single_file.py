@@ -52,10 +52,11 @@ def _convert_tiny_vae(tensors: Tensors, _: Config) -> Any:
 
 
 def _amend_unet(shapes: Shapes, stated: Config | None, prediction_type: str | None) -> Config:
-    if stated is not None:
-        return unet_shapes.differences(shapes, stated)
+    config = {} if stated is None else dict(unet_shapes.differences(shapes, stated))
     # SD 2.x comes as a 768-pixel model that predicts v and a 512-pixel one that does not.
-    return {"sample_size": 96} if unet_shapes.text_width(shapes) == 1024 and prediction_type != "epsilon" else {}
+    if unet_shapes.text_width(shapes) == 1024 and (stated is None or prediction_type):
+        config["sample_size"] = 64 if prediction_type == "epsilon" else 96
+    return config
 
 
 def _amend_controlnet(shapes: Shapes, stated: Config | None, _: str | None) -> Config:

@@ -15,7 +15,7 @@ from modelkiln.models.sampling import (
     refuse_idle_negative,
     text_to_image_arguments,
 )
-from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
 
 _FROM_TEXT, _FROM_PICTURE = "WanPipeline", "WanImageToVideoPipeline"
 
@@ -49,12 +49,16 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         _FROM_TEXT,
         components,
         "transformer",
-        text_to_image_arguments(model, "transformer", settings) | {"num_frames": sizes["frames"]},
+        text_to_image_arguments(model, "transformer", settings),
         options={
             "boundary_ratio": model.index.get("boundary_ratio"),
             "expand_timesteps": has_frame_times(config, model),
         },
-        defaults={"max_sequence_length": sizes.get("sequence_length", TEXT_BESIDE_A_PICTURE)},
+        defaults={
+            "max_sequence_length": sizes.get("sequence_length", TEXT_BESIDE_A_PICTURE),
+            "num_frames": sizes["frames"],
+        },
+        prompt_limits=PromptLimits(is_fixed="sequence_length" not in sizes),
         frame_rate=24 if is_5b(config) else 16,
     )
     needs_picture = config["in_channels"] != config["out_channels"]

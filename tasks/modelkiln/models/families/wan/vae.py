@@ -73,9 +73,9 @@ def _signature(config: Config, chunk: Input, result: str, caches: Sequence[_Cach
 
 def _decoder_signature(config: Config, _: Model) -> Signature:
     sides = _sides(causal_vae.spatial_factor(config))
-    return _signature(
-        config, Input("latent_sample", (BATCH, config["z_dim"], 1, *sides)), "sample", _decoder_caches(config)
-    )
+    latents = Input("latent_sample", (BATCH, config["z_dim"], 1, *sides))
+    signature = _signature(config, latents, "sample", _decoder_caches(config))
+    return signature._replace(outputs=(*signature.outputs, causal_vae.UNCLAMPED))
 
 
 def _encoder_signature(config: Config, _: Model) -> Signature:
@@ -134,7 +134,7 @@ def _decode(vae: Any, latent_sample: Any, is_first: Any, **caches: Any) -> list[
 
     stream = _Stream(vae.decoder, is_first, caches.values())
     frames = unpatchify(vae.decoder(vae.post_quant_conv(latent_sample)), vae.config.patch_size or 1)
-    return [frames.clamp(-1, 1), *stream.new]
+    return [frames.clamp(-1, 1), *stream.new, frames]
 
 
 def _encode(vae: Any, sample: Any, is_first: Any, **caches: Any) -> list[Any]:
@@ -155,7 +155,8 @@ def _plain_decoder(vae: Any, latent_sample: Any, is_first: Any, **caches: Any) -
     from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 
     frames, remembered = _plain_chunk(vae.decoder, vae.post_quant_conv(latent_sample), caches)
-    return {"sample": unpatchify(frames, vae.config.patch_size or 1).clamp(-1, 1), **remembered}
+    frames = unpatchify(frames, vae.config.patch_size or 1)
+    return {"sample": frames.clamp(-1, 1), **remembered, causal_vae.UNCLAMPED: frames}
 
 
 def _plain_encoder(vae: Any, sample: Any, is_first: Any, **caches: Any) -> dict[str, Any]:
@@ -165,7 +166,9 @@ def _plain_encoder(vae: Any, sample: Any, is_first: Any, **caches: Any) -> dict[
     return {"latent_parameters": vae.quant_conv(hidden), **remembered}
 
 
-def _run_chunk(run: RunEngine, name: str, chunk: Any, caches: Sequence[_Cache], factor: int, memory: list[Any]) -> Any:
+def _run_chunk(
+    run: RunEngine, name: str, chunk: Any, caches: Sequence[_Cache], factor: int, memory: list[Any]
+) -> dict[str, Any]:
     """Runs the engine on a chunk, which has `factor` pixels to a place. `memory[0]` is None before the first."""
     (batch, _, _, height, width), is_first = chunk.shape, memory[0] is None
     if is_first:
@@ -174,8 +177,8 @@ def _run_chunk(run: RunEngine, name: str, chunk: Any, caches: Sequence[_Cache], 
         memory[0] = [zero.expand(batch, c.channels, c.frames, *side) for c, side in zip(caches, sides, strict=True)]
     inputs = {f"cache_{index}": each for index, each in enumerate(memory[0])}
     results = run({name: chunk, "is_first": [int(is_first)], **inputs}, as_is=[f"out_{each}" for each in inputs])
-    result, *memory[0] = results.values()
-    return result
+    memory[0] = [results.pop(f"out_{cache}") for cache in inputs]
+    return results
 
 
 def _decoder_stand_in(module: Any, run: RunEngine) -> None:
@@ -187,7 +190,8 @@ def _decoder_stand_in(module: Any, run: RunEngine) -> None:
     def frames_of(chunk: Any, memory: list[Any]) -> Any:
         start = CHUNK - 1 if memory[0] is None else 0
         factor = causal_vae.spatial_factor(config)
-        return _run_chunk(run, "latent_sample", chunk, _decoder_caches(config), factor, memory)[:, :, start:]
+        results = _run_chunk(run, "latent_sample", chunk, _decoder_caches(config), factor, memory)
+        return causal_vae.unclamped(results, module.use_tiling)[:, :, start:]
 
     def decode(z: Any, return_dict: bool = True) -> Any:
         if module.use_tiling or module.use_slicing:
@@ -198,6 +202,7 @@ def _decoder_stand_in(module: Any, run: RunEngine) -> None:
         video[:, :, :1] = first
         for index in range(1, z.shape[2]):
             video[:, :, CHUNK * (index - 1) + 1 : CHUNK * index + 1] = frames_of(z[:, :, index : index + 1], memory)
+        video.clamp_(-1, 1)
         return DecoderOutput(video) if return_dict else (video,)
 
     autoencoder_kl.decode_from_engine(module, run)
@@ -210,7 +215,7 @@ def _encoder_stand_in(module: Any, run: RunEngine) -> None:
 
     def encoder(x: Any, feat_cache: list[Any], **_: Any) -> Any:
         chunk = unpatchify(x, module.config.patch_size or 1).expand(-1, -1, CHUNK, -1, -1)
-        return _run_chunk(run, "sample", chunk, _encoder_caches(module.config), 1, feat_cache)
+        return _run_chunk(run, "sample", chunk, _encoder_caches(module.config), 1, feat_cache)["latent_parameters"]
 
     autoencoder_kl.encode_from_engine(module, run)
     vars(module)["encoder"] = encoder
@@ -225,6 +230,7 @@ DECODER = Network(
     examples={"latent_sample": causal_vae.example_latents, "is_first": examples.constant(0)},
     stand_in=_decoder_stand_in,
     allows=autoencoder_kl.DECODER.allows,
+    pipeline_keys=autoencoder_kl.DECODER.pipeline_keys,
 )
 ENCODER = Network(
     "wan_vae_encoder",

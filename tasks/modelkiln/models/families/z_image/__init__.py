@@ -8,7 +8,6 @@ from modelkiln.models.sampling import (
     USUAL_TASKS,
     choose_task,
     for_task,
-    longest_prompt,
     refuse_hint,
     refuse_idle_negative,
     text_to_image_arguments,
@@ -21,7 +20,8 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_idle_negative(model, settings, unguided=0)
     model.require(*(components := ("tokenizer", "text_encoder", "transformer", "vae_decoder")))
     arguments = text_to_image_arguments(model, "transformer", settings)
-    plain = Sampling("ZImagePipeline", components, "transformer", arguments, defaults=longest_prompt(model))
+    longest = {"max_sequence_length": model.spec("transformer").sizes["sequence_length"].max}
+    plain = Sampling("ZImagePipeline", components, "transformer", arguments, defaults=longest)
     return for_task(plain, choose_task(model, settings, *USUAL_TASKS), model, settings)
 
 
