@@ -2,9 +2,11 @@
 
 import shutil
 
+import torch
 from safetensors.torch import save_file
 
 import miniatures
+import originals
 import reference
 from adapters import in_blocks, kohya, pairs
 from modelkiln.config.load import load_project
@@ -25,6 +27,18 @@ def test_other_weights_give_another_name(pipeline, tmp_path):
     assert names[0].startswith("a-cat-") and name(source=str(pipeline("sd2"))) == names[0]
     set_value(miniatures.weights_file(model / "unet"), "conv_in.bias", 2)
     assert len({*names, name()}) == len(names) + 1
+
+
+def test_a_name_is_known_before_anything_is_fetched_or_converted(pipeline, tmp_path):
+    def names(**settings):
+        plan = Plan(load_project(tmp_path, {"prompt": "a", "backend": "onnxruntime", **settings}))
+        return [output.name for output in plan.tasks["sample"].outputs]
+
+    found = names()
+    for seed in (0, 1):
+        torch.save(originals.of_miniature("sd2", pipeline("sd2", seed)), tmp_path / "last.ckpt")
+        found += names(source="last.ckpt", base=str(pipeline("sd2")))
+    assert len(set(found)) == 3
 
 
 def test_each_checkpoint_keeps_its_picture(build, compiled_here, pipeline, tmp_path):

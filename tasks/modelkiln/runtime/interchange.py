@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import diffusers
+import transformers
 
 from modelkiln.models import find_family, find_network
 from modelkiln.models.spec import NOT_IN_GRAPH, Config, Made
@@ -44,8 +45,9 @@ def _bare_scheduler(pipeline: str, config: str, name: str) -> dict[str, Any]:
 
 def _behaviour(reader: Any) -> dict[str, Any]:
     """Returns all that decides what a tokenizer, or a processor of pictures, gives."""
-    if hasattr(reader, "tokenizer"):
-        return _behaviour(reader.tokenizer) | _behaviour(reader.image_processor)
+    if isinstance(reader, transformers.ProcessorMixin):
+        parts = (getattr(reader, name) for name in reader.get_attributes())
+        return {key: value for part in parts for key, value in _behaviour(part).items()}
     if not hasattr(reader, "backend_tokenizer"):
         return {key: value for key, value in reader.to_dict().items() if "processor" not in key}
     backend = json.loads(reader.backend_tokenizer.to_str())

@@ -21,7 +21,8 @@ def _weights(artifact: Artifact) -> list[object]:
     """Identifies a network's weights, before anything is fetched or built."""
     model, spec = artifact.model, artifact.spec
     parts, found = model.parts_of(spec), list[object]([artifact.name])
-    if any(isinstance(part.location.tree, ListedTree) for part in parts):
+    # A single file's tensors have no names until a converter has run.
+    if any(isinstance(part.location.tree, ListedTree) or part.location.is_file() for part in parts):
         found += [[_files(part.location, part.files), part.is_ema] for part in parts]
         found += [digests.of_file(embedding.file) for embedding in model.embeddings(spec.part)]
     else:
