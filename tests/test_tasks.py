@@ -216,13 +216,13 @@ def test_clip_skip_and_long_prompts_are_as_in_diffusers(build, pipeline, tmp_pat
     assert_same_picture(drawn(ours, PROMPT), skipped, "the setting, on an engine for longer prompts")
     assert_same_picture(drawn(ours, PROMPT, clip_skip=0), drawn(pipe, PROMPT), "the call")
 
-    def in_two_pieces(each):
-        pieces = [each.encode_prompt(text, "cpu", 1, True) for text in (PROMPT, "of an")]
+    def in_two_pieces(each, **named):
+        pieces = [each.encode_prompt(text, "cpu", 1, True, **named) for text in (PROMPT, "of an")]
         prompt, negative = (torch.cat(both, 1) for both in zip(*pieces, strict=True))
         return drawn(each, None, prompt_embeds=prompt, negative_prompt_embeds=negative)
 
     with torch.no_grad():
-        assert_same_picture(in_two_pieces(ours), in_two_pieces(pipe), "long")
+        assert_same_picture(in_two_pieces(ours), in_two_pieces(pipe, clip_skip=1), "long")
 
 
 @pytest.mark.slow
@@ -274,10 +274,16 @@ VAES = {"sd2": TILES, "taesd": TILES, "flux2_klein": TILES, "qwen_image": CAUSAL
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=marks(n == "sd2", n in ("sd2", "qwen_image", "wan_5b"))) for n in VAES]
 )
-def test_the_vae_tiles_and_slices_as_diffusers_does(build, pipeline, monkeypatch, name):
+def test_the_vae_tiles_and_slices_as_diffusers_does(build, pipeline, tmp_path, monkeypatch, name):
+    def brighten(tensors):
+        tensors["decoder.conv_out.weight"] *= 3
+
+    source = shutil.copytree(pipeline(name), tmp_path / "model")
+    if VAES[name] is CAUSAL:
+        edit_tensors(miniatures.weights_file(source / "vae"), brighten)
     monkeypatch.setattr(OnnxRuntime, "sized", False)
     settings = miniatures.settings(name) | {"task": "img2img"} | ORT
-    ours, vae = modelkiln.pipeline(source=pipeline(name), **settings).vae, reference.load(pipeline(name) / "vae")
+    ours, vae = modelkiln.pipeline(source=source, **settings).vae, reference.load(source / "vae")
     frames = [] if VAES[name] is TILES else [5 if "wan" in name else 1]
     pixels = torch.rand(2, 3, *frames, 64, 96, generator=torch.Generator().manual_seed(0)) * 2 - 1
 
@@ -296,9 +302,9 @@ def test_the_vae_tiles_and_slices_as_diffusers_does(build, pipeline, monkeypatch
     assert_same_picture(round_trip(ours), expected := round_trip(vae), name)
     assert psnr(round_trip(ours), expected) > psnr(whole, expected) + 10
     if frames:
-        # Such latents drive the tiles out of range, where it matters that they are clamped only after blending.
+        # Where tiles are out of range, it matters that they are clamped only after blending.
         with torch.no_grad():
-            latents = vae.encode(pixels).latent_dist.mean * 10
+            latents = vae.encode(pixels).latent_dist.mean
             actual, expected = (each.decode(latents).sample.numpy() for each in (ours, vae))
         assert (abs(expected) >= 1).any()
         assert abs(actual - expected).max() < 1e-3

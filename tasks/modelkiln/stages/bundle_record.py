@@ -21,7 +21,6 @@ _USUAL_STEMS = ("pytorch_lora_weights", "adapter_model", "diffusion_pytorch_mode
 
 def configs_of(model: OpenModel) -> dict[str, Any]:
     """Returns the JSON files that a pipeline's folder has, by their paths."""
-    model.require_optional_parts()
     networks = [name for name, component in model.components.items() if component.networks]
     configs: dict[str, Any] = {f"{name}/config.json": model.spec(name).full_config for name in networks}
     configs |= {path: found for path in model.family.documents if (found := model.document(path))}

@@ -166,6 +166,9 @@ class ModelPlan:
             # A build that makes no bundle is spared this import.
             from modelkiln.stages.bundle import bundle
 
+            for planned in (self, *(self.plan.models[name] for name in self.settings.bundle.include)):
+                if not planned.is_onnx:
+                    planned.open().require_optional_parts()
             return bundle(self)
 
         self._add_product("bundle", step, members, self.settings.bundle.out)
