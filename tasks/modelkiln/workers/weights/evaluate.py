@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeGuard, assert_never
 
@@ -55,16 +56,35 @@ def _end_to_end(spans: Sequence[tuple[Callable[[], Reader], int, int]]) -> Reade
     return rows
 
 
+def _shared_nodes(expression: Tensor) -> set[int]:
+    """Returns the id of each computed node that an expression uses more than once."""
+    uses, unvisited = Counter[int](), [expression]
+    while unvisited:
+        for node in filter(_is_computed, inputs(unvisited.pop())):
+            uses[id(node)] += 1
+            if uses[id(node)] == 1:
+                unvisited.append(node)
+    return {node_id for node_id, count in uses.items() if count > 1}
+
+
+def _keeping_last_rows(reader: Reader) -> Reader:
+    """Computes some rows once for all the nodes that read them in turn."""
+    cached = functools.lru_cache(maxsize=1)(reader)
+    return lambda start, stop: np.copy(cached(start, stop))
+
+
 class _Evaluation:
     """Opens each node of one expression once. It has a method for each function of `checkpoints.operations`."""
 
-    def __init__(self) -> None:
+    def __init__(self, expression: Tensor) -> None:
+        self._expression, self._shared = expression, _shared_nodes(expression)
         self._readers: dict[int, Reader] = {}
         self._windows: list[Window] = []
 
     def open(self, tensor: Tensor) -> Reader:
         if id(tensor) not in self._readers:
-            self._readers[id(tensor)] = self._open(tensor)
+            reader = self._open(tensor)
+            self._readers[id(tensor)] = _keeping_last_rows(reader) if id(tensor) in self._shared else reader
         return self._readers[id(tensor)]
 
     def _open(self, tensor: Tensor) -> Reader:
@@ -96,9 +116,9 @@ class _Evaluation:
     def _blocks(self, tensor: Tensor) -> Iterator[Any]:
         return (self.open(tensor)(*span) for span in _spans(tensor))
 
-    def pieces(self, tensor: Tensor) -> Iterator[Any]:
+    def pieces(self) -> Iterator[Any]:
         try:
-            yield from (block.ravel() for block in self._blocks(tensor))
+            yield from (block.ravel() for block in self._blocks(self._expression))
             for window in self._windows:
                 window.finish()
         finally:
@@ -233,7 +253,7 @@ def pieces(tensor: Tensor) -> Iterator[Any]:
         return pieces(tensor.source)
     if isinstance(tensor, Rows) and _is_large(tensor.source):
         return _rows_of(tensor.source, tensor.ranges)
-    return _Evaluation().pieces(tensor) if _is_computed(tensor) else iter([whole(tensor).ravel()])
+    return _Evaluation(tensor).pieces() if _is_computed(tensor) else iter([whole(tensor).ravel()])
 
 
 def whole(tensor: Tensor) -> Any:
@@ -250,7 +270,7 @@ def whole(tensor: Tensor) -> Any:
         case Transposed():
             values = whole(tensor.source).T
         case Computed():
-            values = np.concatenate(list(_Evaluation().pieces(tensor)))
+            values = np.concatenate(list(_Evaluation(tensor).pieces()))
         case _:
             assert_never(tensor)
     return np.ascontiguousarray(values).reshape(tensor.shape)
