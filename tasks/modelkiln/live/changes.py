@@ -12,7 +12,7 @@ import numpy as np
 from modelkiln.arrays import numpy_dtype
 from modelkiln.checkpoints.tensors import Held, Tensor
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
-from modelkiln.store import folders, slots
+from modelkiln.store import folders, memo, slots
 from modelkiln.store.layout import Place
 from modelkiln.workers.weights import THREADS
 from modelkiln.workers.weights.arrange import arranged
@@ -85,3 +85,4 @@ def commit(changes: Sequence[Change]) -> None:
         change.write()
     for change in changes:
         change.bound.is_whole = True
+    memo.trim()

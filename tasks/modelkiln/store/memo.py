@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from modelkiln.errors import KilnError
 from modelkiln.store.cache import cache_folder
@@ -17,7 +17,16 @@ Stamp = tuple[int, ...]
 
 # A second write within one tick of the file system's clock leaves the same times behind.
 _FINE_TICK, _COARSE_TICK = 0.03, 2.0
-_in_process: dict[tuple[Stamp, str], Any] = {}
+_KEPT_BETWEEN_JOBS = 64
+
+
+class _Known(NamedTuple):
+    value: Any
+    stamps: dict[Path, Stamp]
+
+
+# The last that was used comes last.
+_in_process: dict[tuple[Stamp, str], _Known] = {}
 _seen_young: set[Stamp] = set()
 
 
@@ -69,7 +78,7 @@ def _store(of: Stamp, kind: str, value: Any) -> None:
 
 def remember(path: Path, kind: str, value: Any) -> None:
     now = stamp(path)
-    _in_process[now, kind] = value
+    _in_process[now, kind] = _Known(value, {path: now})
     _store(now, kind, value)
 
 
@@ -82,6 +91,24 @@ def forget(path: Path) -> None:
                 entry.unlink()
 
 
+def _is_current(known: _Known) -> bool:
+    try:
+        return all(stamp(file) == known.stamps[file] for file in known.stamps)
+    except OSError:
+        return False
+
+
+def trim() -> None:
+    """Keeps in memory only what was last used of unchanged files. A process that lives on calls it between jobs."""
+    kept: set[Stamp] = set()
+    for age, (key, known) in enumerate(reversed(_in_process.copy().items())):
+        if age < _KEPT_BETWEEN_JOBS and _is_current(known):
+            kept.update(known.stamps.values())
+        else:
+            _in_process.pop(key, None)
+    _seen_young.intersection_update(kept)
+
+
 def remembered(path: Path, kind: str, compute: Callable[[Path], T], others: Sequence[Path] = ()) -> T:
     """Returns `compute(path)` from memory where that is safe. It may read the `others` too.
 
@@ -92,22 +119,24 @@ def remembered(path: Path, kind: str, compute: Callable[[Path], T], others: Sequ
         return [stamp(file) for file in (path, *others)]
 
     before = stamps()
-    if (joined := sum(before, ()), kind) not in _in_process:
+    joined = sum(before, ())
+    if (known := _in_process.pop((joined, kind), None)) is None:
         match read_own_json(_entry(joined, kind)):
             case [stored, value] if stored == list(joined):
-                _in_process[joined, kind] = value
+                pass
             case _:
                 age = min(map(_wait_a_tick, before))
                 value = compute(path)
                 if stamps() != before:
                     raise ChangedWhileRead(path)
-                _in_process[joined, kind] = value
                 # One long write sets the times only as it starts, so a young file is trusted for this run alone.
                 # So is whatever is worked out from it later in the run.
                 _seen_young.update(before if age < _COARSE_TICK else ())
                 if _seen_young.isdisjoint(before):
                     _store(joined, kind, value)
-    result: T = _in_process[joined, kind]
+        known = _Known(value, dict(zip((path, *others), before, strict=True)))
+    _in_process[joined, kind] = known
+    result: T = known.value
     return result
 
 
