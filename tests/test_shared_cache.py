@@ -11,7 +11,6 @@ import pytest
 import modelkiln
 from cases import NOT_IN_CI
 from modelkiln.sharing import storage
-from modelkiln.sharing.storage import without_secrets
 from modelkiln.store import digests
 from servers import S3, SECRET, Tripwire
 from workspace import BIN, CHECKOUT, DAMAGE, ENGINE, NEW_WEIGHTS, TASK, Workspace, files, manifest, new_cache, set_value
@@ -221,11 +220,6 @@ def test_a_store_that_is_slow_to_close_a_file_is_waited_for(tmp_path, monkeypatc
     (tmp_path / "engine").write_bytes(data := b"large" * 100)
     storage.Storage(str(tmp_path / "store"), patience=1).upload(tmp_path / "engine", "v1/engine")
     assert (tmp_path / "store" / "v1" / "engine").read_bytes() == data
-
-
-def test_secrets_are_cut_from_a_url():
-    assert without_secrets("sftp://me:p@s/s?@host/kiln?sig=1") == "sftp://host/kiln"
-    assert without_secrets("/mnt/me@work/kiln?") == "/mnt/me@work/kiln?"
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from modelkiln.wording import first_few, shortened
+from modelkiln.wording import first_few, shortened, without_secrets_in
 
 T = TypeVar("T")
 _MOST_CHOICES = 20
@@ -12,6 +12,10 @@ _MOST_CHOICES = 20
 
 class KilnError(Exception):
     """Carries a message that names the cause and the cure, and is shown without a traceback."""
+
+    def __init__(self, message: str) -> None:
+        # Any word that the user has typed may be a URL, and messages end up in the logs of CI.
+        super().__init__(without_secrets_in(message))
 
 
 class Pending(Exception):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
@@ -13,11 +14,11 @@ from modelkiln.backends.placement import Placement, place
 from modelkiln.cluster.nodes import Node, RemoteJob, our_code
 from modelkiln.config.settings import ClusterSettings
 from modelkiln.errors import KilnError
-from modelkiln.sharing.storage import without_secrets
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_own_json
 from modelkiln.units import count
+from modelkiln.wording import is_url, without_secrets
 
 _ATTEMPTS = 4
 
@@ -35,6 +36,13 @@ class RayRequest(NamedTuple):
 class Cluster:
     def __init__(self, settings: ClusterSettings, may_remember: bool) -> None:
         """Connects on first use. A command that builds nothing `may_remember` the nodes from the last one that did."""
+        is_rays_own = settings.address.startswith("ray://") or not is_url(settings.address)
+        if is_rays_own and re.search(r"[@?#]", settings.address):
+            # Ray would take it all for a host's name, and write that to its logs.
+            raise KilnError(
+                "The Ray address has a user, a password or a query, none of which Ray reads. Set ray_address to "
+                "ray://HEAD:10001 or HEAD:6379, and give a token in RAY_AUTH_TOKEN."
+            )
         self.label, self._may_remember = without_secrets(settings.address), may_remember
         self._settings = settings
         self._folder = cache_folder("clusters") / digests.of_json([settings.address, our_code()])

@@ -8,12 +8,21 @@ from typing import Any, NamedTuple
 from modelkiln import values
 from modelkiln.config.settings import SOURCE_OPTIONS, Source
 from modelkiln.errors import KilnError, suggest
-from modelkiln.wording import MOST_LISTED, quoted, shortened
+from modelkiln.wording import MOST_LISTED, is_url, quoted, shortened
 
 
 def expand(text: str, base: Path) -> Path:
+    if is_url(text):
+        raise KilnError(f"{quoted(text)} is a URL, where a path is needed. Give a path on this machine.")
     # Path.expanduser fails on a name such as "~draft", which is then an ordinary name.
     return base / os.path.expanduser(text)  # noqa: PTH111
+
+
+def source_text(value: Any) -> str:
+    """Reads a path or a hub id."""
+    if is_url(text := values.text(value)):
+        raise ValueError("a source cannot be a URL. Give the hub id, as owner/name, or download the file first.")
+    return text
 
 
 class Table(NamedTuple):
@@ -59,8 +68,8 @@ class Table(NamedTuple):
 
     def source(self, key: str, also: Collection[str] = ()) -> Source:
         if not isinstance(self.entries[key], dict):
-            return Source(self.read(key, values.text), self.base)
+            return Source(self.read(key, source_text), self.base)
         table = self.table(key).only(("source", *SOURCE_OPTIONS, *also), "key")
         if "source" not in table.entries:
             raise KilnError(f'{table.place}: no source is named. Add source = "a path or hub id".')
-        return Source(table.read("source", values.text), self.base, **table.source_options())
+        return Source(table.read("source", source_text), self.base, **table.source_options())

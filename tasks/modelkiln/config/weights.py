@@ -7,9 +7,10 @@ from typing import Any
 from modelkiln import values
 from modelkiln.config.modules import read_modules
 from modelkiln.config.settings import SOURCE_OPTIONS, WEIGHT_READERS, EmbeddingSettings, LoraSettings, Source
-from modelkiln.config.table import Table
+from modelkiln.config.table import Table, source_text
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
+from modelkiln.wording import is_url
 
 # The command line's form is ink.safetensors:0.8:0.5,paper.safetensors, and each may end in @ and a part.
 _LORA_WORD = r"(?s)(?P<source>.*?)(?::(?P<scale>-?[\d.]+)(?::(?P<text_scale>-?[\d.]+))?)?(?:@(?P<part>{}))?"
@@ -20,7 +21,14 @@ def weight_keys() -> list[str]:
     return ["source", "base", "loras", "embeddings", *parts, *SOURCE_OPTIONS, *WEIGHT_READERS, *registry().overrides]
 
 
+def _refuse_urls(table: Table, key: str) -> None:
+    """Refuses a URL before its list is split, as the pieces of a password or a query would not be seen as secrets."""
+    if isinstance(listed := table.entries[key], str) and is_url(listed):
+        table.read(key, source_text)
+
+
 def read_loras(table: Table) -> tuple[LoraSettings, ...]:
+    _refuse_urls(table, "loras")
     listed, readers = table.entries["loras"], {"scale": values.number, "text_scale": values.number, "part": values.text}
     if isinstance(listed, str):
         matches = [
@@ -41,6 +49,7 @@ def _embeddings(table: Table) -> tuple[EmbeddingSettings, ...]:
     def items(listed: Any) -> Sequence[Any]:
         return values.words(listed) if isinstance(listed, str) else values.one_or_more(listed or [])
 
+    _refuse_urls(table, "embeddings")
     found = []
     for item in table.read("embeddings", items):
         one = table._replace(entries={"embeddings": item})
@@ -53,6 +62,7 @@ def _listed_parts(table: Table, part: str) -> dict[str, Source]:
     """Returns the parts that a setting names: one or, where it may be a list, one for each item."""
     if part not in registry().lists:
         return {part: table.source(part)}
+    _refuse_urls(table, part)
     names, items = registry().lists[part], values.one_or_more(table.entries[part])
     if not 0 < len(items) <= len(names):
         raise KilnError(f"{table.place}: {part} has {len(items)} items. Name from 1 to {len(names)}.")

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from modelkiln import progress
 from modelkiln.config.settings import CacheSettings
-from modelkiln.sharing.storage import Storage, StoredFile, Unreachable, without_secrets
+from modelkiln.sharing.storage import Storage, StoredFile, Unreachable
 from modelkiln.store import digests, folders, manifest, memo
 from modelkiln.store.manifest import Manifest
+from modelkiln.wording import without_secrets
 
 FORMAT = 1
 _ENTRY = "entry.json"

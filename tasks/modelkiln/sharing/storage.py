@@ -10,8 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from modelkiln.errors import KilnError
+from modelkiln.wording import is_url
+from modelkiln.wording import without_secrets as without_secrets
 
 _PIECE = 8 * 2**20
 # Left to itself, s3fs holds ten pieces of 50 MB.
@@ -34,13 +37,6 @@ class StoredFile(NamedTuple):
 
 class _TooLong(Exception):
     pass
-
-
-def without_secrets(url: str) -> str:
-    if "://" not in url:
-        return url
-    without_user = re.sub(r"(?<=://).*@", "", url, flags=re.DOTALL)
-    return re.split(r"[?#]", without_user)[0]
 
 
 def _cause(error: Exception) -> str:
@@ -75,7 +71,7 @@ class Storage:
     def _require_driver(self) -> None:
         import fsspec
 
-        for protocol in re.findall(r"(?:^|::)([\w+]+)(?=::|://)", self._url) if "://" in self._url else ():
+        for protocol in re.findall(r"(?:^|::)([\w+]+)(?=::|://)", self._url) if is_url(self._url) else ():
             try:
                 fsspec.get_filesystem_class(protocol)
             except ValueError:
@@ -90,13 +86,21 @@ class Storage:
     def _opened(self) -> tuple[Any, str]:
         import fsspec
 
-        if "://" not in self._url:
+        if not is_url(self._url):
             return fsspec.filesystem("file"), Path(self._url).as_posix()
         system, root = fsspec.core.url_to_fs(self._url)
         if system.async_impl:
             # Or each connection that breaks would print a traceback. The transfer itself reports the failure.
             system.loop.set_exception_handler(lambda loop, context: None)
         return system, root.rstrip("/")
+
+    def _path_of(self, name: str) -> str:
+        system, root = self._opened
+        if "http" not in system.protocol:
+            return f"{root}/{name}"
+        # The query may be a signature, which every request needs.
+        url = urlsplit(root)
+        return url._replace(path=f"{url.path.rstrip('/')}/{name}", fragment="").geturl()
 
     def _bounded(self, transfer: Callable[[Count], None], count: Count, to_store: int = 0) -> None:
         """Transfers in a thread that can be left behind: each file system has its own timeouts and retries, or none."""
@@ -150,11 +154,11 @@ class Storage:
             count(size)
 
         def transfer(note: Count) -> None:
-            system, root = self._opened
+            system, place = self._opened[0], self._path_of(name)
             if system.async_impl:
-                system.get_file(f"{root}/{name}", str(path), **self._options(note))
+                system.get_file(place, str(path), **self._options(note))
             else:
-                with system.open(f"{root}/{name}", "rb") as source, path.open("wb") as sink:
+                with system.open(place, "rb") as source, path.open("wb") as sink:
                     _copy(source, sink, note)
 
         try:
@@ -174,8 +178,7 @@ class Storage:
         size = path.stat().st_size
 
         def transfer(note: Count) -> None:
-            system, root = self._opened
-            place = f"{root}/{name}"
+            system, place = self._opened[0], self._path_of(name)
             if system.async_impl:  # An object store, where a write is whole by itself.
                 system.put_file(str(path), place, **self._options(note))
                 return
