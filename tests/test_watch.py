@@ -1,12 +1,14 @@
 """watch, beside a trainer that saves slowly, badly and often."""
 
+import shutil
 import subprocess
 import sys
 
 import pytest
 
 from processes import Watch
-from workspace import NEW_WEIGHTS, TASK, set_value
+from test_hub import hub as hub
+from workspace import NEW_WEIGHTS, TASK, edit_json, set_value
 
 
 @pytest.mark.slow
@@ -51,3 +53,29 @@ def test_it_waits_for_a_first_checkpoint_and_follows_the_settings_but_not_a_log(
         finally:
             trainer.kill()
             trainer.wait()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("word", ["checkpoint", "checkpoint:*/unet"])
+def test_it_follows_a_model_that_is_added_later(kiln, word):
+    settings = 'backend = "onnxruntime"\nunet = "model/unet"\n[models.first]\nunet = "model/unet"\n'
+    kiln.settings(settings)
+    with Watch(kiln, word) as watch:
+        assert watch.until("Up to date") == ["checkpoint:first/unet"]
+        kiln.settings(f'{settings}[models.second]\nunet = "later"\n')
+        assert watch.until("does not exist") == []
+        shutil.copytree(kiln.unet.parent, kiln.folder / "later")
+        assert watch.until("Up to date") == ["checkpoint:second/unet"]
+        set_value(kiln.folder / "later" / kiln.unet.name, "conv_in.bias", 0.5)
+        assert watch.until("Up to date") == ["checkpoint:second/unet"]
+
+
+@pytest.mark.slow
+def test_it_follows_a_new_pin(kiln, hub):
+    kiln.run(TASK)
+    set_value(kiln.unet, "conv_in.bias", 0.5)
+    commit = hub.publish("acme/tiny", kiln.folder / "model")
+    with Watch(kiln) as watch:
+        assert watch.until("Up to date") == []
+        edit_json(kiln.folder / "modelkiln.lock", pins={"acme/tiny": commit})
+        assert watch.until("Up to date") == NEW_WEIGHTS

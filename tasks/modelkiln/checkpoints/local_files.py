@@ -11,6 +11,7 @@ from modelkiln.checkpoints.code import code_of, other_reads, reads_key
 from modelkiln.checkpoints.folder import WEIGHT_SUFFIXES
 from modelkiln.checkpoints.hub import INDEX_FILES
 from modelkiln.checkpoints.locate import split_pattern
+from modelkiln.checkpoints.newest import newest
 from modelkiln.checkpoints.trees import Location, Tree
 from modelkiln.config.prompts import read_prompts
 from modelkiln.config.settings import ModelSettings, Source
@@ -18,10 +19,15 @@ from modelkiln.config.table import expand
 from modelkiln.errors import KilnError
 from modelkiln.models.files import TOKENIZER_FILES
 from modelkiln.models.spec import SampleSettings
-from modelkiln.store.layout import CALIBRATION
+from modelkiln.store.layout import CALIBRATION, SCHEDULER_CONFIG
 
 # A trainer's logs lie in the same folders, and never come to rest.
 _NAMES = (*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), *INDEX_FILES, *TOKENIZER_FILES, *runs.WRITTEN_LAST)
+
+
+def _is_checkpoint(name: str) -> bool:
+    """Says whether a folder is a numbered checkpoint, which no build of the folder around it reads."""
+    return name.startswith("checkpoint-") and name.removeprefix("checkpoint-").isdigit()
 
 
 def _entries(folder: Path, depth: int) -> Iterator[Path]:
@@ -29,27 +35,38 @@ def _entries(folder: Path, depth: int) -> Iterator[Path]:
         for entry in folder.iterdir():
             if any(fnmatch.fnmatch(entry.name, name) for name in _NAMES):
                 yield entry
-            elif depth and entry.name[:1] != "." and entry.is_dir():
+            elif depth and entry.name[:1] != "." and not _is_checkpoint(entry.name) and entry.is_dir():
                 yield from _entries(entry, depth - 1)
 
 
-def _paths(source: Source) -> list[Path]:
-    """Returns a source's path, or for a pattern every checkpoint that it may come to mean."""
+def _paths(source: Source, only_newest: bool) -> list[Path]:
+    """Returns a source's path, or the checkpoints that its pattern may come to mean."""
     path = expand(source.text, source.base) / (source.subfolder or "")
     start, pattern = split_pattern(os.path.join(source.text, source.subfolder or ""))  # noqa: PTH118
     if not pattern or path.exists():
         return [path]
-    run = Location(Tree(expand(start, source.base)))
-    return [run.path / name for name in runs.numbered(run.names(), pattern.partition("/")[0])]
+    run, (first, _, below) = Location(Tree(expand(start, source.base))), pattern.partition("/")
+    found = None
+    with contextlib.suppress(KilnError):
+        found = newest(run, first).deciding if only_newest else None
+    found = found or [run.path / name for name in runs.numbered(run.names(), first)]
+    if not below:
+        return found
+    return [*found, *(inner for folder in found for inner in _paths(Source(below, folder), only_newest))]
 
 
-def files_of(model: ModelSettings) -> Iterator[Path]:
-    """Yields the files on this machine that a build may read, and those that are named and not there yet."""
-    for path in (path for source in model.sources for path in _paths(source)):
+def files_of(model: ModelSettings, only_newest: bool = False) -> Iterator[Path]:
+    """Yields the files on this machine that a build may read, and those that are named and not there yet.
+
+    With `only_newest`, it leaves out the checkpoints that are older than the one that a pattern stands for now.
+    """
+    for path in (path for source in model.sources for path in _paths(source, only_newest)):
         yield from _entries(path, 1) if path.is_dir() else [path]
         if path.suffix == ".onnx":
             yield from (file for name in (f"{path.name}*", "*.pb") for file in path.parent.glob(name))
-        elif not path.is_dir():
+        elif path.is_dir():
+            yield path.parent / "scheduler" / SCHEDULER_CONFIG  # It says what a part of a pipeline predicts.
+        else:
             yield from (path.with_name(name) for name in ("config.json", "adapter_config.json"))
             yield from (path.with_suffix(suffix) for suffix in (".yaml", ".yml"))
     for module in model.modules.values():

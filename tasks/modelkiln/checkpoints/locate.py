@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import posixpath
 import re
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import PurePath, PurePosixPath
 
-from modelkiln.checkpoints import runs
 from modelkiln.checkpoints.folder import WEIGHT_SUFFIXES
+from modelkiln.checkpoints.newest import Choice, newest
 from modelkiln.checkpoints.trees import Location, Tree
 from modelkiln.config.settings import Project, Source
 from modelkiln.config.table import expand
@@ -34,16 +36,18 @@ class Locator:
     def __init__(self, project: Project, may_download: bool) -> None:
         self._project, self._may_download = project, may_download
         self._hub_trees: dict[tuple[str, str | None], Tree] = {}
-        self._choices: dict[tuple[str, str], runs.Choice] = {}
+        self._choices: dict[tuple[str, str], Choice] = {}
 
     def _descend(self, location: Location, relative: str) -> Location:
-        for name in PurePosixPath(relative).parts:
+        for name, below in pairwise([*PurePosixPath(relative).parts, ""]):
             if name in (names := location.names()):
                 location = location / name
             elif "*" in name:
                 if (key := (os.path.realpath(location.path), name)) not in self._choices:
-                    self._choices[key] = runs.newest(location, name)
-                location = self._choices[key].location
+                    self._choices[key] = newest(location, name)
+                location, checkpoint = self._choices[key].location, self._choices[key].checkpoint
+                if checkpoint and below not in location.names() and below in checkpoint.names():
+                    location = checkpoint  # A final save has only the trained weights.
             else:
                 hint = suggest(name, names, otherwise=[first_few(names)])
                 raise KilnError(f"{location} has no {quoted(name)}. {hint or 'Check the path.'}")
@@ -68,7 +72,7 @@ class Locator:
             if source.revision:
                 raise KilnError(f"{path} is local, and only a hub id has a revision. Remove `revision`.")
             location = Location(Tree(path)) if path.is_dir() else Location(Tree(path.parent), path.name)
-            return self._descend(self._descend(location, pattern), source.subfolder or "")
+            return self._descend(location, posixpath.join(pattern, source.subfolder or ""))
         hub_id = _HUB_ID.fullmatch(source.text)
         if hub_id and not path.is_symlink() and not hub_id["repo"].endswith(WEIGHT_SUFFIXES):
             try:
@@ -77,11 +81,6 @@ class Locator:
                 if not (source.base / source.text.partition("/")[0]).is_dir():
                     raise
                 raise KilnError(f"{path} does not exist. As a hub id: {error}") from None
-        if "://" in source.text:
-            raise KilnError(
-                f"A source cannot be a URL, as {quoted(source.text)} is. Give the hub id, as owner/name, or download "
-                "the file first."
-            )
         siblings = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
         hint = suggest(path.name, siblings, otherwise=())
         raise KilnError(f"{path} does not exist. {hint or 'Name a checkpoint, or a hub id as owner/name.'}")

@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -15,8 +16,8 @@ from modelkiln.store import memo
 from modelkiln.store.cache import cache_root
 
 
-def stamps(files: Iterable[Path]) -> dict[Path, object]:
-    found: dict[Path, object] = {}
+def stamps(files: Iterable[Path]) -> dict[Path, memo.Stamp]:
+    found: dict[Path, memo.Stamp] = {}
     for file in files:
         with contextlib.suppress(OSError):
             found[file] = memo.stamp(file)
@@ -31,20 +32,24 @@ def require_whole(files: Iterable[Path]) -> None:
             header_of(file)
 
 
-def half_saved(before: Mapping[Path, object], now: Mapping[Path, object]) -> str | None:
+def half_saved(before: Mapping[Path, memo.Stamp], now: Mapping[Path, memo.Stamp]) -> str | None:
     """Names weights that are still an earlier save's, where a later one has begun to overwrite their fellows."""
-    weights = [file for file in now if is_weights(file.name)]
-    groups: dict[Path, list[Path]] = {}
-    for file in weights:
+    # A new hard link or a chmod changes a file's stamp too, and is no save.
+    kept = {file for file in now if memo.differs_only_by_links(before.get(file), now[file])}
+    with_old_states = {
+        file.parent for file in kept if any(fnmatch.fnmatch(file.name, pattern) for pattern in runs.WRITTEN_LAST)
+    }
+    groups: dict[Path, list[Path]] = defaultdict(list)
+    for file in (file for file in now if is_weights(file.name)):
         if (stem := re.sub(r"-\d+(-of-\d+\.)", r"\1", file.name)) != file.name:
-            groups.setdefault(file.with_name(stem), []).append(file)
-    for last in now:
-        if now[last] == before.get(last) and any(fnmatch.fnmatch(last.name, each) for each in runs.WRITTEN_LAST):
-            groups[last] = [file for file in weights if file.is_relative_to(last.parent)]
+            groups[file.with_name(stem)].append(file)
+        for checkpoint in with_old_states.intersection(file.parents):
+            groups[checkpoint].append(file)
     for files in groups.values():
-        old = [file for file in files if now[file] == before.get(file)]
-        if new := next((file for file in files if file in before and file not in old), None) if old else None:
-            return f"{new} has been saved again, and {old[0]} not yet"
+        old = [file for file in files if file in kept]
+        new = [file for file in files if file in before and file not in kept]
+        if old and new:
+            return f"{new[0]} has been saved again, and {old[0]} not yet"
     return None
 
 

@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ class Tree:
             return sorted(os.listdir(self.root / relative))  # noqa: PTH208 (several times quicker)
         except (FileNotFoundError, NotADirectoryError):
             return []
+
+    def child(self, relative: str, name: str) -> "Location":
+        return Location(self, posixpath.join(relative, name))
 
     def is_file(self, relative: str) -> bool:
         return not (self.root / relative).is_dir()
@@ -65,6 +68,20 @@ class ListedTree(Tree):
         return not all(file.exists() for file in files)
 
 
+class LinkedTree(Tree):
+    """Stands for a folder that holds only these entries, each of which may lie anywhere under another name."""
+
+    def __init__(self, root: Path, entries: Mapping[str, "Location"]) -> None:
+        super().__init__(root)
+        self._entries = entries
+
+    def names(self, relative: str) -> list[str]:
+        return [] if relative else sorted(self._entries)
+
+    def child(self, relative: str, name: str) -> "Location":
+        return self._entries.get(name) or super().child(relative, name)
+
+
 class Location(NamedTuple):
     """Names a file or folder of a tree."""
 
@@ -72,7 +89,7 @@ class Location(NamedTuple):
     relative: str = ""
 
     def __truediv__(self, name: str) -> "Location":
-        return Location(self.tree, posixpath.join(self.relative, name))
+        return self.tree.child(self.relative, name)
 
     def __str__(self) -> str:
         return self.tree.label(self.relative)

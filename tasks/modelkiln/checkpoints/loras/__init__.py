@@ -24,7 +24,7 @@ from modelkiln.store import code, memo
 from modelkiln.store.files import read_json
 from modelkiln.wording import quoted, shortened
 
-_SAVED_AS = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors", "pytorch_lora_weights.bin")
+SAVED_AS = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors", "pytorch_lora_weights.bin")
 # diffusers loads these. It leaves a `dora_scale` out, with no more than a warning.
 _PLAIN_ROLES = {"down", "up", "alpha", "up_bias", "lora_magnitude_vector"}
 
@@ -32,7 +32,7 @@ _PLAIN_ROLES = {"down", "up", "alpha", "up_bias", "lora_magnitude_vector"}
 def files_in(location: Location) -> list[Location]:
     """Returns a LoRA's file, or for a folder in which PEFT has saved each part by itself, the file of each."""
     names = location.names()
-    if saved := next((name for name in _SAVED_AS if name in names), None):
+    if saved := next((name for name in SAVED_AS if name in names), None):
         return [location / saved]
     parts = [location / name for name in registry().parts if name in names and peft.CONFIG in (location / name).names()]
     if not (parts or location.is_file() or folder.weight_files(location)):

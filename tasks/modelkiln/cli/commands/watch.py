@@ -1,11 +1,12 @@
 """Implements `watch`, which builds again whenever a checkpoint or the settings have been saved."""
 
 import contextlib
+import gc
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,21 @@ from doit import cmd_run
 from doit.cmd_base import DoitCmdBase
 
 from modelkiln.builder.task import Task, with_chains
-from modelkiln.checkpoints import saving
+from modelkiln.checkpoints import pins, saving
 from modelkiln.checkpoints.local_files import files_of
 from modelkiln.checkpoints.locate import NotDownloaded
 from modelkiln.cli import words
 from modelkiln.cli.commands.base import Planned, option
-from modelkiln.cli.session import Invocation
+from modelkiln.cli.session import Session
+from modelkiln.cli.tasks import group_members
 from modelkiln.errors import KilnError, explain
+from modelkiln.stages import names
+from modelkiln.stages.plan import Plan
+from modelkiln.store import memo
 
 # Polled, because a trainer on another machine causes no file events on this one.
 _POLL = 0.25
-Snapshot = dict[Path, object]
+Snapshot = dict[Path, memo.Stamp]
 
 
 def _log(text: str) -> None:
@@ -54,24 +59,33 @@ def _build() -> bool:
             raise
 
 
+def _models_of(tasks: Sequence[Task], plan: Plan) -> set[str]:
+    # A bundle that cannot be planned has no tasks before it, and the cause may lie in a model that it includes.
+    bundles = [plan.project.models[task.model].bundle for task in tasks if task.stage == "bundle"]
+    return {task.model for task in tasks}.union(*(bundle.include for bundle in bundles))
+
+
 class _Watcher:
-    def __init__(self, invocation: Invocation, tasks: Sequence[Task], settle: float) -> None:
-        self._invocation, self._settle = invocation, settle
-        self._names, self._models = [task.name for task in tasks], {task.model for task in tasks}
-        self._settings = invocation.project().file
+    def __init__(self, session: Session, select: Callable[[Plan], list[Task]], settle: float) -> None:
+        """`select` gives the tasks that the command line stands for in a plan, which change with the settings."""
+        self._invocation, self._select, self._settle = session.invocation, select, settle
+        self._models = _models_of(select(session.plan), session.plan)
+        self._settings = session.plan.project.file
 
     def snapshot(self) -> Snapshot:
         try:
             models = [model for name, model in self._invocation.project().models.items() if name in self._models]
         except KilnError:
             models = []
-        return saving.stamps([self._settings, *(file for model in models for file in files_of(model))])
+        files = [file for model in models for file in files_of(model, only_newest=True)]
+        return saving.stamps([self._settings, self._settings.with_name(pins.FILE_NAME), *files])
 
-    def _not_ready(self) -> str | None:
-        """Says what a build would only fail on."""
+    def _plan_again(self) -> str | None:
+        """Follows the models that a build would now read, and says what it would only fail on."""
         try:
-            tasks = self._invocation.plan(again=True).tasks
-            for task in (tasks[name] for name in self._names if name in tasks):
+            tasks = self._select(plan := self._invocation.plan(again=True))
+            self._models |= _models_of(tasks, plan)
+            for task in tasks:
                 if task.problem and not isinstance(task.problem, NotDownloaded):
                     raise task.problem
                 for step in task.steps:
@@ -101,11 +115,13 @@ class _Watcher:
             seen = self._at_rest(seen)
             if mixed := saving.half_saved(whole, seen):
                 _log(f"Waiting: {mixed}. If that is all, start `watch` again.")
-            elif problem := self._not_ready():
+            elif problem := self._plan_again():
                 _log(f"Waiting: {problem}")
             elif self.snapshot() == seen:
                 whole = seen
                 _log("Up to date. Watching; Ctrl-C stops." if _build() else "The build failed. Still watching.")
+            memo.trim()
+            gc.collect()  # Commands leave old plans to the end of the process, which this one may never reach.
             while (now := self.snapshot()) == seen:
                 time.sleep(_POLL)
             changed = [file for file in {**now, **seen} if now.get(file) != seen.get(file)]
@@ -121,14 +137,32 @@ class Watch(Planned, DoitCmdBase):
         cmd_run.opt_continue,
     )
 
+    def _selector(self, typed: Sequence[str]) -> Callable[[Plan], list[Task]]:
+        """Returns a function that finds the tasks for these words in a later plan, which may have other models."""
+        reached = self.in_order(selected := self.select(typed))
+        self.needed_by(selected)  # It refuses settings that go to no model.
+        groups = [group for name, group in self.groups().items() if name in reached]
+        users = [task.name for task in self.users_tasks if task.name in selected]
+        named = [*typed, *self.in_order(users)]
+
+        def select(plan: Plan) -> list[Task]:
+            found = [name for name in named if name in plan.tasks]
+            found += [name for group in groups for name in group_members(group, plan)]
+            for pattern in (word for word in typed if "*" in word):
+                with contextlib.suppress(KilnError):  # It may match only tasks of a dodo.py.
+                    found += names.select([pattern], plan, plan.tasks)
+            return with_chains([plan.tasks[name] for name in found])
+
+        return select
+
     def _execute(self, settle: float) -> Any:
         if not 0 <= settle < float("inf"):
             raise KilnError(f"--settle {settle} is not a time. Give 0 or more seconds.")
-        tasks = with_chains(self.needed_by(self.select(self.sel_tasks or [])))
+        select = self._selector(self.sel_tasks or [])
         for name in ("SIGTERM", "SIGHUP"):
             if hasattr(signal, name):
                 signal.signal(getattr(signal, name), signal.default_int_handler)
         with contextlib.suppress(KeyboardInterrupt):
-            _Watcher(self.session.invocation, tasks, settle).run()
+            _Watcher(self.session, select, settle).run()
         _log("Stopped.")
         return 128 + signal.SIGINT
