@@ -9,6 +9,7 @@ import transformers
 from safetensors.torch import save_file
 
 import modelkiln
+from adapters import DOWN, UP, kohya
 from drawing import ORT, assert_same_picture, drawn, shipped, theirs, written
 from modelkiln import KilnError
 from reference import psnr
@@ -101,3 +102,20 @@ def test_what_would_be_read_wrongly_is_refused(build, pipeline, tmp_path):
     for words, settings in refusals.items():
         with pytest.raises(KilnError, match=words):
             build("export:tokenizer", **{"source": pipeline("sd2")} | settings)
+
+
+def write_lora(file, **embeddings):
+    tensors = {f"bundle_emb.{key}": tensor for key, tensor in embeddings.items()}
+    save_file(kohya("lora_unet_", [("conv_in", DOWN / 50, UP)]) | tensors, file)
+    return file
+
+
+@pytest.mark.slow
+def test_a_loaded_model_refuses_an_embedding_that_it_lacks(pipeline):
+    settings = {"source": pipeline("sd1"), "runtime_weights": True, **ORT}
+    pipe, unet = modelkiln.pipeline(**settings), modelkiln.load("unet_fp32", **settings)
+    file = write_lora("ink.safetensors", **{"inky.clip_l": vectors(2, 32)})
+    for load in (pipe.load_lora_weights, lambda file: unet.set_loras([(file, 0.5)])):
+        with pytest.raises(KilnError, match=r"ink\.safetensors has the embedding 'inky'.* `embeddings` or `loras`"):
+            load(file)
+    assert not pipe.get_list_adapters()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import safetensors.torch
 
-from modelkiln import progress, values
+from modelkiln import values
 from modelkiln.arrays import is_tensor
 from modelkiln.calls import reported
 from modelkiln.checkpoints.trees import Location, Tree
@@ -19,6 +19,7 @@ from modelkiln.config.load import working_folder
 from modelkiln.config.settings import LoraSettings, Source
 from modelkiln.config.table import Table
 from modelkiln.errors import KilnError, suggest
+from modelkiln.live.embeddings import require_built_in
 from modelkiln.live.origins import Origin
 from modelkiln.live.weights import LiveWeights, change
 from modelkiln.runtime.assembly import Assembly
@@ -149,8 +150,8 @@ class _Adapters:
             raise KilnError(
                 f"{files[0]} changes the {fixed}, and {self._obstacles.get(fixed, 'the pipeline has none.')}"
             )
-        for warning in (warning for lora in loras for warning in lora.warnings()):
-            progress.warn(warning)
+        for lora in loras:
+            require_built_in(lora)
         return _Adapter(source, files, parts, twin)
 
     def load_lora_weights(

@@ -20,6 +20,7 @@ from modelkiln.config.weights import read_loras
 from modelkiln.errors import KilnError
 from modelkiln.live import origins
 from modelkiln.live.changes import Change, commit, held_tensors, unread
+from modelkiln.live.embeddings import require_built_in
 from modelkiln.live.origins import Origin
 from modelkiln.runtime import bundles
 from modelkiln.runtime.engine import Engine
@@ -111,13 +112,13 @@ class LiveWeights:
                 asked = [each._replace(part=each.part or origin.part) for each in asked]
             found = [[origin.lora(file, each) for file in origin.locate(each.source)] for each in asked]
             merged = self.state.merged([lora for files in found for lora in files], origin.unmerged)
+            for lora in (lora for files in found for lora in files if lora.has_effect):
+                require_built_in(lora)
             changed = {name: each for name, each in merged.items() if not isinstance(each, Held)}
             change({self: self.state._replace(with_own_loras=changed)})
             for files in found:
                 if not any(origin.part in lora.parts() for lora in files):
                     progress.warn(f"{files[0].location} has no keys for the {origin.part}, and so does not change it.")
-                for warning in (warning for lora in files for warning in lora.warnings()):
-                    progress.warn(warning)
 
 
 def change(states: Mapping[LiveWeights, State]) -> None:

@@ -170,7 +170,7 @@ class OpenModel:
         return embeddings.read_all(self.settings.embeddings, locator, readers)
 
     def embeddings(self, part: str) -> Sequence[Embedding]:
-        takes_them = self.settings.embeddings and self._by_part[part].token_table
+        takes_them = (self.settings.embeddings or self.settings.loras) and self._by_part[part].token_table
         return self._all_embeddings().get(part, []) if takes_them else []
 
     def first_added_token(self, part: str) -> int:

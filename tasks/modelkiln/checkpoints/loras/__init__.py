@@ -59,6 +59,10 @@ class Lora:
         own = self.settings.text_scale if self._target(part).reads_text else None
         return self.settings.scale if own is None else own
 
+    @property
+    def has_effect(self) -> bool:
+        return bool(self.settings.scale or self.settings.text_scale)
+
     def key(self) -> object:
         """Returns all that `merged` depends on besides the content of its `files`, which must be on the disk."""
         self.location.tree.require(self.files, self.location)

@@ -13,6 +13,7 @@ from modelkiln.models.loras import OTHER_NETWORKS, OTHER_PARTS
 
 EMBEDDINGS = "bundle_emb."
 """A textual inversion that is bundled with a LoRA has keys that start with this."""
+WITHOUT_EMBEDDINGS = f"Save the LoRA without its {EMBEDDINGS}* tensors."
 WHOLE = ("weight", "bias")
 """A tensor in one of these roles takes the place of the layer's own."""
 _ADAPTER_NAME = r"(?:\.(?!weight$|bias$)[\w-]+)?"

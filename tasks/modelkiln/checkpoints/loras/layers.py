@@ -33,6 +33,12 @@ def _read(file: Location, family: Family) -> list[Layer]:
     tensors, layers = dequantized(stored_tensors(file.path)), dict[str, Layer]()
     if other := keys.other_kind(tensors):
         raise KilnError(f"{shortened(other[0])} in {file} belongs to {other[1]}, which is not supported. {_MERGE_IT}")
+    bundled = next((key for key in tensors if key.startswith(keys.EMBEDDINGS)), None)
+    if bundled and not any(component.token_table for component in family.components):
+        raise KilnError(
+            f"{shortened(bundled)} in {file} is an embedding, and {family.name} takes no textual inversion. "
+            f"{keys.WITHOUT_EMBEDDINGS}"
+        )
     roles = {
         key: keys.split(key)
         for key in tensors

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from modelkiln.checkpoints.loras.keys import EMBEDDINGS
 from modelkiln.checkpoints.parts import InFile, InFolder
 from modelkiln.models import find_family, find_network
 from modelkiln.models.spec import Architecture, ModuleSpec, returning_by_name
@@ -60,7 +61,7 @@ def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
 
 def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -> None:
     """Hands the library the whole file, so that it is the library that decides which keys are this part's."""
-    tensors = read_tensors([lora.path])
+    tensors = {key: tensor for key, tensor in read_tensors([lora.path]).items() if not key.startswith(EMBEDDINGS)}
     target = next(each for each in find_family(source.family).loras if each.part == source.part)
     if lora.is_peft_folder:
         import peft
