@@ -136,7 +136,8 @@ def read_all(
 ) -> dict[str, list[Embedding]]:
     """Returns each part's embeddings, in the order of their tokens: those listed, and then those in the LoRAs."""
     files = [(file, token) for source, token in listed for file in _files_in(locator.locate(source))]
-    active = [lora.location for lora in loras if lora.has_effect]
+    # A command that builds nothing goes on without a LoRA that is still on the hub. The steps that need it wait for it.
+    active = [lora.location for lora in loras if lora.has_effect and locator.can_read(lora.location)]
     files += [(file, None) for file in active if bundled_in(locator.on_disk(file).path)]
     found: dict[str, list[Embedding]] = {part: [] for part in readers}
     # The tokenizer reads a prompt in lower case.

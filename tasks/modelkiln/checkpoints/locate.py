@@ -97,6 +97,10 @@ class Locator:
         tree.fetch_index(location.parent.relative if location.is_file() else location.relative)
         return location
 
+    def can_read(self, file: Location) -> bool:
+        """Says whether a file is on the disk, or may be fetched."""
+        return self._may_download or not file.tree.awaits([file.path])
+
     def on_disk(self, file: Location) -> Location:
         """Fetches a single file, of which nothing is known until it is here."""
         if file.tree.awaits([file.path]):

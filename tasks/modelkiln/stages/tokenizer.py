@@ -88,6 +88,15 @@ def _added_tokens(artifact: Artifact) -> dict[str, int]:
     return {token: number for number, token in enumerate(tokens, model.first_added_token(encoder.part))}
 
 
+def _require_loras(artifact: Artifact) -> None:
+    """Waits for the LoRAs that are still on the hub, as their embeddings would add tokens."""
+    model = artifact.model
+    encoder = model.components.get(model.components[artifact.component].feeds or "")
+    for lora in model.loras(encoder.part) if encoder and encoder.token_table else ():
+        if lora.has_effect:
+            lora.location.tree.require([lora.location.path], lora.location)
+
+
 def export_tokenizer(artifact: Artifact) -> Step:
     part, build, earlier = part_of(artifact), artifact.build, artifact.get(vocabulary)
     has_graph = artifact.model.components[artifact.component].has_graph
@@ -97,6 +106,7 @@ def export_tokenizer(artifact: Artifact) -> Step:
     length, added = artifact.model.token_count(artifact.component), _added_tokens(artifact)
 
     def action(_: Scan) -> Action:
+        _require_loras(artifact)
         request = TokenizerRequest(vocabulary_files(part), length, build.padding, build.offsets, added)
         libraries = installed.versions("onnx", "onnxruntime-extensions", "transformers", "tokenizers", "regex")
         version = code.digest("workers/tokenizer/*.py", "workers/export_tokenizer.py")
