@@ -262,12 +262,9 @@ def test_an_inpainting_model_takes_a_locon_in_its_first_channels(build, pipeline
 
 
 @pytest.mark.slow
-def test_a_bundled_embedding_is_left_out_aloud(kiln):
-    tensors = kohya("lora_unet_", [("conv_in", DOWN, UP)]) | {"bundle_emb.ink.clip_l": torch.ones(2, 32)}
-    save_file(tensors, kiln.folder / "ink.safetensors")
-    for ran in (["export:unet_fp16"], []):
-        result = kiln.run("export:unet_fp16", "loras=ink.safetensors")
-        assert (result.ran, result.err.count("the embedding 'ink' bundled in, which is left out")) == (ran, 1)
+def test_inspect_shows_a_loras_scale(kiln):
+    save_file(kohya("lora_unet_", [("conv_in", DOWN, UP)]), kiln.folder / "ink.safetensors")
+    kiln.run("export:unet_fp16", "loras=ink.safetensors")
     assert "ink.safetensors × 0.5" in kiln.run("inspect", "unet_fp16", "loras=ink.safetensors:0.5").out
 
 

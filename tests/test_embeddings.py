@@ -9,10 +9,13 @@ import transformers
 from safetensors.torch import save_file
 
 import modelkiln
-from adapters import DOWN, UP, kohya
+import reference
+from adapters import kohya, pairs
 from drawing import ORT, assert_same_picture, drawn, shipped, theirs, written
 from modelkiln import KilnError
 from reference import psnr
+from test_hub import hub as hub
+from workspace import opened
 
 pytestmark = pytest.mark.usefixtures("sized_engines")
 
@@ -104,18 +107,76 @@ def test_what_would_be_read_wrongly_is_refused(build, pipeline, tmp_path):
             build("export:tokenizer", **{"source": pipeline("sd2")} | settings)
 
 
-def write_lora(file, **embeddings):
+def write_lora(file, source, embeddings):
     tensors = {f"bundle_emb.{key}": tensor for key, tensor in embeddings.items()}
-    save_file(kohya("lora_unet_", [("conv_in", DOWN / 50, UP)]) | tensors, file)
+    layers = pairs(reference.load(source / "unet"), lambda name: name.endswith("to_v"))
+    save_file(kohya("lora_unet_", layers) | tensors, file)
     return file
 
 
 @pytest.mark.slow
-def test_a_loaded_model_refuses_an_embedding_that_it_lacks(pipeline):
-    settings = {"source": pipeline("sd1"), "runtime_weights": True, **ORT}
+def test_a_loaded_model_takes_only_the_embeddings_that_it_was_built_with(build, pipeline, tmp_path):
+    settings = {"source": pipeline("sd2"), "runtime_weights": True, **ORT}
     pipe, unet = modelkiln.pipeline(**settings), modelkiln.load("unet_fp32", **settings)
-    file = write_lora("ink.safetensors", **{"inky.clip_l": vectors(2, 32)})
+    file = write_lora("ink.safetensors", pipeline("sd2"), {"inky.clip_l": vectors(2, 32)})
     for load in (pipe.load_lora_weights, lambda file: unet.set_loras([(file, 0.5)])):
         with pytest.raises(KilnError, match=r"ink\.safetensors has the embedding 'inky'.* `embeddings` or `loras`"):
             load(file)
     assert not pipe.get_list_adapters()
+
+    expected = theirs(pipeline("sd2"))
+    expected.load_lora_weights(write_lora("plain.safetensors", pipeline("sd2"), {}))
+    expected.load_textual_inversion(vectors(2, 32), "inky")
+    bundle = shipped(build, tmp_path, settings.pop("source"), embeddings=file, **settings)
+    in_project = modelkiln.pipeline(source=pipeline("sd2"), embeddings=file, **settings)
+    for pipe in (in_project, modelkiln.pipeline(bundle=bundle)):
+        pipe.load_lora_weights(file)
+        assert_same_picture(drawn(pipe, "the inky"), drawn(expected, "the inky"))
+
+
+def test_a_loras_embeddings_give_diffusers_picture(build, pipeline):
+    source, prompt = pipeline("sd2"), "the inky of v1.5"
+    bundled = {"inky.string_to_param.*": vectors(2, 32), "inky.string_to_token.*": torch.tensor(265)}
+    file = write_lora("ink.safetensors", source, bundled | {"v1.5.emb_params": vectors(1, 32, seed=1)})
+    pipe = theirs(source)
+    pipe.load_lora_weights(write_lora("plain.safetensors", source, {}))
+    before = drawn(pipe, prompt)
+    pipe.load_textual_inversion([vectors(2, 32), vectors(1, 32, seed=1)], ["inky", "v1.5"])
+    expected = drawn(pipe, prompt)
+    assert psnr(before, expected) < 35
+    step = build("sample", source=source, loras=file, prompt=prompt, seed=7, steps=3, **ORT)
+    assert_same_picture(written(step), expected)
+
+
+def test_a_loras_embeddings_are_added_once_or_refused(build, pipeline, tmp_path):
+    def added(name="sd2", part="text_encoder", **settings):
+        return [
+            (found.token, found.key) for found in opened(tmp_path, source=pipeline(name), **settings).embeddings(part)
+        ]
+
+    write_lora("a.sft", pipeline("sd2"), {"inky.emb_params": vectors(2, 32)})
+    write_lora("b.sft", pipeline("sd2"), {"inky.emb_params": vectors(2, 32, seed=1)})
+    write_lora("xl.sft", pipeline("sd2"), {"inky.clip_l": vectors(2, 32), "inky.clip_g": vectors(2, 48)})
+    save_file({"emb_params": vectors(2, 32)}, "inky.sft")
+    assert added(loras="a.sft,a.sft:0.5") == added(embeddings="a.sft") == [("inky", "bundle_emb.inky.emb_params")]
+    assert added(loras="a.sft,b.sft:0", embeddings="inky.sft") == [("inky", "emb_params")]
+    assert added("sdxl", "text_encoder_2", loras="xl.sft") == [("inky", "bundle_emb.inky.clip_g")]
+    with pytest.raises(KilnError, match=r"b\.sft has an embedding called 'inky', as another embedding is, in .*a\.sft"):
+        added(loras="a.sft,b.sft")
+    with pytest.raises(KilnError, match=r"The embedding 'inky' in .* has 'clip_g'.* without its bundle_emb"):
+        added(loras="xl.sft")
+    with pytest.raises(KilnError, match="Z-Image takes no textual inversion"):
+        opened(tmp_path, source=pipeline("z_image"), loras="a.sft").loras("transformer")[0].parts()
+
+
+@pytest.mark.slow
+def test_a_tokenizer_waits_for_a_lora_that_is_still_on_the_hub(kiln, hub, tmp_path):
+    (tmp_path / "ink").mkdir()
+    write_lora(tmp_path / "ink" / "ink.safetensors", kiln.folder / "model", {"inky.clip_l": vectors(1, 32)})
+    hub.publish("acme/ink", tmp_path / "ink")
+    kiln.run("export:tokenizer")
+    kiln.run("plan", "loras=acme/ink")
+    assert kiln.states("loras=acme/ink")["export:tokenizer"] == "stale"
+    assert "ink.safetensors" not in hub.downloads
+    assert kiln.run("export:tokenizer", "loras=acme/ink").ran == ["export:tokenizer"]
+    assert "inky" in (kiln.artifact("tokenizer") / "tokenizer.json").read_text()

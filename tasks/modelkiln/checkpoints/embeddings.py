@@ -132,7 +132,7 @@ def _is_repeated(embedding: Embedding, other: Embedding) -> bool:
 
 
 def read_all(
-    listed: Sequence[EmbeddingSettings], locator: Locator, readers: Mapping[str, Reader], loras: Sequence[Lora] = ()
+    listed: Sequence[EmbeddingSettings], locator: Locator, readers: Mapping[str, Reader], loras: Sequence[Lora]
 ) -> dict[str, list[Embedding]]:
     """Returns each part's embeddings, in the order of their tokens: those listed, and then those in the LoRAs."""
     files = [(file, token) for source, token in listed for file in _files_in(locator.locate(source))]

@@ -151,7 +151,7 @@ class _Adapters:
                 f"{files[0]} changes the {fixed}, and {self._obstacles.get(fixed, 'the pipeline has none.')}"
             )
         for lora in loras:
-            require_built_in(lora)
+            require_built_in(lora, origin.embedding_files)
         return _Adapter(source, files, parts, twin)
 
     def load_lora_weights(

@@ -1,15 +1,32 @@
 """Keeps a LoRA from going into loaded engines without the embeddings that are bundled in it."""
 
+import contextlib
 from collections.abc import Collection
 
 from modelkiln.checkpoints.embeddings import bundled_in
 from modelkiln.checkpoints.loras import Lora
 from modelkiln.errors import KilnError
+from modelkiln.runtime.bundles import Bundle
+from modelkiln.stages.model import OpenModel
 from modelkiln.store import digests
 from modelkiln.wording import quoted
 
 
-def require_built_in(lora: Lora, built_with: Collection[str] = ()) -> None:
+def of_model(model: OpenModel) -> set[str]:
+    """Returns the digests of the files that a model's embeddings come from."""
+    found: set[str] = set()
+    for component in model.components.values():
+        with contextlib.suppress(KilnError, OSError):  # A damaged encoder does not stop the other engines.
+            found |= {digests.of_file(embedding.file) for embedding in model.embeddings(component.part)}
+    return found
+
+
+def of_bundle(bundle: Bundle) -> set[str]:
+    """Returns the digests of the files that a bundle's embeddings came from."""
+    return {entry["digest"] for component in bundle.components.values() for entry in component.get("embeddings", ())}
+
+
+def require_built_in(lora: Lora, built_with: Collection[str]) -> None:
     """Refuses a LoRA that has embeddings, unless its digest is among those that the model was `built_with`."""
     if (names := bundled_in(lora.files[0])) and digests.of_file(lora.files[0]) not in built_with:
         raise KilnError(

@@ -1,6 +1,6 @@
 """Finds the weights of a project's model or of a bundle, with all that it takes to merge LoRAs into them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from modelkiln.config.load import FILE_NAME, working_folder
 from modelkiln.config.settings import LoraSettings, Project, Source
 from modelkiln.config.weights import weight_keys
 from modelkiln.errors import KilnError
+from modelkiln.live import embeddings
 from modelkiln.models import find_family, find_network
 from modelkiln.models.spec import Config, Family
 from modelkiln.runtime import bundles
@@ -51,6 +52,8 @@ class Origin(NamedTuple):
     """For a quantized engine, these are the checkpoint's tensors, with the model's `loras`."""
     included_model: str | None = None
     """The weights are from a bundle, and of this model rather than the bundle's main one."""
+    embedding_files: Collection[str] = ()
+    """These are the digests of the files whose embeddings the model was built with."""
 
     @property
     def takes_loras(self) -> bool:
@@ -89,7 +92,7 @@ def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool
     project = project._replace(refresh=False)
     return Origin(
         artifact.name, model.family, spec.part, configs, safe, project, may_build, unmerged, stamps, call, floats
-    )
+    )._replace(embedding_files=embeddings.of_model(model))
 
 
 def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool) -> Origin:
@@ -98,7 +101,8 @@ def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool) -> Origin
     here = working_folder()
     project = Project(here / FILE_NAME, here, {})
     origin = Origin(own["artifact"], family, own["part"], bundle.document["configs"], safe, project, may_build)
-    return origin._replace(included_model=bundle.name if bundle.name in bundle.document.get("models", {}) else None)
+    included = bundle.name if bundle.name in bundle.document.get("models", {}) else None
+    return origin._replace(included_model=included, embedding_files=embeddings.of_bundle(bundle))
 
 
 def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> WeightsFile:

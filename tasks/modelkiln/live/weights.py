@@ -113,7 +113,7 @@ class LiveWeights:
             found = [[origin.lora(file, each) for file in origin.locate(each.source)] for each in asked]
             merged = self.state.merged([lora for files in found for lora in files], origin.unmerged)
             for lora in (lora for files in found for lora in files if lora.has_effect):
-                require_built_in(lora)
+                require_built_in(lora, origin.embedding_files)
             changed = {name: each for name, each in merged.items() if not isinstance(each, Held)}
             change({self: self.state._replace(with_own_loras=changed)})
             for files in found:

@@ -14,7 +14,6 @@ from urllib.parse import urlsplit
 
 from modelkiln.errors import KilnError
 from modelkiln.wording import is_url
-from modelkiln.wording import without_secrets as without_secrets
 
 _PIECE = 8 * 2**20
 # Left to itself, s3fs holds ten pieces of 50 MB.

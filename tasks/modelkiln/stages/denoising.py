@@ -17,7 +17,7 @@ from modelkiln.runtime.assembly import Assembly, Built
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.model import OpenModel
 from modelkiln.stages.sample import Drawing, drawing, pipeline_call, why_not_drawn
-from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary
+from modelkiln.stages.tokenizer import added_tokens, export_tokenizer, final_vocabulary
 from modelkiln.stages.trace import trace
 from modelkiln.stages.weights import lora_files, tensors_of
 from modelkiln.store.keys import Flat
@@ -92,7 +92,7 @@ class PipelineRuns:
     @property
     def extended_tokenizers(self) -> list[Artifact]:
         """Returns the tokenizers whose files a step must write first, as embeddings add to them."""
-        return self.tokenizers if self._artifact.owner.settings.embeddings else []
+        return [tokenizer for tokenizer in self.tokenizers if added_tokens(tokenizer)]
 
     @property
     def needs(self) -> list[Step]:

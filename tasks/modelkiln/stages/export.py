@@ -20,7 +20,6 @@ _RESOURCES = Resources(300_000_000, dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_
 
 def export(artifact: Artifact) -> Step:
     model, spec, traced = artifact.model, artifact.spec, artifact.get(trace)
-    loras = model.loras(spec.part)
 
     def action(scan: Scan) -> Action:
         request = ExportRequest(scan.output(traced, LAYOUT), tensors_of(artifact, scan))
@@ -34,14 +33,9 @@ def export(artifact: Artifact) -> Step:
             size = 1 if artifact.quantization else PRECISIONS[artifact.precision].size
             return size * sum(math.prod(each.shape) for each in model.tensors(spec).by_name.values())
 
-    def warnings() -> list[str]:
-        return [warning for lora in loras for warning in lora.warnings()]
-
     sources, outputs = model.files_of(spec) + lora_files(artifact), [artifact.folder / WEIGHTS]
     # The onnx library refuses a data file that has a second hard link.
-    step = Step(
-        "export", artifact.folder, outputs, action, [traced], sources, disk=disk, warnings=warnings, reuse="copy"
-    )
+    step = Step("export", artifact.folder, outputs, action, [traced], sources, disk=disk, reuse="copy")
     if not artifact.quantization:
         return step
     # A build that quantizes nothing is spared this import.

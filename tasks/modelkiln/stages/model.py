@@ -167,7 +167,8 @@ class OpenModel:
             for each in self.components.values()
             if each.token_table and (width := self._as_stored(each.part).full.get("hidden_size"))
         }
-        return embeddings.read_all(self.settings.embeddings, locator, readers)
+        loras = self._all_loras() if self.family.loras else []
+        return embeddings.read_all(self.settings.embeddings, locator, readers, loras)
 
     def embeddings(self, part: str) -> Sequence[Embedding]:
         takes_them = (self.settings.embeddings or self.settings.loras) and self._by_part[part].token_table

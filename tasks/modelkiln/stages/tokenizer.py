@@ -80,7 +80,7 @@ def _own_files(part: Part, earlier: Step) -> Step:
     return Step("export", earlier.folder, outputs, action, [earlier], part.files, displaced=displaced)
 
 
-def _added_tokens(artifact: Artifact) -> dict[str, int]:
+def added_tokens(artifact: Artifact) -> dict[str, int]:
     model = artifact.model
     encoder = model.components.get(model.components[artifact.component].feeds or "")
     if not encoder or not (tokens := [token for each in model.embeddings(encoder.part) for token in each.tokens]):
@@ -103,7 +103,7 @@ def export_tokenizer(artifact: Artifact) -> Step:
     unused.refuse_unused(build.meant_for_it, build, unused.TOKENIZER_SETTINGS if has_graph else (), artifact.component)
     if not has_graph:
         return _own_files(part, earlier)
-    length, added = artifact.model.token_count(artifact.component), _added_tokens(artifact)
+    length, added = artifact.model.token_count(artifact.component), added_tokens(artifact)
 
     def action(_: Scan) -> Action:
         _require_loras(artifact)
@@ -121,11 +121,11 @@ def export_tokenizer(artifact: Artifact) -> Step:
 
 
 def vocabulary_names(artifact: Artifact) -> list[str]:
-    return list(SAVED_VOCABULARY) if _added_tokens(artifact) else [file.name for file in part_of(artifact).files]
+    return list(SAVED_VOCABULARY) if added_tokens(artifact) else [file.name for file in part_of(artifact).files]
 
 
 def final_vocabulary(artifact: Artifact, scan: Scan) -> Flat[File]:
     """Returns the files that transformers is to read: the tokenizer's own, or those with the embeddings' tokens."""
-    if not _added_tokens(artifact):
+    if not added_tokens(artifact):
         return vocabulary_files(part_of(artifact))
     return Flat({name: scan.output(artifact.get(export_tokenizer), name) for name in SAVED_VOCABULARY})

@@ -1,6 +1,5 @@
 """Merges a LoRA file, of any of the forms that go by that name, into the expressions of one part's tensors."""
 
-import contextlib
 import inspect
 import json
 import re
@@ -22,7 +21,7 @@ from modelkiln.models.files import Config, LoraTarget
 from modelkiln.models.spec import Family
 from modelkiln.store import code, memo
 from modelkiln.store.files import read_json
-from modelkiln.wording import quoted, shortened
+from modelkiln.wording import shortened
 
 SAVED_AS = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors", "pytorch_lora_weights.bin")
 # diffusers loads these. It leaves a `dora_scale` out, with no more than a warning.
@@ -78,16 +77,6 @@ class Lora:
             declared,
             version,
             configs,
-        ]
-
-    def warnings(self) -> list[str]:
-        bundled = set()
-        with contextlib.suppress(KilnError, OSError):  # `export` reports a file that has gone.
-            bundled = {key.split(".")[1] for key in header_of(self.files[0]).tensors if key.startswith(keys.EMBEDDINGS)}
-        return [
-            f"{self.location} has the embedding {quoted(name)} bundled in, which is left out. The LoRA is merged, and "
-            "that word of a prompt is read as ordinary text."
-            for name in sorted(bundled)
         ]
 
     def _layers(self, part: str) -> Sequence[Layer]:

@@ -10,7 +10,7 @@ from typing import Any
 from modelkiln.cluster.client import RayRequest
 from modelkiln.cluster.nodes import describe_this_machine
 from modelkiln.errors import KilnError
-from modelkiln.sharing.storage import without_secrets
+from modelkiln.wording import without_secrets
 from modelkiln.workers.ray import node
 
 _POLL = 1
