@@ -48,7 +48,10 @@ def planned(
     with reported():
         here = folder or working_folder()
         plan = Plan(load_project(find_project(here), settings, here, models), models, builds, [name])
-        yield plan, names.select_one(name, plan)
+        try:
+            yield plan, names.select_one(name, plan)
+        finally:
+            memo.trim()
 
 
 def open_fresh(plan: Plan, tasks: Sequence[Task], may_build: bool, open_files: Callable[[], T]) -> T:
