@@ -1,9 +1,7 @@
 """A bundle goes where it is told, whole or not at all, with each size and each customer's weights."""
 
 import json
-import os
 import shutil
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +15,7 @@ from adapters import in_blocks, kohya, pairs
 from drawing import assert_same_picture, drawn, shipped, theirs
 from modelkiln import KilnError
 from modelkiln.backends import all_backends
-from modelkiln.store import digests, swaps
+from modelkiln.store import digests
 from workspace import edit_json, files, flip_last_byte, manifest
 
 PROMPT = "the lighthouse"
@@ -181,53 +179,6 @@ def test_a_bundle_whose_backend_is_a_plugin_that_is_not_installed(build, pipelin
             modelkiln.load("unet", bundle=bundle, **settings)
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
-def test_a_reader_never_finds_half_a_bundle(build, pipeline, compiled_here, tmp_path, monkeypatch, can_exchange):
-    def bundle(seed):
-        build("bundle", source=pipeline("ddpm", seed), backend="onnxruntime", out="link", engines_only=bool(seed))
-
-    def look():
-        # Held open, the folder stays the one that it was.
-        while not done.is_set():
-            try:
-                held = os.open(out, os.O_RDONLY)
-            except FileNotFoundError:
-                seen.add("nothing")
-                continue
-            try:
-                there = Path(f"/proc/self/fd/{held}")
-                has_graph, listed = (there / "unet/model.onnx").exists(), manifest(there / "bundle.json")["outputs"]
-                is_whole = has_graph == ("unet/model.onnx" in listed) and all(
-                    (there / name).exists() for name in listed
-                )
-            except FileNotFoundError:
-                is_whole = False
-            if out.exists() and os.path.samestat(os.fstat(held), out.stat()):
-                seen.add(is_whole)
-            os.close(held)
-
-    monkeypatch.setattr(swaps, "_EXCHANGE", swaps._EXCHANGE if can_exchange else 1 << 20)
-    (out := tmp_path / "served").mkdir(0o750)
-    (tmp_path / "link").symlink_to(out)
-    bundle(0)
-    (out / "unet" / "notes.txt").write_text("mine")
-    (out / "empty").mkdir()
-    (out / "latest").symlink_to("unet")
-    seen, done, before = set(), threading.Event(), modelkiln.load("unet", bundle=out)
-    (reader := threading.Thread(target=look)).start()
-    try:
-        bundle(1)
-    finally:
-        done.set()
-        reader.join()
-    assert seen - ({"nothing"} if not can_exchange else set()) == {True}
-    assert_denoises(before, pipeline("ddpm"), 8, 8)
-    assert_denoises(modelkiln.load("unet", bundle=tmp_path / "link"), pipeline("ddpm", 1), 8, 8)
-    assert ((out / "latest" / "notes.txt").read_text(), (out / "empty").is_dir()) == ("mine", True)
-    assert (out.stat().st_mode & 0o777, (out / "unet" / "model.onnx").exists()) == (0o750, False)
-    assert not list(tmp_path.glob(".served*"))
-
-
 def test_a_failed_bundle_leaves_the_old_one_and_clean_takes_only_ours(build, pipeline, empty, tmp_path, monkeypatch):
     def full_disk(*_):
         raise OSError(28, "No space left on device")
@@ -239,11 +190,9 @@ def test_a_failed_bundle_leaves_the_old_one_and_clean_takes_only_ours(build, pip
         build("bundle", source=pipeline("ddpm"), engines_only=True, **settings)
     assert_denoises(modelkiln.load("unet", bundle=tmp_path / "served"), pipeline("ddpm"), 8, 8)
     (tmp_path / "served" / "notes.txt").write_text("mine")
-    (killed := tmp_path / ".served.partial" / "unet").mkdir(parents=True)
     empty.folder = tmp_path
     empty.run("clean", "bundle", f"source={pipeline('ddpm')}", "out=served")
-    assert set(files(tmp_path / "served")) - {".lock"} == {"notes.txt"}
-    assert not killed.parent.exists()
+    assert files(tmp_path / "served") == [".lock", ".modelkiln-bundle.json", "notes.txt"]
 
 
 def test_an_unconditional_model_draws_from_its_bundle(build, pipeline, compiled_here, tmp_path):

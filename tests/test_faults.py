@@ -1,11 +1,9 @@
 """Kills, crashes, races and full disks, with real processes and real signals."""
 
-import contextlib
 import pickle
 import resource
 import shutil
 import signal
-import subprocess
 import threading
 
 import psutil
@@ -21,6 +19,7 @@ from modelkiln.store import slots
 from modelkiln.workers.weights.evaluate import pieces
 from processes import leftovers, living, start_until_compiling
 from servers import wait_for
+from volumes import mounted
 from workspace import BIN, CHECKOUT, NEW_WEIGHTS, TASK, new_cache, set_value
 
 
@@ -191,16 +190,6 @@ def test_one_compile_at_a_time_on_each_gpu():
         events.append("released")
     waiter.join()
     assert events == ["second", "waiting for another compile to leave the GPU", "released", "first"]
-
-
-@contextlib.contextmanager
-def mounted(*arguments):
-    if subprocess.run(["mount", *arguments], capture_output=True).returncode:
-        pytest.skip("this user cannot mount")
-    try:
-        yield
-    finally:
-        subprocess.run(["umount", arguments[-1]], check=True)
 
 
 def test_a_full_disk_is_refused_before_the_write(kiln, tmp_path):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from modelkiln.backends.placement import Placement
 from modelkiln.errors import KilnError
-from modelkiln.store import digests, keys, manifest
+from modelkiln.store import bundle_folders, digests, keys, manifest
 from modelkiln.store.manifest import Inputs
 
 if TYPE_CHECKING:
@@ -87,8 +87,8 @@ class Step(NamedTuple):
     """It holds no weights, and is of use only with these files, which those steps write. They are not in its key."""
     reuse: Literal["copy", "link"] | None = None
     """Another model's outputs of the same key may supply it: as copies, or as hard links too."""
-    is_whole_folder: bool = False
-    """Its folder is replaced in one step, and may lie anywhere. It may write more files than its `outputs`."""
+    is_bundle: bool = False
+    """Its folder may lie anywhere and hold the user's files too. It may write more files than its `outputs`."""
 
     @property
     def is_in_user_cache(self) -> bool:
@@ -104,7 +104,7 @@ class Step(NamedTuple):
 
     @property
     def log(self) -> Path:
-        return manifest.log_for(self.outputs[0])
+        return self.folder / bundle_folders.LOG if self.is_bundle else manifest.log_for(self.outputs[0])
 
     def own_files(self) -> list[Path]:
         return [*self.outputs, self.manifest_path, self.log]

@@ -16,7 +16,7 @@ from modelkiln.builder.action import Action, Stats, Step
 from modelkiln.builder.scan import FRESH, Scan
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.errors import KilnError, NotFetched, Pending
-from modelkiln.store import answers, folders, marks, memo, slots, swaps
+from modelkiln.store import answers, bundle_folders, folders, marks, memo, slots
 from modelkiln.store.cache import cache_root
 from modelkiln.units import human_size
 
@@ -162,6 +162,8 @@ class Executor:
     def _run_step(self, step: Step, force: bool) -> None:
         self._occupy(step)
         has_prepared = _fetch(step) | self._check(step)
+        # Tidying up after a killed build may be all that there is to do.
+        has_prepared |= step.is_bundle and bundle_folders.has_leftovers(step.folder)
         if not step.reuse:
             return self._make(step, force, has_prepared)
         with twins.turn(step, _Attempt(step, reads_needs=False).action.key):
@@ -218,7 +220,7 @@ class Executor:
     def _occupy(self, step: Step) -> None:
         """Keeps `gc` out of the model's folder and of the user cache, between steps too."""
         with self._lock:
-            homes = {each.folder.parent for each in (step.needs if step.is_whole_folder else [step])}
+            homes = {each.folder.parent for each in (step.needs if step.is_bundle else [step])}
             for folder in {*homes, cache_root()} - self._occupied:
                 self._held.enter_context(marks.marked(folder))
                 self._occupied.add(folder)
@@ -230,7 +232,7 @@ class Executor:
         waiting = f"waiting for another build, which is working in {step.folder}"
         # Taken before the folder's own lock, so that this build's threads do not report each other as strangers.
         turn = self._turns.setdefault(step.folder, threading.Lock())
-        claimed = swaps.claimed if step.is_whole_folder else folders.claimed
+        claimed = bundle_folders.claimed if step.is_bundle else folders.claimed
         with turn, claimed(step.folder, lambda: progress.info(waiting)) as staging:
             self.scan = Scan()
             if not force and not step.always_runs and Scan().status(step) == FRESH:
@@ -239,11 +241,11 @@ class Executor:
             if (stats := produce(attempt, staging)) is None:
                 return False
             attempt.require_unchanged()
-            inputs, displaced = attempt.action.inputs, step.displaced(staging)
-            if step.is_whole_folder:
-                swaps.commit(staging, step.outputs[0], displaced, step.stage, inputs, stats)
+            inputs = attempt.action.inputs
+            if step.is_bundle:
+                bundle_folders.commit(step.folder, step.stage, inputs, stats)
             else:
-                folders.displace(displaced, step.folder)
+                folders.displace(step.displaced(staging), step.folder)
                 folders.commit(staging, step.outputs, step.stage, inputs, stats, stats.pop("digests", {}))
             self.scan = Scan()
             if failure := stats.get("failure"):
@@ -255,6 +257,8 @@ class Executor:
     def _launch(self, step: Step, action: Action, folder: Path) -> Stats:
         assert isinstance(action.worker, str)
         step.log.parent.mkdir(exist_ok=True)
+        # If the old log is a link, writing to it would change another file.
+        step.log.unlink(missing_ok=True)
         with slots.gpu(action.resources.gpu), slots.memory(action.resources.memory, self._memory):
             started = time.monotonic()
             stats = launch.run_worker(action.worker, action.request, folder, step.log, action.resources.environment)
@@ -306,7 +310,7 @@ class Executor:
         for step in steps:
             with folders.locked(step.folder / folders.LOCK):
                 if (record := (scan := Scan()).record(step)) and scan.change(step) and not record.damage(step.folder):
-                    folders.remove(step.folder, step.own_files())
+                    folders.remove(step.folder, record.intact_files(step.manifest_path))
         self.scan = Scan()
 
     def _publish(self, step: Step, cache: "SharedCache", replace: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from modelkiln.builder import reasons
 from modelkiln.builder.action import Action, Step
 from modelkiln.errors import KilnError, Pending, explain
-from modelkiln.store import answers, digests, manifest
+from modelkiln.store import answers, bundle_folders, digests, manifest
 from modelkiln.store.keys import File
 from modelkiln.store.manifest import Manifest
 
@@ -96,6 +96,8 @@ class Scan:
         try:
             if step.refusal:
                 raise step.refusal
+            if step.is_bundle and bundle_folders.has_leftovers(step.folder):
+                return Status("stale", "the last build of it was interrupted")
             if record is None:
                 if first.exists():
                     return Status("stale", "its manifest is missing or damaged")

@@ -4,30 +4,36 @@ from pathlib import Path
 
 from modelkiln.builder.task import Task
 from modelkiln.cli.words import shown
-from modelkiln.store import folders, manifest, marks, swaps
+from modelkiln.stages.inventory import lies_where_built
+from modelkiln.store import bundle_folders, folders, manifest, marks
+from modelkiln.store.files import is_plain_file
 
 
 def _sort_files(task: Task, every_setting: bool, has_built_here: bool) -> tuple[list[Path], list[Path]]:
     """Returns the files that a manifest vouches for, and the others that lie where its outputs go."""
+    if task.stage == "bundle":
+        return bundle_folders.sort_files(task.folder)
     records = {step.manifest_path: manifest.read(step.manifest_path) for step in task.steps}
-    records |= dict(task.manifests_on_disk() if every_setting or task.problem else ())
+    if every_setting or task.problem:
+        on_disk = task.manifests_on_disk()
+        records |= {path: record for path, record in on_disk if lies_where_built(task.folder, path, record)}
     # A step that failed has left only its log.
-    ours = [step.log for step in task.steps if has_built_here]
+    ours = [step.log for step in task.steps if has_built_here and is_plain_file(step.log.parent, step.log.name)]
     named = [file for step in task.steps for file in step.own_files()]
     for path, record in records.items():
         if record and record.stage == task.stage:
-            changed = {path.parent / name for name in record.outputs if record.damage(path.parent, [name])}
-            ours += [file for file in record.own_files(path) if file not in changed]
-            named += sorted(changed)
+            ours += record.intact_files(path)
+            named += record.own_files(path)
     others = [file for file in dict.fromkeys(named) if file not in ours and file.exists()]
-    return [file for file in dict.fromkeys(ours) if file.is_file()], others
+    return list(dict.fromkeys(ours)), others
 
 
 def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
     """Removes a task's files. `every_setting` takes in the engines for other sizes, devices and backends."""
     if not task.folder.is_dir():
         return
-    has_built_here = (lock := task.folder / folders.LOCK).exists()
+    is_bundle, lock = task.stage == "bundle", task.folder / folders.LOCK
+    has_built_here = bundle_folders.is_ours(task.folder) if is_bundle else lock.exists()
     ours, others = _sort_files(task, every_setting, has_built_here)
     if dry_run:
         for file in ours:
@@ -37,10 +43,13 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
             ours, others = _sort_files(task, every_setting, has_built_here)
             for file in ours:
                 print(f"{task.name} - removing {shown(file)}")
-            if any(step.is_whole_folder for step in task.steps):
-                swaps.remove_leftovers(task.folder)
-            folders.remove(task.folder, ours)
-        folders.remove_if_empty(task.folder)
+            if is_bundle:
+                bundle_folders.remove(task.folder)
+            else:
+                folders.remove(task.folder, ours)
+        # The folder that `out` names is the user's, who may have given it an owner and permissions.
+        if task.folder.parent == task.root:
+            folders.remove_if_empty(task.folder)
         marks.remove_dead_marks(task.root)
         folders.remove_if_empty(task.root)
     for file in others:

@@ -1,22 +1,25 @@
 """Loads engines from a folder that `bundle` made."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from modelkiln.backends import all_backends
 from modelkiln.errors import KilnError, suggest
+from modelkiln.runtime.bundle_files import is_listing_sound
 from modelkiln.runtime.engine import Engine, manifest_of, no_graph, open_sizes, open_tokenizer
 from modelkiln.runtime.targets import first_runnable
-from modelkiln.store import manifest, memo
+from modelkiln.store import bundle_folders, manifest, memo
 from modelkiln.store.files import read_json
 from modelkiln.store.keys import File
 from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, LAYOUT, WEIGHTS
 from modelkiln.values import Range
 
 T = TypeVar("T")
-_MOST_ATTEMPTS = 4
+_PAUSES = (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 5)
+"""A reader waits for these seconds before its attempts, so that a replacement has time to finish."""
 
 
 class Choice(NamedTuple):
@@ -42,6 +45,7 @@ class Bundle:
     """Shows one model of a bundle: by default the one whose engines it has."""
 
     def __init__(self, folder: Path, model: str | None = None) -> None:
+        folder = bundle_folders.readable(folder)
         record = manifest.read(manifest.path_for(folder / BUNDLE))
         if record is None or not (folder / BUNDLE).is_file():
             raise KilnError(
@@ -57,6 +61,8 @@ class Bundle:
                 f"{folder} is in a newer format ({self.document['format']}) than this modelkiln reads "
                 f"(up to {BUNDLE_FORMAT}). Upgrade modelkiln."
             )
+        if not is_listing_sound(record, self.document):
+            raise KilnError(f"{manifest.path_for(folder / BUNDLE)} is damaged. Copy the bundle again.")
         self.name, others, own = self.document.get("model", "default"), self.document.get("models", {}), {}
         self.components: dict[str, dict[str, Any]] = {
             name: {"folder": name, **each} for name, each in self.document["components"].items()
@@ -68,17 +74,22 @@ class Bundle:
             raise KilnError(f"{folder} has no model {model!r}. {suggest(str(model), [self.name, *others])}")
         self._root = f"{own['folder']}/" if own else ""
 
+    def _listed(self, name: str) -> str:
+        if name not in self._record.outputs:
+            raise KilnError(f"The manifest of the bundle in {self.folder} does not list {name}. Copy the bundle again.")
+        return name
+
     @contextlib.contextmanager
     def checked(self, names: Iterable[str]) -> Iterator[None]:
-        """Checks that these files are undamaged, and stay so in the block. A server may lack all the others."""
-        wanted = [name for name in names if name in self._record.outputs]
+        """Checks that these files are listed and undamaged, and stay so in the block. A server may lack others."""
+        wanted = [self._listed(name) for name in names]
         with memo.unchanged(self.folder / name for name in wanted):
             if damage := self._record.damage(self.folder, only=wanted):
                 raise KilnError(f"In {self.folder}, {damage}. Copy the bundle again.")
             yield
 
     def file(self, name: str) -> File:
-        return File(self.folder / name, self._record.outputs[name]["digest"])
+        return File(self.folder / name, self._record.outputs[self._listed(name)]["digest"])
 
     def files_in(self, folder: str) -> list[str]:
         return [name for name in self._record.outputs if name.rpartition("/")[0] == folder]
@@ -131,8 +142,14 @@ class Bundle:
 
     def needed_by(self, component: str, engines: Iterable[str]) -> list[str]:
         """Returns the files that are checked before these engines are opened."""
-        own = [name for name in self._record.outputs if name.startswith(tuple(engines))]
-        return [*own, *self.weights_records(component)]
+        keys, needed = self.keys(component), list[str]()
+        for engine in engines:
+            folder = engine.rpartition("/")[0]
+            needed += [f"{folder}/{name}" for name in manifest_of(self.folder / engine).outputs]
+            needed.append(engine + manifest.SUFFIX)
+        if any(built.get("runtime_weights") for built in keys.values()):
+            needed += self.weights_records(component)
+        return needed
 
     def run_options(self, component: str, choice: Choice) -> dict[str, Any]:
         return {**self.components[component].get("run_options", {}), **choice.run_options}
@@ -159,10 +176,13 @@ class Bundle:
 
 def read(folder: Path, model: str | None, use: Callable[[Bundle], T]) -> T:
     """Returns what `use` makes of one bundle. If another takes its place meanwhile, it starts again on that."""
-    for _ in range(_MOST_ATTEMPTS):
-        with (
-            contextlib.suppress(memo.ChangedWhileRead),
-            memo.unchanged([folder / BUNDLE, manifest.path_for(folder / BUNDLE)]),
-        ):
+    watched = [
+        folder / BUNDLE,
+        folder / bundle_folders.MANIFEST,
+        folder / bundle_folders.STAGING / bundle_folders.MANIFEST,
+    ]
+    for pause in _PAUSES:
+        time.sleep(pause)
+        with contextlib.suppress(memo.ChangedWhileRead), memo.unchanged(watched):
             return use(Bundle(folder, model))
     raise KilnError(f"{folder} keeps changing while it is read. Wait until the new bundle is there.")

@@ -1,6 +1,5 @@
 """Gathers what was built into a folder that runs with no checkpoint."""
 
-import contextlib
 import itertools
 from collections.abc import Callable
 from pathlib import Path
@@ -16,9 +15,9 @@ from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.bundle_layouts import LAYOUTS
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
 from modelkiln.stages.weights import host_places
-from modelkiln.store import folders, manifest
+from modelkiln.store import bundle_folders, folders
 from modelkiln.store.keys import File
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, LAYOUT, TRITON_CONFIG, WEIGHTS, Place
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, LAYOUT, WEIGHTS, Place
 
 if TYPE_CHECKING:
     from modelkiln.stages.plan import ModelPlan
@@ -26,6 +25,8 @@ if TYPE_CHECKING:
 _RESOURCES = Resources(memory=300_000_000)
 _CODE = ("workers/bundle.py", "workers/triton.py")
 _OTHER_MODELS = "models"
+# A folder counts as empty with these, which a killed build and a new volume have.
+_NO_CONTENT = {folders.LOCK, "lost+found"}
 Files = dict[str, Callable[[Scan], File]]
 
 
@@ -108,25 +109,16 @@ def _refusal(folder: Path, project: Project) -> KilnError | None:
         return KilnError(
             f"{folder} overlaps the models' folders in {project.artifacts}. Set out= to a folder elsewhere."
         )
-    with contextlib.suppress(FileNotFoundError):
-        if not folder.is_dir() and folder.stat():
-            return KilnError(f"{folder} is a file, and a bundle is a folder. Set out= to a new or empty folder.")
-        names = {each.name for each in folder.iterdir()}
-        if names and names.isdisjoint((BUNDLE, BUNDLE + manifest.SUFFIX, folders.LOCK)):
-            return KilnError(f"{folder} holds other files than a bundle's. Set out= to a new or empty folder.")
+    if not folder.exists():
+        return None
+    if not folder.is_dir():
+        return KilnError(f"{folder} is a file, and a bundle is a folder. Set out= to a new or empty folder.")
+    if not bundle_folders.is_ours(folder) and any(path.name not in _NO_CONTENT for path in folder.iterdir()):
+        return KilnError(
+            f"{folder} holds other files than a bundle's, or a bundle with no sound manifest. "
+            "Set out= to a new or empty folder."
+        )
     return None
-
-
-def _written_before(folder: Path) -> list[Path]:
-    """Returns the files of the last bundle. If its manifest is lost, those that could pass for the new one's."""
-    if record := manifest.read(manifest.path_for(folder / BUNDLE)):
-        return [folder / name for name in record.outputs]
-    engines = manifest.find(folder, "compile", ["*/*/*"])
-    patterns = (f"*/{GRAPH}", f"*/{WEIGHTS}*", f"*/{LAYOUT}", f"*/{TRITON_CONFIG}", f"{_OTHER_MODELS}/**/*")
-    return [
-        *(file for path, record in engines for file in record.own_files(path)),
-        *(file for pattern in patterns for file in folder.glob(pattern)),
-    ]
 
 
 class _Contents:
@@ -277,6 +269,5 @@ def bundle(planned: "ModelPlan") -> Step:
         needs,
         refusal=_refusal(out, planned.plan.project) if out else None,
         disk=disk,
-        displaced=lambda _: _written_before(folder),
-        is_whole_folder=True,
+        is_bundle=True,
     )

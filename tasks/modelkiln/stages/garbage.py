@@ -11,28 +11,31 @@ from modelkiln.checkpoints.local_files import files_of
 from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError, Pending
 from modelkiln.stages import COMPARISONS
-from modelkiln.stages.inventory import built_engines
+from modelkiln.stages.inventory import built_engines, lies_where_built
 from modelkiln.stages.plan import Plan
-from modelkiln.store import answers, folders, manifest, marks
+from modelkiln.store import answers, bundle_folders, folders, manifest, marks
 from modelkiln.store.cache import cache_folder, cache_root
-from modelkiln.store.layout import CALIBRATION, SAVED_VOCABULARY
+from modelkiln.store.files import is_plain_file
+from modelkiln.store.layout import BUNDLE
 
 _ENTRY = re.compile(r"[0-9a-f]{32}")
-# What we write into an entry of each section.
+_SECTIONS_WITH_MANIFESTS = ("graphs", "engines")
+# What we write into an entry of each other section.
 _CACHED_FILES = {
-    "graphs": ("model*.onnx", "model*.onnx.manifest.json", "layout.json", f"{CALIBRATION}*", *SAVED_VOCABULARY),
-    "engines": ("model*_rw*",),
     "answers": (answers.FILE_NAME, "log"),
     "conversions": ("plan.json", "convert.log"),  # Only earlier releases write these.
-    "hub": ("?" * 40 + ".json", "hub.log"),
+    "hub": ("[0-9a-f]" * 40 + ".json", "hub.log"),
     "clusters": ("nodes.json", "ray.log"),
     "timings": ("timing.cache",),
     "kernels": ("runtime.cache",),
     "miniature": (
         "model_index.json",
         "seed.log",
-        "*/*config.json",
-        "*/*model.safetensors",
+        "*/config.json",
+        "*/scheduler_config.json",
+        "*/tokenizer_config.json",
+        "*/model.safetensors",
+        "*/diffusion_pytorch_model.safetensors",
         "*/vocab.json",
         "*/merges.txt",
     ),
@@ -55,6 +58,7 @@ class Garbage(NamedTuple):
     """This folder's lock guards the files."""
     used_by: Path
     """A build that may need the files marks this folder."""
+    is_bundle: bool = False
 
     @property
     def size(self) -> int:
@@ -72,7 +76,10 @@ class Garbage(NamedTuple):
         with folders.locked_if_free(self.locked_by / folders.LOCK) as is_ours:
             if not is_ours or self.is_in_use() or _stats(self.files) != self.files:
                 return False
-            folders.remove(self.locked_by, list(self.files))
+            if self.is_bundle:
+                bundle_folders.remove(self.locked_by)
+            else:
+                folders.remove(self.locked_by, list(self.files))
         folders.remove_if_empty(self.locked_by)
         return True
 
@@ -100,12 +107,13 @@ def _stale_outputs(plan: Plan, task: Task) -> Iterator[tuple[Path, manifest.Mani
 def stale_artifacts(plan: Plan) -> Iterator[Garbage]:
     for task in plan.tasks.values():
         for output, record, why in _stale_outputs(plan, task):
-            files = record.own_files(manifest.path_for(output))
+            files = record.intact_files(manifest.path_for(output))
             for path in (manifest.path_for(manifest.findings_beside(output, stage)) for stage in COMPARISONS):
-                files += found.own_files(path) if (found := manifest.read(path)) else []
+                files += found.intact_files(path) if (found := manifest.read(path)) else []
             garbage = Garbage(output, f"stale: {why}", _stats(files), task.folder, task.folder.parent)
             # A file that is not what the manifest described is a newer build's, or the user's own.
-            if not record.damage(output.parent) and manifest.read(manifest.path_for(output)) == record:
+            is_intact = all(output.parent / name in files for name in record.outputs)
+            if is_intact and manifest.read(manifest.path_for(output)) == record:
                 yield garbage
 
 
@@ -115,32 +123,55 @@ def _manifests(folder: Path) -> Iterator[tuple[Path, manifest.Manifest]]:
     return ((path, record) for path in places if (record := manifest.read(path)))
 
 
+def _may_be_a_bundle(folder: Path) -> bool:
+    """Says whether a folder has any sign of a bundle, whose components look like a model's artifacts."""
+    return (folder / BUNDLE).exists() or bundle_folders.is_ours(folder)
+
+
 def unnamed_models(project: Project) -> list[Path]:
     """Returns the folders of models that the settings do not name, unless a model that they name uses a file there."""
     named = {name.casefold() for name in project.models}
     others = [
         folder
         for folder in sorted(project.artifacts.glob("[!.]*"))
-        if folder.name.casefold() not in named and not folder.is_symlink() and any(_artifacts(folder))
+        if folder.name.casefold() not in named
+        and not folder.is_symlink()
+        and not _may_be_a_bundle(folder)
+        and any(_artifacts(folder))
     ]
     models = project.models.values() if others else ()
     used = {path.resolve() for model in models for path in (*files_of(model), model.bundle.out) if path}
     return [folder for folder in others if not any(path.is_relative_to(folder.resolve()) for path in used)]
 
 
+def _own_manifests(artifact: Path) -> list[tuple[Path, manifest.Manifest]]:
+    return [
+        (path, record)
+        for path, record in _manifests(artifact)
+        if lies_where_built(artifact, path, record) and not path.parent.is_symlink()
+    ]
+
+
 def _artifacts(model: Path) -> Iterator[Path]:
-    return (folder for folder in sorted(model.glob("[!.]*")) if not folder.is_symlink() and any(_manifests(folder)))
+    """Yields the folders of a model's artifacts and of its bundle. A bundle that `out` has put there is neither."""
+    for folder in sorted(model.glob("[!.]*")):
+        if not folder.is_dir() or folder.is_symlink():
+            continue
+        if folder.name == "bundle":
+            if bundle_folders.is_ours(folder):
+                yield folder
+        elif not _may_be_a_bundle(folder) and _own_manifests(folder):
+            yield folder
 
 
 def artifacts_of(model: Path) -> Iterator[Garbage]:
     """Yields all that manifests show to have been built in a model's folder."""
     for folder in _artifacts(model):
-        files: dict[Path, Seen] = {}
-        for path, record in _manifests(folder):
-            seen = _stats(record.own_files(path))
-            changed = {path.parent / name for name in record.outputs if record.damage(path.parent, [name])}
-            files |= {file: each for file, each in seen.items() if file not in changed}
-        yield Garbage(folder, "the settings do not name its model", files, folder, model)
+        if is_bundle := folder.name == "bundle":
+            files, _ = bundle_folders.sort_files(folder)
+        else:
+            files = [file for path, record in _own_manifests(folder) for file in record.intact_files(path)]
+        yield Garbage(folder, "the settings do not name its model", _stats(files), folder, model, is_bundle)
 
 
 def keys_in_use(plan: Plan) -> set[str]:
@@ -150,13 +181,21 @@ def keys_in_use(plan: Plan) -> set[str]:
     return {record.key for folder in built for _, record in _manifests(folder)} - outdated
 
 
+def _cached_files(section: str, entry: Path) -> list[Path]:
+    if section in _SECTIONS_WITH_MANIFESTS:
+        # A damaged file goes too: checking would read the whole cache.
+        records = [(path, record) for path, record in _manifests(entry) if path.parent == entry]
+        found = [file for path, record in records for file in (*(entry / name for name in record.outputs), path)]
+    else:
+        found = [file for pattern in _CACHED_FILES[section] for file in entry.glob(pattern)]
+    return [file for file in found if is_plain_file(entry, file.relative_to(entry))]
+
+
 def cache_entries() -> Iterator[Garbage]:
-    for section, patterns in _CACHED_FILES.items():
+    for section in (*_SECTIONS_WITH_MANIFESTS, *_CACHED_FILES):
         for entry in cache_folder(section).glob("*"):
-            if _ENTRY.fullmatch(entry.name) and not entry.is_symlink():
-                files = [file for pattern in patterns for file in entry.glob(pattern) if file.is_file()]
-                if files:
-                    yield Garbage(entry, "cached", _stats(files), entry, cache_root())
+            if _ENTRY.fullmatch(entry.name) and not entry.is_symlink() and (files := _cached_files(section, entry)):
+                yield Garbage(entry, "cached", _stats(files), entry, cache_root())
 
 
 def remembered_digests(before: float) -> Iterator[Garbage]:

@@ -1,5 +1,6 @@
 """Finds the engines that are on disk, whatever settings they were built with."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from modelkiln.builder import reasons
 from modelkiln.builder.scan import Status
 from modelkiln.builder.task import Task
 from modelkiln.errors import KilnError, Pending
+from modelkiln.stages import COMPARISONS
 from modelkiln.stages.compile import graphs_of
 from modelkiln.stages.plan import Plan
 from modelkiln.store import keys, manifest
@@ -68,11 +70,21 @@ def _weights(task: Task, engine: manifest.Manifest) -> str | None:
     return tensors.get("digest") if exported and isinstance(tensors := exported.inputs.get("tensors"), dict) else None
 
 
+def lies_where_built(artifact: Path, path: Path, record: manifest.Manifest) -> bool:
+    """Says whether a manifest is where its step writes it in an artifact's folder. Any other is a user's copy."""
+    if path.parent == artifact:
+        return record.stage not in ("compile", "bundle")
+    if record.stage == "compile":
+        return path.parent.name == f"{record.inputs.get('backend')}-{record.inputs.get('target')}"
+    engine_folders = (f"{re.escape(name)}-(?:{backend.targets})" for name, backend in all_backends().items())
+    return record.stage in COMPARISONS and any(re.fullmatch(pattern, path.parent.name) for pattern in engine_folders)
+
+
 def built_engines(plan: Plan, task: Task, besides: Collection[Path] = ()) -> list[BuiltEngine]:
     """Returns the engines of a `compile` task's artifact."""
     engines = []
     for place, record in manifest.find(task.folder, "compile", ["*/*"], besides):
-        if not (path := manifest.output_of(place)).is_file():
+        if not (path := manifest.output_of(place)).is_file() or not lies_where_built(task.folder, place, record):
             continue
         try:
             change = _change(plan, task, path, record.inputs)

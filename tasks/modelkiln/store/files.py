@@ -21,6 +21,16 @@ def read_small(path: Path) -> bytes:
         return file.readall()
 
 
+def link_on_the_way(folder: Path, name: str | Path) -> bool:
+    """Says whether a path inside a folder is a symbolic link or goes through one."""
+    return any((folder / inner).is_symlink() for inner in (name, *Path(name).parents[:-1]))
+
+
+def is_plain_file(folder: Path, name: str | Path) -> bool:
+    """Says whether an ordinary file really lies at a path inside a folder. modelkiln makes no symbolic links."""
+    return (folder / name).is_file() and not link_on_the_way(folder, name)
+
+
 def refuse_impostor(path: Path, start: bytes) -> None:
     """Names the things that a failed download leaves in a file's place."""
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()

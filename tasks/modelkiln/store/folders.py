@@ -2,8 +2,8 @@
 
 import contextlib
 import os
+import re
 import shutil
-import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +15,8 @@ from modelkiln.store.manifest import Inputs, Manifest
 from modelkiln.units import human_size
 
 LOCK = ".lock"
-_STAGING = ".partial-"
+_PARTIAL = ".partial-"
+_STAGING = re.compile(r"\.partial-modelkiln-[0-9a-f]{16}")
 
 
 @contextlib.contextmanager
@@ -60,6 +61,13 @@ def remove_if_empty(folder: Path) -> None:
         folder.rmdir()
 
 
+def remove_lock_if_alone(folder: Path) -> None:
+    """Removes a held lock from a folder that has nothing else. A lock with any content is another program's."""
+    with contextlib.suppress(OSError):
+        if list(folder.iterdir()) == [lock := folder / LOCK] and not lock.stat().st_size:
+            lock.unlink()
+
+
 def remove(folder: Path, files: Sequence[Path]) -> None:
     """Removes files from a folder whose lock is held. What that leaves empty goes too, and at last the lock."""
     remove_leftovers(folder)
@@ -67,9 +75,7 @@ def remove(folder: Path, files: Sequence[Path]) -> None:
         file.unlink(missing_ok=True)
         for inner in file.parents[: len(file.relative_to(folder).parts) - 1]:
             remove_if_empty(inner)
-    if list(folder.iterdir()) == [folder / LOCK]:
-        with contextlib.suppress(OSError):
-            (folder / LOCK).unlink()
+    remove_lock_if_alone(folder)
 
 
 def displace(files: Sequence[Path], folder: Path) -> None:
@@ -82,15 +88,30 @@ def displace(files: Sequence[Path], folder: Path) -> None:
         sync(folder)
 
 
+def holds_a_request(folder: Path) -> bool:
+    """Says whether a folder has a request to one of our workers, which shows that it is a staging folder."""
+    request = folder / "request.pickle"
+    with contextlib.suppress(OSError):
+        if request.is_file() and not folder.is_symlink():
+            with request.open("rb") as file:
+                return b"modelkiln." in file.read(64)
+    return False
+
+
+def _is_staging(folder: Path) -> bool:
+    # The names that earlier releases gave their staging folders could be a user's.
+    return bool(_STAGING.fullmatch(folder.name)) or holds_a_request(folder)
+
+
 def remove_leftovers(folder: Path) -> None:
     """Removes what killed builds left in a folder whose lock is held."""
-    for leftover in folder.glob(_STAGING + "*"):
+    for leftover in filter(_is_staging, folder.glob(_PARTIAL + "*")):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
 def sweep(root: Path, pattern: str) -> None:
     """Removes what killed builds left in the folders that match, sparing those in use."""
-    for folder in {leftover.parent for leftover in root.glob(f"{pattern}/{_STAGING}*")}:
+    for folder in {leftover.parent for leftover in root.glob(f"{pattern}/{_PARTIAL}*") if _is_staging(leftover)}:
         with contextlib.suppress(OSError), locked_if_free(folder / LOCK) as is_ours:
             if is_ours:
                 remove_leftovers(folder)
@@ -102,7 +123,8 @@ def claimed(folder: Path, on_wait: Callable[[], None] = lambda: None) -> Iterato
     folder.mkdir(parents=True, exist_ok=True)
     with locked(folder / LOCK, on_wait):
         remove_leftovers(folder)
-        staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
+        staging = folder / f"{_PARTIAL}modelkiln-{os.urandom(8).hex()}"
+        staging.mkdir(mode=0o700)
         try:
             yield staging
         finally:
@@ -163,7 +185,7 @@ def flushing(path: Path) -> Iterator[None]:
 
 def replace_text(path: Path, text: str) -> None:
     """Writes a file whole, under a lock: the next write reuses the name of a file that a kill left behind."""
-    prepared = path.with_name(f".{path.name}.partial")
+    prepared = path.with_name(f".{path.name}.modelkiln-partial")
     try:
         prepared.write_text(text, encoding="utf-8")
         sync(prepared)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln.store import digests
-from modelkiln.store.files import read_own_json
+from modelkiln.store.files import is_plain_file, read_own_json
 
 FORMAT = 1
 SUFFIX = ".manifest.json"
@@ -42,6 +42,13 @@ class Manifest(NamedTuple):
         """Returns all that the step left, given where this manifest is."""
         return [*(path.parent / name for name in self.outputs), path, log_for(output_of(path))]
 
+    def intact_files(self, path: Path) -> list[Path]:
+        """Returns those of `own_files` that are still there as the step left them."""
+        folder = path.parent
+        changed = {folder / name for name in self.outputs if self.damage(folder, [name])}
+        unchanged = [file for file in self.own_files(path) if file not in changed]
+        return [file for file in unchanged if is_plain_file(folder, file.relative_to(folder))]
+
     def damage(self, folder: Path, only: Sequence[str] | None = None) -> str | None:
         """Says what is wrong with the outputs, if anything is."""
         for name in self.outputs if only is None else only:
@@ -52,7 +59,7 @@ class Manifest(NamedTuple):
                     or digests.of_file(path, recorded["size"]) != recorded["digest"]
                 ):
                     return f"{name} was changed after it was built"
-            except (FileNotFoundError, IsADirectoryError):
+            except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 return f"{name} is missing"
         return None
 
@@ -74,8 +81,9 @@ def output_of(path: Path) -> Path:
     return path.with_name(path.name.removesuffix(SUFFIX))
 
 
-def _stays_inside(name: str) -> bool:
-    return not name.startswith("/") and ".." not in name.split("/") and "\\" not in name and ":" not in name
+def stays_inside(name: str) -> bool:
+    """Says whether a name is that of a file inside a folder, on any system."""
+    return {"", ".", ".."}.isdisjoint(name.split("/")) and {"\\", ":", "\0"}.isdisjoint(name)
 
 
 def _describes_a_file(entry: Any) -> bool:
@@ -95,7 +103,7 @@ def parse(document: Any) -> Manifest | None:
         well_formed = (
             isinstance(manifest.inputs, dict)
             and isinstance(manifest.stats, dict)
-            and all(_stays_inside(name) and _describes_a_file(entry) for name, entry in manifest.outputs.items())
+            and all(stays_inside(name) and _describes_a_file(entry) for name, entry in manifest.outputs.items())
         )
     except (TypeError, KeyError, AttributeError):
         return None

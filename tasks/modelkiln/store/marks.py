@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from modelkiln.store.folders import is_locked, locked
 
 _PREFIX = ".running-"
+_MARK = re.compile(r"\.running-[0-9a-f]{16}")
 
 
 @contextlib.contextmanager
@@ -23,6 +25,10 @@ def marked(folder: Path) -> Iterator[None]:
                 mark.unlink()
 
 
+def _marks(folder: Path) -> list[Path]:
+    return [path for path in folder.glob(_PREFIX + "*") if _MARK.fullmatch(path.name)]
+
+
 def _is_alive(mark: Path) -> bool:
     try:
         return is_locked(mark)
@@ -31,10 +37,10 @@ def _is_alive(mark: Path) -> bool:
 
 
 def is_in_use(folder: Path) -> bool:
-    return any(map(_is_alive, folder.glob(_PREFIX + "*")))
+    return any(map(_is_alive, _marks(folder)))
 
 
 def remove_dead_marks(folder: Path) -> None:
-    for mark in folder.glob(_PREFIX + "*"):
+    for mark in _marks(folder):
         if not _is_alive(mark):
             mark.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from modelkiln.store.folders import is_locked, locked
 from modelkiln.units import human_size
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_RESERVATION = re.compile(r"memory-([0-9]+)-[0-9a-f]{16}")
 
 
 def _folder() -> Path:
@@ -38,8 +40,10 @@ def machine_memory() -> tuple[int, int]:
 def _reserved(folder: Path) -> int:
     total = 0
     for reservation in folder.glob("memory-*"):
+        if not (match := _RESERVATION.fullmatch(reservation.name)):
+            continue
         if is_locked(reservation):
-            total += int(reservation.name.split("-")[1])
+            total += int(match[1])
         else:
             reservation.unlink(missing_ok=True)
     return total
