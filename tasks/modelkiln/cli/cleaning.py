@@ -33,7 +33,9 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
     if not task.folder.is_dir():
         return
     is_bundle, lock = task.stage == "bundle", task.folder / folders.LOCK
-    has_built_here = bundle_folders.is_ours(task.folder) if is_bundle else lock.exists()
+    # The folder that `out` names is the user's: a lock there may be another program's, and the folder itself stays.
+    is_in_artifacts = task.folder.parent == task.root
+    has_built_here = (is_in_artifacts and lock.exists()) or (is_bundle and bundle_folders.is_ours(task.folder))
     ours, others = _sort_files(task, every_setting, has_built_here)
     if dry_run:
         for file in ours:
@@ -47,8 +49,7 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
                 bundle_folders.remove(task.folder)
             else:
                 folders.remove(task.folder, ours)
-        # The folder that `out` names is the user's, who may have given it an owner and permissions.
-        if task.folder.parent == task.root:
+        if is_in_artifacts:
             folders.remove_if_empty(task.folder)
         marks.remove_dead_marks(task.root)
         folders.remove_if_empty(task.root)

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelkiln.store import manifest
-from modelkiln.store.layout import BUNDLE, INDEX, SCHEDULER_CONFIG
+from modelkiln.store.layout import BUNDLE, GRAPH, INDEX, SCHEDULER_CONFIG
 
 _FIELDS_WITH_FILES = ("configs", "files", "graphs", "excerpts")
 """These fields of the request, and so of the manifest's inputs, have the bundle's files as their keys."""
@@ -16,14 +16,19 @@ _FIELDS_WITH_FILES = ("configs", "files", "graphs", "excerpts")
 
 def _fits_first_release(record: manifest.Manifest, components: Mapping[str, Any]) -> bool:
     """Judges by the layout, as the first release's inputs name no files."""
+    required, tokenizers = {BUNDLE}, set()
     for component, entry in components.items():
-        # A tokenizer's graph is directly in its folder.
-        engines = [path for path in entry["engines"] if path.rpartition("/")[0] != component]
-        needed = [f"{component}/config.json", *(path + manifest.SUFFIX for path in engines)]
-        if engines and not all(name in record.outputs for name in needed):
-            return False
-    outside = {name for name in record.outputs if name.partition("/")[0] not in components}
-    return outside <= {BUNDLE, INDEX, f"scheduler/{SCHEDULER_CONFIG}"}
+        if entry["engines"] == [f"{component}/{GRAPH}"]:
+            tokenizers.add(component)
+        else:
+            required |= {f"{component}/config.json", *(path + manifest.SUFFIX for path in entry["engines"])}
+    networks = components.keys() - tokenizers
+
+    def has_a_place(name: str) -> bool:
+        is_at_the_top = name in (BUNDLE, INDEX, f"scheduler/{SCHEDULER_CONFIG}")
+        return is_at_the_top or name.rpartition("/")[0] in tokenizers or name.partition("/")[0] in networks
+
+    return required <= record.outputs.keys() and all(map(has_a_place, record.outputs))
 
 
 def is_listing_sound(record: manifest.Manifest, document: Mapping[str, Any]) -> bool:
