@@ -187,6 +187,18 @@ def test_a_bundle_is_whole_at_every_moment_and_the_next_run_tidies_up(
 
 
 @pytest.mark.slow
+def test_a_reader_gets_one_bundle_or_the_other_while_builds_replace_it(project, bundle, pipeline):
+    results = {denoised(served := bundle(source=pipeline("ddpm", seed), runtime_weights=True)) for seed in range(2)}
+    seen = set()
+    for seed in (0, 1, 0, 1):
+        process = project.start("bundle", f"source={pipeline('ddpm', seed)}", "runtime_weights=true")
+        while process.poll() is None:
+            seen.add(denoised(served))
+        assert project.finish(process).code == 0
+    assert seen == results
+
+
+@pytest.mark.slow
 def test_a_reader_of_the_staged_bundle_starts_again_when_that_is_put_in_place(bundle, pipeline, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt

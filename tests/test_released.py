@@ -1,16 +1,18 @@
-"""Programs written for the released commit keep working, and the files that it made stay known.
+"""Programs written for the released commits keep working, and the files that they made stay known.
 
-The files are made by that very commit, taken from the repository's history, with the libraries installed now.
+The files are made by those very commits, taken from the repository's history, with the libraries installed now.
 """
 
 import io
 import json
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -23,13 +25,15 @@ import originals
 import reference
 from adapters import in_blocks, kohya, pairs
 from hub_server import Hub
+from kills import killed_at
 from matching import INPUTS
 from modelkiln.config.load import command_line_keys
+from ownership import UserFiles, assert_every_flipped_bit_shows, denoised
 from reference import psnr
 from workspace import BIN, CHAIN, CHECKOUT, ENGINE, TASK, Workspace, files
 
 pytestmark = pytest.mark.slow
-RELEASED = "e37d286"
+FIRST_RELEASE, SECOND_RELEASE = "e37d286", "5f5f35f"
 SETTINGS = """\
 format = 1
 source = "model"
@@ -48,16 +52,20 @@ loras = [{ source = "ink.safetensors", scale = 0.8 }]
 BUILT = [TASK, "verify:unet_fp32", "sample", "bundle", "export:single/unet_fp16"]
 
 
-@pytest.fixture(scope="session")
-def release(made_once):
+def checked_out(made_once, commit):
     def write(folder):
-        archive = subprocess.run(["git", "archive", RELEASED], cwd=CHECKOUT, capture_output=True)
+        archive = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, capture_output=True)
         if archive.returncode:
-            pytest.skip(f"this is not a clone that has the commit {RELEASED}")
+            pytest.skip(f"this is not a clone that has the commit {commit}")
         with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
             tar.extractall(folder, filter="data")
 
-    return made_once("release", write)
+    return made_once(f"release-{commit}", write)
+
+
+@pytest.fixture(scope="session")
+def release(made_once):
+    return checked_out(made_once, FIRST_RELEASE)
 
 
 def at(folder, release=None):
@@ -115,6 +123,68 @@ def test_its_bundle_gives_a_pipeline(made_by_release, tmp_path, monkeypatch, cap
         drawing.drawn(ours, "the", clip_skip=1)
 
 
+def test_a_flipped_bit_in_its_bundles_names_is_refused(upgraded):
+    assert_every_flipped_bit_shows(upgraded.artifact("bundle"), names_only=True)
+
+
+def test_its_bundle_is_replaced_around_the_users_files(upgraded):
+    mine, bundle = UserFiles(), upgraded.artifact("bundle")
+    for name in ("upscaler/model.onnx", "models/loras/ink.safetensors", "tokenizer/tokenizer.json"):
+        mine.file(bundle / name)
+    upgraded.run("-n", "2", "bundle", "engines_only=true")
+    assert not (bundle / "unet" / "weights.pb").exists()
+    upgraded.run("clean", "bundle")
+    assert mine.harmed() == []
+    assert {path.name for path in bundle.glob("[!.]*")} == {"upscaler", "models", "tokenizer"}
+
+
+@pytest.fixture(scope="session")
+def made_by_second_release(made_once, pipeline):
+    """It has a bundle of format 1 in `plain`, and one of format 2 in `served`."""
+
+    def write(folder):
+        old = at(folder, checked_out(made_once, SECOND_RELEASE))
+        old.settings(
+            f"source = '{pipeline('ddpm')}'\nbackend = 'onnxruntime'\n"
+            f"[models.tuned]\nsource = '{pipeline('ddpm', 1)}'\n"
+        )
+        old.run("bundle", "out=plain")
+        old.run("bundle", "out=served", "runtime_weights=true", "include=tuned")
+
+    return made_once("by-second-release", write)
+
+
+@pytest.mark.parametrize(
+    ("out", "settings"), [("plain", []), ("served", ["runtime_weights=true", "include=tuned"])], ids=["1", "2"]
+)
+def test_the_second_releases_bundles_load_and_are_replaced_and_cleaned(made_by_second_release, tmp_path, out, settings):
+    project, mine = at(shutil.copytree(made_by_second_release, tmp_path / "upgraded")), UserFiles()
+    before = denoised(bundle := project.folder / out)
+    assert_every_flipped_bit_shows(bundle, names_only=True)
+    assert not [task for task in project.run("bundle", f"out={out}", *settings).ran if task.startswith("compile")]
+    project.run("clean", "bundle", f"out={shutil.copytree(bundle, tmp_path / 'copy')}")
+    assert list((tmp_path / "copy").iterdir()) == []
+
+    mine.file(bundle / "upscaler" / "model.onnx")
+    project.run("bundle", f"out={out}", "engines_only=true", "runtime_weights=true")
+    assert {path.name for path in bundle.glob("[!.]*/")} == {"scheduler", "unet", "upscaler"}
+    outputs = [np.frombuffer(result, np.float32) for result in (before, denoised(bundle))]
+    assert reference.relative_error(*outputs) < 1e-4
+    project.run("clean", f"out={out}")
+    assert (mine.harmed(), [path.name for path in bundle.glob("[!.]*")]) == ([], ["upscaler"])
+
+
+def test_what_the_second_release_left_when_it_was_killed_is_removed(made_by_second_release, made_once, tmp_path):
+    folder = shutil.copytree(made_by_second_release, tmp_path / "upgraded")
+    old = at(folder, checked_out(made_once, SECOND_RELEASE))
+    old.program, bundle = killed_at("subprocess.Popen", 1, ".partial"), ["bundle", "out=served", "include=tuned"]
+    for arguments in (bundle, ["export:unet_fp32"]):
+        assert old.attempt("-a", "-s", *arguments, "runtime_weights=true").code == -signal.SIGKILL
+    assert len(list(folder.rglob("*.partial*"))) == 2
+    at(folder).run(*bundle, "runtime_weights=true")
+    assert list(folder.rglob("*.partial*")) == []
+
+
 def test_list_and_inspect_know_its_artifacts_and_give_the_true_reason(upgraded):
     rows = upgraded.listing()
     for task in (*CHAIN, *BUILT):
@@ -154,7 +224,7 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
     assert upgraded.run(*BUILT).ran == []
     old, new = made_by_release / "artifacts", upgraded.folder / "artifacts"
     names = [name for name in files(old) if not name.endswith(".log")]
-    assert [name for name in files(new) if not name.endswith((".log", "host.pb"))] == names
+    assert [name for name in files(new) if not name.endswith((".log", "host.pb", ".modelkiln-bundle.json"))] == names
     for name in names:
         if name.endswith(("weights.pb", "layout.json", "model_index.json", "scheduler_config.json")):
             assert (new / name).read_bytes() == (old / name).read_bytes(), name
