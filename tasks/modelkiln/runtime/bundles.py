@@ -176,13 +176,9 @@ class Bundle:
 
 def read(folder: Path, model: str | None, use: Callable[[Bundle], T]) -> T:
     """Returns what `use` makes of one bundle. If another takes its place meanwhile, it starts again on that."""
-    watched = [
-        folder / BUNDLE,
-        folder / bundle_folders.MANIFEST,
-        folder / bundle_folders.STAGING / bundle_folders.MANIFEST,
-    ]
     for pause in _PAUSES:
         time.sleep(pause)
-        with contextlib.suppress(memo.ChangedWhileRead), memo.unchanged(watched):
+        watched = [place / bundle_folders.MANIFEST for place in (folder, bundle_folders.readable(folder))]
+        with contextlib.suppress(memo.ChangedWhileRead), memo.unchanged([folder / BUNDLE, *watched]):
             return use(Bundle(folder, model))
     raise KilnError(f"{folder} keeps changing while it is read. Wait until the new bundle is there.")
