@@ -110,7 +110,7 @@ def customers(pipeline, tmp_path, sized_engines):
         "source = 'base'\nbackend = 'onnxruntime'\nheight = 64\nwidth = 96\nruntime_weights = true\nclip_skip = 1\n"
         "engines_only = true\nout = 'served'\n[models.c1]\nsource = 'tuned'\n"
         "[models.c2]\nloras = 'ink.safetensors:0.7'\n"
-        "[models.c3]\nsource = 'tuned'\nprediction_type = 'v'\n"
+        "[models.c3]\nsource = 'tuned'\n[models.v]\nprediction_type = 'v'\n"
     )
 
 
@@ -139,9 +139,6 @@ def test_one_set_of_engines_serves_many_customers(build, pipeline, customers, tm
     for name, original in pipes.items():
         pipe.set_weights(name)
         assert_same_picture(drawn(pipe, PROMPT), drawn(original, PROMPT, clip_skip=1), name)
-    with pytest.raises(KilnError, match="has another scheduler than this pipeline"):
-        pipe.set_weights("c3")
-    assert modelkiln.pipeline("c3", bundle=bundle).scheduler.config.prediction_type == "v_prediction"
     latents = np.ones((1, 4, 8, 12), np.float32)
     decoder, wanted = (
         modelkiln.load("vae_decoder", bundle=bundle),
@@ -157,6 +154,7 @@ def test_models_that_cannot_share_a_bundle_are_refused(build, pipeline, customer
     refusals = {
         "The unet of model 'c1' has another graph": {"include": "c1"},
         "The unet of model 'c2' has other weights than the engine holds": {"include": "c2", "runtime_weights": False},
+        "Model 'v' has another scheduler: its prediction_type is 'v_prediction', not 'epsilon'": {"include": "v"},
         "include names 'c9', which is no model": {"include": "c9"},
         "one set of weights": {"include": "c2", "layout": "triton", "runtime_weights": False},
         "holds other files than a bundle's": {"out": "base"},

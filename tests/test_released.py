@@ -30,7 +30,7 @@ from matching import INPUTS
 from modelkiln.config.load import command_line_keys
 from ownership import UserFiles, assert_every_flipped_bit_shows, denoised
 from reference import psnr
-from workspace import BIN, CHAIN, CHECKOUT, ENGINE, TASK, Workspace, files
+from workspace import BIN, CHAIN, CHECKOUT, ENGINE, TASK, Workspace, edit_tensors, files
 
 pytestmark = pytest.mark.slow
 FIRST_RELEASE, SECOND_RELEASE = "e37d286", "5f5f35f"
@@ -174,6 +174,36 @@ def test_the_second_releases_bundles_load_and_are_replaced_and_cleaned(made_by_s
     assert (mine.harmed(), [path.name for path in bundle.glob("[!.]*")]) == ([], ["upscaler"])
 
 
+def test_the_second_releases_engines_are_not_compiled_again(made_once, pipeline, tmp_path):
+    old = at(tmp_path, checked_out(made_once, SECOND_RELEASE))
+    (tmp_path / "few.toml").write_text("prompts = ['the', '" + "the " * 80 + "']\nsteps = 2\nheight = 64\nwidth = 64\n")
+    old.settings(f"source = '{pipeline('sd2')}'\nbackend = 'onnxruntime'\ncalibration_prompts = 'few.toml'\n")
+    tasks = ["compile:unet_int8", "compile:text_encoder_fp32", "compile:vae_decoder_fp32"]
+    old.run("-n", "2", *tasks)
+    assert {task.partition(":")[0] for task in at(tmp_path).run("-n", "2", *tasks).ran} <= {
+        "trace",
+        "calibrate",
+        "optimize",
+    }
+
+
+def test_the_second_releases_video_decoder_runs_and_refuses_tiles_that_it_would_clamp(made_once, pipeline, tmp_path):
+    def brighten(tensors):
+        tensors["decoder.conv_out.weight"] *= 3
+
+    source = shutil.copytree(pipeline("wan"), tmp_path / "model")
+    edit_tensors(source / "vae" / "diffusion_pytorch_model.safetensors", brighten)
+    old = at(tmp_path, checked_out(made_once, SECOND_RELEASE))
+    old.run(
+        "-n", "2", "bundle", "source=model", "backend=onnxruntime", "height=64", "width=96", "frames=5", "out=served"
+    )
+    ours = modelkiln.pipeline(bundle=tmp_path / "served")
+    drawing.assert_same_picture(drawing.drawn(ours, "the"), drawing.drawn(drawing.theirs(source), "the", num_frames=5))
+    ours.vae.enable_tiling(48, 48, 32, 32)
+    with pytest.raises(modelkiln.KilnError, match="Bundle the model again, or turn tiling off"):
+        drawing.drawn(ours, "the")
+
+
 def test_what_the_second_release_left_when_it_was_killed_is_removed(made_by_second_release, made_once, tmp_path):
     folder = shutil.copytree(made_by_second_release, tmp_path / "upgraded")
     old = at(folder, checked_out(made_once, SECOND_RELEASE))
@@ -187,7 +217,9 @@ def test_what_the_second_release_left_when_it_was_killed_is_removed(made_by_seco
 
 def test_list_and_inspect_know_its_artifacts_and_give_the_true_reason(upgraded):
     rows = upgraded.listing()
-    for task in (*CHAIN, *BUILT):
+    # Nothing shows which weights its picture is of, so that keeps its name and a new one is drawn.
+    assert rows["sample"]["state"] == "missing"
+    for task in {*CHAIN, *BUILT} - {"sample"}:
         assert (rows[task]["state"], "an earlier version of modelkiln" in rows[task]["reason"]) == ("stale", True)
     (other,) = upgraded.listing("backend=tensorrt-rtx")[TASK]["other_engines"]
     assert (other["path"].endswith(ENGINE), "an earlier version" in other["reason"]) == (True, True)
@@ -224,7 +256,10 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
     assert upgraded.run(*BUILT).ran == []
     old, new = made_by_release / "artifacts", upgraded.folder / "artifacts"
     names = [name for name in files(old) if not name.endswith(".log")]
-    assert [name for name in files(new) if not name.endswith((".log", "host.pb", ".modelkiln-bundle.json"))] == names
+    added = [name for name in files(new) if name not in names]
+    assert set(names) <= set(files(new))
+    # A picture's name now has its weights in it.
+    picture, _ = (name for name in added if not name.endswith((".log", "host.pb", ".modelkiln-bundle.json")))
     for name in names:
         if name.endswith(("weights.pb", "layout.json", "model_index.json", "scheduler_config.json")):
             assert (new / name).read_bytes() == (old / name).read_bytes(), name
@@ -238,7 +273,7 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
         elif name.endswith(("checkpoint.json", ".verify.json")):
             assert outline(json.loads((new / name).read_text())) == outline(json.loads((old / name).read_text())), name
         elif name.endswith(".png"):
-            assert psnr(Image.open(new / name), Image.open(old / name)) >= 60
+            assert psnr(Image.open(new / picture), Image.open(old / name)) >= 60
 
     theirs = at(shutil.copytree(made_by_release, upgraded.folder.with_name("theirs")), release)
     for command in (

@@ -384,3 +384,12 @@ def test_unsupported_setting_is_refused(miniature, changes, message):
 def test_impossible_length_is_refused(miniature, length):
     with pytest.raises(KilnError, match="Set it to a number from 3"):
         build(miniature, length)
+
+
+def test_a_copied_tokenizer_replaces_only_the_files_of_the_last_one(build, pipeline, tmp_path):
+    source = shutil.copytree(pipeline("z_image"), tmp_path / "model")
+    folder = build("export:tokenizer", source=source).folder
+    (folder / "added_tokens.json").write_text("mine")
+    (source / "tokenizer" / "chat_template.jinja").unlink()
+    build("export:tokenizer", source=source)
+    assert ((folder / "chat_template.jinja").exists(), (folder / "added_tokens.json").read_text()) == (False, "mine")

@@ -238,6 +238,14 @@ class TritonModel(NamedTuple):
     is_on_gpu: bool
 
 
+class IncludedPipeline(NamedTuple):
+    """Holds a pipeline of a bundle's main model, which must be able to take the weights of an included model."""
+
+    model: str
+    ours: Assembly
+    theirs: Assembly
+
+
 class BundleRequest(NamedTuple):
     """Gives each file of a bundle under its path there."""
 
@@ -250,3 +258,4 @@ class BundleRequest(NamedTuple):
     triton_models: Mapping[str, TritonModel]
     """Each of these folders gets a config.pbtxt."""
     warnings: Sequence[str]
+    included: Unkeyed[Sequence[IncludedPipeline]]

@@ -38,11 +38,11 @@ def _size(given: Mapping[str, Any], parameters: Parameters, rules: CallRules) ->
 
 
 def _has_negative(arguments: Mapping[str, Any]) -> bool:
-    """Says whether a call names something to avoid. A blank prompt does not."""
+    """Says whether a call names something to avoid. A blank prompt does not, and nor do embeddings of zeros."""
     for name, value in arguments.items():
         if name.startswith("negative_prompt") and value is not None:
             texts = value if isinstance(value, list) else [value]
-            if any(not isinstance(text, str) or text.strip() for text in texts):
+            if any(text.strip() if isinstance(text, str) else text.any() for text in texts):
                 return True
     return False
 

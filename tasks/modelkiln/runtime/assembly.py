@@ -21,6 +21,10 @@ class Built(NamedTuple):
     why_not_run: str | None = None
 
 
+UNBUILT = Built((), None, (), {})
+"""It stands for the files of a network whose engines are not opened."""
+
+
 class Member(NamedTuple):
     """Describes one network of a pipeline."""
 

@@ -13,7 +13,7 @@ from modelkiln.models.sample_settings import PICTURES
 from modelkiln.models.sampling import AFTER_DENOISING
 from modelkiln.models.spec import SampleSettings, Sampling
 from modelkiln.requests import Denoising, FloatNetwork, Runs
-from modelkiln.runtime.assembly import Assembly, Built
+from modelkiln.runtime.assembly import UNBUILT, Assembly
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.model import OpenModel
 from modelkiln.stages.sample import Drawing, drawing, pipeline_call, why_not_drawn
@@ -112,7 +112,7 @@ class PipelineRuns:
 
         def assembly(drawn: Drawing, sampling: Sampling) -> Assembly:
             model, networks = drawn.model, [name for name in sampling.components if name not in tokenizers]
-            unbuilt = dict.fromkeys(networks, Built((), None, (), {}))
+            unbuilt = dict.fromkeys(networks, UNBUILT)
             found = Assembly.of(model.family, model, sampling, unbuilt, lambda n: final_vocabulary(tokenizers[n], scan))
             # Only the ranges of activations matter here, and a built-in prompt may be longer than the model reads.
             return found._replace(rules=found.rules._replace(prompt_limits=None))

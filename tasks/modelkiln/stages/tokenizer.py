@@ -9,7 +9,6 @@ from modelkiln.builder.action import Action, Resources, Stats, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.parts import Part
 from modelkiln.errors import KilnError
-from modelkiln.models.files import TOKENIZER_FILES
 from modelkiln.requests import TokenizerRequest
 from modelkiln.stages import unused
 from modelkiln.stages.artifact import Artifact
@@ -73,8 +72,8 @@ def _own_files(part: Part, earlier: Step) -> Step:
 
     def displaced(_: Path) -> list[Path]:
         # transformers would read a file that an earlier tokenizer has left.
-        gone = [earlier.folder / name for name in (*TOKENIZER_FILES, GRAPH) if earlier.folder / name not in outputs]
-        return [*gone, *map(manifest.path_for, gone)]
+        records = manifest.find(earlier.folder, "export", ["*"])
+        return [file for path, record in records for file in record.intact_files(path) if file not in outputs]
 
     outputs = [earlier.folder / file.name for file in part.files]
     return Step("export", earlier.folder, outputs, action, [earlier], part.files, displaced=displaced)

@@ -6,13 +6,27 @@ from typing import Any
 
 import onnx
 
+from modelkiln.errors import KilnError
 from modelkiln.models import find_network
-from modelkiln.requests import BundleRequest
+from modelkiln.requests import BundleRequest, IncludedPipeline
 from modelkiln.store import copies
 from modelkiln.store.layout import TRITON_CONFIG
 
 
+def _require_interchangeable(included: IncludedPipeline) -> None:
+    # It imports diffusers, which a bundle of one model does not need.
+    from modelkiln.runtime import interchange
+
+    if difference := interchange.difference(included.ours, included.theirs):
+        raise KilnError(
+            f"Model {included.model!r} has {difference}. The bundle's pipeline could therefore not take its weights. "
+            "Make that the same as in the main model, or take the model out of `include` and bundle it by itself."
+        )
+
+
 def run(request: BundleRequest, folder: Path) -> dict[str, Any]:
+    for included in request.included.value:
+        _require_interchangeable(included)
     for name in (*request.configs, *request.files, *request.graphs):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
     for name, document in request.configs.items():

@@ -90,7 +90,7 @@ def run_job(job: RemoteJob, surveyed: Mapping[str, Any]) -> dict[str, Any]:
 
 def _remove_abandoned(jobs: Path) -> None:
     """Removes the folders of cancelled or failed jobs. A new job's is not yet locked, and has no files."""
-    for lock in jobs.glob(f"*/{folders.LOCK}"):
+    for lock in jobs.glob(f"{'[0-9a-f]' * 32}/{folders.LOCK}"):
         with contextlib.suppress(OSError), folders.locked_if_free(lock) as is_ours:
             if is_ours and time.time() - lock.parent.stat().st_mtime > 5:
                 shutil.rmtree(lock.parent)
