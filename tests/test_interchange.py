@@ -1,7 +1,9 @@
 """A bundle's pipeline takes the weights of any model that means the same, however its files are spelt."""
 
+import json
 import shutil
 
+import diffusers
 import numpy as np
 import pytest
 import transformers
@@ -135,3 +137,16 @@ def test_a_file_that_the_record_does_not_list_is_not_read(build, pipeline):
     other = transformers.CLIPTokenizer(vocab={"<|startoftext|>": 0, "<|endoftext|>": 1}, merges=[])
     other.backend_tokenizer.save(str(bundle / "tokenizer" / "tokenizer.json"))
     assert modelkiln.pipeline(bundle=bundle).tokenizer(PROMPT) == theirs(pipeline("sd2")).tokenizer(PROMPT)
+
+
+@pytest.mark.slow
+def test_every_pipeline_tells_how_it_corrects_a_scheduler():
+    names = {name for family in registry().families for name in family.pipelines}
+    for family in registry().families:
+        stem = family.pipelines[0].removesuffix("Pipeline")
+        kinds = ("", "ControlNet") if "controlnet" in family.parts else ("", "Klein")
+        names |= {f"{stem}{kind}{task}Pipeline" for kind in kinds for task in ("Img2Img", "Inpaint")}
+    config = json.dumps({"_class_name": "DDIMScheduler"})
+    names = sorted(name for name in names if hasattr(diffusers, name))
+    offsets = {name: interchange._bare_scheduler(name, config, "ddim")["steps_offset"] for name in names}
+    assert (offsets["StableDiffusionPipeline"], offsets["StableDiffusionXLPipeline"]) == (1, 0)

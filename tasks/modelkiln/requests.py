@@ -1,6 +1,6 @@
 """Defines what each stage asks of its worker. A step's key is derived from its request: see `store.keys`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -258,4 +258,4 @@ class BundleRequest(NamedTuple):
     triton_models: Mapping[str, TritonModel]
     """Each of these folders gets a config.pbtxt."""
     warnings: Sequence[str]
-    included: Unkeyed[Sequence[IncludedPipeline]]
+    included: Unkeyed[Iterable[IncludedPipeline]]

@@ -13,7 +13,7 @@ from modelkiln.requests import BundleRequest
 from modelkiln.stages import bundle_record, compile, versions
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.bundle_layouts import LAYOUTS
-from modelkiln.stages.included_models import included_pipelines
+from modelkiln.stages.included_models import IncludedPipelines
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
 from modelkiln.stages.weights import host_places
 from modelkiln.store import bundle_folders, folders
@@ -236,7 +236,7 @@ class _Contents:
             if (places := self._host_places(name, scan))
         }
         warnings = [*filter(None, [bundle_record.why_incomplete(model) if model else None]), *self.layout.warnings()]
-        included = [pair for other in self.others.values() for pair in included_pipelines(self.planned, other, scan)]
+        included = IncludedPipelines(self.planned, self.others.values(), scan)
         served = self.layout.triton_models(files, scan)
         return BundleRequest(
             {BUNDLE: document, **configs}, files, graphs, excerpts, served, warnings, Unkeyed(included)

@@ -1,5 +1,6 @@
 """Describes the pipelines of a bundle's models, so that the bundle can refuse what `set_weights` would."""
 
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from modelkiln.builder.scan import Scan
@@ -28,7 +29,7 @@ def _pipelines(planned: "ModelPlan", settings: SampleSettings, networks: list[st
     return found
 
 
-def included_pipelines(main: "ModelPlan", other: "ModelPlan", scan: Scan) -> list[IncludedPipeline]:
+def _unlike_pipelines(main: "ModelPlan", other: "ModelPlan", scan: Scan) -> list[IncludedPipeline]:
     """Returns those of an included model's pipelines that are not the main model's to the letter."""
     name, settings = other.settings.name, SampleSettings(image=main.settings.sample.image)
     declared = {component.name for component in other.open().family.components if component.networks}
@@ -44,3 +45,17 @@ def included_pipelines(main: "ModelPlan", other: "ModelPlan", scan: Scan) -> lis
         if theirs != own:
             found.append(IncludedPipeline(name, own, theirs))
     return found
+
+
+class IncludedPipelines:
+    """Works the pipelines out only as they are sent to the worker, which spares a build with nothing to do."""
+
+    def __init__(self, main: "ModelPlan", others: Iterable["ModelPlan"], scan: Scan) -> None:
+        self._main, self._others, self._scan = main, list(others), scan
+
+    def __iter__(self) -> Iterator[IncludedPipeline]:
+        for other in self._others:
+            yield from _unlike_pipelines(self._main, other, self._scan)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, (list(self),)
