@@ -15,6 +15,7 @@ from drawing import LAYERS, ORT, SIZE, assert_same_picture, drawn, shipped, thei
 from modelkiln import KilnError
 from modelkiln.backends.onnxruntime import OnnxRuntime
 from modelkiln.models import registry
+from modelkiln.models.sampling import sampling_of
 from modelkiln.models.spec import SampleSettings
 from workspace import edit_json, opened
 
@@ -89,6 +90,18 @@ def test_an_unconditional_model_draws_what_diffusers_draws(build, pipeline, tmp_
     expected, actual = (np.array(pipe(generator=torch.Generator().manual_seed(0)).images) for pipe in pipes)
     assert_same_picture(actual, expected)
     assert_same_picture(written(build("sample", source=source, backend="onnxruntime")), expected)
+
+
+def test_a_denoiser_from_another_pipeline_is_run_as_it_is_there(pipeline, tmp_path):
+    def sampling(**settings):
+        return sampling_of((model := opened(tmp_path, **settings)).family, model)
+
+    lcm, klein = checkpoint(pipeline, tmp_path, "lcm"), checkpoint(pipeline, tmp_path, "flux2_klein")
+    assert sampling(source=pipeline("sd2"), unet=lcm).pipeline == "LatentConsistencyModelPipeline"
+    assert sampling(source=lcm, unet=pipeline("sd2")).pipeline == "StableDiffusionPipeline"
+    edit_json(klein / "model_index.json", is_distilled=True)
+    assert sampling(source=pipeline("flux2_klein"), transformer=klein).options == {"is_distilled": True}
+    assert sampling(source=klein, transformer=pipeline("flux2_klein")).options == {"is_distilled": False}
 
 
 class Sized(Exception):

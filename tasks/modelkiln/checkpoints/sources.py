@@ -27,6 +27,7 @@ from modelkiln.models import other_files, registry
 from modelkiln.models.files import Config, Marks, class_in
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.models.spec import Family
+from modelkiln.store.files import read_json
 from modelkiln.store.layout import INDEX
 
 
@@ -41,9 +42,11 @@ def _with_its_scheduler(name: str, part: Part) -> Part:
         is_subfolder = part.location.path.resolve().name.removesuffix(EMA_SUFFIX) == name
         places = [part.location, *([part.location.enclosing] if is_subfolder else [])]
         above = next((each for each in places if INDEX in each.names()), None)
-        if stated := prediction_type_in(above):
+        if above and (stated := prediction_type_in(above)):
             predicts = {"prediction_type": stated} if _predicts(name) else {}
-            part.marks = Marks(scheduler={**(scheduler_in(above) or {}), **predicts})
+            part.marks = Marks(
+                scheduler={**(scheduler_in(above) or {}), **predicts}, index=read_json((above / INDEX).path)
+            )
     return part
 
 

@@ -51,6 +51,8 @@ class Marks(NamedTuple):
     """Each sentence says what was guessed, under the name of the setting that settles it."""
     difference_from: str | None = None
     """The tensors that the part shares with this other part hold only the difference between the two."""
+    index: Config = {}
+    """A denoiser comes from the pipeline that has this model_index.json."""
 
 
 class FileFormat(NamedTuple):

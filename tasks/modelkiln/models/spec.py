@@ -359,6 +359,8 @@ class Family(NamedTuple):
     loras: tuple[LoraTarget, ...] = ()
     documents: tuple[str, ...] = ()
     """`sampling` reads these JSON files of the pipeline's folder, so a bundle has them too."""
+    denoiser_keys: tuple[str, ...] = ()
+    """These keys of model_index.json say how to run the denoiser, so one from another pipeline brings them along."""
     not_in_bundle_index: tuple[str, ...] = ("safety_checker", "feature_extractor")
     """optimum runs no safety checker, and would look for its picture processor."""
 

@@ -38,9 +38,8 @@ def _bare_scheduler(pipeline: str, config: str, name: str) -> dict[str, Any]:
     pipeline_class = getattr(diffusers, pipeline)
     parts = dict.fromkeys(inspect.signature(pipeline_class).parameters)
     scheduler = pipeline_class(**parts | {"scheduler": make_scheduler(json.loads(config), name)}).scheduler
-    return read_keys({**scheduler.config, "_class_name": type(scheduler).__name__}) | {
-        "class": type(scheduler).__name__
-    }
+    class_name = type(scheduler).__name__
+    return {"class": class_name, **read_keys({**scheduler.config, "_class_name": class_name})}
 
 
 def _behaviour(reader: Any) -> dict[str, Any]:

@@ -87,7 +87,13 @@ class OpenModel:
 
     @cached_property
     def index(self) -> Config:
-        return self.pipeline.read_index()
+        index, keys = self.pipeline.read_index(), self.family.denoiser_keys
+        for name in self.settings.parts.keys() & DENOISERS if index and keys else ():
+            with contextlib.suppress(KilnError, OSError):  # It is reported when it is built.
+                if (own := self.part(name).marks.index).get("_class_name") in self.family.pipelines:
+                    index = {key: value for key, value in index.items() if key not in keys}
+                    index |= {key: own[key] for key in keys if key in own}
+        return index
 
     def has(self, part: str) -> bool:
         return part in self.pipeline.parts and part not in self.settings.modules

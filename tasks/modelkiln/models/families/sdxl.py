@@ -148,4 +148,5 @@ FAMILY = Family(
     usual=autoencoder_kl.usual_keys(1024, scaling_factor=0.13025),
     loras=stable_diffusion.FAMILY.loras,
     documents=stable_diffusion.FAMILY.documents,
+    denoiser_keys=("is_cosxl_edit",),
 )

@@ -93,4 +93,5 @@ FAMILY = Family(
     single_files=original.FILES,
     usual=autoencoder_kl.usual_keys(1024),
     loras=original.LORAS,
+    denoiser_keys=("is_distilled",),
 )

@@ -69,4 +69,5 @@ FAMILY = Family(
     usual=autoencoder_kl.usual_keys(512, scaling_factor=0.18215),
     loras=(*loras.TEXT_ENCODERS, UNET_LORAS),
     documents=(pipelines.PICTURE_PROCESSOR,),
+    denoiser_keys=("_class_name",),
 )
