@@ -32,6 +32,7 @@ MODELS = {
     "flux_schnell": ("flux_xlabs", {}, {"max_sequence_length": 256}),
     "flux2_dev": ("flux2_dev", LAYERS, LAYERS),
     "flux2_klein": ("flux2_klein", LAYERS, LAYERS),
+    "flux2_distilled": ("flux2_klein", LAYERS, LAYERS),
     "z_image": ("z_image", {}, {}),
     "qwen_image": ("qwen_image", {}, {}),
     "wan": ("wan", {"frames": 5}, {"num_frames": 5}),
@@ -47,6 +48,8 @@ def checkpoint(pipeline, tmp_path, case):
         edit_json(
             with_scheduler(folder, "LCMScheduler") / "model_index.json", _class_name=miniatures.PIPELINES["lcm"][0]
         )
+    if case == "flux2_distilled":
+        edit_json(folder / "model_index.json", is_distilled=True)
     if case == "flux_schnell":
         miniatures.write_part(folder / "transformer", miniatures.FLUX_TRANSFORMER)
     return folder
@@ -96,10 +99,9 @@ def test_a_denoiser_from_another_pipeline_is_run_as_it_is_there(pipeline, tmp_pa
     def sampling(**settings):
         return sampling_of((model := opened(tmp_path, **settings)).family, model)
 
-    lcm, klein = checkpoint(pipeline, tmp_path, "lcm"), checkpoint(pipeline, tmp_path, "flux2_klein")
+    lcm, klein = checkpoint(pipeline, tmp_path, "lcm"), checkpoint(pipeline, tmp_path, "flux2_distilled")
     assert sampling(source=pipeline("sd2"), unet=lcm).pipeline == "LatentConsistencyModelPipeline"
     assert sampling(source=lcm, unet=pipeline("sd2")).pipeline == "StableDiffusionPipeline"
-    edit_json(klein / "model_index.json", is_distilled=True)
     assert sampling(source=pipeline("flux2_klein"), transformer=klein).options == {"is_distilled": True}
     assert sampling(source=klein, transformer=pipeline("flux2_klein")).options == {"is_distilled": False}
 

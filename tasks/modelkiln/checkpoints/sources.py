@@ -45,7 +45,7 @@ def _with_its_scheduler(name: str, part: Part) -> Part:
         if above and (stated := prediction_type_in(above)):
             predicts = {"prediction_type": stated} if _predicts(name) else {}
             part.marks = Marks(
-                scheduler={**(scheduler_in(above) or {}), **predicts}, index=read_json((above / INDEX).path)
+                scheduler={**(scheduler_in(above) or {}), **predicts}, pipeline_index=read_json((above / INDEX).path)
             )
     return part
 

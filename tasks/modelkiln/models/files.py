@@ -51,7 +51,7 @@ class Marks(NamedTuple):
     """Each sentence says what was guessed, under the name of the setting that settles it."""
     difference_from: str | None = None
     """The tensors that the part shares with this other part hold only the difference between the two."""
-    index: Config = {}
+    pipeline_index: Mapping[str, Any] = {}
     """A denoiser comes from the pipeline that has this model_index.json."""
 
 

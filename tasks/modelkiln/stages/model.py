@@ -90,7 +90,7 @@ class OpenModel:
         index, keys = self.pipeline.read_index(), self.family.denoiser_keys
         for name in self.settings.parts.keys() & DENOISERS if index and keys else ():
             with contextlib.suppress(KilnError, OSError):  # It is reported when it is built.
-                if (own := self.part(name).marks.index).get("_class_name") in self.family.pipelines:
+                if (own := self.part(name).marks.pipeline_index).get("_class_name") in self.family.pipelines:
                     index = {key: value for key, value in index.items() if key not in keys}
                     index |= {key: own[key] for key in keys if key in own}
         return index

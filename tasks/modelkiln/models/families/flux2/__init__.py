@@ -65,8 +65,8 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         components,
         "transformer",
         text_to_image_arguments(model, "transformer", settings),
-        {"image": settings.image or ()} if task == EDIT else {},
-        {} if is_dev else {"is_distilled": is_distilled},
+        images={"image": settings.image or ()} if task == EDIT else {},
+        options={} if is_dev else {"is_distilled": is_distilled},
         defaults={"max_sequence_length": length, **model.spec("text_encoder").module.options},
         takes=("image",) * (task == EDIT),
     )
