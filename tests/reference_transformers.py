@@ -103,9 +103,8 @@ def outputs(component, model, tensors, like):
     if "img_ids" in tensors and component in ("controlnet", "transformer_controlled"):
         return _flux_control(component, model, tensors)
     if component == "vae_decoder" and type(model).__name__ == "AutoencoderKLQwenImage":
-        # Its tiles are not clamped, and this picture is a single tile.
-        tiled = model.tiled_decode(tensors["latent_sample"]).sample
-        return {"sample": model.decode(tensors["latent_sample"]).sample, "unclamped_sample": tiled}
+        frame = model.decoder(model.post_quant_conv(tensors["latent_sample"]))
+        return {"sample": model.decode(tensors["latent_sample"]).sample, "unclamped_sample": frame}
     if component == "vae_decoder" and hasattr(model, "bn"):
         statistics = {
             name: model.bn.get_buffer(name).repeat(len(tensors["latent_sample"]), 1)
