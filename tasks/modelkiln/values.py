@@ -40,6 +40,9 @@ class Range(NamedTuple):
         numbers = [int(each) for each in text.split("-")]
         return cls(*numbers) if len(numbers) > 1 else cls.fixed(numbers[0])
 
+    def covers(self, other: "Range") -> bool:
+        return self.min <= other.min <= other.max <= self.max
+
     def __str__(self) -> str:
         return str(self.opt) if self.min == self.max else "-".join(map(str, self))
 

@@ -15,7 +15,6 @@ from modelkiln.config.settings import (
     DEFAULT_MODEL,
     ONNX_COMPONENT,
     PROJECT_READERS,
-    SIDES,
     SIZES,
     Build,
     BundleSettings,
@@ -30,6 +29,7 @@ from modelkiln.config.weights import names_own_weights, read_weights, weight_key
 from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import registry
+from modelkiln.models.dims import SIDES
 from modelkiln.models.sample_settings import PICTURES, SampleSettings
 from modelkiln.models.sample_settings import READERS as SAMPLE_READERS
 from modelkiln.wording import quoted

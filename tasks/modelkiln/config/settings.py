@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 from modelkiln import values
 from modelkiln.backends import all_backends
 from modelkiln.models import registry
+from modelkiln.models.dims import SIDES
 from modelkiln.models.spec import OwnModule, SampleSettings
 from modelkiln.values import Range
 
 DEFAULT_MODEL = "default"
 ONNX_COMPONENT = "model"
 """A model whose source is an ONNX file has this one component."""
-SIZES, SIDES = "sizes", ("height", "width")
-"""The first setting takes the place of the other two."""
+SIZES = "sizes"
+"""This setting takes the place of the `SIDES`."""
 Readers = dict[str, Callable[[Any], Any]]
 
 

@@ -59,6 +59,7 @@ class Axis(Dim):
 
 BATCH, HEIGHT, WIDTH = Axis("batch", "b"), Axis("height", "h"), Axis("width", "w")
 SEQUENCE = Axis("sequence_length", "l")
+SIDES = (HEIGHT.name, WIDTH.name)
 COMMON_AXES = {axis.name: axis for axis in (BATCH, HEIGHT, WIDTH, SEQUENCE)}
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import pictures
+from modelkiln.models.dims import SIDES
 from modelkiln.models.sample_settings import FOR_SOME_PIPELINES
 from modelkiln.models.spec import Family, Model, SampleSettings, Sampling
 from modelkiln.wording import quoted
@@ -15,7 +16,6 @@ USUAL_TASKS = {FROM_TEXT: "Pipeline", FROM_PICTURE: "Img2ImgPipeline", INPAINT: 
 """The name of each task's pipeline ends in this way."""
 DENOISERS = ("unet", "transformer")
 """A model's first denoiser has one of these names."""
-SIDES = ("height", "width")
 Size = dict[str, int]
 AFTER_DENOISING = ("vae_decoder", "safety_checker")
 """A pipeline that is given no picture calls these components only after its last step."""
@@ -61,6 +61,11 @@ def choose_task(model: Model, settings: SampleSettings, *tasks: str) -> str:
 def paints(settings: SampleSettings) -> bool:
     """Says whether the settings ask for inpainting, by its name or by a mask."""
     return settings.task == INPAINT if settings.task else bool(settings.mask)
+
+
+def scheduler_name(model: Model) -> str:
+    """Returns the scheduler that the settings name, or else the class of the first denoiser's."""
+    return model.sample.scheduler or str((model.scheduler_config() or {}).get("_class_name"))
 
 
 def short_scheduler_name(name: str) -> str:

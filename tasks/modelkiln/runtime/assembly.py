@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modelkiln.models.sampling import SIDES, Size, drawn_sizes
+from modelkiln.models.dims import SIDES
+from modelkiln.models.sampling import Size, drawn_sizes, scheduler_name
 from modelkiln.models.spec import Config, Family, Model, PromptLimits, Sampling
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.layout import Place
@@ -100,7 +101,7 @@ class Assembly(NamedTuple):
             members[name] = Member(str(module.network), spec.part, config, module.attached, module.options, built)
         tokenizers = Flat({name: vocabulary(name) for name in sampling.components if name not in members})
         # Solvers scale latents in different ways, so a denoiser that takes over from the first keeps its solver.
-        scheduler = model.sample.scheduler or str((model.scheduler_config() or {}).get("_class_name"))
+        scheduler = scheduler_name(model)
         return cls(
             family.name,
             sampling.pipeline,

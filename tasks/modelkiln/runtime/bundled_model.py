@@ -23,11 +23,7 @@ _SET_BASE = 'Bundle a whole pipeline. For a single file, set base = "a diffusers
 def _narrowed(variants: Sequence[dict[str, Range]], wanted: Mapping[str, Range]) -> Sequence[dict[str, Range]]:
     """Returns the sizes that are left once a caller has chosen some sides. An engine may take any size."""
     sides = {side: size for side, size in wanted.items() if side in variants[0]}
-    covering = [
-        sizes
-        for sizes in variants
-        if all(sizes[side].min <= size.min and size.max <= sizes[side].max for side, size in sides.items())
-    ]
+    covering = [sizes for sizes in variants if all(sizes[side].covers(size) for side, size in sides.items())]
     return [sizes | sides for sizes in covering or variants[:1]]
 
 
@@ -90,7 +86,8 @@ class BundledModel:
         return self.config(part) if self.has(part) else {}
 
     def scheduler_config(self, denoiser: str | None = None) -> Config | None:
-        return self.document(f"{denoiser}/{SCHEDULER_CONFIG}") or self.document(f"scheduler/{SCHEDULER_CONFIG}")
+        own = self.document(f"{denoiser}/{SCHEDULER_CONFIG}") if denoiser else None
+        return own or self.document(f"scheduler/{SCHEDULER_CONFIG}")
 
     def given_size(self, component: str, axis: str) -> Range | None:
         size = component in self._entries and self._entries[component]["sizes"][0].get(axis)

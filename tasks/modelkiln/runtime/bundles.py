@@ -35,7 +35,7 @@ class Choice(NamedTuple):
 
         def covers(axis: str, wanted: Range) -> bool:
             taken = Range.parse(built[axis]) if axis in built else wanted
-            return taken.min <= wanted.min <= wanted.max <= taken.max
+            return taken.covers(wanted)
 
         has_size = not self.sizes or any(all(covers(*side) for side in size.items()) for size in self.sizes)
         return has_size and (not self.targets or built["target"] in self.targets)

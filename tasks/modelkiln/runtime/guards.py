@@ -151,14 +151,15 @@ class Additions(NamedTuple):
     methods: dict[str, Callable[..., Any]]
 
 
-def _by_name(method: Callable[..., Any], positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
-    given = inspect.signature(method).bind_partial(None, *positional).arguments
+def _by_name(signature: inspect.Signature, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
+    given = signature.bind_partial(None, *positional).arguments
     del given["self"]
     return dict(**given, **named)
 
 
 def _guarded_call(original: type, rules: CallRules) -> Callable[..., Any]:
-    parameters = inspect.signature(original.__call__).parameters
+    signature = inspect.signature(original.__call__)
+    parameters = signature.parameters
     known = [name for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD][1:]
     known += _OLD_ARGUMENTS * (len(known) + 1 < len(parameters))
 
@@ -167,7 +168,7 @@ def _guarded_call(original: type, rules: CallRules) -> Callable[..., Any]:
         if unknown := next((name for name in named if name not in known), None):
             hint = suggest(unknown, known, otherwise=()) or "Leave it out."
             raise KilnError(f"{original.__name__} has no argument `{unknown}`. {hint}")
-        given = _by_name(original.__call__, positional, named)
+        given = _by_name(signature, positional, named)
         with schedulers.explained(self):
             return original.__call__(self, **for_call(given, parameters, rules))
 
@@ -175,11 +176,11 @@ def _guarded_call(original: type, rules: CallRules) -> Callable[..., Any]:
 
 
 def _guarded_encoding(method: Callable[..., Any], rules: CallRules) -> Callable[..., Any]:
-    parameters = inspect.signature(method).parameters
+    signature = inspect.signature(method)
 
     @functools.wraps(method)
     def encode(self: Any, *positional: Any, **named: Any) -> Any:
-        given = for_encoding(_by_name(method, positional, named), parameters, rules)
+        given = for_encoding(_by_name(signature, positional, named), signature.parameters, rules)
         if rules.prompt_limits is None:
             return method(self, **given)
         return encode_whole(self, functools.partial(method, **given), rules.prompt_limits)

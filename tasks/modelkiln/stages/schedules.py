@@ -20,7 +20,8 @@ def schedule_of(
     if _CLASS in own and not (part.location.is_file() and own[_CLASS] == stored.get(_CLASS)):
         # A pipeline's config is whole, and a class of another kind would misread the stored keys.
         inherited = {}
-    if not is_first or prediction_type == "epsilon" != stored.get("prediction_type", "epsilon"):
+    stored_prediction = stored.get("prediction_type", "epsilon")
+    if not is_first or (prediction_type == "epsilon" and stored_prediction != "epsilon"):
         # That schedule was learnt by another denoiser.
         inherited.pop(_ZERO_SNR, None)
     config = inherited | dict(own) | ({"prediction_type": prediction_type} if prediction_type else {})

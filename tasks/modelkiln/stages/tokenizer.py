@@ -9,6 +9,7 @@ from modelkiln.builder.action import Action, Resources, Stats, Step
 from modelkiln.builder.scan import Scan
 from modelkiln.checkpoints.parts import Part
 from modelkiln.errors import KilnError
+from modelkiln.models.spec import Component
 from modelkiln.requests import TokenizerRequest
 from modelkiln.stages import unused
 from modelkiln.stages.artifact import Artifact
@@ -79,9 +80,13 @@ def _own_files(part: Part, earlier: Step) -> Step:
     return Step("export", earlier.folder, outputs, action, [earlier], part.files, displaced=displaced)
 
 
+def _encoder_of(tokenizer: Artifact) -> Component | None:
+    components = tokenizer.model.components
+    return components.get(components[tokenizer.component].feeds or "")
+
+
 def added_tokens(artifact: Artifact) -> dict[str, int]:
-    model = artifact.model
-    encoder = model.components.get(model.components[artifact.component].feeds or "")
+    model, encoder = artifact.model, _encoder_of(artifact)
     if not encoder or not (tokens := [token for each in model.embeddings(encoder.part) for token in each.tokens]):
         return {}
     return {token: number for number, token in enumerate(tokens, model.first_added_token(encoder.part))}
@@ -89,8 +94,7 @@ def added_tokens(artifact: Artifact) -> dict[str, int]:
 
 def _require_loras(artifact: Artifact) -> None:
     """Waits for the LoRAs that are still on the hub, as their embeddings would add tokens."""
-    model = artifact.model
-    encoder = model.components.get(model.components[artifact.component].feeds or "")
+    model, encoder = artifact.model, _encoder_of(artifact)
     for lora in model.loras(encoder.part) if encoder and encoder.token_table else ():
         if lora.has_effect:
             lora.location.tree.require([lora.location.path], lora.location)

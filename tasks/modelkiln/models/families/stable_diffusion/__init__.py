@@ -4,7 +4,7 @@ from modelkiln.models import loras
 from modelkiln.models.families.stable_diffusion import lora_names, pipelines, single_file
 from modelkiln.models.files import LoraTarget
 from modelkiln.models.networks import autoencoder_kl, clip, unet
-from modelkiln.models.sampling import choose_task, short_scheduler_name
+from modelkiln.models.sampling import choose_task, scheduler_name, short_scheduler_name
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
 _PLAIN = "StableDiffusionPipeline"
@@ -24,10 +24,9 @@ def _with_checker(plain: Sampling, model: Model) -> Sampling:
     return plain._replace(components=(*plain.components, "safety_checker"), options={"feature_extractor": processor})
 
 
-def _as_lcm(sampling: Sampling, model: Model, settings: SampleSettings) -> Sampling:
+def _as_lcm(sampling: Sampling, model: Model) -> Sampling:
     """Gives a latent consistency model its own pipeline or, where there is none, that pipeline's defaults."""
-    scheduler = settings.scheduler or str((model.scheduler_config() or {}).get("_class_name"))
-    if sampling.pipeline in _LCM and short_scheduler_name(scheduler) == "lcm":
+    if sampling.pipeline in _LCM and short_scheduler_name(scheduler_name(model)) == "lcm":
         return sampling._replace(pipeline=_LCM[sampling.pipeline])
     return sampling._replace(defaults_from=_LCM[_PLAIN])
 
@@ -40,7 +39,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     plain = _with_checker(Sampling(_PLAIN, text, "unet", {}, defaults=defaults), model)
     sampling = pipelines.for_unet(plain, task, model, settings)
     is_lcm = model.index.get("_class_name") in _LCM.values() and model.config("unet")["time_cond_proj_dim"]
-    return _as_lcm(sampling, model, settings) if is_lcm else sampling
+    return _as_lcm(sampling, model) if is_lcm else sampling
 
 
 FAMILY = Family(
