@@ -3,14 +3,12 @@
 The files are made by those very commits, taken from the repository's history, with the libraries installed now.
 """
 
-import io
 import json
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import tarfile
 
 import numpy as np
 import onnx
@@ -24,13 +22,14 @@ import modelkiln
 import originals
 import reference
 from adapters import in_blocks, kohya, pairs
+from history import checked_out
 from hub_server import Hub
 from kills import killed_at
 from matching import INPUTS
 from modelkiln.config.load import command_line_keys
 from ownership import UserFiles, assert_every_flipped_bit_shows, denoised
 from reference import psnr
-from workspace import BIN, CHAIN, CHECKOUT, ENGINE, TASK, Workspace, edit_tensors, files
+from workspace import BIN, CHAIN, ENGINE, TASK, Workspace, edit_tensors, files
 
 pytestmark = pytest.mark.slow
 FIRST_RELEASE, SECOND_RELEASE = "e37d286", "5f5f35f"
@@ -50,17 +49,6 @@ base = "model"
 loras = [{ source = "ink.safetensors", scale = 0.8 }]
 """
 BUILT = [TASK, "verify:unet_fp32", "sample", "bundle", "export:single/unet_fp16"]
-
-
-def checked_out(made_once, commit):
-    def write(folder):
-        archive = subprocess.run(["git", "archive", commit], cwd=CHECKOUT, capture_output=True)
-        if archive.returncode:
-            pytest.skip(f"this is not a clone that has the commit {commit}")
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as tar:
-            tar.extractall(folder, filter="data")
-
-    return made_once(f"release-{commit}", write)
 
 
 @pytest.fixture(scope="session")
