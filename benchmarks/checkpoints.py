@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
-from modelkiln.workers.seed import seeded_tensors, seeded_values, stored_shapes
+from modelkiln.sources.seed import seeded_tensors, seeded_values, stored_shapes
 
 PUBLISHED = Path(__file__).parents[2] / "shared" / "published"
 WEIGHTS = "diffusion_pytorch_model.safetensors"

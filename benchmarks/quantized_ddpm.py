@@ -21,7 +21,7 @@ from onnxruntime import quantization
 from PIL import Image, ImageDraw
 
 import modelkiln
-from modelkiln.backends.onnxruntime_fusion import fuse_attention
+from modelkiln.backends.onnxruntime.fusion import fuse_attention
 from modelkiln.store.files import read_json
 
 SOURCE, STEPS, PICTURES = "google/ddpm-cifar10-32", 20, 32

@@ -160,7 +160,7 @@ def engines(bench: Bench) -> None:
 def shared(bench: Bench) -> None:
     """Each run starts with no artifacts and an empty user cache. The S3 server shares this machine's cores and disk."""
     sys.path.append(str(HERE.parent / "tests"))
-    from servers import S3
+    from support.servers import S3
 
     def build(*settings: str) -> Cost:
         bench.remove("artifacts", "cache")

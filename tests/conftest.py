@@ -12,16 +12,15 @@ from types import SimpleNamespace
 import pytest
 from filelock import FileLock
 
-import drawing
-import miniatures
 from modelkiln import installed, launch
 from modelkiln.backends import all_backends, devices
-from modelkiln.backends.onnxruntime import OnnxRuntime
+from modelkiln.backends.onnxruntime.backend import OnnxRuntime
 from modelkiln.config.load import load_project
-from modelkiln.stages.plan import Plan
-from processes import Driver
-from servers import S3
-from workspace import TASK, Workspace, set_value, write_script
+from modelkiln.plan import Plan
+from support import drawing, miniatures
+from support.processes import Driver
+from support.servers import S3
+from support.workspace import TASK, Workspace, set_value, write_script
 
 
 def pytest_configure(config):
@@ -152,7 +151,7 @@ def run_here(monkeypatch, is_wanted):
         if not is_wanted(name):
             return otherwise(name, request, folder, log, env)
         log.touch()
-        worker = importlib.import_module(f"modelkiln.workers.{name}")
+        worker = importlib.import_module(f"modelkiln.{launch.WORKERS[name]}")
         return json.loads(json.dumps(worker.run(pickle.loads(pickle.dumps(request)), folder)))
 
     monkeypatch.setattr(launch, "run_worker", run_worker)

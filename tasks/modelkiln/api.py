@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.backends import all_backends
-from modelkiln.calls import open_fresh, planned, reported
 from modelkiln.config.load import read_building
 from modelkiln.config.settings import DEFAULT_MODEL, SIZES
 from modelkiln.config.table import Table
 from modelkiln.errors import KilnError
+from modelkiln.live.project import open_fresh, planned, reported
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
 from modelkiln.models.dims import SIDES
 from modelkiln.models.sample_settings import CHOOSING, READERS, SampleSettings

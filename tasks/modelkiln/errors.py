@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from modelkiln.wording import first_few, shortened, without_secrets_in
+from modelkiln.util.wording import first_few, shortened, without_secrets_in
 
 T = TypeVar("T")
 _MOST_CHOICES = 20

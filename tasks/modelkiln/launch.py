@@ -10,13 +10,34 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from modelkiln import progress
 from modelkiln.errors import KilnError
 from modelkiln.store import open_files
+from modelkiln.util import progress
 
 if sys.platform == "win32":
-    from modelkiln import windows
+    from modelkiln.util import windows
 
+WORKERS = {
+    "trace": "graph.export",
+    "weights": "weights.write",
+    "optimize": "graph.optimize",
+    "compile": "backends.compiling",
+    "calibrate": "quantize.calibrate",
+    "verify": "verify.network",
+    "verify.quantized": "quantize.verify",
+    "verify_onnx": "verify.onnx_file",
+    "bench": "verify.bench",
+    "own.sizes": "verify.sizes",
+    "sample": "runtime.drawing",
+    "bundle": "stages.bundle.write",
+    "onnx_source": "graph.onnx_source",
+    "export_tokenizer": "graph.tokenizer.export",
+    "configs": "sources.defaults",
+    "convert": "sources.convert",
+    "seed": "sources.seed",
+    "hub": "sources.hub.download",
+    "ray": "builder.cluster.ray",
+}
 REQUEST = "request.pickle"
 JOB_VARIABLE = "MODELKILN_WORKER_JOB"
 """On Windows, it names the job object that a worker is to join."""
@@ -78,12 +99,12 @@ def run_worker(
     log: Path,
     env: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Calls `run(request, folder)` of a module in `modelkiln.workers`. What that prints goes to `log`."""
+    """Calls `run(request, folder)` of one of the `WORKERS`. What that prints goes to `log`."""
     import pickle
 
     (folder / REQUEST).write_bytes(pickle.dumps(request))
     # -P: a file of the user's in the working folder must not shadow a library.
-    command = [sys.executable, "-P", "-m", "modelkiln.workers", name, str(folder)]
+    command = [sys.executable, "-P", "-m", "modelkiln.worker", name, str(folder)]
     try:
         with log.open("wb") as output, _started(command, output, env or {}) as child:
             assert child.stdout is not None

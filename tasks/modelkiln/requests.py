@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln.backends.base import Shapes
-from modelkiln.checkpoints.parts import InFile, InFolder
-from modelkiln.checkpoints.summary import Tensors
-from modelkiln.checkpoints.tensors import Tensor
 from modelkiln.models.dims import Sizes
 from modelkiln.models.spec import ModuleSpec, OwnModule
 from modelkiln.runtime.assembly import Assembly
+from modelkiln.sources.parts import InFile, InFolder
 from modelkiln.store import digests
 from modelkiln.store.keys import File, Flat, Unkeyed, inputs_of
 from modelkiln.store.layout import Place
+from modelkiln.weights.expression import Tensor
+from modelkiln.weights.summary import Tensors
 
 OTHER_READS = "what the module reads"
 """In a `TraceRequest.own_code`, these are the files that no `import` line leads to."""

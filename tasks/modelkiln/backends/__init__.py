@@ -4,10 +4,10 @@ import functools
 
 from modelkiln import plugins
 from modelkiln.backends.base import Backend
-from modelkiln.backends.migraphx import MIGraphX
-from modelkiln.backends.onnxruntime import OnnxRuntime
-from modelkiln.backends.tensorrt import TensorRT
-from modelkiln.backends.tensorrt_rtx import TensorRTRTX
+from modelkiln.backends.migraphx.backend import MIGraphX
+from modelkiln.backends.onnxruntime.backend import OnnxRuntime
+from modelkiln.backends.tensorrt.backend import TensorRT
+from modelkiln.backends.tensorrt.rtx import TensorRTRTX
 
 
 @functools.cache

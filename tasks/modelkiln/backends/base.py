@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from modelkiln import values
 from modelkiln.backends.devices import Gpu
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Slot
-from modelkiln.values import Setting
+from modelkiln.util import values
+from modelkiln.util.values import Setting
 
 EXHAUSTIVE_TUNE = Setting("exhaustive_tune", values.flag, False)
 LOW_VRAM = Setting("low_vram", values.flag, False)
@@ -90,7 +90,7 @@ class Backend(ABC):
 
     name: str
     recipe_version: int
-    """Raise it whenever `compile` would make another engine from the same job. tests/test_versions.py checks that."""
+    """Raise it whenever `compile` would make another engine from the same job. A test checks that."""
     suffix: str
     how_to_install: str
     targets: str

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.arrays import is_tensor, numpy_dtype, to_torch
-from modelkiln.dtypes import DTYPES
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Slot, total_size
-from modelkiln.units import human_size
+from modelkiln.util.arrays import is_tensor, numpy_dtype, to_torch
+from modelkiln.util.dtypes import DTYPES
+from modelkiln.util.units import human_size
 
 _MFD_CLOEXEC = 1
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln.errors import KilnError
-from modelkiln.wording import quoted
+from modelkiln.util.wording import quoted
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 

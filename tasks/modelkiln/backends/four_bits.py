@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from modelkiln.backends.patterns import Writer
+from modelkiln.graph.patterns import Writer
 
 
 def _unpack(weight: Any) -> None:

@@ -4,12 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from modelkiln import gpu_names, installed
+from modelkiln import installed
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Backend, Target
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError, suggest
-from modelkiln.wording import quoted
+from modelkiln.util import gpu_names
+from modelkiln.util.wording import quoted
 
 
 class Placement(NamedTuple):

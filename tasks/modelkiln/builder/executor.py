@@ -10,19 +10,21 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from modelkiln import launch, progress
-from modelkiln.builder import graph_cache, twins
-from modelkiln.builder.action import Action, Stats, Step
+from modelkiln import launch
+from modelkiln.builder.caches import twin as twins
+from modelkiln.builder.caches import user as graph_cache
 from modelkiln.builder.scan import FRESH, Scan
+from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.errors import KilnError, NotFetched, Pending
 from modelkiln.store import answers, bundle_folders, folders, marks, memo, open_files, slots
 from modelkiln.store.cache import cache_root
-from modelkiln.units import human_size
+from modelkiln.util import progress
+from modelkiln.util.units import human_size
 
 if TYPE_CHECKING:
-    from modelkiln.cluster.client import Cluster
-    from modelkiln.sharing.cache import SharedCache
+    from modelkiln.builder.caches.shared import SharedCache
+    from modelkiln.builder.cluster.client import Cluster
 
 _DONE_BY_ANOTHER = "another build has just done it"
 _MOST_ATTEMPTS = 4
@@ -327,7 +329,7 @@ class Executor:
         """Returns False if no node can do the step. It holds no lock meanwhile, so that targets build side by side."""
         if not (self._cluster and self._cache and step.shared_as):
             return False
-        from modelkiln.builder import remote
+        from modelkiln.builder.cluster import remote
 
         attempt = _Attempt(step)
         if not any(remote.can_do(node, attempt.action) for node in self._cluster.usable_nodes()):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelkiln.store.manifest import Inputs, is_digest
-from modelkiln.units import count
+from modelkiln.util.units import count
 
 _ABSENT = object()
 _MOST_CHANGES, _LONGEST_VALUE = 4, 40

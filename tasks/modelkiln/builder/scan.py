@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from modelkiln.builder import reasons
-from modelkiln.builder.action import Action, Step
+from modelkiln.builder.step import Action, Step
 from modelkiln.errors import KilnError, Pending, explain
 from modelkiln.store import answers, bundle_folders, digests, manifest
 from modelkiln.store.keys import File

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from modelkiln.builder.action import Step
 from modelkiln.builder.scan import FRESH, Scan, Status
+from modelkiln.builder.step import Step
 from modelkiln.errors import KilnError, explain
 from modelkiln.store import manifest, memo, path_limits
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from modelkiln.builder.task import Task
 from modelkiln.cli.words import shown
-from modelkiln.stages.inventory import lies_where_built
+from modelkiln.plan.inventory import lies_where_built
 from modelkiln.store import bundle_folders, folders, manifest, marks
 from modelkiln.store.files import is_plain_file
 

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln import progress
 from modelkiln.builder.task import Task
 from modelkiln.config.load import load_project
 from modelkiln.config.settings import Project
-from modelkiln.stages.names import Group
-from modelkiln.stages.plan import Plan
+from modelkiln.plan import Plan
+from modelkiln.plan.names import Group
+from modelkiln.util import progress
 
 
 class Invocation(NamedTuple):

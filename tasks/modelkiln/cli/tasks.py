@@ -15,7 +15,6 @@ from doit.dependency import FileChangedChecker
 from doit.doit_cmd import DoitMain
 from doit.exceptions import InvalidDodoFile, TaskFailed
 
-from modelkiln import progress
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.cli import cleaning, words
@@ -26,10 +25,11 @@ from modelkiln.cli.session import Invocation, Link, Session
 from modelkiln.config.load import load_project
 from modelkiln.config.settings import DEFAULT_MODEL
 from modelkiln.errors import KilnError, Pending, explain, once
-from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, names
-from modelkiln.stages.names import Group
-from modelkiln.stages.plan import Plan
+from modelkiln.plan import Plan, names
+from modelkiln.plan.names import Group
+from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS
 from modelkiln.store import digests, memo
+from modelkiln.util import progress
 
 _DATABASE = ".doit.db.sqlite3"
 

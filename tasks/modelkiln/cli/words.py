@@ -6,7 +6,7 @@ from pathlib import Path
 import doit
 from doit import doit_cmd
 
-from modelkiln.stages import names
+from modelkiln.plan import names
 
 COMMANDS = {
     "run": "run:Run",

@@ -7,7 +7,6 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln import values
 from modelkiln.config.file import read_settings_file
 from modelkiln.config.settings import (
     BUNDLE_READERS,
@@ -25,15 +24,16 @@ from modelkiln.config.settings import (
 )
 from modelkiln.config.table import Table, expand
 from modelkiln.config.weights import names_own_weights, read_weights, weight_keys
-from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import registry
 from modelkiln.models.dims import SIDES
 from modelkiln.models.sample_settings import PICTURES, SampleSettings
 from modelkiln.models.sample_settings import READERS as SAMPLE_READERS
 from modelkiln.store.path_limits import refuse_device_name
-from modelkiln.wildcards import matching
-from modelkiln.wording import quoted
+from modelkiln.util import values
+from modelkiln.util.dtypes import QUANTIZATIONS
+from modelkiln.util.wildcards import matching
+from modelkiln.util.wording import quoted
 
 FILE_NAME = "modelkiln.toml"
 FORMAT = 1

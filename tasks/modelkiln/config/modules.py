@@ -5,17 +5,17 @@ import math
 import re
 from typing import Any
 
-from modelkiln import values
 from modelkiln.config.settings import ONNX_COMPONENT, ModuleSettings
 from modelkiln.config.table import Table, expand
-from modelkiln.dtypes import PRECISIONS
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.dims import COMMON_AXES, Dim, Input, Signature, pixel_step
 from modelkiln.models.library import LIBRARIES
 from modelkiln.models.spec import OwnModule
 from modelkiln.store.path_limits import refuse_device_name
-from modelkiln.wording import quoted
+from modelkiln.util import values
+from modelkiln.util.dtypes import PRECISIONS
+from modelkiln.util.wording import quoted
 
 _REQUIRED = {
     "class": '"upscaler.py:Upscaler"',

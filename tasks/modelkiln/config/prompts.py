@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln import values
 from modelkiln.config.file import read_settings_file, read_text_file
 from modelkiln.config.load import read_building, read_sample
 from modelkiln.config.table import Table
@@ -12,7 +11,8 @@ from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.dims import BATCH
 from modelkiln.models.sample_settings import FOR_CALIBRATION
-from modelkiln.values import Range
+from modelkiln.util import values
+from modelkiln.util.values import Range
 
 
 class Prompts(NamedTuple):

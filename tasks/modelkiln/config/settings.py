@@ -5,12 +5,12 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln import values
 from modelkiln.backends import all_backends
 from modelkiln.models import registry
 from modelkiln.models.dims import SIDES
 from modelkiln.models.spec import OwnModule, SampleSettings
-from modelkiln.values import Range
+from modelkiln.util import values
+from modelkiln.util.values import Range
 
 DEFAULT_MODEL = "default"
 ONNX_COMPONENT = "model"

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln import values
 from modelkiln.config.settings import SOURCE_OPTIONS, Source
 from modelkiln.errors import KilnError, suggest
-from modelkiln.wording import MOST_LISTED, is_url, quoted, shortened
+from modelkiln.util import values
+from modelkiln.util.wording import MOST_LISTED, is_url, quoted, shortened
 
 
 def expand(text: str, base: Path) -> Path:

@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from modelkiln import values
 from modelkiln.config.modules import read_modules
 from modelkiln.config.settings import SOURCE_OPTIONS, WEIGHT_READERS, EmbeddingSettings, LoraSettings, Source
 from modelkiln.config.table import Table, source_text
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
-from modelkiln.wording import is_url
+from modelkiln.util import values
+from modelkiln.util.wording import is_url
 
 # The command line's form is ink.safetensors:0.8:0.5,paper.safetensors, and each may end in @ and a part.
 _LORA_WORD = r"(?s)(?P<source>.*?)(?::(?P<scale>-?[\d.]+)(?::(?P<text_scale>-?[\d.]+))?)?(?:@(?P<part>{}))?"

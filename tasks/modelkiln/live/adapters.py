@@ -11,23 +11,23 @@ from typing import Any, NamedTuple
 
 import safetensors.torch
 
-from modelkiln import values
-from modelkiln.arrays import is_tensor
-from modelkiln.calls import reported
-from modelkiln.checkpoints.trees import Location, Tree
 from modelkiln.config.load import working_folder
 from modelkiln.config.settings import LoraSettings, Source
 from modelkiln.config.table import Table
 from modelkiln.errors import KilnError, suggest
 from modelkiln.live.embeddings import require_built_in
 from modelkiln.live.origins import Origin
+from modelkiln.live.project import reported
 from modelkiln.live.weights import LiveWeights, change
 from modelkiln.runtime.assembly import Assembly
 from modelkiln.runtime.guards import offer
 from modelkiln.runtime.pipeline import Assembled
+from modelkiln.sources.trees import Location, Tree
 from modelkiln.store import copies
 from modelkiln.store.files import require_file
-from modelkiln.units import count
+from modelkiln.util import values
+from modelkiln.util.arrays import is_tensor
+from modelkiln.util.units import count
 
 _METHODS = """load_lora_weights set_adapters unload_lora_weights delete_adapters enable_lora disable_lora
     get_active_adapters get_list_adapters""".split()  # noqa: SIM905

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.arrays import numpy_dtype
-from modelkiln.checkpoints.tensors import Held, Tensor
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
 from modelkiln.store import folders, memo, slots
 from modelkiln.store.layout import Place
-from modelkiln.workers.weights import THREADS
-from modelkiln.workers.weights.arrange import arranged
+from modelkiln.util.arrays import numpy_dtype
+from modelkiln.weights.arrange import arranged
+from modelkiln.weights.expression import Held, Tensor
+from modelkiln.weights.write import THREADS
 
 
 def _values(file: WeightsFile, place: Place) -> Any:

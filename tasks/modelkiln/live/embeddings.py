@@ -3,13 +3,13 @@
 import contextlib
 from collections.abc import Collection
 
-from modelkiln.checkpoints.embeddings import bundled_in
-from modelkiln.checkpoints.loras import Lora
 from modelkiln.errors import KilnError
 from modelkiln.runtime.bundles import Bundle
-from modelkiln.stages.model import OpenModel
+from modelkiln.sources.model import OpenModel
 from modelkiln.store import digests
-from modelkiln.wording import quoted
+from modelkiln.util.wording import quoted
+from modelkiln.weights.embeddings import bundled_in
+from modelkiln.weights.loras import Lora
 
 
 def of_model(model: OpenModel) -> set[str]:

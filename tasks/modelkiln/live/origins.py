@@ -4,24 +4,24 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln.calls import open_fresh, planned
-from modelkiln.checkpoints.locate import Locator
-from modelkiln.checkpoints.loras import Lora, files_in
-from modelkiln.checkpoints.tensors import Tensor
-from modelkiln.checkpoints.trees import Location
 from modelkiln.config.load import FILE_NAME, working_folder
 from modelkiln.config.settings import LoraSettings, Project, Source
 from modelkiln.config.weights import weight_keys
 from modelkiln.errors import KilnError
 from modelkiln.live import embeddings
+from modelkiln.live.project import open_fresh, planned
 from modelkiln.models import find_family, find_network
 from modelkiln.models.spec import Config, Family
+from modelkiln.plan import task_name
 from modelkiln.runtime import bundles
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
+from modelkiln.sources.locate import Locator
+from modelkiln.sources.trees import Location
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.plan import task_name
 from modelkiln.stages.weights import with_loras
 from modelkiln.store import memo
+from modelkiln.weights.expression import Tensor
+from modelkiln.weights.loras import Lora, files_in
 
 
 class Call(NamedTuple):

@@ -6,20 +6,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from modelkiln import progress
 from modelkiln.builder.task import Task, with_chains
-from modelkiln.calls import open_fresh, reported
 from modelkiln.errors import KilnError
 from modelkiln.live import origins
 from modelkiln.live.adapters import give_lora_methods
+from modelkiln.live.project import open_fresh, reported
 from modelkiln.live.weights import LiveWeights, State, change, make_changeable
 from modelkiln.models.spec import SampleSettings
+from modelkiln.plan import ModelPlan
 from modelkiln.runtime import bundles, interchange
 from modelkiln.runtime.assembly import Assembly
 from modelkiln.runtime.bundled_model import BundledModel
 from modelkiln.runtime.guards import offer
 from modelkiln.runtime.pipeline import Assembled, assemble
-from modelkiln.stages.plan import ModelPlan
+from modelkiln.util import progress
 
 
 def _changeable(assembly: Assembly, origin: Callable[[str], origins.Origin]) -> Assembled:

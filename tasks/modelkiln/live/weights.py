@@ -6,13 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln import progress
-from modelkiln.calls import reported
-from modelkiln.checkpoints.loras import Lora
-from modelkiln.checkpoints.parts import Contents
-from modelkiln.checkpoints.quantizing import slots_of
-from modelkiln.checkpoints.tensors import Held, Tensor
-from modelkiln.checkpoints.trees import Location
 from modelkiln.config.load import working_folder
 from modelkiln.config.settings import LoraSettings
 from modelkiln.config.table import Table
@@ -22,11 +15,18 @@ from modelkiln.live import origins
 from modelkiln.live.changes import Change, commit, held_tensors, unread
 from modelkiln.live.embeddings import require_built_in
 from modelkiln.live.origins import Origin
+from modelkiln.live.project import reported
+from modelkiln.quantize.expressions import slots_of
 from modelkiln.runtime import bundles
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
+from modelkiln.sources.parts import Contents
+from modelkiln.sources.trees import Location
 from modelkiln.stages.weights import with_loras
 from modelkiln.store import memo
+from modelkiln.util import progress
+from modelkiln.weights.expression import Held, Tensor
+from modelkiln.weights.loras import Lora
 
 
 class State(NamedTuple):

@@ -9,7 +9,7 @@ from modelkiln import plugins
 from modelkiln.errors import KilnError
 from modelkiln.models.dims import COMMON_AXES, Axis
 from modelkiln.models.spec import Component, Family, Network, OwnModule
-from modelkiln.values import Setting
+from modelkiln.util.values import Setting
 
 EXAMPLE_ARTIFACT = "unet_fp16"
 """Messages use this where they need an example."""

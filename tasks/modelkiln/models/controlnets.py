@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln.errors import KilnError
 from modelkiln.models.sampling import refuse
 from modelkiln.models.spec import Made, Model, SampleSettings, Sampling, later_names
-from modelkiln.units import count
+from modelkiln.util.units import count
 
 MOST = 6
 """A model has up to this many ControlNets."""

@@ -12,8 +12,8 @@ from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.library import LibraryArchitecture
 from modelkiln.models.spec import Architecture, Config, Network, OwnModule
-from modelkiln.units import count
-from modelkiln.wording import one_line, quoted
+from modelkiln.util.units import count
+from modelkiln.util.wording import one_line, quoted
 
 
 @functools.cache

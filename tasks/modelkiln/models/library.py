@@ -8,7 +8,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.spec import Architecture, Config
-from modelkiln.wording import one_line, quoted
+from modelkiln.util.wording import one_line, quoted
 
 LIBRARIES = ("transformers", "diffusers")
 

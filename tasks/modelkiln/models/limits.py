@@ -6,7 +6,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models.spec import Config
-from modelkiln.wording import quoted
+from modelkiln.util.wording import quoted
 
 MAX_LAYERS, MAX_SIZE, MAX_ITEMS, MAX_TENSORS = 256, 2**24, 256, 20_000
 

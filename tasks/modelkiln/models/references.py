@@ -7,7 +7,7 @@ from modelkiln.models import pictures
 from modelkiln.models.dims import HEIGHT, WIDTH, Axis, Dim, Limit, pixel_step
 from modelkiln.models.sampling import EDIT, FROM_TEXT, INPAINT, from_picture, paints
 from modelkiln.models.spec import Model, Sampling
-from modelkiln.values import Range
+from modelkiln.util.values import Range
 
 COUNT = Axis("references", "r", lowest=0)
 SIDES = Axis("reference_height", "rh"), Axis("reference_width", "rw")

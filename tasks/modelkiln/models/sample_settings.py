@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from modelkiln import values
+from modelkiln.util import values
 
 
 class SampleSettings(NamedTuple):

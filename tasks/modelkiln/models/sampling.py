@@ -9,7 +9,7 @@ from modelkiln.models import pictures
 from modelkiln.models.dims import SIDES
 from modelkiln.models.sample_settings import FOR_SOME_PIPELINES
 from modelkiln.models.spec import Family, Model, SampleSettings, Sampling
-from modelkiln.wording import quoted
+from modelkiln.util.wording import quoted
 
 FROM_TEXT, FROM_PICTURE, INPAINT, EDIT = "text2img", "img2img", "inpaint", "edit"
 USUAL_TASKS = {FROM_TEXT: "Pipeline", FROM_PICTURE: "Img2ImgPipeline", INPAINT: "InpaintPipeline"}

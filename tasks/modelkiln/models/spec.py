@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.models.dims import Axis, Signature, Sizes
 from modelkiln.models.files import Config as Config
 from modelkiln.models.files import LoraTarget, Marks, SingleFiles
 from modelkiln.models.sample_settings import SampleSettings as SampleSettings
 from modelkiln.store.keys import Flat
-from modelkiln.values import Range, Setting
+from modelkiln.util.dtypes import QUANTIZATIONS
+from modelkiln.util.values import Range, Setting
 
 Example = Callable[[Any, list[int], Config, Sizes], Any]
 """It makes one input, given a NumPy generator, the input's shape, the config and the sizes."""

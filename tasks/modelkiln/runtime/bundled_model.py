@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from modelkiln import progress
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network, registry
 from modelkiln.models.dims import Signature
@@ -15,7 +14,8 @@ from modelkiln.runtime.assembly import Assembly, Built
 from modelkiln.runtime.bundles import Bundle, Choice
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.layout import HOST_WEIGHTS, INDEX, SCHEDULER_CONFIG, WEIGHTS, Place
-from modelkiln.values import Range
+from modelkiln.util import progress
+from modelkiln.util.values import Range
 
 _SET_BASE = 'Bundle a whole pipeline. For a single file, set base = "a diffusers folder or hub id".'
 

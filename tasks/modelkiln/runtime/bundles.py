@@ -15,7 +15,7 @@ from modelkiln.store import bundle_folders, manifest, memo
 from modelkiln.store.files import read_json
 from modelkiln.store.keys import File
 from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, LAYOUT, WEIGHTS
-from modelkiln.values import Range
+from modelkiln.util.values import Range
 
 T = TypeVar("T")
 _PAUSES = (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 5)

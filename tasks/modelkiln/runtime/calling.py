@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from modelkiln.arrays import numpy_dtype, to_torch
 from modelkiln.errors import KilnError
 from modelkiln.models import EXAMPLE_ARTIFACT
 from modelkiln.models.dims import BATCH
 from modelkiln.runtime.assembly import Built, Member
 from modelkiln.runtime.engine import Engine
+from modelkiln.util.arrays import numpy_dtype, to_torch
 
 
 def _is_unset(value: Any) -> bool:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 
-from modelkiln.arrays import is_tensor, to_numpy, to_torch
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import LOW_VRAM, Binding, Runner
 from modelkiln.errors import KilnError, suggest
@@ -17,7 +16,8 @@ from modelkiln.runtime.low_vram import LowVramRunner
 from modelkiln.runtime.targets import first_runnable, why_not_runnable
 from modelkiln.runtime.weights import BoundWeights
 from modelkiln.store import manifest
-from modelkiln.units import count
+from modelkiln.util.arrays import is_tensor, to_numpy, to_torch
+from modelkiln.util.units import count
 
 
 class Accepted(NamedTuple):
@@ -235,7 +235,7 @@ def no_graph(tokenizer: str, folder: object) -> KilnError:
 
 
 def open_tokenizer(path: Path) -> Engine:
-    from modelkiln.backends.onnxruntime import SessionRunner
+    from modelkiln.backends.onnxruntime.backend import SessionRunner
 
     try:
         import onnxruntime_extensions

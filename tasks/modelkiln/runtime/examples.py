@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.arrays import numpy_dtype
 from modelkiln.models import find_network
 from modelkiln.models.dims import Sizes
 from modelkiln.models.spec import ModuleSpec
 from modelkiln.runtime.engine import Engine
+from modelkiln.util.arrays import numpy_dtype
 
 
 def example_inputs(module: ModuleSpec, sizes: Sizes) -> dict[str, Any]:

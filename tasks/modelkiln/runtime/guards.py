@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, NoReturn
 import diffusers
 import torch
 
-from modelkiln import progress
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.spec import NOT_IN_GRAPH
 from modelkiln.runtime import schedulers
 from modelkiln.runtime.arguments import for_call, for_encoding
 from modelkiln.runtime.assembly import CallRules
 from modelkiln.runtime.prompts import encode_whole
-from modelkiln.wildcards import matching
+from modelkiln.util import progress
+from modelkiln.util.wildcards import matching
 
 _CONFIG_METHODS = ("config", "to_json_string", "to_json_file", "save_config")
 _MODULE_METHODS = (*_CONFIG_METHODS, "extra_repr", "register_forward_hook", "register_forward_pre_hook")

@@ -15,7 +15,6 @@ import diffusers
 import torch
 import transformers
 
-from modelkiln import progress
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network
 from modelkiln.models.files import TOKENIZER_FILES
@@ -26,7 +25,8 @@ from modelkiln.runtime.engine import Engine, manifest_of, open_graph, open_sizes
 from modelkiln.runtime.guards import Additions, guard_joined, guard_module, guard_new_pipelines
 from modelkiln.runtime.schedulers import make_scheduler
 from modelkiln.store.keys import File
-from modelkiln.wording import one_line
+from modelkiln.util import progress
+from modelkiln.util.wording import one_line
 
 
 class Assembled(NamedTuple):

@@ -11,7 +11,7 @@ import diffusers
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.sampling import short_scheduler_name
 from modelkiln.models.spec import Config
-from modelkiln.wording import one_line, quoted
+from modelkiln.util.wording import one_line, quoted
 
 _FLOW, _EDM, _BETAS = "flow matching", "EDM", "a schedule of betas"
 _PREFIXES = {_FLOW: "flowmatch", _EDM: "edm", _BETAS: ""}

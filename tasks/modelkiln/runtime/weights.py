@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.arrays import numpy_dtype
 from modelkiln.backends import buffers
 from modelkiln.backends.base import Binding
 from modelkiln.errors import KilnError
+from modelkiln.quantize.layout import Quantized
 from modelkiln.runtime.low_vram import LowVramRunner
 from modelkiln.store import digests, manifest, open_files
 from modelkiln.store.files import read_small
 from modelkiln.store.layout import LAYOUT, WEIGHTS, Place, parse_layout, places
-from modelkiln.store.quantized_layout import Quantized
+from modelkiln.util.arrays import numpy_dtype
 
 _CURE = "Build it again, or copy the whole bundle."
 

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 
 from modelkiln import api
-from modelkiln.arrays import to_torch
 from modelkiln.backends import all_backends
 from modelkiln.errors import KilnError
 from modelkiln.models import wide
@@ -25,6 +24,7 @@ from modelkiln.self_test.harness import OTHER_SOURCE, SOURCE, Harness, write_pro
 from modelkiln.stages.comparison import TOLERANCES
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_json
+from modelkiln.util.arrays import to_torch
 
 _HALF = f"{wide.DENOISER}_fp16"
 Check = Callable[[], str]

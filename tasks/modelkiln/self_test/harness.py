@@ -10,16 +10,16 @@ from safetensors.numpy import save_file
 
 from modelkiln import api
 from modelkiln.backends.base import Backend
-from modelkiln.calls import planned
 from modelkiln.errors import KilnError
+from modelkiln.live.project import planned
 from modelkiln.models import miniature, wide
 from modelkiln.models.spec import Config
 from modelkiln.requests import VerifyRequest
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.examples import example_inputs
-from modelkiln.workers.compare import compared
-from modelkiln.workers.seed import seeded_tensors
-from modelkiln.workers.verify.reference import Reference
+from modelkiln.sources.seed import seeded_tensors
+from modelkiln.verify.compare import compared
+from modelkiln.verify.reference import Reference
 
 SOURCE, OTHER_SOURCE = "first", "second"
 """These pipelines differ only in their weights."""

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from modelkiln.backends.placement import Placement
-from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import once
 from modelkiln.models.spec import ComponentSpec
-from modelkiln.stages.model import OpenModel
+from modelkiln.sources.model import OpenModel
+from modelkiln.util.dtypes import QUANTIZATIONS
 
 if TYPE_CHECKING:
-    from modelkiln.stages.plan import ModelPlan
+    from modelkiln.plan import ModelPlan
 
 T = TypeVar("T")
 

@@ -4,8 +4,8 @@ import math
 
 from modelkiln import installed
 from modelkiln.backends.machines import HERE
-from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
+from modelkiln.builder.step import Action, Resources, Step
 from modelkiln.errors import KilnError
 from modelkiln.stages import versions
 from modelkiln.stages.artifact import Artifact
@@ -31,7 +31,7 @@ def calibrate(checkpoint: Artifact) -> Step:
 
     def action(scan: Scan) -> Action:
         request, libraries = runs.request(scan), installed.versions("torch", "diffusers", "transformers")
-        version = versions.of((*CODE, "workers/calibrate.py"), *(each.spec.module.network for each in networks))
+        version = versions.of((*CODE, "quantize/calibrate.py"), *(each.spec.module.network for each in networks))
         values = sum(math.prod(place.shape) for each in networks for place in layout_of(each, scan).places)
         gpu = next((gpu.identity for gpu in (*HERE.nvidia_gpus(), *HERE.amd_gpus())), None)
         return Action("calibrate", version, request, libraries, Resources(_BASE_MEMORY + 4 * values, gpu=gpu))

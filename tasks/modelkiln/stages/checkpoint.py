@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
-from modelkiln.builder.action import Action, Stats, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.summary import Tensors
+from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.models import find_network
 from modelkiln.models.spec import Config
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT
+from modelkiln.weights.summary import Tensors
 
 VERSION = 1
 

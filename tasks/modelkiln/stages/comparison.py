@@ -4,16 +4,16 @@ from collections.abc import Callable
 from functools import partial
 
 from modelkiln import installed
-from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.parts import InFile
+from modelkiln.builder.step import Action, Resources, Step
 from modelkiln.models import find_network
 from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import BenchRequest, LoraFile, OnnxVerifyRequest, ReferenceSource, Tolerances, VerifyRequest
+from modelkiln.sources.model import OpenModel
+from modelkiln.sources.parts import InFile
 from modelkiln.stages import onnx_source, versions
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import Engine, engine_path, engines, why_lacks_types
-from modelkiln.stages.model import OpenModel
 from modelkiln.stages.trace import kept_in_fp32
 from modelkiln.stages.weights import with_loras
 from modelkiln.store import code, manifest
@@ -25,7 +25,7 @@ from modelkiln.store.manifest import findings_beside
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
 # TF32 keeps fp16's ten bits of each operand of a product, but may cut the rest off where fp16 would round.
 TF32_TOLERANCE = 1e-2
-_CODE = ("workers/verify/*.py", "workers/compare.py", "workers/bench.py", "runtime/rounding.py", "runtime/examples.py")
+_CODE = ("verify/*.py", "runtime/rounding.py", "runtime/examples.py")
 _BASE_MEMORY = 1_500_000_000
 
 
@@ -92,7 +92,7 @@ def comparison(
             "torch", "onnxruntime", *find_network(spec.module.network).architecture.libraries
         )
         memory = _BASE_MEMORY + (18 if artifact.quantization else 6) * graph.export.disk(scan)
-        worker, files = ("verify.quantized", (*_CODE, "workers/eager.py")) if is_quantized else (stage, _CODE)
+        worker, files = ("verify.quantized", (*_CODE, "quantize/*.py")) if is_quantized else (stage, _CODE)
         resources = Resources(memory, engine.placement.environment, gpu)
         return Action(worker, versions.of(files, spec.module.network), wrap(request, scan), libraries, resources)
 
@@ -126,7 +126,7 @@ def verify_onnx(artifact: Artifact) -> list[Step]:
                 output.name,
                 Flat(engine.run_options),
             )
-            version = code.digest("workers/verify_onnx.py", "workers/compare.py", "runtime/rounding.py")
+            version = code.digest("verify/onnx_file.py", "verify/compare.py", "runtime/rounding.py")
             resources = Resources(_BASE_MEMORY + 4 * graph.export.disk(scan), engine.placement.environment)
             return Action("verify_onnx", version, request, installed.versions("onnxruntime"), resources)
 

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import EXHAUSTIVE_TUNE, Backend, EngineKind
 from modelkiln.backends.placement import Placement
-from modelkiln.builder.action import Action, Remote, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.dtypes import QUANTIZATIONS
+from modelkiln.builder.step import Action, Remote, Resources, Step
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.requests import CompileRequest
@@ -21,6 +20,7 @@ from modelkiln.stages.own_module import size_check
 from modelkiln.stages.trace import trace
 from modelkiln.store import digests, manifest
 from modelkiln.store.keys import Flat, Unkeyed
+from modelkiln.util.dtypes import QUANTIZATIONS
 
 _BASE_MEMORY, _MEMORY_WITHOUT_WEIGHTS = 500_000_000, 1_500_000_000
 

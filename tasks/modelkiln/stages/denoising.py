@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from modelkiln.builder.action import Step
 from modelkiln.builder.scan import Scan
+from modelkiln.builder.step import Step
 from modelkiln.config.prompts import Prompts, read_prompts
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network, prompts
@@ -14,15 +14,15 @@ from modelkiln.models.sampling import AFTER_DENOISING
 from modelkiln.models.spec import SampleSettings, Sampling
 from modelkiln.requests import Denoising, FloatNetwork, Runs
 from modelkiln.runtime.assembly import UNBUILT, Assembly
+from modelkiln.sources.model import OpenModel
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.model import OpenModel
 from modelkiln.stages.sample import Drawing, drawing, pipeline_call, why_not_drawn
 from modelkiln.stages.tokenizer import added_tokens, export_tokenizer, final_vocabulary
 from modelkiln.stages.trace import trace
 from modelkiln.stages.weights import lora_files, tensors_of
 from modelkiln.store.keys import Flat
 
-CODE = ("workers/eager.py", "workers/sample.py", "workers/trace/wrapper.py", "runtime/*.py")
+CODE = ("quantize/eager.py", "graph/wrapper.py", "runtime/*.py")
 # No picture that a user draws with the usual seeds is one that calibration has seen.
 _CALIBRATING, _VERIFYING = {"seed": 1_000_000, "steps": 20}, {"seed": 999_999, "steps": 6}
 _OF_A_HINT = ("hint", "conditioning_scale", "control_mode", "guess_mode")

@@ -2,18 +2,18 @@
 
 import math
 
-from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.dtypes import PRECISIONS
+from modelkiln.builder.step import Action, Resources, Step
 from modelkiln.errors import Pending
 from modelkiln.requests import ExportRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.trace import trace
 from modelkiln.stages.weights import layout_of, lora_files, tensors_of
 from modelkiln.store.layout import LAYOUT, WEIGHTS, total_size
+from modelkiln.util.dtypes import PRECISIONS
 
 VERSION = 1
-"""Raise it whenever the same request would give another weights.pb. tests/test_versions.py checks that."""
+"""Raise it whenever the same request would give another weights.pb. tests/builds/test_versions.py checks that."""
 # The worker has threads of its own, and a product's last bit may depend on how it is divided.
 _RESOURCES = Resources(300_000_000, dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
 

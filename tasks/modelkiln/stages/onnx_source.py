@@ -6,20 +6,20 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.backends.base import Shapes
-from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.trees import Location
+from modelkiln.builder.step import Action, Resources, Step
+from modelkiln.config.unused import check_onnx_source
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import registry
 from modelkiln.requests import GraphFiles, OnnxSourceRequest
+from modelkiln.sources.trees import Location
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.optimize import Graph, optimize_after
-from modelkiln.stages.unused import check_onnx_source
 from modelkiln.store import code, digests
 from modelkiln.store.files import require_file
 from modelkiln.store.keys import File
 from modelkiln.store.layout import CHECKPOINT, GRAPH, OPTIMIZED_GRAPH, WEIGHTS
-from modelkiln.values import Range
+from modelkiln.util.values import Range
 
 
 def _file(location: Location) -> File:
@@ -37,9 +37,7 @@ def _request(location: Location, data: list[str] | None) -> OnnxSourceRequest:
 def _action(location: Location, data: list[str] | None) -> Action:
     request = _request(location, data)
     resources = Resources(300_000_000 + 3 * location.path.stat().st_size)
-    return Action(
-        "onnx_source", code.digest("workers/onnx_source.py"), request, installed.versions("onnx-ir"), resources
-    )
+    return Action("onnx_source", code.digest("graph/onnx_source.py"), request, installed.versions("onnx-ir"), resources)
 
 
 def _location(artifact: Artifact) -> Location:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from modelkiln import installed
 from modelkiln.backends.base import Shapes
-from modelkiln.builder.action import Action, Remote, Resources, Step
 from modelkiln.builder.scan import Scan
+from modelkiln.builder.step import Action, Remote, Resources, Step
 from modelkiln.models.spec import ComponentSpec
 from modelkiln.requests import ExportRequest, GraphAlone, GraphFiles, OptimizeRequest
 from modelkiln.stages.artifact import Artifact
@@ -17,7 +17,7 @@ from modelkiln.stages.trace import trace
 from modelkiln.store import code
 from modelkiln.store.keys import File
 from modelkiln.store.layout import LAYOUT, OPTIMIZED_GRAPH
-from modelkiln.values import Range
+from modelkiln.util.values import Range
 
 _RESOURCES = Resources(memory=600_000_000)
 
@@ -30,7 +30,8 @@ def optimize_after(earlier: Step, portable: bool) -> Step:
         # The graph of an ONNX source is stored with its weights, which are not worth sending to a node.
         remote = Remote() if earlier.shared_as else None
         request = OptimizeRequest(scan.output(earlier), portable)
-        return Action("optimize", code.digest("workers/optimize/*.py"), request, libraries, _RESOURCES, remote)
+        version = code.digest("graph/optimize.py", "graph/passes.py")
+        return Action("optimize", version, request, libraries, _RESOURCES, remote)
 
     return Step("optimize", earlier.folder, [earlier.folder / OPTIMIZED_GRAPH], action, [earlier], shared_as="graph")
 

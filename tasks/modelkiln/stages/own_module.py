@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln import installed
-from modelkiln.builder.action import Action, Resources
-from modelkiln.checkpoints.code import code_of, other_reads, reads_key
+from modelkiln.builder.step import Action, Resources
 from modelkiln.errors import NotFetched
 from modelkiln.models.spec import ComponentSpec, OwnModule
 from modelkiln.requests import OTHER_READS, SizesRequest
+from modelkiln.sources.own_code import code_of, other_reads, reads_key
 from modelkiln.store import answers, code
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.manifest import Manifest
@@ -44,4 +44,4 @@ def size_check(spec: ComponentSpec, precision: str, graph: File, traced: Action,
     distinct = [each for index, each in enumerate(built) if each not in built[:index]]
     request = SizesRequest(spec.module, precision, graph, distinct, [nearby] * (nearby not in built))
     versions = {"trace": traced.key, **installed.versions("onnxruntime")}
-    return Action("own.sizes", code.digest("workers/own/sizes.py"), request, versions, Resources(4_000_000_000))
+    return Action("own.sizes", code.digest("verify/sizes.py"), request, versions, Resources(4_000_000_000))

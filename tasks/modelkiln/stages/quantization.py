@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Literal
 
-from modelkiln.checkpoints import ranges
-from modelkiln.checkpoints.tensors import Tensor
-from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
+from modelkiln.quantize import ranges
 from modelkiln.requests import QuantizeRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store.layout import CALIBRATION
+from modelkiln.util.dtypes import QUANTIZATIONS
+from modelkiln.weights.expression import Tensor
 
 Origin = Literal["calibrated", "reused", "the checkpoint's own"]
 

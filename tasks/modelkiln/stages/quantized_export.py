@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 
-from modelkiln.builder.action import Action, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints import ranges
-from modelkiln.checkpoints.quantizing import gains, slots_of
-from modelkiln.checkpoints.tensors import Tensor
+from modelkiln.builder.step import Action, Step
 from modelkiln.errors import Pending
 from modelkiln.models import find_network
+from modelkiln.quantize import ranges
+from modelkiln.quantize.expressions import gains, slots_of
 from modelkiln.requests import ExportRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.calibrate import calibrate
@@ -18,8 +17,9 @@ from modelkiln.stages.weights import Change, layout_of, tensors_of
 from modelkiln.store import code, digests
 from modelkiln.store.keys import Flat
 from modelkiln.store.layout import LAYOUT
+from modelkiln.weights.expression import Tensor
 
-_CODE = ("checkpoints/quantizing.py", "checkpoints/ranges.py", "store/quantized_layout.py")
+_CODE = ("quantize/expressions.py", "quantize/ranges.py", "quantize/layout.py")
 
 
 def quantizing(artifact: Artifact, plain: Step, as_action: Callable[[ExportRequest], Action]) -> Step:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from modelkiln.builder.task import Task
-from modelkiln.dtypes import QUANTIZATIONS
 from modelkiln.errors import KilnError
 from modelkiln.stages import CALIBRATE
 from modelkiln.stages.artifact import Artifact
@@ -17,9 +16,10 @@ from modelkiln.stages.optimize import optimize
 from modelkiln.stages.quantization import origin_of_ranges
 from modelkiln.stages.quantized_verify import verify_quantized, verifying_run
 from modelkiln.stages.trace import trace
+from modelkiln.util.dtypes import QUANTIZATIONS
 
 if TYPE_CHECKING:
-    from modelkiln.stages.plan import ModelPlan
+    from modelkiln.plan import ModelPlan
 
 
 def _or_none(find: Callable[[], list[Task]]) -> list[Task]:

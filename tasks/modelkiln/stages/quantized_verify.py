@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from modelkiln.builder.action import Step
 from modelkiln.builder.scan import Scan
+from modelkiln.builder.step import Step
 from modelkiln.config.prompts import read_prompts
 from modelkiln.errors import KilnError
 from modelkiln.requests import BenchRequest, QuantizedVerifyRequest, Tolerances, VerifyRequest

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from modelkiln import installed
-from modelkiln.builder.action import Action, Resources, Step
 from modelkiln.builder.scan import Scan
+from modelkiln.builder.step import Action, Resources, Step
 from modelkiln.errors import KilnError
 from modelkiln.models.sample_settings import PICTURES
 from modelkiln.models.sampling import sampling_of
@@ -14,9 +14,9 @@ from modelkiln.models.spec import SampleSettings, Sampling
 from modelkiln.requests import PipelineCall, SampleRequest
 from modelkiln.runtime.assembly import Assembly, Built
 from modelkiln.runtime.targets import first_runnable
+from modelkiln.sources.model import OpenModel
 from modelkiln.stages import versions
 from modelkiln.stages.compile import Engine, engines
-from modelkiln.stages.model import OpenModel
 from modelkiln.stages.sample_names import stem_of
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary
 from modelkiln.stages.weights import host_places
@@ -24,9 +24,9 @@ from modelkiln.store import digests
 from modelkiln.store.keys import File, Flat
 
 if TYPE_CHECKING:
-    from modelkiln.stages.plan import ModelPlan
+    from modelkiln.plan import ModelPlan
 
-_CODE = ("runtime/*.py", "workers/sample.py")
+_CODE = ("runtime/*.py",)
 _BASE_MEMORY = 1_500_000_000
 
 

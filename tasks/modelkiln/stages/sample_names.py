@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from modelkiln.checkpoints.trees import ListedTree, Location
 from modelkiln.models.sample_settings import PICTURES, SampleSettings
+from modelkiln.sources.trees import ListedTree, Location
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store import digests
 

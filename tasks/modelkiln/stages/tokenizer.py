@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln import installed
-from modelkiln.builder.action import Action, Resources, Stats, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.parts import Part
+from modelkiln.builder.step import Action, Resources, Stats, Step
+from modelkiln.config import unused
 from modelkiln.errors import KilnError
 from modelkiln.models.spec import Component
 from modelkiln.requests import TokenizerRequest
-from modelkiln.stages import unused
+from modelkiln.sources.parts import Part
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.checkpoint import VERSION
 from modelkiln.store import code, copies, digests, manifest, memo
@@ -112,7 +112,7 @@ def export_tokenizer(artifact: Artifact) -> Step:
         _require_loras(artifact)
         request = TokenizerRequest(vocabulary_files(part), length, build.padding, build.offsets, added)
         libraries = installed.versions("onnx", "transformers", "tokenizers", "regex")
-        version = code.digest("workers/tokenizer/*.py", "workers/export_tokenizer.py")
+        version = code.digest("graph/tokenizer/*.py")
         return Action("export_tokenizer", version, request, libraries, _RESOURCES)
 
     def displaced(_: Path) -> list[Path]:

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from modelkiln import installed
-from modelkiln.builder.action import Action, Remote, Resources, Step
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.code import code_of
+from modelkiln.builder.step import Action, Remote, Resources, Step
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
 from modelkiln.models.spec import OwnModule
 from modelkiln.requests import TraceRequest
+from modelkiln.sources.own_code import code_of
 from modelkiln.stages import versions
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.own_module import OwnCode, own_code
@@ -17,8 +17,11 @@ from modelkiln.store import digests, manifest
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS
 
-_CODE = ("workers/trace/*.py", "store/*layout.py", "backends/patterns.py", "dtypes.py")
-_OWN_CODE = (*_CODE, "workers/own/*.py")
+_CODE = (
+    *(f"graph/{name}.py" for name in ("export", "packing", "patterns", "tracers", "wrapper", "recorder/*")),
+    *("quantize/layout.py", "quantize/rewrite.py", "store/layout.py", "util/dtypes.py"),
+)
+_OWN_CODE = (*_CODE, "graph/own/*.py", "verify/sizes.py")
 _RESOURCES = Resources(memory=1_200_000_000)
 
 

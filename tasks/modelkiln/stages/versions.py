@@ -26,7 +26,7 @@ def is_built_in(network: str | OwnModule) -> bool:
 def _declared_in(module: str) -> list[Path]:
     files = _with_imports(module, {})
     if not module.startswith("modelkiln."):
-        from modelkiln.checkpoints.code import code_of
+        from modelkiln.sources.own_code import code_of
 
         files |= {name: file.path for name, file in code_of(files[module]).files.items()}
     return [files[name] for name in sorted(files)]

@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln.builder.scan import Scan
-from modelkiln.checkpoints.loras import Lora
-from modelkiln.checkpoints.parts import Contents, Selection
-from modelkiln.checkpoints.selection import select
-from modelkiln.checkpoints.summary import Tensors
-from modelkiln.checkpoints.tensors import Tensor
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
+from modelkiln.quantize.layout import Quantized
+from modelkiln.sources.parts import Contents, Selection
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
 from modelkiln.store.layout import LAYOUT, Place, parse_layout, places
-from modelkiln.store.quantized_layout import Quantized
+from modelkiln.weights.expression import Tensor
+from modelkiln.weights.loras import Lora
+from modelkiln.weights.selection import select
+from modelkiln.weights.summary import Tensors
 
 
 class Layout(NamedTuple):
@@ -84,6 +84,6 @@ def tensors_of(artifact: Artifact, scan: Scan, change: Change | None = None) -> 
         merged = {name: changed.get(name, each) for name, each in selected.items()}
         return change.apply(merged) if change else merged
 
-    how = [code.digest("checkpoints/selection.py"), *map(Lora.key, loras), change and change.key]
+    how = [code.digest("weights/selection.py"), *map(Lora.key, loras), change and change.key]
     key = [scan.output(traced, LAYOUT).digest, record.key, ignored, *how]
     return model.tensors(spec, Selection(key, pick, [*lora_files(artifact), *(change.files if change else ())]))

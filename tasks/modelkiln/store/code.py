@@ -46,7 +46,9 @@ def read(file: Path) -> Source:
 
 @functools.cache
 def _files(pattern: str) -> list[Path]:
-    return sorted(PACKAGE.glob(pattern)) if "*" in pattern else [PACKAGE / pattern]
+    files = sorted(PACKAGE.glob(pattern)) if "*" in pattern else [PACKAGE / pattern]
+    assert files, f"{pattern} matches no file, so a version would miss a change to that code."
+    return files
 
 
 @functools.cache

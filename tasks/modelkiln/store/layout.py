@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modelkiln.dtypes import DTYPES
+from modelkiln.util.dtypes import DTYPES
 
 GRAPH = "model.onnx"
 OPTIMIZED_GRAPH = "model.opt.onnx"

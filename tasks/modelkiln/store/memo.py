@@ -13,7 +13,7 @@ from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_own_json
 
 if sys.platform == "win32":
-    from modelkiln import windows
+    from modelkiln.util import windows
 
 T = TypeVar("T")
 Stamp = tuple[int, ...]

@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 
 if sys.platform == "win32":
-    from modelkiln import windows
+    from modelkiln.util import windows
 
 _ASIDE = ".modelkiln-replaced-"
 _ASIDE_NAME = re.compile(re.escape(_ASIDE) + "[0-9a-f]{16}")

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from modelkiln.errors import KilnError
-from modelkiln.wording import quoted
+from modelkiln.util.wording import quoted
 
 _DEVICE = re.compile(r"(con|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?", re.IGNORECASE)
 _LONGEST_PATH = 259
@@ -21,7 +21,7 @@ def refuse_device_name(name: str, place: str) -> None:
 
 def refuse_long_paths(outputs: Iterable[Path]) -> None:
     if sys.platform == "win32":
-        from modelkiln import windows
+        from modelkiln.util import windows
 
         longest = max(map(str, outputs), key=len)
         excess = len(longest) + _ADDED_WHILE_BUILDING - _LONGEST_PATH

@@ -21,8 +21,8 @@ from modelkiln.cli.failures import guarded
 from modelkiln.cli.session import Session, link_of
 from modelkiln.cli.tasks import as_doit_group, as_doit_tasks, group_members
 from modelkiln.errors import KilnError
-from modelkiln.stages import CALIBRATE, names
-from modelkiln.stages.plan import Plan
+from modelkiln.plan import Plan, names
+from modelkiln.stages import CALIBRATE
 
 
 def as_json(value: Any) -> str:

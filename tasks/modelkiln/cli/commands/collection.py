@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 from doit.cmd_base import DoitCmdBase
 
+from modelkiln.builder.caches.shared import SharedCache
+from modelkiln.builder.caches.storage import Unreachable
 from modelkiln.cli.commands.base import Planned, option
 from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
-from modelkiln.sharing.cache import SharedCache
-from modelkiln.sharing.storage import Unreachable
-from modelkiln.stages import garbage
-from modelkiln.stages.garbage import Garbage
+from modelkiln.plan import garbage
+from modelkiln.plan.garbage import Garbage
 from modelkiln.store import folders, marks
-from modelkiln.units import count, human_size, parse_size
+from modelkiln.util.units import count, human_size, parse_size
 
 _DAY = 86_400
 

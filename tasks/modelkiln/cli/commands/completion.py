@@ -13,10 +13,10 @@ from modelkiln.cli import words
 from modelkiln.cli.commands.base import Plain, option
 from modelkiln.config.load import command_line_keys, find_project, load_project
 from modelkiln.config.settings import DEFAULT_MODEL
-from modelkiln.dtypes import PRECISIONS, QUANTIZATIONS
 from modelkiln.errors import KilnError
+from modelkiln.plan import Plan
 from modelkiln.stages import CALIBRATE, STAGES
-from modelkiln.stages.plan import Plan
+from modelkiln.util.dtypes import PRECISIONS, QUANTIZATIONS
 
 # In the environment, since doit would take a `key=value` among the arguments for itself.
 _LINE = "MODELKILN_COMPLETE"

@@ -10,21 +10,22 @@ from typing import Any, NamedTuple
 from doit.cmd_base import Command
 
 from modelkiln import installed
-from modelkiln.backends import all_backends, devices, onnxruntime
+from modelkiln.backends import all_backends, devices
+from modelkiln.backends.onnxruntime import backend as onnxruntime
 from modelkiln.backends.placement import place
-from modelkiln.checkpoints.hub import hub_cache
+from modelkiln.builder.caches.shared import SharedCache
+from modelkiln.builder.cluster.client import Cluster
 from modelkiln.cli import tables, words
 from modelkiln.cli.commands.base import Plain, option
 from modelkiln.cli.display import painter
 from modelkiln.cli.failures import TASK_FAILED
-from modelkiln.cluster.client import Cluster
 from modelkiln.config.load import find_project, load_project
 from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError
-from modelkiln.sharing.cache import SharedCache
+from modelkiln.sources.hub.repository import hub_cache
 from modelkiln.store import folders, slots
 from modelkiln.store.cache import cache_root
-from modelkiln.units import human_size
+from modelkiln.util.units import human_size
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnx-ir", "onnxscript", "doit")
 

@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from doit.cmd_base import DoitCmdBase
 
-from modelkiln.builder.action import Step
 from modelkiln.builder.scan import Scan
+from modelkiln.builder.step import Step
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.errors import KilnError, NotFetched, Pending
-from modelkiln.stages.plan import Plan
+from modelkiln.plan import Plan
 from modelkiln.store import folders
-from modelkiln.units import count, human_size, human_time
+from modelkiln.util.units import count, human_size, human_time
 
 
 class _Entry(NamedTuple):

@@ -10,7 +10,7 @@ from modelkiln.cli import tables
 from modelkiln.cli.commands.base import Planned
 from modelkiln.cli.tasks import group_members
 from modelkiln.cli.words import shown
-from modelkiln.units import count
+from modelkiln.util.units import count
 
 
 def _statuses(tasks: Sequence[Task], scan: Scan) -> dict[Task, Status]:

@@ -8,12 +8,12 @@ from typing import Any
 
 from doit.cmd_base import Command
 
-from modelkiln.checkpoints.locate import NotDownloaded
 from modelkiln.cli import words
 from modelkiln.cli.commands.base import Plain
 from modelkiln.config.load import FILE_NAME, FORMAT, load_project
 from modelkiln.errors import KilnError
-from modelkiln.stages.plan import Plan
+from modelkiln.plan import Plan
+from modelkiln.sources.locate import NotDownloaded
 from modelkiln.store import folders
 
 

@@ -15,13 +15,13 @@ from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
 from modelkiln.models import EXAMPLE_ARTIFACT, find_network, registry
-from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, names
-from modelkiln.stages.inventory import BuiltEngine, built_engines
-from modelkiln.stages.plan import Plan
+from modelkiln.plan import Plan, names
+from modelkiln.plan.inventory import BuiltEngine, built_engines
+from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS
 from modelkiln.store import manifest
 from modelkiln.store.files import read_own_json
 from modelkiln.store.layout import LAYOUT, parse_layout
-from modelkiln.units import count, human_size, human_time
+from modelkiln.util.units import count, human_size, human_time
 
 _VERSIONS = ("torch", "diffusers", "transformers", "tokenizers", "onnx", "onnxscript", "onnxruntime-extensions")
 _SETTINGS = ("precision", "opset", "keep_fp32", "runtime_weights", "calibration", "quantized_layers", "fp8_attention")

@@ -14,11 +14,11 @@ from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.cli.display import painter
 from modelkiln.cli.failures import BAD_INPUT, complain
 from modelkiln.errors import KilnError, suggest
+from modelkiln.plan import Plan
+from modelkiln.plan.inventory import BuiltEngine, built_engines
+from modelkiln.plan.names import Group
 from modelkiln.stages import CALIBRATE, CHAIN, PRODUCTS
-from modelkiln.stages.inventory import BuiltEngine, built_engines
-from modelkiln.stages.names import Group
-from modelkiln.stages.plan import Plan
-from modelkiln.units import count, human_size
+from modelkiln.util.units import count, human_size
 
 _COLOURS = {"fresh": "green", "stale": "yellow"}
 _SHORT = {"checkpoint": "ckpt", "optimize": "opt", "missing": "none"}

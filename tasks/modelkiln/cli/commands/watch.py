@@ -14,16 +14,16 @@ from doit import cmd_run
 from doit.cmd_base import DoitCmdBase
 
 from modelkiln.builder.task import Task, with_chains
-from modelkiln.checkpoints import pins, saving
-from modelkiln.checkpoints.local_files import files_of
-from modelkiln.checkpoints.locate import NotDownloaded
 from modelkiln.cli import words
 from modelkiln.cli.commands.base import Planned, option
 from modelkiln.cli.session import Session
 from modelkiln.cli.tasks import group_members
 from modelkiln.errors import KilnError, explain
-from modelkiln.stages import names
-from modelkiln.stages.plan import Plan
+from modelkiln.plan import Plan, names
+from modelkiln.sources.hub import pins
+from modelkiln.sources.local_files import files_of
+from modelkiln.sources.locate import NotDownloaded
+from modelkiln.sources.training import saving
 from modelkiln.store import memo
 
 # Polled, because a trainer on another machine causes no file events on this one.

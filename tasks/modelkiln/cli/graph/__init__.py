@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.store import manifest
-from modelkiln.units import human_size, human_time
+from modelkiln.util.units import human_size, human_time
 
 COLOURS = {"fresh": ("#d9f2e1", "#1a7f43"), "stale": ("#fdecc2", "#a86a00"), "missing": ("#f1f2f4", "#7b828c")}
 """Each state's fill and outline."""

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.cli.graph import COLOURS, Node
+from modelkiln.plan import Plan
+from modelkiln.plan.inventory import built_engines
 from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, PRODUCTS
-from modelkiln.stages.inventory import built_engines
-from modelkiln.stages.plan import Plan
 from modelkiln.store import manifest
-from modelkiln.units import human_size, human_time
+from modelkiln.util.units import human_size, human_time
 
 _WIDTH, _HEIGHT, _COLUMN, _ROW = 168, 50, 196, 60
 _MOST_PICTURES = 6

@@ -19,7 +19,7 @@ from modelkiln.models.spec import (
     SampleSettings,
     Sampling,
 )
-from modelkiln.wording import quoted
+from modelkiln.util.wording import quoted
 
 # These pipelines neither scale the noise nor the model's input, as other schedulers need.
 _PIPELINES = {"ddpm": "DDPMPipeline", "ddim": "DDIMPipeline"}

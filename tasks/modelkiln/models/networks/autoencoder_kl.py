@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from modelkiln import values
 from modelkiln.errors import KilnError
 from modelkiln.models import examples, references
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Dim, Input, Signature, pixel_step
 from modelkiln.models.files import Marks
 from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Model, Network, RunEngine
+from modelkiln.util import values
 
 _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 OLD_ATTENTION_NAMES = tuple((rf"(\.attentions\.\d+)\.{old}\.", rf"\1.{new}.") for old, new in _OLD_NAMES.items())

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from modelkiln import progress, values
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Limit, Signature
 from modelkiln.models.networks.text import Layers, answer_from_engine
 from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Network, Quantizing, RunEngine
-from modelkiln.units import count
+from modelkiln.util import progress, values
+from modelkiln.util.units import count
 
 _MODULE = "transformers.models.clip.modeling_clip"
 _CONFIGS = "transformers.models.clip.configuration_clip"

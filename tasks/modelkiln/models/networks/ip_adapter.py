@@ -11,7 +11,7 @@ from modelkiln.models.dims import BATCH, Input
 from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.shapes import count
 from modelkiln.models.spec import Architecture, Config, Model, RunEngine
-from modelkiln.wording import one_line
+from modelkiln.util.wording import one_line
 
 PART, EMBEDS, SCALE = "ip_adapter", "image_embeds", "ip_adapter_scale"
 _HEAD = 64

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from modelkiln import units, values
 from modelkiln.models import examples
 from modelkiln.models.dims import BATCH, SEQUENCE, Dim, Input, Limit, Signature
 from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.networks import text
 from modelkiln.models.shapes import count
 from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network, Quantizing, RunEngine
+from modelkiln.util import units, values
 
 _LAYERS = "text_encoder_out_layers"
 _QWEN3 = Architecture(

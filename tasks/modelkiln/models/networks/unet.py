@@ -4,14 +4,14 @@ import contextlib
 from types import SimpleNamespace
 from typing import Any
 
-from modelkiln import values
 from modelkiln.errors import KilnError
 from modelkiln.models import controlnets, examples
 from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Dim, Input, Signature, Sizes, pixel_step
 from modelkiln.models.networks import ip_adapter
 from modelkiln.models.networks.autoencoder_kl import latent_factor, latents
 from modelkiln.models.spec import Architecture, Component, Config, Model, Network, Quantizing, RunEngine
-from modelkiln.wording import quoted
+from modelkiln.util import values
+from modelkiln.util.wording import quoted
 
 _UNET = Architecture("UNet2DConditionModel", "diffusers.models.unets.unet_2d_condition")
 _UNION = "a union ControlNet, which takes several kinds of hint and is not supported. Use a ControlNet for one kind."

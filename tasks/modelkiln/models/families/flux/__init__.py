@@ -20,7 +20,7 @@ from modelkiln.models.sampling import (
     without_guidance,
 )
 from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
-from modelkiln.values import Range
+from modelkiln.util.values import Range
 
 _KONTEXT = ("FluxKontextPipeline", "FluxKontextInpaintPipeline")
 _SEVERAL = "diffusers.models.controlnets.controlnet_flux.FluxMultiControlNetModel"

@@ -18,7 +18,7 @@ from modelkiln.models.sampling import (
     without_guidance,
 )
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
-from modelkiln.values import Range
+from modelkiln.util.values import Range
 
 _DEV, _KLEIN = "Flux2Pipeline", "Flux2KleinPipeline"
 

@@ -2,7 +2,6 @@
 
 import math
 
-from modelkiln import values
 from modelkiln.models import references
 from modelkiln.models.dims import SEQUENCE
 from modelkiln.models.families.qwen_image import encoders, original, vae
@@ -19,6 +18,7 @@ from modelkiln.models.sampling import (
     text_to_image_arguments,
 )
 from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
+from modelkiln.util import values
 
 _FROM_TEXT, _EDIT, _EDIT_PLUS = "QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
 _FIRST_EDITS = (_EDIT, "QwenImageEditInpaintPipeline")

@@ -5,10 +5,10 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from modelkiln import values
 from modelkiln.errors import KilnError
 from modelkiln.models.families.stable_diffusion import unet_shapes
 from modelkiln.models.files import Config, Marks, Shapes, SourceFile
+from modelkiln.util import values
 
 _PARAMETERIZATIONS = {"eps": "epsilon", "v": "v_prediction", "x0": "sample"}
 # The training steps of Stability's own checkpoints: 2.0-base, 2.1-base and 2.1.

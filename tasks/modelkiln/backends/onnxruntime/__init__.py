@@ -1,0 +1,1 @@
+"""Compiles for ONNX Runtime's CPU provider, and runs the result."""

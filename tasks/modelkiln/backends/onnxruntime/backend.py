@@ -1,0 +1,113 @@
+"""Compiles for ONNX Runtime's CPU provider, by doing the model's fusions ahead of time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from modelkiln import installed
+from modelkiln.backends.base import Backend, Job, Runner, Target
+from modelkiln.backends.machines import HERE, Machine
+from modelkiln.errors import KilnError
+from modelkiln.util.dtypes import QUANTIZATIONS
+
+DISTRIBUTIONS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-migraphx", "onnxruntime-rocm")
+"""Each of these installs the module `onnxruntime`."""
+
+
+def _require_whole(engine: Path, data: Path) -> None:
+    """Refuses a data file that was cut short. Not every release of ONNX Runtime notices a failed write."""
+    import onnx_ir as ir
+
+    tensors = [value.const_value for value in ir.load(engine).graph.initializers.values()]
+    ends = [(each.offset or 0) + each.nbytes for each in tensors if isinstance(each, ir.ExternalTensor)]
+    if max(ends, default=0) > data.stat().st_size:
+        raise KilnError(f"Cannot write all of {data.name}: the disk may be full. Free some space and run again.")
+
+
+class SessionRunner:
+    device = "cpu"
+
+    def __init__(self, path: Path, custom_operators: str | None = None, changed: bytes | None = None) -> None:
+        """`changed` takes the place of the graph in that file."""
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        if custom_operators:
+            options.register_custom_ops_library(custom_operators)
+        if changed:
+            options.log_severity_level = 3  # It would warn of each constant that the change has left unread.
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+        self.session = onnxruntime.InferenceSession(changed or str(path), options, providers=["CPUExecutionProvider"])
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
+        return list(self.session.run(None, inputs))
+
+
+class OnnxRuntime(Backend):
+    name = "onnxruntime"
+    suffix = ".onnx"
+    targets = "cpu"
+    how_to_install = "Run: pip install onnxruntime"
+    sized = False
+    binds_weights = True
+    triton_backend = "onnxruntime"
+    precisions = ("fp32", "fp16")
+    default_precision = "fp32"
+    recipe_version = 1
+
+    def version(self) -> str | None:
+        return installed.version(*DISTRIBUTIONS)
+
+    def target(self, asked: str, machine: Machine = HERE) -> Target:
+        if asked not in ("auto", "cpu"):
+            raise KilnError(
+                f"The onnxruntime backend has only the target 'cpu', not {asked!r}. "
+                "Remove target=, or give backend=auto, which chooses the backend for a target."
+            )
+        return Target("cpu")
+
+    def quantizations(self, target: str, given: Mapping[str, Any]) -> list[str]:
+        return list(QUANTIZATIONS)
+
+    def files(self, engine: Path) -> list[Path]:
+        return [engine, engine.with_name(engine.name + ".data")]
+
+    def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
+        if built.get("runtime_weights"):
+            from modelkiln.backends.onnxruntime.binding import BindingRunner
+
+            return BindingRunner(engine)
+        if "int8" in engine.stem.split("_"):
+            from modelkiln.backends.onnxruntime.vnni import has_exact_signed_products, with_signed_weights
+
+            return SessionRunner(engine, changed=with_signed_weights(engine) if has_exact_signed_products() else None)
+        return SessionRunner(engine)
+
+    def compile(self, job: Job) -> None:
+        import onnx_ir as ir
+        import onnxruntime
+
+        from modelkiln.backends.onnxruntime.fusion import fuse_attention
+        from modelkiln.backends.onnxruntime.quantized import lower
+
+        model = ir.load(job.graph)
+        if job.is_traced:
+            lower(model)
+        fuse_attention(model)
+        data = self.files(job.engine)[1]
+        options = onnxruntime.SessionOptions()
+        # The level above this one lays tensors out for the CPU that it runs on.
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.optimized_model_filepath = str(job.engine)
+        options.add_session_config_entry("session.optimized_model_external_initializers_file_name", data.name)
+        options.add_session_config_entry("session.optimized_model_external_initializers_min_size_in_bytes", "1024")
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        if job.is_traced and any(node.op_type == "DequantizeLinear" for node in model.graph):
+            # By default it would quantize the inputs of a layer whose weights alone are quantized.
+            options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(job.graph.parent))
+        onnxruntime.InferenceSession(
+            ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
+        )
+        data.touch()
+        _require_whole(job.engine, data)

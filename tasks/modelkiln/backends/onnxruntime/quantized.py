@@ -1,0 +1,93 @@
+"""Rewrites int8 layers as ONNX Runtime's integer matrix product. No rewrite reads a weight.
+
+Its own fusions need a layer's result to be quantized too, and its ConvInteger is slower than a float convolution.
+"""
+
+import contextlib
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+
+from modelkiln.graph.patterns import (
+    TO_CHANNELS_FIRST,
+    TO_CHANNELS_LAST,
+    NoMatch,
+    Writer,
+    constant,
+    made_by,
+    only_user,
+    rewrite_each,
+)
+
+_FLOAT, _BYTE = ir.DataType.FLOAT, ir.DataType.UINT8
+# Both operands are moved into uint8. Without VNNI, the product of uint8 and int8 saturates at 16 bits.
+_MIDDLE = 128
+
+
+def _places(write: Writer, padded: Any, convolution: Any, kernel: list[int]) -> Any:
+    """Returns which pixels each pixel of the result is made of, as [rows, columns, *kernel]."""
+    strides, gaps = (convolution.attributes.get_ints(name, [1, 1]) for name in ("strides", "dilations"))
+    sizes, starts = [write("Gather", write("Shape", padded), write.constant(axis)) for axis in (1, 2)], []
+    for size, taps, stride, gap in zip(sizes, kernel, strides, gaps, strict=True):
+        end = write("Sub", size, write.constant((taps - 1) * gap))
+        firsts = write("Unsqueeze", write("Range", write.constant(0), end, write.constant(stride)), write.constant([1]))
+        starts.append(write("Add", firsts, write.constant(list(range(0, taps * gap, gap)))))
+    rows = write("Unsqueeze", write("Mul", starts[0], sizes[1]), write.constant([1, 3]))
+    return write("Add", rows, write("Unsqueeze", starts[1], write.constant([0, 2])))
+
+
+def _patches(write: Writer, codes: Any, convolution: Any, shape: list[int], known: dict[object, Any]) -> Any:
+    """Returns the codes that each pixel of the result is made of, as [batch, rows, columns, taps × channels]."""
+    given, pixels = convolution.attributes, write("Transpose", codes, perm=TO_CHANNELS_LAST)
+    top, left, bottom, right = pads = given.get_ints("pads", [0] * 4)
+    if not any(pads) and {*shape[2:], *given.get_ints("strides", ())} == {1}:
+        return pixels
+    padded = write(
+        "Pad", pixels, write.constant([0, top, left, 0, 0, bottom, right, 0]), write.constant(_MIDDLE, _BYTE)
+    )
+    sides = [getattr(dim, "value", dim) for dim in (convolution.inputs[0].shape or [None] * 4)[2:]]
+    key = convolution if None in sides else str([sides, shape[2:], *given.values()])
+    if key not in known:
+        known[key] = _places(write, padded, convolution, shape[2:])
+    flat = write("Reshape", padded, write.constant([0, -1, shape[1]]))
+    return write("Reshape", write("Gather", flat, known[key], axis=1), write.constant([0, 0, 0, -1]))
+
+
+def _integer_product(known: dict[object, Any], node: Any) -> None:
+    quantizing = made_by(made_by(node.inputs[0], "DequantizeLinear").inputs[0], "QuantizeLinear")
+    is_conv = node.op_type == "Conv"
+    stored = node.inputs[1] if is_conv else made_by(node.inputs[1], "Transpose").inputs[0]
+    weight, step = made_by(stored, "DequantizeLinear").inputs
+    if weight.dtype != ir.DataType.INT8:
+        raise NoMatch
+    ending = [only_user(node.outputs[0], "Mul")]
+    with contextlib.suppress(NoMatch):
+        if _is_bias((adding := only_user(ending[0].outputs[0], "Add")).inputs[1], weight):
+            ending.append(adding)
+    write, shape = Writer(ending[-1]), list(weight.shape)
+    gain, *bias = (write("Cast", write("Reshape", each.inputs[1], write.constant([-1])), to=_FLOAT) for each in ending)
+    middle, step = write.constant(_MIDDLE, _BYTE), write.constant(constant(step), _FLOAT)
+    codes = write("QuantizeLinear", write("Cast", quantizing.inputs[0], to=_FLOAT), step, middle)
+    matrix = write("Transpose", weight, perm=[2, 3, 1, 0] if is_conv else [1, 0])
+    matrix = write(
+        "BitwiseXor", write("Cast", write("Reshape", matrix, write.constant([-1, shape[0]])), to=_BYTE), middle
+    )
+    rows, middles = _patches(write, codes, node, shape, known) if is_conv else codes, [_MIDDLE] * shape[0]
+    operands = rows, matrix, step, write("Mul", gain, step), middle, write.constant(middles, _BYTE), *bias
+    product = write("MatMulIntegerToFloat", *operands)
+    product.producer().domain, product.type = "com.microsoft", ir.TensorType(_FLOAT)
+    node.graph.opset_imports["com.microsoft"] = 1
+    product = write("Transpose", product, perm=TO_CHANNELS_FIRST) if is_conv else product
+    write.replace(ending[-1].outputs[0], write("Cast", product, to=node.inputs[0].dtype))
+
+
+def _is_bias(value: Any, weight: Any) -> bool:
+    stored = node.inputs[0] if (node := value.producer()) and node.op_type == "Reshape" else value
+    return bool(stored.name == weight.name.removesuffix("weight") + "bias")
+
+
+def lower(model: ir.Model) -> None:
+    if any(node.op_type == "QuantizeLinear" for node in model.graph):
+        for op_type in ("Conv", "MatMul"):
+            rewrite_each(model, op_type, partial(_integer_product, {}))

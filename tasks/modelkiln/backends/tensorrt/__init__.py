@@ -1,0 +1,1 @@
+"""Compiles and runs NVIDIA's plans."""

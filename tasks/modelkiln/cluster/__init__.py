@@ -1,1 +1,0 @@
-"""Runs steps on a Ray cluster. Ray itself is imported only by `workers/ray`."""

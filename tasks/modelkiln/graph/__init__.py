@@ -1,0 +1,1 @@
+"""Makes and simplifies ONNX graphs, without reading a weight."""

@@ -1,0 +1,1 @@
+"""Traces a module by writing an ONNX node for each torch call."""

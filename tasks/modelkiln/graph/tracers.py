@@ -1,0 +1,167 @@
+"""Turns a module into a graph, in two ways. In both, an initializer named as a stored tensor has no data."""
+
+import ast
+import operator
+import re
+from typing import Any
+
+import onnx_ir as ir
+import torch
+
+from modelkiln.errors import KilnError
+from modelkiln.graph.recorder import layers, rotations  # noqa: F401 (they register their translations)
+from modelkiln.graph.recorder.recording import Recording, Size, Traced
+from modelkiln.graph.wrapper import Wrapper, replace_tensors
+from modelkiln.models.dims import Dim, Signature
+
+# Sizes count the axis's steps. Heights stay odd as they are halved, so that a network takes the branch that is
+# right for every size. Widths mix odd and even, so that no two different sizes agree. Lengths are far apart, so
+# that they still differ when they are rounded up.
+_EXAMPLES = {"batch": (2, 3, 5), "height": (65, 81, 97), "width": (86, 115, 125), "sequence_length": (11, 45, 71)}
+_SMALLER_EXAMPLES = {"height": (17, 21, 29), "width": (22, 19, 31), "sequence_length": (11, 13, 14)}
+_EXAMPLE_COUNT = 3
+
+
+def _example_inputs(wrapper: Wrapper, example: int) -> list[torch.Tensor]:
+    sizes = {}
+    for index, axis in enumerate(wrapper.signature.axes):
+        steps, limit = _EXAMPLES.get(axis, (6 + index, 9 + 2 * index, 16 + 3 * index)), wrapper.signature.limit(axis)
+        if limit.max and max(steps) * limit.step > limit.max:
+            steps = _SMALLER_EXAMPLES.get(axis, steps)
+        sizes[axis] = steps[example] * limit.step + limit.offset
+    return [
+        torch.empty(declared.sized(sizes), dtype=wrapper.input_dtype(declared.dtype), device="meta")
+        for declared in wrapper.signature.inputs
+    ]
+
+
+def _trace_tensors(model: Any, recording: Recording) -> list[ir.Value]:
+    """Makes each parameter and buffer a value of the graph. Returns those that a checkpoint holds."""
+    stored, weights = set(model.state_dict()), []
+
+    def traced(name: str, tensor: Any) -> Traced:
+        value = ir.Value(name=name) if name in stored else recording.tensor(tensor)
+        if name in stored:
+            weights.append(value)
+        return Traced(recording, [torch.empty_like(tensor, device="meta")] * recording.example_count).bind(value)
+
+    replace_tensors(model, traced)
+    return weights
+
+
+def _name_nodes_by_module(model: Any, recording: Recording) -> None:
+    def leave(*_: Any) -> None:
+        recording.scope.pop()
+
+    for name, module in model.named_modules():
+        module.register_forward_pre_hook(lambda *_, name=name: recording.scope.append(name))
+        module.register_forward_hook(leave)
+
+
+def record(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
+    """Traces with the recorder. Returns the model, and the weights that are yet to be attached to it."""
+    recording = Recording(_EXAMPLE_COUNT)
+    inputs = []
+    examples = zip(*(_example_inputs(wrapper, example) for example in range(_EXAMPLE_COUNT)), strict=True)
+    for declared, tensors in zip(wrapper.signature.inputs, examples, strict=True):
+        traced = Traced(recording, list(tensors))
+        for size, dim in zip(traced.sizes, declared.shape, strict=True):
+            if isinstance(size, Size) and isinstance(dim, Dim):
+                size.name = dim.name
+        inputs.append(traced.bind(ir.Value(name=declared.name)))
+    graph_inputs = [traced.value for traced in inputs]
+    weights = _trace_tensors(wrapper.model, recording)
+    _name_nodes_by_module(wrapper.model, recording)
+
+    with torch.no_grad():
+        results = wrapper(*inputs)
+
+    outputs = []
+    for name, result in zip(wrapper.signature.outputs, results, strict=True):
+        output = recording.op("Identity", result)
+        output.name, output.type, output.shape = name, result.value.type, result.value.shape
+        outputs.append(output)
+    graph = ir.Graph(
+        graph_inputs,
+        outputs,
+        nodes=recording.nodes,
+        initializers=list(recording.constants.values()),
+        opset_imports={"": opset},
+    )
+    return ir.Model(graph, ir_version=10), weights
+
+
+def _dynamic_axes(signature: Signature) -> list[dict[int, Any]]:
+    return [
+        {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(declared.shape) if isinstance(dim, Dim)}
+        for declared in signature.inputs
+    ]
+
+
+def _name_dimensions(graph: ir.Graph, signature: Signature) -> None:
+    """Gives dimensions their declared names in place of the exporter's, such as s21."""
+    names: dict[str, str] = {}
+    for value, declared in zip(graph.inputs, signature.inputs, strict=True):
+        for found, dim in zip(value.shape or (), declared.shape, strict=True):
+            if isinstance(dim, Dim):
+                if isinstance(found, int):
+                    raise KilnError(
+                        f"The module fixes the {dim.name} of {declared.name}, so its graph cannot vary it. "
+                        "Give that size as a number in `inputs`."
+                    )
+                names[str(found.value)] = dim.name
+        value.shape = ir.Shape([dim.name if isinstance(dim, Dim) else dim for dim in declared.shape])
+
+    def renamed(dim: Any) -> Any:
+        return dim if isinstance(dim, int) else re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(dim))
+
+    for output in graph.outputs:
+        output.shape = output.shape and ir.Shape(list(map(renamed, output.shape)))
+
+
+def _floor_divide(size: Any, divisor: Any) -> Any:
+    """Divides as Python does. The exporter rounds towards zero, which is wrong in `-(-width // 8) * 8`."""
+    from onnxscript import opset18 as op
+
+    return op.Div(op.Sub(size, op.Mod(size, divisor)), divisor)
+
+
+def _name_nodes_as_recorded(graph: ir.Graph) -> None:
+    """Starts each node's name with its module's, by which `verify` says where an overflow is."""
+    for index, node in enumerate(graph):
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        module = scopes[-2].removeprefix("model").removeprefix(".") if len(scopes) > 1 else ""
+        node.name = f"{module}/{node.op_type}_{index}"
+
+
+def export(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
+    """Traces through torch.onnx.export, which is general but slow, with the same results as `record`."""
+    stored = set(wrapper.model.state_dict())
+    # The exporter wants one device. Buffers that no checkpoint holds get their values back below.
+    computed = {name: buffer for name, buffer in wrapper.model.named_buffers() if name not in stored}
+    torch.nn.Module.to(wrapper, "meta")
+    signature = wrapper.signature
+    program = torch.onnx.export(
+        wrapper.eval(),
+        tuple(_example_inputs(wrapper, 0)),
+        dynamic_shapes=(tuple(_dynamic_axes(signature)),),
+        input_names=[declared.name for declared in signature.inputs],
+        output_names=list(signature.outputs),
+        opset_version=opset,
+        custom_translation_table={operator.floordiv: _floor_divide},
+        dynamo=True,
+        optimize=False,
+        verbose=False,
+    )
+    model: ir.Model = program.model
+    _name_dimensions(model.graph, signature)
+    _name_nodes_as_recorded(model.graph)
+    weights = []
+    for value in list(model.graph.initializers.values()):
+        name = str(value.name).removeprefix("model.")
+        if name in computed:
+            value.const_value = ir.tensor(computed[name], name=value.name)
+        elif name in stored:
+            weights.append(model.graph.initializers.pop(str(value.name)))
+            value.name, value.const_value = name, None
+    return model, weights

@@ -1,0 +1,1 @@
+"""Quantizes graphs and weights, calibrates activations, and measures what that costs in accuracy."""

@@ -1,0 +1,99 @@
+"""Measures how large each layer's inputs get while a pipeline draws, and chooses how to smooth them for int8."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from modelkiln.errors import KilnError
+from modelkiln.models import find_network
+from modelkiln.quantize.eager import Observer, denoise
+from modelkiln.quantize.layout import OPERANDS
+from modelkiln.quantize.ranges import CLASS_KEY, FORMAT_KEY, range_name
+from modelkiln.requests import Denoising
+from modelkiln.store.layout import CALIBRATION, CALIBRATION_FORMAT
+from modelkiln.util.units import count
+
+# These are SmoothQuant's. Nearer to 1, every channel would fill the range, and another prompt would be clipped.
+_STRENGTHS = (0.3, 0.5, 0.65, 0.8)
+_LEAST_SHARE = 2**-10
+
+
+class _Statistics(Observer):
+    def __init__(self) -> None:
+        self._pictures = 0
+        self.largest: dict[str, Any] = {}
+        """Each layer has one row for the even pictures, and one for the odd."""
+        self.squares: dict[str, Any] = {}
+        self.rows: dict[str, int] = defaultdict(int)
+        self.operands: dict[str, Any] = {}
+
+    def picture(self) -> None:
+        self._pictures += 1
+
+    def layer(self, name: str, x: Any, weight: Any, *_: Any) -> None:
+        if x.numel() and x.shape[channels := 1 if weight.ndim > 2 else x.ndim - 1] == weight.shape[1]:
+            rows = x.movedim(channels, -1).reshape(-1, weight.shape[1])
+            largest = self.largest.setdefault(name, torch.zeros(2, rows.shape[1], device=rows.device))
+            largest[self._pictures % 2] = largest[self._pictures % 2].maximum(rows.abs().amax(0))
+            self.squares[name] = (
+                self.squares.get(name, 0) + torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32) ** 2
+            )
+            self.rows[name] += len(rows)
+
+    def attention(self, name: str, operands: list[Any]) -> None:
+        for of, operand in zip(OPERANDS, operands, strict=True):
+            key, largest = range_name(name, of), operand.abs().max().float().reshape(1)
+            self.operands[key] = largest.maximum(self.operands.get(key, largest))
+
+
+def channel_ranges(halves: Any, power: Any, weights: Sequence[Any]) -> Any:
+    """Returns the value of each input channel that becomes the largest code, for layers that read one input.
+
+    Of no smoothing and several strengths of it, this takes the one that adds the least noise to their results.
+    """
+    # A channel that one half of the pictures has driven twice as far as the other may well go twice as far again.
+    seen = halves.amax(0)
+    largest = (seen.square() / halves.amin(0)).nan_to_num(0).clamp(max=seen.max())
+    kernels = torch.cat([each.float().reshape(*each.shape[:2], -1).abs().amax(2) for each in weights])
+    energy = sum(each.float().square().sum((0, *range(2, each.ndim))) for each in weights)
+    taps = torch.cat([torch.full([len(each)], each[0, 0].numel(), device=each.device) for each in weights])
+    inputs, columns = (each.clamp(min=each.max() * _LEAST_SHARE + 1e-30) for each in (largest, kernels.amax(0)))
+
+    def noise(ranges: Any) -> float:
+        of_weights = (taps * (kernels * ranges).amax(1).square()).sum() * (power / ranges.square()).sum()
+        return float((ranges.square() * energy).sum() + of_weights)
+
+    shapes = [torch.ones_like(inputs), *(inputs**alpha / columns ** (1 - alpha) for alpha in _STRENGTHS)]
+    return min((each * (largest / each).max() for each in shapes), key=noise)
+
+
+def _ranges(seen: _Statistics, weights: Mapping[str, Any]) -> dict[str, Any]:
+    found = {name: each for name, each in seen.operands.items() if each > 0}
+    readers: dict[bytes, list[str]] = defaultdict(list)
+    for name, largest in seen.largest.items():
+        if not largest.isfinite().all():
+            raise KilnError(f"The input of {name} is not finite. Check the weights, and the scales of any LoRAs.")
+        # Layers that read one value have the very same figures, and the graph quantizes that value once.
+        readers[largest.cpu().numpy().tobytes()] += [name] * bool(largest.any())
+    for names in filter(None, readers.values()):
+        largest, power = seen.largest[names[0]], seen.squares[names[0]] / seen.rows[names[0]]
+        channels = channel_ranges(largest, power, [weights[f"{name}.weight"].to(largest.device) for name in names])
+        for name in names:
+            found |= {range_name(name, "input"): largest.max().reshape(1), range_name(name, "channels"): channels}
+    return {name: each.cpu().clone() for name, each in found.items()}
+
+
+def run(request: Denoising, folder: Path) -> dict[str, Any]:
+    network = denoise(request, seen := _Statistics(), {})
+    ranges = _ranges(seen, network.module.model.state_dict())
+    described = {FORMAT_KEY: str(CALIBRATION_FORMAT), CLASS_KEY: find_network(request.module.network).architecture.name}
+    save_file(ranges, folder / CALIBRATION, described)
+    pictures = sum(len(each.draws) for each in request.prompts)
+    summary = (
+        f"{count(len(seen.largest), 'layer')}, over {count(network.calls, 'call')} for {count(pictures, 'picture')}"
+    )
+    return {"calls": network.calls, "device": network.device, "summary": [f"{summary}, on {network.device}"]}

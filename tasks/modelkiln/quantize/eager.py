@@ -1,0 +1,181 @@
+"""Runs a pipeline with PyTorch in the place of its engines, and shows an observer what one network's layers get.
+
+The modules are those that `trace` records, with the weights that `export` would write.
+"""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from modelkiln.backends.base import Shapes
+from modelkiln.errors import KilnError
+from modelkiln.graph.wrapper import Wrapper, replace_tensors
+from modelkiln.models import find_network
+from modelkiln.models.dims import Dim
+from modelkiln.requests import Denoising, FloatNetwork
+from modelkiln.runtime.drawing import drawer
+from modelkiln.runtime.engine import Engine
+from modelkiln.runtime.pipeline import around
+from modelkiln.util import progress
+from modelkiln.util.arrays import to_torch
+from modelkiln.weights.evaluate import whole
+from modelkiln.weights.expression import origin
+
+_LAYERS = (functional.linear, functional.conv2d)
+# The rest of a GPU's memory is left for activations.
+_SHARE_FOR_WEIGHTS = 0.6
+
+
+class _Finished(Exception):
+    """Says that a pipeline has come to a network which can have no effect on the observed one."""
+
+
+class Observer:
+    """Is shown what a network does in a run. A subclass overrides the methods that it needs."""
+
+    def picture(self) -> None:
+        """Notes that another picture begins."""
+
+    def call(self, inputs: Mapping[str, Any]) -> None:
+        """Sees the inputs of the whole network."""
+
+    def layer(self, name: str, x: Any, weight: Any, result: Any, apply: Callable[[Any, Any], Any]) -> None:
+        """Sees a linear layer or a convolution. `apply` computes it from another input and weight, with no bias."""
+
+    def attention(self, name: str, operands: list[Any]) -> None:
+        """Sees a query, a key and a value, under the name of the last layer before them."""
+
+
+class _Watching(TorchFunctionMode):
+    """Shows an observer each attention, and each layer whose weight's id is in `names`."""
+
+    def __init__(self, names: Mapping[int, str], observer: Observer) -> None:
+        super().__init__()
+        self._names, self._observer, self._latest = names, observer, ""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is functional.scaled_dot_product_attention:
+            self._observer.attention(self._latest, list(args[:3]))
+        if function not in _LAYERS or id(args[1]) not in self._names:
+            return function(*args, **kwargs or {})
+        x, weight, self._latest = args[0], args[1].to(args[0].device), self._names[id(args[1])]
+        result, how = function(x, weight, *args[2:], **kwargs or {}), {**(kwargs or {}), "bias": None}
+        apply = (lambda a, b: function(a, b, None, *args[3:])) if args[2:] else (lambda a, b: function(a, b, **how))
+        self._observer.layer(self._latest, x, weight, result, apply)
+        return result
+
+
+@contextlib.contextmanager
+def _left_as_it_is(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes what a network's `forward` does to its module, which it may take to be called only once."""
+
+    def attributes_of(each: torch.nn.Module) -> dict[str, Any]:
+        return {name: item.copy() if type(item) in (dict, OrderedDict) else item for name, item in vars(each).items()}
+
+    before = [(each, attributes_of(each)) for each in module.modules()]
+    yield
+    for each, attributes in before:
+        vars(each).clear()
+        vars(each).update(attributes)
+
+
+def best_device() -> str:
+    return "cuda:0" if torch.cuda.is_available() else "cpu"
+
+
+def _has_bf16(device: str) -> bool:
+    return device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def _has_room(device: str) -> bool:
+    if device == "cpu":
+        return True
+    free, total = torch.cuda.mem_get_info(device)
+    return bool(total - free < _SHARE_FOR_WEIGHTS * total)
+
+
+class FloatRunner:
+    """Loads a network when it is first called. Layers for which a GPU has no room are copied there at each call."""
+
+    def __init__(self, network: FloatNetwork, device: str, observer: Observer | None = None) -> None:
+        self.device, self._network, self._observer = device, network, observer or Observer()
+        self.is_narrow = _has_bf16(device)
+        self._names: dict[int, str] = {}
+        self.calls = 0
+
+    def _values(self, name: str, empty: Any, is_layer: bool) -> Any:
+        assert self._network.tensors
+        if (tensor := self._network.tensors.by_name.get(name)) is None:
+            # It is a buffer that the module has computed, or a weight that its forward does not read.
+            values = torch.zeros((), dtype=empty.dtype, device=self.device).expand(empty.shape)
+            return values if empty.is_meta else empty.to(self.device)
+        values = to_torch(whole(tensor), "cpu").to(empty.dtype)
+        if not values.isfinite().all():
+            raise KilnError(f"{name} in {origin(tensor).file} is not finite. The file is damaged: use another.")
+        return values if is_layer and not _has_room(self.device) else values.to(self.device)
+
+    @cached_property
+    def module(self) -> Wrapper:
+        if self._network.tensors is None:
+            raise _Finished
+        spec = self._network.module
+        wrapper = Wrapper(spec, *(("bf16", find_network(spec.network).keep_fp32) if self.is_narrow else ("fp32", ())))
+
+        def loaded(name: str, empty: Any) -> Any:
+            path, _, attribute = name.rpartition(".")
+            is_weight, owner = attribute == "weight", wrapper.model.get_submodule(path)
+            values = self._values(name, empty, is_weight and isinstance(owner, torch.nn.Linear | torch.nn.Conv2d))
+            if is_weight:
+                self._names[id(values)] = path
+            return values
+
+        replace_tensors(wrapper.model, loaded)
+        return wrapper
+
+    def forward(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+        module, self.calls = self.module, self.calls + 1
+        self._observer.call(inputs)
+        with _left_as_it_is(module), torch.device(self.device), _Watching(self._names, self._observer):
+            return module(*(to_torch(inputs[each.name], self.device) for each in module.signature.inputs))  # type: ignore[no-any-return]
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
+        with torch.no_grad():
+            return list(self.forward(inputs))
+
+    def as_engine(self, name: str, shapes: Shapes) -> Engine:
+        signature, floats = self._network.module.signature, "bfloat16" if self.is_narrow else "float32"
+        inputs = {
+            each.name: [each.dtype or floats, [dim.name if isinstance(dim, Dim) else dim for dim in each.shape]]
+            for each in signature.inputs
+        }
+        engine = Engine(Path(name), {"inputs": inputs, "outputs": signature.outputs}, (self, shapes))
+        engine.read_weight = lambda weight: self.module.model.state_dict()[weight]
+        return engine
+
+
+def denoise(request: Denoising, observer: Observer, shapes: Shapes) -> FloatRunner:
+    """Draws every prompt, with the observed network held to these shapes. Returns that network."""
+    device, total, done = best_device(), sum(len(each.draws) for each in request.prompts), 0
+    observed = FloatRunner(FloatNetwork(request.module, request.tensors), device, observer)
+    engines = {name: FloatRunner(each, device).as_engine(name, {}) for name, each in request.others.items()}
+    engines[request.component] = observed.as_engine(request.component, shapes)
+    for runs in request.prompts:
+        drawers = [drawer(call, around(engines, call.assembly)) for call in runs.calls]
+        for seed, prompt in runs.draws:
+            progress.phase(f"drawing {(done := done + 1)} of {total} on {device}")
+            observer.picture()
+            given: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "output_type": "latent"}
+            given |= {} if prompt is None else {"prompt": prompt}
+            with contextlib.suppress(_Finished):
+                for draw in drawers:
+                    given["image"] = draw(**given)
+    if not observed.calls:
+        raise KilnError(f"The pipeline never called {request.component}. Give calibration_prompts more `steps`.")
+    return observed

@@ -1,0 +1,113 @@
+"""Fills in configs with what their libraries would. Importing those takes seconds, so each answer is remembered."""
+
+import tempfile
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from modelkiln import installed, launch
+from modelkiln.errors import KilnError
+from modelkiln.models.limits import check_config
+from modelkiln.models.spec import NOT_IN_GRAPH, Architecture, Config
+from modelkiln.store import answers, code, digests
+from modelkiln.store.manifest import Inputs, Manifest
+from modelkiln.util import progress
+
+if TYPE_CHECKING:
+    from modelkiln.builder.caches.shared import SharedCache
+
+_STAGE = "config"
+
+
+class Resolved(NamedTuple):
+    full: Config
+    essential: Config
+    """It has only what can change the graph and differs from the defaults, so two spellings of a model are equal."""
+
+
+class Question(NamedTuple):
+    """Asks what a class makes of a config. diffusers' defaults depend on no other key, so it is asked about none."""
+
+    architecture: Architecture
+    config: Config
+
+    @classmethod
+    def about(cls, architecture: Architecture, config: Config) -> "Question":
+        check_config(config)
+        return cls(architecture, _relevant(config) if architecture.config_class else {})
+
+    def inputs(self) -> Inputs:
+        architecture = self.architecture
+        return {
+            "class": architecture.config_class or f"{architecture.module}.{architecture.name}",
+            "config": self.config,
+            **installed.versions(*architecture.libraries),
+            "version": code.digest("sources/defaults.py"),
+        }
+
+
+def _relevant(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in sorted(config.items()) if key[:1] != "_" and key not in NOT_IN_GRAPH}
+
+
+class ConfigResolver:
+    """Looks for an answer in this process, the user cache and the shared cache, and then asks a worker."""
+
+    def __init__(self, shared: "SharedCache | None" = None) -> None:
+        self._shared = shared
+        self._answers: dict[str, Any] = {}
+        self._resolved: dict[tuple[Architecture, str], Resolved] = {}
+
+    def _recall(self, key: str) -> Any:
+        if not self._answers.get(key):
+            self._answers[key] = answers.recall(key)
+        return self._answers[key]
+
+    def _ask(self, questions: Iterable[Question]) -> None:
+        by_key = {digests.of_json(question.inputs()): question for question in questions}
+        with tempfile.TemporaryDirectory() as name:
+            folder, unknown = Path(name), [key for key in by_key if not self._recall(key)]
+            for key in unknown:
+                if self._shared and (record := self._shared.get(_STAGE, key, (), folder)):
+                    self._answers[key] = record.stats
+                    answers.keep(key, record.stats)
+            if unknown := [key for key in unknown if not self._answers[key]]:
+                progress.phase("asking the libraries for their defaults")
+                reply = launch.run_worker("configs", tuple(by_key[key] for key in unknown), folder, folder / "log")
+                for key, answer in zip(unknown, reply["answers"], strict=True):
+                    self._answers[key] = answer
+                    if "error" not in answer:
+                        answers.keep(key, answer)
+                        if self._shared:
+                            self._shared.put(Manifest(_STAGE, key, by_key[key].inputs(), {}, answer), folder)
+
+    def resolve(
+        self, architecture: Architecture, config: Config, likely_next: Callable[[], Iterable[Question]] = list
+    ) -> Resolved:
+        """Resolves one config. If a worker has to start, it answers the questions that are `likely_next` too."""
+        if architecture.is_own:
+            return Resolved(config, config)
+        # Many models have the same config.
+        if (seen := (architecture, repr(config))) not in self._resolved:
+            self._resolved[seen] = self._resolve(architecture, config, likely_next)
+        return self._resolved[seen]
+
+    def _resolve(
+        self, architecture: Architecture, config: Config, likely_next: Callable[[], Iterable[Question]]
+    ) -> Resolved:
+        question = Question.about(architecture, config)
+        if not self._recall(key := digests.of_json(question.inputs())):
+            self._ask([question, *likely_next()])
+        if "error" in (answer := self._answers[key]):
+            raise KilnError(answer["error"])
+        defaults, relevant = answer["full"], _relevant(config)
+        essential = {key: value for key, value in relevant.items() if key in answer["keys"]}
+        if architecture.config_class:
+            full = defaults | {key: value for key, value in config.items() if key not in relevant}
+        else:
+            full = defaults | dict(config)
+            essential = {
+                key: value for key, value in essential.items() if key not in defaults or value != defaults[key]
+            }
+        full.pop("_name_or_path", None)
+        return Resolved(full, essential)

@@ -1,0 +1,1 @@
+"""Reads sources from the Hugging Face hub."""

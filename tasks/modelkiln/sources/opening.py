@@ -1,0 +1,313 @@
+"""Finds a model's family and parts, from its source and the parts that replace or add to it."""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
+from modelkiln.errors import KilnError, once
+from modelkiln.models import other_files, registry
+from modelkiln.models.files import Config, Marks, class_in
+from modelkiln.models.sampling import DENOISERS
+from modelkiln.models.spec import Family
+from modelkiln.sources import folder
+from modelkiln.sources.locate import Locator
+from modelkiln.sources.parts import ConfigOrigin, OwnPart, Part
+from modelkiln.sources.pipeline import (
+    Openers,
+    Pipeline,
+    config_in,
+    lone_folder,
+    open_folder,
+    open_subfolder,
+    prediction_type_in,
+    scheduler_in,
+    whole_pipeline,
+)
+from modelkiln.sources.training.runs import EMA_SUFFIX, trained_parts
+from modelkiln.sources.trees import Location, Unavailable
+from modelkiln.store.files import read_json
+from modelkiln.store.layout import INDEX
+
+
+def _predicts(name: str) -> bool:
+    families = (registry().loose, *registry().families)
+    return any(n.prediction_type for each in families if name in each.parts for n in each.parts[name].networks)
+
+
+def _with_its_scheduler(name: str, part: Part) -> Part:
+    """Notes a denoiser's noise schedule, if its folder lies in a pipeline that has one."""
+    if (name in DENOISERS or _predicts(name)) and not part.location.is_file():
+        is_subfolder = part.location.path.resolve().name.removesuffix(EMA_SUFFIX) == name
+        places = [part.location, *([part.location.enclosing] if is_subfolder else [])]
+        above = next((each for each in places if INDEX in each.names()), None)
+        if above and (stated := prediction_type_in(above)):
+            predicts = {"prediction_type": stated} if _predicts(name) else {}
+            part.marks = Marks(
+                scheduler={**(scheduler_in(above) or {}), **predicts},
+                pipeline_index=read_json((above / INDEX).fetched()),
+            )
+    return part
+
+
+def _replaced(name: str, pipeline: Pipeline) -> tuple[Config | None, Marks]:
+    """Returns the stated config and the marks of the part that another takes the place of, as far as they are there."""
+    with contextlib.suppress(KilnError, OSError, KeyError):
+        part = pipeline.parts[name]()
+        return part.config if part.config_origin != "shapes" else None, part.marks
+    try:
+        return config_in(pipeline.location / name) if pipeline.location else None, Marks()
+    except Unavailable:
+        raise
+    except (KilnError, OSError):
+        return None, Marks()
+
+
+def _differ(family: Family, part: str, *classes: str | None) -> bool:
+    """Says whether these are unlike classes that the part can each have, so that one's config is not for the other."""
+    networks = [family.parts[part].network_for(name) for name in classes] if part in family.parts else []
+    # Those of transformers may share a config.
+    return len({each.architecture.config_class or each.architecture.name for each in networks if each}) > 1
+
+
+class _Sources:
+    def __init__(self, model: ModelSettings, locator: Locator) -> None:
+        self._model, self._locator = model, locator
+
+    def _base(self, family: Family, what: str) -> tuple[Location | None, Pipeline]:
+        """Returns the model's base and the pipeline in it, unless that is there for the project's other models."""
+        base, nothing = self._locator.locate(self._model.base) if self._model.base else None, Pipeline(family, {})
+        if base and INDEX in base.names():
+            if family in ((whole := whole_pipeline(base, None)).family, registry().loose):
+                # A base may be configs and tokenizers alone.
+                usable = [
+                    name for name in whole.parts if registry().is_tokenizer(name) or folder.has_weights(base / name)
+                ]
+                return base, whole._replace(parts={name: whole.parts[name] for name in usable})
+            if "base" in self._model.meant_for_it:
+                raise KilnError(
+                    f"{what} is {family.name}, but its base is {whole.family.name}. Set base to a diffusers folder or "
+                    f"hub id of {family.name}, or remove it."
+                )
+            return None, nothing
+        if base and "config.json" not in base.names():
+            raise KilnError(f"The base {base} has no {INDEX}. Name the top folder of a diffusers checkpoint.")
+        return base, nothing
+
+    def _single_file(self, location: Location, source: Source, wanted: str | None, within: Pipeline | None) -> Pipeline:
+        from modelkiln.sources.single_file import SingleFile
+
+        if source.variant:
+            raise KilnError(
+                f"variant chooses among a folder's files, and {location} is a single file. Remove `variant`."
+            )
+        file = SingleFile(self._locator.on_disk(location), wanted, within.family if within else None)
+        # A file that may be of any family must not take its config from a base that is there for other models.
+        is_shared = within and file.family is registry().loose and "base" not in self._model.meant_for_it
+        base, pipeline = self._base(within.family if within and is_shared else file.family, str(location))
+
+        if file.family is registry().loose and not wanted and other_files.unknown_denoiser(file.shapes):
+            text = f"{location} has a denoiser of an unknown kind, which cannot be built."
+            if pipeline.location:
+                raise KilnError(f"{text} To use its other parts with the base's, name the file as each of them.")
+            pipeline = pipeline._replace(notice=f"{text} Its other parts can.")
+
+        def stated_config(name: str) -> tuple[Config | None, ConfigOrigin]:
+            if (beside := folder.config_beside(file.location)) and file.has_library_names(name):
+                return beside, "own"
+            stated = config_in(base / name) if base else None
+            if stated is not None and not _differ(
+                pipeline.family, name, class_in(stated), file.parts[name].format.class_name
+            ):
+                return stated, "base"
+            # A base that is one part's folder says nothing about the file's other parts.
+            lone = config_in(base) if base else None
+            is_its = lone is not None and (
+                len(file.parts) == 1 or class_in(lone) in (None, file.parts[name].format.class_name)
+            )
+            return (lone, "base") if is_its else (None, "shapes")
+
+        def open_part(name: str) -> Part:
+            config, origin = stated_config(name)
+
+            def predicts(marks: Marks) -> str | None:
+                own = self._model.prediction_type or marks.scheduler.get("prediction_type")
+                usual = prediction_type_in((within or pipeline).location)
+                if config is None:
+                    return own or usual
+                return own if own != usual else None
+
+            return file.open(name, config, origin, predicts, self._model.ema)
+
+        # A file that is named for one part must have that part itself.
+        others = {} if wanted else pipeline.parts
+        return pipeline._replace(parts={**others, **{name: partial(open_part, name) for name in file.parts}})
+
+    def _trained_parts(self, location: Location, source: Source) -> Pipeline | None:
+        """Opens a trainer's checkpoint, which has a folder for each part that it trains. The base has the rest."""
+        if not (names := trained_parts(location)):
+            return None
+        base, pipeline = self._base(registry().loose, str(location))
+        if base and not (pipeline.location and pipeline.family.parts.keys() >= set(names)):
+            if "base" in self._model.meant_for_it:
+                raise KilnError(
+                    f"{location} has {', '.join(names)}, and its base is no pipeline with those. Set base to the "
+                    "model that the training started from."
+                )
+            pipeline = Pipeline(registry().loose, {})
+        trained = {name: partial(open_subfolder, name, location, source.variant, self._model.ema) for name in names}
+        return pipeline._replace(parts={**pipeline.parts, **trained})
+
+    def source(self, source: Source) -> Pipeline:
+        location = self._locator.locate(source)
+        if INDEX not in (names := location.names()) and "config.json" not in names:
+            return self._trained_parts(location, source) or self._single_file(
+                folder.sole_file(location), source, None, None
+            )
+        if "base" in self._model.meant_for_it and not self._model.parts:
+            raise KilnError(
+                f"base completes a single file or a trainer's checkpoint, and {location} is neither. Remove `base`."
+            )
+        if INDEX in names:
+            return whole_pipeline(location, source.variant, self._model.ema)
+        for name, open_part in (pipeline := lone_folder(location, source.variant)).parts.items():
+            _with_its_scheduler(name, open_part())
+        return pipeline
+
+    def _named_part(self, name: str, source: Source, pipeline: Pipeline) -> Part:
+        location = self._locator.locate(source)
+        if INDEX in (names := location.names()):
+            parts = whole_pipeline(location, source.variant, self._model.ema).parts
+        elif name in names:
+            return open_subfolder(name, location, source.variant, self._model.ema)
+        elif "config.json" in names or registry().is_tokenizer(name):
+            return open_folder(name, location, source.variant)
+        else:
+            parts = self._single_file(folder.sole_file(location), source, name, pipeline).parts
+        if name not in parts:
+            raise KilnError(f"{location} has no {name}, only {', '.join(parts)}. Name a checkpoint that has one.")
+        return parts[name]()
+
+    def replacement(self, name: str, source: Source, pipeline: Pipeline) -> Part:
+        if (kind := registry().kind(name)) != name or pipeline.family.only_attaches(name):
+            # It takes the place of no part, so the model's base and its `ema` say nothing about it.
+            alone = _Sources(self._model._replace(base=None, ema=False), self._locator)
+            return _with_its_scheduler(kind, alone._named_part(kind, source, Pipeline(pipeline.family, {})))
+        part = self._named_part(name, source, pipeline)
+        if registry().is_tokenizer(name):
+            return part
+        config, marks = _replaced(name, pipeline)
+        is_alike = not _differ(pipeline.family, name, part.class_name, class_in(config or {}))
+        if config is not None and name in pipeline.family.parts and is_alike:
+            part.config = {
+                **part.config,
+                **pipeline.family.parts[name].inherit(part.config, config, part.config_origin == "own"),
+            }
+        _with_its_scheduler(name, part)
+        if "prediction_type" in marks.scheduler and "prediction_type" not in part.marks.scheduler:
+            # A folder has no way to say, and has most likely been trained from the part that it replaces.
+            guess = {"prediction_type": "It does not say what it predicts, as the file whose part it replaces does."}
+            kept = part.marks if part.location.is_file() else marks
+            part.marks = kept._replace(guesses={**part.marks.guesses, **guess})
+        return part
+
+    def own_part(self, module: ModuleSettings) -> Part:
+        location = self._locator.locate(module.source)
+        if isinstance(module.module.origin, str):
+            from modelkiln.sources.library import LibraryPart
+
+            return LibraryPart(location, module)
+        file = folder.sole_file(location)
+        return OwnPart(file, None, module.arguments, [file.path])
+
+
+def _fits(family: Family, name: str, open_part: Callable[[], Part]) -> bool | None:
+    """Returns None for a part that cannot be opened."""
+    with contextlib.suppress(KilnError, OSError):
+        return registry().is_tokenizer(name) or bool(family.parts[name].network_for(open_part().class_name))
+    return None
+
+
+def _family_of_loose_parts(parts: Openers) -> Family:
+    """Returns the first family that has all these parts, and if possible their classes too."""
+    candidates = [each for each in (registry().loose, *registry().families) if parts.keys() <= each.parts.keys()]
+    return min(
+        candidates,
+        key=lambda family: sum(_fits(family, *part) is False for part in parts.items()),
+        default=registry().loose,
+    )
+
+
+def _require_ema(parts: Openers) -> None:
+    denoisers = [parts[name]() for name in sorted(parts) if _predicts(name)]
+    for open_part in parts.values():
+        with contextlib.suppress(KilnError, OSError):
+            if open_part().is_ema:
+                return
+    found = (
+        f"{denoisers[0].location} is a folder with none beside it"
+        if denoisers
+        else "this model has no denoiser with them"
+    )
+    raise KilnError(
+        f"ema chooses the EMA weights of a single file or a trainer's checkpoint, and {found}. "
+        'Remove `ema`. Files such as diffusion_pytorch_model.ema.safetensors are chosen with variant = "ema".'
+    )
+
+
+def _without_a_source(model: ModelSettings) -> Pipeline:
+    if model.parts or model.modules:
+        has_file = any(each.text.endswith(folder.WEIGHT_SUFFIXES) for each in model.parts.values())
+        notice = (
+            f"Model {model.name!r} has no source, so it has only the parts that it names: base adds none. "
+            "To replace parts of a pipeline, name that pipeline as source."
+        )
+        return Pipeline(registry().loose, {}, notice=notice if "base" in model.meant_for_it and not has_file else None)
+    if "base" in model.meant_for_it:
+        raise KilnError(
+            "base completes a single file, and no source is set. Set source to that file, or rename base to source."
+        )
+    from modelkiln.models.miniature import NOTICE
+    from modelkiln.sources.miniature import MiniatureTree
+
+    return whole_pipeline(Location(MiniatureTree()), None)._replace(notice=NOTICE)
+
+
+def _check_named_parts(model: ModelSettings, family: Family, parts: Openers) -> None:
+    for names in registry().lists.values():
+        if stray := next((name for before, name in pairwise(names) if name in parts and before not in parts), None):
+            raise KilnError(f"{stray} is set, and the one before it is not. Give them all as a list: {names[0]} = […].")
+    if stranger := next((name for name in (*model.parts, *model.removed) if name not in family.parts), None):
+        raise KilnError(f"{stranger} is set, but {family.name} has no such part. Remove that setting.")
+
+
+def _check_module_names(model: ModelSettings, family: Family, parts: Openers) -> None:
+    built_in = {each.name for each in family.components if parts.keys() >= {each.part, *each.needs}}
+    built_in |= {*parts, *(each.part for each in family.components if not each.like)}
+    if clash := built_in & model.modules.keys():
+        raise KilnError(
+            f"{min(clash)!r} cannot name a module, as {family.name} has a component of that name. Rename it."
+        )
+
+
+def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
+    """Returns a model's family, and what opens each of its parts."""
+    sources = _Sources(model, locator)
+    pipeline = sources.source(model.source) if model.source else _without_a_source(model)
+    replacements: Openers = {
+        name: partial(sources.replacement, name, source, pipeline) for name, source in model.parts.items()
+    }
+    parts = {name: once(open_part) for name, open_part in {**pipeline.parts, **replacements}.items()}
+    family = _family_of_loose_parts(parts) if pipeline.family is registry().loose else pipeline.family
+    _check_named_parts(model, family, parts)
+    for name, source in model.parts.items() if family is not pipeline.family else ():
+        if not _fits(family, name, parts[name]):  # The family may have its own way to read the file.
+            parts[name] = once(partial(sources.replacement, name, source, pipeline._replace(family=family)))
+    gone = {*model.removed, *(each.part for each in family.components if each.feeds in model.removed)}
+    parts = {name: each for name, each in parts.items() if name not in gone}
+    if model.ema:
+        _require_ema(parts)
+    _check_module_names(model, family, parts)
+    parts |= {name: once(partial(sources.own_part, module)) for name, module in model.modules.items()}
+    return pipeline._replace(family=family, parts=parts)

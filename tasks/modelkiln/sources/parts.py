@@ -1,0 +1,190 @@
+"""Describes one part of a pipeline: a config, and the files that hold its tensors."""
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from modelkiln.errors import KilnError
+from modelkiln.models.files import Marks
+from modelkiln.models.spec import Architecture, Config
+from modelkiln.sources.trees import Location
+from modelkiln.store import code, digests, memo
+from modelkiln.store.files import require_file
+from modelkiln.util.wording import shortened
+from modelkiln.weights.expression import Computed, Tensor
+from modelkiln.weights.formats.index import stored_tensors
+from modelkiln.weights.formats.packed import dequantized
+from modelkiln.weights.summary import Summary, Tensors, summarize
+
+_CODE = (
+    "sources/parts.py",
+    "weights/expression.py",
+    "weights/summary.py",
+    "weights/operations.py",
+    "weights/formats/*.py",
+)
+ConfigOrigin = Literal["own", "base", "shapes", "arguments"]
+_CURES: dict[ConfigOrigin, str] = {
+    "own": "Its config.json and its weights must come from one checkpoint.",
+    "base": "Its config is that of `base`: name a base of the same architecture.",
+    "shapes": "It has no config, and is not laid out as any known model: set `base` to a folder that has its config.",
+    "arguments": "The module's `class` and `arguments` must be those that the weights were saved from.",
+}
+
+
+class Contents(NamedTuple):
+    """Holds every tensor of a part."""
+
+    named: Mapping[str, Tensor]
+    """These are under the names that the module would give them."""
+    unnamed: Mapping[str, Tensor] = {}
+    """These have no name there: a converter or the shard index leaves them out, or another has taken their name."""
+    safe_to_ignore: Sequence[str] = ()
+
+    def with_attached(self, name: str, other: "Contents") -> "Contents":
+        """Adds the contents of a part that is the module's attribute of that name."""
+
+        def inside(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {f"{name}.{key}": tensor for key, tensor in tensors.items()}
+
+        patterns = [*self.safe_to_ignore, *(f"{name}.{pattern}" for pattern in other.safe_to_ignore)]
+        return Contents({**self.named, **inside(other.named)}, {**self.unnamed, **inside(other.unnamed)}, patterns)
+
+
+class Selection(NamedTuple):
+    """Picks some of a part's tensors, and may change them. `key` and `files` identify all that `apply` depends on."""
+
+    key: object
+    apply: Callable[[Contents], Mapping[str, Tensor]]
+    files: Sequence[Path] = ()
+
+
+EVERY_TENSOR = Selection(None, lambda contents: contents.named)
+
+
+class InFolder(NamedTuple):
+    """Tells the library's `from_pretrained` where a part is."""
+
+    folder: Path
+    variant: str | None
+    is_pickle: bool
+    overrides: Config
+    """These keys take the place of its config's."""
+
+
+class InFile(NamedTuple):
+    """Tells where a part is within a file, and gives the library's converter for its names."""
+
+    files: Sequence[Path]
+    names: Mapping[str, str] | None
+    """It gives each tensor's name in the file. With None, the part is all that the files hold."""
+    convert: Callable[[dict[str, Any], Config], Any] | None
+    config: Config
+
+
+@functools.cache
+def renamer(renames: tuple[tuple[str, str], ...]) -> Callable[[str], str]:
+    patterns = [(re.compile(pattern), replacement) for pattern, replacement in renames]
+    return functools.cache(lambda name: functools.reduce(lambda name, rule: rule[0].sub(rule[1], name), patterns, name))
+
+
+def is_copy(tensor: Tensor, other: Tensor | None) -> bool:
+    return other is not None and tensor.digest == other.digest
+
+
+def _renamed(contents: Contents, architecture: Architecture) -> Contents:
+    rename = renamer(architecture.renames)
+    # Where a tensor is stored under both names, the libraries take the one that they have to rename.
+    named = {rename(name): contents.named[name] for name in sorted(contents.named, key=lambda n: rename(n) != n)}
+    shadowed = {name: each for name, each in contents.named.items() if not is_copy(each, named[rename(name)])}
+    return Contents(named, {**contents.unnamed, **shadowed}, [*contents.safe_to_ignore, *architecture.safe_to_ignore])
+
+
+class Part:
+    variant: str | None = None
+    is_ema = False
+    config_origin: ConfigOrigin = "own"
+    marks = Marks()
+
+    def __init__(self, location: Location, class_name: str | None, config: Config, files: Sequence[Path]) -> None:
+        self.location, self.class_name, self.config, self.files = location, class_name, config, files
+        self._known: dict[tuple[object, ...], Contents] = {}
+
+    @property
+    def cure(self) -> str:
+        """Returns what to do when the tensors do not fit the config."""
+        return _CURES[self.config_origin]
+
+    def require_files(self) -> None:
+        self.location.tree.require(self.files, self.location)
+        for file in self.files:
+            require_file(file)
+
+    def contents(self, architecture: Architecture) -> Contents:
+        self.require_files()
+        if (state := (architecture, *map(memo.stamp_if_present, self.files))) not in self._known:
+            found = _renamed(self.read(), architecture)
+            for name, what in architecture.unsupported:
+                if name in found.named or name in found.unnamed:
+                    raise KilnError(f"{self.location} is {what}")
+            self._known[state] = found
+        return self._known[state]
+
+    def tensors(self, architecture: Architecture, selection: Selection = EVERY_TENSOR) -> Tensors:
+        """Returns the tensors that are on disk at this moment, by the names that the module gives them."""
+        self.require_files()
+
+        def load() -> Mapping[str, Tensor]:
+            return selection.apply(self.contents(architecture))
+
+        # A build with nothing to do needs only the summary, and would spend most of its time listing tensors.
+        how = [code.digest(*_CODE), self.reading_key(), architecture, selection.key]
+        kind, (first, *others) = f"summary_{digests.of_json(how)}", (*self.files, *selection.files)
+        return Tensors(load, Summary(*memo.remembered(first, kind, lambda _: summarize(load()), others)))
+
+    def reading_key(self) -> object:
+        """Returns all that `read` depends on besides the content of the files."""
+        return None
+
+    def read(self) -> Contents:
+        return Contents(dequantized(stored_tensors(self.files[0])))
+
+    def for_the_library(self) -> InFolder | InFile:
+        """Says how diffusers or transformers is to load the same weights."""
+        self.require_files()
+        if any(isinstance(each, Computed) for each in self.read().named.values()):
+            # Their loaders would leave the scales out.
+            return InFile(self.files, None, None, self.config)
+        return InFolder(self.location.path, self.variant, self.files[0].suffix == ".bin", {})
+
+
+class ShardedPart(Part):
+    def __init__(self, location: Location, class_name: str | None, config: Config, shard_of: dict[str, Path]) -> None:
+        super().__init__(location, class_name, config, sorted(set(shard_of.values())))
+        self._shard_of = shard_of
+
+    def reading_key(self) -> object:
+        return {name: file.name for name, file in self._shard_of.items()}
+
+    def read(self) -> Contents:
+        shards = {file: stored_tensors(file) for file in self.files}
+        for name, file in self._shard_of.items():
+            if name not in shards[file]:
+                raise KilnError(
+                    f"{file} lacks {shortened(name)}, which the shard index puts there. Download the shards again."
+                )
+        named = {name: shards[file][name] for name, file in self._shard_of.items()}
+        everything = (tensor for shard in shards.values() for tensor in shard.values())
+        left_out = {each.name: each for each in everything if not is_copy(each, named.get(each.name))}
+        return Contents(dequantized(named), left_out)
+
+
+class OwnPart(Part):
+    """Holds the state dict of a user's own module."""
+
+    config_origin = "arguments"
+
+    def for_the_library(self) -> InFile:
+        return InFile(self.files, None, None, self.config)

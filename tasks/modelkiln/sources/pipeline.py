@@ -1,0 +1,135 @@
+"""Opens the folders that diffusers saves: a whole pipeline, or one part of one."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+from modelkiln.errors import KilnError
+from modelkiln.models import registry
+from modelkiln.models.files import Config
+from modelkiln.models.spec import Family
+from modelkiln.sources import folder
+from modelkiln.sources.parts import Part
+from modelkiln.sources.training.runs import EMA_SUFFIX
+from modelkiln.sources.trees import Location, Unavailable
+from modelkiln.store.files import read_json
+from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
+from modelkiln.util.wording import quoted, shortened
+
+Openers = Mapping[str, Callable[[], Part]]
+
+
+def scheduler_in(location: Location | None) -> dict[str, Any] | None:
+    """Returns a pipeline's scheduler config as diffusers reads it, with the class that the pipeline's index names."""
+    if location is None:
+        return None
+    folder = next((each for each in (location / "scheduler", location) if SCHEDULER_CONFIG in each.names()), None)
+    if folder is None:
+        return None
+    config = read_json((folder / SCHEDULER_CONFIG).fetched())
+    match config.pop("_use_default_values", None):
+        case list(unset):
+            config = {key: value for key, value in config.items() if key not in unset}
+    match read_json((location / INDEX).fetched()).get("scheduler") if INDEX in location.names() else None:
+        case ["diffusers", str(class_name)]:
+            config["_class_name"] = class_name
+    return config
+
+
+def prediction_type_in(location: Location | None) -> str | None:
+    """Returns what a pipeline's scheduler states, if it has a sound one."""
+    try:
+        scheduler = scheduler_in(location)
+    except Unavailable:
+        raise
+    except KilnError:
+        return None
+    if scheduler is None:
+        return None
+    return stated if isinstance(stated := scheduler.get("prediction_type"), str) else "epsilon"
+
+
+def config_in(location: Location) -> Config | None:
+    return read_json((location / "config.json").fetched()) if "config.json" in location.names() else None
+
+
+class Pipeline(NamedTuple):
+    family: Family
+    parts: Openers
+    """Each is opened by itself, so that a damaged part stops only what needs it."""
+    location: Location | None = None
+    """The model_index.json and the scheduler are here."""
+    notice: str | None = None
+
+    def read_index(self) -> dict[str, Any]:
+        return read_json((self.location / INDEX).fetched()) if self.location else {}
+
+
+def open_folder(name: str, location: Location, variant: str | None, listed_class: str | None = None) -> Part:
+    if not location.names():
+        location.tree.require_whole_list(f"what {location} holds", f'set {name} = "a path"')
+        raise KilnError(f'{location} is missing or empty. Download that folder, or set {name} = "a path or hub id".')
+    return (
+        folder.tokenizer_part(location)
+        if registry().is_tokenizer(name)
+        else folder.network_part(location, variant, listed_class)
+    )
+
+
+def open_subfolder(name: str, above: Location, variant: str | None, ema: bool, listed_class: str | None = None) -> Part:
+    """Opens the part in the folder of its name, or with `ema` the average that a trainer has saved beside that."""
+    is_ema = ema and name + EMA_SUFFIX in above.names()
+    part = open_folder(name, above / (name + EMA_SUFFIX * is_ema), variant, listed_class)
+    part.is_ema = is_ema
+    return part
+
+
+def _unknown_pipeline(index: Location, stated: object) -> KilnError:
+    import difflib
+
+    families = registry().families
+    if isinstance(stated, str):
+        # The word that they all end in would make any two names seem alike.
+        known = {name.removesuffix("Pipeline"): name for each in families for name in each.pipelines}
+        found = f"names the pipeline class {quoted(stated)}, which modelkiln does not know."
+        if nearest := difflib.get_close_matches(stated.removesuffix("Pipeline"), known, n=1):
+            found += f" The nearest that it knows is {known[nearest[0]]}."
+    else:
+        found = "names no pipeline class under `_class_name`."
+    return KilnError(
+        f"{index} {found} The families that can be built are {', '.join(each.name for each in families)}: see "
+        "docs/models.md. The networks of any other model can be built as [modules.NAME]."
+    )
+
+
+def whole_pipeline(location: Location, variant: str | None, ema: bool = False) -> Pipeline:
+    index, families = read_json((location / INDEX).fetched()), registry().families
+    if (family := next((each for each in families if index.get("_class_name") in each.pipelines), None)) is None:
+        raise _unknown_pipeline(location / INDEX, index.get("_class_name"))
+    classes = {
+        name: str(entry[1])
+        for name in family.parts
+        if isinstance(entry := index.get(name), list) and len(entry) == 2 and entry[1]
+    }
+    # The oldest pipelines have one network, whose files lie beside the index.
+    is_flat = len(classes) == 1 and not classes.keys() & (names := location.names()) and "config.json" in names
+    parts = {
+        name: partial(open_folder, name, location, variant, listed_class)
+        if is_flat
+        else partial(open_subfolder, name, location, variant, ema, listed_class)
+        for name, listed_class in classes.items()
+    }
+    return Pipeline(family, parts, location)
+
+
+def lone_folder(location: Location, variant: str | None) -> Pipeline:
+    part = folder.network_part(location, variant)
+    for family in (registry().loose, *registry().families) if part.class_name else ():
+        for name, component in family.parts.items():
+            if component.network_for(part.class_name):
+                return Pipeline(registry().loose, {name: lambda: part})
+    found = f"a model of the class {shortened(part.class_name)}" if part.class_name else "an unknown kind of model"
+    raise KilnError(
+        f"{location} holds {found}, which is no part of a known pipeline. Set source to a model that docs/models.md "
+        "lists, or declare it as a module with [modules.NAME], as docs/extending.md shows."
+    )

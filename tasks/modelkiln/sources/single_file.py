@@ -1,0 +1,162 @@
+"""Finds the parts inside one file, by the formats that the families declare."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from modelkiln.errors import KilnError
+from modelkiln.models import other_files, registry
+from modelkiln.models.files import Config, FileFormat, Marks, Shapes
+from modelkiln.models.spec import Family
+from modelkiln.sources.conversion import Conversion, ConvertRequest
+from modelkiln.sources.parts import ConfigOrigin, Contents, InFile, Part, renamer
+from modelkiln.sources.trees import Location
+from modelkiln.store import code, memo
+from modelkiln.store.files import read_yaml
+from modelkiln.util.wording import quoted
+from modelkiln.weights.formats.index import header_of, stored_tensors, values_of
+from modelkiln.weights.formats.packed import dequantized, weight_shapes
+
+_SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
+
+
+class _Found(NamedTuple):
+    format: FileFormat
+    names: dict[str, str]
+    """It gives each tensor's name in the file, by the name that the format knows."""
+    shapes: Shapes
+
+
+def _why_no_config(error: Exception) -> str:
+    if isinstance(error, KeyError):
+        return f"it has no {error}"
+    return str(error) if isinstance(error, ValueError) else "its shapes fit no config"
+
+
+class FilePart(Part):
+    """Holds a part of a single file."""
+
+    def __init__(self, location: Location, found: _Found, config: Config) -> None:
+        super().__init__(location, found.format.class_name, config, [location.path])
+        self._found, self._safe = found, found.format.safe_to_ignore(found.shapes)
+        convert, what = found.format.convert, f"the {self.class_name} in {location}"
+        self._conversion = (
+            Conversion(ConvertRequest(convert, found.shapes, config), "diffusers", what) if convert else None
+        )
+
+    def for_the_library(self) -> InFile:
+        return InFile(self.files, self._found.names, self._found.format.convert, self.config)
+
+    def reading_key(self) -> object:
+        conversion = self._conversion
+        return [code.digest("sources/single_file.py"), self._found.names, self._safe, conversion and conversion.key]
+
+    def read(self) -> Contents:
+        stored = dequantized(stored_tensors(self.files[0]))
+        tensors = {name: stored[in_file] for name, in_file in self._found.names.items() if in_file in stored}
+        if {name: tensor.shape for name, tensor in tensors.items()} != self._found.shapes:
+            raise memo.ChangedWhileRead(str(self.location))
+        conversion = self._conversion
+        return conversion.applied_to(tensors, self._safe) if conversion else Contents(tensors, {}, self._safe)
+
+
+class SingleFile:
+    """Finds a file's family and parts, of which the user has named it as the `wanted` one. It is a `SourceFile`."""
+
+    def __init__(self, location: Location, wanted: str | None = None, within: Family | None = None) -> None:
+        """A file that several families could have is read as the one that it is `within` reads it."""
+        self.location, self.path, self._wanted = location, location.path, wanted
+        self._preferred = tuple(each for each in (within.single_files.formats if within else ()) if each.part == wanted)
+        header = header_of(location.path)
+        self.shapes: Shapes = weight_shapes(header.tensors)
+        self.metadata: Mapping[str, str] = header.metadata
+        self.family, self.parts = self._recognize()
+
+    def values(self, name: str) -> list[float]:
+        return values_of(self.path, name)
+
+    def yaml_beside(self) -> Config:
+        for suffix in (".yaml", ".yml"):
+            if (name := self.path.stem + suffix) in self.location.parent.names():
+                file = (self.location.parent / name).fetched()
+                document: Config = memo.remembered(file, "yaml", read_yaml) if file.is_file() else {}
+                return document
+        return {}
+
+    def _under(self, prefix: str, file_format: FileFormat, roots: tuple[str, ...]) -> _Found:
+        # A part with no prefix has all that is not in another part's place.
+        names = {
+            name.removeprefix(prefix): name
+            for name in self.shapes
+            if (name.startswith(prefix) if prefix else not name.startswith(roots))
+        }
+        if file_format.renames:
+            # Where a tensor is there under both names, the variant keeps its own and so is not overlooked.
+            rename = renamer(file_format.renames)
+            names = {name if rename(name) in names else rename(name): in_file for name, in_file in names.items()}
+        return _Found(file_format, names, {name: self.shapes[in_file] for name, in_file in names.items()})
+
+    def _find(self, formats: tuple[FileFormat, ...]) -> dict[str, _Found]:
+        found: dict[str, _Found] = {}
+        places = {prefix.partition(".")[0] + "." for each in formats for prefix in each.prefixes if prefix}
+        for each in formats:
+            for prefix in each.prefixes:
+                if each.part not in found and all(self.shapes.get(prefix + name) for name in each.markers):
+                    roots = tuple(place for place in places if not each.markers[0].startswith(place))
+                    candidate = self._under(prefix, each, roots)
+                    if each.part == self._wanted or each.is_usual(candidate.shapes):
+                        found[each.part] = candidate
+        return found
+
+    def _recognize(self) -> tuple[Family, dict[str, _Found]]:
+        for family in (*registry().families, registry().loose):
+            found = self._find(self._preferred * (family is registry().loose) + family.single_files.formats)
+            if family.single_files.recognize({part: each.shapes for part, each in found.items()}):
+                if family is not registry().loose and (what := other_files.look_alike(self.shapes)):
+                    raise KilnError(f"{self.location} is {what}")
+                return family, found
+        if _SHARD.search(self.path.name):
+            raise KilnError(f"{self.location} is one shard of a checkpoint. Name the folder that has its config.json.")
+        if what := other_files.look_alike(self.shapes) or other_files.other_kind(self.shapes):
+            raise KilnError(f"{self.location} is {what}")
+        known = [family.name for family in reversed(registry().families) if family.single_files.formats]
+        examples = ", ".join(map(quoted, list(self.shapes)[:2])) + " and more" * (len(self.shapes) > 2)
+        raise KilnError(
+            f"{self.location} is an unknown kind of file: it holds no part of {', '.join(known[:-1])} or {known[-1]}. "
+            f"It has {examples or 'no tensors'}. Name a checkpoint of one of those, or declare it as a module with "
+            "[modules.NAME], as docs/extending.md shows."
+        )
+
+    def has_library_names(self, part: str) -> bool:
+        file_format, names, _ = self.parts[part]
+        return not file_format.convert and all(name == in_file for name, in_file in names.items())
+
+    def _ema_names(self, found: _Found) -> dict[str, str]:
+        assert found.format.ema_name
+        names = {name: found.format.ema_name(name) for name in found.shapes}
+        if absent := [name for name in names.values() if name not in self.shapes]:
+            raise KilnError(f"ema is set, but {self.location} has no EMA weights ({absent[0]}). Remove the setting.")
+        return names
+
+    def open(
+        self, part: str, stated: Config | None, origin: ConfigOrigin, predicts: Callable[[Marks], str | None], ema: bool
+    ) -> Part:
+        """Opens a part with the config that is `stated` for it, or else the one that its shapes imply.
+
+        Given the file's marks, `predicts` gives the prediction type, unless the stated config is for the same one.
+        """
+        file_format, _, shapes = found = self.parts[part]
+        try:
+            marks = file_format.marks(self, shapes)
+            config = file_format.infer(shapes) if stated is None else stated
+            if origin != "own":
+                config = {**config, **file_format.amend(shapes, stated, predicts(marks))}
+        except (LookupError, ValueError, ZeroDivisionError) as error:
+            raise KilnError(
+                f"The {part} in {self.location} is incomplete or not of a standard kind: {_why_no_config(error)}. "
+                'If diffusers runs it, set base = "a diffusers folder or hub id" that has its config.'
+            ) from None
+        is_ema = bool(ema and file_format.ema_name)
+        opened = FilePart(self.location, found._replace(names=self._ema_names(found)) if is_ema else found, config)
+        opened.is_ema, opened.marks, opened.config_origin = is_ema, marks, origin
+        return opened

@@ -1,0 +1,1 @@
+"""Reads the checkpoints that a training run saves."""

@@ -1,0 +1,61 @@
+"""Describes the pipelines of a bundle's models, so that the bundle can refuse what `set_weights` would."""
+
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
+
+from modelkiln.builder.scan import Scan
+from modelkiln.errors import KilnError
+from modelkiln.models.spec import SampleSettings
+from modelkiln.requests import IncludedPipeline
+from modelkiln.runtime.assembly import UNBUILT, Assembly
+from modelkiln.stages.sample import drawing
+from modelkiln.stages.tokenizer import final_vocabulary
+
+if TYPE_CHECKING:
+    from modelkiln.plan import ModelPlan
+
+
+def _pipelines(planned: "ModelPlan", settings: SampleSettings, networks: list[str], scan: Scan) -> list[Assembly]:
+    """Returns the pipelines that a model draws with. Each has these networks too, which another task may need."""
+    model, found = planned.open().drawing(settings), []
+    for sampling in drawing(planned, model).passes:
+        names = [name for name in sampling.components if model.components[name].networks] + networks
+        built = dict.fromkeys(names, UNBUILT)
+        found.append(
+            Assembly.of(
+                model.family, model, sampling, built, lambda name: final_vocabulary(planned.defaults[name], scan)
+            )
+        )
+    return found
+
+
+def _unlike_pipelines(main: "ModelPlan", other: "ModelPlan", scan: Scan) -> list[IncludedPipeline]:
+    """Returns those of an included model's pipelines that are not the main model's to the letter."""
+    name, settings = other.settings.name, SampleSettings(image=main.settings.sample.image)
+    declared = {component.name for component in other.open().family.components if component.networks}
+    networks = [component for component in other.defaults if component in declared]
+    try:
+        ours = _pipelines(main, settings, networks, scan)
+    except KilnError:
+        return []  # The bundle has no pipeline, and each of its engines takes weights by itself.
+    found = []
+    for own, theirs in zip(ours, _pipelines(other, settings, networks, scan), strict=False):
+        # An included model runs at the main model's sizes.
+        theirs = theirs._replace(rules=theirs.rules._replace(defaults=own.rules.defaults))
+        if theirs != own:
+            found.append(IncludedPipeline(name, own, theirs))
+    return found
+
+
+class IncludedPipelines:
+    """Works the pipelines out only as they are sent to the worker, which spares a build with nothing to do."""
+
+    def __init__(self, main: "ModelPlan", others: Iterable["ModelPlan"], scan: Scan) -> None:
+        self._main, self._others, self._scan = main, list(others), scan
+
+    def __iter__(self) -> Iterator[IncludedPipeline]:
+        for other in self._others:
+            yield from _unlike_pipelines(self._main, other, self._scan)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, (list(self),)

@@ -1,0 +1,1 @@
+"""Holds the small helpers that every subject uses."""

@@ -1,0 +1,190 @@
+"""Reads one setting's value, whether TOML typed it or the command line left it as text.
+
+Each reader raises ValueError with what it expected.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from modelkiln.errors import suggest
+from modelkiln.util import gpu_names
+from modelkiln.util.dtypes import PRECISIONS, QUANTIZATIONS
+
+PRECISION_ALIASES = {dtype.name: precision for precision, dtype in PRECISIONS.items()} | {"half": "fp16"}
+MAX_TEXT = 4096
+"""No path or name is longer than this. A prompt may be."""
+
+
+class Setting(NamedTuple):
+    """Declares a setting that belongs to a network or a backend."""
+
+    name: str
+    read: Callable[[Any], Any]
+    default: Any = None
+
+
+class Range(NamedTuple):
+    min: int
+    opt: int
+    max: int
+
+    @classmethod
+    def fixed(cls, value: int) -> "Range":
+        return cls(value, value, value)
+
+    @classmethod
+    def parse(cls, text: str) -> "Range":
+        """Reads what `str` gives of a range, which is how an engine's manifest has it."""
+        numbers = [int(each) for each in text.split("-")]
+        return cls(*numbers) if len(numbers) > 1 else cls.fixed(numbers[0])
+
+    def covers(self, other: "Range") -> bool:
+        return self.min <= other.min <= other.max <= self.max
+
+    def __str__(self) -> str:
+        return str(self.opt) if self.min == self.max else "-".join(map(str, self))
+
+
+def text(value: Any) -> str:
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise ValueError("expected some text.")
+    if len(value) > MAX_TEXT:
+        raise ValueError(f"expected a name or a path, of at most {MAX_TEXT:,} characters.")
+    return value
+
+
+def place_or_none(value: Any) -> str | None:
+    return None if value is False or str(value).strip().lower() in ("", "none", "false", "off") else text(value)
+
+
+def any_text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("expected text in quotes.")
+    return value
+
+
+def flag(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("expected true or false.")
+    return word in ("true", "yes", "on", "1")
+
+
+def whole(lowest: int, highest: int) -> Callable[[Any], int]:
+    def read(value: Any) -> int:
+        match = re.fullmatch(r"\s*(-?[0-9]{1,19})(\.0)?\s*", str(value))
+        if not match or not lowest <= int(match[1]) <= highest:
+            raise ValueError(f"expected a whole number from {lowest} to {highest}.")
+        return int(match[1])
+
+    return read
+
+
+def number(value: Any) -> float:
+    try:
+        if not isinstance(value, bool) and math.isfinite(float(value)):
+            return float(value)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError("expected a number.")
+
+
+def positive(value: Any) -> float:
+    if not 0 < number(value) < 1e6:
+        raise ValueError("expected a number above zero and below a million.")
+    return number(value)
+
+
+def _items(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        bare = value.strip()
+        bare = bare[1:-1] if bare.startswith("[") and bare.endswith("]") else bare
+        return [item.strip().strip("\"'") for item in bare.split(",") if item.strip()]
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def words(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(text(item) for item in _items(value)))
+
+
+def list_of(read: Callable[[Any], Any]) -> Callable[[Any], tuple[Any, ...]]:
+    def read_all(value: Any) -> tuple[Any, ...]:
+        if not (items := _items(value)):
+            raise ValueError("expected one value or more.")
+        return tuple(map(read, items))
+
+    return read_all
+
+
+def targets(value: Any) -> tuple[str, ...]:
+    if not words(value):
+        raise ValueError('expected a device, such as "sm89" or "L40S", or a list of them.')
+    found = []
+    for word in words(value):
+        parts = {gpu_names.architecture_of(part.strip()) for part in word.lower().split("+")}
+        found.append("+".join(sorted(parts, key=lambda part: (len(part), part))))
+    return tuple(dict.fromkeys(found))
+
+
+def one_or_more(value: Any) -> list[Any]:
+    """Reads one value, which may have commas in it, or a list of them in brackets."""
+    return _items(value) if isinstance(value, list | tuple) or re.fullmatch(r"\[.*\]", str(value)) else [value]
+
+
+def paths(value: Any) -> tuple[str, ...]:
+    return list_of(text)(one_or_more(value))
+
+
+def size(value: Any, lowest: int = 1) -> Range:
+    numbers = [whole(lowest, 65536)(item) for item in _items(value)]
+    if len(numbers) == 1:
+        return Range.fixed(numbers[0])
+    if len(numbers) != 3 or numbers != sorted(numbers):
+        raise ValueError("expected one number, or three in rising order: [min, opt, max].")
+    return Range(*numbers)
+
+
+def resolutions(value: Any) -> tuple[dict[str, Range], ...]:
+    """Reads a list of sizes, each written as its width, an x and its height."""
+    matches = [re.fullmatch(r"([0-9]+) *[xX×] *([0-9]+)", str(item).strip()) for item in _items(value)]
+    if not matches or not all(matches):
+        raise ValueError('expected a width and a height for each size, as in ["512x512", "768x1024"].')
+    pairs = dict.fromkeys((size(match[2]), size(match[1])) for match in matches if match)
+    return tuple({"height": height, "width": width} for height, width in pairs)
+
+
+def one_of(choices: Sequence[str], aliases: dict[str, str] | None = None) -> Callable[[Any], str]:
+    def read(value: Any) -> str:
+        word = str(value).strip().lower().replace("_", "-")
+        word = (aliases or {}).get(word, word)
+        if word not in choices:
+            raise ValueError(f"not a known value. {suggest(word, choices)}")
+        return word
+
+    return read
+
+
+precision = one_of(list(PRECISIONS), PRECISION_ALIASES)
+precision_or_quantization = one_of([*PRECISIONS, *QUANTIZATIONS], PRECISION_ALIASES)
+
+
+def quantization(value: Any) -> str | None:
+    return place_or_none(value) and one_of(list(QUANTIZATIONS))(value)
+
+
+_prediction = one_of(("epsilon", "v-prediction", "sample"), {"v": "v-prediction", "eps": "epsilon"})
+
+
+def prediction_type(value: Any) -> str:
+    return _prediction(value).replace("-", "_")
+
+
+def shapes(value: Any) -> dict[str, Range | list[Range]]:
+    """Reads a table that gives an input's dimensions, or a symbolic dimension's size, by name."""
+    if not isinstance(value, dict):
+        raise ValueError("expected a table in the settings file, such as { sample = [2, 4, 64, 64] }.")
+    return {name: [size(dim) for dim in item] if isinstance(item, list) else size(item) for name, item in value.items()}

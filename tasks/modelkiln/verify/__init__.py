@@ -1,0 +1,1 @@
+"""Compares graphs and engines with what they were made from."""

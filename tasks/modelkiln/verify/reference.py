@@ -1,0 +1,128 @@
+"""Loads a component in PyTorch, in fp32, gives it its LoRAs and calls it, all by the libraries' own code."""
+
+import json
+import re
+import tempfile
+import traceback
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from modelkiln.models import find_family, find_network
+from modelkiln.models.spec import Architecture, ModuleSpec, returning_by_name
+from modelkiln.requests import LoraFile, ReferenceSource
+from modelkiln.sources.parts import InFile, InFolder
+from modelkiln.verify.files import read_metadata, read_tensors
+from modelkiln.weights.evaluate import whole
+from modelkiln.weights.loras.keys import EMBEDDINGS
+
+
+def _from_file(architecture: Architecture, source: InFile, scratch: Path) -> Any:
+    """Converts with the library's converter and loads the result as a folder.
+
+    diffusers' own loader of single files drops tensors of some parts, and knows others only at full size.
+    """
+    state = read_tensors(source.files, source.names and list(source.names.values()))
+    state = {name: state[stored] for name, stored in source.names.items()} if source.names else state
+    if not architecture.libraries:
+        (model := architecture.instantiate(source.config)).float().load_state_dict(state, strict=False)
+        return model
+    state = source.convert(state, source.config) if source.convert else state
+    # Windows keeps the file for as long as the model maps it.
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
+        Path(name, "config.json").write_text(json.dumps(source.config), encoding="utf-8")
+        stem = "model" if architecture.config_class else "diffusion_pytorch_model"
+        copies = {key: state.pop(key).contiguous().clone() for key in list(state) if state[key] is not None}
+        save_file(copies, Path(name, f"{stem}.safetensors"), {"format": "pt"})
+        del copies
+        return _load(architecture, InFolder(Path(name), None, False, {}), scratch)
+
+
+def _load(architecture: Architecture, source: InFolder | InFile, scratch: Path) -> Any:
+    if isinstance(source, InFile):
+        return _from_file(architecture, source, scratch)
+    options = {"variant": source.variant, "use_safetensors": not source.is_pickle, "dtype": torch.float32}
+    return returning_by_name(architecture.load().from_pretrained(str(source.folder), **options, **source.overrides))
+
+
+def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
+    """Says whether an adapter whose keys name no part was made for this module."""
+    widths = {name.removeprefix("text_model."): each.shape[1:2] for name, each in model.named_parameters()}
+    pattern = r"(?:base_model\.model\.)?(?:text_model\.)?(.+?)(?:\.processor(\.to_\w+?))?[._]lora[._](?:A|down)\b.*"
+    matches = ((re.fullmatch(pattern, key), tensor) for key, tensor in tensors.items())
+    layers = ((match[1] + (match[2] or ""), tensor) for match, tensor in matches if match)
+    return any(
+        tensor.shape[1:2] in (widths.get(f"{layer}.weight"), widths.get(f"{layer}.base_layer.weight"))
+        for layer, tensor in layers
+    )
+
+
+def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -> None:
+    """Hands the library the whole file, so that it is the library that decides which keys are this part's."""
+    tensors = {key: tensor for key, tensor in read_tensors([lora.path]).items() if not key.startswith(EMBEDDINGS)}
+    target = next(each for each in find_family(source.family).loras if each.part == source.part)
+    if lora.is_peft_folder:
+        import peft
+
+        if _fits(model, tensors):
+            peft.PeftModel.from_pretrained(model, lora.path.parent, adapter_name=name)
+        return
+    metadata = json.loads(read_metadata(lora.path).get("lora_adapter_metadata", "null"))
+    if _fits(model, tensors):
+        tensors = {f"{source.part}.{key.removeprefix('base_model.model.')}": each for key, each in tensors.items()}
+        metadata = metadata and {f"{source.part}.{key}": value for key, value in metadata.items()}
+    target.load(model, source.part, tensors, name, metadata)
+
+
+def _with_loras(model: Any, source: ReferenceSource) -> bool:
+    """Has the libraries add the LoRAs. Says whether they have found every layer that modelkiln has."""
+    from diffusers.utils import set_weights_and_activate_adapters
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    scales = {f"lora{index}": lora.scale for index, lora in enumerate(source.loras)}
+    try:
+        for name, lora in zip(scales, source.loras, strict=True):
+            _load_lora(model, source, lora, name)
+        set_weights_and_activate_adapters(model, list(scales), list(scales.values()))
+    except Exception:
+        traceback.print_exc()
+        return False
+    adapted = {name for name, module in model.named_modules() if isinstance(module, BaseTunerLayer)}
+    # A layer that only the library has adapted is a fault of modelkiln's, which the comparison will show.
+    return not adapted < {name.rpartition(".")[0] for name in source.merged}
+
+
+class Reference:
+    """Holds the library's own model, and gives the results that a graph should give."""
+
+    def __init__(self, module: ModuleSpec, source: ReferenceSource, scratch: Path) -> None:
+        self._network, self._module, self._source = find_network(module.network), module, source
+        self.model, is_ours = self._load(scratch), source.has_no_loader
+        if source.loras and not is_ours and not _with_loras(self.model, source):
+            self.model = None  # Two models may not fit in memory.
+            self.model, is_ours = self._load(scratch), True
+        self.has_our_merge = is_ours and bool(source.merged)
+        if self.has_our_merge:
+            for name, parameter in self.model.named_parameters():
+                if name in source.merged:
+                    parameter.data = torch.tensor(whole(source.merged[name]).astype("float32"))
+        self.model.eval()
+
+    def _load(self, scratch: Path) -> Any:
+        model = _load(self._network.architecture, self._source.weights, scratch)
+        for part, architecture in self._network.attached.items():
+            if isinstance(source := self._source.attached[part], InFile) and architecture.load_into:
+                architecture.load_into(model, read_tensors(source.files))
+            else:
+                model.add_module(part, _load(architecture, source, scratch))
+        return model
+
+    def __call__(self, inputs: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
+        network, arguments = self._network, {**inputs, **self._module.options}
+        with torch.no_grad():
+            if network.reference:
+                return network.reference(self.model, **arguments)
+            return dict(zip(self._module.signature.outputs, network.forward(self.model, **arguments), strict=True))

@@ -1,0 +1,1 @@
+"""Describes each weight as an expression over stored tensors, and evaluates it into weights.pb."""

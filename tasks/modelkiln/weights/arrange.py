@@ -1,0 +1,68 @@
+"""Turns a tensor into the bytes of its place in weights.pb, and refuses values that are not finite there."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from modelkiln.errors import KilnError
+from modelkiln.store.layout import Place
+from modelkiln.util.dtypes import DTYPES
+from modelkiln.weights.casts import all_finite, cast
+from modelkiln.weights.evaluate import pieces
+from modelkiln.weights.expression import Stored, Tensor, inputs, origin
+from modelkiln.weights.stored import read_whole
+
+
+def _first_not_finite(tensor: Tensor, seen: set[int]) -> Stored | None:
+    if isinstance(tensor, Stored):
+        return None if np.isfinite(read_whole(tensor).astype(np.float32)).all() else tensor
+    others = [each for each in inputs(tensor) if id(each) not in seen]
+    seen.update(map(id, others))
+    return next(filter(None, (_first_not_finite(each, seen) for each in others)), None)
+
+
+def _not_finite(place: Place, tensor: Tensor, values: Any) -> KilnError:
+    wide, where = values.astype(np.float64), f"{place.name} in {origin(tensor).file}"
+    if not np.isfinite(wide).all():
+        if inputs(tensor) and (culprit := _first_not_finite(tensor, set())):
+            wide, where = read_whole(culprit).astype(np.float32), f"{culprit.name} in {culprit.file}"
+        what = "NaN" if np.isnan(wide).any() else "infinity"
+        return KilnError(f"{where} holds {what}. The file is damaged or its training diverged: use another.")
+    return KilnError(
+        f"{where} holds {np.abs(wide).max():g}, which overflows {DTYPES[place.dtype].precision}. "
+        f'Build in bf16 or fp32, or set keep_fp32 = ["{place.name.rpartition(".")[0]}"].'
+    )
+
+
+def _converted(place: Place, tensor: Tensor) -> Iterator[Any]:
+    fault = None
+    for values in pieces(tensor):
+        converted = cast(values, tensor.dtype, place.dtype)
+        # Codes are in range, and an integer would not show a NaN.
+        checked = (converted, place.dtype) if DTYPES[place.dtype].precision else (values, tensor.dtype)
+        # Reading on to the end tells a bad value from a file that is being rewritten.
+        if fault is None and not all_finite(*checked):
+            fault = _not_finite(place, tensor, values)
+        yield converted
+    if fault:
+        raise fault
+
+
+def _transposed(flat: Iterable[Any], shape: Sequence[int], axes: Sequence[int]) -> Iterator[Any]:
+    """Reorders the axes after the first. A piece may end within a row."""
+    width, rest = math.prod(shape[1:]), np.empty(0)
+    for piece in flat:
+        values = np.concatenate([rest, piece]) if rest.size else piece
+        rows, rest = np.split(values, [values.size // width * width])
+        rest = rest.copy()
+        yield rows.reshape(-1, *shape[1:]).transpose(axes).ravel()
+
+
+def arranged(place: Place, tensor: Tensor) -> Iterator[Any]:
+    """Yields the bytes in pieces. Each may be overwritten by the next."""
+    values = _converted(place, tensor)
+    with np.errstate(all="ignore"):
+        for piece in _transposed(values, place.shape, place.axes) if place.axes else values:
+            yield piece.view(np.uint8)

@@ -1,0 +1,64 @@
+"""Converts pieces of tensors between floating-point types, and finds values that are not finite."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from modelkiln.util.arrays import numpy_dtype
+
+# The bits of infinity. With the sign cleared, NaN is above them and every finite value below.
+_INFINITY = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
+_WORTH_A_SESSION = 2**16
+
+
+def _cast_model(source: int, target: int) -> bytes:
+    """Returns the ONNX model y = Cast(x), in protobuf's encoding, with the field numbers of onnx.proto."""
+
+    def field(number: int, *content: bytes) -> bytes:
+        return bytes([number << 3 | 2, sum(map(len, content))]) + b"".join(content)
+
+    def integer(number: int, value: int) -> bytes:
+        return bytes([number << 3, value])
+
+    def tensor(name: bytes, dtype: int) -> bytes:
+        return field(1, name) + field(2, field(1, integer(1, dtype)))
+
+    is_an_integer = b"\xa0\x01\x02"
+    attribute = field(5, field(1, b"to"), integer(3, target), is_an_integer)
+    node = field(1, field(1, b"x"), field(2, b"y"), field(4, b"Cast"), attribute)
+    graph = field(7, node, field(2, b"cast"), field(11, tensor(b"x", source)), field(12, tensor(b"y", target)))
+    return integer(1, 10) + graph + field(8, integer(2, 18))
+
+
+@functools.cache
+def _session(source: str, target: str) -> Any:
+    # NumPy converts fp16 one value at a time, three times slower than ONNX Runtime.
+    import onnxruntime
+
+    codes, options = {"F32": 1, "F16": 10}, onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    model = _cast_model(codes[source], codes[target])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def cast(values: Any, source: str, target: str) -> Any:
+    """Rounds to nearest, ties to even, as PyTorch does."""
+    if source == target:
+        return values
+    if {source, target} == {"F32", "F16"} and values.size >= _WORTH_A_SESSION:
+        return _session(source, target).run(None, {"x": values})[0]
+    if target == "F32" and values.itemsize == 1:
+        # A table of all 256 values is several times quicker than converting each.
+        return np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32).take(values.view(np.uint8))
+    if "F32" not in (source, target):
+        return cast(cast(values, source, "F32"), "F32", target)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.astype(numpy_dtype(target))
+
+
+def all_finite(values: Any, dtype: str) -> bool:
+    # Two integer maxima are several times quicker than np.isfinite on 16-bit floats.
+    bits, infinity = 8 * values.itemsize, _INFINITY[dtype]
+    positive, negative = values.view(f"i{values.itemsize}").max(), values.view(f"u{values.itemsize}").max()
+    return bool(positive < infinity and negative < infinity | 1 << (bits - 1))

@@ -1,0 +1,276 @@
+"""Evaluates a weight's expression. Arithmetic is in fp32 and a few rows at a time, so a result is rounded once."""
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeGuard, assert_never
+
+import numpy as np
+
+from modelkiln.quantize import codes as quantize
+from modelkiln.store import digests
+from modelkiln.weights.casts import cast
+from modelkiln.weights.expression import Computed, Held, Reshaped, Rows, Stored, Tensor, Transposed, columns, inputs
+from modelkiln.weights.operations import Grid
+from modelkiln.weights.stored import Window, read, read_whole
+
+Reader = Callable[[int, int], Any]
+"""It gives a tensor's rows from a start to a stop, as an fp32 matrix that the caller may overwrite."""
+# As in LyCORIS, so that a channel of zeros stays zeros.
+_EPSILON = np.finfo(np.float32).eps
+
+
+_LARGE = 2**26
+"""A stored tensor of more bytes than this is never held whole for the sake of its rows."""
+
+
+def _is_large(tensor: Tensor) -> TypeGuard[Stored]:
+    return isinstance(tensor, Stored) and not tensor.strides and tensor.length > _LARGE
+
+
+def _row_count(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[:1])
+
+
+def _spans(tensor: Tensor) -> list[tuple[int, int]]:
+    step, count = max(1, digests.PIECE // (4 * columns(tensor) or 1)), _row_count(tensor)
+    return [(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def _is_computed(tensor: Tensor) -> bool:
+    return isinstance(tensor, Computed) or any(map(_is_computed, inputs(tensor)))
+
+
+def _end_to_end(spans: Sequence[tuple[Callable[[], Reader], int, int]]) -> Reader:
+    """Reads ranges of rows as one matrix. A range is opened only if some of its rows are asked for."""
+
+    def rows(start: int, stop: int) -> Any:
+        blocks = []
+        for opened, first, last in spans:
+            if (begin := max(start, 0)) < (end := min(stop, last - first)):
+                blocks.append(opened()(first + begin, first + end))
+            start, stop = start - (last - first), stop - (last - first)
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
+
+    return rows
+
+
+def _shared_nodes(expression: Tensor) -> set[int]:
+    """Returns the id of each computed node that an expression uses more than once."""
+    uses, unvisited = Counter[int](), [expression]
+    while unvisited:
+        for node in filter(_is_computed, inputs(unvisited.pop())):
+            uses[id(node)] += 1
+            if uses[id(node)] == 1:
+                unvisited.append(node)
+    return {node_id for node_id, count in uses.items() if count > 1}
+
+
+def _keeping_last_rows(reader: Reader) -> Reader:
+    """Computes some rows once for all the nodes that read them in turn."""
+    cached = functools.lru_cache(maxsize=1)(reader)
+    return lambda start, stop: np.copy(cached(start, stop))
+
+
+class _Evaluation:
+    """Opens each node of one expression once. It has a method for each function of `operations`."""
+
+    def __init__(self, expression: Tensor) -> None:
+        self._expression, self._shared = expression, _shared_nodes(expression)
+        self._readers: dict[int, Reader] = {}
+        self._windows: list[Window] = []
+
+    def open(self, tensor: Tensor) -> Reader:
+        if id(tensor) not in self._readers:
+            reader = self._open(tensor)
+            self._readers[id(tensor)] = _keeping_last_rows(reader) if id(tensor) in self._shared else reader
+        return self._readers[id(tensor)]
+
+    def _open(self, tensor: Tensor) -> Reader:
+        if isinstance(tensor, Computed):
+            reader: Reader = getattr(self, tensor.operation)(*tensor.operands)
+            return reader
+        if isinstance(tensor, Rows):
+            return _end_to_end([(lambda: self.open(tensor.source), start, stop) for start, stop in tensor.ranges])
+        if isinstance(tensor, Reshaped) and _row_count(tensor) == _row_count(tensor.source):
+            return self.open(tensor.source)
+        flat, width = self._values(tensor), columns(tensor)
+
+        def rows(start: int, stop: int) -> Any:
+            block = cast(flat(start * width, stop * width), tensor.dtype, "F32").reshape(stop - start, -1)
+            return block.copy() if tensor.dtype == "F32" else block
+
+        return rows
+
+    def _values(self, tensor: Tensor) -> Callable[[int, int], Any]:
+        if _is_large(tensor):
+            self._windows.append(window := Window(tensor))
+            return window.values
+        values = whole(tensor).ravel()
+        return lambda start, stop: values[start:stop]
+
+    def matrix(self, tensor: Tensor) -> Any:
+        return self.open(tensor)(0, _row_count(tensor))
+
+    def _blocks(self, tensor: Tensor) -> Iterator[Any]:
+        return (self.open(tensor)(*span) for span in _spans(tensor))
+
+    def pieces(self) -> Iterator[Any]:
+        try:
+            yield from (block.ravel() for block in self._blocks(self._expression))
+            for window in self._windows:
+                window.finish()
+        finally:
+            # The readers refer to this object, and would hold their tensors until the garbage collector came by.
+            self._readers.clear()
+            self._windows.clear()
+
+    def unpacked(self, blocks: Stored) -> Reader:
+        import gguf
+
+        kind, data, width = gguf.GGMLQuantizationType[blocks.dtype], read_whole(blocks), columns(blocks)
+        values_each, bytes_each = gguf.GGML_QUANT_SIZES[kind]
+
+        def rows(start: int, stop: int) -> Any:
+            # A block may reach over the end of a row.
+            (first, skipped), last = divmod(start * width, values_each), -(-stop * width // values_each)
+            values = gguf.dequantize(data[first * bytes_each : last * bytes_each], kind)
+            return values[skipped : skipped + (stop - start) * width].reshape(-1, width)
+
+        return rows
+
+    def scaled(self, source: Tensor, number: float, by: Tensor | None) -> Reader:
+        factors = number * (self.matrix(by).astype(np.float64) if by else np.ones((1, 1)))
+        factors = np.broadcast_to(factors.astype(np.float32), (_row_count(source), 1))
+
+        def rows(start: int, stop: int) -> Any:
+            return np.multiply(block := self.open(source)(start, stop), factors[start:stop], out=block)
+
+        return rows
+
+    def added(self, source: Tensor, other: Tensor) -> Reader:
+        def rows(start: int, stop: int) -> Any:
+            block = self.open(source)(start, stop)
+            block[:, : columns(other)] += self.open(other)(start, stop)
+            return block
+
+        return rows
+
+    def joined(self, *parts: Tensor) -> Reader:
+        return _end_to_end([(functools.partial(self.open, each), 0, each.shape[0]) for each in parts])
+
+    def product(self, left: Tensor, right: Tensor) -> Reader:
+        matrix = self.matrix(right)
+        return lambda start, stop: self.open(left)(start, stop) @ matrix
+
+    def tucker(self, core: Tensor, right: Tensor) -> Reader:
+        values = np.einsum("mnk,nj->mjk", self.matrix(core).reshape(*core.shape[:2], -1), self.matrix(right))
+        return lambda start, stop: values[start:stop].reshape(stop - start, -1).copy()
+
+    def hadamard(self, left: Tensor, right: Tensor) -> Reader:
+        return lambda start, stop: self.open(left)(start, stop) * self.open(right)(start, stop)
+
+    def kronecker(self, left: Tensor, right: Tensor) -> Reader:
+        outer, inner = self.matrix(left), self.matrix(right)
+
+        def rows(start: int, stop: int) -> Any:
+            major, minor = np.divmod(np.arange(start, stop), len(inner))
+            return (outer[major, :, None] * inner[minor, None, :]).reshape(stop - start, -1)
+
+        return rows
+
+    def projected(self, source: Tensor, rank: int, onto: str) -> Reader:
+        matrix = self.matrix(source)
+        if is_tall := onto == "singular vectors" and len(matrix) > matrix.shape[1]:
+            matrix = matrix.T
+        if not np.isfinite(matrix).all():
+            return self.open(source)  # `export` then names the tensor.
+        if onto == "first columns":
+            basis = np.linalg.qr(matrix[:, :rank].astype(np.float64)).Q
+        else:
+            # The smaller Gram matrix has the same vectors, at a fraction of an SVD's time and memory.
+            slabs = (each.astype(np.float64) for each in np.array_split(matrix, 8, axis=1))
+            basis = np.linalg.eigh(sum(each @ each.T for each in slabs)).eigenvectors[:, -rank:]
+        left = basis.astype(np.float32)
+        right = left.T @ matrix
+        left, right = (right.T, left.T) if is_tall else (left, right)
+        return lambda start, stop: left[start:stop] @ right
+
+    def normalized(self, source: Tensor, magnitude: Tensor, axis: int, measured: Tensor | None) -> Reader:
+        wanted, channels = self.matrix(magnitude).ravel(), source.shape[1]
+
+        def by_output(start: int, stop: int) -> Any:
+            block = self.open(source)(start, stop)
+            norms = np.linalg.norm(self.open(measured)(start, stop) if measured else block, axis=1)
+            return np.multiply(block, (wanted[start:stop] / (norms + _EPSILON))[:, None], out=block)
+
+        if axis == 0:
+            return by_output
+        squares = sum(np.square(block).sum(0, np.float64) for block in self._blocks(measured or source))
+        norms = np.sqrt(np.reshape(squares, (channels, -1)).sum(1)).astype(np.float32)
+        factors = np.repeat(wanted / (norms + _EPSILON), columns(source) // channels)
+        return lambda start, stop: np.multiply(block := self.open(source)(start, stop), factors, out=block)
+
+    def reciprocal(self, source: Tensor, number: float, dtype: str, power_of_two: bool) -> Reader:
+        return lambda start, stop: quantize.reciprocal(self.open(source)(start, stop), number, dtype, power_of_two)
+
+    def _quantized(
+        self, make: Callable[..., Any], source: Tensor, grid: Grid, gain: Tensor | None, stored: Tensor | None
+    ) -> Reader:
+        gains = self.matrix(gain).ravel() if gain else np.ones(1, np.float32)
+        divisors, step = np.repeat(gains, columns(source) // len(gains)), stored and self.matrix(stored) / gains
+
+        def some(start: int, stop: int) -> Any:
+            block = self.open(source)(start, stop)
+            return make(np.divide(block, divisors, out=block) if gain else block, grid, step)
+
+        # A piece of the scales stands for far more rows than a piece of the weight may hold.
+        return lambda start, stop: np.concatenate(
+            [some(max(a, start), min(b, stop)) for a, b in _spans(source) if a < stop and b > start]
+        )
+
+    def scales(self, *operands: Any) -> Reader:
+        return self._quantized(quantize.scales, *operands)
+
+    def codes(self, source: Tensor, *operands: Any) -> Reader:
+        return self._quantized(functools.partial(quantize.codes, kernel=tuple(source.shape[2:])), source, *operands)
+
+
+def _rows_of(source: Stored, ranges: Sequence[Sequence[int]]) -> Iterator[Any]:
+    window, width = Window(source), columns(source)
+    for first, last in ranges:
+        for start in range(first * width, last * width, digests.PIECE):
+            yield window.values(start, min(start + digests.PIECE, last * width))
+    window.finish()
+
+
+def pieces(tensor: Tensor) -> Iterator[Any]:
+    """Yields a tensor's values in order, in flat pieces. Each may be overwritten by the next."""
+    if isinstance(tensor, Stored) and not tensor.strides:
+        return read(tensor, digests.PIECE)
+    if isinstance(tensor, Reshaped):
+        return pieces(tensor.source)
+    if isinstance(tensor, Rows) and _is_large(tensor.source):
+        return _rows_of(tensor.source, tensor.ranges)
+    return _Evaluation(tensor).pieces() if _is_computed(tensor) else iter([whole(tensor).ravel()])
+
+
+def whole(tensor: Tensor) -> Any:
+    match tensor:
+        case Stored():
+            values = read_whole(tensor)
+        case Held():
+            values = tensor.read()
+        case Reshaped():
+            values = whole(tensor.source)
+        case Rows():
+            source = whole(tensor.source)
+            values = np.concatenate([source[start:stop] for start, stop in tensor.ranges])
+        case Transposed():
+            values = whole(tensor.source).T
+        case Computed():
+            values = np.concatenate(list(_Evaluation(tensor).pieces()))
+        case _:
+            assert_never(tensor)
+    return np.ascontiguousarray(values).reshape(tensor.shape)

@@ -1,0 +1,1 @@
+"""Reads the headers of weights files."""

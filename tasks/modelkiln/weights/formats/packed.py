@@ -1,0 +1,117 @@
+"""Turns scaled fp8 and GGUF's blocks into plain weights, and refuses the other packed formats by name."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from modelkiln.errors import KilnError
+from modelkiln.store import open_files
+from modelkiln.util.dtypes import CODES, FLOATS
+from modelkiln.util.wording import shortened
+from modelkiln.weights import operations
+from modelkiln.weights.expression import Entry, Header, Stored, Tensor
+
+UNQUANTIZED = "Use the fp16, bf16 or fp32 original, or a file in scaled fp8 or GGUF."
+# Read as plain weights, the tensors beside these would give wrong numbers and no error.
+_PACKED = {
+    "bitsandbytes": r"quant_state\.bitsandbytes__\w+|absmax|SCB",
+    "GPTQ, AWQ or SVDQuant": "qweight",
+    "quanto": r"weight\._data",
+    "torchao": r"_weight_qdata|weight\.qdata",
+    "HQQ": "W_q",
+    "compressed-tensors": "weight_packed",
+    "DFloat11": "encoded_exponent",
+    "NVFP4": "weight_scale_2",
+    "fp8 in blocks": "weight_scale_inv",
+    "smoothed weights": "pre_quant_scale",
+}
+_ANY_PACKED = re.compile(r"\.(?:" + "|".join(f"({pattern})" for pattern in _PACKED.values()) + ")$")
+_FP8 = {name: code for name, code in CODES.items() if name.startswith("float8")}
+# ComfyUI's older layout, then its newer one.
+_MARKER, _SCALES, _FORMAT = "scaled_fp8", (".scale_weight", ".weight_scale"), ".comfy_quant"
+INPUT_SCALES = (".scale_input", ".input_scale")
+"""Only an fp8 artifact has a use for these."""
+_BESIDE_A_SCALE = (*INPUT_SCALES, _FORMAT)
+_WITH_NO_EFFECT = {"format", "full_precision_matrix_mult", "orig_dtype", "orig_shape"}
+_BLOCK_TYPE = re.compile(r"[IT]?Q\d\w*|\w\wFP4")
+
+
+def _refusal(path: object, kind: str, sign: str) -> KilnError:
+    return KilnError(
+        f"{path} is quantized with {shortened(kind)} ({shortened(sign)}), which cannot be built. {UNQUANTIZED}"
+    )
+
+
+def _declared_formats(path: Path, header: Header) -> dict[str, dict[str, Any]]:
+    layers = dict(json.loads(header.metadata.get("_quantization_metadata", "{}")).get("layers", {}))
+    with open_files.open_shared(path) as file:
+        for name, entry in header.tensors.items():
+            if name.endswith(_FORMAT):
+                file.seek(entry.offset)
+                layers[name.removesuffix(_FORMAT)] = json.loads(file.read(min(entry.length, 2**16)))
+    return {layer: {"format": each} if isinstance(each, str) else dict(each) for layer, each in layers.items()}
+
+
+def checked(path: Path, header: Header) -> Header:
+    """Refuses a format that cannot be built, and gives fp8 that is stored as bytes its true type."""
+    if found := next(filter(None, map(_ANY_PACKED.search, header.tensors)), None):
+        raise _refusal(path, list(_PACKED)[(found.lastindex or 1) - 1], f"it has {found.string}")
+    try:
+        formats = _declared_formats(path, header)
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        raise KilnError(f"{path} describes its quantization in a way that is not known. {UNQUANTIZED}") from None
+    tensors = dict(header.tensors)
+    for layer, declared in formats.items():
+        others = [key for key, value in declared.items() if value and key not in _WITH_NO_EFFECT]
+        if (kind := str(declared.get("format"))) not in _FP8 or others:
+            raise _refusal(path, " and ".join([kind, *others]), f"in {layer}")
+        if weight := tensors.get(name := f"{layer}.weight"):
+            if not any(layer + suffix in tensors for suffix in _SCALES):
+                raise KilnError(
+                    f"{path} says that {shortened(name)} is scaled fp8, and has no scale for it. {UNQUANTIZED}"
+                )
+            tensors[name] = weight._replace(dtype=_FP8[kind]) if weight.dtype == "U8" else weight
+    return header._replace(tensors=tensors)
+
+
+def _scales(tensors: Mapping[str, Entry | Stored]) -> tuple[dict[str, str], set[str]]:
+    """Returns the name of each scaled weight's scale, and the names of all that is there only for the scaling."""
+    scales, marks = dict[str, str](), [name for name in tensors if name.endswith((_MARKER, *_SCALES))]
+    extras = {name for name in marks if name.rpartition(".")[2] == _MARKER}
+    is_marked = bool(extras)
+    for name in marks:
+        layer = name.rpartition(".")[0]
+        weight = tensors.get(f"{layer}.weight") if name.endswith(_SCALES) else None
+        # Beside a wide weight in an unmarked file, it may be a parameter like any other.
+        if weight and (is_marked or weight.dtype not in FLOATS or weight.dtype in _FP8.values()):
+            extras |= {scales.setdefault(f"{layer}.weight", name), *(layer + each for each in _BESIDE_A_SCALE)}
+    return scales, extras
+
+
+def weight_shapes(tensors: Mapping[str, Entry]) -> dict[str, Any]:
+    """Returns the shapes that `dequantized` would give, by name."""
+    extras = _scales(tensors)[1]
+    return {name: entry.shape for name, entry in sorted(tensors.items()) if name not in extras}
+
+
+def dequantized(stored: Mapping[str, Stored]) -> dict[str, Tensor]:
+    """Returns a file's weights with their scales applied and their blocks unpacked."""
+    scales, extras = _scales(stored)
+    blocks = set(filter(_BLOCK_TYPE.fullmatch, {each.dtype for each in stored.values()}))
+    found: dict[str, Tensor] = {
+        name: operations.unpacked(each) if each.dtype in blocks else each
+        for name, each in stored.items()
+        if name not in extras
+    }
+    for name, scale in ((name, stored[each]) for name, each in scales.items()):
+        if found[name].dtype not in FLOATS or scale.dtype not in FLOATS:
+            raise _refusal(
+                scale.file, "scaled integers", f"{name} is {found[name].dtype} and its scale is {scale.dtype}"
+            )
+        try:
+            found[name] = operations.scaled(found[name], 1, scale)
+        except ValueError:
+            raise _refusal(scale.file, "fp8 in blocks", f"{scale.name} has shape {scale.shape}") from None
+    return found

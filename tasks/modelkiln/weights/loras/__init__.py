@@ -1,0 +1,127 @@
+"""Merges a LoRA file, of any of the forms that go by that name, into the expressions of one part's tensors."""
+
+import inspect
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+from modelkiln.config.settings import LoraSettings
+from modelkiln.errors import KilnError
+from modelkiln.models import registry
+from modelkiln.models.files import Config, LoraTarget
+from modelkiln.models.spec import Family
+from modelkiln.sources import folder
+from modelkiln.sources.parts import Contents
+from modelkiln.sources.trees import Location
+from modelkiln.store import code, memo
+from modelkiln.store.files import read_json
+from modelkiln.util.wording import shortened
+from modelkiln.weights.expression import Tensor
+from modelkiln.weights.formats.index import header_of
+from modelkiln.weights.loras import keys, peft
+from modelkiln.weights.loras.layers import Layer, by_part
+from modelkiln.weights.loras.merging import Merge
+
+SAVED_AS = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors", "pytorch_lora_weights.bin")
+# diffusers loads these. It leaves a `dora_scale` out, with no more than a warning.
+_PLAIN_ROLES = {"down", "up", "alpha", "up_bias", "lora_magnitude_vector"}
+
+
+def files_in(location: Location) -> list[Location]:
+    """Returns a LoRA's file, or for a folder in which PEFT has saved each part by itself, the file of each."""
+    names = location.names()
+    if saved := next((name for name in SAVED_AS if name in names), None):
+        return [location / saved]
+    parts = [location / name for name in registry().parts if name in names and peft.CONFIG in (location / name).names()]
+    if not (parts or location.is_file() or folder.weight_files(location)):
+        raise KilnError(f"{location} holds no LoRA. {folder.pattern_hint(location) or 'Name its file, or its folder.'}")
+    return [folder.sole_file(each) for each in (parts if parts and not folder.weight_files(location) else [location])]
+
+
+class Lora:
+    def __init__(
+        self, location: Location, settings: LoraSettings, family: Family, config_of: Callable[[str], Config]
+    ) -> None:
+        """`config_of` gives the config of any part of the model, and nothing for one that it lacks."""
+        self.location, self.settings, self._family, self._config_of = location, settings, family, config_of
+        self.files = [location.path]
+        self._known: dict[memo.Stamp | None, Mapping[str, Sequence[Layer]]] = {}
+        self.is_peft_folder = self.files[0].stem == "adapter_model" and peft.CONFIG in location.parent.names()
+        if self.is_peft_folder:
+            self.files.append(location.path.with_name(peft.CONFIG))
+
+    def _target(self, part: str) -> LoraTarget:
+        return next(each for each in self._family.loras if each.part == part)
+
+    def scale(self, part: str) -> float:
+        own = self.settings.text_scale if self._target(part).reads_text else None
+        return self.settings.scale if own is None else own
+
+    @property
+    def has_effect(self) -> bool:
+        return bool(self.settings.scale or self.settings.text_scale)
+
+    def key(self) -> object:
+        """Returns all that `merged` depends on besides the content of its `files`, which must be on the disk."""
+        self.location.tree.require(self.files, self.location)
+        targets = self._family.loras
+        declared = [[each for each in target if not callable(each)] for target in targets]
+        declared_in = sorted({Path(inspect.getfile(target.modules)) for target in targets})
+        version = code.digest("weights/loras/*.py", "models/loras.py", "stages/export.py", *declared_in)
+        configs = [self._config_of(target.part) for target in targets]
+        return [
+            self.settings[1:],
+            [file.parts[-2:] for file in self.files],
+            self._family.name,
+            declared,
+            version,
+            configs,
+        ]
+
+    def _layers(self, part: str) -> Sequence[Layer]:
+        self.location.tree.require(self.files, self.location)
+        if (stamp := memo.stamp_if_present(self.files[0])) not in self._known:
+            self._known[stamp] = by_part(self.location, self._family, self._config_of, self.settings.part)
+        return self._known[stamp].get(part, [])
+
+    def parts(self) -> list[str]:
+        """Returns the parts that it has keys for."""
+        return [each.part for each in self._family.loras if self._layers(each.part)]
+
+    def is_for_twin_of(self, part: str) -> bool:
+        """Says whether it is for another part than this one, though its keys would fit."""
+        return self._target(part).has_twin and part not in self.parts()
+
+    def changes_text(self) -> bool:
+        return any(self._target(part).reads_text for part in self.parts())
+
+    def _peft_settings(self, part: str) -> peft.Settings:
+        try:
+            if self.is_peft_folder:
+                return peft.Settings(read_json(self.files[1]))
+            stated = json.loads(header_of(self.files[0]).metadata.get("lora_adapter_metadata", "{}"))
+            return peft.Settings({key.removeprefix(f"{part}."): value for key, value in stated.items()})
+        except (ValueError, TypeError, AttributeError, RecursionError, re.error) as error:
+            raise KilnError(
+                f"The PEFT settings of {self.location} are damaged ({shortened(str(error))}). Save the LoRA again."
+            ) from None
+
+    def is_for_the_libraries(self, part: str) -> bool:
+        """Says whether diffusers or PEFT, if it loads the file at all, makes the same of it as `merged` does."""
+        if self._peft_settings(part).subtracted:
+            # PEFT scales the update and not what it has subtracted, which gives noise at any other scale.
+            return self.is_peft_folder and self.scale(part) == 1
+        roles = {role for layer in self._layers(part) for role in layer.tensors}
+        return (self.is_peft_folder and roles.isdisjoint(keys.WHOLE)) or roles <= _PLAIN_ROLES
+
+    def merged(self, part: str, original: Contents, current: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns each tensor that it changes. Earlier LoRAs have made the `current` tensors from the `original`."""
+        if not (layers := self._layers(part)):
+            return {}
+        if why := (settings := self._peft_settings(part)).why_unsupported():
+            raise KilnError(f"{self.location} {why}")
+        merge = Merge(self._target(part), self._config_of(part), original, current, self.scale(part), settings)
+        # At any scale, every key is checked.
+        changed = merge.changed_by(layers)
+        return changed if self.scale(part) else {}

@@ -1,0 +1,98 @@
+"""Applies an adapter's layers to a part's tensors, of which one layer may span several."""
+
+import fnmatch
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from modelkiln.models.files import Config, LoraTarget
+from modelkiln.sources.parts import Contents
+from modelkiln.weights import operations
+from modelkiln.weights.expression import Reshaped, Rows, Tensor, columns
+from modelkiln.weights.loras import forms, keys, peft
+from modelkiln.weights.loras.layers import Layer
+
+
+def _with_halves_swapped(tensor: Tensor) -> Tensor:
+    return Rows(tensor, [[tensor.shape[0] // 2, tensor.shape[0]], [0, tensor.shape[0] // 2]])
+
+
+def _fused(names: Sequence[str], tensors: Mapping[str, Tensor], is_swapped: bool) -> Tensor:
+    """Returns some modules' tensors as the one layer that the adapter was trained on."""
+    layer: Tensor = operations.joined([tensors[name] for name in names]) if len(names) > 1 else tensors[names[0]]
+    return _with_halves_swapped(layer) if is_swapped else layer
+
+
+def _split(layer: Tensor, names: Sequence[str], like: Mapping[str, Tensor], is_swapped: bool) -> dict[str, Tensor]:
+    layer, ends = _with_halves_swapped(layer) if is_swapped else layer, [0]
+    ends += itertools.accumulate(like[name].shape[0] for name in names)
+    return {
+        name: Reshaped(Rows(layer, [span]) if len(names) > 1 else layer, like[name].shape)
+        for name, span in zip(names, itertools.pairwise(ends), strict=True)
+    }
+
+
+class Merge(NamedTuple):
+    """Holds what one adapter is applied to. Earlier ones have made the `current` tensors from the `original`."""
+
+    target: LoraTarget
+    config: Config
+    original: Contents
+    current: Mapping[str, Tensor]
+    scale: float
+    settings: peft.Settings
+
+    def _weight(self, module: str) -> str:
+        """Returns the name of a module's weight, or of a table that is a parameter by itself."""
+        return module if module in self.current else f"{module}.weight"
+
+    def _adapted(self, layer: Layer, modules: Sequence[str]) -> dict[str, Tensor]:
+        weights, biases = list(map(self._weight, modules)), [f"{module}.bias" for module in modules]
+        is_swapped, current = self.target.is_swapped(layer.place.layer, self.config), self.current
+        names = [layer.spelt, modules[0], f"text_model.{modules[0]}"]
+        update, found = forms.Update(layer.tensors, self.scale, self.settings, names), dict[str, Tensor]()
+        if update.changes_weight:
+            before = now = _fused(weights, current, is_swapped)
+            if any(self.original.named[name] is not current[name] for name in weights):
+                before = _fused(weights, self.original.named, is_swapped)
+            found |= _split(update.weight(now, before, modules[0] in self.target.inputs), weights, current, is_swapped)
+        if update.changes_bias:
+            if not current.keys() >= set(biases):
+                raise layer.refusal(f"changes the bias of {modules[0]}, which has none")
+            found |= _split(update.bias(_fused(biases, current, is_swapped)), biases, current, is_swapped)
+        return found
+
+    def _misfit(self, layer: Layer, module: str) -> str:
+        shapes = " and ".join(str(list(each.shape)) for role, each in layer.tensors.items() if role != "alpha")
+        weight, down = self.current[self._weight(module)], layer.tensors.get("down")
+        why = f"has shapes {shapes}, which do not fit {self._weight(module)}, {list(weight.shape)}"
+        if module in self.target.inputs and down and columns(down) > columns(weight):
+            return f"{why}. It is a Control LoRA, which gives the model more inputs and is not supported"
+        return why
+
+    def changed_by(self, layers: Sequence[Layer]) -> dict[str, Tensor]:
+        with_weights = (name.removesuffix(".weight") for name in self.current if not name.endswith(".bias"))
+        known = {keys.flatten(module.removeprefix("text_model.")): module for module in with_weights}
+        changed: dict[str, Tensor] = {}
+        for layer in layers:
+            if not forms.is_whole(set(layer.tensors)):
+                why = (
+                    f"lacks the other half of its update, or mixes two forms: it has {', '.join(sorted(layer.tensors))}"
+                )
+                raise layer.refusal(why, "Use the file as its trainer saved it.")
+            flat = self.target.modules(layer.place.layer, self.config)
+            if not all(modules := [known.get(each, "") for each in flat]):
+                if any(
+                    fnmatch.fnmatchcase(f"{flat[0]}_weight", keys.flatten(each))
+                    for each in self.original.safe_to_ignore
+                ):
+                    continue
+                raise layer.refusal(f"matches no layer of the {self.target.part}")
+            try:
+                found = self._adapted(layer, modules)
+            except (ValueError, IndexError):
+                raise layer.refusal(self._misfit(layer, modules[0])) from None
+            if again := next((name for name in found if name in changed), None):
+                raise layer.refusal(f"changes {again}, as another of its keys does", "Save each adapter by itself.")
+            changed |= found
+        return changed

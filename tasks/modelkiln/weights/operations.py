@@ -1,0 +1,103 @@
+"""Makes the expressions that need arithmetic: dequantizing, merging and quantizing. `evaluate` computes them.
+
+Each takes its operands as matrices, with all axes but the first as one. A ValueError says that they do not fit.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from modelkiln.store import digests
+from modelkiln.util.dtypes import QUANTIZATIONS
+from modelkiln.weights.expression import Computed, Stored, Tensor, columns
+
+
+def _computed(operation: str, shape: Sequence[int], *operands: Any, fits: bool = True) -> Computed:
+    if not fits:
+        raise ValueError(f"the operands of {operation} do not fit")
+    identities = [[each.digest, each.shape] if isinstance(each, Tensor) else each for each in operands]
+    return Computed(operation, operands, list(shape), f"F32:{digests.of_json([operation, *identities])}")
+
+
+def unpacked(blocks: Stored) -> Computed:
+    """Dequantizes a tensor of one of GGUF's types."""
+    return _computed("unpacked", blocks.shape, blocks)
+
+
+def scaled(source: Tensor, number: float, by: Tensor | None = None) -> Computed:
+    """Multiplies by a number, and by a tensor that has one value, or one for each row."""
+    fits = by is None or math.prod(by.shape) == 1 or (columns(by) == 1 and by.shape[0] in source.shape[:1])
+    return _computed("scaled", source.shape, source, float(number), by, fits=fits)
+
+
+def added(source: Tensor, other: Tensor) -> Computed:
+    """Adds a tensor. One that has fewer columns is added to the first ones."""
+    fits = source.shape[0] == other.shape[0] and columns(other) <= columns(source)
+    return _computed("added", source.shape, source, other, fits=fits)
+
+
+def joined(parts: Sequence[Tensor]) -> Computed:
+    """Puts the rows of some tensors one after another."""
+    shape = [sum(each.shape[0] for each in parts), *parts[0].shape[1:]]
+    return _computed("joined", shape, *parts, fits=len(set(map(columns, parts))) == 1)
+
+
+def product(left: Tensor, right: Tensor) -> Computed:
+    fits = columns(left) == right.shape[0] > 0
+    return _computed("product", [left.shape[0], *right.shape[1:]], left, right, fits=fits)
+
+
+def tucker(core: Tensor, right: Tensor) -> Computed:
+    """Gives a small convolution the input channels of a matrix: (m, n, kernel) and (n, j) make (m, j, kernel)."""
+    fits = len(core.shape) > 1 and core.shape[1] == right.shape[0] > 0
+    return _computed("tucker", [core.shape[0], columns(right), *core.shape[2:]], core, right, fits=fits)
+
+
+def hadamard(left: Tensor, right: Tensor) -> Computed:
+    fits = (left.shape[0], columns(left)) == (right.shape[0], columns(right))
+    return _computed("hadamard", left.shape, left, right, fits=fits)
+
+
+def kronecker(left: Tensor, right: Tensor) -> Computed:
+    return _computed("kronecker", [left.shape[0] * right.shape[0], columns(left) * columns(right)], left, right)
+
+
+def projected(source: Tensor, rank: int, onto: Literal["singular vectors", "first columns"]) -> Computed:
+    """Gives the part of a matrix that lies along its largest singular vectors, or along its first columns."""
+    fits = len(source.shape) == 2 and 0 < rank <= min(source.shape)
+    return _computed("projected", source.shape, source, rank, onto, fits=fits)
+
+
+def normalized(source: Tensor, magnitude: Tensor, axis: int, measured: Tensor | None = None) -> Computed:
+    """Multiplies each output (axis 0) or input channel by its magnitude, over its norm in `measured` or the source."""
+    fits = len(source.shape) > 1 and math.prod(magnitude.shape) == source.shape[axis]
+    return _computed("normalized", source.shape, source, magnitude, axis, measured, fits=fits)
+
+
+def reciprocal(source: Tensor, number: float, dtype: str, power_of_two: bool = False) -> Computed:
+    """Divides a number by each value, and rounds to a type, or down to a power of two."""
+    return _computed("reciprocal", source.shape, source, float(number), dtype, power_of_two)
+
+
+class Grid(NamedTuple):
+    """Says how a weight is quantized."""
+
+    quantization: str
+    dtype: str
+    """Its scales have this type."""
+    unit: float
+
+
+def scales(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None) -> Computed:
+    """Gives the scale of each row or block of a weight, after its input channels are divided by their gains.
+
+    A weight that was quantized before keeps its codes, given the scale that was `stored` with it.
+    """
+    blocks = columns(source) // (QUANTIZATIONS[grid.quantization].block or columns(source))
+    return _computed("scales", [source.shape[0], blocks], source, grid, input_gain, stored)
+
+
+def codes(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None) -> Computed:
+    """Gives the values that go with those `scales`. Two of four bits make one value, the first in its low bits."""
+    width = columns(source) // (2 if QUANTIZATIONS[grid.quantization].block else 1)
+    return _computed("codes", [source.shape[0], width], source, grid, input_gain, stored)

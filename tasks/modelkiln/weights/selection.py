@@ -1,0 +1,74 @@
+"""Picks the tensors that a graph needs from a checkpoint, and accounts for every other one."""
+
+import fnmatch
+import glob
+import json
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from modelkiln.errors import KilnError
+from modelkiln.sources.parts import Contents
+from modelkiln.store.layout import Place
+from modelkiln.util.dtypes import FLOATS
+from modelkiln.util.units import count
+from modelkiln.util.wildcards import matching
+from modelkiln.util.wording import shortened
+from modelkiln.weights.expression import Tensor, origin
+from modelkiln.weights.formats.packed import UNQUANTIZED
+
+
+def _first_of(names: Sequence[str]) -> str:
+    return shortened(names[0]) + (f" and {count(len(names) - 1, 'more tensor')}" if len(names) > 1 else "")
+
+
+def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Place], source: str, cure: str) -> None:
+    if absent := [slot.name for slot in slots if slot.name not in tensors]:
+        raise KilnError(f"{source} lacks {_first_of(absent)}. {cure}")
+    for slot in slots:
+        if (tensor := tensors[slot.name]).dtype not in FLOATS:
+            raise KilnError(
+                f"{slot.name} in {source} is stored as {tensor.dtype}, which cannot be built. {UNQUANTIZED}"
+            )
+        if list(tensor.shape) != list(slot.shape):
+            raise KilnError(f"{slot.name} in {source} has shape {tensor.shape}, not {slot.shape}. {cure}")
+
+
+def _candidates(name: str) -> Iterator[str]:
+    """Yields the patterns that match a name, the widest first."""
+    words = glob.escape(name).split(".")
+    for kept in range(1, len(words) + 1):
+        pattern = ".".join(words[:kept] + ["*"] * (kept < len(words)))
+        yield re.sub(r"(?<=\.)\d+(?=\.)", "*", pattern)
+        yield pattern
+
+
+def _patterns_for(unused: Sequence[str], used: Collection[str]) -> list[str]:
+    """Returns a few patterns that match all the unused names, and none of the used ones."""
+    patterns: list[str] = []
+    for name in unused:
+        if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
+            if len(patterns) == 12:
+                return ["*"]
+            narrow = (each for each in _candidates(name) if not matching(used, each))
+            patterns.append(next(narrow, glob.escape(name)))
+    return patterns
+
+
+def select(
+    contents: Contents, slots: Sequence[Place], unreached: Sequence[str], ignored: Sequence[str], source: str, cure: str
+) -> dict[str, Tensor]:
+    """Returns the tensor for each slot. Any other must be the module's though `unreached`, safe, or `ignored`."""
+    _require_fit(contents.named, slots, source, cure)
+    selected = {slot.name: contents.named[slot.name] for slot in slots}
+    placed = {*selected, *unreached}
+    others = [*(pair for pair in contents.named.items() if pair[0] not in placed), *contents.unnamed.items()]
+    allowed = re.compile("|".join(map(fnmatch.translate, [*contents.safe_to_ignore, *ignored])))
+    names = [(name, origin(tensor).name) for name, tensor in others]
+    if unused := sorted({stored for name, stored in names if not any(map(allowed.match, (name, stored)))}):
+        used = {origin(contents.named[name]).name for name in placed if name in contents.named}
+        raise KilnError(
+            f"{source} has {_first_of(unused)}, for which the model has no place, so the engine would compute "
+            f"something else. {cure} To go without, "
+            f"set ignore_tensors = {json.dumps([*ignored, *_patterns_for(unused, used)], ensure_ascii=False)}."
+        )
+    return selected

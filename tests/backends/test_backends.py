@@ -1,0 +1,341 @@
+"""Choosing a backend and passing options to it.
+
+Stand-ins for the vendors' libraries test our own logic here. They show nothing about the libraries, and
+write no engine: what a real compiler does is in test_engines.py and test_gpu.py.
+"""
+
+import contextlib
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import onnx
+import onnx.parser
+import onnx_ir as ir
+import pytest
+
+import modelkiln
+from modelkiln.backends import all_backends, devices
+from modelkiln.backends.base import Job
+from modelkiln.backends.migraphx import backend as migraphx
+from modelkiln.backends.placement import place
+from modelkiln.builder.scan import Scan
+from modelkiln.errors import KilnError
+from modelkiln.graph.optimize import hide_weights
+from modelkiln.stages.compile import with_old_weights
+from support import quantized_layers
+from support.processes import Driver
+from support.workspace import manifest
+
+RTX = {"backend": "tensorrt-rtx", "target": "sm89"}
+
+
+H100 = "GPU-aaa, 9.0, NVIDIA H100\\n"
+TWO_NVIDIA = H100 + "GPU-bbb, 8.9, NVIDIA L4\\n"
+
+
+def test_gpus_are_found_as_their_runtimes_would_find_them(machine):
+    machine(TWO_NVIDIA, amd=[90402, 90010, 110000])
+    assert devices.describe(devices.nvidia_gpus() + devices.amd_gpus()) == "sm90, sm89, gfx942, gfx90a, gfx1100"
+    assert all_backends()["tensorrt"].target("sm89").gpu.selector == (("CUDA_VISIBLE_DEVICES", "GPU-bbb"),)
+    assert all_backends()["tensorrt-rtx"].target("auto").name == "sm89"
+    machine(TWO_NVIDIA, amd=[90402, 90010, 110000], CUDA_VISIBLE_DEVICES="1", HIP_VISIBLE_DEVICES="2,0")
+    assert devices.describe(devices.nvidia_gpus() + devices.amd_gpus()) == "sm89, gfx1100, gfx942"
+    with pytest.raises(KilnError, match="none here fits target=sm90"):
+        all_backends()["tensorrt"].target("sm90")
+
+
+def pretend_installed(monkeypatch, names):
+    for backend in all_backends().values():
+        monkeypatch.setattr(type(backend), "version", lambda self: "1" if self.name in names.split() else None)
+
+
+@pytest.mark.parametrize("word", ["MIG-1f2e", "MIG-GPU-bbb/1/0"])
+def test_a_mig_id_names_a_slice_of_its_gpu(machine, word):
+    listed = "GPU 0: NVIDIA H100 (UUID: GPU-aaa)\\n  MIG 1g.10gb Device 0: (UUID: MIG-9c)\\n"
+    listed += "GPU 1: NVIDIA L4 (UUID: GPU-bbb)\\n  MIG 1g.10gb Device 0: (UUID: MIG-1f2e)\\n"
+    machine(TWO_NVIDIA, listed=listed, CUDA_VISIBLE_DEVICES=word)
+    (gpu,) = devices.nvidia_gpus()
+    assert (gpu.architecture, gpu.selector) == ("sm89", (("CUDA_VISIBLE_DEVICES", word),))
+    assert "/" not in gpu.identity
+
+
+@pytest.mark.parametrize(
+    ("hardware", "installed", "named", "words"),
+    [
+        ({"nvidia": H100}, "tensorrt-rtx", "auto", "H100 (sm90). For that GPU, use backend=tensorrt. In the"),
+        ({"nvidia": H100}, "tensorrt tensorrt-rtx", "tensorrt-rtx", "For that GPU, use backend=tensorrt"),
+        ({"nvidia": H100}, "onnxruntime", "auto", "tensorrt is not installed"),
+        ({"amd": [90402]}, "tensorrt-rtx", "auto", "gfx942 GPU, and migraphx is not installed"),
+        ({"nvidia": H100}, "tensorrt tensorrt-rtx", "auto", None),
+        ({"nvidia": H100}, "onnxruntime", "onnxruntime", None),
+        ({"nvidia": TWO_NVIDIA}, "tensorrt-rtx", "auto", None),
+        ({}, "tensorrt-rtx", "auto", None),
+    ],
+)
+def test_an_engine_that_will_not_run_on_this_machines_gpu_is_pointed_out(
+    machine, monkeypatch, hardware, installed, named, words
+):
+    machine(**hardware)
+    pretend_installed(monkeypatch, installed)
+    misfit = place(named, "auto").misfit
+    assert words in misfit if words else misfit is None
+    assert place("tensorrt-rtx", "sm89").misfit is None
+
+
+@pytest.mark.backend("tensorrt-rtx")
+@pytest.mark.skipif(all_backends()["tensorrt"].is_installed(), reason="TensorRT would serve that GPU")
+@pytest.mark.slow
+def test_a_build_a_load_and_doctor_name_the_cure_on_an_h100(kiln, machine, monkeypatch):
+    machine(H100)
+    kiln.settings('source = "model"\nheight = 64\nwidth = 64\n')
+    built, doctor = kiln.run("compile:text_encoder_fp32"), kiln.attempt("doctor")
+    for text in (built.out + built.err, doctor.out):
+        assert " ".join(text.split()).count("For that GPU, use backend=tensorrt") == 1
+    assert doctor.code == 1
+    monkeypatch.chdir(kiln.folder)
+    with pytest.raises(KilnError, match="sm90, which only backend=tensorrt builds for"):
+        modelkiln.load("text_encoder_fp32")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables", "is_uncertain"),
+    [
+        (TWO_NVIDIA, {"CUDA_VISIBLE_DEVICES": "1"}, True),
+        (TWO_NVIDIA, {"CUDA_VISIBLE_DEVICES": "1", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, False),
+        (TWO_NVIDIA, {"CUDA_VISIBLE_DEVICES": "GPU-bbb"}, False),
+        (H100 * 2, {"CUDA_VISIBLE_DEVICES": "1"}, False),
+    ],
+)
+def test_cuda_may_number_unlike_gpus_in_another_order(machine, gpus, variables, is_uncertain):
+    machine(gpus, **variables)
+    assert devices.has_uncertain_order() == is_uncertain
+
+
+@pytest.mark.parametrize(
+    ("hardware", "installed", "chosen"),
+    [
+        ({"amd": [90402]}, "migraphx tensorrt tensorrt-rtx", "migraphx"),
+        ({"nvidia": TWO_NVIDIA}, "migraphx tensorrt tensorrt-rtx", "tensorrt"),
+        ({"nvidia": TWO_NVIDIA}, "tensorrt-rtx", "tensorrt-rtx"),
+        ({}, "migraphx tensorrt tensorrt-rtx", "tensorrt-rtx"),
+        ({}, "migraphx tensorrt", "onnxruntime"),
+    ],
+)
+def test_auto(machine, monkeypatch, hardware, installed, chosen):
+    machine(**hardware)
+    pretend_installed(monkeypatch, installed)
+    assert place("auto", "auto").backend.name == chosen
+
+
+def test_auto_goes_by_a_target_that_is_named(machine, monkeypatch):
+    machine(TWO_NVIDIA, amd=[90402])
+    pretend_installed(monkeypatch, " ".join(all_backends()))
+    chosen = {"sm90": "tensorrt", "sm86": "tensorrt-rtx", "gfx942": "migraphx", "ref": "migraphx", "cpu": "onnxruntime"}
+    assert {target: place("auto", target).backend.name for target in chosen} == chosen
+    assert "none here fits target=gfx90a" in str(place("auto", "gfx90a").refusal)
+
+
+@pytest.mark.slow
+@pytest.mark.backend("tensorrt-rtx")
+def test_each_option_gives_an_engine_of_its_own(build, pipeline):
+    variants = [{}, {"optimization_level": 0}, {"workspace_gb": 2}, {"exhaustive_tune": True}]
+    variants += [{"tf32": True}, {"weight_streaming": True}]
+    steps = [build("compile:text_encoder_fp16", source=pipeline("sd1"), **RTX, **each) for each in variants]
+    assert len({step.outputs[0] for step in steps}) == len({manifest(step.outputs[0])["key"] for step in steps}) == 6
+    assert [len(step.outputs[0].stem.removeprefix("model_b1_l77_fp16")) for step in steps] == [0, 9, 9, 4, 9, 9]
+
+
+@pytest.mark.backend("tensorrt-rtx")
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (RTX | {"fast_math": False}, "tensorrt-rtx has no fast_math. Remove it: it is a setting of migraphx"),
+        (RTX | {"hardware_compatibility": "ampere_plus"}, "has no hardware_compatibility"),
+        (RTX | {"quantize": True}, "has no quantize"),
+        (RTX | {"refit": True}, "only where there is a GPU"),
+        (RTX | {"exhaustive_tune": True, "optimization_level": 1}, "Set only one"),
+        (RTX | {"target": "sm90"}, r"no target 'sm90'.* need backend=tensorrt\.$"),
+        (RTX | {"target": "sm_89"}, "Did you mean 'sm89'"),
+        (RTX | {"target": "sm75+sm86", "tf32": True}, "tf32 needs a GPU from sm80 on"),
+        (RTX | {"weight_streaming": True, "cuda_graphs": True}, "Remove cuda_graphs"),
+        (RTX | {"weight_streaming": True, "runtime_weights": True}, "no weights to stream"),
+        ({"backend": "onnxruntime", "cuda_graphs": True}, "has no cuda_graphs"),
+        ({"backend": "onnxruntime", "workspace_gb": 1}, "has no workspace_gb"),
+    ],
+)
+def test_an_option_that_cannot_be_honoured_is_refused(build, pipeline, machine, settings, words):
+    machine()
+    with pytest.raises(KilnError, match=words):
+        build("compile:text_encoder_fp16", source=pipeline("sd1"), **settings)
+
+
+@pytest.mark.backend("migraphx")
+def test_options_reach_the_driver(kiln, tmp_path):
+    kiln.env["MODELKILN_MIGRAPHX_DRIVER"] = (driver := Driver(tmp_path / "driver")).path
+    driver.behave(f'echo "$@" >{tmp_path}/arguments')
+    flags = {"--enable-offload-copy", "--disable-fast-math", "--exhaustive-tune"}
+    for options, expected in [
+        ("", {"--enable-offload-copy"}),
+        ("offload_copy=no fast_math=no exhaustive_tune=yes", {"--disable-fast-math", "--exhaustive-tune"}),
+    ]:
+        kiln.run("compile:unet_fp16", *f"backend=migraphx target=ref height=64 width=64 {options}".split())
+        assert flags & set((tmp_path / "arguments").read_text().split()) == expected
+
+
+def job(backend, folder, old=None, **options):
+    options = all_backends()[backend].resolve_options({}, "fp16") | options
+    text = '<ir_version: 10, opset_import: ["": 18]> relu (float[n,4] x) => (float[n,4] y) { y = Relu(x) }'
+    onnx.save(onnx.parser.parse_model(text), folder / "graph")
+    return Job(folder / "graph", folder / "written", "sm90", {"x": [[2, 4]] * 3}, options, "H100", old)
+
+
+def test_options_reach_migraphxs_module_by_keyword(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "migraphx", module := MagicMock())
+    migraphx._compile_with_module(job("migraphx", tmp_path, quantize="bf16", fast_math=False))
+    assert [call[0] for call in module.mock_calls] == [
+        "parse_onnx", "quantize_bf16", "get_target", "parse_onnx().compile", "save", "load",
+    ]  # fmt: skip
+    assert module.parse_onnx.call_args.kwargs == {"map_input_dims": {"x": [2, 4]}}
+    assert module.parse_onnx().compile.call_args.kwargs == {
+        "offload_copy": True,
+        "fast_math": False,
+        "exhaustive_tune": False,
+    }
+
+
+@pytest.fixture
+def trt(monkeypatch, tmp_path):
+    monkeypatch.setenv("MODELKILN_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setitem(sys.modules, "tensorrt", module := MagicMock(ILogger=object, IStreamWriter=object))
+    module.IProgressMonitor = module.IStreamReaderV2 = object
+    builder = module.Builder()
+    builder.create_network().num_inputs = 0
+    module.config = builder.create_builder_config()
+    module.config.create_timing_cache().serialize.return_value = b"timings"
+    module.Runtime().deserialize_cuda_engine().serialize.return_value = b""
+    module.Refitter().get_missing_weights.return_value = []
+    return module
+
+
+def test_options_reach_tensorrt(trt, tmp_path):
+    options = {"exhaustive_tune": True, "workspace_gb": 1.5, "version_compatible": True, "refit": True}
+    options |= {"tf32": True, "weight_streaming": True}
+    all_backends()["tensorrt"].compile(job("tensorrt", tmp_path, hardware_compatibility="ampere-plus", **options))
+    assert trt.config.builder_optimization_level == 5
+    assert trt.config.hardware_compatibility_level is trt.HardwareCompatibilityLevel.AMPERE_PLUS
+    assert trt.config.set_memory_pool_limit.call_args.args == (trt.MemoryPoolType.WORKSPACE, 1_500_000_000)
+    flags = [call.args[0] for call in trt.config.set_flag.mock_calls]
+    assert flags == [
+        getattr(trt.BuilderFlag, each) for each in ("REFIT", "VERSION_COMPATIBLE", "TF32", "WEIGHT_STREAMING")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("version", "largest", "is_asked"), [("10.9.0.34", 3, False), ("10.10.0.31", 3, True), ("11.1.0", 2, False)]
+)
+def test_tensorrt_is_asked_to_resize_activations_for_a_range(trt, tmp_path, monkeypatch, version, largest, is_asked):
+    monkeypatch.setattr(backend := all_backends()["tensorrt"], "version", lambda: version)
+    backend.compile(job("tensorrt", tmp_path)._replace(shapes={"x": [[2, 4], [2, 4], [largest, 4]]}))
+    asked = [call.args for call in trt.config.set_preview_feature.call_args_list]
+    assert asked == ([(trt.PreviewFeature.RUNTIME_ACTIVATION_RESIZE_10_10, True)] if is_asked else [])
+
+
+@pytest.mark.parametrize("fails", ["parse", "build"])
+def test_an_old_tensorrts_limit_on_a_tensor_gets_its_cure(trt, tmp_path, fails):
+    def complain(*_):
+        logger = trt.Builder.call_args.args[0]
+        logger.log(MagicMock(), "conv: tensor volume exceeds 2147483647, dimensions are [1,32,512,512,512]")
+        logger.log(MagicMock(), "Invalid Node")
+        return False
+
+    trt.ILogger = type("ILogger", (), {"Severity": SimpleNamespace(ERROR=1, INFO=3)})
+    network_builder = trt.Builder.return_value.build_serialized_network_to_stream
+    (trt.OnnxParser().parse if fails == "parse" else network_builder).side_effect = complain
+    with pytest.raises(KilnError, match=r"conv: tensor volume .* Lower the batch .* upgrade TensorRT: from 10\.11"):
+        all_backends()["tensorrt"].compile(job("tensorrt", tmp_path))
+
+
+def test_classic_tensorrt_has_no_w8_and_says_so_before_any_work(build, pipeline, machine, monkeypatch, tmp_path):
+    machine(H100)
+    pretend_installed(monkeypatch, "tensorrt")
+    assert all_backends()["tensorrt"].quantizations("sm90", {}) == ["w4", "int8", "fp8"]
+    with pytest.raises(KilnError, match=r"tensorrt has no w8 for sm90\. Build unet_w4, or use backend=tensorrt-rtx"):
+        build("compile:unet_w8", source=pipeline("sd1"), backend="tensorrt")
+    assert not list(tmp_path.rglob("*.onnx"))
+
+
+def test_w4_at_run_time_is_refused_before_any_work_on_an_old_tensorrt(build, pipeline, machine, monkeypatch, tmp_path):
+    machine(H100)
+    monkeypatch.setattr(backend := all_backends()["tensorrt"], "version", lambda: "10.12.0.36")
+    with pytest.raises(KilnError, match=r"Remove runtime_weights, or upgrade to TensorRT 10\.13"):
+        build("compile:unet_w4", source=pipeline("sd1"), backend="tensorrt", runtime_weights=True)
+    assert not list(tmp_path.rglob("*.onnx"))
+    backend.check_binding("w4", "10.13.0.35")
+
+
+@pytest.mark.parametrize(
+    ("backend", "quantization", "at_run_time", "is_refused"),
+    [
+        ("tensorrt", "w4", True, True),
+        ("tensorrt", "w4", False, False),
+        ("tensorrt", "int8", True, False),
+        ("tensorrt", "fp8", True, False),
+        ("tensorrt-rtx", "w4", True, False),
+    ],
+)
+def test_classic_tensorrt_takes_no_scale_for_each_channel_at_run_time(
+    tmp_path, backend, quantization, at_run_time, is_refused
+):
+    quantized_layers.write_artifact(tmp_path, quantization)
+    model = ir.load(tmp_path / "model.onnx")
+    weights = {weight.name for weight in hide_weights(model.graph)} if at_run_time else set()
+    ir.save(model, graph := tmp_path / "compiled.onnx")
+    refusal = pytest.raises(KilnError, match=r"has 8-bit weights.* Remove runtime_weights, or name such layers")
+    with refusal if is_refused else contextlib.nullcontext():
+        assert all_backends()[backend].graph_for(job(backend, tmp_path)._replace(graph=graph, weights=weights))[0]
+
+
+def test_a_plan_is_written_whole_where_there_are_no_streams(trt, tmp_path):
+    del trt.Builder().build_serialized_network_to_stream
+    trt.Builder().build_serialized_network.return_value = None
+    with pytest.raises(KilnError, match="could not build the engine"):
+        all_backends()["tensorrt"].compile(job("tensorrt", tmp_path))
+    assert not (tmp_path / "written").exists()
+
+
+@pytest.mark.backend("tensorrt-rtx")
+def test_a_stream_that_cannot_be_written_is_reported(tmp_path):
+    with pytest.raises(OSError, match="No space left"):
+        all_backends()["tensorrt-rtx"].compile(
+            job("tensorrt-rtx", tmp_path)._replace(engine=Path("/dev/full"), target="sm89")
+        )
+
+
+def test_timings_pass_from_one_build_to_the_next(trt, tmp_path):
+    for expected in (b"", b"timings"):
+        trt.config.create_timing_cache.reset_mock()
+        all_backends()["tensorrt"].compile(job("tensorrt", tmp_path))
+        assert trt.config.create_timing_cache.mock_calls[0].args == (expected,)
+
+
+@pytest.mark.parametrize(("refits", "note"), [(True, "refitted"), (False, "built afresh")])
+def test_a_refit_that_fails_falls_back_to_a_build_and_says_so(trt, tmp_path, refits, note):
+    (old := tmp_path / "old").touch()
+    trt.OnnxParserRefitter().refit_from_bytes.return_value = refits
+    assert all_backends()["tensorrt"].compile(job("tensorrt", tmp_path, old, refit=True))["note"].startswith(note)
+    assert trt.Builder().build_serialized_network_to_stream.called != refits
+
+
+def test_only_an_engine_that_differs_in_its_weights_alone_is_offered_for_refitting(build, pipeline):
+    step = build("compile:text_encoder_fp32", source=pipeline("sd1"), backend="onnxruntime")
+    inputs = Scan().action(step.step).inputs
+
+    def offered(**changes):
+        return with_old_weights(step.outputs[0], SimpleNamespace(inputs=inputs | changes))
+
+    assert offered(weights="new") == step.outputs[0]
+    assert offered(weights="new", graph="new") is None
+    step.outputs[0].write_bytes(b"")
+    assert offered(weights="new") is None
