@@ -17,10 +17,12 @@ from modelkiln.backends import all_backends, devices
 from modelkiln.backends.onnxruntime.backend import OnnxRuntime
 from modelkiln.config.load import load_project
 from modelkiln.plan import Plan
+from modelkiln.store import code
 from support import drawing, miniatures
+from support.hub_server import TOKEN, Hub
 from support.processes import Driver
 from support.servers import S3
-from support.workspace import TASK, Workspace, set_value, write_script
+from support.workspace import TASK, Workspace, new_cache, set_value, write_script
 
 
 def pytest_configure(config):
@@ -114,6 +116,19 @@ def cifar():
 
 
 @pytest.fixture
+def hub(kiln, tmp_path):
+    server = Hub()
+    server.first_commit = server.publish("acme/tiny", kiln.folder / "model")
+    kiln.env |= {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "HF_HUB_CACHE": tmp_path / "hf" / "hub"}
+    kiln.env |= {"HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_XET": 1}
+    kiln.env["MODELKILN_CACHE_DIR"] = new_cache(tmp_path / "cache")
+    kiln.settings('source = "acme/tiny"\nbackend = "onnxruntime"\n')
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
 def empty(tmp_path):
     (tmp_path / "project").mkdir()
     return Workspace(tmp_path / "project")
@@ -127,7 +142,7 @@ def built_project(made_once, pipeline):
         workspace.settings('source = "model"\nbackend = "onnxruntime"\n')
         workspace.run("compile:unet_fp16")
 
-    return made_once("built", write)
+    return made_once(f"built-{code.digest('**/*.py')}", write)
 
 
 @pytest.fixture
@@ -141,17 +156,17 @@ def kiln(empty, built_project):
 @pytest.fixture(autouse=True)
 def configs_resolved_here(monkeypatch):
     """Spares the plans that a test makes in its own process the import of diffusers in another."""
-    run_here(monkeypatch, lambda name: name == "configs")
+    run_here(monkeypatch, lambda name: name == "defaults")
 
 
 def run_here(monkeypatch, is_wanted):
     otherwise = launch.run_worker
 
-    def run_worker(name, request, folder, log, env=None):
-        if not is_wanted(name):
-            return otherwise(name, request, folder, log, env)
+    def run_worker(module, request, folder, log, env=None):
+        if not is_wanted(module.rpartition(".")[2]):
+            return otherwise(module, request, folder, log, env)
         log.touch()
-        worker = importlib.import_module(f"modelkiln.{launch.WORKERS[name]}")
+        worker = importlib.import_module(module)
         return json.loads(json.dumps(worker.run(pickle.loads(pickle.dumps(request)), folder)))
 
     monkeypatch.setattr(launch, "run_worker", run_worker)
@@ -160,7 +175,7 @@ def run_here(monkeypatch, is_wanted):
 @pytest.fixture
 def build(tmp_path, monkeypatch):
     """Brings a task up to date. Most workers run in this process, which spares each trace the import of torch."""
-    run_here(monkeypatch, lambda name: name not in ("compile", "bench", "hub"))
+    run_here(monkeypatch, lambda name: name not in ("compile", "bench", "download"))
 
     def run(name, **settings):
         overrides = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}

@@ -116,4 +116,4 @@ def pipeline(
         if drawn.problem:
             raise drawn.problem
         kept = {name: value for name, value in settings.items() if name != "hint"}
-        return pipelines.of_project(plan.models[drawn.model], kept, build)
+        return pipelines.of_project(plan, plan.models[drawn.model], kept, build)

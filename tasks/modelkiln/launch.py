@@ -17,27 +17,6 @@ from modelkiln.util import progress
 if sys.platform == "win32":
     from modelkiln.util import windows
 
-WORKERS = {
-    "trace": "graph.export",
-    "weights": "weights.write",
-    "optimize": "graph.optimize",
-    "compile": "backends.compiling",
-    "calibrate": "quantize.calibrate",
-    "verify": "verify.network",
-    "verify.quantized": "quantize.verify",
-    "verify_onnx": "verify.onnx_file",
-    "bench": "verify.bench",
-    "own.sizes": "verify.sizes",
-    "sample": "runtime.drawing",
-    "bundle": "stages.bundle.write",
-    "onnx_source": "graph.onnx_source",
-    "export_tokenizer": "graph.tokenizer.export",
-    "configs": "sources.defaults",
-    "convert": "sources.convert",
-    "seed": "sources.seed",
-    "hub": "sources.hub.download",
-    "ray": "builder.cluster.ray",
-}
 REQUEST = "request.pickle"
 JOB_VARIABLE = "MODELKILN_WORKER_JOB"
 """On Windows, it names the job object that a worker is to join."""
@@ -93,18 +72,18 @@ def _started(command: Sequence[str], log: IO[bytes], env: Mapping[str, str]) -> 
 
 
 def run_worker(
-    name: str,
+    module: str,
     request: tuple[Any, ...],
     folder: Path,
     log: Path,
     env: Mapping[str, str] | None = None,
 ) -> dict[str, Any]:
-    """Calls `run(request, folder)` of one of the `WORKERS`. What that prints goes to `log`."""
+    """Calls `run(request, folder)` of a module. What that prints goes to `log`."""
     import pickle
 
     (folder / REQUEST).write_bytes(pickle.dumps(request))
     # -P: a file of the user's in the working folder must not shadow a library.
-    command = [sys.executable, "-P", "-m", "modelkiln.worker", name, str(folder)]
+    command = [sys.executable, "-P", "-m", "modelkiln.worker", module, str(folder)]
     try:
         with log.open("wb") as output, _started(command, output, env or {}) as child:
             assert child.stdout is not None
@@ -113,7 +92,7 @@ def run_worker(
     finally:
         open_files.remove(folder / REQUEST)
 
-    see_log = f" Log: {log}"
+    name, see_log = module.rpartition(".")[2], f" Log: {log}"
     if child.returncode != 0 or reply is None:
         raise KilnError(f"The {name} process {describe_exit(child.returncode)}.{see_log}")
     if "error" in reply:

@@ -7,11 +7,11 @@ from typing import Any
 from modelkiln.errors import KilnError
 
 _VARIABLE = "MODELKILN_PLUGINS"
-_KINDS = ("FAMILY", "BACKEND")
+_KINDS = ("FAMILY", "BACKEND", "STAGE")
 
 
 def declared(kind: str) -> list[Any]:
-    """Returns each plugin's `FAMILY`, or each one's `BACKEND`."""
+    """Returns what each plugin defines under one of the names in `_KINDS`."""
     found = []
     for name in os.environ.get(_VARIABLE, "").replace(",", " ").split():
         try:
@@ -23,8 +23,8 @@ def declared(kind: str) -> list[Any]:
             ) from None
         if not any(hasattr(module, each) for each in _KINDS):
             raise KilnError(
-                f"{_VARIABLE} names {name}, which has no FAMILY and no BACKEND. Define one of those in that module, or "
-                f"take its name out of {_VARIABLE}."
+                f"{_VARIABLE} names {name}, which has no {' and no '.join(_KINDS)}. Define one of those in that "
+                f"module, or take its name out of {_VARIABLE}."
             )
         found += [getattr(module, kind)] if hasattr(module, kind) else []
     return found

@@ -1,4 +1,4 @@
-"""Runs the request in FOLDER through worker NAME: python -m modelkiln.worker NAME FOLDER"""
+"""Runs the request in FOLDER through the `run` of a module: python -m modelkiln.worker MODULE FOLDER"""
 
 import contextlib
 import gc
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from modelkiln.errors import KilnError, explain
-from modelkiln.launch import JOB_VARIABLE, REQUEST, WORKERS
+from modelkiln.launch import JOB_VARIABLE, REQUEST
 from modelkiln.util import progress
 from modelkiln.util.wording import one_line
 
@@ -35,10 +35,10 @@ def _die_with_parent() -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _work(name: str, folder: Path) -> dict[str, Any]:
+def _work(module: str, folder: Path) -> dict[str, Any]:
     try:
         request = pickle.loads((folder / REQUEST).read_bytes())
-        return {"result": importlib.import_module(f"modelkiln.{WORKERS[name]}").run(request, folder)}
+        return {"result": importlib.import_module(module).run(request, folder)}
     except Exception as error:
         if isinstance(error, KilnError) or (isinstance(error, OSError) and error.errno):
             return {"error": str(explain(error))}

@@ -12,10 +12,10 @@ import transformers
 
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import ENGINE_FIGURES, Job
-from modelkiln.backends.compiling import _without_weights
 from modelkiln.backends.tensorrt import backend as tensorrt
 from modelkiln.models import wide
-from modelkiln.stages.comparison import TF32_TOLERANCE
+from modelkiln.stages.comparing import TF32_TOLERANCE
+from modelkiln.stages.compile import _without_weights
 from support import miniatures, reference
 from support.matching import SIZES, TOLERANCE, assert_matches, scaled_copy
 from support.workspace import manifest

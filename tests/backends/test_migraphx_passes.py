@@ -13,13 +13,13 @@ import torch
 
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
-from modelkiln.backends.compiling import _without_weights
 from modelkiln.backends.migraphx import backend as migraphx
 from modelkiln.backends.migraphx import c_api, lowering, passes
 from modelkiln.backends.migraphx import constants as migraphx_constants
 from modelkiln.errors import KilnError
 from modelkiln.runtime.rounding import RoundingRunner
-from modelkiln.stages.comparison import TOLERANCES
+from modelkiln.stages.comparing import TOLERANCES
+from modelkiln.stages.compile import _without_weights
 from modelkiln.store.layout import lay_out, parse_layout
 from support import cases, gpu_passes, quantized_layers, reference
 from support.matching import TOLERANCE

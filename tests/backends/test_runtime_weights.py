@@ -102,7 +102,7 @@ def test_an_mxr_takes_narrow_weights(build, pipeline, precision):
 )
 def test_a_plan_reads_each_kernel_where_it_lies(build, pipeline, tmp_path, monkeypatch, capfd, precision):
     from modelkiln.backends.base import Job
-    from modelkiln.backends.compiling import _without_weights
+    from modelkiln.stages.compile import _without_weights
 
     backend = all_backends()["tensorrt-rtx"]
     step = build(f"optimize:vae_decoder_{precision}", source=pipeline("sd2"), **ON)

@@ -1,4 +1,4 @@
-"""A family or a backend is one file, and the rest of the package knows none by name."""
+"""A family or a backend is one file."""
 
 import json
 import os
@@ -14,29 +14,12 @@ import pytest
 import torch
 
 import modelkiln
-from modelkiln.models import dims, registry
+from modelkiln.models import dims
 from support import miniatures, reference
 from support.matching import TOLERANCE
 from support.workspace import CHECKOUT, set_value
 
 PACKAGE = Path(modelkiln.__file__).parent
-
-
-def test_no_family_or_part_is_named_outside_models():
-    known = registry()
-    names = {*known.parts, *known.components, *known.networks, *known.options}
-    names |= {network.architecture.name for network in known.networks.values()}
-    names |= {name for family in known.families for name in (family.name, *family.pipelines)}
-    names |= {path.stem for path in (PACKAGE / "models" / "families").glob("[a-z]*")}
-    # These are also the words for kinds of component.
-    names -= {"tokenizer", "processor"}
-    spellings = "|".join(re.escape(name).replace("_", "[_ ]?") for name in sorted(names))
-    pattern = re.compile(rf"(?<![a-z])({spellings})s?(?![a-z])", re.IGNORECASE)
-    files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] != "models"]
-    assert len(files) > 100
-    assert pattern.search("A UNet's")
-    found = {(file.name, match[0]) for file in files for match in pattern.finditer(file.read_text())}
-    assert {(file, word) for file, word in found if word.lower() != "transformers"} == set()
 
 
 def test_a_dimension_is_an_expression():

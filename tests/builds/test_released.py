@@ -21,16 +21,15 @@ import modelkiln
 from modelkiln.config.load import command_line_keys
 from support import drawing, originals, reference
 from support.adapters import in_blocks, kohya, pairs
-from support.history import checked_out
+from support.history import FIRST_RELEASE, SECOND_RELEASE, at, checked_out
 from support.hub_server import Hub
 from support.kills import killed_at
 from support.matching import INPUTS
 from support.ownership import UserFiles, assert_every_flipped_bit_shows, denoised
 from support.reference import psnr
-from support.workspace import BIN, CHAIN, ENGINE, TASK, Workspace, edit_tensors, files
+from support.workspace import BIN, CHAIN, ENGINE, TASK, edit_tensors, files
 
 pytestmark = pytest.mark.slow
-FIRST_RELEASE, SECOND_RELEASE = "e37d286", "5f5f35f"
 SETTINGS = """\
 format = 1
 source = "model"
@@ -52,15 +51,6 @@ BUILT = [TASK, "verify:unet_fp32", "sample", "bundle", "export:single/unet_fp16"
 @pytest.fixture(scope="session")
 def release(made_once):
     return checked_out(made_once, FIRST_RELEASE)
-
-
-def at(folder, release=None):
-    """A project with a user cache of its own, run by the release or by today's code."""
-    workspace = Workspace(folder)
-    workspace.env["MODELKILN_CACHE_DIR"] = folder / "cache"
-    if release:
-        workspace.program, workspace.env["PYTHONPATH"] = [sys.executable, "-m", "modelkiln"], release / "tasks"
-    return workspace
 
 
 @pytest.fixture(scope="session")

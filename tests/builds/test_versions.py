@@ -26,15 +26,13 @@ from modelkiln.backends.migraphx import lowering
 from modelkiln.backends.migraphx.installation import Installation
 from modelkiln.backends.onnxruntime import quantized
 from modelkiln.graph.optimize import hide_weights
-from modelkiln.requests import ExportRequest
 from modelkiln.stages import export
 from modelkiln.store import digests, keys, layout
 from modelkiln.weights import arrange
 from modelkiln.weights import operations as op
-from modelkiln.weights import write as weights
 from modelkiln.weights.expression import Held, Reshaped, Rows, Tensor, Transposed
 from modelkiln.weights.formats.index import stored_tensors
-from modelkiln.weights.summary import Tensors
+from modelkiln.weights.write import write_weights
 from support import originals, quantized_layers
 from support.foreign_files import write_gguf
 from support.workspace import TASK
@@ -123,7 +121,7 @@ def written(found, folder):
     found = {f"{name} as {dtype}": found[name] for name in sorted(found) for dtype in ("F32", "F16", "BF16")}
     slots = layout.lay_out((name, name.split()[-1], tensor.shape) for name, tensor in found.items())
     (folder / "layout.json").write_text(json.dumps(layout.layout_json(slots)))
-    weights.run(ExportRequest(keys.File(folder / "layout.json", ""), Tensors.of(found)), folder)
+    write_weights(folder / "layout.json", found, folder)
     return (folder / "weights.pb").read_bytes()
 
 

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import pytest
-from test_hub import hub as hub
 
 from support.processes import Watch
 from support.workspace import NEW_WEIGHTS, TASK, edit_json, set_value

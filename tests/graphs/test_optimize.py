@@ -13,8 +13,6 @@ from hypothesis import strategies as st
 from onnx.numpy_helper import from_array
 
 from modelkiln.graph import optimize
-from modelkiln.requests import OptimizeRequest
-from modelkiln.store.keys import File
 
 LARGEST, SMALLEST = float(np.finfo(np.float32).max), float(np.finfo(np.float32).tiny)
 CONSTANTS = [0.0, -0.0, 1.0, -1.0, 1e-8, -1e-10, 1.000005, 0.9999999, 3.0, SMALLEST, LARGEST, np.inf]
@@ -32,7 +30,7 @@ def before_and_after(lines, constants, outputs, x=X):
     options.log_severity_level, options.intra_op_num_threads = 3, 1
     with tempfile.TemporaryDirectory() as name:
         onnx.save(model, traced := Path(name, "model.onnx"))
-        stats = optimize.run(OptimizeRequest(File(traced, ""), False), Path(name))
+        stats = optimize.write_optimized(traced, False, Path(name))
         sessions = [onnxruntime.InferenceSession(path, options) for path in (traced, Path(name, "model.opt.onnx"))]
     return *([bits(each) for each in session.run(None, {"x": x})] for session in sessions), stats["operators"]
 

@@ -183,7 +183,7 @@ def test_a_failed_bundle_leaves_the_old_one_and_clean_takes_only_ours(build, pip
 
     settings = {"backend": "onnxruntime", "out": tmp_path / "served"}
     build("bundle", source=pipeline("ddpm"), **settings)
-    monkeypatch.setattr("modelkiln.stages.bundle.write.copies.clone", full_disk)
+    monkeypatch.setattr("modelkiln.store.copies.clone", full_disk)
     with pytest.raises(OSError, match="No space"):
         build("bundle", source=pipeline("ddpm"), engines_only=True, **settings)
     assert_denoises(modelkiln.load("unet", bundle=tmp_path / "served"), pipeline("ddpm"), 8, 8)

@@ -17,11 +17,11 @@ from safetensors.torch import save_file
 
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
-from modelkiln.backends.compiling import _without_weights
 from modelkiln.backends.onnxruntime.backend import SessionRunner
 from modelkiln.errors import KilnError
 from modelkiln.quantize.calibrate import channel_ranges
 from modelkiln.runtime.rounding import RoundingRunner
+from modelkiln.stages.compile import _without_weights
 from modelkiln.store import digests
 from modelkiln.weights import operations
 from modelkiln.weights.evaluate import whole

@@ -93,7 +93,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(asked, tmp_path):
 def test_one_worker_answers_for_a_whole_model(build, asked, pipeline):
     build("checkpoint:unet", source=pipeline("sd1"))
     build("checkpoint:safety_checker", source=pipeline("sd1"))
-    assert [name for name, *_ in asked] == ["configs"]
+    assert [name for name, *_ in asked] == ["modelkiln.sources.defaults"]
 
 
 def test_a_refused_config_stops_only_its_own_component(kiln):

@@ -7,7 +7,6 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
-from test_hub import hub as hub
 
 import modelkiln
 from modelkiln import KilnError

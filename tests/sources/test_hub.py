@@ -7,24 +7,10 @@ from pathlib import PurePosixPath, PureWindowsPath
 import pytest
 
 from modelkiln.sources.hub.listings import is_storable
-from support.hub_server import Hub
-from support.workspace import NEW_WEIGHTS, TASK, new_cache, set_value
+from support.hub_server import TOKEN
+from support.workspace import NEW_WEIGHTS, TASK, set_value
 
-TOKEN = "hf_notARealTokenButSecretAllTheSame"
 UNET_WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
-
-
-@pytest.fixture
-def hub(kiln, tmp_path):
-    server = Hub()
-    server.first_commit = server.publish("acme/tiny", kiln.folder / "model")
-    kiln.env |= {"HF_ENDPOINT": server.url, "HF_HOME": tmp_path / "hf", "HF_HUB_CACHE": tmp_path / "hf" / "hub"}
-    kiln.env |= {"HF_TOKEN": TOKEN, "NO_PROXY": "127.0.0.1", "HF_HUB_OFFLINE": 0, "HF_HUB_DISABLE_XET": 1}
-    kiln.env["MODELKILN_CACHE_DIR"] = new_cache(tmp_path / "cache")
-    kiln.settings('source = "acme/tiny"\nbackend = "onnxruntime"\n')
-    yield server
-    server.shutdown()
-    server.server_close()
 
 
 def pins(kiln):

@@ -4,10 +4,9 @@ import json
 import re
 
 import pytest
-from test_hub import TOKEN, UNET_WEIGHTS
-from test_hub import hub as hub
+from test_hub import UNET_WEIGHTS
 
-from support.hub_server import Hub, Trouble
+from support.hub_server import TOKEN, Hub, Trouble
 
 READ = "checkpoint:unet"
 SIGNATURE = "SignedSoSecret"

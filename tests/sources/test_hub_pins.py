@@ -8,10 +8,9 @@ import sys
 
 import pytest
 from test_hub import UNET_WEIGHTS, pins
-from test_hub import hub as hub
-from test_released import SECOND_RELEASE, at, checked_out
 
 from modelkiln.store import digests
+from support.history import SECOND_RELEASE, at, checked_out
 from support.hub_server import Trouble
 from support.workspace import TASK, set_value
 

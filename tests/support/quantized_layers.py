@@ -12,13 +12,11 @@ from torch.nn import functional
 from modelkiln.backends.tensorrt import lowering
 from modelkiln.graph import export, optimize
 from modelkiln.quantize import expressions
+from modelkiln.quantize.layout import QuantizeRequest
 from modelkiln.quantize.rewrite import quantize
-from modelkiln.requests import ExportRequest, QuantizeRequest
 from modelkiln.store import layout
-from modelkiln.store.keys import File
-from modelkiln.weights import write
 from modelkiln.weights.formats.index import stored_tensors
-from modelkiln.weights.summary import Tensors
+from modelkiln.weights.write import write_weights
 from support.quantizing import on_grid, rounded_weight
 from support.reference import relative_error
 
@@ -84,7 +82,7 @@ def write_artifact(folder, quantization, at_run_time=False, dtype=ir.DataType.FL
     tensors |= expressions.gains(quantized, lambda layer, of, _: tensors[f"{layer} {of}"])
     for layer in quantized.layers:
         tensors |= expressions.slots_of(layer, tensors)
-    write.run(ExportRequest(File(folder / "layout.json", ""), Tensors.of(tensors)), folder)
+    write_weights(folder / "layout.json", tensors, folder)
     return found
 
 

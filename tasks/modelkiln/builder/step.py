@@ -34,7 +34,7 @@ class Remote(NamedTuple):
 
 
 class Action:
-    """Says what a step has to do now. `worker` names a module, or is a function to call here."""
+    """Says what a step has to do now. `worker` names a module whose `run` does it in a child, or is a function."""
 
     def __init__(
         self,
@@ -66,6 +66,8 @@ class Step(NamedTuple):
     """It reads the outputs of these steps."""
     sources: Sequence[Path] = ()
     """It reads these files of the user's."""
+    after: Sequence["Step"] = ()
+    """These steps run before it too, though it reads nothing of theirs."""
     refusal: KilnError | None = None
     """This is why it cannot succeed, which is said before any work is done."""
     shared_as: Literal["graph", "engine"] | None = None
@@ -87,6 +89,8 @@ class Step(NamedTuple):
     """It holds no weights, and is of use only with these files, which those steps write. They are not in its key."""
     reuse: Literal["copy", "link"] | None = None
     """Another model's outputs of the same key may supply it: as copies, or as hard links too."""
+    spares_earlier: bool = False
+    """If a cache supplies it, the steps before it need not run."""
     is_bundle: bool = False
     """Its folder may lie anywhere and hold the user's files too. It may write more files than its `outputs`."""
 
@@ -111,5 +115,5 @@ class Step(NamedTuple):
 
     def graphs(self) -> list["Step"]:
         """Returns the shared steps before it, in their order."""
-        found = (each for step in self.needs for each in (*step.graphs(), step) if each.shared_as)
-        return list({id(each): each for each in found}.values())
+        earlier = (step for need in self.needs for step in (*need.graphs(), need))
+        return list({id(step): step for step in earlier if step.shared_as}.values())

@@ -20,25 +20,20 @@ class Task:
         root: Path,
         artifact: str,
         make_steps: Callable[[], Sequence[Step]],
-        find_earlier: Callable[[], Sequence["Task"]],
-        place: Path | None = None,
+        task_of: Callable[[Step], "Task"],
+        earlier: Sequence["Task"],
     ) -> None:
-        """Its files are in the model's `root`, unless the user has chosen another `place`."""
-        self.root, self._place = root, place
-        self.name, self.stage, self.model, self.artifact = name, stage, root.name, artifact
-        self._make_steps, self.find_earlier = make_steps, find_earlier
-        self.notices: Sequence[str] = ()
+        """`earlier` has the stages before it in its artifact, for the case that a fault leaves it with no steps."""
+        self.name, self.stage, self.root, self.model, self.artifact = name, stage, root, root.name, artifact
+        self._make_steps, self._task_of, self._earlier = make_steps, task_of, earlier
+        self.notices: Callable[[], Sequence[str]] = tuple
         """A user who asks for the task is told these."""
-        self.lookup_after: Sequence[Task] = ()
-        """If there are any, the shared cache is asked after these. The others run only if it has nothing."""
         self.is_on_request = False
         """No pattern matches it by chance."""
-        self.borrows = False
-        """The tasks before it are of other artifacts."""
 
     @cached_property
     def folder(self) -> Path:
-        return self._place or self.root / self.artifact
+        return self.root / self.artifact
 
     @cached_property
     def _outcome(self) -> Sequence[Step] | KilnError:
@@ -58,14 +53,23 @@ class Task:
 
     @cached_property
     def after(self) -> Sequence["Task"]:
-        return self.find_earlier()
+        """Returns the tasks of the steps that its own steps depend on."""
+        if self.problem:
+            return self._earlier
+        earlier = (other for step in self.steps for other in (*step.after, *step.needs, *step.companions.values()))
+        return list(dict.fromkeys(map(self._task_of, earlier)))
+
+    @cached_property
+    def lookup_after(self) -> Sequence["Task"]:
+        """Returns the tasks after which the shared cache is asked for it. The others run only if that has nothing."""
+        if not any(step.spares_earlier for step in self.steps):
+            return ()
+        return [task for task in self.chain if not task.after and not any(step.shared_as for step in task.steps)]
 
     @property
     def prerequisites(self) -> Sequence["Task"]:
         """Returns the tasks that come directly before it whatever the shared cache has."""
-        return self.lookup_after or [
-            each for task in self.after for each in (*(task.lookup_after and task.after), task)
-        ]
+        return self.lookup_after or self.after
 
     @cached_property
     def chain(self) -> list["Task"]:
@@ -74,9 +78,13 @@ class Task:
 
     @cached_property
     def own_chain(self) -> list["Task"]:
-        """Returns its chain without what any of those tasks borrows."""
-        earlier = (each for task in (() if self.borrows else self.after) for each in task.own_chain)
-        return [*dict.fromkeys(earlier), self]
+        """Returns the nearest task of each stage in its chain, which leaves out those of other artifacts."""
+        nearest, waiting = dict[str, Task](), [self]
+        for task in waiting:
+            if task.stage not in nearest:
+                nearest[task.stage] = task
+                waiting += task.after
+        return [task for task in self.chain if nearest.get(task.stage) is task]
 
     @property
     def outputs(self) -> list[Path]:

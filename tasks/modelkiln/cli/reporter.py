@@ -53,7 +53,7 @@ class Reporter(ConsoleReporter):
     def get_status(self, task: Any) -> None:
         if (link := link_of(task)) and link.task:
             link.reporter = self
-            for notice in link.task.notices:
+            for notice in link.task.notices():
                 if notice not in self._noticed:
                     self._noticed.add(notice)
                     self.write(tables.wrapped(notice) + "\n")

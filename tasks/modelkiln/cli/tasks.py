@@ -25,9 +25,9 @@ from modelkiln.cli.session import Invocation, Link, Session
 from modelkiln.config.load import load_project
 from modelkiln.config.settings import DEFAULT_MODEL
 from modelkiln.errors import KilnError, Pending, explain, once
-from modelkiln.plan import Plan, names
+from modelkiln.plan import Plan, names, stage_names
 from modelkiln.plan.names import Group
-from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS
+from modelkiln.stages import CALIBRATE, CHAIN
 from modelkiln.store import digests, memo
 from modelkiln.util import progress
 
@@ -131,7 +131,7 @@ def group_members(group: Group, plan: Plan) -> list[str]:
         if not (found := needed or [task for task in plan.tasks.values() if group.has(task)]):
             raise KilnError("There is no denoiser to calibrate. `list` shows each model's components.")
         return [task.name for task in found]
-    if stage in COMPARISONS:
+    if stage not in CHAIN:
         own = {last.name: f"{stage}:{last.name.partition(':')[2]}" for last in lasts}
         return [name if name in plan.tasks else last for last, name in own.items()]
     stages = CHAIN[: CHAIN.index(stage) + 1]
@@ -201,7 +201,8 @@ def tasks(
         _start_again_with_our_commands()
     with _planning():
         session = Session(_invocation(ignore, also), on_demand)
-        groups = {stage: Group(stage) for stage in CHAIN + COMPARISONS} | dict(session.invocation.groups)
+        groups = {stage: Group(stage) for stage in stage_names(of_models=False) if stage != CALIBRATE}
+        groups |= dict(session.invocation.groups)
         found = [as_doit_group(session, name, group) for name, group in groups.items()]
         for task in () if session.is_partial else session.plan.tasks.values():
             found += as_doit_tasks(session, task)

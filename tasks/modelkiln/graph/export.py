@@ -3,6 +3,7 @@
 import json
 import math
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,9 @@ from modelkiln.graph.own.branches import refusing_choices_by_size
 from modelkiln.graph.packing import Packing, pack, shape_of
 from modelkiln.graph.recorder.recording import NotRecordable, onnx_type
 from modelkiln.graph.wrapper import Wrapper
-from modelkiln.models.spec import OwnModule
-from modelkiln.quantize.layout import Quantized
+from modelkiln.quantize.layout import Quantized, QuantizeRequest
 from modelkiln.quantize.rewrite import quantize
-from modelkiln.requests import OTHER_READS, TraceRequest
-from modelkiln.store import answers
 from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json, places
-from modelkiln.util import progress
 from modelkiln.util.dtypes import CODES, PRECISIONS
 from modelkiln.util.wording import one_line
 
@@ -54,25 +51,21 @@ def _attach(model: ir.Model, weights: list[ir.Value], at_run_time: bool) -> list
     return slots
 
 
-def _wrapped(request: TraceRequest) -> Wrapper:
-    return Wrapper(request.module, request.precision, request.keep_fp32)
-
-
-def _trace(request: TraceRequest, module: Wrapper) -> tuple[dict[str, str], _GraphAndWeights]:
+def _trace(module: Wrapper, afresh: Callable[[], Wrapper], opset: int) -> tuple[dict[str, str], _GraphAndWeights]:
     """Returns the stats that say which tracer ran, and its result."""
-    if isinstance(request.module.network, OwnModule):
+    if module.network.architecture.is_own:
         # The recorder is tested only on our families' calls.
         with refusing_choices_by_size():
-            return {"tracer": "torch.onnx.export"}, tracers.export(module, request.opset)
+            return {"tracer": "torch.onnx.export"}, tracers.export(module, opset)
     try:
-        return {"tracer": "recorder"}, tracers.record(module, request.opset)
+        return {"tracer": "recorder"}, tracers.record(module, opset)
     except (NotRecordable, TypeError) as reason:  # TypeError: a Size where only a number will do
         traceback.print_exc()
         warning = (
             f"{module.network.architecture.name} was traced by torch.onnx.export, because {reason}. That is slower, "
             "and its attention may not be fused. Check the engine with `verify`, and please report this config."
         )
-        return {"tracer": "torch.onnx.export", "warning": warning}, tracers.export(_wrapped(request), request.opset)
+        return {"tracer": "torch.onnx.export", "warning": warning}, tracers.export(afresh(), opset)
 
 
 def _refusal(error: BaseException, module: Wrapper) -> KilnError:
@@ -93,42 +86,18 @@ def _refusal(error: BaseException, module: Wrapper) -> KilnError:
     )
 
 
-def _knows_reads(request: TraceRequest, read: set[Path], is_final: bool) -> bool:
-    """Says whether the key has exactly the files that the module has read. If not, the next key will."""
-    if request.reads_key.value is None:  # A library's class is keyed on the library's version.
-        return True
-    known = {label: {file.path for file in files.values()} for label, files in request.own_code.items()}
-    keyed = known.pop(OTHER_READS, set())
-    others = {file for file in read.difference(*known.values()) if file.is_file()}
-    if others == keyed or (others < keyed and not is_final):
-        return True
-    answers.keep(str(request.reads_key.value), sorted(map(str, others if is_final else others | keyed)))
-    return False
-
-
-def run(request: TraceRequest, folder: Path) -> dict[str, Any]:
-    progress.phase("tracing")
-    if not isinstance(request.module.network, OwnModule):
-        return _write(request, _wrapped(request), folder)
-    from modelkiln.graph.own import reads
-    from modelkiln.verify import sizes
-
-    with reads.noted() as read:
-        module = _wrapped(request)
-        if not _knows_reads(request, read, is_final=False):
-            return {"again": True}
-        stats = _write(request, module, folder)
-        if not _knows_reads(request, read, is_final=True):
-            return {"again": True}
-    progress.phase("comparing the graph with the module")
-    sizes.require_general(request.module, request.precision, folder / GRAPH)
-    return stats
-
-
-def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, Any]:
+def write_graph(
+    module: Wrapper,
+    afresh: Callable[[], Wrapper],
+    opset: int,
+    quantizing: QuantizeRequest | None,
+    runtime_weights: bool,
+    folder: Path,
+) -> dict[str, Any]:
+    """Writes model.onnx and layout.json. `afresh` makes the module again, as a failed recording leaves it changed."""
     stored = {name: list(tensor.shape) for name, tensor in module.model.state_dict().items()}
     try:
-        tracer, (model, weights) = _trace(request, module)
+        tracer, (model, weights) = _trace(module, afresh, opset)
     except (KilnError, MemoryError):
         raise
     except Exception as error:
@@ -141,24 +110,22 @@ def _write(request: TraceRequest, module: Wrapper, folder: Path) -> dict[str, An
     if odd := next((weight for weight in weights if weight.uses() and weight.dtype not in _STORED_TYPES), None):
         raise KilnError(f"{odd.name} is stored, and is not of a floating type. Register it with persistent=False.")
     quantized = Quantized()
-    if request.quantize:
-        weights, quantized = quantize(model, weights, request.quantize)
-    slots = _attach(model, weights, request.runtime_weights)
+    if quantizing:
+        weights, quantized = quantize(model, weights, quantizing)
+    slots = _attach(model, weights, runtime_weights)
     unreached = {name: stored[name] for name in sorted(stored.keys() - {each.name for each in places(slots)})}
     model.graph.name, model.producer_name, model.producer_version = module.network.name, "modelkiln", None
     ir.save(model, folder / GRAPH)
     # A LoRA that is given to a running engine is checked against these too, and there may be no checkpoint at hand.
-    layout = layout_json(slots) | quantized.document() | ({"unreached": unreached} if request.runtime_weights else {})
+    layout = layout_json(slots) | quantized.document() | ({"unreached": unreached} if runtime_weights else {})
     (folder / LAYOUT).write_text(json.dumps(layout), encoding="utf-8")
-    return {
+    stats = {
         **tracer,
         "nodes": len(model.graph),
         "tensors": len(slots),
         "parameters": sum(math.prod(slot.shape) for slot in quantized.module_places(places(slots))),
         "unreached": list(unreached),
-        **(
-            {"quantized_layers": len(quantized.layers), "fp8_attention": len(quantized.attention)}
-            if request.quantize
-            else {}
-        ),
     }
+    if quantizing:
+        stats |= {"quantized_layers": len(quantized.layers), "fp8_attention": len(quantized.attention)}
+    return stats

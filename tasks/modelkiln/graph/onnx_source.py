@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,9 +12,9 @@ from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
 from modelkiln.errors import KilnError
-from modelkiln.requests import OnnxSourceRequest
 from modelkiln.store import open_files
 from modelkiln.store.files import refuse_impostor
+from modelkiln.store.keys import File
 from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT, GRAPH, WEIGHTS
 from modelkiln.util.dtypes import PRECISIONS
 
@@ -23,6 +23,8 @@ _LARGEST_INLINE = 256
 
 
 def _load(source: Path) -> ir.Model:
+    with open_files.open_shared(source) as file:
+        refuse_impostor(source, file.read(256))
     try:
         model = ir.load(source, format="protobuf")
     except DecodeError:
@@ -77,11 +79,9 @@ def _precision(model: ir.Model) -> str | None:
     return known.get(counts.most_common(1)[0][0]) if counts else None
 
 
-def run(request: OnnxSourceRequest, folder: Path) -> dict[str, Any]:
-    with open_files.open_shared(path := request.onnx_file.path) as file:
-        refuse_impostor(path, file.read(256))
+def describe(path: Path, folder: Path) -> None:
+    """Writes down a file's inputs, data files, precision and size."""
     model = _load(path)
-    external = list(_external(path, model))
     findings = {
         "inputs": {
             str(value.name): [
@@ -89,17 +89,19 @@ def run(request: OnnxSourceRequest, folder: Path) -> dict[str, Any]:
             ]
             for value in model.graph.inputs
         },
-        "files": sorted({str(tensor.location) for _, tensor in external}),
+        "files": sorted({str(tensor.location) for _, tensor in _external(path, model)}),
         "precision": _precision(model),
         "bytes": sum(
             value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None
         ),
     }
-    if request.data_files is None:
-        (folder / CHECKPOINT).write_text(json.dumps({"format": CHECKPOINT_FORMAT, **findings}), encoding="utf-8")
-        return {}
-    for value, tensor in external:
-        value.const_value = _lazily(request.data_files[str(tensor.location)].path, tensor)
+    (folder / CHECKPOINT).write_text(json.dumps({"format": CHECKPOINT_FORMAT, **findings}), encoding="utf-8")
+
+
+def gather(path: Path, data_files: Mapping[str, File], folder: Path) -> None:
+    """Writes a file's graph, with all its weights in one weights.pb."""
+    model = _load(path)
+    for value, tensor in _external(path, model):
+        value.const_value = _lazily(data_files[str(tensor.location)].path, tensor)
     ir.save(model, folder / GRAPH, external_data=WEIGHTS, size_threshold_bytes=_LARGEST_INLINE)
     (folder / WEIGHTS).touch()
-    return {"bytes": (folder / WEIGHTS).stat().st_size}

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from modelkiln.errors import KilnError
 from modelkiln.graph.passes import PASSES
-from modelkiln.requests import OptimizeRequest
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 from modelkiln.util import progress
 
@@ -52,8 +51,8 @@ def _describe(value: ir.Value) -> list[Any]:
     return [dtype, [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]]
 
 
-def run(request: OptimizeRequest, folder: Path) -> dict[str, Any]:
-    model = ir.load(request.graph.path)
+def write_optimized(graph: Path, portable: bool, folder: Path) -> dict[str, Any]:
+    model = ir.load(graph)
     weights = hide_weights(model.graph)
 
     def counts() -> dict[str, int]:
@@ -73,7 +72,7 @@ def run(request: OptimizeRequest, folder: Path) -> dict[str, Any]:
         for node in model.graph.all_nodes()
         if node.domain or node.op_type not in PORTABLE_OPERATORS
     }
-    if strangers and request.portable:
+    if strangers and portable:
         raise KilnError(
             f"The graph needs {', '.join(sorted(strangers))}, which TensorRT or MIGraphX would refuse. "
             "Set opset to 18, 19 or 20; if it is, please report this model's config."

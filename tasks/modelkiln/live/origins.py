@@ -88,7 +88,7 @@ def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool
         unmerged = {name: contents.named[name] for name in merged}
         floats = {**contents.named, **merged} if artifact.quantization else {}
     configs = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
-    call, project = Call(model.name, settings, working_folder()), artifact.owner.plan.project
+    call, project = Call(model.name, settings, working_folder()), artifact.context.project
     project = project._replace(refresh=False)
     return Origin(
         artifact.name, model.family, spec.part, configs, safe, project, may_build, unmerged, stamps, call, floats

@@ -13,12 +13,15 @@ from modelkiln.live.adapters import give_lora_methods
 from modelkiln.live.project import open_fresh, reported
 from modelkiln.live.weights import LiveWeights, State, change, make_changeable
 from modelkiln.models.spec import SampleSettings
-from modelkiln.plan import ModelPlan
+from modelkiln.plan import Plan
 from modelkiln.runtime import bundles, interchange
 from modelkiln.runtime.assembly import Assembly
 from modelkiln.runtime.bundled_model import BundledModel
 from modelkiln.runtime.guards import offer
 from modelkiln.runtime.pipeline import Assembled, assemble
+from modelkiln.stages.artifact import ModelContext
+from modelkiln.stages.drawing import own_drawing
+from modelkiln.stages.sample import assembly_of
 from modelkiln.util import progress
 
 
@@ -32,9 +35,9 @@ def _changeable(assembly: Assembly, origin: Callable[[str], origins.Origin]) -> 
     return made
 
 
-def _is_at_hand(planned: ModelPlan, task: Task, may_build: bool) -> bool:
+def _is_at_hand(plan: Plan, task: Task, may_build: bool) -> bool:
     """Says whether a component that the pipeline can do without is built, or can be."""
-    executor = planned.plan.executor
+    executor = plan.executor
     if not may_build:
         return not any(each.why_due(executor.scan) for each in task.chain)
     try:
@@ -45,22 +48,22 @@ def _is_at_hand(planned: ModelPlan, task: Task, may_build: bool) -> bool:
     return True
 
 
-def of_project(planned: ModelPlan, settings: Mapping[str, Any], may_build: bool) -> Any:
-    drawing, plan = planned.drawing, planned.plan
-    tasks = planned.tasks_for(drawing.sampling.components)
+def of_project(plan: Plan, model: ModelContext, settings: Mapping[str, Any], may_build: bool) -> Any:
+    drawing = model.get(own_drawing)
+    tasks = plan.tasks_for(model, drawing.sampling.components)
     for task in with_chains(tasks) if may_build else ():
         task.check()
     spare = {
         name: task
         for name in drawing.sampling.spare
-        for task in planned.tasks_for([name])
-        if task not in tasks and _is_at_hand(planned, task, may_build)
+        for task in plan.tasks_for(model, [name])
+        if task not in tasks and _is_at_hand(plan, task, may_build)
     }
 
     def assembled() -> Any:
-        assembly = drawing.assembly(drawing.sampling, plan.executor.scan, spare)
+        assembly = assembly_of(drawing, drawing.sampling, plan.executor.scan, spare)
         return _changeable(
-            assembly, lambda name: origins.of_artifact(planned.defaults[name], settings, may_build)
+            assembly, lambda name: origins.of_artifact(model.defaults[name], settings, may_build)
         ).pipeline
 
     return open_fresh(plan, with_chains([*tasks, *spare.values()]), may_build, assembled)

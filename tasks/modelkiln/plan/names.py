@@ -8,15 +8,25 @@ from modelkiln.builder.task import Task
 from modelkiln.config.settings import DEFAULT_MODEL, ONNX_COMPONENT, ModelSettings
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
-from modelkiln.plan import Plan, on_request
-from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, PRODUCTS, STAGES
+from modelkiln.plan import Plan, on_request, stage_names
+from modelkiln.stages import CALIBRATE
 from modelkiln.util.dtypes import PRECISIONS, QUANTIZATIONS
 from modelkiln.util.values import PRECISION_ALIASES
 from modelkiln.util.wildcards import matching
 
 _SUFFIXES = (*PRECISIONS, *QUANTIZATIONS)
-_NAME = re.compile(rf"(?P<stage>{'|'.join([*CHAIN, CALIBRATE, *COMPARISONS])}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)")
-_PRODUCT = re.compile(rf"({'|'.join(PRODUCTS)})(:(?P<model>[^/]*))?(?P<artifact>)")
+
+
+def _of_artifact(word: str) -> re.Match[str] | None:
+    """Reads the name of a task that works on an artifact."""
+    stages = "|".join(map(re.escape, stage_names(of_models=False)))
+    return re.fullmatch(rf"(?P<stage>{stages}):((?P<model>[^/]*)/)?(?P<artifact>[^/]*)", word)
+
+
+def _of_model(word: str) -> re.Match[str] | None:
+    """Reads the name of a task that works on a whole model."""
+    stages = "|".join(map(re.escape, stage_names(of_models=True)))
+    return re.fullmatch(rf"({stages})(:(?P<model>[^/]*))?(?P<artifact>)", word)
 
 
 class Group(NamedTuple):
@@ -36,7 +46,7 @@ def _component_of(artifact: str) -> str:
 
 def model_group(word: str, models: Callable[[], Mapping[str, ModelSettings]]) -> Group | None:
     """Reads a word such as `compile:anime`. A component's name wins over a model's, unless a slash follows it."""
-    if not (match := _NAME.fullmatch(word)) or "*" in word:
+    if not (match := _of_artifact(word)) or "*" in word:
         return None
     if match["model"] is not None:
         name = "" if match["artifact"] else match["model"]
@@ -49,9 +59,9 @@ def model_group(word: str, models: Callable[[], Mapping[str, ModelSettings]]) ->
 
 def canonical(word: str) -> str:
     """Spells a task's name as the plan does: with no `default/`, and with `_fp16` for `_FLOAT16`."""
-    if _PRODUCT.fullmatch(word):
+    if _of_model(word):
         return word.removesuffix(f":{DEFAULT_MODEL}")
-    if not _NAME.fullmatch(word) or word.endswith("/"):
+    if not _of_artifact(word) or word.endswith("/"):
         return word
     stem, _, suffix = word.replace(f":{DEFAULT_MODEL}/", ":", 1).rpartition("_")
     precision = PRECISION_ALIASES.get(suffix.lower(), suffix.lower())
@@ -60,14 +70,14 @@ def canonical(word: str) -> str:
 
 def completed(word: str) -> str:
     """Turns an artifact's name into that of the last task of its chain."""
-    if ":" not in word and word not in PRODUCTS:
+    if ":" not in word and not _of_model(word):
         word = f"{'export' if registry().is_tokenizer(word.rpartition('/')[2]) else 'compile'}:{word}"
     return canonical(word)
 
 
 def model_of(word: str) -> str | None:
     """Returns the name of the model that a task's name or a pattern belongs to, which may be a pattern itself."""
-    if match := _NAME.fullmatch(word) or _PRODUCT.fullmatch(word):
+    if match := _of_artifact(word) or _of_model(word):
         return match["model"] or (None if "*" in match["artifact"] else DEFAULT_MODEL)
     match = re.fullmatch(r"[^:/]*\*[^:/]*:(?P<model>[^/]+)/[^/]*", word)
     return match["model"] if match else None
@@ -105,7 +115,9 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
 
 def _why_unknown(word: str, plan: Plan, known: Collection[str], others: Collection[str]) -> str:
     stage = word.partition(":")[0]
-    groups = [f"{stage}:{name}" for name in plan.project.models] if stage in STAGES else []
+    groups = (
+        [f"{stage}:{name}" for name in plan.project.models] if _of_artifact(f"{stage}:") or _of_model(stage) else []
+    )
     hint = (
         suggest(word.replace("*", EXAMPLE_ARTIFACT.partition("_")[0], 1), [*known, *groups, *others], otherwise=())
         or "`list` shows the tasks."
@@ -116,11 +128,9 @@ def _why_unknown(word: str, plan: Plan, known: Collection[str], others: Collecti
         )
     if "*" in word:
         return f"The pattern {word!r} matches no task. {hint}"
-    if (product := _PRODUCT.fullmatch(word)) and (
-        model := product["model"] or DEFAULT_MODEL
-    ) not in plan.project.models:
+    if (product := _of_model(word)) and (model := product["model"] or DEFAULT_MODEL) not in plan.project.models:
         return f"There is no model {model!r}. {suggest(word, [f'{product[1]}:{name}' for name in plan.project.models])}"
-    parts = _NAME.fullmatch(word)
+    parts = _of_artifact(word)
     if parts and (absent := _what_is_absent(parts["stage"], parts["model"] or DEFAULT_MODEL, parts["artifact"], plan)):
         return absent
     if f"{word}_fp16" in known:

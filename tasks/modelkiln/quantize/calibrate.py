@@ -10,11 +10,11 @@ from safetensors.torch import save_file
 
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
+from modelkiln.quantize.denoising import Denoising
 from modelkiln.quantize.eager import Observer, denoise
 from modelkiln.quantize.layout import OPERANDS
 from modelkiln.quantize.ranges import CLASS_KEY, FORMAT_KEY, range_name
-from modelkiln.requests import Denoising
-from modelkiln.store.layout import CALIBRATION, CALIBRATION_FORMAT
+from modelkiln.store.layout import CALIBRATION_FORMAT
 from modelkiln.util.units import count
 
 # These are SmoothQuant's. Nearer to 1, every channel would fill the range, and another prompt would be clipped.
@@ -87,11 +87,11 @@ def _ranges(seen: _Statistics, weights: Mapping[str, Any]) -> dict[str, Any]:
     return {name: each.cpu().clone() for name, each in found.items()}
 
 
-def run(request: Denoising, folder: Path) -> dict[str, Any]:
+def write_calibration(request: Denoising, path: Path) -> dict[str, Any]:
     network = denoise(request, seen := _Statistics(), {})
     ranges = _ranges(seen, network.module.model.state_dict())
     described = {FORMAT_KEY: str(CALIBRATION_FORMAT), CLASS_KEY: find_network(request.module.network).architecture.name}
-    save_file(ranges, folder / CALIBRATION, described)
+    save_file(ranges, path, described)
     pictures = sum(len(each.draws) for each in request.prompts)
     summary = (
         f"{count(len(seen.largest), 'layer')}, over {count(network.calls, 'call')} for {count(pictures, 'picture')}"

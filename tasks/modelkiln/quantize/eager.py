@@ -19,7 +19,7 @@ from modelkiln.errors import KilnError
 from modelkiln.graph.wrapper import Wrapper, replace_tensors
 from modelkiln.models import find_network
 from modelkiln.models.dims import Dim
-from modelkiln.requests import Denoising, FloatNetwork
+from modelkiln.quantize.denoising import Denoising, FloatNetwork
 from modelkiln.runtime.drawing import drawer
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.pipeline import around

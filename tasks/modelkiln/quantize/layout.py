@@ -15,6 +15,15 @@ from modelkiln.util.dtypes import QUANTIZATIONS
 OPERANDS = ("query", "key", "value")
 
 
+class QuantizeRequest(NamedTuple):
+    quantization: str
+    keep_float: Sequence[str]
+    always_float: Sequence[str]
+    """These are the family's patterns, which need not match."""
+    only: Sequence[str] | None
+    """The checkpoint has scales for these layers, and for nothing else."""
+
+
 def unit(quantization: str) -> float:
     """Returns the power of two that brings the largest code just below 1."""
     return 2.0 ** -QUANTIZATIONS[quantization].limits[1].bit_length()

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from modelkiln.quantize.denoising import FloatNetwork
 from modelkiln.quantize.eager import FloatRunner, Observer
 from modelkiln.quantize.layout import Layer, Quantized, unit
-from modelkiln.requests import FloatNetwork
 from modelkiln.store.files import read_json
 from modelkiln.store.layout import WEIGHTS, parse_layout, places
 from modelkiln.util.arrays import numpy_dtype

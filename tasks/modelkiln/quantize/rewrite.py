@@ -10,8 +10,7 @@ from onnx_ir.passes import common
 
 from modelkiln.errors import KilnError, suggest
 from modelkiln.graph.patterns import NoMatch, Writer, constant, made_by, only_user
-from modelkiln.quantize.layout import OPERANDS, Attention, Layer, Quantized, is_kept, unit
-from modelkiln.requests import QuantizeRequest
+from modelkiln.quantize.layout import OPERANDS, Attention, Layer, Quantized, QuantizeRequest, is_kept, unit
 from modelkiln.util.dtypes import CODES, QUANTIZATIONS
 from modelkiln.util.wording import one_line, quoted
 

@@ -114,3 +114,13 @@ class Assembly(NamedTuple):
             sampling.roles,
             CallRules.of(family, model, sampling),
         )
+
+
+class PipelineCall(NamedTuple):
+    """Describes one call of a pipeline, as its family's `Sampling` does."""
+
+    assembly: Assembly
+    arguments: Flat[Any]
+    images: Flat[Sequence[File]]
+    scaled_to: Mapping[str, tuple[int, int]]
+    prepare: Mapping[str, Sequence[Any]]

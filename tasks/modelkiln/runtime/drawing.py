@@ -10,7 +10,7 @@ import torch
 from PIL import Image, ImageOps
 
 from modelkiln.models.pictures import in_eight_bits, opened
-from modelkiln.requests import PipelineCall, SampleRequest
+from modelkiln.runtime.assembly import PipelineCall
 from modelkiln.runtime.pipeline import assemble
 
 
@@ -48,16 +48,16 @@ def _draw(call: PipelineCall, **more: Any) -> Any:
     return drawer(call, assemble(call.assembly).pipeline)(**more)
 
 
-def run(request: SampleRequest, folder: Path) -> dict[str, Any]:
-    given, output = {"generator": torch.Generator().manual_seed(request.seed)}, folder / request.output
-    *earlier, last = request.call, *request.then
+def write_sample(calls: Sequence[PipelineCall], seed: int, frame_rate: int | None, output: Path) -> None:
+    """Makes the calls in turn, each from the latents of the one before, and writes what the last one draws."""
+    given = {"generator": torch.Generator().manual_seed(seed)}
+    *earlier, last = calls
     for call in earlier:
         given["image"] = _draw(call, **given, output_type="latent")
         gc.collect()  # A pipeline's engines leave the GPU only when it is collected.
     (result,) = _draw(last, **given, output_type="pil")
-    if request.frame_rate:
-        _write_mp4(result, output.with_suffix(".mp4"), request.frame_rate)
-        result[0].save(output, save_all=True, append_images=result[1:], duration=1000 / request.frame_rate)
+    if frame_rate:
+        _write_mp4(result, output.with_suffix(".mp4"), frame_rate)
+        result[0].save(output, save_all=True, append_images=result[1:], duration=1000 / frame_rate)
     else:
         result.save(output)
-    return {}

@@ -14,10 +14,10 @@ from modelkiln.errors import KilnError
 from modelkiln.live.project import planned
 from modelkiln.models import miniature, wide
 from modelkiln.models.spec import Config
-from modelkiln.requests import VerifyRequest
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.sources.seed import seeded_tensors
+from modelkiln.stages.verify import VerifyRequest
 from modelkiln.verify.compare import compared
 from modelkiln.verify.reference import Reference
 
@@ -96,7 +96,7 @@ class Harness(NamedTuple):
             return {name: result.numpy() for name, result in results.items()}
 
         cases = [(inputs, results_of(inputs)) for inputs in (first, second)]
-        return Expected(cases, tolerances.engine_tolerance or tolerances.tolerance)
+        return Expected(cases, tolerances.for_engine)
 
     def compare(self, artifact: str, **settings: Any) -> str:
         return self.expected(artifact, **settings).check(self.load(artifact, **settings))

@@ -73,7 +73,9 @@ class ConfigResolver:
                     answers.keep(key, record.stats)
             if unknown := [key for key in unknown if not self._answers[key]]:
                 progress.phase("asking the libraries for their defaults")
-                reply = launch.run_worker("configs", tuple(by_key[key] for key in unknown), folder, folder / "log")
+                reply = launch.run_worker(
+                    "modelkiln.sources.defaults", tuple(by_key[key] for key in unknown), folder, folder / "log"
+                )
                 for key, answer in zip(unknown, reply["answers"], strict=True):
                     self._answers[key] = answer
                     if "error" not in answer:

@@ -56,7 +56,7 @@ class Conversion:
         (log := answers.path_of(self.key).with_name("log")).parent.mkdir(parents=True, exist_ok=True)
         try:
             with tempfile.TemporaryDirectory() as folder:
-                self._answer = launch.run_worker("convert", self._request, Path(folder), log)
+                self._answer = launch.run_worker("modelkiln.sources.convert", self._request, Path(folder), log)
         except KilnError as error:
             raise KilnError(f"Cannot read {self._what}. {error}") from None
         answers.keep(self.key, self._answer)

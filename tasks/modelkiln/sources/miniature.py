@@ -35,7 +35,9 @@ class MiniatureTree(ListedTree):
         with folders.claimed(self.root) as staging:
             if self.awaits(files):
                 progress.info("seeding the miniature's weights")
-                launch.run_worker("seed", SeedRequest(miniature.CONFIGS), staging, self.root / "seed.log")
+                launch.run_worker(
+                    "modelkiln.sources.seed", SeedRequest(miniature.CONFIGS), staging, self.root / "seed.log"
+                )
                 for part, name in miniature.WEIGHTS.items():
                     folders.sync(staging / part)
                     open_files.replace(staging / part, self.root / name)

@@ -1,47 +1,57 @@
-"""Defines what a stage's function is given: one component of one model, at one precision."""
+"""Defines what a stage is given: one artifact, in the context of its model. Neither knows of tasks."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from modelkiln.backends.placement import Placement
-from modelkiln.errors import once
-from modelkiln.models.spec import ComponentSpec
+from modelkiln.config.settings import ONNX_COMPONENT, ModelSettings, Project
+from modelkiln.errors import KilnError, once
+from modelkiln.models import registry
+from modelkiln.models.spec import Component, ComponentSpec
+from modelkiln.sources.configs import ConfigResolver
+from modelkiln.sources.locate import Locator
 from modelkiln.sources.model import OpenModel
+from modelkiln.stages import Kind
 from modelkiln.util.dtypes import QUANTIZATIONS
-
-if TYPE_CHECKING:
-    from modelkiln.plan import ModelPlan
 
 T = TypeVar("T")
 
 
-class Artifact:
-    """Stands for one folder of a model. A checkpoint's, a tokenizer's and an ONNX source's have no precision."""
+class _Memoized:
+    def __init__(self) -> None:
+        self._results: dict[object, Callable[[], Any]] = {}
 
-    def __init__(self, owner: "ModelPlan", component: str, suffix: str = "") -> None:
-        """The suffix of its name is a precision or a quantization."""
-        self.owner, self.component, self.suffix = owner, component, suffix
+    def get(self, make: Callable[[Self], T]) -> T:
+        """Returns what a function, such as a stage's, makes of this object. That is the same result each time."""
+        if make not in self._results:
+            self._results[make] = once(lambda: make(self))
+        result: T = self._results[make]()
+        return result
+
+
+class Artifact(_Memoized):
+    """Stands for one folder of a model. The suffix of its name, if there is one, is a precision or a quantization."""
+
+    def __init__(self, context: "ModelContext", component: str, suffix: str) -> None:
+        super().__init__()
+        self.context, self.component, self.suffix = context, component, suffix
         self.name = f"{component}_{suffix}" if suffix else component
         self.quantization = suffix if suffix in QUANTIZATIONS else None
-        self.build = owner.settings.builds[component]
-        self._made: dict[object, Callable[[], Any]] = {}
-
-    def get(self, make: Callable[["Artifact"], T]) -> T:
-        """Returns what a stage's function makes of this artifact, which is the same object each time."""
-        if make not in self._made:
-            self._made[make] = once(lambda: make(self))
-        made: T = self._made[make]()
-        return made
+        self.build = context.settings.builds[component]
+        self.kind: Kind = context.components[component]
+        if suffix:
+            self.kind = "quantized" if self.quantization else "float"
 
     @property
     def precision(self) -> str:
-        """Returns that of its graph, or of all that is not quantized in it."""
-        return self.owner.in_float(self.component).suffix if self.quantization else self.suffix
+        """Returns the precision of its graph, or of all that is not quantized in it."""
+        return self.context.in_float(self.component).suffix if self.quantization else self.suffix
 
     def at(self, precision: str) -> "Artifact":
-        return self if precision in ("", self.precision) else self.owner.artifacts[f"{self.component}_{precision}"]
+        return self if precision in ("", self.precision) else self.context.artifact(self.component, precision)
 
     @property
     def has_runtime_weights(self) -> bool:
@@ -49,11 +59,11 @@ class Artifact:
 
     @cached_property
     def folder(self) -> Path:
-        return self.owner.root / self.name
+        return self.context.root / self.name
 
     @property
     def model(self) -> OpenModel:
-        return self.owner.open()
+        return self.context.open()
 
     @property
     def spec(self) -> ComponentSpec:
@@ -61,6 +71,84 @@ class Artifact:
 
     @property
     def placements(self) -> list[Placement]:
-        """Returns where its engines are compiled: one place for each target."""
-        placements = [self.owner.plan.place(self.build.backend, target) for target in self.build.target]
-        return list({(each.backend.name, each.target.name): each for each in placements}.values())
+        """Returns where its engines are compiled, with one placement for each target."""
+        placements = [self.context.place(self.build.backend, target) for target in self.build.target]
+        return list({(placement.backend.name, placement.target.name): placement for placement in placements}.values())
+
+
+class ModelContext(_Memoized):
+    """Holds one model's settings and artifacts. Nothing but its index is read until a step is asked for."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        project: Project,
+        locator: Locator,
+        resolver: ConfigResolver,
+        place: Callable[[str, str], Placement],
+    ) -> None:
+        super().__init__()
+        self.settings, self.project, self.locator, self.place = settings, project, locator, place
+        self.root = project.artifacts / settings.name
+        self.open = once(lambda: OpenModel(settings, locator, resolver))
+        self.included: dict[str, ModelContext] = {}
+        """Its bundle holds the weights of these other models too."""
+        self.artifacts: dict[str, Artifact] = {}
+        self.notices = list(locator.notices(settings.sources))
+        self.is_onnx = bool(settings.source and settings.source.text.lower().endswith(".onnx"))
+        self._declared = {} if self.is_onnx else self._declared_components()
+        self.components: dict[str, Kind] = {ONNX_COMPONENT: "onnx"}
+        if not self.is_onnx:
+            self.components = {
+                name: "tokenizer" if registry().is_tokenizer(name) else "component" for name in self._declared
+            }
+            self.components |= dict.fromkeys(settings.modules, "component")
+
+    def _declared_components(self) -> Mapping[str, Component]:
+        try:
+            model = self.open()
+        except KilnError:
+            return registry().components  # Each conceivable task then says why it cannot run.
+        if model.pipeline.notice:
+            self.notices.insert(0, model.pipeline.notice)
+        return model.components
+
+    def artifact(self, component: str, suffix: str = "") -> Artifact:
+        name = f"{component}_{suffix}" if suffix else component
+        if name not in self.artifacts:
+            self.artifacts[name] = Artifact(self, component, suffix)
+        return self.artifacts[name]
+
+    def quantizations(self, component: str) -> list[str]:
+        """Returns the quantizations that a component can be built in."""
+        modules = self.settings.modules
+        if component in modules or component not in self._declared:
+            return []
+        return [name for name in self._declared[component].quantizations if f"{component}_{name}" not in modules]
+
+    def in_float(self, component: str) -> Artifact:
+        """Returns a network's artifact at its default precision."""
+        return self.artifact(component, self.artifact(component).get(_default_precision))
+
+    def _default(self, component: str) -> Artifact:
+        if self.components[component] != "component":
+            return self.artifact(component)
+        quantization = self.settings.builds[component].quantization
+        if quantization and quantization in self.quantizations(component):
+            return self.artifact(component, quantization)
+        return self.in_float(component)
+
+    @cached_property
+    def defaults(self) -> dict[str, Artifact]:
+        """Returns each component's artifact at its default precision, or in the quantization that is set."""
+        return {component: self._default(component) for component in self.components}
+
+
+def _default_precision(component: Artifact) -> str:
+    precision = "fp16"
+    with contextlib.suppress(KilnError, OSError):
+        precision = component.spec.precision
+        preferred = {placement.backend.default_precision for placement in component.placements}
+        if len(preferred) == 1 and not component.build.precision:
+            precision = preferred.pop() or precision
+    return precision

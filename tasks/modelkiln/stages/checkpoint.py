@@ -8,6 +8,7 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.models import find_network
 from modelkiln.models.spec import Config
+from modelkiln.stages import Stage
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT
 from modelkiln.weights.summary import Tensors
@@ -38,6 +39,10 @@ def _write(request: _Request, staging: Path) -> Stats:
     return {"tensors": len(request.tensors.by_name)}
 
 
+def notices(artifact: Artifact) -> list[str]:
+    return artifact.context.notices
+
+
 def checkpoint(artifact: Artifact) -> Step:
     model, spec, folder = artifact.model, artifact.spec, artifact.folder
 
@@ -50,3 +55,6 @@ def checkpoint(artifact: Artifact) -> Step:
     return Step(
         "checkpoint", folder, [folder / CHECKPOINT], action, sources=sources, warnings=lambda: model.guesses(spec)
     )
+
+
+STAGE = Stage("checkpoint", ["component"], checkpoint, notices)

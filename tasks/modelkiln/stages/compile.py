@@ -6,23 +6,39 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln.backends import all_backends
-from modelkiln.backends.base import EXHAUSTIVE_TUNE, Backend, EngineKind
+from modelkiln.backends.base import ENGINE_FIGURES, EXHAUSTIVE_TUNE, Backend, EngineKind, Job, Shapes
 from modelkiln.backends.placement import Placement
 from modelkiln.builder.scan import Scan
-from modelkiln.builder.step import Action, Remote, Resources, Step
+from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
 from modelkiln.errors import KilnError
+from modelkiln.graph import GraphFiles
 from modelkiln.models import registry
-from modelkiln.requests import CompileRequest
-from modelkiln.stages import onnx_source
+from modelkiln.stages import NETWORKS, Stage, onnx_source
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.optimize import Graph, component_graphs
+from modelkiln.stages.optimize import Graph, GraphAlone, component_graphs
 from modelkiln.stages.own_module import size_check
 from modelkiln.stages.trace import trace
 from modelkiln.store import digests, manifest
 from modelkiln.store.keys import Flat, Unkeyed
+from modelkiln.util import progress
 from modelkiln.util.dtypes import QUANTIZATIONS
 
 _BASE_MEMORY, _MEMORY_WITHOUT_WEIGHTS = 500_000_000, 1_500_000_000
+
+
+class CompileRequest(NamedTuple):
+    files: GraphFiles | GraphAlone
+    toolchain: Flat[Any]
+    sizes: Flat[str]
+    shapes: Shapes
+    options: Flat[Any]
+    variables: Flat[str]
+    is_traced: Unkeyed[bool]
+    output: str
+    interface: Unkeyed[Mapping[str, Any]]
+    with_old_weights: Unkeyed[Path | None]
+    calibration: Unkeyed[str | None]
+    """It says where the ranges in the weights came from."""
 
 
 class Engine(NamedTuple):
@@ -35,8 +51,8 @@ class Engine(NamedTuple):
 
     @property
     def steps(self) -> list[Step]:
-        """Returns the steps that it takes to run it, or its graph in its place."""
-        return [*filter(None, [self.graph.layout]), self.graph.export, self.graph.optimize, self.step]
+        """Returns the steps that it takes to run it."""
+        return [*self.graph.steps, self.step]
 
     def why_not_runnable(self, scan: Scan) -> str | None:
         return self.placement.backend.why_not_runnable(scan.action(self.step).inputs)
@@ -45,10 +61,11 @@ class Engine(NamedTuple):
 def _file_name(backend: Backend, sizes: Mapping[str, str], precision: str, others: dict[str, Any]) -> str:
     """Names an engine by its sizes and precision, and by a digest of any `others` that are not at their defaults."""
     words = ["model", *(registry().axes[axis].letter + size for axis, size in sizes.items()), precision]
-    words += ["rw"] * others.pop("runtime_weights")
-    words += ["untuned"] * others.pop("untuned")
-    words += ["exh"] * bool(others.pop(EXHAUSTIVE_TUNE.name, False))
-    words += [digests.of_json(others)[:8]] if others else []
+    for name, word in {"runtime_weights": "rw", "untuned": "untuned", EXHAUSTIVE_TUNE.name: "exh"}.items():
+        if others.pop(name, False):
+            words.append(word)
+    if others:
+        words.append(digests.of_json(others)[:8])
     return "_".join(filter(None, words)) + backend.suffix
 
 
@@ -203,7 +220,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: Graph) -> Engine:
                 Unkeyed(old),
                 Unkeyed(None if is_weightless else scan.action(graph.export).inputs.get("calibration")),
             )
-            return Action("compile", version, request, {}, resources, remote)
+            return Action(__name__, version, request, {}, resources, remote)
 
         afresh = starting_from(None)
         return starting_from(with_old_weights(path, afresh)) if backend.refits(options) else afresh
@@ -213,7 +230,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: Graph) -> Engine:
         spec = artifact.spec._replace(sizes=graph.sizes)
         return size_check(spec, source.precision, optimized, traced, takes_any_size=not backend.sized)
 
-    is_own, refusal = artifact.component in artifact.owner.settings.modules, None
+    is_own, refusal = artifact.component in artifact.context.settings.modules, None
     try:
         _check(artifact, placement)
         backend.check(options, target.name, placement.machine)
@@ -240,7 +257,53 @@ def _engine(artifact: Artifact, placement: Placement, graph: Graph) -> Engine:
         # The sizes are not in this engine's key.
         checked_for=", ".join(f"{a} = {s}" for a, s in graph.sizes.items()) if is_own and not backend.sized else None,
         companions=graph.companions,
+        # An engine that holds its weights is all that is needed. An ONNX source's key needs its `export`.
+        spares_earlier=bool(artifact.context.project.cache and precision) and not is_weightless,
         # A runtime may map an engine's data file, and the onnx library refuses one that has a second hard link.
         reuse="link" if len(backend.files(path)) == 1 else "copy",
     )
     return Engine(step, graph, placement, run_options, source)
+
+
+def _without_weights(job: Job, folder: Path, backend: Backend) -> Job:
+    """Returns the job for a copy of its graph that takes the weights as inputs."""
+    import onnx_ir as ir
+
+    from modelkiln.backends.four_bits import take_as_bytes
+    from modelkiln.graph.optimize import hide_weights
+
+    model, graph = ir.load(job.graph), folder / job.graph.name
+    weights = {str(weight.name) for weight in hide_weights(model.graph)}
+    if not backend.binds_four_bits:
+        take_as_bytes(model)
+    ir.save(model, graph)
+    return job._replace(graph=graph, weights=weights)
+
+
+def run(request: CompileRequest, folder: Path) -> Stats:
+    engine, toolchain = folder / request.output, request.toolchain
+    backend = all_backends()[toolchain["backend"]]
+    graph, old = request.files.graph.path, request.with_old_weights.value
+    job = Job(graph, engine, toolchain["target"], request.shapes, request.options, toolchain["GPU"], old)
+    job = job._replace(is_traced=request.is_traced.value, variables=request.variables)
+    if isinstance(request.files, GraphAlone):
+        job = _without_weights(job, folder, backend)
+    # An engine that is refitted keeps its kernels.
+    before = manifest.read(manifest.path_for(old)) if old else None
+    stats = {name: before.stats[name] for name in ENGINE_FIGURES if before and name in before.stats}
+    stats |= {"note": None, **(backend.compile(job) or {})}
+    if stats["note"]:
+        progress.info(stats["note"])
+    if not engine.exists() or not engine.stat().st_size:
+        raise KilnError(f"{backend.name} reported success but wrote no engine. Check its installation with `doctor`.")
+    if request.calibration.value:
+        stats["calibration"] = request.calibration.value
+    return {**stats, "interface": request.interface.value}
+
+
+def _notices(artifact: Artifact) -> list[str]:
+    chosen = [placement for placement in artifact.placements if placement.why]
+    return [f"Backend: {placement.backend.name} ({placement.why}); backend=NAME takes another." for placement in chosen]
+
+
+STAGE = Stage("compile", [*NETWORKS, "onnx"], compile_steps, _notices)

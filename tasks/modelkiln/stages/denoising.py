@@ -12,12 +12,13 @@ from modelkiln.models import find_network, prompts
 from modelkiln.models.sample_settings import PICTURES
 from modelkiln.models.sampling import AFTER_DENOISING
 from modelkiln.models.spec import SampleSettings, Sampling
-from modelkiln.requests import Denoising, FloatNetwork, Runs
+from modelkiln.quantize.denoising import Denoising, FloatNetwork, Runs
 from modelkiln.runtime.assembly import UNBUILT, Assembly
 from modelkiln.sources.model import OpenModel
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.sample import Drawing, drawing, pipeline_call, why_not_drawn
-from modelkiln.stages.tokenizer import added_tokens, export_tokenizer, final_vocabulary
+from modelkiln.stages.checkpoint import checkpoint
+from modelkiln.stages.drawing import Drawing, drawing, pipeline_call, why_not_drawn
+from modelkiln.stages.tokenizer import added_tokens, export_tokenizer, final_vocabulary, vocabulary
 from modelkiln.stages.trace import trace
 from modelkiln.stages.weights import lora_files, tensors_of
 from modelkiln.store.keys import Flat
@@ -45,7 +46,7 @@ def _plan(model: OpenModel, artifact: Artifact, asked: Prompts, is_verifying: bo
         sample |= {name: getattr(model.sample, name) for name in PICTURES if model.sample.is_set(name)}
     # The runs that have a hint serve for the plain denoiser too.
     for given in (sample, {name: value for name, value in sample.items() if name not in _OF_A_HINT}):
-        drawn = drawing(artifact.owner, model.drawing(SampleSettings(**given), None if is_verifying else asked.sizes))
+        drawn = drawing(artifact.context, model.drawing(SampleSettings(**given), None if is_verifying else asked.sizes))
         if last := next((at + 1 for at, each in enumerate(drawn.passes) if artifact.component in each.components), 0):
             break
     else:
@@ -78,8 +79,8 @@ class PipelineRuns:
         self._planned = planned[:1] if is_verifying else planned
         passes = [each for one in self._planned for each in one.passes]
         names = dict.fromkeys(name for each in passes for name in each.components if name != artifact.component)
-        self.tokenizers = [artifact.owner.artifacts[name] for name in names if not model.components[name].networks]
-        self._networks = [artifact.owner.in_float(name) for name in names if model.components[name].networks]
+        self.tokenizers = [artifact.context.artifact(name) for name in names if not model.components[name].networks]
+        self._networks = [artifact.context.in_float(name) for name in names if model.components[name].networks]
         self.pictures = [Path(path) for each in passes for paths in each.images.values() for path in paths]
         self.others = list(filter(self._may_come_first, self._networks))
         """The component's inputs may depend on the weights of these."""
@@ -98,6 +99,13 @@ class PipelineRuns:
     def needs(self) -> list[Step]:
         traces = [each.get(trace) for each in (self._artifact, *self.others)]
         return [*traces, *(each.get(export_tokenizer) for each in self.extended_tokenizers)]
+
+    @property
+    def checkpoints(self) -> list[Step]:
+        """Returns the steps that fetch and check the files of all that runs."""
+        context, networks = self._artifact.context, (self._artifact, *self.others)
+        steps = [context.artifact(network.component).get(checkpoint) for network in networks]
+        return steps + [tokenizer.get(vocabulary) for tokenizer in self.tokenizers]
 
     @property
     def sources(self) -> list[Path]:

@@ -1,25 +1,34 @@
 """Takes an existing ONNX file as a source. It needs no trace, and `export` gathers its weights into one file."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from modelkiln import installed
 from modelkiln.backends.base import Shapes
 from modelkiln.builder.scan import Scan
-from modelkiln.builder.step import Action, Resources, Step
+from modelkiln.builder.step import Action, Resources, Stats, Step
 from modelkiln.config.unused import check_onnx_source
 from modelkiln.errors import KilnError, suggest
+from modelkiln.graph import GraphFiles
 from modelkiln.models import registry
-from modelkiln.requests import GraphFiles, OnnxSourceRequest
 from modelkiln.sources.trees import Location
+from modelkiln.stages import Stage
 from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.checkpoint import notices
 from modelkiln.stages.optimize import Graph, optimize_after
 from modelkiln.store import code, digests
 from modelkiln.store.files import require_file
 from modelkiln.store.keys import File
 from modelkiln.store.layout import CHECKPOINT, GRAPH, OPTIMIZED_GRAPH, WEIGHTS
 from modelkiln.util.values import Range
+
+
+class OnnxSourceRequest(NamedTuple):
+    onnx_file: File
+    data_files: Mapping[str, File] | None
+    """With None, the file is only described."""
 
 
 def _file(location: Location) -> File:
@@ -37,22 +46,24 @@ def _request(location: Location, data: list[str] | None) -> OnnxSourceRequest:
 def _action(location: Location, data: list[str] | None) -> Action:
     request = _request(location, data)
     resources = Resources(300_000_000 + 3 * location.path.stat().st_size)
-    return Action("onnx_source", code.digest("graph/onnx_source.py"), request, installed.versions("onnx-ir"), resources)
+    return Action(__name__, code.digest("graph/onnx_source.py"), request, installed.versions("onnx-ir"), resources)
 
 
 def _location(artifact: Artifact) -> Location:
-    assert artifact.owner.settings.source
-    return artifact.owner.plan.locator.locate(artifact.owner.settings.source)
+    assert artifact.context.settings.source
+    return artifact.context.locator.locate(artifact.context.settings.source)
 
 
 def checkpoint(artifact: Artifact) -> Step:
-    settings, location, folder = artifact.owner.settings, artifact.get(_location), artifact.folder
+    settings, location, folder = artifact.context.settings, artifact.get(_location), artifact.folder
     check_onnx_source(settings, str(location))
     refusal = None
     if location.path.resolve().is_relative_to(folder.resolve()):
         refusal = KilnError(f"{location} lies where its own outputs go. Move it out of {folder}.")
     outputs = [folder / CHECKPOINT]
-    return Step("checkpoint", folder, outputs, lambda _: _action(location, None), (), [location.path], refusal)
+    return Step(
+        "checkpoint", folder, outputs, lambda _: _action(location, None), sources=[location.path], refusal=refusal
+    )
 
 
 def export(artifact: Artifact) -> Step:
@@ -65,7 +76,7 @@ def export(artifact: Artifact) -> Step:
 
     def action(scan: Scan) -> Action:
         found, asked = json.loads(scan.content(described)), artifact.build.precision
-        if "precision" in artifact.owner.settings.meant_for_it and asked != (own := found["precision"]):
+        if "precision" in artifact.context.settings.meant_for_it and asked != (own := found["precision"]):
             raise KilnError(
                 f"precision = {asked}, but an ONNX source keeps its own, and {location} is {own or 'in another'}. "
                 "Remove the setting, or export the file in that precision."
@@ -136,3 +147,20 @@ def _resolve(name: str, dims: list[Any], given: dict[str, Any]) -> list[Range]:
             )
         sizes.append(size)
     return sizes
+
+
+def run(request: OnnxSourceRequest, folder: Path) -> Stats:
+    from modelkiln.graph import onnx_source
+
+    if request.data_files is None:
+        onnx_source.describe(request.onnx_file.path, folder)
+        return {}
+    onnx_source.gather(request.onnx_file.path, request.data_files, folder)
+    return {"bytes": (folder / WEIGHTS).stat().st_size}
+
+
+STAGES = (
+    Stage("checkpoint", ["onnx"], checkpoint, notices),
+    Stage("export", ["onnx"], export),
+    Stage("optimize", ["onnx"], optimize),
+)

@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 from modelkiln import installed
 from modelkiln.backends.base import Shapes
 from modelkiln.builder.scan import Scan
-from modelkiln.builder.step import Action, Remote, Resources, Step
+from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
+from modelkiln.graph import GraphFiles
 from modelkiln.models.spec import ComponentSpec
-from modelkiln.requests import ExportRequest, GraphAlone, GraphFiles, OptimizeRequest
+from modelkiln.stages import NETWORKS, Stage
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.export import VERSION as EXPORT_VERSION
-from modelkiln.stages.export import export
+from modelkiln.stages.export import ExportRequest, export
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
 from modelkiln.store.keys import File
@@ -20,6 +21,20 @@ from modelkiln.store.layout import LAYOUT, OPTIMIZED_GRAPH
 from modelkiln.util.values import Range
 
 _RESOURCES = Resources(memory=600_000_000)
+
+
+class OptimizeRequest(NamedTuple):
+    graph: File
+    portable: bool
+
+
+class GraphAlone(NamedTuple):
+    """Identifies an optimized graph whose weights are to be the engine's inputs."""
+
+    graph: File
+    layout: str
+    """This is the digest of layout.json."""
+    runtime_weights: bool = True
 
 
 def optimize_after(earlier: Step, portable: bool) -> Step:
@@ -31,13 +46,24 @@ def optimize_after(earlier: Step, portable: bool) -> Step:
         remote = Remote() if earlier.shared_as else None
         request = OptimizeRequest(scan.output(earlier), portable)
         version = code.digest("graph/optimize.py", "graph/passes.py")
-        return Action("optimize", version, request, libraries, _RESOURCES, remote)
+        return Action(__name__, version, request, libraries, _RESOURCES, remote)
 
     return Step("optimize", earlier.folder, [earlier.folder / OPTIMIZED_GRAPH], action, [earlier], shared_as="graph")
 
 
 def optimize(artifact: Artifact) -> Step:
-    return optimize_after(artifact.get(trace), portable=isinstance(artifact.spec.module.network, str))
+    step = optimize_after(artifact.get(trace), portable=isinstance(artifact.spec.module.network, str))
+    # The optimized graph refers to weights.pb, and whoever asks for it expects to be able to run it.
+    return step._replace(after=[artifact.get(export)])
+
+
+def run(request: OptimizeRequest, folder: Path) -> Stats:
+    from modelkiln.graph.optimize import write_optimized
+
+    return write_optimized(request.graph.path, request.portable, folder)
+
+
+STAGE = Stage("optimize", NETWORKS, optimize)
 
 
 class Graph(NamedTuple):
@@ -51,6 +77,11 @@ class Graph(NamedTuple):
     shapes_setting: Mapping[str, Any] | None = None
     layout: Step | None = None
     """With runtime weights, this is the step that writes layout.json."""
+
+    @property
+    def steps(self) -> list[Step]:
+        """Returns the steps that it takes to run it."""
+        return [self.export, *filter(None, [self.layout]), self.optimize]
 
     @property
     def companions(self) -> dict[Path, Step]:

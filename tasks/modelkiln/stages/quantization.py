@@ -6,7 +6,7 @@ from typing import Literal
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
 from modelkiln.quantize import ranges
-from modelkiln.requests import QuantizeRequest
+from modelkiln.quantize.layout import QuantizeRequest
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store.layout import CALIBRATION
 from modelkiln.util.dtypes import QUANTIZATIONS

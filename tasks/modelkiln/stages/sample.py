@@ -2,114 +2,72 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 from modelkiln import installed
 from modelkiln.builder.scan import Scan
-from modelkiln.builder.step import Action, Resources, Step
-from modelkiln.errors import KilnError
-from modelkiln.models.sample_settings import PICTURES
-from modelkiln.models.sampling import sampling_of
-from modelkiln.models.spec import SampleSettings, Sampling
-from modelkiln.requests import PipelineCall, SampleRequest
-from modelkiln.runtime.assembly import Assembly, Built
+from modelkiln.builder.step import Action, Resources, Stats, Step
+from modelkiln.models.spec import Sampling
+from modelkiln.runtime.assembly import Assembly, Built, PipelineCall
 from modelkiln.runtime.targets import first_runnable
-from modelkiln.sources.model import OpenModel
-from modelkiln.stages import versions
+from modelkiln.stages import Stage, versions
+from modelkiln.stages.artifact import Artifact, ModelContext
 from modelkiln.stages.compile import Engine, engines
+from modelkiln.stages.drawing import Drawing, own_drawing, pipeline_call, why_not_drawn
 from modelkiln.stages.sample_names import stem_of
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary
 from modelkiln.stages.weights import host_places
-from modelkiln.store import digests
-from modelkiln.store.keys import File, Flat
-
-if TYPE_CHECKING:
-    from modelkiln.plan import ModelPlan
 
 _CODE = ("runtime/*.py",)
 _BASE_MEMORY = 1_500_000_000
 
 
-class Drawing(NamedTuple):
-    """Holds what a model's pipeline is made of."""
-
-    planned: "ModelPlan"
-    model: OpenModel
-    sampling: Sampling
-
-    @property
-    def passes(self) -> list[Sampling]:
-        """Returns the pipelines that `sample` calls, in their order."""
-        return [self.sampling, *filter(None, [self.sampling.then])]
-
-    @property
-    def components(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self.passes for name in each.components))
-
-    def engines(self, component: str) -> list[Engine]:
-        """Returns a network's engine for each target and size, or nothing for a tokenizer."""
-        return artifact.get(engines) if (artifact := self.planned.defaults[component]).precision else []
-
-    def runnable(self, component: str, scan: Scan) -> tuple[list[Engine], str | None]:
-        """Returns the engines of the first target that can run here, or else the first's and why they cannot."""
-        return first_runnable(self.engines(component), lambda engine: scan.action(engine.step).inputs)
-
-    def _built(self, component: str, scan: Scan) -> Built:
-        chosen, why_not = self.runnable(component, scan)
-        first = chosen[0]
-        files, host = first.graph.files(scan), host_places(first.source, scan)
-        opened = [files.graph] if why_not else [scan.output(engine.step) for engine in chosen]
-        weights = files.weights if why_not or host or first.step.companions else None
-        return Built(opened, weights, host, first.run_options, why_not)
-
-    def assembly(self, sampling: Sampling, scan: Scan, spare: Collection[str] = ()) -> Assembly:
-        model, artifacts = self.model, self.planned.defaults
-        names = [name for name in (*sampling.components, *spare) if artifacts[name].precision]
-        networks = {name: self._built(name, scan) for name in names}
-        return Assembly.of(
-            model.family, model, sampling, networks, lambda name: final_vocabulary(artifacts[name], scan)
-        )
+class SampleRequest(NamedTuple):
+    call: PipelineCall
+    then: Sequence[PipelineCall]
+    """Each of these is given the latents of the one before."""
+    seed: int
+    output: str
+    frame_rate: int | None
 
 
-def drawing(planned: "ModelPlan", model: OpenModel) -> Drawing:
-    sampling = sampling_of(model.family, model)
-    if model.scheduler_config() is None:
-        raise KilnError(
-            "The model has no scheduler/scheduler_config.json, which a picture needs. Restore that file, or set "
-            'base = "a diffusers folder or hub id" to take it from there.'
-        )
-    return Drawing(planned, model, sampling)
+def _runnable(artifact: Artifact, scan: Scan) -> tuple[list[Engine], str | None]:
+    """Returns the engines of the first target that can run here, or else the first's and why they cannot."""
+    return first_runnable(artifact.get(engines), lambda engine: scan.action(engine.step).inputs)
 
 
-def why_not_drawn(sampling: Sampling, settings: SampleSettings) -> KilnError | None:
-    if sampling.needs_prompt and settings.prompt is None:
-        return KilnError('A picture needs a prompt. Add prompt="a lighthouse at dawn".')
-    for name in PICTURES:
-        if absent := next((path for path in getattr(settings, name) or () if not Path(path).is_file()), None):
-            return KilnError(f"{absent} is not a file. Give the path of a picture, as in {name}=FILE.png.")
-    if sampling.lacks:
-        return KilnError(sampling.lacks)
-    if not all(sampling.images.values()):
-        wanted = " ".join(f"{name}=FILE.png" for name in ("image", "mask") if name in sampling.takes)
-        return KilnError(f"{sampling.pipeline} works from a picture. Add {wanted}.")
-    return None
+def _built(artifact: Artifact, scan: Scan) -> Built:
+    chosen, why_not = _runnable(artifact, scan)
+    first = chosen[0]
+    files, host = first.graph.files(scan), host_places(first.source, scan)
+    opened = [files.graph] if why_not else [scan.output(engine.step) for engine in chosen]
+    weights = files.weights if why_not or host or first.step.companions else None
+    return Built(opened, weights, host, first.run_options, why_not)
 
 
-def pipeline_call(assembly: Assembly, sampling: Sampling) -> PipelineCall:
-    images = Flat[Sequence[File]]()
-    for name, paths in sampling.images.items():
-        images[name] = [File(path, digests.of_file(path)) for path in map(Path, paths)]
-    return PipelineCall(assembly, Flat[Any](sampling.arguments), images, sampling.scaled_to, sampling.prepare)
+def assembly_of(drawn: Drawing, sampling: Sampling, scan: Scan, spare: Collection[str] = ()) -> Assembly:
+    """Describes one of a model's pipelines, with the engines that have been built."""
+    model, artifacts = drawn.model, drawn.context.defaults
+    names = [name for name in (*sampling.components, *spare) if artifacts[name].precision]
+    networks = {name: _built(artifacts[name], scan) for name in names}
+    return Assembly.of(model.family, model, sampling, networks, lambda name: final_vocabulary(artifacts[name], scan))
 
 
-def sample(drawn: Drawing, folder: Path) -> Step:
+def steps_to_run(artifact: Artifact) -> list[Step]:
+    """Returns the steps that it takes to run a tokenizer, or all of a network's engines."""
+    if artifact.kind == "tokenizer":
+        return [artifact.get(export_tokenizer)]
+    return [step for engine in artifact.get(engines) for step in engine.steps]
+
+
+def sample(context: ModelContext) -> Step:
+    drawn, folder = context.get(own_drawing), context.root / "sample"
     model, sampling = drawn.model, drawn.sampling
-    networks = [own for name in drawn.components if (own := drawn.engines(name))]
-    artifacts = [drawn.planned.defaults[name] for name in drawn.components if drawn.engines(name)]
+    networks = [context.defaults[name] for name in drawn.components if context.defaults[name].precision]
     refusal = why_not_drawn(sampling, model.sample)
 
     def paths() -> list[Path]:
-        stem = "picture" if refusal else stem_of(model.sample, model.spec(sampling.denoiser).opt_sizes, artifacts)
+        stem = "picture" if refusal else stem_of(model.sample, model.spec(sampling.denoiser).opt_sizes, networks)
         return [folder / f"{stem}{suffix}" for suffix in ((".mp4", ".png") if sampling.frame_rate else (".png",))]
 
     outputs = paths()
@@ -117,15 +75,27 @@ def sample(drawn: Drawing, folder: Path) -> Step:
     def action(scan: Scan) -> Action:
         # A user's own task may have trained the model since the plan was made.
         outputs[:] = paths()
-        first, *later = calls = [pipeline_call(drawn.assembly(each, scan), each) for each in drawn.passes]
+        first, *later = calls = [pipeline_call(assembly_of(drawn, one, scan), one) for one in drawn.passes]
         request = SampleRequest(first, later, model.sample.seed, outputs[-1].name, sampling.frame_rate)
-        memory = _BASE_MEMORY + 3 * sum(own[0].graph.export.disk(scan) for own in networks)
-        resources = Resources(memory, drawn.runnable(sampling.denoiser, scan)[0][0].placement.environment)
-        version = versions.of(_CODE, *(member.network for each in calls for member in each.assembly.networks.values()))
-        return Action("sample", version, request, installed.versions("diffusers"), resources)
+        memory = _BASE_MEMORY + 3 * sum(network.get(engines)[0].graph.export.disk(scan) for network in networks)
+        resources = Resources(memory, _runnable(context.defaults[sampling.denoiser], scan)[0][0].placement.environment)
+        version = versions.of(_CODE, *(member.network for call in calls for member in call.assembly.networks.values()))
+        return Action(__name__, version, request, installed.versions("diffusers"), resources)
 
-    needs = [step for own in networks for engine in own for step in engine.steps]
-    needs += [
-        drawn.planned.defaults[name].get(export_tokenizer) for name in drawn.components if not drawn.engines(name)
+    needs = [
+        step
+        for name, artifact in context.defaults.items()
+        if name in drawn.components
+        for step in steps_to_run(artifact)
     ]
     return Step("sample", folder, outputs, action, needs, refusal=refusal)
+
+
+def run(request: SampleRequest, folder: Path) -> Stats:
+    from modelkiln.runtime.drawing import write_sample
+
+    write_sample([request.call, *request.then], request.seed, request.frame_rate, folder / request.output)
+    return {}
+
+
+STAGE = Stage("sample", ["model"], sample)

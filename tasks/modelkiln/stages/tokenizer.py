@@ -1,6 +1,7 @@
 """Makes a tokenizer's two steps. It has no weights and no engine: `export` writes its graph or copies its files."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,20 +11,30 @@ from modelkiln.builder.step import Action, Resources, Stats, Step
 from modelkiln.config import unused
 from modelkiln.errors import KilnError
 from modelkiln.models.spec import Component
-from modelkiln.requests import TokenizerRequest
 from modelkiln.sources.parts import Part
+from modelkiln.stages import Stage
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.checkpoint import VERSION
+from modelkiln.stages.checkpoint import VERSION, notices
 from modelkiln.store import code, copies, digests, manifest, memo
 from modelkiln.store.files import read_json, require_file
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.layout import CHECKPOINT, CHECKPOINT_FORMAT, GRAPH, SAVED_VOCABULARY
+from modelkiln.util.wording import quoted
 
 _RESOURCES = Resources(memory=500_000_000)
 
 
 class _Request(NamedTuple):
     files: Flat[File]
+
+
+class TokenizerRequest(NamedTuple):
+    vocabulary: Flat[File]
+    sequence_length: int
+    padding: bool
+    offsets: bool
+    added_tokens: Mapping[str, int]
+    """It gives the id of each token of an embedding. With any, the vocabulary is written beside the graph."""
 
 
 def _content(path: Path) -> str:
@@ -112,8 +123,8 @@ def export_tokenizer(artifact: Artifact) -> Step:
         _require_loras(artifact)
         request = TokenizerRequest(vocabulary_files(part), length, build.padding, build.offsets, added)
         libraries = installed.versions("onnx", "transformers", "tokenizers", "regex")
-        version = code.digest("graph/tokenizer/*.py")
-        return Action("export_tokenizer", version, request, libraries, _RESOURCES)
+        version = code.digest("graph/tokenizer/*.py", "stages/tokenizer.py")
+        return Action(__name__, version, request, libraries, _RESOURCES)
 
     def displaced(_: Path) -> list[Path]:
         old = manifest.read(manifest.path_for(outputs[0]))
@@ -132,3 +143,36 @@ def final_vocabulary(artifact: Artifact, scan: Scan) -> Flat[File]:
     if not added_tokens(artifact):
         return vocabulary_files(part_of(artifact))
     return Flat({name: scan.output(artifact.get(export_tokenizer), name) for name in SAVED_VOCABULARY})
+
+
+def _save_with(tokens: Mapping[str, int], source: Path, folder: Path) -> None:
+    from modelkiln.graph.tokenizer.folder import load_tokenizer
+
+    tokenizer = load_tokenizer(source)
+    if taken := next(iter(tokens.keys() & tokenizer.get_vocab().keys()), None):
+        raise KilnError(
+            f"An embedding is called {quoted(taken)}, which is a token of {source} already. Give it a name of its own: "
+            '{ source = "…", token = "<name>" }.'
+        )
+    if len(tokenizer) != (rows := min(tokens.values())):
+        raise KilnError(
+            f"{source} has {len(tokenizer)} tokens and its encoder has {rows}, so an embedding's token would get "
+            "another's vector. Use the tokenizer that came with the encoder."
+        )
+    tokenizer.add_tokens(list(tokens))
+    tokenizer.save_pretrained(folder)
+
+
+def run(request: TokenizerRequest, folder: Path) -> Stats:
+    from modelkiln.graph.tokenizer import build_tokenizer
+
+    (source,) = {file.path.parent for file in request.vocabulary.values()}
+    if request.added_tokens:
+        _save_with(request.added_tokens, source, folder)
+        source = folder
+    model = build_tokenizer(source, length=request.sequence_length, padding=request.padding, offsets=request.offsets)
+    (folder / GRAPH).write_bytes(model.SerializeToString(deterministic=True))
+    return {"nodes": len(model.graph.node)}
+
+
+STAGES = (Stage("checkpoint", ["tokenizer"], vocabulary, notices), Stage("export", ["tokenizer"], export_tokenizer))

@@ -1,35 +1,52 @@
 """Makes a component's graph and the layout of its weights, from its config alone."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from modelkiln import installed
 from modelkiln.builder.scan import Scan
-from modelkiln.builder.step import Action, Remote, Resources, Step
+from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
-from modelkiln.models.spec import OwnModule
-from modelkiln.requests import TraceRequest
+from modelkiln.models.spec import ModuleSpec, OwnModule
+from modelkiln.quantize.layout import QuantizeRequest
 from modelkiln.sources.own_code import code_of
-from modelkiln.stages import versions
+from modelkiln.stages import NETWORKS, Stage, versions
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.own_module import OwnCode, own_code
+from modelkiln.stages.own_module import OwnCode, knows_reads, own_code
 from modelkiln.store import digests, manifest
-from modelkiln.store.keys import Flat, Unkeyed
+from modelkiln.store.keys import File, Flat, Unkeyed
 from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS
+from modelkiln.util import progress
 
 _CODE = (
     *(f"graph/{name}.py" for name in ("export", "packing", "patterns", "tracers", "wrapper", "recorder/*")),
-    *("quantize/layout.py", "quantize/rewrite.py", "store/layout.py", "util/dtypes.py"),
+    *("quantize/layout.py", "quantize/rewrite.py", "stages/trace.py", "store/layout.py", "util/dtypes.py"),
 )
-_OWN_CODE = (*_CODE, "graph/own/*.py", "verify/sizes.py")
+_OWN_CODE = (*_CODE, "graph/own/*.py", "stages/own_module.py", "verify/sizes.py")
 _RESOURCES = Resources(memory=1_200_000_000)
 
 
+class TraceRequest(NamedTuple):
+    module: ModuleSpec
+    precision: str
+    keep_fp32: Sequence[str]
+    opset: int
+    runtime_weights: bool
+    own_code: Flat[Mapping[str, File]]
+    reads_key: Unkeyed[str | None]
+    """An own module's worker notes under this key the files that it was seen to read."""
+    quantize: QuantizeRequest | None = None
+
+
 def kept_in_fp32(artifact: Artifact) -> list[str]:
-    precision, asked = artifact.precision, artifact.build.keep_fp32
+    if artifact.precision == "fp32":
+        return []
+    if artifact.build.keep_fp32 is not None:
+        return sorted(artifact.build.keep_fp32)
     network = find_network(artifact.spec.module.network)
-    by_default = network.keep_fp32 + network.keep_fp32_in_fp16 * (precision == "fp16")
-    return [] if precision == "fp32" else sorted(by_default if asked is None else asked)
+    return sorted(network.keep_fp32 + (network.keep_fp32_in_fp16 if artifact.precision == "fp16" else ()))
 
 
 def trace(artifact: Artifact) -> Step:
@@ -50,20 +67,22 @@ def trace(artifact: Artifact) -> Step:
             from modelkiln.stages.quantization import quantize_request
 
             request = request._replace(quantize=quantize_request(artifact))
-        libraries = [name for each in (network.architecture, *network.attached.values()) for name in each.libraries]
+        architectures = (network.architecture, *network.attached.values())
+        libraries = [name for architecture in architectures for name in architecture.libraries]
         found = {**imported, **installed.versions("torch", *libraries, "onnx-ir", "onnxscript")}
         remote = Remote() if versions.is_built_in(module.network) else None
         version = versions.of(_OWN_CODE if network.architecture.is_own else _CODE, module.network)
-        return Action("trace", version, request, found, _RESOURCES, remote)
+        return Action(__name__, version, request, found, _RESOURCES, remote)
 
     def displaced(staging: Path) -> list[Path]:
         # No graph may ever sit beside a weights.pb of another layout.
         layout = digests.read_whole(staging / LAYOUT)
+        if (folder / LAYOUT).is_file() and digests.read_whole(folder / LAYOUT) == layout:
+            return []
         weights = manifest.read(manifest.path_for(folder / WEIGHTS))
-        fits = ((folder / LAYOUT).is_file() and digests.read_whole(folder / LAYOUT) == layout) or (
-            weights and weights.inputs.get("layout") == layout and not weights.damage(folder)
-        )
-        return [] if fits else [folder / WEIGHTS, folder / OPTIMIZED_GRAPH]
+        if weights and weights.inputs.get("layout") == layout and not weights.damage(folder):
+            return []
+        return [folder / WEIGHTS, folder / OPTIMIZED_GRAPH]
 
     why = network.why_refused(spec.full_config, module.options)
     if (artifact.build.opset or least_opset) < least_opset:
@@ -81,3 +100,34 @@ def trace(artifact: Artifact) -> Step:
         displaced=displaced,
     )
     return step
+
+
+def run(request: TraceRequest, folder: Path) -> Stats:
+    from modelkiln.graph.export import write_graph
+    from modelkiln.graph.wrapper import Wrapper
+
+    def wrapped() -> Wrapper:
+        return Wrapper(request.module, request.precision, request.keep_fp32)
+
+    def write(module: Wrapper) -> Stats:
+        return write_graph(module, wrapped, request.opset, request.quantize, request.runtime_weights, folder)
+
+    progress.phase("tracing")
+    if not isinstance(request.module.network, OwnModule):
+        return write(wrapped())
+    from modelkiln.graph.own import reads
+    from modelkiln.verify import sizes
+
+    with reads.noted() as read:
+        module = wrapped()
+        if not knows_reads(request.own_code, request.reads_key.value, read, is_final=False):
+            return {"again": True}
+        stats = write(module)
+        if not knows_reads(request.own_code, request.reads_key.value, read, is_final=True):
+            return {"again": True}
+    progress.phase("comparing the graph with the module")
+    sizes.require_general(request.module, request.precision, folder / GRAPH)
+    return stats
+
+
+STAGE = Stage("trace", NETWORKS, trace)

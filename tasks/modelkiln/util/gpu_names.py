@@ -19,7 +19,7 @@ def by_architecture() -> dict[str, list[str]]:
     """Returns the names of the GPUs of each architecture."""
     import tomllib
 
-    return tomllib.loads(Path(__file__).with_name("util/gpu_names.toml").read_text(encoding="utf-8"))
+    return tomllib.loads(Path(__file__).with_name("gpu_names.toml").read_text(encoding="utf-8"))
 
 
 def _is_named(squeezed: str, name: str, architecture: str) -> bool:

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from modelkiln.requests import BenchRequest, OnnxVerifyRequest, Tolerances
 from modelkiln.runtime.engine import Engine, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.util import progress
+from modelkiln.verify.comparison import Candidate, Tolerances
 
 FORMAT = 1
 _FP16_OVERFLOWS_AT = 65520
@@ -60,19 +60,17 @@ def overflow(peaks: Mapping[str, float]) -> dict[str, Any] | None:
 
 
 def findings(
-    asked: BenchRequest | OnnxVerifyRequest, inputs: Mapping[str, Any], expected: Mapping[str, Any], bounds: Tolerances
+    candidate: Candidate, inputs: Mapping[str, Any], expected: Mapping[str, Any], bounds: Tolerances
 ) -> dict[str, Any]:
     progress.phase("running the optimized ONNX")
-    runner = RoundingRunner(asked.files.graph.path, watch=True)
-    results = {"onnx": compared(open_graph(asked.files.graph.path, runner), inputs, expected, bounds.tolerance)}
+    runner = RoundingRunner(candidate.files.graph.path, watch=True)
+    results = {"onnx": compared(open_graph(candidate.files.graph.path, runner), inputs, expected, bounds.tolerance)}
     overflowing = overflow(runner.peaks)
     del runner
-    results["engine"] = {"result": "not run", "why": asked.why_not_run}
-    if asked.engine and not asked.why_not_run:
+    results["engine"] = {"result": "not run", "why": candidate.why_not_run}
+    if path := candidate.runnable_engine:
         progress.phase("running the engine")
-        engine = open_engine(asked.engine.path, asked.run_options)
-        results["engine"] = compared(engine, inputs, expected, bounds.engine_tolerance or bounds.tolerance)
-
+        results["engine"] = compared(open_engine(path, candidate.run_options), inputs, expected, bounds.for_engine)
     return {**results, "overflow": overflowing}
 
 

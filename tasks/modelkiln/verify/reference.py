@@ -13,8 +13,8 @@ from safetensors.torch import save_file
 
 from modelkiln.models import find_family, find_network
 from modelkiln.models.spec import Architecture, ModuleSpec, returning_by_name
-from modelkiln.requests import LoraFile, ReferenceSource
 from modelkiln.sources.parts import InFile, InFolder
+from modelkiln.verify.comparison import LoraFile, ReferenceSource
 from modelkiln.verify.files import read_metadata, read_tensors
 from modelkiln.weights.evaluate import whole
 from modelkiln.weights.loras.keys import EMBEDDINGS

@@ -19,7 +19,6 @@ from modelkiln.graph.passes import fold_constants
 from modelkiln.models import find_network
 from modelkiln.models.dims import Signature, Sizes
 from modelkiln.models.spec import ModuleSpec
-from modelkiln.requests import SizesRequest
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.runtime.rounding import widen
 from modelkiln.sources.seed import seeded_values
@@ -200,14 +199,16 @@ def require_general(module: ModuleSpec, precision: str, graph: Path) -> None:
         raise faults[0]
 
 
-def run(request: SizesRequest, folder: Path) -> dict[str, Any]:
+def require_right_at(
+    module: ModuleSpec, precision: str, graph: Path, built: Sequence[Sizes], nearby: Sequence[Sizes]
+) -> None:
+    """Refuses a graph that is wrong at any of these sizes. The module itself may refuse the `nearby` ones."""
     progress.phase("comparing the graph with the module")
-    comparison = _Comparison(request.module, request.precision, request.graph.path)
-    for sizes in (*request.built, *request.nearby):
+    comparison = _Comparison(module, precision, graph)
+    for sizes in (*built, *nearby):
         try:
             if difference := comparison.difference(sizes):
                 raise _frozen(sizes, difference)
         except _ModuleFails as error:
-            if sizes in request.built:
+            if sizes in built:
                 raise KilnError(f"{_at(sizes)}, the module itself fails: {error}. Choose other sizes.") from error
-    return {"sizes": request.built}

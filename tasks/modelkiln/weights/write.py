@@ -2,11 +2,11 @@
 
 import os
 import sys
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from modelkiln.requests import ExportRequest
 from modelkiln.store import digests, folders
 from modelkiln.store.files import read_json
 from modelkiln.store.layout import WEIGHTS, Place, parse_layout, places, total_size
@@ -24,8 +24,8 @@ def _write(path: Path, place: Place, tensor: Tensor, meter: progress.Meter) -> N
             meter.advance(file.write(piece.data))
 
 
-def run(request: ExportRequest, folder: Path) -> dict[str, Any]:
-    slots = places(parse_layout(read_json(request.layout.path)))
+def write_weights(layout: Path, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
+    slots = places(parse_layout(read_json(layout)))
     path, size = folder / WEIGHTS, total_size(slots)
     with path.open("wb") as file:
         if sys.platform != "win32":  # There, it would write the whole file once more, as zeros.
@@ -34,7 +34,7 @@ def run(request: ExportRequest, folder: Path) -> dict[str, Any]:
     with folders.flushing(path):
         pool = ThreadPoolExecutor(THREADS)
         try:
-            list(pool.map(lambda slot: _write(path, slot, request.tensors.by_name[slot.name], meter), slots))
+            list(pool.map(lambda slot: _write(path, slot, tensors[slot.name], meter), slots))
         finally:
             pool.shutdown(cancel_futures=True)
         os.truncate(path, size)

@@ -57,7 +57,7 @@ class Cluster:
         log.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory() as folder:
             request = RayRequest(self._settings, job, {node.id: node.software for node in nodes}, gpus)
-            return launch.run_worker("ray", request, Path(folder), log)
+            return launch.run_worker("modelkiln.builder.cluster.ray", request, Path(folder), log)
 
     @cached_property
     def _surveyed(self) -> list[Node] | KilnError:

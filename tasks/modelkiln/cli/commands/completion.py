@@ -14,8 +14,8 @@ from modelkiln.cli.commands.base import Plain, option
 from modelkiln.config.load import command_line_keys, find_project, load_project
 from modelkiln.config.settings import DEFAULT_MODEL
 from modelkiln.errors import KilnError
-from modelkiln.plan import Plan
-from modelkiln.stages import CALIBRATE, STAGES
+from modelkiln.plan import Plan, all_stages
+from modelkiln.stages import CALIBRATE
 from modelkiln.util.dtypes import PRECISIONS, QUANTIZATIONS
 
 # In the environment, since doit would take a `key=value` among the arguments for itself.
@@ -90,7 +90,11 @@ class TabCompletion(Plain, Command):
         if command not in ("doctor", "gc"):
             tasks = _task_names(earlier, as_artifacts=command == "inspect")
             # The stage first, or there would be hundreds.
-            stages = [f"{stage}:" for stage in STAGES if any(name.startswith(f"{stage}:") for name in tasks)]
+            stages = [
+                f"{stage}:"
+                for stage in sorted({stage.name for stage in all_stages()})
+                if any(name.startswith(f"{stage}:") for name in tasks)
+            ]
             yield from tasks if ":" in word else [*stages, *(name for name in tasks if ":" not in name)]
         if word and earlier:
             yield from (f"{key}=" for key in command_line_keys())

@@ -14,10 +14,10 @@ from modelkiln.cli.commands.base import Planned, as_json, option
 from modelkiln.cli.display import painter
 from modelkiln.cli.failures import BAD_INPUT, complain
 from modelkiln.errors import KilnError, suggest
-from modelkiln.plan import Plan
+from modelkiln.plan import Plan, stage_names
 from modelkiln.plan.inventory import BuiltEngine, built_engines
 from modelkiln.plan.names import Group
-from modelkiln.stages import CALIBRATE, CHAIN, PRODUCTS
+from modelkiln.stages import CALIBRATE, CHAIN
 from modelkiln.util.units import count, human_size
 
 _COLOURS = {"fresh": "green", "stale": "yellow"}
@@ -118,7 +118,7 @@ def _as_table(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task], paint
     rows, width = list(_rows(plan, tasks, hidden)), tables.page_width()
     if not rows:
         return ""
-    notes = [notice for row in rows for task in row.last.own_chain for notice in task.notices]
+    notes = [notice for row in rows for task in row.last.own_chain for notice in task.notices()]
     if unshown := sum(not last.own_chain[0].problem for last in hidden):
         notes.append(f"Not shown: {count(unshown, 'unbuilt artifact')} at other precisions. `list '*'` shows all.")
     layout = _Layout(rows, width, paint)
@@ -145,7 +145,8 @@ class List(Planned, cmd_list.List):
 
     def _is_filter(self, word: str) -> bool:
         is_a_name = any(
-            fnmatch.fnmatchcase(name, word) for name in (*PRODUCTS, *(task.name for task in self.task_list))
+            fnmatch.fnmatchcase(name, word)
+            for name in (*stage_names(of_models=True), *(task.name for task in self.task_list))
         )
         return not is_a_name and ":" not in word and "*" not in word and word[:1] != "-"
 
@@ -170,7 +171,7 @@ class List(Planned, cmd_list.List):
         selected = self.select(named or ["*"])
         doits = (subtasks, quiet, status, private, list_deps, template, sort)
         with self.reading():
-            groups = self.groups() | {stage: Group(stage) for stage in PRODUCTS} if named else {}
+            groups = self.groups() | {stage: Group(stage) for stage in stage_names(of_models=True)} if named else {}
             tasks = self._chosen(selected, filters, [groups[name] for name in selected if name in groups])
             if quiet or list_deps or template or (subtasks and not json):
                 self.give_to_doit()

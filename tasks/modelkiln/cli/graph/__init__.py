@@ -31,11 +31,19 @@ def _cost(task: Task) -> str:
     return f"{human_size(size)}, {human_time(sum(filter(None, times)))}" if (size := task.size) else ""
 
 
+def _directly_before(task: Task) -> list[Task]:
+    """Returns the tasks that a task depends on, without those that it also reaches through another."""
+    implied = {further for earlier in task.after for further in earlier.chain[:-1]}
+    return [earlier for earlier in task.after if earlier not in implied]
+
+
 def nodes_of(tasks: Sequence[Task], scan: Scan) -> list[Node]:
     """Returns a node for each of these tasks, and for all that they need."""
     chain = {task.name: task for task in with_chains(tasks)}
     ids = {name: f"n{number}" for number, name in enumerate(chain)}
     return [
-        Node(ids[name], task, *task.status(scan), _cost(task), [ids[earlier.name] for earlier in task.after])
+        Node(
+            ids[name], task, *task.status(scan), _cost(task), [ids[earlier.name] for earlier in _directly_before(task)]
+        )
         for name, task in chain.items()
     ]

@@ -10,7 +10,7 @@ from typing import Any
 from modelkiln.cli.graph import COLOURS, Node
 from modelkiln.plan import Plan
 from modelkiln.plan.inventory import built_engines
-from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, PRODUCTS
+from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS
 from modelkiln.store import manifest
 from modelkiln.util.units import human_size, human_time
 
@@ -20,8 +20,9 @@ _MOST_PICTURES = 6
 
 def _drawing(nodes: Sequence[Node]) -> dict[str, Any]:
     """Lays out a column for each stage and a row for each artifact. A task that finds its place taken goes below."""
-    groups = [*zip(CHAIN[:2]), (CALIBRATE,), *zip(CHAIN[2:]), COMPARISONS, PRODUCTS]
-    stages = [group for group in groups if group[0] in CHAIN or any(node.task.stage in group for node in nodes)]
+    groups = [*zip(CHAIN[:2]), (CALIBRATE,), *zip(CHAIN[2:]), COMPARISONS]
+    groups.append(tuple({node.task.stage for node in nodes}.difference(*groups)))
+    stages = [group for group in groups if {*CHAIN, *(node.task.stage for node in nodes)}.intersection(group)]
     column = {stage: number for number, group in enumerate(stages) for stage in group}
     rows: list[dict[int, Node]] = []
     row_of: dict[str, dict[int, Node]] = {}

@@ -50,7 +50,7 @@ class Repository:
     def ask(self, revision: str, files: dict[str, int] | None = None) -> tuple[dict[str, Any], Failure | None]:
         request = HubRequest(self.repo, revision, hub_cache(), files)
         with folders.claimed(self._work) as staging:
-            answer = launch.run_worker("hub", request, staging, self._work / "hub.log")
+            answer = launch.run_worker("modelkiln.sources.hub.download", request, staging, self._work / "hub.log")
         return answer, Failure(*answer["failure"]) if "failure" in answer else None
 
     def pinned_listing(self, commit: str) -> Listing:

@@ -1,35 +1,50 @@
 """Describes the pipelines of a bundle's models, so that the bundle can refuse what `set_weights` would."""
 
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
 from modelkiln.models.spec import SampleSettings
-from modelkiln.requests import IncludedPipeline
 from modelkiln.runtime.assembly import UNBUILT, Assembly
-from modelkiln.stages.sample import drawing
+from modelkiln.stages.artifact import ModelContext
+from modelkiln.stages.drawing import drawing
 from modelkiln.stages.tokenizer import final_vocabulary
 
-if TYPE_CHECKING:
-    from modelkiln.plan import ModelPlan
+
+class IncludedPipeline(NamedTuple):
+    """Holds a pipeline of a bundle's main model, which must be able to take the weights of an included model."""
+
+    model: str
+    ours: Assembly
+    theirs: Assembly
+
+    def require_interchangeable(self) -> None:
+        # It imports diffusers, which a bundle of one model does not need.
+        from modelkiln.runtime import interchange
+
+        if difference := interchange.difference(self.ours, self.theirs):
+            raise KilnError(
+                f"Model {self.model!r} has {difference}. The bundle's pipeline could therefore not take its weights. "
+                "Make that the same as in the main model, or take the model out of `include` and bundle it by itself."
+            )
 
 
-def _pipelines(planned: "ModelPlan", settings: SampleSettings, networks: list[str], scan: Scan) -> list[Assembly]:
+def _pipelines(context: ModelContext, settings: SampleSettings, networks: list[str], scan: Scan) -> list[Assembly]:
     """Returns the pipelines that a model draws with. Each has these networks too, which another task may need."""
-    model, found = planned.open().drawing(settings), []
-    for sampling in drawing(planned, model).passes:
+    model, found = context.open().drawing(settings), []
+    for sampling in drawing(context, model).passes:
         names = [name for name in sampling.components if model.components[name].networks] + networks
         built = dict.fromkeys(names, UNBUILT)
         found.append(
             Assembly.of(
-                model.family, model, sampling, built, lambda name: final_vocabulary(planned.defaults[name], scan)
+                model.family, model, sampling, built, lambda name: final_vocabulary(context.defaults[name], scan)
             )
         )
     return found
 
 
-def _unlike_pipelines(main: "ModelPlan", other: "ModelPlan", scan: Scan) -> list[IncludedPipeline]:
+def _unlike_pipelines(main: ModelContext, other: ModelContext, scan: Scan) -> list[IncludedPipeline]:
     """Returns those of an included model's pipelines that are not the main model's to the letter."""
     name, settings = other.settings.name, SampleSettings(image=main.settings.sample.image)
     declared = {component.name for component in other.open().family.components if component.networks}
@@ -50,7 +65,7 @@ def _unlike_pipelines(main: "ModelPlan", other: "ModelPlan", scan: Scan) -> list
 class IncludedPipelines:
     """Works the pipelines out only as they are sent to the worker, which spares a build with nothing to do."""
 
-    def __init__(self, main: "ModelPlan", others: Iterable["ModelPlan"], scan: Scan) -> None:
+    def __init__(self, main: ModelContext, others: Iterable[ModelContext], scan: Scan) -> None:
         self._main, self._others, self._scan = main, list(others), scan
 
     def __iter__(self) -> Iterator[IncludedPipeline]:

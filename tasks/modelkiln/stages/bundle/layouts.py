@@ -2,14 +2,24 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
+from typing import NamedTuple
 
+from modelkiln.backends.base import Shapes
 from modelkiln.backends.onnxruntime.backend import OnnxRuntime
 from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
-from modelkiln.requests import TritonModel
 from modelkiln.stages.compile import Engine
 from modelkiln.store.keys import File
 from modelkiln.store.layout import GRAPH
+
+
+class TritonModel(NamedTuple):
+    backend: str
+    file_name: str
+    graph: File
+    """The engine has this graph's inputs and outputs."""
+    shapes: Shapes
+    is_on_gpu: bool
 
 
 class Optimum:

@@ -64,10 +64,10 @@ def _source(location: Location) -> dict[str, str]:
 
 def provenance(artifact: Artifact, scan: Scan) -> dict[str, Any]:
     """Returns a component's sources, and the digest of the tensors that they come to."""
-    planned = artifact.owner
-    if planned.is_onnx:
-        assert planned.settings.source
-        sources, more = [_source(planned.plan.locator.locate(planned.settings.source))], dict[str, Any]()
+    context = artifact.context
+    if context.is_onnx:
+        assert context.settings.source
+        sources, more = [_source(context.locator.locate(context.settings.source))], dict[str, Any]()
     elif not artifact.precision:
         return {"sources": [_source(part_of(artifact).location)]}
     else:

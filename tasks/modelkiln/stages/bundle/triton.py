@@ -8,7 +8,7 @@ import onnxscript.optimizer
 
 from modelkiln.errors import KilnError
 from modelkiln.graph.optimize import hide_weights
-from modelkiln.requests import TritonModel
+from modelkiln.stages.bundle.layouts import TritonModel
 
 _TYPES = {"FLOAT": "FP32", "FLOAT16": "FP16", "BFLOAT16": "BF16", "DOUBLE": "FP64", "BOOL": "BOOL", "STRING": "STRING"}
 _TYPES |= {f"{sign}INT{bits}": f"{sign}INT{bits}" for sign in ("", "U") for bits in (8, 16, 32, 64)}

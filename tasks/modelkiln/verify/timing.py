@@ -1,6 +1,5 @@
 """Times an engine and PyTorch, each alone in a process."""
 
-import json
 import multiprocessing
 import statistics
 import time
@@ -12,42 +11,43 @@ from typing import Any
 import psutil
 
 from modelkiln.backends import all_backends
-from modelkiln.requests import BenchRequest
 from modelkiln.runtime.engine import manifest_of, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for, example_inputs
 from modelkiln.util import progress
 from modelkiln.util.arrays import to_torch
-from modelkiln.util.units import human_size
+from modelkiln.verify.comparison import Comparison
 
-FORMAT = 1
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 3, 200
 Call = Callable[[], Any]
 
 
-def _ours(request: BenchRequest, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
-    engine = (
-        open_engine(request.engine.path, request.run_options)
-        if request.engine and not request.why_not_run
-        else open_graph(request.files.graph.path)
-    )
+def _ours(request: Comparison, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
+    candidate = request.candidate
+    if path := candidate.runnable_engine:
+        engine = open_engine(path, candidate.run_options)
+    else:
+        engine = open_graph(candidate.files.graph.path)
     feed = {
         name: each if device == "cpu" else to_torch(each, device) for name, each in cast_for(engine, inputs).items()
     }
     return lambda: engine(**feed)
 
 
-def _embedded(request: BenchRequest, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
-    return _ours(request._replace(engine=request.embedded), inputs, device, scratch)
+def _embedded(request: Comparison, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
+    return _ours(
+        request._replace(candidate=request.candidate._replace(engine=request.embedded)), inputs, device, scratch
+    )
 
 
-def _pytorch(request: BenchRequest, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
+def _pytorch(request: Comparison, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
     import torch
 
     from modelkiln.verify.reference import Reference
 
     module = Reference(request.module, request.reference.value, scratch)
     types = {
-        name: dtype for name, (dtype, _) in manifest_of(request.files.graph.path).stats["interface"]["inputs"].items()
+        name: dtype
+        for name, (dtype, _) in manifest_of(request.candidate.files.graph.path).stats["interface"]["inputs"].items()
     }
     # A CPU is slow in the narrow types, so there PyTorch has the advantage of fp32.
     narrow = next((getattr(torch, name) for name in types.values() if name.endswith("float16")), None)
@@ -78,8 +78,8 @@ def _finish(device: str) -> None:
 
 
 def _measure(
-    prepare: Callable[[BenchRequest, dict[str, Any], str, Path], Call],
-    request: BenchRequest,
+    prepare: Callable[[Comparison, dict[str, Any], str, Path], Call],
+    request: Comparison,
     device: str,
     scratch: Path,
 ) -> dict[str, Any]:
@@ -97,31 +97,22 @@ def _measure(
     return {**milliseconds, "runs": len(times), "device": device, "memory_bytes": _memory(device) - idle}
 
 
-def run(request: BenchRequest, folder: Path) -> dict[str, Any]:
+def timings(request: Comparison, scratch: Path) -> dict[str, Any]:
+    """Returns the time and memory of each contender, by its name."""
     name, device, others = "optimized ONNX", "cpu", {}
-    if request.engine and not request.why_not_run:
-        built = manifest_of(request.engine.path).inputs
+    if path := request.candidate.runnable_engine:
+        built = manifest_of(path).inputs
         name, device = built["backend"], all_backends()[built["backend"]].device(built)
         if request.embedded:
             others[f"{name}, embedded weights"] = _embedded
         elif built.get("runtime_weights"):
             progress.info("build it once with runtime_weights=false, and that engine is measured beside this one")
     else:
-        progress.info(
-            f"the engine cannot run here ({request.why_not_run}), so this measures the optimized ONNX on the CPU"
-        )
+        why = request.candidate.why_not_run
+        progress.info(f"the engine cannot run here ({why}), so this measures the optimized ONNX on the CPU")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         contenders = {name: _ours, **others, "PyTorch": _pytorch}
-        results = {
-            each: pool.submit(_measure, prepare, request, device, folder).result()
-            for each, prepare in contenders.items()
+        return {
+            label: pool.submit(_measure, prepare, request, device, scratch).result()
+            for label, prepare in contenders.items()
         }
-    document = {"format": FORMAT, "sizes": request.sizes, "results": results}
-    (folder / request.output).write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8", newline="\n")
-    summary = [
-        f"{name:{max(map(len, results))}} {each['median_ms']:9.1f} ms {human_size(each['memory_bytes']):>8} "
-        f"on {device}, {results['PyTorch']['median_ms'] / each['median_ms']:.2f}× PyTorch's speed "
-        f"(median of {each['runs']})"
-        for name, each in results.items()
-    ]
-    return {"results": results, "summary": summary}

@@ -1,0 +1,88 @@
+"""Holds what `verify` and `bench` have in common: each sets one engine and its graph beside their original."""
+
+from collections.abc import Callable, Sequence
+
+from modelkiln import installed
+from modelkiln.builder.scan import Scan
+from modelkiln.builder.step import Action, Resources, Step
+from modelkiln.models import find_network
+from modelkiln.models.spec import ComponentSpec
+from modelkiln.sources.model import OpenModel
+from modelkiln.sources.parts import InFile
+from modelkiln.stages import versions
+from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.compile import Engine, why_lacks_types
+from modelkiln.stages.weights import with_loras
+from modelkiln.store.keys import Flat, Unkeyed
+from modelkiln.store.layout import OPTIMIZED_GRAPH
+from modelkiln.store.manifest import findings_beside
+from modelkiln.verify.comparison import Candidate, Comparison, LoraFile, ReferenceSource, Tolerances
+
+# These bound the relative L2 error. bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
+# TF32 keeps fp16's ten bits of each operand of a product, but may cut the rest off where fp16 would round.
+TF32_TOLERANCE = 1e-2
+CODE = ("verify/*.py", "runtime/rounding.py", "runtime/examples.py")
+BASE_MEMORY = 1_500_000_000
+
+
+def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
+    attached = {part: model.part(part).for_the_library() for part in spec.module.attached}
+    part = model.part(spec.part)
+    active = [lora for lora in model.loras(spec.part) if lora.scale(spec.part) and not lora.is_for_twin_of(spec.part)]
+    loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale(spec.part)) for lora in active]
+    contents, is_difference = model.contents(spec), bool(part.marks.difference_from)
+    merged = contents.named if is_difference else with_loras(model.loras(spec.part), spec.part, contents)
+    has_no_loader = is_difference or not all(lora.is_for_the_libraries(spec.part) for lora in active)
+    if model.embeddings(spec.part) and (table := model.components[spec.name].token_table):
+        merged, has_no_loader = {table[1]: contents.named[table[1]], **merged}, True
+    weights, marked = part.for_the_library(), model.marked(spec.part)
+    if isinstance(weights, InFile):
+        weights = weights._replace(config={**weights.config, **marked})
+    else:
+        weights = weights._replace(overrides={**weights.overrides, **marked})
+    return ReferenceSource(model.family.name, spec.part, weights, attached, loras, merged, has_no_loader)
+
+
+class Comparer:
+    """Makes one stage's step for one engine. If the backend lacks the artifact's types, only the graph is judged."""
+
+    def __init__(self, stage: str, artifact: Artifact, engine: Engine) -> None:
+        self._stage, self.artifact, self.engine = stage, artifact, engine
+        self._has_engine = not why_lacks_types(artifact, engine.placement)
+        judged = engine.step.outputs[0] if self._has_engine else artifact.folder / OPTIMIZED_GRAPH
+        self._output = findings_beside(judged, stage)
+
+    def step(self, action: Callable[[Scan], Action]) -> Step:
+        needs = self.engine.steps if self._has_engine else self.engine.graph.steps
+        return Step(self._stage, self.artifact.folder, [self._output], action, needs)
+
+    def tolerances(self, precision: str, given: float | None) -> Tolerances:
+        if given:
+            return Tolerances(given, None)
+        options = self.engine.placement.backend.resolve_options(self.artifact.build.options, self.artifact.precision)
+        usual = TOLERANCES[precision]
+        return Tolerances(usual, max(usual, TF32_TOLERANCE) if options.get("tf32") else None)
+
+    def candidate(self, scan: Scan) -> Candidate:
+        engine, files = self.engine, self.engine.graph.files(scan)
+        if self._has_engine:
+            built, why_not_run = scan.output(engine.step), engine.why_not_runnable(scan)
+        else:
+            built, why_not_run = None, f"{engine.placement.backend.name} builds no {self.artifact.suffix} engine"
+        return Candidate(files, built, why_not_run, Flat(engine.run_options), self._output.name)
+
+    def comparison(self, scan: Scan) -> Comparison:
+        spec, sizes = self.artifact.spec, Flat({axis: size.opt for axis, size in self.engine.graph.sizes.items()})
+        module = spec.module._replace(config=spec.full_config)
+        return Comparison(self.candidate(scan), module, sizes, Unkeyed(_reference(self.artifact.model, spec)))
+
+    def action(
+        self, worker: str, code: Sequence[str], request: tuple[object, ...], scan: Scan, takes_gpu: bool = False
+    ) -> Action:
+        """Returns an action that runs the PyTorch module too. With `takes_gpu`, it has the engine's GPU to itself."""
+        network, placement = self.artifact.spec.module.network, self.engine.placement
+        libraries = installed.versions("torch", "onnxruntime", *find_network(network).architecture.libraries)
+        memory = BASE_MEMORY + (18 if self.artifact.quantization else 6) * self.engine.graph.export.disk(scan)
+        resources = Resources(memory, placement.environment, placement.local_gpu_id if takes_gpu else None)
+        return Action(worker, versions.of((*CODE, *code), network), request, libraries, resources)

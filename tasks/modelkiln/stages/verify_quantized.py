@@ -1,0 +1,131 @@
+"""Compares a quantized graph with the float model, and its engine with that graph, on inputs from a denoising run."""
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from modelkiln.backends.base import Shapes
+from modelkiln.builder.scan import Scan
+from modelkiln.builder.step import Action, Stats, Step
+from modelkiln.errors import KilnError
+from modelkiln.stages import Stage
+from modelkiln.stages.artifact import Artifact
+from modelkiln.stages.comparing import TOLERANCES, Comparer
+from modelkiln.stages.compile import engines
+from modelkiln.stages.trace import trace
+from modelkiln.stages.verify import OUR_MERGE, VerifyRequest
+from modelkiln.store.keys import File
+from modelkiln.store.layout import LAYOUT
+from modelkiln.util import progress
+from modelkiln.util.dtypes import QUANTIZATIONS
+
+if TYPE_CHECKING:
+    from modelkiln.quantize.denoising import Denoising
+
+# Each is a few times the error of one layer with normal weights and inputs. The precision's own is added.
+_FROM_FLOAT = {"w8": 0.05, "w4": 0.3, "int8": 0.1, "fp8": 0.2}
+_CHECKS = {
+    "onnx": "optimized ONNX beside the float model",
+    "engine": "engine beside the optimized ONNX",
+    "single_layers": "single layers, compiled alike, beside the ONNX",
+}
+_NAMED_LAYERS = 5
+
+
+class QuantizedVerifyRequest(NamedTuple):
+    verify: VerifyRequest
+    quantization: str
+    keep_float: Sequence[str]
+    float_tolerance: float
+    layout: File
+    denoising: Mapping[str, "Denoising"]
+    """It has one entry, which keeps its fields apart from the others."""
+    shapes: Shapes
+    why_seeded: str | None
+    """It says why no pipeline can give the inputs."""
+
+
+def verify(artifact: Artifact) -> list[Step]:
+    # A build that quantizes nothing is spared these imports.
+    from modelkiln.config.prompts import read_prompts
+    from modelkiln.stages.denoising import PipelineRuns, alone
+
+    build, traced = artifact.build, artifact.get(trace)
+    read_prompts(build.calibration_prompts)  # A fault in that file is no reason to go without it.
+    try:
+        runs, why_seeded = PipelineRuns(artifact, is_verifying=True), None
+    except KilnError as error:
+        runs, why_seeded = None, str(error)
+
+    def step(comparer: Comparer) -> Step:
+        def action(scan: Scan) -> Action:
+            request = QuantizedVerifyRequest(
+                VerifyRequest.of(comparer, scan, tolerance=None),
+                artifact.suffix,
+                build.keep_float,
+                build.tolerance or round(_FROM_FLOAT[artifact.suffix] + TOLERANCES[artifact.precision], 2),
+                scan.output(traced, LAYOUT),
+                {"run": runs.request(scan) if runs else alone(artifact, scan)},
+                comparer.engine.graph.shapes(scan),
+                why_seeded,
+            )
+            return comparer.action(__name__, ("stages/verify*.py", "quantize/*.py"), request, scan, takes_gpu=True)
+
+        plain = comparer.step(action)
+        if not runs:
+            return plain._replace(needs=[*plain.needs, traced])
+        return plain._replace(needs=[*plain.needs, *runs.needs], after=runs.checkpoints)
+
+    return [step(Comparer("verify", artifact, engine)) for engine in artifact.get(engines)]
+
+
+def run(request: QuantizedVerifyRequest, folder: Path) -> Stats:
+    from modelkiln.quantize import losses, verify
+    from modelkiln.quantize.denoising import FloatNetwork
+    from modelkiln.runtime.examples import example_inputs
+    from modelkiln.verify import compare
+
+    asked, (denoising,) = request.verify.comparison, request.denoising.values()
+    candidate, layout, bound = asked.candidate, request.layout.path, request.verify.tolerances.for_engine
+    if request.why_seeded:
+        cases = [example_inputs(asked.module, asked.sizes)]
+    else:
+        cases = verify.observed_cases(denoising, request.shapes)
+    progress.phase("running PyTorch")
+    expected, has_our_merge = verify.in_pytorch(asked, cases, folder)
+    progress.phase("weighing each layer's error")
+    shares, shapes = losses.weigh_layers(FloatNetwork(denoising.module, denoising.tensors), layout, cases)
+    has_activations = QUANTIZATIONS[request.quantization].has_activations
+    found = verify.findings(candidate, cases, expected, request.float_tolerance, bound, has_activations)
+    if candidate.runnable_engine and has_activations:
+        progress.phase("building single layers")
+        found["single_layers"] = verify.single_layers(candidate, layout, shapes, bound / 4, folder)
+
+    worst = list(shares)[:_NAMED_LAYERS]
+    kept = json.dumps([*request.keep_float, *worst], ensure_ascii=False)
+    advice = f"keep_float = {kept} under [components.{request.verify.component}]"
+    inputs = "seeded" if request.why_seeded else "denoising run"
+    heading = {"tolerance": request.float_tolerance, "sizes": asked.sizes, "inputs": inputs, "layers": shares}
+    cure = request.verify.cure(found["overflow"]) if found["overflow"] else f"Set {advice}, or raise `tolerance`."
+    stats = compare.report(found, heading, folder / candidate.output, "the float model", lambda _: cure)
+    # The single layers come last, as their failure says more.
+    for check in (found.get("engine"), found.get("single_layers")):
+        if check and check["result"] == "failed":
+            stats["failure"] = (
+                f"The engine does not compute what its graph says: {check['why']}. "
+                "Do not ship it, and please report it."
+            )
+    stats["summary"] = [
+        *(f"{what}: {found[name]['result']} ({found[name]['why']})" for name, what in _CHECKS.items() if name in found),
+        "largest shares of the error: " + ", ".join(f"{name} {shares[name]:.0%}" for name in worst),
+        f"to keep them in float, set {advice}",
+    ]
+    if request.why_seeded:
+        stats["summary"].append(f"the inputs are seeded, as no pipeline can give them. {request.why_seeded}")
+    if has_our_merge:
+        stats["summary"].append(OUR_MERGE)
+    return stats
+
+
+STAGE = Stage("verify", ["quantized"], verify)
