@@ -102,18 +102,12 @@ def pipeline(
         )
     from modelkiln.live import pipelines
 
-    if controlled:
-        # Any hint chooses that pipeline; the file is only read by `sample`.
-        settings.setdefault("hint", "given at each call")
     if task is not None:
         settings["task"] = task
     if bundle is not None:
         choosing = {name: settings.pop(name) for name in CHOOSING if name in settings}
-        sample = SampleSettings(**Table(choosing, "pipeline", Path()).read_all(READERS))
+        sample = SampleSettings(**Table(choosing, "pipeline", Path()).read_all(READERS), controlled=controlled)
         with reported():
             return pipelines.of_bundle(_folder(bundle), model, sample, _choice(settings, "pipeline"), build)
     with planned(f"sample:{model}", settings, build) as (plan, drawn):
-        if drawn.problem:
-            raise drawn.problem
-        kept = {name: value for name, value in settings.items() if name != "hint"}
-        return pipelines.of_project(plan, plan.models[drawn.model], kept, build)
+        return pipelines.of_project(plan, plan.models[drawn.model], settings, controlled, build)

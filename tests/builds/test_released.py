@@ -83,7 +83,7 @@ def test_its_bundle_loads(made_by_release):
         )
         assert reference.worst_error(engine(**inputs), expected) < 1e-4
     accepted = engine.inputs["sample"]
-    assert (accepted.dtype, accepted.least, accepted.most) == ("float32", [None, 4, None, None], [None, 4, None, None])
+    assert (accepted.dtype, accepted.min, accepted.max) == ("float32", [None, 4, None, None], [None, 4, None, None])
 
 
 def test_its_bundle_gives_a_pipeline(made_by_release, tmp_path, monkeypatch, caplog):

@@ -17,7 +17,7 @@ from modelkiln.builder.scan import FRESH, Scan
 from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.errors import KilnError, NotFetched, Pending
-from modelkiln.store import answers, bundle_folders, folders, marks, memo, open_files, slots
+from modelkiln.store import answers, bundle_folders, folders, in_use, memo, open_files, slots
 from modelkiln.store.cache import cache_root
 from modelkiln.util import progress
 from modelkiln.util.units import human_size
@@ -159,7 +159,7 @@ class Executor:
                     self._run_step(step, force)
         finally:
             self.scan = Scan()
-        _require_fresh(task.companions.values(), self.scan)
+        _require_fresh(task.runtime_needs.values(), self.scan)
 
     def _run_step(self, step: Step, force: bool) -> None:
         self._occupy(step)
@@ -224,7 +224,7 @@ class Executor:
         with self._lock:
             homes = {each.folder.parent for each in (step.needs if step.is_bundle else [step])}
             for folder in {*homes, cache_root()} - self._occupied:
-                self._held.enter_context(marks.marked(folder))
+                self._held.enter_context(in_use.marked(folder))
                 self._occupied.add(folder)
 
     def _renew(

@@ -85,7 +85,7 @@ class Step(NamedTuple):
     """The user is told these whenever the step is asked for, whether or not it runs."""
     checked_for: str | None = None
     """If this differs from what the outputs were made under, they are stale until `check` has succeeded again."""
-    companions: Mapping[Path, "Step"] = {}
+    runtime_needs: Mapping[Path, "Step"] = {}
     """It holds no weights, and is of use only with these files, which those steps write. They are not in its key."""
     reuse: Literal["copy", "link"] | None = None
     """Another model's outputs of the same key may supply it: as copies, or as hard links too."""
@@ -96,7 +96,7 @@ class Step(NamedTuple):
 
     @property
     def is_in_user_cache(self) -> bool:
-        return self.shared_as == "graph" or bool(self.companions)
+        return self.shared_as == "graph" or bool(self.runtime_needs)
 
     @property
     def label(self) -> str:

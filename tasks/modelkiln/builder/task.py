@@ -56,7 +56,7 @@ class Task:
         """Returns the tasks of the steps that its own steps depend on."""
         if self.problem:
             return self._earlier
-        earlier = (other for step in self.steps for other in (*step.after, *step.needs, *step.companions.values()))
+        earlier = (other for step in self.steps for other in (*step.after, *step.needs, *step.runtime_needs.values()))
         return list(dict.fromkeys(map(self._task_of, earlier)))
 
     @cached_property
@@ -91,14 +91,14 @@ class Task:
         return [output for step in self.steps for output in step.outputs]
 
     @property
-    def companions(self) -> dict[Path, Step]:
+    def runtime_needs(self) -> dict[Path, Step]:
         """Returns the files of earlier tasks without which its outputs are of no use."""
-        return {file: each for step in self.steps for file, each in step.companions.items()}
+        return {file: each for step in self.steps for file, each in step.runtime_needs.items()}
 
     @property
     def files(self) -> list[Path]:
         """Returns all that a user of its result needs."""
-        return [*self.outputs, *self.companions]
+        return [*self.outputs, *self.runtime_needs]
 
     @property
     def size(self) -> int:
@@ -119,10 +119,10 @@ class Task:
         if self.problem:
             return Status("stale" if self.manifests_on_disk() else "missing", str(self.problem))
         own = (status for status in map(scan.status, self.steps) if status != FRESH)
-        return next(own, None) or self.status_of_companions(scan)
+        return next(own, None) or self.status_of_runtime_needs(scan)
 
-    def status_of_companions(self, scan: Scan) -> Status:
-        for file, step in self.companions.items():
+    def status_of_runtime_needs(self, scan: Scan) -> Status:
+        for file, step in self.runtime_needs.items():
             if (status := scan.status(step)) != FRESH:
                 return Status("stale", f"its {file.name} is {status.state} ({status.reason})")
         return FRESH

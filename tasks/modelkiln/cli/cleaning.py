@@ -5,7 +5,7 @@ from pathlib import Path
 from modelkiln.builder.task import Task
 from modelkiln.cli.words import shown
 from modelkiln.plan.inventory import lies_where_built
-from modelkiln.store import bundle_folders, folders, manifest, marks
+from modelkiln.store import bundle_folders, folders, in_use, manifest
 from modelkiln.store.files import is_plain_file
 
 
@@ -51,7 +51,7 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
                 folders.remove(task.folder, ours)
         if is_in_artifacts:
             folders.remove_if_empty(task.folder)
-        marks.remove_dead_marks(task.root)
+        in_use.remove_dead_marks(task.root)
         folders.remove_if_empty(task.root)
     for file in others:
         print(f"{task.name} - leaving {shown(file)}, as no manifest shows that modelkiln wrote it")

@@ -29,9 +29,9 @@ from modelkiln.models import registry
 from modelkiln.models.dims import SIDES
 from modelkiln.models.sample_settings import PICTURES, SampleSettings
 from modelkiln.models.sample_settings import READERS as SAMPLE_READERS
+from modelkiln.quantize.schemes import schemes
 from modelkiln.store.path_limits import refuse_device_name
 from modelkiln.util import values
-from modelkiln.util.dtypes import QUANTIZATIONS
 from modelkiln.util.wildcards import matching
 from modelkiln.util.wording import quoted
 
@@ -69,7 +69,7 @@ def read_building(table: Table) -> dict[str, Any]:
     found = table.read_all(build_readers())
     if SIZES in found and (side := next((each for each in SIDES if each in found), None)):
         raise KilnError(f"{table.place}: {SIZES} and {side} are both set. Remove one.")
-    if found.get("precision") in QUANTIZATIONS:
+    if found.get("precision") in schemes():
         asked = found.pop("precision")
         if found.setdefault("quantization", asked) != asked:
             raise KilnError(
@@ -133,7 +133,7 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
     written = {*own.entries, *(top.entries if tables.has_one_model else ())}
     keys = frozenset(written & {"precision"} if has_other_source else written)
     keys |= frozenset(command_line.entries if (is_named and tables.names_one_model) or tables.has_one_model else ())
-    return ModelSettings(name, builds=builds, sample=SampleSettings(**sample), meant_for_it=keys, **weights)
+    return ModelSettings(name, builds=builds, sample=SampleSettings(**sample), must_apply=keys, **weights)
 
 
 def _bundle(name: str, tables: Sequence[tuple[Table, bool]], models: Collection[str]) -> BundleSettings:

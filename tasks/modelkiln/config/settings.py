@@ -9,7 +9,9 @@ from modelkiln.backends import all_backends
 from modelkiln.models import registry
 from modelkiln.models.dims import SIDES
 from modelkiln.models.spec import OwnModule, SampleSettings
+from modelkiln.quantize.schemes import schemes
 from modelkiln.util import values
+from modelkiln.util.dtypes import PRECISIONS
 from modelkiln.util.values import Range
 
 DEFAULT_MODEL = "default"
@@ -28,7 +30,7 @@ class Build(NamedTuple):
     """These are the settings that networks and backends declare."""
     from_own_table: frozenset[str]
     """These settings came from a `components` table."""
-    meant_for_it: frozenset[str]
+    must_apply: frozenset[str]
     """Of those, these are in a table that no other model reads, so they must apply to this component."""
     backend: str = "auto"
     target: tuple[str, ...] = ("auto",)
@@ -51,7 +53,7 @@ class Build(NamedTuple):
         cls,
         given: Mapping[str, Any],
         from_own_table: frozenset[str] = frozenset(),
-        meant_for_it: frozenset[str] = frozenset(),
+        must_apply: frozenset[str] = frozenset(),
     ) -> "Build":
         sizes = {name: size for name, size in given.items() if name in registry().axes}
         if SIZES in given:
@@ -59,7 +61,7 @@ class Build(NamedTuple):
             from_own_table |= set(SIDES if SIZES in from_own_table else ())
         common = {name: value for name, value in given.items() if name in cls._field_defaults}
         options = {name: value for name, value in given.items() if name not in sizes and name not in common}
-        return cls(sizes, options, from_own_table, meant_for_it, **common)
+        return cls(sizes, options, from_own_table, must_apply, **common)
 
     def with_sizes(self, sizes: Mapping[str, Range], keeping: Collection[str]) -> "Build":
         """Drops its sizes, but for some, and takes these."""
@@ -78,13 +80,13 @@ def build_readers() -> Readers:
     return {
         "backend": values.one_of(["auto", *all_backends()]),
         "target": values.targets,
-        "precision": values.precision_or_quantization,
+        "precision": values.one_of([*PRECISIONS, *schemes()], values.PRECISION_ALIASES),
         **{name: functools.partial(values.size, lowest=axis.lowest) for name, axis in registry().axes.items()},
         SIZES: values.resolutions,
         "opset": values.whole(18, 22),
         "runtime_weights": values.flag,
         "keep_fp32": values.words,
-        "quantization": values.quantization,
+        "quantization": lambda value: values.place_or_none(value) and values.one_of(list(schemes()))(value),
         "keep_float": values.words,
         "calibration": values.place_or_none,
         "calibration_prompts": values.place_or_none,
@@ -165,7 +167,7 @@ class ModelSettings(NamedTuple):
     """It has an entry for each component."""
     modules: Mapping[str, ModuleSettings]
     sample: SampleSettings
-    meant_for_it: frozenset[str]
+    must_apply: frozenset[str]
     """These settings were given for this model in particular, so they must apply to it."""
     bundle: BundleSettings = BundleSettings()
     base: Source | None = None

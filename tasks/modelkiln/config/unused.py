@@ -64,17 +64,17 @@ def refuse_unused(given: Collection[str], build: Build, applicable: Collection[s
 def check_model(settings: ModelSettings, family: Family, components: Collection[Component]) -> None:
     networks = [network for component in components for network in component.networks]
     what = f"model {settings.name!r}"
-    if given := settings.meant_for_it & build_readers().keys():
+    if given := settings.must_apply & build_readers().keys():
         # Sizes say what pictures are wanted, which is as true of a model that has only some of the parts.
         applicable = {*network_settings(networks), *COMMON_AXES, SIZES, *(axis.name for axis in family.axes)}
         applicable |= TOKENIZER_SETTINGS if any(not each.networks and each.has_graph for each in components) else set()
         refuse_unused(given, settings.builds[ONNX_COMPONENT], applicable, what)
         check_quantization(settings.builds[ONNX_COMPONENT], given, components, f"Model {settings.name!r}")
-    if "prediction_type" in settings.meant_for_it and not any(network.prediction_type for network in networks):
+    if "prediction_type" in settings.must_apply and not any(network.prediction_type for network in networks):
         raise KilnError(
             f"prediction_type can have no effect on {what}, which has no denoiser that takes one. Remove it."
         )
-    if idle := (settings.meant_for_it & settings.overrides.keys()) - {
+    if idle := (settings.must_apply & settings.overrides.keys()) - {
         each.name for c in components for each in c.overrides
     }:
         raise KilnError(f"{min(idle)} can have no effect on {what}, which has no part that reads it. Remove it.")
@@ -88,10 +88,10 @@ def check_onnx_source(settings: ModelSettings, what: str) -> None:
         )
     weights = {"ema": settings.ema, "variant": settings.source.variant}
     for name, value in (
-        weights | {key: key in settings.meant_for_it for key in ("base", "prediction_type", *settings.overrides)}
+        weights | {key: key in settings.must_apply for key in ("base", "prediction_type", *settings.overrides)}
     ).items():
         if value:
             raise KilnError(f"{name} can have no effect on the ONNX file {what}. Remove it.")
-    check_quantization(settings.builds[ONNX_COMPONENT], settings.meant_for_it, (), f"The ONNX file {what}")
+    check_quantization(settings.builds[ONNX_COMPONENT], settings.must_apply, (), f"The ONNX file {what}")
     applicable = {*_of_any_engine(), *registry().axes, "shapes", "tolerance"}
-    refuse_unused(settings.meant_for_it, settings.builds[ONNX_COMPONENT], applicable, f"the ONNX file {what}")
+    refuse_unused(settings.must_apply, settings.builds[ONNX_COMPONENT], applicable, f"the ONNX file {what}")

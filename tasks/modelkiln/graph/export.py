@@ -19,7 +19,7 @@ from modelkiln.graph.recorder.recording import NotRecordable, onnx_type
 from modelkiln.graph.wrapper import Wrapper
 from modelkiln.quantize.layout import Quantized, QuantizeRequest
 from modelkiln.quantize.rewrite import quantize
-from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json, places
+from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json, regions
 from modelkiln.util.dtypes import CODES, PRECISIONS
 from modelkiln.util.wording import one_line
 
@@ -113,7 +113,7 @@ def write_graph(
     if quantizing:
         weights, quantized = quantize(model, weights, quantizing)
     slots = _attach(model, weights, runtime_weights)
-    unreached = {name: stored[name] for name in sorted(stored.keys() - {each.name for each in places(slots)})}
+    unreached = {name: stored[name] for name in sorted(stored.keys() - {each.name for each in regions(slots)})}
     model.graph.name, model.producer_name, model.producer_version = module.network.name, "modelkiln", None
     ir.save(model, folder / GRAPH)
     # A LoRA that is given to a running engine is checked against these too, and there may be no checkpoint at hand.
@@ -123,7 +123,7 @@ def write_graph(
         **tracer,
         "nodes": len(model.graph),
         "tensors": len(slots),
-        "parameters": sum(math.prod(slot.shape) for slot in quantized.module_places(places(slots))),
+        "parameters": sum(math.prod(slot.shape) for slot in quantized.module_regions(regions(slots))),
         "unreached": list(unreached),
     }
     if quantizing:

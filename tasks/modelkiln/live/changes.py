@@ -11,18 +11,18 @@ import numpy as np
 
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
 from modelkiln.store import folders, memo, slots
-from modelkiln.store.layout import Place
+from modelkiln.store.layout import Region
 from modelkiln.util.arrays import numpy_dtype
 from modelkiln.weights.arrange import arranged
 from modelkiln.weights.expression import Held, Tensor
 from modelkiln.weights.write import THREADS
 
 
-def _values(file: WeightsFile, place: Place) -> Any:
-    values = file.read_into(place, np.empty(place.length, np.uint8)).view(numpy_dtype(place.dtype))
-    if not place.axes:
+def _values(file: WeightsFile, region: Region) -> Any:
+    values = file.read_into(region, np.empty(region.length, np.uint8)).view(numpy_dtype(region.dtype))
+    if not region.axes:
         return values
-    return values.reshape([place.shape[axis] for axis in place.axes]).transpose(np.argsort(place.axes))
+    return values.reshape([region.shape[axis] for axis in region.axes]).transpose(np.argsort(region.axes))
 
 
 def unread(file: WeightsFile, name: str, shape: Sequence[int]) -> Held:
@@ -34,7 +34,7 @@ def held_tensors(file: WeightsFile) -> dict[str, Tensor]:
     """Returns all of the module's tensors. Those that the graph does not read stand only for their shapes."""
     path = str(file.path)
     found: dict[str, Tensor] = {name: unread(file, name, shape) for name, shape in file.unreached.items()}
-    for each in file.places:
+    for each in file.regions:
         found[each.name] = Held(
             path, each.name, each.dtype, each.shape, file.digests[each.name], partial(_values, file, each)
         )
@@ -55,8 +55,8 @@ class Change:
 
     def __init__(self, bound: BoundWeights, file: WeightsFile, tensors: Mapping[str, Tensor]) -> None:
         self.bound, self._file, self._tensors = bound, file, tensors
-        due = [place for place in file.places if tensors[place.name].digest != bound.digests[place.name]]
-        ends = np.cumsum([0, *(place.length for place in due)])
+        due = [region for region in file.regions if tensors[region.name].digest != bound.digests[region.name]]
+        ends = np.cumsum([0, *(region.length for region in due)])
         self._staged = list(zip(due, np.split(_staging(int(ends[-1])), ends[1:]), strict=False))
         pool = ThreadPoolExecutor(THREADS)
         try:
@@ -64,16 +64,16 @@ class Change:
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def _fill(self, place: Place, room: Any) -> None:
-        if (tensor := self._tensors[place.name]).digest == self._file.digests[place.name]:
-            self._file.read_into(place, room)
+    def _fill(self, region: Region, room: Any) -> None:
+        if (tensor := self._tensors[region.name]).digest == self._file.digests[region.name]:
+            self._file.read_into(region, room)
             return
-        for piece in arranged(place, tensor):
+        for piece in arranged(region, tensor):
             room[: len(piece)], room = piece, room[len(piece) :]
 
     def write(self) -> None:
-        for place, data in self._staged:
-            self.bound.write(place, data, self._tensors[place.name].digest)
+        for region, data in self._staged:
+            self.bound.write(region, data, self._tensors[region.name].digest)
         self.bound.file = self._file
 
 

@@ -48,8 +48,8 @@ def _is_at_hand(plan: Plan, task: Task, may_build: bool) -> bool:
     return True
 
 
-def of_project(plan: Plan, model: ModelContext, settings: Mapping[str, Any], may_build: bool) -> Any:
-    drawing = model.get(own_drawing)
+def of_project(plan: Plan, model: ModelContext, settings: Mapping[str, Any], controlled: bool, may_build: bool) -> Any:
+    drawing = own_drawing(model, controlled)
     tasks = plan.tasks_for(model, drawing.sampling.components)
     for task in with_chains(tasks) if may_build else ():
         task.check()

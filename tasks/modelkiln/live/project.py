@@ -55,7 +55,7 @@ def planned(
 
 def open_fresh(plan: Plan, tasks: Sequence[Task], may_build: bool, open_files: Callable[[], T]) -> T:
     """Opens the very files that were found fresh, though another process may be building in the same folder."""
-    steps = [step for task in tasks for step in (*task.companions.values(), *task.steps)]
+    steps = [step for task in tasks for step in (*task.runtime_needs.values(), *task.steps)]
     files = [file for step in steps for file in (*step.outputs, step.manifest_path, *step.sources)]
     for _ in range(_MOST_ATTEMPTS):
         stale: list[Task] = []

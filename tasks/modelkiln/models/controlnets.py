@@ -5,7 +5,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models.sampling import refuse
-from modelkiln.models.spec import Made, Model, SampleSettings, Sampling, later_names
+from modelkiln.models.spec import Model, SampleSettings, Sampling, WeightlessPart, later_names
 from modelkiln.util.units import count
 
 MOST = 6
@@ -18,9 +18,9 @@ def parts_of(model: Model) -> tuple[str, ...]:
 
 
 def check_hint(model: Model, settings: SampleSettings) -> None:
-    if settings.hint and not model.has("controlnet"):
+    if settings.has_hint and not model.has("controlnet"):
         raise KilnError(f'A hint needs a ControlNet, and model {model.name!r} has none. Set controlnet = "…".')
-    if not settings.hint:
+    if not settings.has_hint:
         refuse(model, settings, "is given no hint", "conditioning_scale")
 
 
@@ -50,12 +50,11 @@ def under_control(
 
     The class `joined_by` runs several of them. There are as many `hints` as ControlNets, unless that says otherwise.
     """
-    assert settings.hint
-    parts, denoiser = parts_of(model), f"{plain.denoiser}_controlled"
+    parts, denoiser, given = parts_of(model), f"{plain.denoiser}_controlled", settings.hint or ()
     needed = hints or len(parts)
     scales = for_each_hint("conditioning_scale", settings.conditioning_scale or [1.0], needed)
     lacks = (
-        f"Model {model.name!r} takes {count(needed, 'hint')}, and `hint` names {len(settings.hint)}. "
+        f"Model {model.name!r} takes {count(needed, 'hint')}, and `hint` names {len(given)}. "
         "Give one picture for each ControlNet."
     )
     return plain._replace(
@@ -63,7 +62,7 @@ def under_control(
         components=(*(denoiser if name == plain.denoiser else name for name in plain.components), *parts),
         denoiser=denoiser,
         arguments={**plain.arguments, "controlnet_conditioning_scale": scales},
-        images={**plain.images, argument: settings.hint},
-        options={**plain.options, **({"controlnet": Made(joined_by, parts=parts)} if needed > 1 else {})},
-        lacks=plain.lacks or (lacks if len(settings.hint) != needed else None),
+        images={**plain.images, argument: given},
+        options={**plain.options, **({"controlnet": WeightlessPart(joined_by, parts=parts)} if needed > 1 else {})},
+        lacks=plain.lacks or (lacks if len(given) != needed else None),
     )

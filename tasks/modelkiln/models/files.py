@@ -40,11 +40,11 @@ class SourceFile(Protocol):
         """Returns the YAML file of the same name, or nothing if there is none."""
 
 
-class Marks(NamedTuple):
+class Metadata(NamedTuple):
     """Holds what a checkpoint says about a part, and no shape shows."""
 
     configs: Mapping[str, Config] = {}
-    """These keys override the config of that part, and of the parts whose `marked_by` names it."""
+    """These keys override the config of that part, and of the parts whose `metadata_from` names it."""
     scheduler: Mapping[str, Any] = {}
     """A denoiser needs these keys in its scheduler's config. One that comes from a pipeline brings the whole config."""
     guesses: Mapping[str, str] = {}
@@ -74,7 +74,7 @@ class FileFormat(NamedTuple):
     amend: Callable[[Shapes, Config | None, str | None], Config] = lambda shapes, stated, prediction_type: {}
     """It gives keys that override the config, which is the one that the base has `stated` if there is one. It is then
     given the prediction type only if the base has another."""
-    marks: Callable[[SourceFile, Shapes], Marks] = lambda file, shapes: Marks()
+    read_metadata: Callable[[SourceFile, Shapes], Metadata] = lambda file, shapes: Metadata()
     ema_name: Callable[[str], str] | None = None
     safe_to_ignore: Callable[[Shapes], Sequence[str]] = lambda shapes: ()
     """It gives patterns besides the architecture's own."""

@@ -3,24 +3,24 @@
 from modelkiln.models import loras
 from modelkiln.models.families import flux, flux2, qwen_image, sdxl, stable_diffusion
 from modelkiln.models.families.stable_diffusion import single_file
-from modelkiln.models.files import Marks, SingleFiles
+from modelkiln.models.files import Metadata, SingleFiles
 from modelkiln.models.networks import autoencoder_kl, causal_vae, clip, ip_adapter, language, t5, unet
 from modelkiln.models.spec import Component, Config, Family, Model
 
 
-def _usual(part: str, config: Config, model: Model) -> Marks:
+def _usual(part: str, config: Config, model: Model) -> Metadata:
     """Gives a VAE the latents of the family that the UNet beside it is from, or else of the likeliest one."""
     if part != "vae":
-        return Marks()
+        return Metadata()
     if denoiser := model.config_if_sound("unet"):
         family = sdxl.FAMILY if denoiser["addition_embed_type"] == "text_time" else stable_diffusion.FAMILY
         return family.usual(part, config, model)
     family = flux.FAMILY if config["latent_channels"] == 16 else stable_diffusion.FAMILY
-    marks = family.usual(part, config, model)
-    latents = {key: value for key, value in marks.configs[part].items() if key != "sample_size"}
+    metadata = family.usual(part, config, model)
+    latents = {key: value for key, value in metadata.configs[part].items() if key != "sample_size"}
     settings = " and ".join(f"{key} = {value}" for key, value in latents.items())
     guess = f"Nothing says which family it is from, so it has {family.name}'s {settings}, which no engine depends on."
-    return marks._replace(guesses={"scaling_factor": guess})
+    return metadata._replace(guesses={"scaling_factor": guess})
 
 
 # Where two formats could take one file, the one that asks more of it comes first.

@@ -17,6 +17,8 @@ class SampleSettings(NamedTuple):
     scheduler: str | None = None
     hint: tuple[str, ...] | None = None
     conditioning_scale: tuple[float, ...] | None = None
+    controlled: bool = False
+    """Each call of the pipeline brings its own hint. This is no setting, but an argument of `pipeline()`."""
     task: str | None = None
     control_mode: tuple[int, ...] | None = None
     guess_mode: bool = False
@@ -34,7 +36,13 @@ class SampleSettings(NamedTuple):
         """Returns the path of every picture that is given."""
         return [path for name in PICTURES for path in getattr(self, name) or ()]
 
+    @property
+    def has_hint(self) -> bool:
+        return self.controlled or bool(self.hint)
+
     def is_set(self, name: str) -> bool:
+        if name == "hint":
+            return self.has_hint
         return bool(getattr(self, name) != self._field_defaults[name])
 
 

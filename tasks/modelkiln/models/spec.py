@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Protocol
 
 from modelkiln.models.dims import Axis, Signature, Sizes
 from modelkiln.models.files import Config as Config
-from modelkiln.models.files import LoraTarget, Marks, SingleFiles
+from modelkiln.models.files import LoraTarget, Metadata, SingleFiles
 from modelkiln.models.sample_settings import SampleSettings as SampleSettings
+from modelkiln.quantize.schemes import schemes
 from modelkiln.store.keys import Flat
-from modelkiln.util.dtypes import QUANTIZATIONS
 from modelkiln.util.values import Range, Setting
 
 Example = Callable[[Any, list[int], Config, Sizes], Any]
@@ -246,7 +246,7 @@ class Component(NamedTuple):
     overflows_fp16: Callable[[Config], bool] = lambda config: False
     overrides: tuple[Setting, ...] = ()
     """These keys of the part's config, which no shape shows, are settings too."""
-    marked_by: tuple[str, ...] = ()
+    metadata_from: tuple[str, ...] = ()
     """The marks of these other parts apply to this part's config, if it has the first of the networks."""
     inherit: Callable[[Config, Config, bool], Config] = lambda config, replaced, is_own: {}
     """It gives the keys that a part takes from the one that it replaces, and is told if its config came with it."""
@@ -268,9 +268,7 @@ class Component(NamedTuple):
         """Returns the quantizations that it can be built in."""
         ways = [network.quantizing for network in self.networks if network.quantizing]
         return [
-            name
-            for name, each in QUANTIZATIONS.items()
-            if any(way.is_denoiser or not each.has_activations for way in ways)
+            name for name, each in schemes().items() if any(way.is_denoiser or not each.has_activations for way in ways)
         ]
 
     def listed(self, most: int) -> tuple["Component", ...]:
@@ -279,7 +277,7 @@ class Component(NamedTuple):
         return tuple(self._replace(name=name, part=name, like=self.part, is_listed=True) for name in names)
 
 
-class Made(NamedTuple):
+class WeightlessPart(NamedTuple):
     """Stands for a part of a pipeline that has no weights of its own. It is made of a config, or joins other parts."""
 
     class_path: str
@@ -354,7 +352,7 @@ class Family(NamedTuple):
     """The family has these besides the common ones."""
     sampling: Callable[[Model, SampleSettings], Sampling] | None = None
     single_files: SingleFiles = SingleFiles()
-    usual: Callable[[str, Config, Model], Marks] = lambda part, config, model: Marks()
+    usual: Callable[[str, Config, Model], Metadata] = lambda part, config, model: Metadata()
     """It gives the keys of a part's inferred config that nothing else states."""
     loras: tuple[LoraTarget, ...] = ()
     documents: tuple[str, ...] = ()

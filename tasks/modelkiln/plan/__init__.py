@@ -10,6 +10,7 @@ from modelkiln.builder.step import Step
 from modelkiln.builder.task import Task
 from modelkiln.config.settings import DEFAULT_MODEL, Project
 from modelkiln.errors import KilnError
+from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.configs import ConfigResolver
 from modelkiln.sources.locate import Locator
 from modelkiln.stages import (
@@ -33,7 +34,7 @@ from modelkiln.stages import (
 )
 from modelkiln.stages.artifact import Artifact, ModelContext
 from modelkiln.store.layout import CALIBRATION
-from modelkiln.util.dtypes import PRECISIONS, QUANTIZATIONS
+from modelkiln.util.dtypes import PRECISIONS
 from modelkiln.util.wildcards import matching
 
 
@@ -65,7 +66,7 @@ def on_request(word: str) -> list[str]:
     """Returns the quantization that a name or a pattern ends in, or the calibration's stage if it begins with that."""
     if word.startswith(CALIBRATE):
         return [CALIBRATE]
-    return [name for name in QUANTIZATIONS if word.lower().endswith(name)]
+    return [name for name in schemes() if word.lower().endswith(name)]
 
 
 class Plan:
@@ -151,16 +152,21 @@ class Plan:
     def _add_quantized(self, component: Artifact, chain: Sequence[Task], on_disk: Collection[str]) -> None:
         """Adds the quantized artifacts that are named or set, and for a plan that only looks, those on disk."""
         wanted = {*self._asked, component.build.quantization}
-        wanted |= {name for name in QUANTIZATIONS if f"{component.name}_{name}" in on_disk}
+        wanted |= {name for name in schemes() if f"{component.name}_{name}" in on_disk}
         if component.name in on_disk and (component.folder / CALIBRATION).exists():
             wanted.add(CALIBRATE)
         model = component.context
         possible = model.quantizations(component.name) if any(wanted) else []
-        if any(QUANTIZATIONS[name].has_activations and {name, CALIBRATE} & wanted for name in possible):
+        if any(schemes()[name].has_activations and {name, CALIBRATE} & wanted for name in possible):
             self._add(calibrate.STAGE, model, component, ()).is_on_request = True
         for name in possible:
             if name in wanted:
                 self._add_artifact(model.artifact(component.name, name), chain)
+
+    def checkpoint_of(self, task: Task) -> Task:
+        """Returns the first task of an artifact's chain, without working out any step."""
+        component = self.models[task.model].artifacts[task.artifact].component
+        return self.tasks[task_name("checkpoint", task.model, component)]
 
     def tasks_for(self, model: ModelContext, components: Collection[str]) -> list[Task]:
         """Returns the last task of each of these components, at its default precision."""

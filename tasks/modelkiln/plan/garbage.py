@@ -13,7 +13,7 @@ from modelkiln.plan import Plan
 from modelkiln.plan.inventory import built_engines, lies_where_built
 from modelkiln.sources.local_files import files_of
 from modelkiln.stages import COMPARISONS
-from modelkiln.store import answers, bundle_folders, folders, manifest, marks
+from modelkiln.store import answers, bundle_folders, folders, in_use, manifest
 from modelkiln.store.cache import cache_folder, cache_root
 from modelkiln.store.files import is_plain_file
 from modelkiln.store.layout import BUNDLE
@@ -69,7 +69,7 @@ class Garbage(NamedTuple):
         return max((each.changed for each in self.files.values()), default=0) / 1e9
 
     def is_in_use(self) -> bool:
-        return marks.is_in_use(self.used_by)
+        return in_use.is_in_use(self.used_by)
 
     def remove(self) -> bool:
         """Removes the files. Returns False if a build has come to use them, or has replaced them meanwhile."""

@@ -93,6 +93,6 @@ def built_engines(plan: Plan, task: Task, besides: Collection[Path] = ()) -> lis
             reason = change or record.damage(path.parent)
         except (Pending, KilnError, OSError) as doubt:
             change, reason = None, str(doubt)
-        status = Status("stale", reason) if reason else task.status_of_companions(plan.executor.scan)
+        status = Status("stale", reason) if reason else task.status_of_runtime_needs(plan.executor.scan)
         engines.append(BuiltEngine(path, record, status, change is not None, _weights(task, record)))
     return engines

@@ -9,12 +9,15 @@ from modelkiln.config.settings import DEFAULT_MODEL, ONNX_COMPONENT, ModelSettin
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
 from modelkiln.plan import Plan, on_request, stage_names
+from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import CALIBRATE
-from modelkiln.util.dtypes import PRECISIONS, QUANTIZATIONS
+from modelkiln.util.dtypes import PRECISIONS
 from modelkiln.util.values import PRECISION_ALIASES
 from modelkiln.util.wildcards import matching
 
-_SUFFIXES = (*PRECISIONS, *QUANTIZATIONS)
+
+def _suffixes() -> list[str]:
+    return [*PRECISIONS, *schemes()]
 
 
 def _of_artifact(word: str) -> re.Match[str] | None:
@@ -41,7 +44,7 @@ class Group(NamedTuple):
 
 
 def _component_of(artifact: str) -> str:
-    return re.sub(f"_({'|'.join(_SUFFIXES)})$", "", artifact)
+    return re.sub(f"_({'|'.join(_suffixes())})$", "", artifact)
 
 
 def model_group(word: str, models: Callable[[], Mapping[str, ModelSettings]]) -> Group | None:
@@ -65,7 +68,7 @@ def canonical(word: str) -> str:
         return word
     stem, _, suffix = word.replace(f":{DEFAULT_MODEL}/", ":", 1).rpartition("_")
     precision = PRECISION_ALIASES.get(suffix.lower(), suffix.lower())
-    return f"{stem}_{precision}" if stem and precision in _SUFFIXES else word.replace(f":{DEFAULT_MODEL}/", ":", 1)
+    return f"{stem}_{precision}" if stem and precision in _suffixes() else word.replace(f":{DEFAULT_MODEL}/", ":", 1)
 
 
 def completed(word: str) -> str:

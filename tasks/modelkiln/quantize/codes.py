@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.quantize.schemes import schemes
 from modelkiln.util.arrays import numpy_dtype
-from modelkiln.util.dtypes import QUANTIZATIONS
 from modelkiln.weights.casts import cast
 from modelkiln.weights.operations import Grid
 
@@ -36,7 +36,7 @@ def reciprocal(values: Any, number: float, dtype: str, power_of_two: bool) -> An
 
 def scales(rows: Any, grid: Grid, step: Any) -> Any:
     """Returns the least scales that clip nothing, unless the `step` of an earlier quantization is given."""
-    quantization = QUANTIZATIONS[grid.quantization]
+    quantization = schemes()[grid.quantization]
     if step is not None:
         return _rounded(np.broadcast_to(step / grid.unit, (len(rows), 1)), grid.dtype)
     blocks, (lowest, highest) = rows.reshape(len(rows), -1, quantization.block or rows.shape[1]), quantization.limits
@@ -54,7 +54,7 @@ def _carries(kernel: tuple[int, ...]) -> Any:
 
 
 def _nearest(values: Any, grid: Grid) -> Any:
-    np.clip(values, *QUANTIZATIONS[grid.quantization].limits, out=values)
+    np.clip(values, *schemes()[grid.quantization].limits, out=values)
     return cast(cast(values, "F32", "F8_E4M3"), "F8_E4M3", "F32") if grid.quantization == "fp8" else np.rint(values)
 
 
@@ -74,7 +74,7 @@ def codes(rows: Any, grid: Grid, step: Any, kernel: tuple[int, ...]) -> Any:
     blocks = rows.reshape(*steps.shape, -1)
     exact = np.divide(blocks, steps[..., None], out=blocks).reshape(rows.shape)
     found = _round_kernels(exact, grid, kernel) if math.prod(kernel) > 1 and step is None else _nearest(exact, grid)
-    if not QUANTIZATIONS[grid.quantization].block:
+    if not schemes()[grid.quantization].block:
         return found
     found += np.float32(16) * (found < 0)
     return found[:, 0::2] + 16 * found[:, 1::2]

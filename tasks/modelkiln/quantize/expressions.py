@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Protocol
 
 from modelkiln.quantize.layout import OPERANDS, Attention, Layer, Quantized, unit
-from modelkiln.util.dtypes import QUANTIZATIONS
+from modelkiln.quantize.schemes import schemes
 from modelkiln.weights import operations
 from modelkiln.weights.expression import Computed, Reshaped, Rows, Tensor
 
@@ -27,7 +27,7 @@ def _stored_scale(weight: Tensor) -> Tensor | None:
 
 def _gain(largest: Tensor, quantization: str, dtype: str) -> Tensor:
     # A power of two changes no digit, and fp8 has as many digits for small values as for large ones.
-    reach = QUANTIZATIONS[quantization].limits[1] * unit(quantization)
+    reach = schemes()[quantization].limits[1] * unit(quantization)
     return operations.reciprocal(largest, reach, dtype, power_of_two=quantization == "fp8")
 
 

@@ -9,8 +9,8 @@ import fnmatch
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from modelkiln.store.layout import Place
-from modelkiln.util.dtypes import QUANTIZATIONS
+from modelkiln.quantize.schemes import schemes
+from modelkiln.store.layout import Region
 
 OPERANDS = ("query", "key", "value")
 
@@ -26,7 +26,7 @@ class QuantizeRequest(NamedTuple):
 
 def unit(quantization: str) -> float:
     """Returns the power of two that brings the largest code just below 1."""
-    return 2.0 ** -QUANTIZATIONS[quantization].limits[1].bit_length()
+    return 2.0 ** -schemes()[quantization].limits[1].bit_length()
 
 
 def is_kept(layer: str, patterns: Iterable[str]) -> bool:
@@ -83,10 +83,10 @@ class Quantized(NamedTuple):
         found = layout.get("quantized", {"layers": (), "attention": ()})
         return cls([Layer(**each) for each in found["layers"]], [Attention(**each) for each in found["attention"]])
 
-    def module_places(self, places: Sequence[Place]) -> Sequence[Place]:
+    def module_regions(self, regions: Sequence[Region]) -> Sequence[Region]:
         """Returns the places of the module's own tensors, in the shapes that they have there."""
         shapes = {layer.weight: layer.shape for layer in self.layers}
         added = {name for layer in self.layers for name in (layer.scale, layer.input_gain)}
         added |= {each.gain(of) for each in self.attention for of in (*OPERANDS, "scores", "result")}
-        own = (place for place in places if place.name not in added)
+        own = (region for region in regions if region.name not in added)
         return [each._replace(shape=shapes[each.name]) if each.name in shapes else each for each in own]

@@ -14,24 +14,24 @@ import torch
 from modelkiln.quantize.denoising import FloatNetwork
 from modelkiln.quantize.eager import FloatRunner, Observer
 from modelkiln.quantize.layout import Layer, Quantized, unit
+from modelkiln.quantize.schemes import schemes
 from modelkiln.store.files import read_json
-from modelkiln.store.layout import WEIGHTS, parse_layout, places
+from modelkiln.store.layout import WEIGHTS, parse_layout, regions
 from modelkiln.util.arrays import numpy_dtype
-from modelkiln.util.dtypes import QUANTIZATIONS
 
 
 class _Losses(Observer):
     def __init__(self, layout: Path) -> None:
         document, self._file = read_json(layout), layout.with_name(WEIGHTS)
-        self._places = {place.name: place for place in places(parse_layout(document))}
+        self._places = {region.name: region for region in regions(parse_layout(document))}
         self._layers = {layer.name: layer for layer in Quantized.parse(document).layers}
         self.input_shapes: dict[str, list[int]] = {}
         self.found: dict[str, float] = defaultdict(float)
 
     def _slot(self, name: str) -> Any:
-        place = self._places[name]
-        values = np.fromfile(self._file, np.uint8, place.length, offset=place.offset).view(numpy_dtype(place.dtype))
-        if place.dtype == "U8":
+        region = self._places[name]
+        values = np.fromfile(self._file, np.uint8, region.length, offset=region.offset).view(numpy_dtype(region.dtype))
+        if region.dtype == "U8":
             values = np.stack([values << 4, values], -1).view(np.int8) >> 4
         return torch.from_numpy(values.astype(np.float32))
 
@@ -41,7 +41,7 @@ class _Losses(Observer):
         weight = (self._slot(layer.weight).reshape(len(scales), -1) * scales).reshape(*layer.shape)
         if not layer.input_of:
             return x, weight
-        step, limit = unit(layer.quantization), QUANTIZATIONS[layer.quantization].limits[1]
+        step, limit = unit(layer.quantization), schemes()[layer.quantization].limits[1]
         gain = self._slot(layer.input_gain).reshape(-1, *[1] * (len(layer.shape) - 2))
         codes = (x * gain / step).clamp(-limit - (layer.quantization == "int8"), limit)
         codes = codes.to(torch.float8_e4m3fn).float() if layer.quantization == "fp8" else codes.round()

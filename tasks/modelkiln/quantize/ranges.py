@@ -5,9 +5,9 @@ from pathlib import Path
 
 from modelkiln.errors import KilnError
 from modelkiln.quantize.expressions import Ranges
+from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.parts import Part
 from modelkiln.store.layout import CALIBRATION_FORMAT
-from modelkiln.util.dtypes import QUANTIZATIONS
 from modelkiln.util.wording import shortened
 from modelkiln.weights import operations
 from modelkiln.weights.expression import Tensor, origin
@@ -70,4 +70,4 @@ def input_scales(part: Part, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
 
 
 def of_input_scales(scales: Mapping[str, Tensor]) -> Ranges:
-    return lambda layer, *_: operations.scaled(scales[layer], QUANTIZATIONS["fp8"].limits[1])
+    return lambda layer, *_: operations.scaled(scales[layer], schemes()["fp8"].limits[1])

@@ -11,7 +11,8 @@ from onnx_ir.passes import common
 from modelkiln.errors import KilnError, suggest
 from modelkiln.graph.patterns import NoMatch, Writer, constant, made_by, only_user
 from modelkiln.quantize.layout import OPERANDS, Attention, Layer, Quantized, QuantizeRequest, is_kept, unit
-from modelkiln.util.dtypes import CODES, QUANTIZATIONS
+from modelkiln.quantize.schemes import schemes
+from modelkiln.util.dtypes import CODES
 from modelkiln.util.wording import one_line, quoted
 
 _TYPES = {"I8": ir.DataType.INT8, "U8": ir.DataType.INT4, "F8_E4M3": ir.DataType.FLOAT8E4M3FN}
@@ -50,7 +51,7 @@ class _Quantizer:
 
     def _rounded(self, write: Writer, value: Any, gain: Any) -> Any:
         quantization, dtype = self._request.quantization, gain.dtype if gain else value.dtype
-        code = _TYPES[QUANTIZATIONS[quantization].dtype]
+        code = _TYPES[schemes()[quantization].dtype]
         scale, zero = write.constant(unit(quantization) if gain else 2**-8, dtype), write.constant(0, code)
         scaled = write("Mul", value, gain, like=value, dtype=dtype) if gain else value
         codes = write("QuantizeLinear", scaled, scale, zero, like=value, dtype=code)
@@ -58,11 +59,11 @@ class _Quantizer:
 
     def _weights_only(self, node: Any, weight: Any, layer: Layer) -> Layer:
         rows, width = layer.shape[:2]
-        block = QUANTIZATIONS[layer.quantization].block
+        block = schemes()[layer.quantization].block
         if block and (len(layer.shape) > 2 or width % block):  # TensorRT has blocks only in matrices.
             layer, block = layer._replace(quantization="w8"), None
         scale = self._slot(layer.scale, weight.dtype, [rows, width // block] if block else [rows])
-        codes = self._slot(layer.weight, _TYPES[QUANTIZATIONS[layer.quantization].dtype], layer.shape)
+        codes = self._slot(layer.weight, _TYPES[schemes()[layer.quantization].dtype], layer.shape)
         how: dict[str, Any] = {"axis": 1, "block_size": block} if block else {"axis": 0}
         reader = weight.consumers()[0]
         weight.replace_all_uses_with(Writer(reader)("DequantizeLinear", codes, scale, like=weight, **how))
@@ -78,7 +79,7 @@ class _Quantizer:
             gain = self._slot(layer._replace(input_of=layer.name).input_gain, dtype, shape)
             self._inputs[key] = layer.name, self._rounded(write, x, gain)
         input_of, x = self._inputs[key]
-        codes = self._slot(layer.weight, _TYPES[QUANTIZATIONS[layer.quantization].dtype], layer.shape)
+        codes = self._slot(layer.weight, _TYPES[schemes()[layer.quantization].dtype], layer.shape)
         matrix = write("DequantizeLinear", codes, write.constant(unit(layer.quantization), dtype), like=weight)
         if is_conv:
             product = write.like(node, x, matrix)
@@ -95,7 +96,7 @@ class _Quantizer:
     def add_layer(self, node: Any, weight: Any) -> None:
         quantization, name = self._request.quantization, weight.name.removesuffix(".weight")
         layer = Layer(name, quantization, CODES[weight.dtype.numpy().name], list(weight.shape.numpy()))
-        rewrite = self._with_activations if QUANTIZATIONS[quantization].has_activations else self._weights_only
+        rewrite = self._with_activations if schemes()[quantization].has_activations else self._weights_only
         self.layers.append(rewrite(node, weight, layer))
 
     def add_attention(self, softmax: Any, name: str) -> None:

@@ -7,7 +7,7 @@ from modelkiln.models.dims import SIDES
 from modelkiln.models.sampling import Size, drawn_sizes, scheduler_name
 from modelkiln.models.spec import Config, Family, Model, PromptLimits, Sampling
 from modelkiln.store.keys import File, Flat
-from modelkiln.store.layout import Place
+from modelkiln.store.layout import Region
 
 
 class Built(NamedTuple):
@@ -17,7 +17,7 @@ class Built(NamedTuple):
     """These are its engines, one for each size. Where those cannot run, this is the optimized graph."""
     weights: File | None
     """The engines, the graph or the stand-in read this file."""
-    host_weights: Sequence[Place]
+    host_weights: Sequence[Region]
     run_options: Mapping[str, Any]
     why_not_run: str | None = None
 

@@ -13,7 +13,7 @@ from modelkiln.models.spec import ComponentSpec, Config, ModuleSpec, SampleSetti
 from modelkiln.runtime.assembly import Assembly, Built
 from modelkiln.runtime.bundles import Bundle, Choice
 from modelkiln.store.keys import File, Flat
-from modelkiln.store.layout import HOST_WEIGHTS, INDEX, SCHEDULER_CONFIG, WEIGHTS, Place
+from modelkiln.store.layout import HOST_WEIGHTS, INDEX, SCHEDULER_CONFIG, WEIGHTS, Region
 from modelkiln.util import progress
 from modelkiln.util.values import Range
 
@@ -122,7 +122,7 @@ class BundledModel:
 
     def _built(self, component: str, read: list[str]) -> Built:
         bundle, choice, entry = self._bundle, self._choice, self._bundle.components[component]
-        engines, host = bundle.chosen(component, choice), [Place(**each) for each in entry.get("host_weights", ())]
+        engines, host = bundle.chosen(component, choice), [Region(**each) for each in entry.get("host_weights", ())]
         read += bundle.needed_by(component, engines)
         weights = None
         if host:

@@ -27,16 +27,6 @@ class Accepted(NamedTuple):
     min: list[int | None]
     max: list[int | None]
 
-    @property
-    def least(self) -> list[int | None]:
-        """Returns `min`, under the name that the first release gave it."""
-        return self.min
-
-    @property
-    def most(self) -> list[int | None]:
-        """Returns `max`, under the name that the first release gave it."""
-        return self.max
-
     def __str__(self) -> str:
         sizes = zip(self.min, self.max, strict=True)
         return f"{self.dtype}[{', '.join('any' if a is None else str(a) if a == b else f'{a}..{b}' for a, b in sizes)}]"

@@ -11,7 +11,7 @@ import diffusers
 import transformers
 
 from modelkiln.models import find_family, find_network
-from modelkiln.models.spec import NOT_IN_GRAPH, Config, Made
+from modelkiln.models.spec import NOT_IN_GRAPH, Config, WeightlessPart
 from modelkiln.runtime.assembly import Assembly
 from modelkiln.runtime.pipeline import make_part, read_tokenizer
 from modelkiln.runtime.schedulers import make_scheduler, read_keys
@@ -72,7 +72,7 @@ def _options(assembly: Assembly) -> dict[str, Any]:
     parameters = inspect.signature(getattr(diffusers, assembly.pipeline)).parameters
     found = {name: each.default for name, each in parameters.items() if isinstance(each.default, bool)}
     for name, option in assembly.pipeline_options.items():
-        if isinstance(option, Made) and not option.parts:
+        if isinstance(option, WeightlessPart) and not option.parts:
             found |= {f"{name}'s {key}": value for key, value in _behaviour(make_part(option, {})).items()}
         else:
             found[name] = option

@@ -18,7 +18,7 @@ import transformers
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network
 from modelkiln.models.files import TOKENIZER_FILES
-from modelkiln.models.spec import Component, Made
+from modelkiln.models.spec import Component, WeightlessPart
 from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.runtime.calling import Caller
 from modelkiln.runtime.engine import Engine, manifest_of, open_graph, open_sizes
@@ -67,7 +67,7 @@ def read_tokenizer(component: Component, files: Mapping[str, File]) -> Any:
             ) from error
 
 
-def make_part(made: Made, parts: dict[str, Any]) -> Any:
+def make_part(made: WeightlessPart, parts: dict[str, Any]) -> Any:
     """Makes a part that has no weights. Any parts that it joins are taken out of `parts`."""
     kind = pkgutil.resolve_name(made.class_path)
     if not made.parts:
@@ -117,7 +117,7 @@ def around(engines: Mapping[str, Engine], assembly: Assembly, scheduler: Any = N
     for name, files in assembly.tokenizers.items():
         parts[name] = read_tokenizer(find_family(assembly.family).parts[name], files)
     for name, option in assembly.pipeline_options.items():
-        parts[name] = make_part(option, parts) if isinstance(option, Made) else option
+        parts[name] = make_part(option, parts) if isinstance(option, WeightlessPart) else option
     guard_new_pipelines()
     named = {assembly.roles.get(name, name): each for name, each in parts.items()}
     return getattr(diffusers, assembly.pipeline)(**named)

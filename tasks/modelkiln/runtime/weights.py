@@ -16,7 +16,7 @@ from modelkiln.quantize.layout import Quantized
 from modelkiln.runtime.low_vram import LowVramRunner
 from modelkiln.store import digests, manifest, open_files
 from modelkiln.store.files import read_small
-from modelkiln.store.layout import LAYOUT, WEIGHTS, Place, parse_layout, places
+from modelkiln.store.layout import LAYOUT, WEIGHTS, Region, parse_layout, regions
 from modelkiln.util.arrays import numpy_dtype
 
 _CURE = "Build it again, or copy the whole bundle."
@@ -37,7 +37,7 @@ class WeightsFile:
             raise KilnError(f"The weights in {folder} have another layout than the engine takes. {_CURE}")
         document = json.loads(text)
         self.slots = parse_layout(document)
-        self.places = places(self.slots)
+        self.regions = regions(self.slots)
         self.quantized = Quantized.parse(document)
         self.unreached: Mapping[str, Sequence[int]] = document["unreached"]
         """It gives the shape of each tensor that the module has and the graph does not read."""
@@ -56,21 +56,21 @@ class WeightsFile:
                 raise self._changed()
         return data
 
-    def read_through(self) -> Iterator[tuple[Place, Any]]:
+    def read_through(self) -> Iterator[tuple[Region, Any]]:
         """Yields each tensor's bytes and notes their digest. It fails after the last if the file is damaged."""
         whole, end = digests.new(), 0
-        buffer = np.empty(max((place.length for place in self.places), default=0), np.uint8)
-        for place in self.places:
-            whole.update(self._read(end, bytearray(place.offset - end)))
-            whole.update(data := self._read(place.offset, buffer[: place.length]))
-            self.digests[place.name], end = digests.of_bytes(data), place.offset + place.length
-            yield place, data
+        buffer = np.empty(max((region.length for region in self.regions), default=0), np.uint8)
+        for region in self.regions:
+            whole.update(self._read(end, bytearray(region.offset - end)))
+            whole.update(data := self._read(region.offset, buffer[: region.length]))
+            self.digests[region.name], end = digests.of_bytes(data), region.offset + region.length
+            yield region, data
         if whole.hexdigest() != self.digest:
             raise self._changed()
 
-    def read_into(self, place: Place, data: Any) -> Any:
+    def read_into(self, region: Region, data: Any) -> Any:
         """Reads again the bytes that `read_through` gave."""
-        if digests.of_bytes(self._read(place.offset, data)) != self.digests[place.name]:
+        if digests.of_bytes(self._read(region.offset, data)) != self.digests[region.name]:
             raise self._changed()
         return data
 
@@ -88,20 +88,20 @@ class BoundWeights:
         self.digests: dict[str, str | None] = {}
         self.is_whole = True
         """It is False from the first write of a change to the last."""
-        for place, data in self.file.read_through():
-            self.write(place, data, self.file.digests[place.name])
+        for region, data in self.file.read_through():
+            self.write(region, data, self.file.digests[region.name])
 
-    def write(self, place: Place, data: Any, digest: str) -> None:
-        slot, self.digests[place.name] = self._slots[place.name], None
+    def write(self, region: Region, data: Any, digest: str) -> None:
+        slot, self.digests[region.name] = self._slots[region.name], None
         for runner in self._runners:
             if isinstance(runner, LowVramRunner):
                 runner.unload()  # It has its own copy of the weights while it is loaded.
-        for array in (arrays[slot.name] for arrays in self._copies if slot.name in arrays and place.length):
-            if place.length < slot.length:
+        for array in (arrays[slot.name] for arrays in self._copies if slot.name in arrays and region.length):
+            if region.length < slot.length:
                 row = slot.length // slot.shape[0]
-                array = array[(place.offset - slot.offset) // row :][: place.length // row]
-            buffers.fill(array, data.view(numpy_dtype(place.dtype)).reshape(tuple(array.shape)))
-        self.digests[place.name] = digest
+                array = array[(region.offset - slot.offset) // row :][: region.length // row]
+            buffers.fill(array, data.view(numpy_dtype(region.dtype)).reshape(tuple(array.shape)))
+        self.digests[region.name] = digest
 
     def read(self, name: str) -> Any:
         """Returns the current values of a tensor that has a slot to itself."""

@@ -12,7 +12,7 @@ from modelkiln.config.settings import SIZES, ModelSettings
 from modelkiln.errors import KilnError, once
 from modelkiln.models import find_network, registry
 from modelkiln.models.dims import BATCH, SEQUENCE, Limit
-from modelkiln.models.files import Marks
+from modelkiln.models.files import Metadata
 from modelkiln.models.pictures import PictureError
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.models.spec import Architecture, Component, ComponentSpec, Config, ModuleSpec, Network, SampleSettings
@@ -90,7 +90,7 @@ class OpenModel:
         index, keys = self.pipeline.read_index(), self.family.denoiser_keys
         for name in self.settings.parts.keys() & DENOISERS if index and keys else ():
             with contextlib.suppress(KilnError, OSError):  # It is reported when it is built.
-                if (own := self.part(name).marks.pipeline_index).get("_class_name") in self.family.pipelines:
+                if (own := self.part(name).metadata.pipeline_index).get("_class_name") in self.family.pipelines:
                     index = {key: value for key, value in index.items() if key not in keys}
                     index |= {key: own[key] for key in keys if key in own}
         return index
@@ -122,18 +122,20 @@ class OpenModel:
                 if component.networks and not (architecture := self._network(component).architecture).is_own:
                     yield Question.about(architecture, self.part(name).config)
 
-    def _usual(self, name: str) -> Marks:
+    def _usual(self, name: str) -> Metadata:
         part = self.part(name)
-        return self.family.usual(name, part.config, self) if part.config_origin == "shapes" else Marks()
+        return self.family.usual(name, part.config, self) if part.config_origin == "shapes" else Metadata()
 
-    def marked(self, name: str) -> dict[str, Any]:
+    def overrides(self, name: str) -> dict[str, Any]:
         """Returns the keys that files' marks and the settings put in a part's config."""
-        component, found = self._by_part[name], dict(self.part(name).marks.configs.get(registry().kind(name), {}))
+        component, found = self._by_part[name], dict(self.part(name).metadata.configs.get(registry().kind(name), {}))
         for other in (
-            component.marked_by if component.marked_by and self._network(component) is component.networks[0] else ()
+            component.metadata_from
+            if component.metadata_from and self._network(component) is component.networks[0]
+            else ()
         ):
             with contextlib.suppress(KilnError, OSError):
-                found |= self.part(other).marks.configs.get(name, {})
+                found |= self.part(other).metadata.configs.get(name, {})
         given = (setting.name for setting in component.overrides if setting.name in self.settings.overrides)
         return found | {key: self._override(name, key) for key in given}
 
@@ -153,7 +155,7 @@ class OpenModel:
     def _as_stored(self, name: str) -> Resolved:
         if name not in self._configs:
             architecture = self._network(self._by_part[name]).architecture
-            config = {**self._usual(name).configs.get(name, {}), **self.part(name).config, **self.marked(name)}
+            config = {**self._usual(name).configs.get(name, {}), **self.part(name).config, **self.overrides(name)}
             try:
                 self._configs[name] = self._resolver.resolve(architecture, config, self._questions)
             except KilnError as error:
@@ -219,7 +221,7 @@ class OpenModel:
         return stored + [each.file for each in self.embeddings(spec.part)]
 
     def _added_to(self, name: str) -> list[str]:
-        if (other := self.part(name).marks.difference_from) and not self.has(other):
+        if (other := self.part(name).metadata.difference_from) and not self.has(other):
             raise KilnError(
                 f"{self.part(name).location} holds only its difference from a {other}, and model {self.name!r} has "
                 f"none to add it to. Set source or {other}."
@@ -255,7 +257,7 @@ class OpenModel:
         if others or added:
             for other in others:
                 other.require_files()
-            ways = [[each.reading_key(), each.marks.difference_from] for each in (part, *others)]
+            ways = [[each.reading_key(), each.metadata.difference_from] for each in (part, *others)]
             version = code.digest("sources/model.py", "weights/embeddings.py")
             key = [selection.key, ways, spec.module.attached, [each[1:] for each in added], version]
             files = [*self.files_of(spec)[len(part.files) :], *selection.files]
@@ -265,7 +267,7 @@ class OpenModel:
     def _stated_prediction_type(self, name: str) -> str | None:
         """Returns what a denoiser is said to predict. The setting and the pipeline speak only of the first denoiser."""
         part = self.part(name)
-        marked: str | None = part.marks.scheduler.get("prediction_type")
+        marked: str | None = part.metadata.scheduler.get("prediction_type")
         if self._by_part[name].like:
             return marked
         return self.settings.prediction_type or marked or prediction_type_in(self.pipeline.location)
@@ -276,15 +278,15 @@ class OpenModel:
             return False
         part = self.part(spec.part)
         if part.location.is_file():  # A base is no evidence about a file.
-            return not (self.settings.prediction_type or "prediction_type" in part.marks.scheduler)
+            return not (self.settings.prediction_type or "prediction_type" in part.metadata.scheduler)
         return not self._stated_prediction_type(spec.part)
 
     def guesses(self, spec: ComponentSpec) -> list[str]:
         """Says what has been assumed about a component that nothing states, and which setting settles it."""
         part = self.part(spec.part)
-        stated = {**part.config, **self.marked(spec.part)}
+        stated = {**part.config, **self.overrides(spec.part)}
         found = {key: text for key, text in self._usual(spec.part).guesses.items() if key not in stated}
-        found |= part.marks.guesses
+        found |= part.metadata.guesses
         if self._is_prediction_unknown(spec):
             found.setdefault("prediction_type", "Nothing says what it predicts.")
         if "prediction_type" in found:
@@ -351,13 +353,13 @@ class OpenModel:
             predicts = network.prediction_type and (
                 self._stated_prediction_type(component.part) or network.prediction_type(full)
             )
-        for axis in (axis.name for axis in self.family.axes if axis.name in self.settings.meant_for_it):
+        for axis in (axis.name for axis in self.family.axes if axis.name in self.settings.must_apply):
             if not self.has_axis(axis):
                 raise KilnError(f"{axis} can have no effect on model {self.name!r}, which has no such size. Remove it.")
-        if build.meant_for_it:
+        if build.must_apply:
             applicable = {*sizes, *[SIZES] * ("height" in sizes), *unused.network_settings([network])}
-            unused.refuse_unused(build.meant_for_it, build, applicable, component.name)
-            unused.check_quantization(build, build.meant_for_it & {"quantization"}, [component], component.name)
+            unused.refuse_unused(build.must_apply, build, applicable, component.name)
+            unused.check_quantization(build, build.must_apply & {"quantization"}, [component], component.name)
         variants: list[dict[str, Range]] = []
         for sides in build.options.get(SIZES, [{}]):
             if (variant := {axis: sides.get(axis, size) for axis, size in sizes.items()}) not in variants:

@@ -8,7 +8,7 @@ from itertools import pairwise
 from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
 from modelkiln.errors import KilnError, once
 from modelkiln.models import other_files, registry
-from modelkiln.models.files import Config, Marks, class_in
+from modelkiln.models.files import Config, Metadata, class_in
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.models.spec import Family
 from modelkiln.sources import folder
@@ -44,24 +44,24 @@ def _with_its_scheduler(name: str, part: Part) -> Part:
         above = next((each for each in places if INDEX in each.names()), None)
         if above and (stated := prediction_type_in(above)):
             predicts = {"prediction_type": stated} if _predicts(name) else {}
-            part.marks = Marks(
+            part.metadata = Metadata(
                 scheduler={**(scheduler_in(above) or {}), **predicts},
                 pipeline_index=read_json((above / INDEX).fetched()),
             )
     return part
 
 
-def _replaced(name: str, pipeline: Pipeline) -> tuple[Config | None, Marks]:
+def _replaced(name: str, pipeline: Pipeline) -> tuple[Config | None, Metadata]:
     """Returns the stated config and the marks of the part that another takes the place of, as far as they are there."""
     with contextlib.suppress(KilnError, OSError, KeyError):
         part = pipeline.parts[name]()
-        return part.config if part.config_origin != "shapes" else None, part.marks
+        return part.config if part.config_origin != "shapes" else None, part.metadata
     try:
-        return config_in(pipeline.location / name) if pipeline.location else None, Marks()
+        return config_in(pipeline.location / name) if pipeline.location else None, Metadata()
     except Unavailable:
         raise
     except (KilnError, OSError):
-        return None, Marks()
+        return None, Metadata()
 
 
 def _differ(family: Family, part: str, *classes: str | None) -> bool:
@@ -85,7 +85,7 @@ class _Sources:
                     name for name in whole.parts if registry().is_tokenizer(name) or folder.has_weights(base / name)
                 ]
                 return base, whole._replace(parts={name: whole.parts[name] for name in usable})
-            if "base" in self._model.meant_for_it:
+            if "base" in self._model.must_apply:
                 raise KilnError(
                     f"{what} is {family.name}, but its base is {whole.family.name}. Set base to a diffusers folder or "
                     f"hub id of {family.name}, or remove it."
@@ -104,7 +104,7 @@ class _Sources:
             )
         file = SingleFile(self._locator.on_disk(location), wanted, within.family if within else None)
         # A file that may be of any family must not take its config from a base that is there for other models.
-        is_shared = within and file.family is registry().loose and "base" not in self._model.meant_for_it
+        is_shared = within and file.family is registry().loose and "base" not in self._model.must_apply
         base, pipeline = self._base(within.family if within and is_shared else file.family, str(location))
 
         if file.family is registry().loose and not wanted and other_files.unknown_denoiser(file.shapes):
@@ -131,8 +131,8 @@ class _Sources:
         def open_part(name: str) -> Part:
             config, origin = stated_config(name)
 
-            def predicts(marks: Marks) -> str | None:
-                own = self._model.prediction_type or marks.scheduler.get("prediction_type")
+            def predicts(metadata: Metadata) -> str | None:
+                own = self._model.prediction_type or metadata.scheduler.get("prediction_type")
                 usual = prediction_type_in((within or pipeline).location)
                 if config is None:
                     return own or usual
@@ -150,7 +150,7 @@ class _Sources:
             return None
         base, pipeline = self._base(registry().loose, str(location))
         if base and not (pipeline.location and pipeline.family.parts.keys() >= set(names)):
-            if "base" in self._model.meant_for_it:
+            if "base" in self._model.must_apply:
                 raise KilnError(
                     f"{location} has {', '.join(names)}, and its base is no pipeline with those. Set base to the "
                     "model that the training started from."
@@ -165,7 +165,7 @@ class _Sources:
             return self._trained_parts(location, source) or self._single_file(
                 folder.sole_file(location), source, None, None
             )
-        if "base" in self._model.meant_for_it and not self._model.parts:
+        if "base" in self._model.must_apply and not self._model.parts:
             raise KilnError(
                 f"base completes a single file or a trainer's checkpoint, and {location} is neither. Remove `base`."
             )
@@ -197,7 +197,7 @@ class _Sources:
         part = self._named_part(name, source, pipeline)
         if registry().is_tokenizer(name):
             return part
-        config, marks = _replaced(name, pipeline)
+        config, metadata = _replaced(name, pipeline)
         is_alike = not _differ(pipeline.family, name, part.class_name, class_in(config or {}))
         if config is not None and name in pipeline.family.parts and is_alike:
             part.config = {
@@ -205,11 +205,11 @@ class _Sources:
                 **pipeline.family.parts[name].inherit(part.config, config, part.config_origin == "own"),
             }
         _with_its_scheduler(name, part)
-        if "prediction_type" in marks.scheduler and "prediction_type" not in part.marks.scheduler:
+        if "prediction_type" in metadata.scheduler and "prediction_type" not in part.metadata.scheduler:
             # A folder has no way to say, and has most likely been trained from the part that it replaces.
             guess = {"prediction_type": "It does not say what it predicts, as the file whose part it replaces does."}
-            kept = part.marks if part.location.is_file() else marks
-            part.marks = kept._replace(guesses={**part.marks.guesses, **guess})
+            kept = part.metadata if part.location.is_file() else metadata
+            part.metadata = kept._replace(guesses={**part.metadata.guesses, **guess})
         return part
 
     def own_part(self, module: ModuleSettings) -> Part:
@@ -263,8 +263,8 @@ def _without_a_source(model: ModelSettings) -> Pipeline:
             f"Model {model.name!r} has no source, so it has only the parts that it names: base adds none. "
             "To replace parts of a pipeline, name that pipeline as source."
         )
-        return Pipeline(registry().loose, {}, notice=notice if "base" in model.meant_for_it and not has_file else None)
-    if "base" in model.meant_for_it:
+        return Pipeline(registry().loose, {}, notice=notice if "base" in model.must_apply and not has_file else None)
+    if "base" in model.must_apply:
         raise KilnError(
             "base completes a single file, and no source is set. Set source to that file, or rename base to source."
         )

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from modelkiln.errors import KilnError
-from modelkiln.models.files import Marks
+from modelkiln.models.files import Metadata
 from modelkiln.models.spec import Architecture, Config
 from modelkiln.sources.trees import Location
 from modelkiln.store import code, digests, memo
@@ -106,7 +106,7 @@ class Part:
     variant: str | None = None
     is_ema = False
     config_origin: ConfigOrigin = "own"
-    marks = Marks()
+    metadata = Metadata()
 
     def __init__(self, location: Location, class_name: str | None, config: Config, files: Sequence[Path]) -> None:
         self.location, self.class_name, self.config, self.files = location, class_name, config, files

@@ -16,7 +16,7 @@ def schedule_of(
 
     `defaults_of` asks diffusers for the keys of a scheduler class.
     """
-    own, inherited = part.marks.scheduler, dict(stored)
+    own, inherited = part.metadata.scheduler, dict(stored)
     if _CLASS in own and not (part.location.is_file() and own[_CLASS] == stored.get(_CLASS)):
         # A pipeline's config is whole, and a class of another kind would misread the stored keys.
         inherited = {}

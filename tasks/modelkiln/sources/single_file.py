@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from modelkiln.errors import KilnError
 from modelkiln.models import other_files, registry
-from modelkiln.models.files import Config, FileFormat, Marks, Shapes
+from modelkiln.models.files import Config, FileFormat, Metadata, Shapes
 from modelkiln.models.spec import Family
 from modelkiln.sources.conversion import Conversion, ConvertRequest
 from modelkiln.sources.parts import ConfigOrigin, Contents, InFile, Part, renamer
@@ -139,7 +139,12 @@ class SingleFile:
         return names
 
     def open(
-        self, part: str, stated: Config | None, origin: ConfigOrigin, predicts: Callable[[Marks], str | None], ema: bool
+        self,
+        part: str,
+        stated: Config | None,
+        origin: ConfigOrigin,
+        predicts: Callable[[Metadata], str | None],
+        ema: bool,
     ) -> Part:
         """Opens a part with the config that is `stated` for it, or else the one that its shapes imply.
 
@@ -147,10 +152,10 @@ class SingleFile:
         """
         file_format, _, shapes = found = self.parts[part]
         try:
-            marks = file_format.marks(self, shapes)
+            stated_in_file = file_format.read_metadata(self, shapes)
             config = file_format.infer(shapes) if stated is None else stated
             if origin != "own":
-                config = {**config, **file_format.amend(shapes, stated, predicts(marks))}
+                config = {**config, **file_format.amend(shapes, stated, predicts(stated_in_file))}
         except (LookupError, ValueError, ZeroDivisionError) as error:
             raise KilnError(
                 f"The {part} in {self.location} is incomplete or not of a standard kind: {_why_no_config(error)}. "
@@ -158,5 +163,5 @@ class SingleFile:
             ) from None
         is_ema = bool(ema and file_format.ema_name)
         opened = FilePart(self.location, found._replace(names=self._ema_names(found)) if is_ema else found, config)
-        opened.is_ema, opened.marks, opened.config_origin = is_ema, marks, origin
+        opened.is_ema, opened.metadata, opened.config_origin = is_ema, stated_in_file, origin
         return opened

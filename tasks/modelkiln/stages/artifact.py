@@ -11,11 +11,11 @@ from modelkiln.config.settings import ONNX_COMPONENT, ModelSettings, Project
 from modelkiln.errors import KilnError, once
 from modelkiln.models import registry
 from modelkiln.models.spec import Component, ComponentSpec
+from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.configs import ConfigResolver
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.model import OpenModel
 from modelkiln.stages import Kind
-from modelkiln.util.dtypes import QUANTIZATIONS
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Artifact(_Memoized):
         super().__init__()
         self.context, self.component, self.suffix = context, component, suffix
         self.name = f"{component}_{suffix}" if suffix else component
-        self.quantization = suffix if suffix in QUANTIZATIONS else None
+        self.quantization = suffix if suffix in schemes() else None
         self.build = context.settings.builds[component]
         self.kind: Kind = context.components[component]
         if suffix:

@@ -8,7 +8,7 @@ from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.stages import NETWORKS, Stage
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.comparing import Comparer
-from modelkiln.stages.compile import Engine, engine_path, engines
+from modelkiln.stages.compile import PlannedEngine, engine_path, engines
 from modelkiln.store import manifest
 from modelkiln.store.keys import File
 from modelkiln.util.units import human_size
@@ -17,7 +17,7 @@ from modelkiln.verify.comparison import Comparison
 FORMAT = 1
 
 
-def _with_embedded_weights(artifact: Artifact, engine: Engine, scan: Scan) -> File | None:
+def _with_embedded_weights(artifact: Artifact, engine: PlannedEngine, scan: Scan) -> File | None:
     """Returns the engine that was built for the same weights and settings, but without runtime_weights."""
     path = engine_path(artifact, engine.placement, engine.graph, runtime_weights=False)
     theirs, ours = manifest.read(manifest.path_for(path)), scan.record(engine.step)

@@ -36,7 +36,7 @@ def calibrate(component: Artifact) -> Step:
     def action(scan: Scan) -> Action:
         request, libraries = runs.request(scan), installed.versions("torch", "diffusers", "transformers")
         version = versions.of((*CODE, "quantize/calibrate.py"), *(network.spec.module.network for network in networks))
-        values = sum(math.prod(place.shape) for network in networks for place in layout_of(network, scan).places)
+        values = sum(math.prod(region.shape) for network in networks for region in layout_of(network, scan).regions)
         gpu = next((gpu.identity for gpu in (*HERE.nvidia_gpus(), *HERE.amd_gpus())), None)
         return Action(__name__, version, request, libraries, Resources(_BASE_MEMORY + 4 * values, gpu=gpu))
 

@@ -11,7 +11,7 @@ from modelkiln.sources.model import OpenModel
 from modelkiln.sources.parts import InFile
 from modelkiln.stages import versions
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.compile import Engine, why_lacks_types
+from modelkiln.stages.compile import PlannedEngine, why_lacks_types
 from modelkiln.stages.weights import with_loras
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.store.layout import OPTIMIZED_GRAPH
@@ -31,12 +31,12 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     part = model.part(spec.part)
     active = [lora for lora in model.loras(spec.part) if lora.scale(spec.part) and not lora.is_for_twin_of(spec.part)]
     loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale(spec.part)) for lora in active]
-    contents, is_difference = model.contents(spec), bool(part.marks.difference_from)
+    contents, is_difference = model.contents(spec), bool(part.metadata.difference_from)
     merged = contents.named if is_difference else with_loras(model.loras(spec.part), spec.part, contents)
     has_no_loader = is_difference or not all(lora.is_for_the_libraries(spec.part) for lora in active)
     if model.embeddings(spec.part) and (table := model.components[spec.name].token_table):
         merged, has_no_loader = {table[1]: contents.named[table[1]], **merged}, True
-    weights, marked = part.for_the_library(), model.marked(spec.part)
+    weights, marked = part.for_the_library(), model.overrides(spec.part)
     if isinstance(weights, InFile):
         weights = weights._replace(config={**weights.config, **marked})
     else:
@@ -47,7 +47,7 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
 class Comparer:
     """Makes one stage's step for one engine. If the backend lacks the artifact's types, only the graph is judged."""
 
-    def __init__(self, stage: str, artifact: Artifact, engine: Engine) -> None:
+    def __init__(self, stage: str, artifact: Artifact, engine: PlannedEngine) -> None:
         self._stage, self.artifact, self.engine = stage, artifact, engine
         self._has_engine = not why_lacks_types(artifact, engine.placement)
         judged = engine.step.outputs[0] if self._has_engine else artifact.folder / OPTIMIZED_GRAPH

@@ -13,15 +13,15 @@ from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
 from modelkiln.errors import KilnError
 from modelkiln.graph import GraphFiles
 from modelkiln.models import registry
+from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import NETWORKS, Stage, onnx_source
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.optimize import Graph, GraphAlone, component_graphs
+from modelkiln.stages.optimize import GraphAlone, PlannedGraph, component_graphs
 from modelkiln.stages.own_module import size_check
 from modelkiln.stages.trace import trace
 from modelkiln.store import digests, manifest
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.util import progress
-from modelkiln.util.dtypes import QUANTIZATIONS
 
 _BASE_MEMORY, _MEMORY_WITHOUT_WEIGHTS = 500_000_000, 1_500_000_000
 
@@ -41,9 +41,9 @@ class CompileRequest(NamedTuple):
     """It says where the ranges in the weights came from."""
 
 
-class Engine(NamedTuple):
+class PlannedEngine(NamedTuple):
     step: Step
-    graph: Graph
+    graph: PlannedGraph
     placement: Placement
     run_options: Mapping[str, Any]
     source: Artifact
@@ -89,7 +89,7 @@ def why_lacks_types(artifact: Artifact, placement: Placement) -> str | None:
         return None
     if asked in (possible := backend.quantizations(target, artifact.build.options)):
         return None
-    like = [each for each in possible if QUANTIZATIONS[each].has_activations == QUANTIZATIONS[asked].has_activations]
+    like = [each for each in possible if schemes()[each].has_activations == schemes()[asked].has_activations]
     instead = f"{artifact.component}_{next(iter(like), artifact.precision)}"
     return f"{backend.name} has no {asked} for {target}. Build {instead}{backend.where_else(asked)}."
 
@@ -135,11 +135,11 @@ def source_of(artifact: Artifact, placement: Placement) -> Artifact:
     return artifact.at(placement.backend.graph_precision(options, artifact.precision))
 
 
-def graphs_of(artifact: Artifact) -> list[Graph]:
+def graphs_of(artifact: Artifact) -> list[PlannedGraph]:
     return artifact.get(component_graphs) if artifact.precision else [artifact.get(onnx_source.graph)]
 
 
-def engines(artifact: Artifact) -> list[Engine]:
+def engines(artifact: Artifact) -> list[PlannedEngine]:
     """Returns an engine for each target, and for each size unless one engine takes them all."""
     return [
         _engine(artifact, placement, graph)
@@ -152,7 +152,7 @@ def compile_steps(artifact: Artifact) -> list[Step]:
     return [engine.step for engine in artifact.get(engines)]
 
 
-def engine_path(artifact: Artifact, placement: Placement, graph: Graph, runtime_weights: bool) -> Path:
+def engine_path(artifact: Artifact, placement: Placement, graph: PlannedGraph, runtime_weights: bool) -> Path:
     backend = placement.backend
     options = backend.resolve_options(artifact.build.options, artifact.precision)
     others = {each.name: options[each.name] for each in backend.options if options[each.name] != each.default}
@@ -177,7 +177,7 @@ def engine_kind(artifact: Artifact, built: Mapping[str, Any], optimized: manifes
     )
 
 
-def _engine(artifact: Artifact, placement: Placement, graph: Graph) -> Engine:
+def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> PlannedEngine:
     source, precision, folder = source_of(artifact, placement), artifact.precision, artifact.folder
     backend, target, given = placement.backend, placement.target, artifact.build.options
     if is_weightless := artifact.has_runtime_weights:
@@ -256,13 +256,13 @@ def _engine(artifact: Artifact, placement: Placement, graph: Graph) -> Engine:
         check=check if is_own else None,
         # The sizes are not in this engine's key.
         checked_for=", ".join(f"{a} = {s}" for a, s in graph.sizes.items()) if is_own and not backend.sized else None,
-        companions=graph.companions,
+        runtime_needs=graph.runtime_needs,
         # An engine that holds its weights is all that is needed. An ONNX source's key needs its `export`.
         spares_earlier=bool(artifact.context.project.cache and precision) and not is_weightless,
         # A runtime may map an engine's data file, and the onnx library refuses one that has a second hard link.
         reuse="link" if len(backend.files(path)) == 1 else "copy",
     )
-    return Engine(step, graph, placement, run_options, source)
+    return PlannedEngine(step, graph, placement, run_options, source)
 
 
 def _without_weights(job: Job, folder: Path, backend: Backend) -> Job:

@@ -42,10 +42,11 @@ def drawing(context: ModelContext, model: OpenModel) -> Drawing:
     return Drawing(context, model, sampling)
 
 
-def own_drawing(context: ModelContext) -> Drawing:
+def own_drawing(context: ModelContext, controlled: bool = False) -> Drawing:
     """Returns what a model draws with under its own settings."""
-    context.open().require_optional_parts()
-    return drawing(context, context.open())
+    model = context.open()
+    model.require_optional_parts()
+    return drawing(context, model.drawing(model.sample._replace(controlled=True)) if controlled else model)
 
 
 def why_not_drawn(sampling: Sampling, settings: SampleSettings) -> KilnError | None:

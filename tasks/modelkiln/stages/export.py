@@ -78,7 +78,7 @@ def export(artifact: Artifact) -> Step:
 
     def disk(scan: Scan) -> int:
         try:
-            return total_size(layout_of(artifact, scan).places)
+            return total_size(layout_of(artifact, scan).regions)
         except Pending:
             # Before the first trace, the tensors that the graph will not use cannot be told from the others.
             size = 1 if artifact.quantization else PRECISIONS[artifact.precision].size

@@ -17,7 +17,7 @@ from modelkiln.sources.trees import Location
 from modelkiln.stages import Stage
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.checkpoint import notices
-from modelkiln.stages.optimize import Graph, optimize_after
+from modelkiln.stages.optimize import PlannedGraph, optimize_after
 from modelkiln.store import code, digests
 from modelkiln.store.files import require_file
 from modelkiln.store.keys import File
@@ -76,7 +76,7 @@ def export(artifact: Artifact) -> Step:
 
     def action(scan: Scan) -> Action:
         found, asked = json.loads(scan.content(described)), artifact.build.precision
-        if "precision" in artifact.context.settings.meant_for_it and asked != (own := found["precision"]):
+        if "precision" in artifact.context.settings.must_apply and asked != (own := found["precision"]):
             raise KilnError(
                 f"precision = {asked}, but an ONNX source keeps its own, and {location} is {own or 'in another'}. "
                 "Remove the setting, or export the file in that precision."
@@ -105,7 +105,7 @@ def optimize(artifact: Artifact) -> Step:
     return optimize_after(artifact.get(export), portable=False)
 
 
-def graph(artifact: Artifact) -> Graph:
+def graph(artifact: Artifact) -> PlannedGraph:
     location, build = artifact.get(_location), artifact.build
     described, exported, optimized = (artifact.get(stage) for stage in (checkpoint, export, optimize))
     sizes = {axis: build.sizes[axis] for axis in registry().axes if axis in build.sizes}
@@ -122,7 +122,7 @@ def graph(artifact: Artifact) -> Graph:
     def files(scan: Scan) -> GraphFiles:
         return GraphFiles(scan.output(exported, WEIGHTS), None, scan.output(optimized))
 
-    return Graph(exported, optimized, sizes, files, shapes, build.shapes)
+    return PlannedGraph(exported, optimized, sizes, files, shapes, build.shapes)
 
 
 def _resolve(name: str, dims: list[Any], given: dict[str, Any]) -> list[Range]:

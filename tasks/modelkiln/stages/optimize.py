@@ -66,7 +66,7 @@ def run(request: OptimizeRequest, folder: Path) -> Stats:
 STAGE = Stage("optimize", NETWORKS, optimize)
 
 
-class Graph(NamedTuple):
+class PlannedGraph(NamedTuple):
     """Holds what a compiler needs to know of an optimized graph and its weights."""
 
     export: Step
@@ -84,7 +84,7 @@ class Graph(NamedTuple):
         return [self.export, *filter(None, [self.layout]), self.optimize]
 
     @property
-    def companions(self) -> dict[Path, Step]:
+    def runtime_needs(self) -> dict[Path, Step]:
         """Returns the files that its engines need at run time."""
         return {self.layout.folder / LAYOUT: self.layout, self.export.outputs[0]: self.export} if self.layout else {}
 
@@ -94,12 +94,12 @@ class Graph(NamedTuple):
         return GraphAlone(scan.output(self.optimize), scan.output(self.layout, LAYOUT).digest)
 
 
-def component_graphs(artifact: Artifact) -> list[Graph]:
+def component_graphs(artifact: Artifact) -> list[PlannedGraph]:
     """Returns the component's graph at each of its `sizes`."""
     return [_component_graph(artifact, spec) for spec in artifact.model.specs(artifact.component)]
 
 
-def _component_graph(artifact: Artifact, spec: ComponentSpec) -> Graph:
+def _component_graph(artifact: Artifact, spec: ComponentSpec) -> PlannedGraph:
     exported, optimized = artifact.get(export), artifact.get(optimize)
 
     def files(scan: Scan) -> GraphFiles:
@@ -114,4 +114,4 @@ def _component_graph(artifact: Artifact, spec: ComponentSpec) -> Graph:
         return {tensor.name: [tensor.sized(corner) for corner in corners] for tensor in spec.module.signature.inputs}
 
     layout = artifact.get(trace) if artifact.build.runtime_weights else None
-    return Graph(exported, optimized, spec.sizes, files, shapes, layout=layout)
+    return PlannedGraph(exported, optimized, spec.sizes, files, shapes, layout=layout)

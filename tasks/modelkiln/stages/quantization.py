@@ -7,16 +7,16 @@ from modelkiln.errors import KilnError
 from modelkiln.models import find_network
 from modelkiln.quantize import ranges
 from modelkiln.quantize.layout import QuantizeRequest
+from modelkiln.quantize.schemes import schemes
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store.layout import CALIBRATION
-from modelkiln.util.dtypes import QUANTIZATIONS
 from modelkiln.weights.expression import Tensor
 
 Origin = Literal["calibrated", "reused", "the checkpoint's own"]
 
 
 def origin_of_ranges(artifact: Artifact) -> Origin | None:
-    if not artifact.quantization or not QUANTIZATIONS[artifact.quantization].has_activations:
+    if not artifact.quantization or not schemes()[artifact.quantization].has_activations:
         return None
     if artifact.build.calibration:
         return "reused"

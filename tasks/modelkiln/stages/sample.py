@@ -12,11 +12,11 @@ from modelkiln.runtime.assembly import Assembly, Built, PipelineCall
 from modelkiln.runtime.targets import first_runnable
 from modelkiln.stages import Stage, versions
 from modelkiln.stages.artifact import Artifact, ModelContext
-from modelkiln.stages.compile import Engine, engines
+from modelkiln.stages.compile import PlannedEngine, engines
 from modelkiln.stages.drawing import Drawing, own_drawing, pipeline_call, why_not_drawn
 from modelkiln.stages.sample_names import stem_of
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary
-from modelkiln.stages.weights import host_places
+from modelkiln.stages.weights import host_regions
 
 _CODE = ("runtime/*.py",)
 _BASE_MEMORY = 1_500_000_000
@@ -31,7 +31,7 @@ class SampleRequest(NamedTuple):
     frame_rate: int | None
 
 
-def _runnable(artifact: Artifact, scan: Scan) -> tuple[list[Engine], str | None]:
+def _runnable(artifact: Artifact, scan: Scan) -> tuple[list[PlannedEngine], str | None]:
     """Returns the engines of the first target that can run here, or else the first's and why they cannot."""
     return first_runnable(artifact.get(engines), lambda engine: scan.action(engine.step).inputs)
 
@@ -39,9 +39,9 @@ def _runnable(artifact: Artifact, scan: Scan) -> tuple[list[Engine], str | None]
 def _built(artifact: Artifact, scan: Scan) -> Built:
     chosen, why_not = _runnable(artifact, scan)
     first = chosen[0]
-    files, host = first.graph.files(scan), host_places(first.source, scan)
+    files, host = first.graph.files(scan), host_regions(first.source, scan)
     opened = [files.graph] if why_not else [scan.output(engine.step) for engine in chosen]
-    weights = files.weights if why_not or host or first.step.companions else None
+    weights = files.weights if why_not or host or first.step.runtime_needs else None
     return Built(opened, weights, host, first.run_options, why_not)
 
 
@@ -61,7 +61,7 @@ def steps_to_run(artifact: Artifact) -> list[Step]:
 
 
 def sample(context: ModelContext) -> Step:
-    drawn, folder = context.get(own_drawing), context.root / "sample"
+    drawn, folder = own_drawing(context), context.root / "sample"
     model, sampling = drawn.model, drawn.sampling
     networks = [context.defaults[name] for name in drawn.components if context.defaults[name].precision]
     refusal = why_not_drawn(sampling, model.sample)

@@ -114,7 +114,7 @@ def _require_loras(artifact: Artifact) -> None:
 def export_tokenizer(artifact: Artifact) -> Step:
     part, build, earlier = part_of(artifact), artifact.build, artifact.get(vocabulary)
     has_graph = artifact.model.components[artifact.component].has_graph
-    unused.refuse_unused(build.meant_for_it, build, unused.TOKENIZER_SETTINGS if has_graph else (), artifact.component)
+    unused.refuse_unused(build.must_apply, build, unused.TOKENIZER_SETTINGS if has_graph else (), artifact.component)
     if not has_graph:
         return _own_files(part, earlier)
     length, added = artifact.model.token_count(artifact.component), added_tokens(artifact)

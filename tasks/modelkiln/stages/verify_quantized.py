@@ -9,6 +9,7 @@ from modelkiln.backends.base import Shapes
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.errors import KilnError
+from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import Stage
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.comparing import TOLERANCES, Comparer
@@ -18,7 +19,6 @@ from modelkiln.stages.verify import OUR_MERGE, VerifyRequest
 from modelkiln.store.keys import File
 from modelkiln.store.layout import LAYOUT
 from modelkiln.util import progress
-from modelkiln.util.dtypes import QUANTIZATIONS
 
 if TYPE_CHECKING:
     from modelkiln.quantize.denoising import Denoising
@@ -96,7 +96,7 @@ def run(request: QuantizedVerifyRequest, folder: Path) -> Stats:
     expected, has_our_merge = verify.in_pytorch(asked, cases, folder)
     progress.phase("weighing each layer's error")
     shares, shapes = losses.weigh_layers(FloatNetwork(denoising.module, denoising.tensors), layout, cases)
-    has_activations = QUANTIZATIONS[request.quantization].has_activations
+    has_activations = schemes()[request.quantization].has_activations
     found = verify.findings(candidate, cases, expected, request.float_tolerance, bound, has_activations)
     if candidate.runnable_engine and has_activations:
         progress.phase("building single layers")

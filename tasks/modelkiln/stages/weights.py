@@ -13,7 +13,7 @@ from modelkiln.sources.parts import Contents, Selection
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
-from modelkiln.store.layout import LAYOUT, Place, parse_layout, places
+from modelkiln.store.layout import LAYOUT, Region, parse_layout, regions
 from modelkiln.weights.expression import Tensor
 from modelkiln.weights.loras import Lora
 from modelkiln.weights.selection import select
@@ -21,7 +21,7 @@ from modelkiln.weights.summary import Tensors
 
 
 class Layout(NamedTuple):
-    places: list[Place]
+    regions: list[Region]
     quantized: Quantized
 
 
@@ -40,14 +40,14 @@ _layouts: dict[str, Layout] = {}
 def layout_of(artifact: Artifact, scan: Scan) -> Layout:
     if (digest := scan.output(traced := artifact.get(trace), LAYOUT).digest) not in _layouts:
         document = json.loads(scan.content(traced, LAYOUT))
-        _layouts[digest] = Layout(places(parse_layout(document)), Quantized.parse(document))
+        _layouts[digest] = Layout(regions(parse_layout(document)), Quantized.parse(document))
     return _layouts[digest]
 
 
-def host_places(artifact: Artifact, scan: Scan) -> list[Place]:
+def host_regions(artifact: Artifact, scan: Scan) -> list[Region]:
     """Returns where in weights.pb the tensors lie that a pipeline computes with itself."""
     names = find_network(artifact.spec.module.network).host_weights
-    return [place for place in layout_of(artifact, scan).places if place.name in names] if names else []
+    return [region for region in layout_of(artifact, scan).regions if region.name in names] if names else []
 
 
 def with_loras(loras: Sequence[Lora], part: str, original: Contents) -> dict[str, Tensor]:
@@ -77,7 +77,7 @@ def tensors_of(artifact: Artifact, scan: Scan, change: Change | None = None) -> 
     def pick(contents: Contents) -> Mapping[str, Tensor]:
         source, slots = (
             " with ".join(str(part.location) for part in parts),
-            layout.quantized.module_places(layout.places),
+            layout.quantized.module_regions(layout.regions),
         )
         selected = select(contents, slots, record.stats.get("unreached", ()), ignored, source, parts[0].cure)
         changed = with_loras(loras, spec.part, contents)

@@ -39,7 +39,7 @@ class Slot(NamedTuple):
     """It has the module's axes in this order."""
 
 
-class Place(NamedTuple):
+class Region(NamedTuple):
     """Says where one of a module's own tensors lies in weights.pb."""
 
     name: str
@@ -62,18 +62,18 @@ def lay_out(tensors: Iterable[tuple[str, str, Sequence[int]]], as_inputs: bool =
     return slots
 
 
-def places(slots: Sequence[Slot]) -> list[Place]:
+def regions(slots: Sequence[Slot]) -> list[Region]:
     found = []
     for slot in slots:
         offset = slot.offset
         for name, shape in (slot.parts or {slot.name: slot.shape}).items():
             length = math.prod(shape) * DTYPES[slot.dtype].size
-            found.append(Place(name, slot.dtype, shape, offset, length, slot.axes))
+            found.append(Region(name, slot.dtype, shape, offset, length, slot.axes))
             offset += length
     return found
 
 
-def total_size(slots: Sequence[Slot] | Sequence[Place]) -> int:
+def total_size(slots: Sequence[Slot] | Sequence[Region]) -> int:
     return slots[-1].offset + slots[-1].length if slots else 0
 
 

@@ -25,21 +25,3 @@ DTYPES = {
 CODES = {dtype.name: code for code, dtype in DTYPES.items()}
 FLOATS = frozenset(code for code, dtype in DTYPES.items() if "float" in dtype.name)
 PRECISIONS = {dtype.precision: dtype for dtype in DTYPES.values() if dtype.precision}
-
-
-class Quantization(NamedTuple):
-    dtype: str
-    """A quantized weight is stored as this. Two values of four bits share a byte."""
-    limits: tuple[int, int]
-    has_activations: bool = False
-    """Layers' inputs are quantized too, which takes a calibration."""
-    block: int | None = None
-    """So many values of a row share a scale. With None, a whole row does."""
-
-
-QUANTIZATIONS = {
-    "w8": Quantization("I8", (-127, 127)),
-    "w4": Quantization("U8", (-8, 7), block=64),
-    "int8": Quantization("I8", (-127, 127), has_activations=True),
-    "fp8": Quantization("F8_E4M3", (-448, 448), has_activations=True),
-}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from modelkiln.errors import suggest
 from modelkiln.util import gpu_names
-from modelkiln.util.dtypes import PRECISIONS, QUANTIZATIONS
+from modelkiln.util.dtypes import PRECISIONS
 
 PRECISION_ALIASES = {dtype.name: precision for precision, dtype in PRECISIONS.items()} | {"half": "fp16"}
 MAX_TEXT = 4096
@@ -169,11 +169,6 @@ def one_of(choices: Sequence[str], aliases: dict[str, str] | None = None) -> Cal
 
 
 precision = one_of(list(PRECISIONS), PRECISION_ALIASES)
-precision_or_quantization = one_of([*PRECISIONS, *QUANTIZATIONS], PRECISION_ALIASES)
-
-
-def quantization(value: Any) -> str | None:
-    return place_or_none(value) and one_of(list(QUANTIZATIONS))(value)
 
 
 _prediction = one_of(("epsilon", "v-prediction", "sample"), {"v": "v-prediction", "eps": "epsilon"})

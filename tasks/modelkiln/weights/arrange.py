@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from modelkiln.errors import KilnError
-from modelkiln.store.layout import Place
+from modelkiln.store.layout import Region
 from modelkiln.util.dtypes import DTYPES
 from modelkiln.weights.casts import all_finite, cast
 from modelkiln.weights.evaluate import pieces
@@ -23,28 +23,28 @@ def _first_not_finite(tensor: Tensor, seen: set[int]) -> Stored | None:
     return next(filter(None, (_first_not_finite(each, seen) for each in others)), None)
 
 
-def _not_finite(place: Place, tensor: Tensor, values: Any) -> KilnError:
-    wide, where = values.astype(np.float64), f"{place.name} in {origin(tensor).file}"
+def _not_finite(region: Region, tensor: Tensor, values: Any) -> KilnError:
+    wide, where = values.astype(np.float64), f"{region.name} in {origin(tensor).file}"
     if not np.isfinite(wide).all():
         if inputs(tensor) and (culprit := _first_not_finite(tensor, set())):
             wide, where = read_whole(culprit).astype(np.float32), f"{culprit.name} in {culprit.file}"
         what = "NaN" if np.isnan(wide).any() else "infinity"
         return KilnError(f"{where} holds {what}. The file is damaged or its training diverged: use another.")
     return KilnError(
-        f"{where} holds {np.abs(wide).max():g}, which overflows {DTYPES[place.dtype].precision}. "
-        f'Build in bf16 or fp32, or set keep_fp32 = ["{place.name.rpartition(".")[0]}"].'
+        f"{where} holds {np.abs(wide).max():g}, which overflows {DTYPES[region.dtype].precision}. "
+        f'Build in bf16 or fp32, or set keep_fp32 = ["{region.name.rpartition(".")[0]}"].'
     )
 
 
-def _converted(place: Place, tensor: Tensor) -> Iterator[Any]:
+def _converted(region: Region, tensor: Tensor) -> Iterator[Any]:
     fault = None
     for values in pieces(tensor):
-        converted = cast(values, tensor.dtype, place.dtype)
+        converted = cast(values, tensor.dtype, region.dtype)
         # Codes are in range, and an integer would not show a NaN.
-        checked = (converted, place.dtype) if DTYPES[place.dtype].precision else (values, tensor.dtype)
+        checked = (converted, region.dtype) if DTYPES[region.dtype].precision else (values, tensor.dtype)
         # Reading on to the end tells a bad value from a file that is being rewritten.
         if fault is None and not all_finite(*checked):
-            fault = _not_finite(place, tensor, values)
+            fault = _not_finite(region, tensor, values)
         yield converted
     if fault:
         raise fault
@@ -60,9 +60,9 @@ def _transposed(flat: Iterable[Any], shape: Sequence[int], axes: Sequence[int]) 
         yield rows.reshape(-1, *shape[1:]).transpose(axes).ravel()
 
 
-def arranged(place: Place, tensor: Tensor) -> Iterator[Any]:
+def arranged(region: Region, tensor: Tensor) -> Iterator[Any]:
     """Yields the bytes in pieces. Each may be overwritten by the next."""
-    values = _converted(place, tensor)
+    values = _converted(region, tensor)
     with np.errstate(all="ignore"):
-        for piece in _transposed(values, place.shape, place.axes) if place.axes else values:
+        for piece in _transposed(values, region.shape, region.axes) if region.axes else values:
             yield piece.view(np.uint8)

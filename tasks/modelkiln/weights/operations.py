@@ -7,8 +7,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
+from modelkiln.quantize.schemes import schemes
 from modelkiln.store import digests
-from modelkiln.util.dtypes import QUANTIZATIONS
 from modelkiln.weights.expression import Computed, Stored, Tensor, columns
 
 
@@ -93,11 +93,11 @@ def scales(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor
 
     A weight that was quantized before keeps its codes, given the scale that was `stored` with it.
     """
-    blocks = columns(source) // (QUANTIZATIONS[grid.quantization].block or columns(source))
+    blocks = columns(source) // (schemes()[grid.quantization].block or columns(source))
     return _computed("scales", [source.shape[0], blocks], source, grid, input_gain, stored)
 
 
 def codes(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None) -> Computed:
     """Gives the values that go with those `scales`. Two of four bits make one value, the first in its low bits."""
-    width = columns(source) // (2 if QUANTIZATIONS[grid.quantization].block else 1)
+    width = columns(source) // (2 if schemes()[grid.quantization].block else 1)
     return _computed("codes", [source.shape[0], width], source, grid, input_gain, stored)

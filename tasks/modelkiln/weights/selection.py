@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from modelkiln.errors import KilnError
 from modelkiln.sources.parts import Contents
-from modelkiln.store.layout import Place
+from modelkiln.store.layout import Region
 from modelkiln.util.dtypes import FLOATS
 from modelkiln.util.units import count
 from modelkiln.util.wildcards import matching
@@ -21,7 +21,7 @@ def _first_of(names: Sequence[str]) -> str:
     return shortened(names[0]) + (f" and {count(len(names) - 1, 'more tensor')}" if len(names) > 1 else "")
 
 
-def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Place], source: str, cure: str) -> None:
+def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Region], source: str, cure: str) -> None:
     if absent := [slot.name for slot in slots if slot.name not in tensors]:
         raise KilnError(f"{source} lacks {_first_of(absent)}. {cure}")
     for slot in slots:
@@ -55,7 +55,12 @@ def _patterns_for(unused: Sequence[str], used: Collection[str]) -> list[str]:
 
 
 def select(
-    contents: Contents, slots: Sequence[Place], unreached: Sequence[str], ignored: Sequence[str], source: str, cure: str
+    contents: Contents,
+    slots: Sequence[Region],
+    unreached: Sequence[str],
+    ignored: Sequence[str],
+    source: str,
+    cure: str,
 ) -> dict[str, Tensor]:
     """Returns the tensor for each slot. Any other must be the module's though `unreached`, safe, or `ignored`."""
     _require_fit(contents.named, slots, source, cure)

@@ -9,7 +9,7 @@ from typing import Any
 
 from modelkiln.store import digests, folders
 from modelkiln.store.files import read_json
-from modelkiln.store.layout import WEIGHTS, Place, parse_layout, places, total_size
+from modelkiln.store.layout import WEIGHTS, Region, parse_layout, regions, total_size
 from modelkiln.util import progress
 from modelkiln.weights.arrange import arranged
 from modelkiln.weights.expression import Tensor
@@ -17,15 +17,15 @@ from modelkiln.weights.expression import Tensor
 THREADS = min(4, os.cpu_count() or 1)
 
 
-def _write(path: Path, place: Place, tensor: Tensor, meter: progress.Meter) -> None:
+def _write(path: Path, region: Region, tensor: Tensor, meter: progress.Meter) -> None:
     with path.open("r+b") as file:
-        file.seek(place.offset)
-        for piece in arranged(place, tensor):
+        file.seek(region.offset)
+        for piece in arranged(region, tensor):
             meter.advance(file.write(piece.data))
 
 
 def write_weights(layout: Path, tensors: Mapping[str, Tensor], folder: Path) -> dict[str, Any]:
-    slots = places(parse_layout(read_json(layout)))
+    slots = regions(parse_layout(read_json(layout)))
     path, size = folder / WEIGHTS, total_size(slots)
     with path.open("wb") as file:
         if sys.platform != "win32":  # There, it would write the whole file once more, as zeros.

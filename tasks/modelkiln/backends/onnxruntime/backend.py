@@ -8,7 +8,7 @@ from modelkiln import installed
 from modelkiln.backends.base import Backend, Job, Runner, Target
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
-from modelkiln.util.dtypes import QUANTIZATIONS
+from modelkiln.quantize.schemes import schemes
 
 DISTRIBUTIONS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-migraphx", "onnxruntime-rocm")
 """Each of these installs the module `onnxruntime`."""
@@ -67,7 +67,7 @@ class OnnxRuntime(Backend):
         return Target("cpu")
 
     def quantizations(self, target: str, given: Mapping[str, Any]) -> list[str]:
-        return list(QUANTIZATIONS)
+        return list(schemes())
 
     def files(self, engine: Path) -> list[Path]:
         return [engine, engine.with_name(engine.name + ".data")]

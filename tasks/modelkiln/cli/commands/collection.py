@@ -12,7 +12,7 @@ from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
 from modelkiln.plan import garbage
 from modelkiln.plan.garbage import Garbage
-from modelkiln.store import folders, marks
+from modelkiln.store import folders, in_use
 from modelkiln.util.units import count, human_size, parse_size
 
 _DAY = 86_400
@@ -66,7 +66,7 @@ class Gc(Planned, DoitCmdBase):
             left = garbage.space_taken(kept.values())
             _tell_removed(shown(item.path), item.size, item.why, dry_run)
         for model in models if unnamed and not dry_run else ():
-            marks.remove_dead_marks(model)
+            in_use.remove_dead_marks(model)
             folders.remove_if_empty(model)
         _tell_freed(used, left, dry_run)
         if spared:

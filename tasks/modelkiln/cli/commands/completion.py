@@ -15,8 +15,9 @@ from modelkiln.config.load import command_line_keys, find_project, load_project
 from modelkiln.config.settings import DEFAULT_MODEL
 from modelkiln.errors import KilnError
 from modelkiln.plan import Plan, all_stages
+from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import CALIBRATE
-from modelkiln.util.dtypes import PRECISIONS, QUANTIZATIONS
+from modelkiln.util.dtypes import PRECISIONS
 
 # In the environment, since doit would take a `key=value` among the arguments for itself.
 _LINE = "MODELKILN_COMPLETE"
@@ -56,7 +57,7 @@ def _task_names(earlier: list[str], as_artifacts: bool) -> list[str]:
     }
     with contextlib.suppress(KilnError, OSError):
         here = words.typed_in()
-        plan = Plan(load_project(find_project(here), settings, here), builds=False, words=[CALIBRATE, *QUANTIZATIONS])
+        plan = Plan(load_project(find_project(here), settings, here), builds=False, words=[CALIBRATE, *schemes()])
         if as_artifacts:
             return [task.name.partition(":")[2] for task in plan.last_tasks if not task.problem]
         tasks = [task for task in plan.tasks.values() if not task.problem]
@@ -81,7 +82,7 @@ class TabCompletion(Plain, Command):
             yield from ("--help", *["--version"] * (not earlier))
         elif "=" in word:
             choices = {"backend": ("auto", *all_backends()), "precision": PRECISIONS, "executor": ("local", "ray")}
-            choices["quantization"] = QUANTIZATIONS
+            choices["quantization"] = schemes()
             yield from (f"{key}={value}" for key, values in choices.items() for value in values)
         elif command == "help" or not earlier:
             yield from words.ALL_COMMANDS

@@ -56,8 +56,8 @@ def _as_json(plan: Plan, tasks: Sequence[Task]) -> str:
             **task.status(plan.executor.scan)._asdict(),
             "outputs": list(map(str, task.outputs)),
         }
-        if companions := task.companions:
-            row["used_with"] = list(map(str, companions))
+        if runtime_needs := task.runtime_needs:
+            row["used_with"] = list(map(str, runtime_needs))
         if others := _other_engines(plan, task):
             row["other_engines"] = [{"path": str(engine.path), **engine.status._asdict()} for engine in others]
         rows.append(row)
@@ -119,7 +119,7 @@ def _as_table(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task], paint
     if not rows:
         return ""
     notes = [notice for row in rows for task in row.last.own_chain for notice in task.notices()]
-    if unshown := sum(not last.own_chain[0].problem for last in hidden):
+    if unshown := sum(not plan.checkpoint_of(last).problem for last in hidden):
         notes.append(f"Not shown: {count(unshown, 'unbuilt artifact')} at other precisions. `list '*'` shows all.")
     layout = _Layout(rows, width, paint)
     groups = ["\n".join(line for row in own for line in layout.lines(row)) for _, own in groupby(rows, _model)]
@@ -157,7 +157,11 @@ class List(Planned, cmd_list.List):
         ]
         for word in sorted(filters, key=lambda word: word in _STATES):
             if word not in _STATES and not _filtered(list(self.plan.tasks.values()), word, self.scan):
-                known = {name for task in self.plan.last_tasks for name in (task.model, task.own_chain[0].artifact)}
+                known = {
+                    name
+                    for task in self.plan.last_tasks
+                    for name in (task.model, self.plan.checkpoint_of(task).artifact)
+                }
                 raise KilnError(
                     f"No model or artifact has {word!r} in its name. {suggest(word, [*sorted(known), *_STATES])}"
                 )

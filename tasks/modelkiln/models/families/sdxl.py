@@ -64,10 +64,10 @@ def _refining(model: Model, settings: SampleSettings, denoiser: str, task: str) 
 
 def _then_refined(base: Sampling, task: str, model: Model, settings: SampleSettings) -> Sampling:
     """Has the refiner take the last steps of the base's run."""
-    if task == EDIT or (task == FROM_PICTURE and settings.hint):
+    if task == EDIT or (task == FROM_PICTURE and settings.has_hint):
         return base._replace(lacks=f"{base.pipeline} cannot leave its last steps to a refiner. Remove `refiner`.")
     start = settings.refiner_start or _REFINER_START
-    unhinted = settings._replace(hint=None, conditioning_scale=None, strength=None)
+    unhinted = settings._replace(hint=None, controlled=False, conditioning_scale=None, strength=None)
     second = _refining(model, unhinted, "refiner", INPAINT if task == INPAINT else FROM_PICTURE)
     second = second._replace(
         components=tuple(name for name in second.components if name != "vae_encoder" or task == INPAINT),

@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln.errors import KilnError
 from modelkiln.models import examples, references
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Dim, Input, Signature, pixel_step
-from modelkiln.models.files import Marks
+from modelkiln.models.files import Metadata
 from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Model, Network, RunEngine
 from modelkiln.util import values
 
@@ -31,12 +31,12 @@ def latent_factor(model: Model) -> int:
     return 1 << (len(widths) - 1) if widths else 8
 
 
-def usual_keys(tile: int, **latents: float) -> Callable[[str, Config, Model], Marks]:
+def usual_keys(tile: int, **latents: float) -> Callable[[str, Config, Model], Metadata]:
     """Returns the `usual` of a family whose VAE has tiles of so many pixels, and latents of this scale and shift."""
 
-    def usual(part: str, config: Config, model: Model) -> Marks:
+    def usual(part: str, config: Config, model: Model) -> Metadata:
         is_tiny = "encoder_block_out_channels" in config
-        return Marks({"vae": latents if is_tiny else {**latents, "sample_size": tile}})
+        return Metadata({"vae": latents if is_tiny else {**latents, "sample_size": tile}})
 
     return usual
 
@@ -142,7 +142,7 @@ _SCALE = values.Setting("scaling_factor", values.positive)
 OVERRIDES = (_SCALE, values.Setting("shift_factor", values.number))
 COMPONENTS = tuple(
     # It is the denoiser that was trained on latents of a certain scale.
-    Component(networks[0].name, "vae", networks, overrides=OVERRIDES, marked_by=("unet",), inherit=_inherited)
+    Component(networks[0].name, "vae", networks, overrides=OVERRIDES, metadata_from=("unet",), inherit=_inherited)
     for networks in ((DECODER, _TINY_DECODER), (ENCODER, _TINY_ENCODER))
 )
 UNSHIFTED_COMPONENTS = tuple(component._replace(overrides=(_SCALE,)) for component in COMPONENTS)

@@ -14,9 +14,9 @@ from modelkiln.stages.bundle.included import IncludedPipeline, IncludedPipelines
 from modelkiln.stages.bundle.layouts import LAYOUTS, TritonModel
 from modelkiln.stages.bundle.record import adaptable_configs, configs_of, how_it_is_called, provenance, why_incomplete
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
-from modelkiln.stages.weights import host_places
+from modelkiln.stages.weights import host_regions
 from modelkiln.store.keys import File, Unkeyed
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, LAYOUT, WEIGHTS, Place
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, LAYOUT, WEIGHTS, Region
 
 _OTHER_MODELS = "models"
 Files = dict[str, Callable[[Scan], File]]
@@ -29,7 +29,7 @@ class BundleRequest(NamedTuple):
     files: Mapping[str, File]
     graphs: Mapping[str, tuple[str | OwnModule | None, File]]
     """Each is given with its network. That of an ONNX source has none."""
-    excerpts: Mapping[str, tuple[File, Sequence[Place]]]
+    excerpts: Mapping[str, tuple[File, Sequence[Region]]]
     """Each has the bytes of these places in that file, one after another."""
     triton_models: Mapping[str, TritonModel]
     """Each of these folders gets a config.pbtxt."""
@@ -138,10 +138,10 @@ class Contents:
         }
         return own | {path: find(scan) for path, find in self._engine_files.items()}
 
-    def _host_places(self, name: str, scan: Scan) -> list[Place]:
+    def _host_regions(self, name: str, scan: Scan) -> list[Region]:
         first = self.engines[name][0]
         is_read = self.model and not first.graph.layout and self.layout.has_host_weights
-        return host_places(first.source, scan) if is_read else []
+        return host_regions(first.source, scan) if is_read else []
 
     def _entry(self, name: str, scan: Scan) -> dict[str, Any]:
         artifact = self.context.defaults[name]
@@ -154,10 +154,10 @@ class Contents:
             entry |= how_it_is_called(artifact) if self.model else {}
             if run_options := {option: value for engine in own for option, value in engine.run_options.items()}:
                 entry["run_options"] = run_options
-            if places := self._host_places(name, scan):
-                starts = itertools.accumulate((each.length for each in places), initial=0)
+            if regions := self._host_regions(name, scan):
+                starts = itertools.accumulate((each.length for each in regions), initial=0)
                 entry["host_weights"] = [
-                    each._replace(offset=at)._asdict() for each, at in zip(places, starts, strict=False)
+                    each._replace(offset=at)._asdict() for each, at in zip(regions, starts, strict=False)
                 ]
         return entry | provenance(artifact, scan)
 
@@ -214,9 +214,9 @@ class Contents:
             for path, name in self.graphs.items()
         }
         excerpts = {
-            f"{name}/{HOST_WEIGHTS}": (scan.output(own[0].graph.export), places)
+            f"{name}/{HOST_WEIGHTS}": (scan.output(own[0].graph.export), regions)
             for name, own in self.engines.items()
-            if (places := self._host_places(name, scan))
+            if (regions := self._host_regions(name, scan))
         }
         warnings = [*filter(None, [why_incomplete(model) if model else None]), *self.layout.warnings()]
         included = IncludedPipelines(self.context, self.others.values(), scan)

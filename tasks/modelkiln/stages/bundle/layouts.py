@@ -8,7 +8,7 @@ from modelkiln.backends.base import Shapes
 from modelkiln.backends.onnxruntime.backend import OnnxRuntime
 from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
-from modelkiln.stages.compile import Engine
+from modelkiln.stages.compile import PlannedEngine
 from modelkiln.store.keys import File
 from modelkiln.store.layout import GRAPH
 
@@ -30,18 +30,18 @@ class Optimum:
     """It holds the few weights that a pipeline reads besides calling the engines."""
     is_in_first_release = True
 
-    def __init__(self, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, bool]) -> None:
+    def __init__(self, engines: Mapping[str, Sequence[PlannedEngine]], tokenizers: Mapping[str, bool]) -> None:
         """`tokenizers` says of each whether it has a graph."""
         self._engines, self._tokenizers = engines, tokenizers
 
-    def each_engine(self) -> Iterator[tuple[str, Engine]]:
+    def each_engine(self) -> Iterator[tuple[str, PlannedEngine]]:
         """Yields every engine, with its component."""
         return ((component, engine) for component, own in self._engines.items() for engine in own)
 
     def check_included(self, models: Collection[str]) -> None:
         """Refuses other models, if it has no place for their weights."""
 
-    def engine_folder(self, component: str, engine: Engine) -> str:
+    def engine_folder(self, component: str, engine: PlannedEngine) -> str:
         return f"{component}/{engine.step.outputs[0].parent.name}"
 
     def path(self, path: str) -> str:
@@ -61,7 +61,7 @@ class Triton(Optimum):
 
     has_graphs = has_host_weights = is_in_first_release = False
 
-    def __init__(self, engines: Mapping[str, Sequence[Engine]], tokenizers: Mapping[str, bool]) -> None:
+    def __init__(self, engines: Mapping[str, Sequence[PlannedEngine]], tokenizers: Mapping[str, bool]) -> None:
         super().__init__(engines, tokenizers)
         if not engines:
             raise KilnError("The model has no engine for Triton to serve. Leave layout=triton out.")
@@ -70,7 +70,7 @@ class Triton(Optimum):
                 raise KilnError(
                     f"Triton has no backend for {backend.name}. Use backend=tensorrt or backend=onnxruntime."
                 )
-            if engine.step.companions:
+            if engine.step.runtime_needs:
                 raise KilnError(
                     "Triton cannot give an engine its weights. Use runtime_weights=false with layout=triton."
                 )
@@ -81,7 +81,7 @@ class Triton(Optimum):
         if models:
             raise KilnError("A model of Triton's has one set of weights. Remove `include`, or remove layout=triton.")
 
-    def model_name(self, component: str, engine: Engine) -> str:
+    def model_name(self, component: str, engine: PlannedEngine) -> str:
         fellows, sizes, name = self._engines[component], engine.graph.sizes, component
         if any(each.graph.sizes != sizes for each in fellows if each.placement is engine.placement):
             name += f"_{sizes['width']}x{sizes['height']}"
@@ -89,7 +89,7 @@ class Triton(Optimum):
             name += f"_{engine.placement.target.name}"
         return name
 
-    def engine_folder(self, component: str, engine: Engine) -> str:
+    def engine_folder(self, component: str, engine: PlannedEngine) -> str:
         return f"{self.model_name(component, engine)}/1"
 
     def path(self, path: str) -> str:

@@ -50,11 +50,10 @@ def _sizes(model: Model) -> dict[str, int | Range]:
 
 
 def _under_control(model: Model, settings: SampleSettings, plain: Sampling) -> Sampling:
-    assert settings.hint
     configs = [model.config(part) for part in controlnets.parts_of(model)]
     modes = [each["num_mode"] for each in configs]
     # A union model takes several hints by itself.
-    count = len(settings.hint) if modes[0] and len(configs) == 1 else len(configs)
+    count = len(settings.hint) if settings.hint and modes[0] and len(configs) == 1 else len(configs)
     sampling = controlnets.under_control(plain, model, settings, "control_image", _SEVERAL, count)
     if configs[0]["conditioning_embedding_channels"] is None:
         sampling = sampling._replace(components=(*sampling.components, "vae_encoder"))
@@ -74,7 +73,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse(model, settings, "is FLUX.1", "negative_prompt")
     components = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2", "transformer", "vae_decoder")
     model.require(*components)
-    denoiser = "transformer_controlled" if settings.hint else "transformer"
+    denoiser = "transformer_controlled" if settings.has_hint else "transformer"
     config, length = model.config("transformer"), model.spec(denoiser).opt_sizes["sequence_length"]
     arguments = text_to_image_arguments(model, denoiser, settings)
     plain = Sampling(
@@ -85,7 +84,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         defaults={"max_sequence_length": length},
         prompt_limits=PromptLimits(may_cut=("tokenizer",)),
     )
-    readers = [config, *(model.config(part) for part in controlnets.parts_of(model) if settings.hint)]
+    readers = [config, *(model.config(part) for part in controlnets.parts_of(model) if settings.has_hint)]
     if not any(reader["guidance_embeds"] for reader in readers):
         plain = without_guidance(plain, model, settings)
     if references.are_taken(model):
@@ -110,7 +109,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
             "Call its engines from your own code, through modelkiln.load()."
         )
     task = choose_task(model, settings, *USUAL_TASKS)
-    return for_task(_under_control(model, settings, plain) if settings.hint else plain, task, model, settings)
+    return for_task(_under_control(model, settings, plain) if settings.has_hint else plain, task, model, settings)
 
 
 _CONTROLNET = Component("controlnet", "controlnet", (transformer.CONTROLNET,))

@@ -5,7 +5,7 @@ from typing import Any
 from modelkiln.models import loras
 from modelkiln.models.families.qwen_image import encoders, vae
 from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES
-from modelkiln.models.files import FileFormat, LoraTarget, Marks, Shapes, SingleFiles
+from modelkiln.models.files import FileFormat, LoraTarget, Metadata, Shapes, SingleFiles
 from modelkiln.models.shapes import count
 
 # ComfyUI's files have an empty tensor of this name where the config has `zero_cond_t`.
@@ -31,7 +31,7 @@ _TRANSFORMER = FileFormat(
     (*DENOISER_PREFIXES, "transformer."),
     ("txt_norm.weight", "transformer_blocks.0.img_mod.1.weight"),
     _infer,
-    marks=lambda file, shapes: Marks({"transformer": {"zero_cond_t": True}} if _ZERO_TIME in shapes else {}),
+    read_metadata=lambda file, shapes: Metadata({"transformer": {"zero_cond_t": True}} if _ZERO_TIME in shapes else {}),
     safe_to_ignore=lambda shapes: [_ZERO_TIME],
 )
 FILES = SingleFiles((_TRANSFORMER, encoders.FILE_FORMAT, *vae.FILE_FORMATS), lambda parts: "transformer" in parts)

@@ -19,7 +19,7 @@ from modelkiln.models.sampling import (
     refuse_idle_negative,
     text_to_image_arguments,
 )
-from modelkiln.models.spec import Made, Model, PromptLimits, SampleSettings, Sampling
+from modelkiln.models.spec import Model, PromptLimits, SampleSettings, Sampling, WeightlessPart
 
 PICTURE_PROCESSOR = "feature_extractor/preprocessor_config.json"
 _OLDEST_SIZES = {"height": 512, "width": 512}
@@ -53,10 +53,10 @@ def tasks_of(model: Model) -> tuple[str, ...]:
     )
 
 
-def picture_processor(model: Model, side: int) -> Made:
+def picture_processor(model: Model, side: int) -> WeightlessPart:
     """Returns what prepares a picture for CLIP. If the model does not say, it is diffusers' choice for an adapter."""
     config = model.document(PICTURE_PROCESSOR) or {"size": side, "crop_size": side}
-    return Made("transformers.CLIPImageProcessorPil", config)
+    return WeightlessPart("transformers.CLIPImageProcessorPil", config)
 
 
 def _with_adapter(plain: Sampling, model: Model, settings: SampleSettings) -> Sampling:
@@ -103,7 +103,7 @@ def for_unet(plain: Sampling, task: str, model: Model, settings: SampleSettings)
     """Completes a text-to-image pipeline that has only its text encoders, and turns it into that for a task."""
     controlnets.check_hint(model, settings)
     model.require(*(components := (*plain.components, "unet", "vae_decoder")))
-    arguments = text_to_image_arguments(model, "unet_controlled" if settings.hint else "unet", settings)
+    arguments = text_to_image_arguments(model, "unet_controlled" if settings.has_hint else "unet", settings)
     _refuse_idle_guidance(task, model, settings)
     sampling = plain._replace(components=components, arguments=arguments, prompt_limits=in_pieces(model, "unet"))
     if model.has("ip_adapter"):
@@ -114,7 +114,7 @@ def for_unet(plain: Sampling, task: str, model: Model, settings: SampleSettings)
             raise KilnError("diffusers' pipeline for InstructPix2Pix has no clip_skip. Remove it.")
         editor = sampling.pipeline.removesuffix("Pipeline") + "InstructPix2PixPipeline"
         return at_the_pictures_size(from_picture(sampling, editor, task, model, settings))
-    if not settings.hint:
+    if not settings.has_hint:
         sampling = for_task(sampling, task, model, settings)
         return at_the_pictures_size(sampling) if task == FROM_PICTURE else sampling
     argument = "image" if task == FROM_TEXT else "control_image"

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from modelkiln.models.families.stable_diffusion import clip_files, marks, unet_shapes
+from modelkiln.models.families.stable_diffusion import clip_files, metadata, unet_shapes
 from modelkiln.models.files import Config, FileFormat, Shapes, SingleFiles
 from modelkiln.models.shapes import count
 
@@ -105,7 +105,7 @@ _VAE = FileFormat(
     ("decoder.mid.block_1.conv1.weight",),
     vae,
     _convert_vae,
-    marks=marks.of_vae,
+    read_metadata=metadata.of_vae,
 )
 _UNET = FileFormat(
     "unet",
@@ -116,7 +116,7 @@ _UNET = FileFormat(
     _convert_unet,
     renames=((r"^time_embed\.(0\.)?cond_proj\.", "time_embedding.cond_proj."),),
     amend=_amend_unet,
-    marks=marks.of_unet,
+    read_metadata=metadata.of_unet,
     ema_name=_ema_name,
 )
 _CONTROLNET = FileFormat(
@@ -127,7 +127,7 @@ _CONTROLNET = FileFormat(
     unet_shapes.controlnet,
     _convert_controlnet,
     amend=_amend_controlnet,
-    marks=marks.of_controlnet,
+    read_metadata=metadata.of_controlnet,
     safe_to_ignore=lambda shapes: ["difference"],
 )
 _TINY_VAE = FileFormat(

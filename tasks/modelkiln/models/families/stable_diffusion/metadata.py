@@ -7,7 +7,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models.families.stable_diffusion import unet_shapes
-from modelkiln.models.files import Config, Marks, Shapes, SourceFile
+from modelkiln.models.files import Config, Metadata, Shapes, SourceFile
 from modelkiln.util import values
 
 _PARAMETERIZATIONS = {"eps": "epsilon", "v": "v_prediction", "x0": "sample"}
@@ -103,20 +103,20 @@ def _noise_schedule(file: SourceFile) -> Config:
     return {**spacing, "rescale_betas_zero_snr": True} if "ztsnr" in file.shapes else spacing
 
 
-def of_unet(file: SourceFile, shapes: Shapes) -> Marks:
+def of_unet(file: SourceFile, shapes: Shapes) -> Metadata:
     params = _original_config(file)
     heads = _heads(file, _network(params, "unet_config", "network_config"), shapes)
     predicts = _prediction_type(file, shapes, params)
     scheduler = {**_noise_schedule(file), **({"prediction_type": predicts} if predicts else {})}
     configs = {"unet": {**heads, "sample_size": 64} if _is_turbo(file) else heads, "vae": _latents(file, params)}
-    return Marks(configs, scheduler, _unused_yaml(file, "prediction_type"))
+    return Metadata(configs, scheduler, _unused_yaml(file, "prediction_type"))
 
 
-def of_vae(file: SourceFile, _: Shapes) -> Marks:
-    return Marks({"vae": _latents(file, _original_config(file))})
+def of_vae(file: SourceFile, _: Shapes) -> Metadata:
+    return Metadata({"vae": _latents(file, _original_config(file))})
 
 
-def of_controlnet(file: SourceFile, shapes: Shapes) -> Marks:
+def of_controlnet(file: SourceFile, shapes: Shapes) -> Metadata:
     params, guesses = _original_config(file), _unused_yaml(file, "global_pool_conditions")
     if _read(file, params, "only_mid_control", values.flag):
         raise KilnError(
@@ -129,4 +129,4 @@ def of_controlnet(file: SourceFile, shapes: Shapes) -> Marks:
     elif re.search(r"(?<![a-z])shuffle(?![a-z])", file.path.stem.lower()):
         config["global_pool_conditions"] = True
         guesses["global_pool_conditions"] = "By its name it is the shuffle model, so its residuals are pooled."
-    return Marks({"controlnet": config}, {}, guesses, "unet" if "difference" in file.shapes else None)
+    return Metadata({"controlnet": config}, {}, guesses, "unet" if "difference" in file.shapes else None)
