@@ -12,7 +12,7 @@ import pytest
 
 from modelkiln import KilnError, installed
 from modelkiln.builder.cluster import client
-from modelkiln.builder.cluster.nodes import Node, our_code
+from modelkiln.builder.cluster.nodes import ClusterNode, our_code
 from modelkiln.config.settings import ClusterSettings
 from modelkiln.runtime.engine import open_engine
 from support import reference
@@ -198,7 +198,7 @@ def node(name, compilers, nvidia=(), amd=(), cpus=4, code=None):
 
     software = {"code": code or our_code(), "platform": "linux-x86_64", "compilers": compilers, "libraries": {}}
     resources = {"CPU": cpus, "GPU": len(nvidia) + len(amd)}
-    return Node(
+    return ClusterNode(
         {
             "id": name,
             "name": name,

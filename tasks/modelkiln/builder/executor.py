@@ -1,7 +1,6 @@
 """Runs steps: it locks, stages, asks the caches, launches workers and commits, for doit and the Python API alike."""
 
 import contextlib
-import contextvars
 import threading
 import time
 import weakref
@@ -11,22 +10,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelkiln import launch
-from modelkiln.builder.caches import twin as twins
-from modelkiln.builder.caches import user as graph_cache
+from modelkiln.builder.caches import Cache, Candidate
+from modelkiln.builder.caches.twin import TwinCache
+from modelkiln.builder.caches.user import UserCache
 from modelkiln.builder.scan import FRESH, Scan
 from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.errors import KilnError, NotFetched, Pending
 from modelkiln.store import answers, bundle_folders, folders, in_use, memo, open_files, slots
 from modelkiln.store.cache import cache_root
-from modelkiln.util import progress
-from modelkiln.util.units import human_size
+from modelkiln.util import progress, threads
 
 if TYPE_CHECKING:
     from modelkiln.builder.caches.shared import SharedCache
     from modelkiln.builder.cluster.client import Cluster
 
-_DONE_BY_ANOTHER = "another build has just done it"
 _MOST_ATTEMPTS = 4
 
 
@@ -40,6 +38,10 @@ def _require_fresh(steps: Iterable[Step], scan: Scan) -> None:
             raise KilnError(
                 f"Something changed during the build, so {step.stage} is stale ({status.reason}). Run again."
             )
+
+
+def _is_due(step: Step, force: bool) -> bool:
+    return force or step.always_runs or Scan().status(step) != FRESH
 
 
 def _fetch(step: Step) -> bool:
@@ -61,7 +63,7 @@ class _Attempt:
 
     def __init__(self, step: Step, reads_needs: bool = True) -> None:
         self.step, self.scan = step, Scan()
-        self._built = {file: memo.stamp_if_present(file) for each in step.needs for file in each.outputs}
+        self._built = {file: memo.stamp_if_present(file) for earlier in step.needs for file in earlier.outputs}
         try:
             self.action = self.scan.action(step)
         except Pending as pending:
@@ -85,11 +87,23 @@ class _Attempt:
             raise memo.ChangedWhileRead(next(iter(changed or self._others)))
 
 
+def _key(step: Step) -> str:
+    return _Attempt(step, reads_needs=False).action.key
+
+
+def _take(candidate: Candidate, key: str, attempt: _Attempt, staging: Path) -> Stats | None:
+    if attempt.action.key != key or (record := candidate.fetch(staging)) is None:
+        return None
+    return {**record.stats, "cached": True, "digests": {name: file["digest"] for name, file in record.outputs.items()}}
+
+
 class Executor:
-    def __init__(self, memory: int | None, cache: "SharedCache | None", cluster: "Cluster | None") -> None:
-        self._memory, self._cache, self._cluster = memory, cache, cluster
+    def __init__(self, memory: int | None, shared: "SharedCache | None", cluster: "Cluster | None") -> None:
+        self._memory, self._shared, self._cluster = memory, shared, cluster
+        self._caches: list[Cache] = [TwinCache(), UserCache(), *filter(None, [shared])]
+        """These are asked in their order, the cheapest first."""
         self.scan = Scan()
-        """It is replaced whenever a step has run."""
+        """The scan is replaced whenever a step has run."""
         self._held, self._lock = contextlib.ExitStack(), threading.Lock()
         self._turns: dict[Path, threading.Lock] = {}
         self._occupied: set[Path] = set()
@@ -137,15 +151,19 @@ class Executor:
         for step in task.due_steps(self.scan):
             # The chain meets any such fault again, and reports it under the right task.
             with contextlib.suppress(Pending, KilnError):
-                if step.refusal or not all(self._restore(each) is not False for each in step.graphs()):
+                if step.refusal or not all(map(self._is_at_hand, step.graphs())):
                     continue
                 _fetch(step)
                 if step.checked_for:
                     self._check(step)
-                if line := self._reuse(step) or (self._restore(step) and f"{step.label} taken from the cache"):
+                if line := self._restore(step, self._caches):
                     lines.append(line)
-                    self._discard_outdated(each for each in step.needs if not each.shared_as)
+                    self._discard_outdated(earlier for earlier in step.needs if not earlier.shared_as)
         return lines
+
+    def _is_at_hand(self, graph: Step) -> bool:
+        """Says whether a graph is fresh, once the caches have been asked for it."""
+        return bool(self._restore(graph, self._caches)) or not _is_due(graph, force=False)
 
     def run(self, task: Task, force: bool = False) -> None:
         """Runs a task's steps, given that the tasks before it have run."""
@@ -153,7 +171,7 @@ class Executor:
         due = task.steps if force else task.due_steps(self.scan)
         try:
             if len(due) > 1 and self._cluster and all(step.shared_as for step in due):
-                _side_by_side(due, lambda step: self._run_step(step, force))
+                threads.side_by_side([partial(self._run_step, step, force) for step in due])
             else:
                 for step in due:
                     self._run_step(step, force)
@@ -166,42 +184,51 @@ class Executor:
         has_prepared = _fetch(step) | self._check(step)
         # Tidying up after a killed build may be all that there is to do.
         has_prepared |= step.is_bundle and bundle_folders.has_leftovers(step.folder)
-        if not step.reuse:
-            return self._make(step, force, has_prepared)
-        with twins.turn(step, _Attempt(step, reads_needs=False).action.key):
-            if not force and (line := self._reuse(step)):
+        for _ in range(_MOST_ATTEMPTS):
+            with contextlib.suppress(_Again):
+                if not self._update(step, force) and not has_prepared:
+                    progress.info("another build has just done it")
+                return
+        raise KilnError(
+            f"The module read new files in each of {_MOST_ATTEMPTS} traces, so its inputs cannot be known. Have it "
+            f"read the same files every time, and check that the user cache, {cache_root()}, can be written."
+        )
+
+    def _update(self, step: Step, force: bool) -> bool:
+        """Gets a step's outputs from a cache, a node or a worker, and stores them. Returns False if they were fresh."""
+        caches = [cache for cache in self._caches if cache.serves(step)]
+        # A graph that is made again comes out the same.
+        remake = force and step.shared_as != "graph"
+        with contextlib.ExitStack() as reservations:
+            key = _key(step) if caches else ""
+            for cache in caches:
+                reservations.enter_context(cache.reserved(step, key))
+            if line := self._restore(step, [] if remake else caches, force) or self._run_remotely(step, force):
                 progress.info(line)
-                has_prepared = True
-            self._make(step, force, has_prepared)
+            is_made_here = not line and self._renew(step, self._work, force)
+            for cache in caches:
+                cache.store(step, replace=remake and is_made_here)
+        return bool(line) or is_made_here
 
-    def _reuse(self, step: Step) -> str | None:
-        """Renews a step from another model's outputs. If it does, it returns a line that says so."""
+    def _restore(self, step: Step, caches: Iterable[Cache], force: bool = False) -> str | None:
+        """Renews a step from the first cache that has it, and returns a line that says so.
 
-        def take(twin: twins.Twin, attempt: _Attempt, staging: Path) -> Stats | None:
-            return twin.copy_to(staging, step) if attempt.action.key == twin.record.key else None
-
+        That takes the keys of the earlier steps, and none of their large files.
+        """
         self._occupy(step)
-        for twin in twins.find(step, _Attempt(step, reads_needs=False).action.key) if step.reuse else ():
-            if self._renew(step, partial(take, twin), force=False, reads_needs=False):
-                return f"{step.label} taken from model {twin.model!r}, which has the same"
+        if caches := [cache for cache in caches if cache.serves(step)]:
+            key = _key(step)
+            for candidate in (found for cache in caches for found in cache.find(step, key)):
+                if self._renew(step, partial(_take, candidate, key), force, reads_needs=False):
+                    return f"{step.label} taken from {candidate.origin}"
         return None
-
-    def _make(self, step: Step, force: bool, has_prepared: bool) -> None:
-        cache = self._cache if step.shared_as else None
-        remake = force and step.shared_as == "engine"
-        restored = self._restore(step, force) if cache and not remake else False
-        if restored:
-            progress.info(f"{step.label} taken from the cache")
-        elif restored is False and self._run_remotely(step, force):
-            remake = False
-        elif not self._produce_here(step, force) and not has_prepared:
-            progress.info(_DONE_BY_ANOTHER)
-        if cache:
-            self._publish(step, cache, remake)
 
     def _check(self, step: Step) -> bool:
         """Runs a step's check unless it is known to pass, and says whether it ran."""
-        if step.check is None or answers.recall((action := step.check(_Attempt(step, reads_needs=False).scan)).key):
+        if step.check is None:
+            return False
+        action = step.check(_Attempt(step, reads_needs=False).scan)
+        if answers.recall(action.key):
             return False
         with folders.claimed(step.folder) as staging, memo.unchanged(action.files):
             _require_fresh(step.graphs(), Scan())
@@ -210,35 +237,26 @@ class Executor:
             answers.keep(action.key, True)
         return True
 
-    def _produce_here(self, step: Step, force: bool) -> bool | None:
-        for _ in range(_MOST_ATTEMPTS):
-            with contextlib.suppress(_Again):
-                return self._renew(step, partial(self._produce, force and step.shared_as == "engine"), force)
-        raise KilnError(
-            f"The module read new files in each of {_MOST_ATTEMPTS} traces, so its inputs cannot be known. Have it "
-            f"read the same files every time, and check that the user cache, {cache_root()}, can be written."
-        )
-
     def _occupy(self, step: Step) -> None:
         """Keeps `gc` out of the model's folder and of the user cache, between steps too."""
         with self._lock:
-            homes = {each.folder.parent for each in (step.needs if step.is_bundle else [step])}
+            homes = {source.folder.parent for source in (step.needs if step.is_bundle else [step])}
             for folder in {*homes, cache_root()} - self._occupied:
                 self._held.enter_context(in_use.marked(folder))
                 self._occupied.add(folder)
 
     def _renew(
         self, step: Step, produce: Callable[[_Attempt, Path], Stats | None], force: bool, reads_needs: bool = True
-    ) -> bool | None:
-        """Replaces a step's outputs. Returns None if they are fresh already, and False if `produce` gives nothing."""
+    ) -> bool:
+        """Replaces a step's outputs, unless they are fresh or `produce` gives nothing, and says whether it has."""
         waiting = f"waiting for another build, which is working in {step.folder}"
         # Taken before the folder's own lock, so that this build's threads do not report each other as strangers.
         turn = self._turns.setdefault(step.folder, threading.Lock())
         claimed = bundle_folders.claimed if step.is_bundle else folders.claimed
         with turn, claimed(step.folder, lambda: progress.info(waiting)) as staging:
             self.scan = Scan()
-            if not force and not step.always_runs and Scan().status(step) == FRESH:
-                return None
+            if not _is_due(step, force):
+                return False
             attempt = _Attempt(step, reads_needs)
             if not step.is_bundle:  # A bundle replaces only the files that differ.
                 open_files.require_replaceable(step.outputs)
@@ -271,96 +289,46 @@ class Executor:
         return {**stats, "seconds": round(time.monotonic() - started, 3)}
 
     def _work(self, attempt: _Attempt, folder: Path) -> Stats:
-        step, action, started = attempt.step, attempt.action, time.monotonic()
+        step, action = attempt.step, attempt.action
+        started = time.monotonic()
         folders.require_space(folder, step.disk(attempt.scan), step.outputs[0].name)
         stats = action.worker(action.request, folder) if callable(action.worker) else self._launch(step, action, folder)
         if stats.get("again"):
             raise _Again
-        stats |= {"checked_for": step.checked_for} if step.checked_for else {}
+        if step.checked_for:
+            stats["checked_for"] = step.checked_for
+        if step.is_in_user_cache:
+            stats["cached"] = False
         return {"seconds": round(time.monotonic() - started, 3), **stats}
-
-    def _produce(self, remake: bool, attempt: _Attempt, staging: Path) -> Stats:
-        if not attempt.step.is_in_user_cache:
-            return self._work(attempt, staging)
-        with (entry := graph_cache.Entry(attempt.step, attempt.action)).claimed() as work:
-            if not remake and (stats := entry.copy_to(staging)):
-                progress.info(f"{attempt.step.label} taken from the cache")
-                return stats
-            stats = {**self._work(attempt, work), "cached": False}
-            # Every project would trust this entry, so it must not come from a file that was changing.
-            attempt.require_unchanged()
-            entry.store(work, stats, staging)
-        return stats
-
-    def _take(self, attempt: _Attempt, staging: Path) -> Stats | None:
-        step, action = attempt.step, attempt.action
-        if step.is_in_user_cache and (entry := graph_cache.Entry(step, action)).folder.is_dir():
-            with entry.claimed():
-                if stats := entry.copy_to(staging):
-                    return stats
-        names = [output.name for output in step.outputs]
-        if self._cache is None or (record := self._cache.get(step.stage, action.key, names, staging)) is None:
-            return None
-        found = {name: file["digest"] for name, file in record.outputs.items()}
-        return {**record.stats, "cached": True, "digests": found}
-
-    def _restore(self, step: Step, force: bool = False) -> bool | None:
-        """Renews a step from a cache alone. That takes the keys of the earlier steps, and none of their large files."""
-        self._occupy(step)
-        return self._renew(step, self._take, force, reads_needs=False)
 
     def _discard_outdated(self, steps: Iterable[Step]) -> None:
         """Removes what a cache hit spared, if it is outdated: the graph beside an engine must not run other weights."""
         for step in steps:
             with folders.locked(step.folder / folders.LOCK):
-                if (record := (scan := Scan()).record(step)) and scan.change(step) and not record.damage(step.folder):
+                scan = Scan()
+                if (record := scan.record(step)) and scan.change(step) and not record.damage(step.folder):
                     folders.remove(step.folder, record.intact_files(step.manifest_path))
         self.scan = Scan()
 
-    def _publish(self, step: Step, cache: "SharedCache", replace: bool) -> None:
-        """Stores a step with the graphs that it came from: without those, nobody else could work out its key."""
-        scan = Scan()
-        for each in (*step.graphs(), step):
-            is_engine, record = each.shared_as == "engine", scan.record(each)
-            if record and cache.put(record, each.outputs[0].parent, replace and is_engine) and is_engine:
-                progress.info(f"{each.label} stored in the shared cache ({human_size(record.size)})")
+    def _run_remotely(self, step: Step, force: bool) -> str | None:
+        """Has a node do a step, if one can, and returns a line that says so.
 
-    def _run_remotely(self, step: Step, force: bool) -> bool:
-        """Returns False if no node can do the step. It holds no lock meanwhile, so that targets build side by side."""
-        if not (self._cluster and self._cache and step.shared_as):
-            return False
+        The step's folder is not locked meanwhile, so that targets build side by side.
+        """
+        if not (self._cluster and self._shared and step.shared_as and _is_due(step, force)):
+            return None
         from modelkiln.builder.cluster import remote
 
         attempt = _Attempt(step)
         if not any(remote.can_do(node, attempt.action) for node in self._cluster.usable_nodes()):
-            return False
-        needs = [record for each in step.needs if (record := attempt.scan.record(each))]
-        node = remote.send(step, attempt.action, needs, self._cache, self._cluster)
+            return None
+        needs = [record for earlier in step.needs if (record := attempt.scan.record(earlier))]
+        node = remote.send(step, attempt.action, needs, self._shared, self._cluster)
         if Scan().action(step).key != attempt.action.key:
             raise KilnError("Its inputs changed while it was being built. Run again.")
-        if self._restore(step, force) is False:
+        if not self._restore(step, [self._shared], force) and _is_due(step, force):
             raise KilnError(
-                f"{node} built it, but the result cannot be read from {self._cache.label}. "
-                f"{self._cache.failure or '`cache` must name the same place on every node.'}"
+                f"{node} built it, but the result cannot be read from {self._shared.label}. "
+                f"{self._shared.failure or '`cache` must name the same place on every node.'}"
             )
-        progress.info(f"{step.label} built on {node}")
-        return True
-
-
-def _side_by_side(steps: Sequence[Step], run: Callable[[Step], None]) -> None:
-    """Runs steps in threads that an interrupt does not wait for. One step's failure leaves the others to finish."""
-    failures: list[Exception] = []
-
-    def guarded(step: Step) -> None:
-        try:
-            run(step)
-        except Exception as error:
-            failures.append(error)
-
-    threads = [threading.Thread(target=contextvars.copy_context().run, args=[guarded, s], daemon=True) for s in steps]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    if failures:
-        raise failures[0]
+        return f"{step.label} built on {node}"

@@ -18,16 +18,19 @@ def is_from_earlier_release(inputs: Inputs) -> bool:
 
 
 def _show(value: Any) -> str:
-    return "default" if value is _ABSENT else value if isinstance(value, str) else json.dumps(value)
+    if value is _ABSENT:
+        return "default"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _count_tensors(old: str, new: str) -> str:
     before, after = (dict(pair.partition(":")[::2] for pair in text.split()) for text in (old, new))
     kept = before.keys() & after.keys()
     changed = sum(before[name] != after[name] for name in kept)
-    found = [f"{changed} of {count(len(kept), 'tensor')} changed"] * bool(changed)
+    found = [f"{changed} of {count(len(kept), 'tensor')} changed"] if changed else []
     for verb, names in (("added", after.keys() - kept), ("removed", before.keys() - kept)):
-        found += [f"{count(len(names), 'tensor')} {verb}"] * bool(names)
+        if names:
+            found.append(f"{count(len(names), 'tensor')} {verb}")
     return ", ".join(found) or "tensors changed"
 
 

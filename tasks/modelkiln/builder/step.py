@@ -61,24 +61,24 @@ class Step(NamedTuple):
     folder: Path
     outputs: Sequence[Path]
     action: Callable[["Scan"], Action]
-    """It raises Pending while an input cannot be known."""
+    """This function raises Pending while an input cannot be known."""
     needs: Sequence["Step"] = ()
-    """It reads the outputs of these steps."""
+    """The step reads the outputs of these steps."""
     sources: Sequence[Path] = ()
-    """It reads these files of the user's."""
+    """The step reads these files of the user's."""
     after: Sequence["Step"] = ()
     """These steps run before it too, though it reads nothing of theirs."""
     refusal: KilnError | None = None
     """This is why it cannot succeed, which is said before any work is done."""
     shared_as: Literal["graph", "engine"] | None = None
-    """The caches may supply it. The user cache keeps only what holds no weights."""
+    """The caches may supply the outputs. The user cache keeps only what holds no weights."""
     always_runs: bool = False
     variant: Sequence[Inputs] = ()
     """These inputs, the coarsest first, tell it from the steps whose outputs stand beside its own."""
     disk: Callable[["Scan"], int] = lambda scan: 0
-    """It estimates the bytes to be written, leaving small files out."""
+    """This function estimates the bytes to be written, leaving small files out."""
     displaced: Callable[[Path], Sequence[Path]] = lambda staging: ()
-    """It names the old files that must go before the prepared ones appear."""
+    """This function names the old files that must go before the prepared ones appear."""
     check: Callable[["Scan"], Action] | None = None
     """This action must succeed before the step's own. It writes nothing, and the user cache remembers its success."""
     warnings: Callable[[], Sequence[str]] = tuple
@@ -86,13 +86,13 @@ class Step(NamedTuple):
     checked_for: str | None = None
     """If this differs from what the outputs were made under, they are stale until `check` has succeeded again."""
     runtime_needs: Mapping[Path, "Step"] = {}
-    """It holds no weights, and is of use only with these files, which those steps write. They are not in its key."""
+    """An engine with runtime weights runs only with these files, which those steps write. They are not in its key."""
     reuse: Literal["copy", "link"] | None = None
     """Another model's outputs of the same key may supply it: as copies, or as hard links too."""
     spares_earlier: bool = False
     """If a cache supplies it, the steps before it need not run."""
     is_bundle: bool = False
-    """Its folder may lie anywhere and hold the user's files too. It may write more files than its `outputs`."""
+    """A bundle's folder may lie anywhere and hold the user's files too. It gets more files than the `outputs`."""
 
     @property
     def is_in_user_cache(self) -> bool:
@@ -109,6 +109,11 @@ class Step(NamedTuple):
     @property
     def log(self) -> Path:
         return self.folder / bundle_folders.LOG if self.is_bundle else manifest.log_for(self.outputs[0])
+
+    def is_described_by(self, record: manifest.Manifest, key: str) -> bool:
+        """Says whether a manifest from elsewhere is of this step's outputs, as they are with this key."""
+        names = {output.name for output in self.outputs}
+        return (record.stage, record.key, set(record.outputs)) == (self.stage, key, names)
 
     def own_files(self) -> list[Path]:
         return [*self.outputs, self.manifest_path, self.log]

@@ -93,7 +93,7 @@ class Task:
     @property
     def runtime_needs(self) -> dict[Path, Step]:
         """Returns the files of earlier tasks without which its outputs are of no use."""
-        return {file: each for step in self.steps for file, each in step.runtime_needs.items()}
+        return {file: writer for step in self.steps for file, writer in step.runtime_needs.items()}
 
     @property
     def files(self) -> list[Path]:
@@ -130,7 +130,7 @@ class Task:
     def warnings(self, scan: Scan) -> list[str]:
         """Returns what the user is told once the task is up to date."""
         recorded = [record.stats.get("warning") for record in filter(None, map(scan.record, self.steps))]
-        return [*filter(None, recorded), *(each for step in self.steps for each in step.warnings())]
+        return [*filter(None, recorded), *(text for step in self.steps for text in step.warnings())]
 
     def due_steps(self, scan: Scan) -> list[Step]:
         return [step for step in self.steps if step.always_runs or scan.status(step) != FRESH]
@@ -143,4 +143,4 @@ class Task:
 
 
 def with_chains(tasks: Sequence[Task]) -> list[Task]:
-    return list(dict.fromkeys(each for task in tasks for each in task.chain))
+    return list(dict.fromkeys(link for task in tasks for link in task.chain))

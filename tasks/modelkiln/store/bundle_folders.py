@@ -86,7 +86,7 @@ def _in_the_way(path: Path) -> KilnError:
     )
 
 
-def _require_place(folder: Path, name: str, journal: Journal) -> None:
+def _require_free(folder: Path, name: str, journal: Journal) -> None:
     """Refuses to write a file over anything of the user's, or through a link, which may lead anywhere."""
     for inner in folders_of(name):
         if (path := folder / inner).is_symlink() or (path.exists() and not path.is_dir()):
@@ -102,7 +102,7 @@ def _checked_journal(folder: Path, names: Collection[str]) -> Journal:
         # An output that was damaged is built again, as in every other stage.
         if old and name in old.outputs and is_plain_file(folder, name):
             journal.add(name, digests.of_file(folder / name))
-        _require_place(folder, name, journal)
+        _require_free(folder, name, journal)
     if os.path.lexists(folder / MANIFEST) and not (BUNDLE in journal.files and is_plain_file(folder, MANIFEST)):
         raise _in_the_way(folder / MANIFEST)
     for parent in sorted({(folder / name).parent for name in (*names, *filter(journal.owns, journal.files))}):
@@ -119,16 +119,16 @@ def _remove_files(folder: Path, names: Collection[str], journal: Journal) -> Non
             folders.remove_if_empty(folder / inner)
 
 
-def _place(folder: Path, name: str, journal: Journal) -> None:
+def _install_file(folder: Path, name: str, journal: Journal) -> None:
     """Puts a staged file in its place. It stays in the staging folder too, for the readers."""
     destination = folder / name
-    _require_place(folder, name, journal)
+    _require_free(folder, name, journal)
     destination.parent.mkdir(parents=True, exist_ok=True)
     open_files.remove(incoming := destination.with_name(_INCOMING))
     copies.clone(folder / STAGING / name, incoming, may_link=True)
     folders.sync(incoming)
     # A copy takes long enough for the user to save a file there.
-    _require_place(folder, name, journal)
+    _require_free(folder, name, journal)
     if destination.exists():
         shutil.copymode(destination, incoming)
     open_files.replace(incoming, destination)
@@ -156,7 +156,7 @@ def _install(folder: Path, record: Manifest, journal: Journal) -> None:
     folders.sync(folder)
     _remove_files(folder, outdated, journal)
     for name in changed:
-        _place(folder, name, journal)
+        _install_file(folder, name, journal)
     for inner in {".", *(inner for name in changed for inner in folders_of(name))}:
         folders.sync(folder / inner)
     open_files.replace(folder / STAGING / MANIFEST, folder / MANIFEST)

@@ -9,10 +9,10 @@ from modelkiln.store import digests, memo
 PACKAGE = Path(__file__).parents[1]
 
 
-class Source(NamedTuple):
+class ParsedFile(NamedTuple):
     digest: str
     imports: list[str]
-    """It lists the dotted name of all that the file imports by an absolute name."""
+    """These are the dotted names of all that the file imports by an absolute name."""
 
 
 def _read(file: Path) -> tuple[str, list[str]]:
@@ -31,7 +31,8 @@ def _read(file: Path) -> tuple[str, list[str]]:
                 names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
             elif isinstance(node, ast.Call) and node.args and isinstance(first := node.args[0], ast.Constant):
                 is_import = ast.unparse(node.func).endswith(("import_module", "__import__"))
-                names |= {str(first.value)} if is_import and str(first.value)[:1].isalpha() else set()
+                if is_import and str(first.value)[:1].isalpha():
+                    names.add(str(first.value))
             if isinstance(body := getattr(node, "body", None), list):
                 body[:] = [line for line in body if not is_inert(line)]
         text = ast.unparse(tree).encode()
@@ -40,8 +41,8 @@ def _read(file: Path) -> tuple[str, list[str]]:
     return digests.of_bytes(text), sorted(names)
 
 
-def read(file: Path) -> Source:
-    return Source(*memo.remembered(file, "module", _read))
+def read(file: Path) -> ParsedFile:
+    return ParsedFile(*memo.remembered(file, "module", _read))
 
 
 @functools.cache

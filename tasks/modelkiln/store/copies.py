@@ -5,7 +5,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from modelkiln.store import folders
+from modelkiln.store import folders, memo
+from modelkiln.store.manifest import Manifest
 
 # `fcntl` has this name from Python 3.12 on.
 _FICLONE = 0x40049409
@@ -33,3 +34,19 @@ def clone(source: Path, copy: Path, may_link: bool = False) -> None:
     copy.touch()
     with folders.flushing(copy):
         shutil.copyfile(source, copy)
+
+
+def clone_outputs(record: Manifest, folder: Path, staging: Path, may_link: bool = False) -> Manifest | None:
+    """Clones a manifest's files out of a folder that is not locked. Returns None if any is changed, or changes."""
+    with contextlib.suppress(FileNotFoundError, memo.ChangedWhileRead):
+        for name in record.outputs:
+            source, copy = folder / name, staging / name
+            before = memo.stamp(source)
+            if record.damage(folder, [name]):
+                return None
+            clone(source, copy, may_link)
+            after = memo.stamp(source)
+            if before != after and not (copy.samefile(source) and memo.differs_only_by_links(before, after)):
+                return None
+        return record
+    return None

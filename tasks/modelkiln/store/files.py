@@ -83,13 +83,12 @@ def read_json(path: Path) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise KilnError(f"{path} is not valid JSON: {error}. Correct it or download it again.") from None
     except (ValueError, RecursionError) as error:
-        raise KilnError(
-            f"{path} {TOO_LONG if isinstance(error, ValueError) else TOO_DEEP}. Restore the original."
-        ) from None
+        why = TOO_LONG if isinstance(error, ValueError) else TOO_DEEP
+        raise KilnError(f"{path} {why}. Restore the original.") from None
     if not isinstance(document, dict):
         raise KilnError(f"{path} does not hold a JSON object. Correct it or download it again.")
-    if why := why_too_large(document):
-        raise KilnError(f"{path} {why}. Restore the original.")
+    if excess := why_too_large(document):
+        raise KilnError(f"{path} {excess}. Restore the original.")
     return document
 
 
@@ -110,8 +109,8 @@ def read_yaml(path: Path) -> dict[str, Any]:
             # Aliases can multiply, so each counts as all that it stands for.
             node = super().compose_node(parent, index)
             items = node.value if isinstance(node, yaml.CollectionNode) else ()
-            inside = [each for item in items for each in (item if isinstance(item, tuple) else [item])]
-            sizes[id(node)] = 1 + sum(sizes.get(id(each), MAX_YAML_BYTES) for each in inside)
+            inside = [child for item in items for child in (item if isinstance(item, tuple) else [item])]
+            sizes[id(node)] = 1 + sum(sizes.get(id(child), MAX_YAML_BYTES) for child in inside)
             if sizes[id(node)] > MAX_YAML_BYTES:
                 raise ValueError(f"it is over the limit of {MAX_YAML_BYTES:,} values")
             return node

@@ -25,13 +25,15 @@ _STAGING = re.compile(r"\.partial-modelkiln-[0-9a-f]{16}")
 
 @contextlib.contextmanager
 def _lock(path: Path) -> Iterator["filelock.BaseFileLock"]:
-    """Gives a lock that is released when the block ends."""
+    """Gives a lock, having taken it if it is free. It is released when the block ends."""
     import filelock
 
     # On Windows, filelock would delete a folder's lock, which shows that modelkiln has built there.
     is_kept = sys.platform == "win32" and path.name == LOCK
     lock = filelock.FileLock(path, thread_local=False, preserve_lock_file=is_kept)
     try:
+        with contextlib.suppress(filelock.Timeout):
+            lock.acquire(blocking=False)
         yield lock
     finally:
         lock.release()
@@ -42,25 +44,29 @@ def _lock(path: Path) -> Iterator["filelock.BaseFileLock"]:
 @contextlib.contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Holds a lock, which the system drops when its holder dies, however it dies."""
-    import filelock
-
     with _lock(path) as lock:
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
+        if not lock.is_locked:
             on_wait()
             lock.acquire()
         yield
 
 
 @contextlib.contextmanager
-def locked_if_free(path: Path) -> Iterator[bool]:
-    """Says whether it got the lock."""
-    import filelock
+def locked_once(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """Holds a lock that is needed only once, and so leaves no file behind."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with locked(path, on_wait):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
 
+
+@contextlib.contextmanager
+def locked_if_free(path: Path) -> Iterator[bool]:
+    """Holds a lock if nobody else does, and says whether it is held."""
     with _lock(path) as lock:
-        with contextlib.suppress(filelock.Timeout):
-            lock.acquire(blocking=False)
         yield lock.is_locked
 
 
@@ -147,7 +153,7 @@ def claimed(folder: Path, on_wait: Callable[[], None] = lambda: None) -> Iterato
 
 
 def _nearest_existing(folder: Path) -> Path:
-    return next(each for each in (folder, *folder.parents) if each.exists())
+    return next(path for path in (folder, *folder.parents) if path.exists())
 
 
 def is_writable(folder: Path) -> bool:
@@ -160,10 +166,9 @@ def free_space(folder: Path) -> int:
 
 def require_space(folder: Path, size: int, what: str) -> None:
     if (free := free_space(folder)) < size:
-        existing = _nearest_existing(folder)
         raise KilnError(
-            f"Not enough disk space: {what} needs {human_size(size)} and {existing} has {human_size(free)} free. "
-            "Free some space and run again."
+            f"Not enough disk space: {what} needs {human_size(size)} and {_nearest_existing(folder)} has "
+            f"{human_size(free)} free. Free some space and run again."
         )
 
 
@@ -227,7 +232,8 @@ def seal(
         list(synced)
     records = {name: {"size": (staging / name).stat().st_size, "digest": found[name]} for name in names}
     record = manifest.path_for(staging / names[0])
-    (written := Manifest(stage, digests.of_json(inputs), inputs, records, stats)).write(record)
+    written = Manifest(stage, digests.of_json(inputs), inputs, records, stats)
+    written.write(record)
     sync(record)
     return written
 

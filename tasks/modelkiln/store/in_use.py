@@ -3,26 +3,17 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
-from modelkiln.store.folders import is_locked, locked
+from modelkiln.store.folders import is_locked, locked_once
 
 _PREFIX = ".running-"
 _MARK = re.compile(r"\.running-[0-9a-f]{16}")
 
 
-@contextlib.contextmanager
-def marked(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
+def marked(folder: Path) -> contextlib.AbstractContextManager[None]:
     remove_dead_marks(folder)
-    mark = folder / f"{_PREFIX}{os.urandom(8).hex()}"
-    with locked(mark):
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                mark.unlink()
+    return locked_once(folder / f"{_PREFIX}{os.urandom(8).hex()}")
 
 
 def _marks(folder: Path) -> list[Path]:

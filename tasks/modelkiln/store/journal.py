@@ -22,7 +22,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.files: dict[str, set[str]] = {}
-        """It gives the digests that a file of each name may have, if modelkiln is to replace or remove that file."""
+        """These are the digests that a file of each name may have, if modelkiln is to replace or remove that file."""
         self.folders: set[str] = set()
         """modelkiln made these folders, and so removes them when it empties them."""
 
@@ -65,8 +65,5 @@ class Journal:
 
     def owns(self, name: str) -> bool:
         """Says whether there is a file of this name, with a content that the journal lists."""
-        return (
-            name in self.files
-            and is_plain_file(self._folder, name)
-            and digests.of_file(self._folder / name) in self.files[name]
-        )
+        is_there = name in self.files and is_plain_file(self._folder, name)
+        return is_there and digests.of_file(self._folder / name) in self.files[name]

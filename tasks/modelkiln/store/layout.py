@@ -17,7 +17,6 @@ INDEX, SCHEDULER_CONFIG = "model_index.json", "scheduler_config.json"
 CHECKPOINT, CHECKPOINT_FORMAT = "checkpoint.json", 1
 CALIBRATION, CALIBRATION_FORMAT = "calibration.safetensors", 1
 BUNDLE, BUNDLE_FORMAT = "bundle.json", 3
-"""This is the newest format. A bundle has the oldest whose readers can load it."""
 
 FORMAT = 1
 _PAGE, _CACHE_LINE = 4096, 64
@@ -34,9 +33,9 @@ class Slot(NamedTuple):
     offset: int
     length: int
     parts: Mapping[str, Sequence[int]] | None = None
-    """It joins these of the module's tensors along the first axis. Each is given with the shape that it has there."""
+    """The slot joins these of the module's tensors along the first axis. Each is given with its shape there."""
     axes: Sequence[int] | None = None
-    """It has the module's axes in this order."""
+    """The slot has the module's axes in this order."""
 
 
 class Region(NamedTuple):

@@ -21,7 +21,7 @@ class Manifest(NamedTuple):
     key: str
     inputs: Inputs
     outputs: dict[str, dict[str, Any]]
-    """It gives each file's size and digest, by its path from the manifest's folder."""
+    """This gives each file's size and digest, by its path from the manifest's folder."""
     stats: dict[str, Any]
 
     def document(self) -> dict[str, Any]:
@@ -53,11 +53,8 @@ class Manifest(NamedTuple):
         """Says what is wrong with the outputs, if anything is."""
         for name in self.outputs if only is None else only:
             try:
-                path, recorded = folder / name, self.outputs[name]
-                if (
-                    path.stat().st_size != recorded["size"]
-                    or digests.of_file(path, recorded["size"]) != recorded["digest"]
-                ):
+                path, size = folder / name, self.outputs[name]["size"]
+                if path.stat().st_size != size or digests.of_file(path, size) != self.outputs[name]["digest"]:
                     return f"{name} was changed after it was built"
             except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
                 return f"{name} is missing"
@@ -87,12 +84,8 @@ def stays_inside(name: str) -> bool:
 
 
 def _describes_a_file(entry: Any) -> bool:
-    return (
-        set(entry) == {"size", "digest"}
-        and type(entry["size"]) is int
-        and entry["size"] >= 0
-        and is_digest(entry["digest"])
-    )
+    has_a_size = type(entry["size"]) is int and entry["size"] >= 0
+    return has_a_size and is_digest(entry["digest"]) and len(entry) == 2
 
 
 def parse(document: Any) -> Manifest | None:

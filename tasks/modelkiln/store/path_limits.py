@@ -14,9 +14,9 @@ _ADDED_WHILE_BUILDING = 64
 """A staging folder's name and a manifest's suffix make an output's path longer by less than this."""
 
 
-def refuse_device_name(name: str, place: str) -> None:
+def refuse_device_name(name: str, where: str) -> None:
     if sys.platform == "win32" and _DEVICE.fullmatch(name):
-        raise KilnError(f"{place}: {quoted(name)} is a device's name on Windows, and cannot name a folder. Rename it.")
+        raise KilnError(f"{where}: {quoted(name)} is a device's name on Windows, and cannot name a folder. Rename it.")
 
 
 def refuse_long_paths(outputs: Iterable[Path]) -> None:

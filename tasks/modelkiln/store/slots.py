@@ -4,11 +4,12 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from modelkiln.store import digests
 from modelkiln.store.cache import cache_folder
-from modelkiln.store.folders import is_locked, locked
+from modelkiln.store.folders import is_locked, locked, locked_once
 from modelkiln.util import progress
 from modelkiln.util.units import human_size
 
@@ -33,7 +34,7 @@ def machine_memory() -> tuple[int, int]:
     total = memory.total
     for limit in _CONTAINER_LIMITS:
         with contextlib.suppress(OSError, ValueError):
-            total = min(total, int(Path(limit).read_text()))
+            total = min(total, int(Path(limit).read_text(encoding="utf-8")))
     return total, memory.available
 
 
@@ -56,7 +57,8 @@ def memory(need: int, budget: int | None) -> Iterator[None]:
     with contextlib.ExitStack() as held:
         while True:
             with locked(folder / "gate"):
-                (total, free), reserved = machine_memory(), _reserved(folder)
+                total, free = machine_memory()
+                reserved = _reserved(folder)
                 if not reserved or (reserved + need <= (budget or total) and need <= free):
                     held.enter_context(locked(folder / f"memory-{need}-{os.urandom(8).hex()}"))
                     break
@@ -67,22 +69,13 @@ def memory(need: int, budget: int | None) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def gpu(identity: str | None) -> Iterator[None]:
+def gpu(identity: str | None) -> contextlib.AbstractContextManager[None]:
     """Holds a GPU for one step. Compilers choose kernels by timing them, so two at once would both choose badly."""
     if identity is None:
-        yield
-        return
-    with locked(_folder() / f"gpu-{identity}", lambda: progress.info("waiting for another compile to leave the GPU")):
-        yield
+        return contextlib.nullcontext()
+    return locked(_folder() / f"gpu-{identity}", lambda: progress.info("waiting for another compile to leave the GPU"))
 
 
-@contextlib.contextmanager
-def alone(name: str, on_wait: Callable[[], None]) -> Iterator[None]:
-    """Holds a lock that is needed only once, and so leaves no file behind."""
-    with locked(lock := _folder() / f"only-{name}", on_wait):
-        try:
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                lock.unlink()
+def alone(work: Sequence[str], waiting: str) -> contextlib.AbstractContextManager[None]:
+    """Keeps the builds that share this user cache, on any machine, from doing the same work at once."""
+    return locked_once(cache_folder("slots") / f"only-{digests.of_json(work)}", lambda: progress.info(waiting))

@@ -1,11 +1,10 @@
-"""Moves files to and from any place that fsspec can name, with a bounded wait."""
+"""Moves files to and from any storage that fsspec can name, with a bounded wait."""
 
 import contextlib
 import errno
 import math
 import os
 import re
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from modelkiln.errors import KilnError
+from modelkiln.util.threads import Background
 from modelkiln.util.wording import is_url
 
 # Left to itself, s3fs holds ten pieces of 50 MB.
@@ -72,32 +72,32 @@ def _callback(count: Count) -> Any:
     return Counter()
 
 
-def _put_to_s3(system: Any, path: Path, place: str, count: Count) -> None:
+def _put_to_s3(system: Any, path: Path, remote: str, count: Count) -> None:
     from s3fs.core import MAX_UPLOAD_PARTS
 
     # s3fs keeps to that limit only with its own size of piece.
     piece = max(_PIECE, math.ceil(path.stat().st_size / MAX_UPLOAD_PARTS))
-    system.put_file(str(path), place, callback=_callback(count), chunksize=piece, max_concurrency=_PIECES_AT_ONCE)
+    system.put_file(str(path), remote, callback=_callback(count), chunksize=piece, max_concurrency=_PIECES_AT_ONCE)
 
 
-def _get_from_s3(system: Any, place: str, path: Path, most: int, count: Count) -> None:
+def _get_from_s3(system: Any, remote: str, path: Path, most: int, count: Count) -> None:
     """Downloads in the two ways in which s3fs repeats a read that breaks off. Its parallel `get_file` does not."""
     if most <= 2 * _PIECE:
-        system.get_file(place, str(path), callback=_callback(count), max_concurrency=1)
+        system.get_file(remote, str(path), callback=_callback(count), max_concurrency=1)
         return
-    size, batch = system.info(place, refresh=True)["size"], _PIECE * _PIECES_AT_ONCE
+    size, batch = system.info(remote, refresh=True)["size"], _PIECE * _PIECES_AT_ONCE
     with path.open("wb") as sink:
         for first in range(0, size, batch):
             starts = range(first, min(first + batch, size), _PIECE)
             ends = [min(start + _PIECE, size) for start in starts]
-            for piece in system.cat_ranges([place] * len(starts), starts, ends, on_error="raise"):
+            for piece in system.cat_ranges([remote] * len(starts), starts, ends, on_error="raise"):
                 count(len(piece))
                 sink.write(piece)
 
 
 class Storage:
     def __init__(self, url: str, patience: float) -> None:
-        """Opens the place on first use. A transfer may make no progress for `patience` seconds."""
+        """Connects on first use. A transfer may make no progress for `patience` seconds."""
         self._url, self._patience = url, patience
 
     def _require_driver(self) -> None:
@@ -137,8 +137,8 @@ class Storage:
     def _bounded(self, transfer: Callable[[Count], None], count: Count, to_store: int = 0) -> None:
         """Transfers in a thread that can be left behind: each file system has its own timeouts and retries, or none."""
         self._require_driver()
-        deadline, sent, is_abandoned = time.monotonic() + self._patience, 0, False
-        failures: list[Exception] = []
+        deadline = time.monotonic() + self._patience
+        sent, is_abandoned = 0, False
 
         def note(size: int) -> None:
             nonlocal deadline, sent
@@ -149,13 +149,7 @@ class Storage:
             deadline = time.monotonic() + self._patience + (to_store / _SLOWEST_CLOSE if sent >= to_store else 0)
             count(size)
 
-        def work() -> None:
-            try:
-                transfer(note)
-            except Exception as error:
-                failures.append(error)
-
-        (thread := threading.Thread(target=work, daemon=True)).start()
+        thread = Background(lambda: transfer(note))
         try:
             while thread.is_alive():
                 if (left := deadline - time.monotonic()) <= 0:
@@ -163,8 +157,8 @@ class Storage:
                 thread.join(left)
         finally:
             is_abandoned = True
-        if failures:
-            raise failures[0]
+        if thread.failure:
+            raise thread.failure
 
     def download(self, name: str, path: Path, most: int, count: Count = lambda size: None) -> bool:
         """Downloads a file. Returns False if there is none, or it is longer than `most` bytes."""
@@ -177,13 +171,13 @@ class Storage:
             count(size)
 
         def transfer(note: Count) -> None:
-            system, place = self._opened[0], self._path_of(name)
+            system, remote = self._opened[0], self._path_of(name)
             if "s3" in system.protocol:
-                _get_from_s3(system, place, path, most, note)
+                _get_from_s3(system, remote, path, most, note)
             elif system.async_impl:
-                system.get_file(place, str(path), callback=_callback(note))
+                system.get_file(remote, str(path), callback=_callback(note))
             else:
-                with system.open(place, "rb") as source, path.open("wb") as sink:
+                with system.open(remote, "rb") as source, path.open("wb") as sink:
                     _copy(source, sink, note)
 
         try:
@@ -200,27 +194,27 @@ class Storage:
 
     def upload(self, path: Path, name: str, count: Count = lambda size: None) -> None:
         """Uploads a file, which appears whole or not at all."""
-        size = path.stat().st_size
 
         def transfer(note: Count) -> None:
-            system, place = self._opened[0], self._path_of(name)
+            system, remote = self._opened[0], self._path_of(name)
             if "s3" in system.protocol:
-                _put_to_s3(system, path, place, note)
+                _put_to_s3(system, path, remote, note)
                 return
             if system.async_impl:  # An object store, where a write is whole by itself.
-                system.put_file(str(path), place, callback=_callback(note))
+                system.put_file(str(path), remote, callback=_callback(note))
                 return
-            system.makedirs(place.rpartition("/")[0], exist_ok=True)
-            partial = f"{place}.partial-{os.urandom(8).hex()}"
+            system.makedirs(remote.rpartition("/")[0], exist_ok=True)
+            partial = f"{remote}.partial-{os.urandom(8).hex()}"
             try:
                 with path.open("rb") as source, system.open(partial, "wb") as sink:
                     _copy(source, sink, note)
-                system.mv(partial, place)
+                system.mv(partial, remote)
             except Exception:
                 with contextlib.suppress(Exception):
                     system.rm_file(partial)
                 raise
 
+        size = path.stat().st_size
         with _as_unreachable():
             self._bounded(transfer, count, size)
 

@@ -2,40 +2,41 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
-from modelkiln.builder.step import Action, Stats, Step
-from modelkiln.store import digests, folders, manifest
+from modelkiln.builder.caches import Cache, Candidate
+from modelkiln.builder.step import Step
+from modelkiln.store import copies, digests, folders, manifest, slots
 from modelkiln.store.cache import cache_folder
-from modelkiln.util import progress
 
 
-class Entry:
-    def __init__(self, step: Step, action: Action) -> None:
-        self._kind = step.shared_as
-        self.folder = cache_folder(f"{self._kind}s") / digests.of_json([step.stage, action.key])
-        self._stage, self._action, self._names = step.stage, action, [output.name for output in step.outputs]
+def _entry(step: Step, key: str) -> Path:
+    """Returns the manifest of an entry, which has a folder to itself."""
+    return cache_folder(f"{step.shared_as}s") / digests.of_json([step.stage, key]) / step.manifest_path.name
 
-    @contextlib.contextmanager
-    def claimed(self) -> Iterator[Path]:
-        waiting = f"waiting for another build of the same {self._kind}"
-        with folders.claimed(self.folder, lambda: progress.info(waiting)) as work:
-            yield work
 
-    def copy_to(self, staging: Path) -> Stats | None:
-        """Copies a claimed entry's files. Returns None if it is not sound."""
-        record = manifest.read(path := manifest.path_for(self.folder / self._names[0]))
-        if record is None or record.key != self._action.key or record.damage(self.folder):
-            return None
-        for name in self._names:
-            shutil.copyfile(self.folder / name, staging / name)
-        os.utime(path)  # `gc` goes by this time.
-        return {**record.stats, "cached": True}
+class UserCache(Cache):
+    def serves(self, step: Step) -> bool:
+        return step.is_in_user_cache
 
-    def store(self, work: Path, stats: Stats, staging: Path) -> None:
-        """Commits the files in `work` to a claimed entry, and copies them to `staging`."""
-        for name in self._names:
-            shutil.copyfile(work / name, staging / name)
-        folders.commit(work, [self.folder / name for name in self._names], self._stage, self._action.inputs, stats)
+    def find(self, step: Step, key: str) -> Iterator[Candidate]:
+        if (record := manifest.read(entry := _entry(step, key))) and step.is_described_by(record, key):
+            os.utime(entry)  # `gc` goes by this time.
+            yield Candidate(partial(copies.clone_outputs, record, entry.parent))
+
+    def reserved(self, step: Step, key: str) -> contextlib.AbstractContextManager[None]:
+        return slots.alone([step.stage, key], f"waiting for another build of the same {step.shared_as}")
+
+    def store(self, step: Step, replace: bool) -> None:
+        # Every project trusts an entry, so none comes from another cache, or from a file that was changing.
+        if not (record := manifest.read(step.manifest_path)) or record.stats.get("cached"):
+            return
+        entry = _entry(step, record.key)
+        with folders.claimed(entry.parent) as staging:
+            old = manifest.read(entry)
+            is_sound = old and step.is_described_by(old, record.key) and not old.damage(entry.parent)
+            if (replace or not is_sound) and copies.clone_outputs(record, step.outputs[0].parent, staging):
+                outputs = [entry.with_name(output.name) for output in step.outputs]
+                folders.commit(staging, outputs, step.stage, record.inputs, record.stats)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from modelkiln import installed, launch
 from modelkiln.backends.placement import Placement, place
-from modelkiln.builder.cluster.nodes import Node, RemoteJob, our_code
+from modelkiln.builder.cluster.nodes import ClusterNode, RemoteJob, our_code
 from modelkiln.config.settings import ClusterSettings
 from modelkiln.errors import KilnError
 from modelkiln.store import digests, folders
@@ -30,7 +30,7 @@ class RayRequest(NamedTuple):
     settings: ClusterSettings
     job: RemoteJob | None
     nodes: Mapping[str, Mapping[str, Any]]
-    """It gives the software that each node had when it was surveyed."""
+    """This is the software that each node had when it was surveyed."""
     gpus: float
 
 
@@ -49,7 +49,7 @@ class Cluster:
         self._folder = cache_folder("clusters") / digests.of_json([settings.address, our_code()])
 
     def _ask(
-        self, log: Path, job: RemoteJob | None = None, nodes: Sequence[Node] = (), gpus: float = 0
+        self, log: Path, job: RemoteJob | None = None, nodes: Sequence[ClusterNode] = (), gpus: float = 0
     ) -> dict[str, Any]:
         """Runs Ray's driver in a child process. When that ends, however it ends, Ray stops what it started."""
         if not installed.version("ray"):
@@ -60,11 +60,11 @@ class Cluster:
             return launch.run_worker("modelkiln.builder.cluster.ray", request, Path(folder), log)
 
     @cached_property
-    def _surveyed(self) -> list[Node] | KilnError:
+    def _surveyed(self) -> list[ClusterNode] | KilnError:
         file = self._folder / "nodes.json"
         with contextlib.suppress(KeyError, TypeError):
             if self._may_remember:
-                return [Node(report) for report in read_own_json(file)]
+                return [ClusterNode(report) for report in read_own_json(file)]
         try:
             progress.phase("asking the cluster's nodes what they have")
             reports = self._ask(self._folder / "ray.log")["nodes"]
@@ -72,17 +72,17 @@ class Cluster:
             return error
         with folders.claimed(self._folder):
             folders.replace_text(file, json.dumps(reports))
-        return [Node(report) for report in reports]
+        return [ClusterNode(report) for report in reports]
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[ClusterNode]:
         if isinstance(self._surveyed, KilnError):
             raise self._surveyed
         return self._surveyed
 
-    def usable_nodes(self) -> list[Node]:
+    def usable_nodes(self) -> list[ClusterNode]:
         return [] if isinstance(self._surveyed, KilnError) else [node for node in self._surveyed if not node.problem]
 
-    def _cannot_serve(self, what: str, nodes: Sequence[Node]) -> KilnError:
+    def _cannot_serve(self, what: str, nodes: Sequence[ClusterNode]) -> KilnError:
         found = "".join(f"\n  {node.name}: {node.summary()}" for node in nodes)
         return KilnError(
             f"No node of the cluster at {self.label} can build {what}. Add one that can, or change the target. "
@@ -91,22 +91,22 @@ class Cluster:
 
     def place(self, named: str, asked: str) -> Placement:
         usable = self.usable_nodes()
-        placement = place(named, asked, usable or [Node({"id": "", "name": ""})])
+        placement = place(named, asked, usable or [ClusterNode({"id": "", "name": ""})])
         if not placement.refusal:
             return placement
         if isinstance(self._surveyed, KilnError):
             return placement._replace(refusal=self._surveyed)
-        what = f"target={asked}" + f" with {named}" * (named != "auto")
+        what = f"target={asked}" if named == "auto" else f"target={asked} with {named}"
         return placement._replace(refusal=self._cannot_serve(what, self._surveyed))
 
     def run(
-        self, job: RemoteJob, what: str, fits: Callable[[Node], bool], resend: Callable[[], None], log: Path
+        self, job: RemoteJob, what: str, fits: Callable[[ClusterNode], bool], resend: Callable[[], None], log: Path
     ) -> str:
         """Has a node do a job, and returns its name. `resend` puts the job's inputs into the cache afresh."""
         nodes, has_resent, losses = self.nodes(), False, 0
         for attempt in range(_ATTEMPTS):
             if attempt:
-                nodes = [Node(report) for report in self._ask(log)["nodes"]]
+                nodes = [ClusterNode(report) for report in self._ask(log)["nodes"]]
             if not (able := [node for node in nodes if not node.problem and fits(node)]):
                 raise self._cannot_serve(f"{what} any more", nodes)
             gpus = able[0].gpus_to_reserve if job.needs_gpu else 0

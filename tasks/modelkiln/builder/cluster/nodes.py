@@ -47,7 +47,7 @@ def describe_this_machine() -> dict[str, Any]:
     return {"software": software(), **gpus}
 
 
-class Node(Machine):
+class ClusterNode(Machine):
     def __init__(self, report: Mapping[str, Any]) -> None:
         """Takes Ray's facts about a node, with either a `problem` or what `describe_this_machine` gave there."""
         self.id: str = report["id"]

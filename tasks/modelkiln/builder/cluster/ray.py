@@ -11,6 +11,7 @@ from modelkiln.builder.cluster import remote_job
 from modelkiln.builder.cluster.client import RayRequest
 from modelkiln.builder.cluster.nodes import describe_this_machine
 from modelkiln.errors import KilnError
+from modelkiln.util.threads import Background
 from modelkiln.util.wording import without_secrets
 
 _POLL = 1
@@ -21,26 +22,24 @@ def _connect(address: str, patience: float) -> Any:
     os.environ.setdefault("RAY_CLIENT_RECONNECT_GRACE_PERIOD", "3")
     import ray
 
-    failures: list[str] = []
     aborted = threading.Event()
 
     def connect() -> None:
         try:
-            try:
-                ray.init(address, log_to_driver=False)
-            except ConnectionAbortedError:
-                # The head starts a server for each client, which now and then fails to come up.
-                aborted.set()
-                ray.shutdown()
-                ray.init(address, log_to_driver=False)
-        except Exception as error:
-            said = str(error).strip().partition("\n")[0].replace(address, without_secrets(address))
-            failures.append(f"{type(error).__name__}: {said[:300]}")
+            ray.init(address, log_to_driver=False)
+        except ConnectionAbortedError:
+            # The head starts a server for each client, which now and then fails to come up.
+            aborted.set()
+            ray.shutdown()
+            ray.init(address, log_to_driver=False)
 
-    # Left to itself it tries for many minutes.
-    (thread := threading.Thread(target=connect, daemon=True)).start()
-    thread.join(patience)
-    if failures or thread.is_alive():
+    thread = Background(connect)
+    thread.join(patience)  # Left to itself, Ray tries for many minutes.
+    if thread.is_alive() or thread.failure:
+        why = f"no answer for {patience:g} s"
+        if thread.failure:
+            said = str(thread.failure).strip().partition("\n")[0].replace(address, without_secrets(address))
+            why = f"{type(thread.failure).__name__}: {said[:300]}"
         cure = (
             "Its head failed to start a server for this client. Run again, and if this recurs, start the head with "
             "GRPC_ENABLE_FORK_SUPPORT=0."
@@ -48,10 +47,7 @@ def _connect(address: str, patience: float) -> Any:
             else "Start it, correct ray_address (from outside the cluster it is ray://HEAD:10001), "
             "or set executor=local."
         )
-        raise KilnError(
-            f"Cannot reach the Ray cluster at {without_secrets(address)} "
-            f"({failures[0] if failures else f'no answer for {patience:g} s'}). {cure}"
-        )
+        raise KilnError(f"Cannot reach the Ray cluster at {without_secrets(address)} ({why}). {cure}")
     return ray
 
 
@@ -64,7 +60,7 @@ def _start(ray: Any, function: Any, nodes: Collection[str], *arguments: Any, **r
 
 
 def _living(ray: Any) -> dict[str, Any]:
-    return {each["NodeID"]: each for each in ray.nodes() if each["Alive"]}
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
 def _survey(ray: Any, patience: float) -> list[dict[str, Any]]:
@@ -77,11 +73,9 @@ def _survey(ray: Any, patience: float) -> list[dict[str, Any]]:
     reports = []
     for id in sorted(asked.keys() & _living(ray).keys()):
         facts = living[id]
-        name = (
-            facts["NodeName"]
-            if facts["NodeName"] != facts["NodeManagerAddress"]
-            else f"{facts['NodeManagerHostname']} ({id[:6]})"
-        )
+        name = facts["NodeName"]
+        if name == facts["NodeManagerAddress"]:
+            name = f"{facts['NodeManagerHostname']} ({id[:6]})"
         try:
             answer = ray.get(asked[id], timeout=_POLL)
         except ray.exceptions.GetTimeoutError:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from modelkiln.backends.placement import attempt
 from modelkiln.builder.caches.shared import SharedCache
 from modelkiln.builder.cluster.client import Cluster
-from modelkiln.builder.cluster.nodes import Node, RemoteJob
+from modelkiln.builder.cluster.nodes import ClusterNode, RemoteJob
 from modelkiln.builder.step import Action, Step
 from modelkiln.errors import KilnError
 from modelkiln.store.manifest import Manifest
 
 
-def can_do(node: Node, action: Action) -> bool:
+def can_do(node: ClusterNode, action: Action) -> bool:
     """Says whether the node would give the action the very same key."""
     if action.remote is None or not node.has_libraries_of(action.inputs):
         return False

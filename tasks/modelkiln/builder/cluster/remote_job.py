@@ -50,8 +50,8 @@ def _work(job: RemoteJob, folder: Path, log: Path) -> bool:
     """Runs the job's worker and puts its files in the cache. Returns False if the cache lacks an input."""
     cache, gpu = SharedCache(job.cache), _gpu_for(job)
     given, staging, made = (folder / name for name in ("given", "staging", "made"))
-    for each in (given, staging):
-        each.mkdir()
+    given.mkdir()
+    staging.mkdir()
     if not all(cache.get_files(record, given) for record in job.needs):
         _require_cache(cache)
         return False
@@ -81,7 +81,7 @@ def run_job(job: RemoteJob, surveyed: Mapping[str, Any]) -> dict[str, Any]:
             except KilnError as error:
                 raise KilnError(str(error).removesuffix(f" Log: {log}")) from None
             finally:
-                log_text = log.read_text(errors="replace")[-_LONGEST_LOG:] if log.exists() else ""
+                log_text = log.read_text("utf-8", errors="replace")[-_LONGEST_LOG:] if log.exists() else ""
         shutil.rmtree(folder.parent, ignore_errors=True)
     except (KilnError, OSError) as error:
         reply = {"error": f"On a node ({node[:6]}): {explain(error)}"}
