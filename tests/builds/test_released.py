@@ -19,6 +19,10 @@ from safetensors.torch import save_file
 
 import modelkiln
 from modelkiln.config.load import command_line_keys
+from modelkiln.models.spec import SampleSettings
+from modelkiln.runtime.bundled_model import BundledModel
+from modelkiln.runtime.bundles import Bundle, Choice
+from modelkiln.store.layout import BUNDLE_FORMAT
 from support import drawing, originals, reference
 from support.adapters import in_blocks, kohya, pairs
 from support.history import FIRST_RELEASE, SECOND_RELEASE, at, checked_out
@@ -97,6 +101,19 @@ def test_its_bundle_gives_a_pipeline(made_by_release, tmp_path, monkeypatch, cap
     assert "did not record clip_skip" in caplog.text
     with pytest.raises(modelkiln.KilnError, match="Bundle the model again"):
         drawing.drawn(ours, "the", clip_skip=1)
+
+
+def test_its_bundle_migrates_to_the_record_that_is_written_today(upgraded):
+    def record():
+        bundle = Bundle(upgraded.artifact("bundle"))
+        BundledModel(bundle, SampleSettings(), Choice())
+        fields = ("is_tokenizer", "part", "engines", "network", "options", "attached")
+        components = {name: [entry.get(field) for field in fields] for name, entry in bundle.components.items()}
+        return [bundle.document[field] for field in ("model", "layout", "family")], components
+
+    migrated = record()
+    upgraded.run("-n", "2", "bundle")
+    assert record() == migrated
 
 
 def test_a_flipped_bit_in_its_bundles_names_is_refused(upgraded):
@@ -241,7 +258,7 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
             assert (new / name).read_bytes() == (old / name).read_bytes(), name
         elif name.endswith("bundle.json"):
             first, second = (json.loads((each / name).read_text()) for each in (old, new))
-            assert second["format"] == first["format"]
+            assert (first["format"], second["format"]) == (1, BUNDLE_FORMAT)
             assert all(each.items() <= second["components"][key].items() for key, each in first["components"].items())
         elif name.endswith(".onnx"):
             first, second = (onnx.load(each / name, load_external_data=False).graph for each in (old, new))

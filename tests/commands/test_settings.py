@@ -1,6 +1,8 @@
 """Settings, and the choices that a plan makes from them and from published configs."""
 
 import shutil
+from pathlib import Path
+from typing import Annotated, NamedTuple
 
 import pytest
 from hypothesis import given, settings
@@ -8,9 +10,13 @@ from hypothesis import strategies as st
 
 from modelkiln.builder.scan import Scan
 from modelkiln.config.load import command_line_keys, load_project
-from modelkiln.config.settings import PROJECT_READERS, build_readers
+from modelkiln.config.settings import ProjectSettings, build_settings
+from modelkiln.config.table import Table
 from modelkiln.errors import KilnError
 from modelkiln.plan import Plan
+from modelkiln.quantize.schemes import schemes
+from modelkiln.sources import model as model_module
+from modelkiln.util import values
 from support.miniatures import PUBLISHED
 
 
@@ -21,6 +27,40 @@ def load(tmp_path):
         return load_project(tmp_path, overrides, named=named)
 
     return run
+
+
+def test_one_row_declares_a_setting(tmp_path):
+    class Record(NamedTuple):
+        no_setting: int = 0
+        split: Annotated[str | None, values.one_of(["blocks"]), values.Scope.NETWORK] = None
+        answers: Annotated[Path | None, values.text_or_none] = None
+        tries: Annotated[int, values.whole(1, 9)] = 3
+
+    rows = values.settings_of(Record)
+    assert [(row.name, row.default, row.scope) for row in rows.values()] == [
+        ("split", None, values.Scope.NETWORK),
+        ("answers", None, None),
+        ("tries", 3, None),
+    ]
+    table = Table({"split": "Blocks", "answers": "here", "no_setting": 1}, "file", tmp_path)
+    assert Record(**table.settings(rows)) == (0, "blocks", tmp_path / "here", 3)
+    with pytest.raises(KilnError, match="file: tries = 10: expected a whole number"):
+        table._replace(entries={"tries": 10}).settings(rows)
+
+
+def test_a_quantization_that_is_added_late_can_be_set(load, monkeypatch):
+    with pytest.raises(KilnError, match="not a known value"):
+        load("quantization = 'w2'")
+    monkeypatch.setitem(schemes(), "w2", schemes()["w8"])
+    for key in ("quantization", "precision"):
+        assert load(f"{key} = 'w2'").models["default"].builds["unet"].quantization == "w2"
+
+
+def test_a_models_scheduler_is_read_once(pipeline, tmp_path, monkeypatch):
+    read, usual = [], model_module.scheduler_in
+    monkeypatch.setattr(model_module, "scheduler_in", lambda location: read.append(location) or usual(location))
+    tasks = Plan(load_project(tmp_path, {"source": pipeline("sd2"), "backend": "onnxruntime", "prompt": "a"})).tasks
+    assert (tasks["sample"].problem, tasks["bundle"].problem, len(read)) == (None, None, 1)
 
 
 def test_precedence(load):
@@ -135,7 +175,7 @@ VALUES = st.recursive(
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)
-@given(st.sampled_from([*build_readers(), *PROJECT_READERS, "source", "vae"]), VALUES)
+@given(st.sampled_from([*build_settings(), *ProjectSettings._fields, "source", "vae"]), VALUES)
 def test_any_value_is_taken_or_refused_by_name(shared_folder, key, value):
     try:
         assert "default" in load_project(shared_folder, {key: value}).models

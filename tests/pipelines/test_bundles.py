@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ from safetensors.torch import save_file
 import modelkiln
 from modelkiln import KilnError
 from modelkiln.backends import all_backends
+from modelkiln.runtime import old_bundles
+from modelkiln.runtime.bundles import Bundle
 from modelkiln.store import digests
+from modelkiln.store import manifest as manifests
 from support import reference
 from support.adapters import in_blocks, kohya, pairs
 from support.drawing import assert_same_picture, drawn, shipped, theirs
@@ -59,6 +63,26 @@ def test_each_call_takes_the_engine_of_its_size(build, pipeline, tmp_path, sized
         with pytest.raises(KilnError, match=f"{name} was changed"):
             modelkiln.pipeline(bundle=bundle)
         (bundle / name).write_bytes(kept)
+
+
+def test_the_migration_gives_back_the_fields_that_a_release_did_not_record(build, pipeline, tmp_path, sized_engines):
+    folder = shipped(build, tmp_path, pipeline("sd2"), backend="onnxruntime", sizes=["96x64", "64x128"])
+    bundle, stored = Bundle(folder), json.loads((folder / "bundle.json").read_text())
+    assert stored["format"] == 3
+    for entry in stored["components"].values():
+        for field in ("is_tokenizer", "precision", "engine_sizes", *(["part"] if entry["is_tokenizer"] else [])):
+            entry.pop(field, None)
+    migrated = old_bundles.migrated(stored, manifests.read(folder / "bundle.json.manifest.json"))
+    for name, entry in migrated["components"].items():
+        if not entry["is_tokenizer"]:
+            entry["engine_sizes"] = json.loads(json.dumps(old_bundles.engine_sizes(bundle, name)))
+    assert migrated == bundle.document
+    assert [sizes["height"] for sizes in bundle.components["unet"]["engine_sizes"].values()] == [[64] * 3, [128] * 3]
+
+
+def test_the_migration_reads_a_range_in_an_engines_key():
+    bundle = SimpleNamespace(keys=lambda component: {"engine": {"batch": "1-2-4", "height": "64", "target": "sm89"}})
+    assert old_bundles.engine_sizes(bundle, "unet") == {"engine": {"batch": (1, 2, 4), "height": (64, 64, 64)}}
 
 
 @pytest.mark.slow

@@ -75,7 +75,7 @@ def _all_that_is_read(folder):
     bundle, names = Bundle(folder), []
     configs = [bundle.json(name) for name in ("model_index.json", "scheduler/scheduler_config.json")]
     for component in bundle.components:
-        if bundle.is_tokenizer(component):
+        if bundle.components[component]["is_tokenizer"]:
             names += bundle.files_in(component)
         else:
             configs.append(bundle.json(f"{component}/config.json"))

@@ -9,10 +9,8 @@ from typing import Any, NamedTuple
 
 from modelkiln.config.file import read_settings_file
 from modelkiln.config.settings import (
-    BUNDLE_READERS,
     DEFAULT_MODEL,
     ONNX_COMPONENT,
-    PROJECT_READERS,
     SIZES,
     Build,
     BundleSettings,
@@ -20,7 +18,8 @@ from modelkiln.config.settings import (
     ClusterSettings,
     ModelSettings,
     Project,
-    build_readers,
+    ProjectSettings,
+    build_settings,
 )
 from modelkiln.config.table import Table, expand
 from modelkiln.config.weights import names_own_weights, read_weights, weight_keys
@@ -32,6 +31,7 @@ from modelkiln.models.sample_settings import READERS as SAMPLE_READERS
 from modelkiln.quantize.schemes import schemes
 from modelkiln.store.path_limits import refuse_device_name
 from modelkiln.util import values
+from modelkiln.util.values import settings_of
 from modelkiln.util.wildcards import matching
 from modelkiln.util.wording import quoted
 
@@ -41,7 +41,7 @@ _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
 
 
 def _common_keys() -> list[str]:
-    return [*build_readers(), *SAMPLE_READERS, *BUNDLE_READERS, *weight_keys()]
+    return [*build_settings(), *SAMPLE_READERS, *settings_of(BundleSettings), *weight_keys()]
 
 
 def _model_keys() -> list[str]:
@@ -49,11 +49,11 @@ def _model_keys() -> list[str]:
 
 
 def _top_keys() -> list[str]:
-    return [*_model_keys(), *PROJECT_READERS, "models", "format"]
+    return [*_model_keys(), *settings_of(ProjectSettings), "models", "format"]
 
 
 def command_line_keys() -> list[str]:
-    return [*_common_keys(), *PROJECT_READERS, "config"]
+    return [*_common_keys(), *settings_of(ProjectSettings), "config"]
 
 
 def _only(table: Table, known: Collection[str]) -> Table:
@@ -66,9 +66,10 @@ def _only(table: Table, known: Collection[str]) -> Table:
 
 
 def read_building(table: Table) -> dict[str, Any]:
-    found = table.read_all(build_readers())
-    if SIZES in found and (side := next((each for each in SIDES if each in found), None)):
-        raise KilnError(f"{table.place}: {SIZES} and {side} are both set. Remove one.")
+    found = table.settings(build_settings())
+    for side in SIDES:
+        if SIZES in found and side in found:
+            raise KilnError(f"{table.place}: {SIZES} and {side} are both set. Remove one.")
     if found.get("precision") in schemes():
         asked = found.pop("precision")
         if found.setdefault("quantization", asked) != asked:
@@ -76,8 +77,6 @@ def read_building(table: Table) -> dict[str, Any]:
                 f"{table.place}: precision and quantization name two quantizations, {asked} and "
                 f"{found['quantization'] or 'none'}. Remove one of the two settings."
             )
-    for key in filter(found.get, ("calibration", "calibration_prompts")):
-        found[key] = expand(found[key], table.base)
     return found
 
 
@@ -98,7 +97,7 @@ def _overridden(*tables: Mapping[str, Any]) -> dict[str, Any]:
 
 def _components(table: Table, modules: Collection[str]) -> dict[str, dict[str, Any]]:
     tables = table.table("components").only((*registry().components, *modules), "component", "docs/models.md")
-    return {name: read_building(_only(tables.table(name), build_readers())) for name in tables.entries}
+    return {name: read_building(_only(tables.table(name), build_settings())) for name in tables.entries}
 
 
 class _Tables(NamedTuple):
@@ -115,7 +114,7 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
     inherited = top
     if name != DEFAULT_MODEL and names_own_weights(own):
         inherited = top._replace(entries={key: value for key, value in top.entries.items() if key == "base"})
-    weights = read_weights([inherited, own, *[command_line] * is_named])
+    weights = read_weights([inherited, own, command_line] if is_named else [inherited, own])
 
     # The file was written for its own source, and the command line can change a precision but unset nothing.
     has_other_source = is_named and "source" in command_line.entries
@@ -127,12 +126,14 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
     )
     for component in {*shared, *private}:
         specific = _overridden(shared.get(component, {}), private.get(component, {}))
-        meant = {} if has_other_source else specific if tables.has_one_model else private.get(component, {})
-        builds[component] = Build.of(_overridden(general, specific, typed), frozenset(specific), frozenset(meant))
+        for_this_model = specific if tables.has_one_model else private.get(component, {})
+        must_apply = frozenset(() if has_other_source else for_this_model)
+        builds[component] = Build.of(_overridden(general, specific, typed), frozenset(specific), must_apply)
     sample = read_sample(top) | read_sample(own) | read_sample(command_line)
     written = {*own.entries, *(top.entries if tables.has_one_model else ())}
     keys = frozenset(written & {"precision"} if has_other_source else written)
-    keys |= frozenset(command_line.entries if (is_named and tables.names_one_model) or tables.has_one_model else ())
+    if tables.has_one_model or (is_named and tables.names_one_model):
+        keys |= frozenset(command_line.entries)
     return ModelSettings(name, builds=builds, sample=SampleSettings(**sample), must_apply=keys, **weights)
 
 
@@ -140,26 +141,27 @@ def _bundle(name: str, tables: Sequence[tuple[Table, bool]], models: Collection[
     """Reads how a model is bundled. Only the tables marked as its own say where that goes and what else it holds."""
     found: dict[str, Any] = {}
     for table, is_own in tables:
-        given = table.read_all(BUNDLE_READERS)
+        given = table.settings(settings_of(BundleSettings))
         out, patterns = given.pop("out", None), given.pop("include", None)
         found |= given
         if out and is_own:
-            found["out"] = Path(os.path.normpath(expand(out, table.base).absolute()))
+            found["out"] = Path(os.path.normpath(out.absolute()))
         if patterns is not None and is_own:
-            if idle := next((each for each in patterns if not matching(models, each)), None):
+            if idle := next((pattern for pattern in patterns if not matching(models, pattern)), None):
                 raise KilnError(
                     f"{table.place}: include names {quoted(idle)}, which is no model. {suggest(idle, models)}"
                 )
-            matched = (each for pattern in patterns for each in matching(models, pattern))
-            found["include"] = tuple(each for each in dict.fromkeys(matched) if each != name)
+            matched = dict.fromkeys(model for pattern in patterns for model in matching(models, pattern))
+            found["include"] = tuple(model for model in matched if model != name)
     return BundleSettings(**found)
 
 
 def _check_bundles(models: Mapping[str, ModelSettings], top: Table) -> None:
-    if DEFAULT_MODEL not in models and (
-        key := next((each for each in ("out", "include") if each in top.entries), None)
-    ):
-        raise KilnError(f"{top.place}: {key} is for one model, and the top level has none. Move it to [models.NAME].")
+    for key in ("out", "include"):
+        if key in top.entries and DEFAULT_MODEL not in models:
+            raise KilnError(
+                f"{top.place}: {key} is for one model, and the top level has none. Move it to [models.NAME]."
+            )
     owners: dict[Path, str] = {}
     for name, model in models.items():
         if (out := model.bundle.out) and owners.setdefault(out, name) != name:
@@ -186,27 +188,25 @@ def _check_names(models: Table) -> None:
 
 
 def _project(file: Path, models: Mapping[str, ModelSettings], top: Table, command_line: Table) -> Project:
-    settings = top.read_all(PROJECT_READERS) | command_line.read_all(PROJECT_READERS)
+    declared = settings_of(ProjectSettings)
+    settings = ProjectSettings(**top.settings(declared) | command_line.settings(declared))
 
-    def folder(key: str, default: str = "") -> Path:
-        return expand(settings.get(key, default), (command_line if key in command_line.entries else top).base)
+    def folder(key: str) -> Path:
+        return expand(getattr(settings, key), (command_line if key in command_line.entries else top).base)
 
     cache, cluster = None, None
-    if url := settings.get("cache"):
-        url = url if "://" in url else str(folder("cache"))
-        cache = CacheSettings(url, settings.get("cache_read_only", False), settings.get("cache_timeout", 15))
-    if settings.get("executor") == "ray":
+    if settings.cache:
+        url = settings.cache if "://" in settings.cache else str(folder("cache"))
+        cache = CacheSettings(url, settings.cache_read_only, settings.cache_timeout)
+    if settings.executor == "ray":
         if cache is None or cache.read_only:
             raise KilnError(
                 'With executor = "ray", files travel through the shared cache. Set cache = "s3://bucket/prefix" '
                 "or another place that every node can reach, and not cache_read_only."
             )
-        address = settings.get("ray_address") or os.environ.get("RAY_ADDRESS") or "auto"
-        cluster = ClusterSettings(address, settings.get("ray_timeout", 60))
-    memory = math.ceil(settings["memory_gb"] * 1e9) if "memory_gb" in settings else None
-    return Project(
-        file, folder("artifacts", "artifacts"), models, settings.get("refresh", False), memory, cache, cluster
-    )
+        cluster = ClusterSettings(settings.ray_address or os.environ.get("RAY_ADDRESS") or "auto", settings.ray_timeout)
+    memory = math.ceil(settings.memory_gb * 1e9) if settings.memory_gb else None
+    return Project(file, folder("artifacts"), models, settings.refresh, memory, cache, cluster)
 
 
 def working_folder() -> Path:
@@ -243,16 +243,18 @@ def load_project(
         or any(key in top.entries for key in (*weight_keys(), "modules") if key != "base")
         or (DEFAULT_MODEL in patterns and names_own_weights(command_line))
     )
-    names = list(dict.fromkeys([*[DEFAULT_MODEL] * has_default, *tables.entries]))
+    names = list(dict.fromkeys([DEFAULT_MODEL, *tables.entries] if has_default else tables.entries))
     # The default model's name is not in its tasks' names, so no pattern for a name matches it.
     others = [name for name in names if name != DEFAULT_MODEL]
     chosen = {name for pattern in patterns for name in (matching(others, pattern) if "*" in pattern else [pattern])}
-    all_modules = [name for each in (top, *map(tables.table, tables.entries)) for name in each.table("modules").entries]
+    holders = [top, *map(tables.table, tables.entries)]
+    all_modules = [name for table in holders for name in table.table("modules").entries]
     common = _Tables(top, command_line, all_modules, len(names) == 1, len(chosen) == 1)
-    is_named = {name: name in chosen and bool(named or typed_weights) for name in names}
-    models = {name: _model(name, _only(tables.table(name), _model_keys()), common, is_named[name]) for name in names}
-    for name, model in models.items():
-        read = [(top, name == DEFAULT_MODEL), (tables.table(name), True), (command_line, name in chosen)]
+    models = {}
+    for name in names:
+        own = _only(tables.table(name), _model_keys())
+        model = _model(name, own, common, is_named=name in chosen and bool(named or typed_weights))
+        read = [(top, name == DEFAULT_MODEL), (own, True), (command_line, name in chosen)]
         models[name] = model._replace(bundle=_bundle(name, read, names))
     _check_bundles(models, top)
     return _project(path, models, top, command_line)._replace(typed_weights=dict.fromkeys(typed_weights, chosen))

@@ -1,5 +1,6 @@
 """Reads [modules.NAME]: a PyTorch module of the user's own, built as a component."""
 
+import itertools
 import json
 import math
 import re
@@ -58,11 +59,8 @@ def _dim(size: int | str) -> int | Dim:
 def _input(name: str, value: Any) -> tuple[Input, list[int]]:
     """Returns an input, and the numbers by which its sizes are divided."""
     entry = value if isinstance(value, dict) else {"shape": value}
-    if (
-        not name.isidentifier()
-        or not isinstance(shape := entry.get("shape"), list)
-        or entry.keys() - {"shape", "dtype"}
-    ):
+    shape = entry.get("shape")
+    if not name.isidentifier() or not isinstance(shape, list) or entry.keys() - {"shape", "dtype"}:
         raise ValueError(f"expected each argument of forward() with its shape, such as {_REQUIRED['inputs']}.")
     for size in shape:
         if not (re.fullmatch(_SIZE, size) if isinstance(size, str) else type(size) is int and 0 < size < 2**31):
@@ -77,15 +75,13 @@ def _input(name: str, value: Any) -> tuple[Input, list[int]]:
 def _inputs(value: Any) -> list[tuple[Input, list[int]]]:
     if not isinstance(value, dict) or not value:
         raise ValueError(f"expected a table, such as {_REQUIRED['inputs']}.")
-    return [_input(name, each) for name, each in value.items()]
+    return [_input(name, entry) for name, entry in value.items()]
 
 
 def _module(name: str, table: Table) -> ModuleSettings:
     # A name that only some families use is refused when a model of one is opened.
-    taken = [
-        *_TAKEN,
-        *(word for each in registry().loose.components if not each.like for word in (each.name, each.part)),
-    ]
+    built_in = [component for component in registry().loose.components if not component.like]
+    taken = [*_TAKEN, *(word for component in built_in for word in (component.name, component.part))]
     if not re.fullmatch(_NAME, name) or name in taken or name.rpartition("_")[2] in PRECISIONS:
         raise KilnError(
             f"{table.place}: {quoted(name)} cannot name a module. Use at most 60 lower-case letters, digits and _, "
@@ -99,12 +95,12 @@ def _module(name: str, table: Table) -> ModuleSettings:
     file, class_name = table.read("class", _class)
     inputs, divisors = zip(*table.read("inputs", _inputs), strict=True)
     outputs = table.read("outputs", values.words)
-    if not outputs or {each.name for each in inputs} & set(outputs):
+    if not outputs or {tensor.name for tensor in inputs} & set(outputs):
         raise KilnError(
             f"{table.place}: outputs = {quoted(list(outputs))}: give each a name that no input has, "
             "such as out_sample for a key `sample`."
         )
-    step = math.lcm(table.read("size_step", values.whole(1, 1024)) or 1, *(each for own in divisors for each in own))
+    step = math.lcm(table.read("size_step", values.whole(1, 1024)) or 1, *itertools.chain(*divisors))
     origin = file if file in LIBRARIES else expand(file, table.base)
     module = OwnModule(name, origin, class_name, Signature(inputs, outputs, pixel_step(step)))
     return ModuleSettings(module, table.source("source"), table.read("arguments", _arguments) or {})

@@ -23,12 +23,15 @@ class Prompts(NamedTuple):
     sizes: Mapping[str, Range] = {}
 
 
+def _prompts(value: Any) -> tuple[str, ...]:
+    return values.list_of(values.any_text)([value] if isinstance(value, str) else value)
+
+
 def _read(table: Table, inherited: Prompts, more: Sequence[str] = ()) -> Prompts:
     axes = [name for name in registry().axes if name != BATCH.name]
     table.only(["prompts", *more, *axes, *FOR_CALIBRATION], "key")
-    prompts = table.read("prompts", lambda each: values.list_of(values.any_text)([each] if type(each) is str else each))
     return Prompts(
-        prompts or inherited.prompts,
+        table.read("prompts", _prompts) or inherited.prompts,
         {**inherited.sample, **read_sample(table)},
         {**inherited.sizes, **read_building(table)},
     )
@@ -42,7 +45,8 @@ def read_prompts(path: Path | None) -> list[Prompts]:
             raise KilnError(f"{path} has no prompts. Write one on each line, or remove calibration_prompts.")
         return [Prompts(lines)]
     top = Table(read_settings_file(path), str(path), path.parent)
-    common, runs = _read(top, Prompts(), ["runs"]), top.entries.get("runs", [])
-    if not isinstance(runs, list) or not all(isinstance(each, dict) for each in runs):
+    common = _read(top, Prompts(), ["runs"])
+    runs = top.entries.get("runs", [])
+    if not isinstance(runs, list) or not all(isinstance(run, dict) for run in runs):
         raise KilnError(f"{path}: 'runs' must be a list of tables. Write each as [[runs]].")
-    return [_read(top._replace(entries=each, path=("runs",)), common) for each in runs] or [common]
+    return [_read(top._replace(entries=run, path=("runs",)), common) for run in runs] or [common]

@@ -1,9 +1,13 @@
-"""Defines every setting: its name, its default, how it is read and where it may stand."""
+"""Holds the table of settings.
+
+Each annotated field of a record here is a row, `name: Annotated[type, reader, scope] = default`. The record says where
+the setting may be written. Reading it, listing it and refusing it where it has no effect all derive from the row.
+"""
 
 import functools
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from modelkiln.backends import all_backends
 from modelkiln.models import registry
@@ -12,14 +16,26 @@ from modelkiln.models.spec import OwnModule, SampleSettings
 from modelkiln.quantize.schemes import schemes
 from modelkiln.util import values
 from modelkiln.util.dtypes import PRECISIONS
-from modelkiln.util.values import Range
+from modelkiln.util.values import Range, Scope, Setting, settings_of
 
 DEFAULT_MODEL = "default"
 ONNX_COMPONENT = "model"
 """A model whose source is an ONNX file has this one component."""
 SIZES = "sizes"
 """This setting takes the place of the `SIDES`."""
-Readers = dict[str, Callable[[Any], Any]]
+
+
+# Plugins add backends and quantizations, so these readers ask for the choices when they are called.
+def _backend(value: Any) -> str:
+    return values.one_of(["auto", *all_backends()])(value)
+
+
+def _precision(value: Any) -> str:
+    return values.one_of([*PRECISIONS, *schemes()], values.PRECISION_ALIASES)(value)
+
+
+def _quantization(value: Any) -> str | None:
+    return values.one_of(list(schemes()))(value) if values.text_or_none(value) else None
 
 
 class Build(NamedTuple):
@@ -32,21 +48,21 @@ class Build(NamedTuple):
     """These settings came from a `components` table."""
     must_apply: frozenset[str]
     """Of those, these are in a table that no other model reads, so they must apply to this component."""
-    backend: str = "auto"
-    target: tuple[str, ...] = ("auto",)
-    precision: str | None = None
-    opset: int | None = None
-    runtime_weights: bool = False
-    keep_fp32: tuple[str, ...] | None = None
-    quantization: str | None = None
-    keep_float: tuple[str, ...] = ()
-    calibration: Path | None = None
-    calibration_prompts: Path | None = None
-    ignore_tensors: tuple[str, ...] = ()
-    tolerance: float | None = None
-    padding: bool = True
-    offsets: bool = False
-    shapes: Mapping[str, Any] | None = None
+    backend: Annotated[str, _backend, Scope.ENGINE] = "auto"
+    target: Annotated[tuple[str, ...], values.targets, Scope.ENGINE] = ("auto",)
+    precision: Annotated[str | None, _precision, Scope.ENGINE] = None
+    tolerance: Annotated[float | None, values.positive, Scope.ENGINE] = None
+    opset: Annotated[int | None, values.whole(18, 22), Scope.NETWORK] = None
+    runtime_weights: Annotated[bool, values.flag, Scope.NETWORK] = False
+    keep_fp32: Annotated[tuple[str, ...] | None, values.words, Scope.NETWORK] = None
+    ignore_tensors: Annotated[tuple[str, ...], values.words, Scope.NETWORK] = ()
+    quantization: Annotated[str | None, _quantization, Scope.QUANTIZED] = None
+    keep_float: Annotated[tuple[str, ...], values.words, Scope.QUANTIZED] = ()
+    calibration_prompts: Annotated[Path | None, values.text_or_none, Scope.QUANTIZED] = None
+    calibration: Annotated[Path | None, values.text_or_none, Scope.CALIBRATED] = None
+    padding: Annotated[bool, values.flag, Scope.TOKENIZER] = True
+    offsets: Annotated[bool, values.flag, Scope.TOKENIZER] = False
+    shapes: Annotated[Mapping[str, Any] | None, values.shapes, Scope.ONNX] = None
 
     @classmethod
     def of(
@@ -58,13 +74,19 @@ class Build(NamedTuple):
         sizes = {name: size for name, size in given.items() if name in registry().axes}
         if SIZES in given:
             sizes |= given[SIZES][0]
-            from_own_table |= set(SIDES if SIZES in from_own_table else ())
-        common = {name: value for name, value in given.items() if name in cls._field_defaults}
+            if SIZES in from_own_table:
+                from_own_table |= set(SIDES)
+        common = {name: value for name, value in given.items() if name in settings_of(Build)}
         options = {name: value for name, value in given.items() if name not in sizes and name not in common}
         return cls(sizes, options, from_own_table, must_apply, **common)
 
+    def value_of(self, setting: Setting) -> Any:
+        if setting.name in settings_of(Build):
+            return getattr(self, setting.name)
+        return self.sizes.get(setting.name) or self.options.get(setting.name, setting.default)
+
     def with_sizes(self, sizes: Mapping[str, Range], keeping: Collection[str]) -> "Build":
-        """Drops its sizes, but for some, and takes these."""
+        """Returns the build with other sizes. Of its own, only those of the axes in `keeping` stay."""
         kept = {axis: size for axis, size in self.sizes.items() if axis in keeping}
         options = {name: value for name, value in self.options.items() if name != SIZES}
         own = self.from_own_table & kept.keys()
@@ -72,52 +94,18 @@ class Build(NamedTuple):
 
 
 @functools.cache
-def build_readers() -> Readers:
-    options = [
-        *registry().options.values(),
-        *(each for backend in all_backends().values() for each in backend.settings()),
-    ]
-    return {
-        "backend": values.one_of(["auto", *all_backends()]),
-        "target": values.targets,
-        "precision": values.one_of([*PRECISIONS, *schemes()], values.PRECISION_ALIASES),
-        **{name: functools.partial(values.size, lowest=axis.lowest) for name, axis in registry().axes.items()},
-        SIZES: values.resolutions,
-        "opset": values.whole(18, 22),
-        "runtime_weights": values.flag,
-        "keep_fp32": values.words,
-        "quantization": lambda value: values.place_or_none(value) and values.one_of(list(schemes()))(value),
-        "keep_float": values.words,
-        "calibration": values.place_or_none,
-        "calibration_prompts": values.place_or_none,
-        "ignore_tensors": values.words,
-        "tolerance": values.positive,
-        "padding": values.flag,
-        "offsets": values.flag,
-        "shapes": values.shapes,
-        **{option.name: option.read for option in options},
-    }
+def build_settings() -> dict[str, Setting]:
+    """Returns the rows of `Build`, with one for each size and for each setting that a network or a backend declares."""
+    rows = [Setting(name, functools.partial(values.size, lowest=axis.lowest)) for name, axis in registry().axes.items()]
+    rows += [Setting(SIZES, values.resolutions), *settings_of(Build).values(), *registry().options.values()]
+    for backend in all_backends().values():
+        # Backends may differ in a setting's default, and `compile` refuses one that the chosen backend lacks.
+        rows += [Setting(option.name, option.read, scope=Scope.ENGINE) for option in backend.settings()]
+    return {row.name: row for row in rows}
 
 
-BUNDLE_READERS: Readers = {
-    "out": values.text,
-    "include": values.words,
-    "engines_only": values.flag,
-    "layout": values.one_of(("optimum", "triton")),
-}
-PROJECT_READERS: Readers = {
-    "artifacts": values.text,
-    "memory_gb": values.positive,
-    "refresh": values.flag,
-    "cache": values.place_or_none,
-    "cache_read_only": values.flag,
-    "cache_timeout": values.positive,
-    "executor": values.one_of(("local", "ray")),
-    "ray_address": values.text,
-    "ray_timeout": values.positive,
-}
-WEIGHT_READERS: Readers = {"ema": values.flag, "prediction_type": values.prediction_type}
-SOURCE_OPTIONS = ("subfolder", "revision", "variant")
+def build_readers() -> dict[str, Callable[[Any], Any]]:
+    return {name: setting.read for name, setting in build_settings().items()}
 
 
 class Source(NamedTuple):
@@ -125,32 +113,32 @@ class Source(NamedTuple):
 
     text: str
     base: Path
-    subfolder: str | None = None
-    revision: str | None = None
-    variant: str | None = None
+    subfolder: Annotated[str | None, values.text] = None
+    revision: Annotated[str | None, values.text] = None
+    variant: Annotated[str | None, values.text] = None
 
 
 class LoraSettings(NamedTuple):
     source: Source
-    scale: float = 1.0
-    text_scale: float | None = None
-    """It is the scale in the parts that read text, if that is another."""
-    part: str | None = None
+    scale: Annotated[float, values.number] = 1.0
+    text_scale: Annotated[float | None, values.number] = None
+    """The text encoders get this scale instead, if it is set."""
+    part: Annotated[str | None, values.text] = None
     """Keys that fit several parts are for this one."""
 
 
 class EmbeddingSettings(NamedTuple):
     source: Source
-    token: str | None = None
-    """Prompts call it this, if not by the name that its file gives."""
+    token: Annotated[str | None, values.text] = None
+    """Prompts call the embedding this, if not by the name that its file gives."""
 
 
 class BundleSettings(NamedTuple):
-    out: Path | None = None
-    include: tuple[str, ...] = ()
+    out: Annotated[Path | None, values.text] = None
+    include: Annotated[tuple[str, ...], values.words] = ()
     """The bundle has the weights of these other models too."""
-    engines_only: bool = False
-    layout: str = "optimum"
+    engines_only: Annotated[bool, values.flag] = False
+    layout: Annotated[str, values.one_of(("optimum", "triton"))] = "optimum"
 
 
 class ModuleSettings(NamedTuple):
@@ -160,11 +148,13 @@ class ModuleSettings(NamedTuple):
 
 
 class ModelSettings(NamedTuple):
+    """Says what a model is made of and how it is built. Its rows are inherited and overridden as its `source` is."""
+
     name: str
     source: Source | None
     parts: Mapping[str, Source]
     builds: Mapping[str, Build]
-    """It has an entry for each component."""
+    """Each component has an entry."""
     modules: Mapping[str, ModuleSettings]
     sample: SampleSettings
     must_apply: frozenset[str]
@@ -175,22 +165,36 @@ class ModelSettings(NamedTuple):
     loras: tuple[LoraSettings, ...] = ()
     removed: frozenset[str] = frozenset()
     """The model goes without these optional parts."""
-    ema: bool = False
-    prediction_type: str | None = None
+    ema: Annotated[bool, values.flag] = False
+    prediction_type: Annotated[str | None, values.prediction_type] = None
     overrides: Mapping[str, Any] = {}
     """These settings take the place of the keys of the same names in its parts' configs."""
 
     @property
     def sources(self) -> list[Source]:
-        """Returns every place that the model's weights come from."""
+        """Returns every source that the model's weights come from."""
         named = [self.source, self.base, *self.parts.values(), *(lora.source for lora in self.loras)]
         named += [embedding.source for embedding in self.embeddings]
         return [source for source in named if source] + [module.source for module in self.modules.values()]
 
 
+class ProjectSettings(NamedTuple):
+    """Holds the settings that only the top level and the command line have, as they were written."""
+
+    artifacts: Annotated[str, values.text] = "artifacts"
+    memory_gb: Annotated[float | None, values.positive] = None
+    refresh: Annotated[bool, values.flag] = False
+    cache: Annotated[str | None, values.text_or_none] = None
+    cache_read_only: Annotated[bool, values.flag] = False
+    cache_timeout: Annotated[float, values.positive] = 15
+    executor: Annotated[str, values.one_of(("local", "ray"))] = "local"
+    ray_address: Annotated[str | None, values.text] = None
+    ray_timeout: Annotated[float, values.positive] = 60
+
+
 class CacheSettings(NamedTuple):
     url: str
-    """It may also be the absolute path of a folder."""
+    """This may also be the absolute path of a folder."""
     read_only: bool
     timeout: float
 
@@ -210,7 +214,7 @@ class Project(NamedTuple):
     cache: CacheSettings | None = None
     cluster: ClusterSettings | None = None
     typed_weights: Mapping[str, Collection[str]] = {}
-    """It gives, for each setting of weights on the command line, the models that it went to."""
+    """Each setting of weights on the command line went to these models."""
 
     @property
     def folder(self) -> Path:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln.config.settings import SOURCE_OPTIONS, Source
+from modelkiln.config.settings import Source
 from modelkiln.errors import KilnError, suggest
 from modelkiln.util import values
 from modelkiln.util.wording import MOST_LISTED, is_url, quoted, shortened
@@ -62,6 +62,11 @@ class Table(NamedTuple):
     def read_all(self, readers: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
         return {key: self.read(key, readers[key]) for key in self.entries if key in readers}
 
+    def settings(self, declared: Mapping[str, values.Setting]) -> dict[str, Any]:
+        """Reads those of the `declared` settings that the table has."""
+        found = {key: self.read(key, declared[key].read) for key in self.entries if key in declared}
+        return found | {key: expand(text, self.base) for key, text in found.items() if text and declared[key].is_path}
+
     def table(self, key: str) -> "Table":
         inner = self._replace(entries=self.entries.get(key, {}), path=(*self.path, key))
         if not isinstance(inner.entries, dict):
@@ -70,13 +75,10 @@ class Table(NamedTuple):
             )
         return inner
 
-    def source_options(self) -> dict[str, Any]:
-        return self.read_all(dict.fromkeys(SOURCE_OPTIONS, values.text))
-
     def source(self, key: str, also: Collection[str] = ()) -> Source:
         if not isinstance(self.entries[key], dict):
             return Source(self.read(key, source_text), self.base)
-        table = self.table(key).only(("source", *SOURCE_OPTIONS, *also), "key")
+        table = self.table(key).only(("source", *values.settings_of(Source), *also), "key")
         if "source" not in table.entries:
             raise KilnError(f'{table.place}: no source is named. Add source = "a path or hub id".')
-        return Source(table.read("source", source_text), self.base, **table.source_options())
+        return Source(table.read("source", source_text), self.base, **table.settings(values.settings_of(Source)))

@@ -4,79 +4,72 @@ A setting that several models share is not refused for one of them, as it may be
 """
 
 from collections.abc import Collection, Iterable
-from typing import Any
 
-from modelkiln.backends import all_backends
-from modelkiln.config.settings import ONNX_COMPONENT, SIZES, Build, ModelSettings, build_readers
+from modelkiln.config.settings import ONNX_COMPONENT, SIZES, Build, ModelSettings, build_settings
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.dims import COMMON_AXES, SEQUENCE
 from modelkiln.models.spec import Component, Family, Network
+from modelkiln.util.values import Scope, settings_of
 
-TOKENIZER_SETTINGS = frozenset((SEQUENCE.name, "padding", "offsets"))
-_GRAPH_SETTINGS = ("opset", "runtime_weights", "keep_fp32", "ignore_tensors", "tolerance")
-
-
-def _of_any_engine() -> set[str]:
-    return {
-        "backend",
-        "target",
-        "precision",
-        *(each.name for one in all_backends().values() for each in one.settings()),
-    }
+Applicable = set[Scope | str]
+"""These settings have an effect on something. Each is given by its scope or by its name."""
+_OF_TOKENIZERS: Applicable = {Scope.TOKENIZER, SEQUENCE.name}
 
 
-def network_settings(networks: Collection[Network]) -> set[str]:
-    """Returns the settings besides sizes that apply to any of these."""
-    found = {*_of_any_engine(), *_GRAPH_SETTINGS, *(each.name for network in networks for each in network.options)}
-    for way in filter(None, (network.quantizing for network in networks)):
-        found |= {"quantization", "keep_float", "calibration_prompts", *["calibration"] * way.is_denoiser}
+def _of_networks(networks: Iterable[Network]) -> Applicable:
+    """Returns the settings besides sizes that apply to any of these networks."""
+    found: Applicable = {Scope.ENGINE, Scope.NETWORK}
+    for network in networks:
+        found |= {option.name for option in network.options}
+        if network.quantizing:
+            found |= {Scope.QUANTIZED, Scope.CALIBRATED} if network.quantizing.is_denoiser else {Scope.QUANTIZED}
     return found
 
 
-def check_quantization(build: Build, given: Collection[str], components: Iterable[Component], what: str) -> None:
+def _check_quantization(build: Build, given: Collection[str], components: Iterable[Component], what: str) -> None:
     # `precision` may name a quantization too.
     if build.quantization and {"quantization", "precision"} & {*given}:
-        possible = dict.fromkeys(name for each in components for name in each.quantizations)
+        possible = dict.fromkeys(name for component in components for name in component.quantizations)
         if build.quantization not in possible:
-            cure = (
-                f"Use {' or '.join(possible)}."
-                if possible
-                else "Only denoisers and prompt encoders can be. Remove the setting."
-            )
+            cure = "Only denoisers and prompt encoders can be. Remove the setting."
+            if possible:
+                cure = f"Use {' or '.join(possible)}."
             raise KilnError(f"{what} cannot be quantized to {build.quantization}. {cure}")
 
 
-def _is_set(build: Build, name: str) -> bool:
-    default: Any = registry().options[name].default if name in registry().options else Build._field_defaults.get(name)
-    value = (
-        getattr(build, name) if name in Build._field_defaults else {**build.sizes, **build.options}.get(name, default)
-    )
-    return bool(value != default)
-
-
-def refuse_unused(given: Collection[str], build: Build, applicable: Collection[str], what: str) -> None:
-    for name in sorted(given):
-        if name in build_readers() and name not in applicable and _is_set(build, name):
+def _refuse_unused(given: Collection[str], build: Build, applicable: Applicable, what: str) -> None:
+    for name in sorted(build_settings().keys() & given):
+        setting = build_settings()[name]
+        if applicable.isdisjoint((name, setting.scope)) and build.value_of(setting) != setting.default:
             raise KilnError(f"{name} can have no effect on {what}. Remove it.")
+
+
+def check_tokenizer(build: Build, component: Component) -> None:
+    _refuse_unused(build.must_apply, build, _OF_TOKENIZERS if component.has_graph else set(), component.name)
+
+
+def check_network(build: Build, component: Component, network: Network, axes: Collection[str]) -> None:
+    applicable = _of_networks([network]).union(axes, [SIZES] if "height" in axes else [])
+    _refuse_unused(build.must_apply, build, applicable, component.name)
+    _check_quantization(build, build.must_apply & {"quantization"}, [component], component.name)
 
 
 def check_model(settings: ModelSettings, family: Family, components: Collection[Component]) -> None:
     networks = [network for component in components for network in component.networks]
-    what = f"model {settings.name!r}"
-    if given := settings.must_apply & build_readers().keys():
-        # Sizes say what pictures are wanted, which is as true of a model that has only some of the parts.
-        applicable = {*network_settings(networks), *COMMON_AXES, SIZES, *(axis.name for axis in family.axes)}
-        applicable |= TOKENIZER_SETTINGS if any(not each.networks and each.has_graph for each in components) else set()
-        refuse_unused(given, settings.builds[ONNX_COMPONENT], applicable, what)
-        check_quantization(settings.builds[ONNX_COMPONENT], given, components, f"Model {settings.name!r}")
+    build, what = settings.builds[ONNX_COMPONENT], f"model {settings.name!r}"
+    # Sizes say what pictures are wanted, which is as true of a model that has only some of the parts.
+    applicable = _of_networks(networks).union(COMMON_AXES, [SIZES], (axis.name for axis in family.axes))
+    if any(component.has_graph and not component.networks for component in components):
+        applicable |= _OF_TOKENIZERS
+    _refuse_unused(settings.must_apply, build, applicable, what)
+    _check_quantization(build, settings.must_apply, components, f"Model {settings.name!r}")
     if "prediction_type" in settings.must_apply and not any(network.prediction_type for network in networks):
         raise KilnError(
             f"prediction_type can have no effect on {what}, which has no denoiser that takes one. Remove it."
         )
-    if idle := (settings.must_apply & settings.overrides.keys()) - {
-        each.name for c in components for each in c.overrides
-    }:
+    read = {setting.name for component in components for setting in component.overrides}
+    if idle := (settings.must_apply & settings.overrides.keys()) - read:
         raise KilnError(f"{min(idle)} can have no effect on {what}, which has no part that reads it. Remove it.")
 
 
@@ -86,12 +79,11 @@ def check_onnx_source(settings: ModelSettings, what: str) -> None:
         raise KilnError(
             f"{what} is an ONNX file, which takes no parts, modules, embeddings or LoRAs. Remove those settings."
         )
-    weights = {"ema": settings.ema, "variant": settings.source.variant}
-    for name, value in (
-        weights | {key: key in settings.must_apply for key in ("base", "prediction_type", *settings.overrides)}
-    ).items():
-        if value:
-            raise KilnError(f"{name} can have no effect on the ONNX file {what}. Remove it.")
-    check_quantization(settings.builds[ONNX_COMPONENT], settings.must_apply, (), f"The ONNX file {what}")
-    applicable = {*_of_any_engine(), *registry().axes, "shapes", "tolerance"}
-    refuse_unused(settings.must_apply, settings.builds[ONNX_COMPONENT], applicable, f"the ONNX file {what}")
+    changed = [name for name, row in settings_of(ModelSettings).items() if getattr(settings, name) != row.default]
+    idle = [name for name, value in (("ema", settings.ema), ("variant", settings.source.variant)) if value]
+    idle += [name for name in ("base", *changed, *settings.overrides) if name in settings.must_apply]
+    if idle:
+        raise KilnError(f"{idle[0]} can have no effect on the ONNX file {what}. Remove it.")
+    build = settings.builds[ONNX_COMPONENT]
+    _check_quantization(build, settings.must_apply, (), f"The ONNX file {what}")
+    _refuse_unused(settings.must_apply, build, {Scope.ENGINE, Scope.ONNX, *registry().axes}, f"the ONNX file {what}")

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from modelkiln.config.modules import read_modules
-from modelkiln.config.settings import SOURCE_OPTIONS, WEIGHT_READERS, EmbeddingSettings, LoraSettings, Source
+from modelkiln.config.settings import EmbeddingSettings, LoraSettings, ModelSettings, Source
 from modelkiln.config.table import Table, source_text
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.util import values
+from modelkiln.util.values import settings_of
 from modelkiln.util.wording import is_url
 
 # The command line's form is ink.safetensors:0.8:0.5,paper.safetensors, and each may end in @ and a part.
@@ -17,8 +18,8 @@ _LORA_WORD = r"(?s)(?P<source>.*?)(?::(?P<scale>-?[\d.]+)(?::(?P<text_scale>-?[\
 
 
 def weight_keys() -> list[str]:
-    parts = registry().parts
-    return ["source", "base", "loras", "embeddings", *parts, *SOURCE_OPTIONS, *WEIGHT_READERS, *registry().overrides]
+    sources = ["source", "base", "loras", "embeddings", *registry().parts]
+    return [*sources, *settings_of(Source), *settings_of(ModelSettings), *registry().overrides]
 
 
 def _refuse_urls(table: Table, key: str) -> None:
@@ -27,22 +28,24 @@ def _refuse_urls(table: Table, key: str) -> None:
         table.read(key, source_text)
 
 
+def _item(table: Table, key: str, item: Any, record: Any) -> Any:
+    """Reads one item of a list of sources as a record. The item may be a table that has the record's settings too."""
+    alone, declared = table._replace(entries={key: item}), settings_of(record)
+    source = alone.source(key, also=declared)
+    return record(source, **alone.table(key).settings(declared)) if isinstance(item, dict) else record(source)
+
+
 def read_loras(table: Table) -> tuple[LoraSettings, ...]:
     _refuse_urls(table, "loras")
-    listed, readers = table.entries["loras"], {"scale": values.number, "text_scale": values.number, "part": values.text}
+    listed = table.entries["loras"]
     if isinstance(listed, str):
-        matches = [
-            re.fullmatch(_LORA_WORD.format("|".join(registry().parts)), item) for item in listed.split(",") if item
-        ]
+        pattern = _LORA_WORD.format("|".join(registry().parts))
+        matches = [re.fullmatch(pattern, item) for item in listed.split(",") if item]
         listed = [
             {key: text for key, text in match.groupdict().items() if text is not None} for match in matches if match
         ]
-    loras = []
-    for item in listed if isinstance(listed, list) else [listed]:
-        one = table._replace(entries={"loras": item})
-        source = one.source("loras", also=readers)
-        loras.append(LoraSettings(source, **(one.table("loras").read_all(readers) if isinstance(item, dict) else {})))
-    return tuple(loras)
+    items = listed if isinstance(listed, list) else [listed]
+    return tuple(_item(table, "loras", item, LoraSettings) for item in items)
 
 
 def _embeddings(table: Table) -> tuple[EmbeddingSettings, ...]:
@@ -50,12 +53,7 @@ def _embeddings(table: Table) -> tuple[EmbeddingSettings, ...]:
         return values.words(listed) if isinstance(listed, str) else values.one_or_more(listed or [])
 
     _refuse_urls(table, "embeddings")
-    found = []
-    for item in table.read("embeddings", items):
-        one = table._replace(entries={"embeddings": item})
-        token = one.table("embeddings").read("token", values.text) if isinstance(item, dict) else None
-        found.append(EmbeddingSettings(one.source("embeddings", also=["token"]), token))
-    return tuple(found)
+    return tuple(_item(table, "embeddings", item, EmbeddingSettings) for item in table.read("embeddings", items))
 
 
 def _listed_parts(table: Table, part: str) -> dict[str, Source]:
@@ -85,7 +83,7 @@ def read_weights(tables: Sequence[Table]) -> dict[str, Any]:
     for table in tables:
         if "source" in table.entries:
             found["source"] = table.source("source")
-        if options := table.source_options():
+        if options := table.settings(settings_of(Source)):
             if found["source"] is None:
                 option = next(iter(options))
                 raise KilnError(
@@ -93,8 +91,8 @@ def read_weights(tables: Sequence[Table]) -> dict[str, Any]:
                     f'one part, as in PART = {{ source = "…", {option} = "…" }}.'
                 )
             found["source"] = found["source"]._replace(**options)
-        found |= table.read_all(WEIGHT_READERS)
-        found["overrides"] |= table.read_all({name: each.read for name, each in registry().overrides.items()})
+        found |= table.settings(settings_of(ModelSettings))
+        found["overrides"] |= table.settings(registry().overrides)
         if "base" in table.entries:
             found["base"] = table.source("base")
         if "loras" in table.entries:

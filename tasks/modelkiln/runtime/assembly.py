@@ -23,7 +23,7 @@ class Built(NamedTuple):
 
 
 UNBUILT = Built((), None, (), {})
-"""It stands for the files of a network whose engines are not opened."""
+"""This stands for the files of a network whose engines are not opened."""
 
 
 class Member(NamedTuple):

@@ -2,24 +2,41 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from modelkiln.backends import all_backends
 from modelkiln.errors import KilnError, suggest
-from modelkiln.runtime.bundle_files import is_listing_sound
+from modelkiln.runtime import old_bundles
 from modelkiln.runtime.engine import Engine, manifest_of, no_graph, open_sizes, open_tokenizer
 from modelkiln.runtime.targets import first_runnable
 from modelkiln.store import bundle_folders, manifest, memo
 from modelkiln.store.files import read_json
 from modelkiln.store.keys import File
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, LAYOUT, WEIGHTS
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, LAYOUT, WEIGHTS
 from modelkiln.util.values import Range
 
 T = TypeVar("T")
 _PAUSES = (0, 0.01, 0.03, 0.1, 0.3, 1, 3, 5)
 """A reader waits for these seconds before its attempts, so that a replacement has time to finish."""
+_FIELDS_WITH_FILES = ("configs", "files", "graphs", "excerpts")
+"""These fields of a bundle's request, and so of its manifest's inputs, have the bundle's files as their keys."""
+
+
+def _lists_its_files(record: manifest.Manifest) -> bool:
+    """Says whether a bundle's manifest has the names that the bundle was made with.
+
+    A wrong size or digest shows when its file is read. A wrong name would only make a file seem absent, and a bundle
+    may lack some files, such as a tokenizer's special tokens.
+    """
+    fields = [record.inputs.get(field) for field in _FIELDS_WITH_FILES]
+    return all(isinstance(files, dict) and files.keys() <= record.outputs.keys() for files in fields)
+
+
+def _covers(taken: Mapping[str, Sequence[int]], wanted: Mapping[str, Range]) -> bool:
+    """Says whether an engine takes a size. Along an axis that it was not built for, it takes any."""
+    return all(Range(*taken[axis]).covers(size) for axis, size in wanted.items() if axis in taken)
 
 
 class Choice(NamedTuple):
@@ -29,16 +46,6 @@ class Choice(NamedTuple):
     """These take the place of those that an engine was bundled with."""
     sizes: tuple[Mapping[str, Range], ...] = ()
     targets: tuple[str, ...] = ()
-
-    def admits(self, built: Mapping[str, Any]) -> bool:
-        """Says whether an engine is for one of the targets, and takes one of the sizes."""
-
-        def covers(axis: str, wanted: Range) -> bool:
-            taken = Range.parse(built[axis]) if axis in built else wanted
-            return taken.covers(wanted)
-
-        has_size = not self.sizes or any(all(covers(*side) for side in size.items()) for size in self.sizes)
-        return has_size and (not self.targets or built["target"] in self.targets)
 
 
 class Bundle:
@@ -55,24 +62,25 @@ class Bundle:
         self.folder, self._record = folder, record
         self._keys: dict[str, dict[str, Mapping[str, Any]]] = {}
         with self.checked([BUNDLE]):
-            self.document = read_json(folder / BUNDLE)
-        if self.document["format"] > BUNDLE_FORMAT:
+            stored = read_json(folder / BUNDLE)
+        if stored["format"] > BUNDLE_FORMAT:
             raise KilnError(
-                f"{folder} is in a newer format ({self.document['format']}) than this modelkiln reads "
+                f"{folder} is in a newer format ({stored['format']}) than this modelkiln reads "
                 f"(up to {BUNDLE_FORMAT}). Upgrade modelkiln."
             )
-        if not is_listing_sound(record, self.document):
+        self.document = old_bundles.migrated(stored, record)
+        self.name: str = self.document["model"]
+        entries: dict[str, dict[str, Any]] = self.document["components"]
+        self.components = {name: {"folder": name, **entry} for name, entry in entries.items()}
+        if not (_lists_its_files(record) if "model" in stored else old_bundles.fits_layout(record, self.components)):
             raise KilnError(f"{manifest.path_for(folder / BUNDLE)} is damaged. Copy the bundle again.")
-        self.name, others, own = self.document.get("model", "default"), self.document.get("models", {}), {}
-        self.components: dict[str, dict[str, Any]] = {
-            name: {"folder": name, **each} for name, each in self.document["components"].items()
-        }
-        if model in others:
-            self.name, own = model, others[model]
-            self.components = {name: self.components[name] | each for name, each in own["components"].items()}
+        self._root = ""
+        others = self.document.get("models", {})
+        if model and (own := others.get(model)):
+            self.name, self._root = model, f"{own['folder']}/"
+            self.components = {name: self.components[name] | entry for name, entry in own["components"].items()}
         elif model not in (None, "default", self.name):
             raise KilnError(f"{folder} has no model {model!r}. {suggest(str(model), [self.name, *others])}")
-        self._root = f"{own['folder']}/" if own else ""
 
     def _listed(self, name: str) -> str:
         if name not in self._record.outputs:
@@ -103,17 +111,10 @@ class Bundle:
 
     def component(self, name: str) -> str:
         """Returns the component that a component's or an artifact's name stands for."""
-        by_artifact = {each["artifact"]: component for component, each in self.components.items()}
+        by_artifact = {entry["artifact"]: component for component, entry in self.components.items()}
         if name not in by_artifact and name not in self.components:
             raise KilnError(f"{self.folder} has no {name!r}. {suggest(name, by_artifact)}")
         return by_artifact.get(name, name)
-
-    def is_tokenizer(self, component: str) -> bool:
-        """Says whether a component is a tokenizer, which lists as its engines only its graph, or nothing."""
-        return all(
-            Path(each).name == GRAPH and each + manifest.SUFFIX not in self._record.outputs
-            for each in self.components[component]["engines"]
-        )
 
     def weights_records(self, component: str) -> list[str]:
         """Returns the files against which runtime weights are checked as they are read."""
@@ -123,21 +124,23 @@ class Bundle:
         """Returns what each of a component's engines was built from, by its path."""
         if component not in self._keys:
             engines = self.components[component]["engines"]
-            with self.checked(each + manifest.SUFFIX for each in engines):
-                self._keys[component] = {each: manifest_of(self.folder / each).inputs for each in engines}
+            with self.checked(path + manifest.SUFFIX for path in engines):
+                self._keys[component] = {path: manifest_of(self.folder / path).inputs for path in engines}
         return self._keys[component]
 
     def chosen(self, component: str, choice: Choice) -> list[str]:
         """Returns the engines to open, which are those of the first target that can run here."""
         keys = self.keys(component)
-        admitted = [path for path, built in keys.items() if choice.admits(built)]
-        each_size = [choice._replace(sizes=(size,)) for size in choice.sizes] or [choice]
-        if not all(any(map(one.admits, keys.values())) for one in each_size):
+        sizes = self.components[component].get("engine_sizes") or old_bundles.engine_sizes(self, component)
+        on_target = [path for path, built in keys.items() if not choice.targets or built["target"] in choice.targets]
+        for_each_size = [[path for path in on_target if _covers(sizes[path], size)] for size in choice.sizes or [{}]]
+        if not all(for_each_size):
             present = ", ".join(path.partition("/")[2] for path in self.components[component]["engines"])
             raise KilnError(
                 f"{self.folder} has no {component} for that size and target. It has {present}. Ask for one of those, "
                 "or bundle the model again with the sizes= and target= that you need."
             )
+        admitted = [path for path in on_target if any(path in paths for paths in for_each_size)]
         return first_runnable(admitted, keys.__getitem__)[0]
 
     def needed_by(self, component: str, engines: Iterable[str]) -> list[str]:
@@ -155,21 +158,23 @@ class Bundle:
         return {**self.components[component].get("run_options", {}), **choice.run_options}
 
     def require_effect(self, components: Iterable[str], choice: Choice, what: str) -> None:
-        keys = [built for each in components if not self.is_tokenizer(each) for built in self.keys(each).values()]
-        backends = [all_backends().get(built["backend"]) for built in keys]
+        networks = [name for name in components if not self.components[name]["is_tokenizer"]]
+        backends = [all_backends().get(built["backend"]) for name in networks for built in self.keys(name).values()]
         for name, value in choice.run_options.items():
             # An engine whose backend is not here is refused for that, if it is chosen.
-            if value and not any(each is None or each.chosen_run_options({name: value}) for each in backends):
+            if value and not any(backend is None or backend.chosen_run_options({name: value}) for backend in backends):
                 raise KilnError(f"{name} can have no effect on this bundle's {what}. Leave it out.")
 
     def load(self, component: str, choice: Choice) -> Engine:
         if not (found := self.components[component])["engines"]:
             raise no_graph(component, self.folder / found["folder"])
         self.require_effect([component], choice, component)
-        if self.is_tokenizer(component):
-            with self.checked([graph := found["folder"] + found["engines"][0].removeprefix(component)]):
+        if found["is_tokenizer"]:
+            graph = found["folder"] + found["engines"][0].removeprefix(component)
+            with self.checked([graph]):
                 return open_tokenizer(self.folder / graph)
-        with self.checked(self.needed_by(component, engines := self.chosen(component, choice))):
+        engines = self.chosen(component, choice)
+        with self.checked(self.needed_by(component, engines)):
             paths = [self.folder / path for path in engines]
             return open_sizes(paths, self.run_options(component, choice), self.folder / found["folder"])
 
@@ -178,7 +183,7 @@ def read(folder: Path, model: str | None, use: Callable[[Bundle], T]) -> T:
     """Returns what `use` makes of one bundle. If another takes its place meanwhile, it starts again on that."""
     for pause in _PAUSES:
         time.sleep(pause)
-        watched = [place / bundle_folders.MANIFEST for place in (folder, bundle_folders.readable(folder))]
+        watched = [home / bundle_folders.MANIFEST for home in (folder, bundle_folders.readable(folder))]
         with contextlib.suppress(memo.ChangedWhileRead), memo.unchanged([folder / BUNDLE, *watched]):
             return use(Bundle(folder, model))
     raise KilnError(f"{folder} keeps changing while it is read. Wait until the new bundle is there.")

@@ -20,6 +20,12 @@ from modelkiln.util.arrays import is_tensor, to_numpy, to_torch
 from modelkiln.util.units import count
 
 
+def _span(low: int | None, high: int | None) -> str:
+    if low is None:
+        return "any"
+    return str(low) if low == high else f"{low}..{high}"
+
+
 class Accepted(NamedTuple):
     """Says what an input takes. None in a shape is any size."""
 
@@ -29,7 +35,7 @@ class Accepted(NamedTuple):
 
     def __str__(self) -> str:
         sizes = zip(self.min, self.max, strict=True)
-        return f"{self.dtype}[{', '.join('any' if a is None else str(a) if a == b else f'{a}..{b}' for a, b in sizes)}]"
+        return f"{self.dtype}[{', '.join(_span(low, high) for low, high in sizes)}]"
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == len(self.min) and all(
@@ -57,10 +63,11 @@ def _accepted(interface: Mapping[str, Any], shapes: Mapping[str, Any]) -> dict[s
 
 
 def _spanning(several: Sequence[Accepted]) -> Accepted:
-    def side(pick: Callable[..., Any], shapes: list[list[Any]]) -> list[int | None]:
+    def side(pick: Callable[..., Any], shapes: Sequence[list[Any]]) -> list[int | None]:
         return [None if None in sizes else pick(sizes) for sizes in zip(*shapes, strict=True)]
 
-    return Accepted(several[0].dtype, side(min, [e.min for e in several]), side(max, [e.max for e in several]))
+    dtypes, smallest, largest = zip(*several, strict=True)
+    return Accepted(dtypes[0], side(min, smallest), side(max, largest))
 
 
 class Engine:
@@ -75,11 +82,11 @@ class Engine:
         self.path, self.device = path, self._runners[0].device
         self.bound: BoundWeights | None = None
         self.read_weight: Callable[[str], Any] | None = None
-        """It gives the current values of one weight, where they are at hand."""
+        """This function gives the current values of one weight, where they are at hand."""
         self.changer: Changer | None = None
         self.outputs: list[str] = list(interface["outputs"])
         self.sizes = [_accepted(interface, shapes) for _, shapes in sizes]
-        self.inputs = {name: _spanning([each[name] for each in self.sizes]) for name in interface["inputs"]}
+        self.inputs = {name: _spanning([accepted[name] for accepted in self.sizes]) for name in interface["inputs"]}
         self.dims = {name: dims for name, (_, dims) in interface["inputs"].items()}
 
     def __repr__(self) -> str:
@@ -195,7 +202,8 @@ def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path
                 "target= and compiler version that this one has."
             )
         backend, interface = all_backends()[record.inputs["backend"]], record.stats["interface"]
-        backend.check_run(built := record.inputs | backend.chosen_run_options(settings))
+        built = record.inputs | backend.chosen_run_options(settings)
+        backend.check_run(built)
         load = partial(backend.open, built=built, outputs=list(interface["outputs"]))
         sizes.append((LowVramRunner(path, load) if built.get(LOW_VRAM.name) else load(path), built["shapes"]))
     engine = Engine(paths[0], interface, *sizes)

@@ -47,8 +47,8 @@ class LowVramRunner:
 
     def _loaded(self) -> Runner:
         if self._runner is None:
-            for each in list(_runners):
-                each.unload()
+            for other in list(_runners):
+                other.unload()
             runner = self._load_held()
             for name, array in (cast(Binding, runner).bind(self._slots) if self._slots else {}).items():
                 buffers.fill(array, self._weights[name])

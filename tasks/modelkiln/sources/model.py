@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -49,29 +49,31 @@ def _check_size(component: str, axis: str, value: int, limit: Limit) -> None:
 
 
 class OpenModel:
-    """Opens each part when it is first needed. It is the `Model` that declarations are given."""
+    """Opens each part when it is first needed. This is the `Model` that declarations are given."""
 
     def __init__(self, settings: ModelSettings, locator: Locator, resolver: ConfigResolver) -> None:
         self.name, self.sample, self.settings, self._resolver = settings.name, settings.sample, settings, resolver
         self.pipeline = open_pipeline(settings, locator)
         self.family = self.pipeline.family
-        own = [Component(name, name, (find_network(each.module),)) for name, each in settings.modules.items()]
-        self._by_part = self.family.parts | {each.part: each for each in own}
-        present = [each for each in self.family.components if all(map(self.has, (each.part, *each.needs)))]
-        self.components = {each.name: each for each in (*present, *own)}
+        modules = [Component(name, name, (find_network(own.module),)) for name, own in settings.modules.items()]
+        self._by_part = self.family.parts | {module.part: module for module in modules}
+        present = [known for known in self.family.components if all(map(self.has, (known.part, *known.needs)))]
+        self.components = {component.name: component for component in (*present, *modules)}
         unused.check_model(settings, self.family, self.components.values())
-        if settings.loras and self.family.loras and not any(self.has(each.part) for each in self.family.loras):
+        if settings.loras and self.family.loras and not any(self.has(target.part) for target in self.family.loras):
             raise KilnError(f"Model {self.name!r} has no part that a LoRA can change. Remove `loras`.")
         self._all_loras = once(
             lambda: [
-                Lora(file, each, self.family, self.config_if_sound)
-                for each in settings.loras
-                for file in files_in(locator.locate(each.source))
+                Lora(file, lora, self.family, self.config_if_sound)
+                for lora in settings.loras
+                for file in files_in(locator.locate(lora.source))
             ]
         )
-        if settings.embeddings and not any(each.token_table for each in present):
+        if settings.embeddings and not any(component.token_table for component in present):
             raise KilnError(f"Model {self.name!r} has no part that takes textual inversion. Remove `embeddings`.")
         self._all_embeddings = once(lambda: self._read_embeddings(locator))
+        self.stored_scheduler = functools.cache(lambda: scheduler_in(self.pipeline.location))
+        self._stored_prediction_type = functools.cache(lambda: prediction_type_in(self.pipeline.location))
         self._configs: dict[str, Resolved] = {}
         self._specs: dict[str, list[ComponentSpec]] = {}
 
@@ -81,11 +83,12 @@ class OpenModel:
         if sizes is not None:
             # The length of a prompt changes what is drawn, and so is a part of the model.
             builds = {name: build.with_sizes(sizes, keeping=[SEQUENCE.name]) for name, build in builds.items()}
-        other.sample, other.settings, other._specs = sample, self.settings._replace(sample=sample, builds=builds), {}
+        other.sample, other._specs = sample, {}
+        other.settings = self.settings._replace(sample=sample, builds=builds)
         vars(other).pop("_default_sizes", None)
         return other
 
-    @cached_property
+    @functools.cached_property
     def index(self) -> Config:
         index, keys = self.pipeline.read_index(), self.family.denoiser_keys
         for name in self.settings.parts.keys() & DENOISERS if index and keys else ():
@@ -108,7 +111,8 @@ class OpenModel:
         return self.pipeline.parts[name]()
 
     def _network(self, component: Component) -> Network:
-        if network := component.network_for((part := self.part(component.part)).class_name, self.has):
+        part = self.part(component.part)
+        if network := component.network_for(part.class_name, self.has):
             return network
         expected = " or ".join(dict.fromkeys(network.architecture.name for network in component.networks))
         raise KilnError(
@@ -127,15 +131,13 @@ class OpenModel:
         return self.family.usual(name, part.config, self) if part.config_origin == "shapes" else Metadata()
 
     def overrides(self, name: str) -> dict[str, Any]:
-        """Returns the keys that files' marks and the settings put in a part's config."""
-        component, found = self._by_part[name], dict(self.part(name).metadata.configs.get(registry().kind(name), {}))
-        for other in (
-            component.metadata_from
-            if component.metadata_from and self._network(component) is component.networks[0]
-            else ()
-        ):
-            with contextlib.suppress(KilnError, OSError):
-                found |= self.part(other).metadata.configs.get(name, {})
+        """Returns the keys that files' metadata and the settings put in a part's config."""
+        component = self._by_part[name]
+        found = dict(self.part(name).metadata.configs.get(registry().kind(name), {}))
+        if component.metadata_from and self._network(component) is component.networks[0]:
+            for other in component.metadata_from:
+                with contextlib.suppress(KilnError, OSError):
+                    found |= self.part(other).metadata.configs.get(name, {})
         given = (setting.name for setting in component.overrides if setting.name in self.settings.overrides)
         return found | {key: self._override(name, key) for key in given}
 
@@ -171,9 +173,9 @@ class OpenModel:
 
     def _read_embeddings(self, locator: Locator) -> dict[str, list[Embedding]]:
         readers = {
-            each.part: embeddings.Reader(each.token_table[0], width)
-            for each in self.components.values()
-            if each.token_table and (width := self._as_stored(each.part).full.get("hidden_size"))
+            component.part: embeddings.Reader(component.token_table[0], width)
+            for component in self.components.values()
+            if component.token_table and (width := self._as_stored(component.part).full.get("hidden_size"))
         }
         loras = self._all_loras() if self.family.loras else []
         return embeddings.read_all(self.settings.embeddings, locator, readers, loras)
@@ -266,11 +268,10 @@ class OpenModel:
 
     def _stated_prediction_type(self, name: str) -> str | None:
         """Returns what a denoiser is said to predict. The setting and the pipeline speak only of the first denoiser."""
-        part = self.part(name)
-        marked: str | None = part.metadata.scheduler.get("prediction_type")
+        own: str | None = self.part(name).metadata.scheduler.get("prediction_type")
         if self._by_part[name].like:
-            return marked
-        return self.settings.prediction_type or marked or prediction_type_in(self.pipeline.location)
+            return own
+        return self.settings.prediction_type or own or self._stored_prediction_type()
 
     def _is_prediction_unknown(self, spec: ComponentSpec) -> bool:
         """Says whether denoisers like this one differ in what they predict, and nothing tells about this one."""
@@ -296,7 +297,7 @@ class OpenModel:
             f"{part.location}: {text} Set {name} to settle that." for name, text in found.items() if name not in settled
         ]
 
-    @cached_property
+    @functools.cached_property
     def _default_sizes(self) -> dict[str, int | Range]:
         return {**_USUAL_SIZES, **self.family.sizes(self)}
 
@@ -356,10 +357,7 @@ class OpenModel:
         for axis in (axis.name for axis in self.family.axes if axis.name in self.settings.must_apply):
             if not self.has_axis(axis):
                 raise KilnError(f"{axis} can have no effect on model {self.name!r}, which has no such size. Remove it.")
-        if build.must_apply:
-            applicable = {*sizes, *[SIZES] * ("height" in sizes), *unused.network_settings([network])}
-            unused.refuse_unused(build.must_apply, build, applicable, component.name)
-            unused.check_quantization(build, build.must_apply & {"quantization"}, [component], component.name)
+        unused.check_network(build, component, network, sizes)
         variants: list[dict[str, Range]] = []
         for sides in build.options.get(SIZES, [{}]):
             if (variant := {axis: sides.get(axis, size) for axis, size in sizes.items()}) not in variants:
@@ -367,12 +365,11 @@ class OpenModel:
         for axis, size in (pair for variant in variants for pair in variant.items()):
             for value in set(size):
                 _check_size(component.name, axis, value, signature.limit(axis))
-        options = Flat[Any]({each.name: build.options.get(each.name, each.default) for each in network.options})
+        options = Flat[Any]({option.name: build.options.get(option.name, option.default) for option in network.options})
         own = self.settings.modules.get(component.name)
         module = ModuleSpec(own.module if own else network.name, essential, attached, signature, options)
-        return [
-            ComponentSpec(component.name, component.part, module, full, each, precision, predicts) for each in variants
-        ]
+        spec = ComponentSpec(component.name, component.part, module, full, sizes, precision, predicts)
+        return [spec._replace(sizes=variant) for variant in variants]
 
     def spec(self, component: str) -> ComponentSpec:
         return self.specs(component)[0]
@@ -385,7 +382,7 @@ class OpenModel:
     def scheduler_config(self, denoiser: str | None = None) -> dict[str, Any] | None:
         """Returns the scheduler's config for a denoiser, which is by default the model's first."""
         denoiser = denoiser or next((name for name in DENOISERS if name in self.components), None)
-        if (stored := scheduler_in(self.pipeline.location)) is None or denoiser is None:
+        if (stored := self.stored_scheduler()) is None or denoiser is None:
             return stored
         spec = self.spec(denoiser)
         part, is_first = self.part(spec.part), not self._by_part[spec.part].like

@@ -29,7 +29,7 @@ class Drawing(NamedTuple):
 
     @property
     def components(self) -> list[str]:
-        return list(dict.fromkeys(name for each in self.passes for name in each.components))
+        return list(dict.fromkeys(name for sampling in self.passes for name in sampling.components))
 
 
 def drawing(context: ModelContext, model: OpenModel) -> Drawing:

@@ -1,4 +1,4 @@
-"""Takes an existing ONNX file as a source. It needs no trace, and `export` gathers its weights into one file."""
+"""Takes an existing ONNX file as a source. There is no trace, and `export` gathers the weights into one file."""
 
 import json
 from collections.abc import Mapping
@@ -38,9 +38,9 @@ def _file(location: Location) -> File:
 
 def _request(location: Location, data: list[str] | None) -> OnnxSourceRequest:
     others = {name: location.parent / name for name in data or ()}
-    paths = [each.path for each in (location, *others.values())]
-    location.tree.require(paths, location)
-    return OnnxSourceRequest(_file(location), None if data is None else {n: _file(each) for n, each in others.items()})
+    location.tree.require([file.path for file in (location, *others.values())], location)
+    onnx_file, data_files = _file(location), {name: _file(other) for name, other in others.items()}
+    return OnnxSourceRequest(onnx_file, None if data is None else data_files)
 
 
 def _action(location: Location, data: list[str] | None) -> Action:
@@ -66,6 +66,10 @@ def checkpoint(artifact: Artifact) -> Step:
     )
 
 
+def _description(artifact: Artifact, scan: Scan) -> Any:
+    return json.loads(scan.content(artifact.get(checkpoint)))
+
+
 def export(artifact: Artifact) -> Step:
     location, described, folder = artifact.get(_location), artifact.get(checkpoint), artifact.folder
 
@@ -75,29 +79,25 @@ def export(artifact: Artifact) -> Step:
         return [] if is_same else [folder / OPTIMIZED_GRAPH]
 
     def action(scan: Scan) -> Action:
-        found, asked = json.loads(scan.content(described)), artifact.build.precision
-        if "precision" in artifact.context.settings.must_apply and asked != (own := found["precision"]):
+        found = _description(artifact, scan)
+        asked, own = artifact.build.precision, found["precision"]
+        if "precision" in artifact.context.settings.must_apply and asked != own:
             raise KilnError(
                 f"precision = {asked}, but an ONNX source keeps its own, and {location} is {own or 'in another'}. "
                 "Remove the setting, or export the file in that precision."
             )
         return _action(location, found["files"])
 
-    return Step(
-        "export",
-        folder,
-        [folder / GRAPH, folder / WEIGHTS],
-        action,
-        [described],
-        disk=lambda scan: json.loads(scan.content(described))["bytes"],
-        displaced=displaced,
-        reuse="copy",
-    )
+    def disk(scan: Scan) -> int:
+        return int(_description(artifact, scan)["bytes"])
+
+    outputs = [folder / GRAPH, folder / WEIGHTS]
+    return Step("export", folder, outputs, action, [described], disk=disk, displaced=displaced, reuse="copy")
 
 
 def original(artifact: Artifact, scan: Scan) -> tuple[OnnxSourceRequest, str | None]:
     """Returns the user's own files, and the precision of the weights in them."""
-    found = json.loads(scan.content(artifact.get(checkpoint)))
+    found = _description(artifact, scan)
     return _request(artifact.get(_location), found["files"]), found["precision"]
 
 
@@ -107,17 +107,17 @@ def optimize(artifact: Artifact) -> Step:
 
 def graph(artifact: Artifact) -> PlannedGraph:
     location, build = artifact.get(_location), artifact.build
-    described, exported, optimized = (artifact.get(stage) for stage in (checkpoint, export, optimize))
+    exported, optimized = artifact.get(export), artifact.get(optimize)
     sizes = {axis: build.sizes[axis] for axis in registry().axes if axis in build.sizes}
 
     def shapes(scan: Scan) -> Shapes:
-        inputs: dict[str, list[Any]] = json.loads(scan.content(described))["inputs"]
+        inputs: dict[str, list[Any]] = _description(artifact, scan)["inputs"]
         symbols = sorted({dim for dims in inputs.values() for dim in dims if isinstance(dim, str)})
         for name in build.shapes or {}:
             if name not in (known := [*inputs, *symbols]):
                 raise KilnError(f"shapes: {location} has no input or dimension {name!r}. {suggest(name, known)}")
         ranges = {name: _resolve(name, dims, {**sizes, **(build.shapes or {})}) for name, dims in inputs.items()}
-        return {name: [[size[corner] for size in each] for corner in range(3)] for name, each in ranges.items()}
+        return {name: [[size[corner] for size in shape] for corner in range(3)] for name, shape in ranges.items()}
 
     def files(scan: Scan) -> GraphFiles:
         return GraphFiles(scan.output(exported, WEIGHTS), None, scan.output(optimized))

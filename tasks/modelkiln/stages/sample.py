@@ -73,21 +73,17 @@ def sample(context: ModelContext) -> Step:
     outputs = paths()
 
     def action(scan: Scan) -> Action:
-        # A user's own task may have trained the model since the plan was made.
+        # The name has the weights in it, and a user's own task may have trained them since the plan was made.
         outputs[:] = paths()
-        first, *later = calls = [pipeline_call(assembly_of(drawn, one, scan), one) for one in drawn.passes]
-        request = SampleRequest(first, later, model.sample.seed, outputs[-1].name, sampling.frame_rate)
+        calls = [pipeline_call(assembly_of(drawn, drawn_pass, scan), drawn_pass) for drawn_pass in drawn.passes]
+        request = SampleRequest(calls[0], calls[1:], model.sample.seed, outputs[-1].name, sampling.frame_rate)
         memory = _BASE_MEMORY + 3 * sum(network.get(engines)[0].graph.export.disk(scan) for network in networks)
         resources = Resources(memory, _runnable(context.defaults[sampling.denoiser], scan)[0][0].placement.environment)
         version = versions.of(_CODE, *(member.network for call in calls for member in call.assembly.networks.values()))
         return Action(__name__, version, request, installed.versions("diffusers"), resources)
 
-    needs = [
-        step
-        for name, artifact in context.defaults.items()
-        if name in drawn.components
-        for step in steps_to_run(artifact)
-    ]
+    used = [artifact for name, artifact in context.defaults.items() if name in drawn.components]
+    needs = [step for artifact in used for step in steps_to_run(artifact)]
     return Step("sample", folder, outputs, action, needs, refusal=refusal)
 
 

@@ -1,7 +1,7 @@
-"""Makes a tokenizer's two steps. It has no weights and no engine: `export` writes its graph or copies its files."""
+"""Makes a tokenizer's two steps. With no weights and no engine, its `export` writes a graph or copies its files."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ from modelkiln.util.wording import quoted
 _RESOURCES = Resources(memory=500_000_000)
 
 
-class _Request(NamedTuple):
+class VocabularyRequest(NamedTuple):
     files: Flat[File]
 
 
@@ -34,7 +34,7 @@ class TokenizerRequest(NamedTuple):
     padding: bool
     offsets: bool
     added_tokens: Mapping[str, int]
-    """It gives the id of each token of an embedding. With any, the vocabulary is written beside the graph."""
+    """This gives the id of each token of an embedding. With any, the vocabulary is written beside the graph."""
 
 
 def _content(path: Path) -> str:
@@ -57,7 +57,11 @@ def vocabulary_files(part: Part) -> Flat[File]:
     return Flat({file.name: File(file, memo.remembered(file, "content", _content)) for file in part.files})
 
 
-def _write(request: _Request, staging: Path) -> Stats:
+def _action(worker: Callable[[VocabularyRequest, Path], Stats], part: Part) -> Callable[[Scan], Action]:
+    return lambda _: Action(worker, VERSION, VocabularyRequest(vocabulary_files(part)))
+
+
+def _write(request: VocabularyRequest, staging: Path) -> Stats:
     document = {"format": CHECKPOINT_FORMAT, "files": {name: file.digest for name, file in request.files.items()}}
     (staging / CHECKPOINT).write_text(json.dumps(document), encoding="utf-8")
     return {}
@@ -65,30 +69,23 @@ def _write(request: _Request, staging: Path) -> Stats:
 
 def vocabulary(artifact: Artifact) -> Step:
     part, folder = part_of(artifact), artifact.folder
-
-    def action(_: Scan) -> Action:
-        return Action(_write, VERSION, _Request(vocabulary_files(part)))
-
-    return Step("checkpoint", folder, [folder / CHECKPOINT], action, sources=part.files)
+    return Step("checkpoint", folder, [folder / CHECKPOINT], _action(_write, part), sources=part.files)
 
 
-def _copy(request: _Request, staging: Path) -> Stats:
+def _copy(request: VocabularyRequest, staging: Path) -> Stats:
     for name, file in request.files.items():
         copies.clone(file.path, staging / name)
     return {}
 
 
 def _own_files(part: Part, earlier: Step) -> Step:
-    def action(_: Scan) -> Action:
-        return Action(_copy, VERSION, _Request(vocabulary_files(part)))
-
     def displaced(_: Path) -> list[Path]:
         # transformers would read a file that an earlier tokenizer has left.
         records = manifest.find(earlier.folder, "export", ["*"])
         return [file for path, record in records for file in record.intact_files(path) if file not in outputs]
 
     outputs = [earlier.folder / file.name for file in part.files]
-    return Step("export", earlier.folder, outputs, action, [earlier], part.files, displaced=displaced)
+    return Step("export", earlier.folder, outputs, _action(_copy, part), [earlier], part.files, displaced=displaced)
 
 
 def _encoder_of(tokenizer: Artifact) -> Component | None:
@@ -98,8 +95,9 @@ def _encoder_of(tokenizer: Artifact) -> Component | None:
 
 def added_tokens(artifact: Artifact) -> dict[str, int]:
     model, encoder = artifact.model, _encoder_of(artifact)
-    if not encoder or not (tokens := [token for each in model.embeddings(encoder.part) for token in each.tokens]):
+    if not encoder or not (embeddings := model.embeddings(encoder.part)):
         return {}
+    tokens = [token for embedding in embeddings for token in embedding.tokens]
     return {token: number for number, token in enumerate(tokens, model.first_added_token(encoder.part))}
 
 
@@ -113,9 +111,9 @@ def _require_loras(artifact: Artifact) -> None:
 
 def export_tokenizer(artifact: Artifact) -> Step:
     part, build, earlier = part_of(artifact), artifact.build, artifact.get(vocabulary)
-    has_graph = artifact.model.components[artifact.component].has_graph
-    unused.refuse_unused(build.must_apply, build, unused.TOKENIZER_SETTINGS if has_graph else (), artifact.component)
-    if not has_graph:
+    component = artifact.model.components[artifact.component]
+    unused.check_tokenizer(build, component)
+    if not component.has_graph:
         return _own_files(part, earlier)
     length, added = artifact.model.token_count(artifact.component), added_tokens(artifact)
 

@@ -1,13 +1,16 @@
-"""Reads one setting's value, whether TOML typed it or the command line left it as text.
+"""Declares settings, and reads a setting's value, whether TOML typed it or the command line left it as text.
 
 Each reader raises ValueError with what it expected.
 """
 
+import enum
+import functools
 import math
 import os
 import re
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
 from modelkiln.errors import suggest
 from modelkiln.util import gpu_names
@@ -18,12 +21,38 @@ MAX_TEXT = 4096
 """No path or name is longer than this. A prompt may be."""
 
 
+class Scope(enum.Enum):
+    """Says where a setting for building has an effect."""
+
+    ENGINE = "a network or an ONNX source"
+    NETWORK = "a network"
+    QUANTIZED = "a network that can be quantized"
+    CALIBRATED = "a network whose activations can be quantized"
+    TOKENIZER = "a tokenizer that has a graph"
+    ONNX = "an ONNX source"
+
+
 class Setting(NamedTuple):
-    """Declares a setting that belongs to a network or a backend."""
+    """Declares a setting. One with no `scope` has an effect on whatever declares it, such as a network."""
 
     name: str
     read: Callable[[Any], Any]
     default: Any = None
+    scope: Scope | None = None
+    is_path: bool = False
+    """A relative path starts from where the setting was written."""
+
+
+@functools.cache
+def settings_of(record: Any) -> dict[str, Setting]:
+    """Returns the settings that a named tuple declares, each as `name: Annotated[type, reader, scope] = default`."""
+    found = {}
+    for name, annotation in record.__annotations__.items():
+        if get_origin(annotation) is Annotated:
+            kind, read, *scope = get_args(annotation)
+            default = record._field_defaults[name]
+            found[name] = Setting(name, read, default, scope[0] if scope else None, Path in get_args(kind))
+    return found
 
 
 class Range(NamedTuple):
@@ -34,12 +63,6 @@ class Range(NamedTuple):
     @classmethod
     def fixed(cls, value: int) -> "Range":
         return cls(value, value, value)
-
-    @classmethod
-    def parse(cls, text: str) -> "Range":
-        """Reads what `str` gives of a range, which is how an engine's manifest has it."""
-        numbers = [int(each) for each in text.split("-")]
-        return cls(*numbers) if len(numbers) > 1 else cls.fixed(numbers[0])
 
     def covers(self, other: "Range") -> bool:
         return self.min <= other.min <= other.max <= self.max
@@ -57,7 +80,7 @@ def text(value: Any) -> str:
     return value
 
 
-def place_or_none(value: Any) -> str | None:
+def text_or_none(value: Any) -> str | None:
     return None if value is False or str(value).strip().lower() in ("", "none", "false", "off") else text(value)
 
 
@@ -166,9 +189,6 @@ def one_of(choices: Sequence[str], aliases: dict[str, str] | None = None) -> Cal
         return word
 
     return read
-
-
-precision = one_of(list(PRECISIONS), PRECISION_ALIASES)
 
 
 _prediction = one_of(("epsilon", "v-prediction", "sample"), {"v": "v-prediction", "eps": "epsilon"})

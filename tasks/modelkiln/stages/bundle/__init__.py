@@ -45,19 +45,17 @@ def _refusal(folder: Path, project: Project) -> KilnError | None:
 
 def bundle(context: ModelContext) -> Step:
     # A build that makes no bundle is spared this import.
-    from modelkiln.stages.bundle.contents import Contents
+    from modelkiln.stages.bundle.contents import BundleContents
 
     for model in (context, *context.included.values()):
         if not model.is_onnx:
             model.open().require_optional_parts()
-    contents, out = Contents(context), context.settings.bundle.out
+    contents, out = BundleContents(context), context.settings.bundle.out
     folder = out or context.root / "bundle"
     needs = [step for artifact in context.defaults.values() for step in steps_to_run(artifact)]
-    for other in context.included.values():
-        # The other models use this one's engines.
-        needs += [
-            step for artifact in other.defaults.values() for step in steps_to_run(artifact) if step.stage != "compile"
-        ]
+    included = [artifact for other in context.included.values() for artifact in other.defaults.values()]
+    # The other models use this one's engines.
+    needs += [step for artifact in included for step in steps_to_run(artifact) if step.stage != "compile"]
 
     def action(scan: Scan) -> Action:
         request = contents.request(scan)
@@ -66,12 +64,12 @@ def bundle(context: ModelContext) -> Step:
 
     def disk(scan: Scan) -> int:
         steps = [engine.step for engines in contents.engines.values() for engine in engines]
-        steps += [
-            first.graph.export for first, *_ in contents.engines.values() if contents.has_graphs or first.graph.layout
-        ]
+        graphs = [engines[0].graph for engines in contents.engines.values()]
+        steps += [graph.export for graph in graphs if contents.has_graphs or graph.layout]
         return sum(step.disk(scan) for step in steps)
 
-    outputs, refusal = [folder / name for name in contents.paths()], _refusal(out, context.project) if out else None
+    outputs = [folder / name for name in contents.paths()]
+    refusal = _refusal(out, context.project) if out else None
     return Step("bundle", folder, outputs, action, needs, refusal=refusal, disk=disk, is_bundle=True)
 
 
@@ -91,11 +89,11 @@ def run(request: "BundleRequest", folder: Path) -> Stats:
         if network and (edit := find_network(network).edit_for_bundle):
             edit(model.graph)
         (folder / name).write_bytes(model.SerializeToString())
-    for name, (file, places) in request.excerpts.items():
+    for name, (file, regions) in request.excerpts.items():
         with open_files.open_shared(file.path) as whole, (folder / name).open("wb") as excerpt:
-            for place in places:
-                whole.seek(place.offset)
-                excerpt.write(whole.read(place.length))
+            for region in regions:
+                whole.seek(region.offset)
+                excerpt.write(whole.read(region.length))
     for name, served in request.triton_models.items():
         # It imports onnxscript, which no other layout needs.
         from modelkiln.stages.bundle.triton import config_of

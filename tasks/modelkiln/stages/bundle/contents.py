@@ -12,7 +12,7 @@ from modelkiln.stages import compile
 from modelkiln.stages.artifact import Artifact, ModelContext
 from modelkiln.stages.bundle.included import IncludedPipeline, IncludedPipelines
 from modelkiln.stages.bundle.layouts import LAYOUTS, TritonModel
-from modelkiln.stages.bundle.record import adaptable_configs, configs_of, how_it_is_called, provenance, why_incomplete
+from modelkiln.stages.bundle.record import configs_of, how_it_is_called, provenance, why_incomplete
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
 from modelkiln.stages.weights import host_regions
 from modelkiln.store.keys import File, Unkeyed
@@ -20,6 +20,7 @@ from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, L
 
 _OTHER_MODELS = "models"
 Files = dict[str, Callable[[Scan], File]]
+"""The names of these files are known before anything is built, and a function finds each one afterwards."""
 
 
 class BundleRequest(NamedTuple):
@@ -30,7 +31,7 @@ class BundleRequest(NamedTuple):
     graphs: Mapping[str, tuple[str | OwnModule | None, File]]
     """Each is given with its network. That of an ONNX source has none."""
     excerpts: Mapping[str, tuple[File, Sequence[Region]]]
-    """Each has the bytes of these places in that file, one after another."""
+    """Each has the bytes of these regions in that file, one after another."""
     triton_models: Mapping[str, TritonModel]
     """Each of these folders gets a config.pbtxt."""
     warnings: Sequence[str]
@@ -49,10 +50,15 @@ def _has_graph(tokenizer: Artifact) -> bool:
     return tokenizer.model.components[tokenizer.component].has_graph
 
 
-def _own_outputs(artifact: Artifact, with_graph: bool) -> Files:
-    """Returns those of an artifact's own files that its steps write, but for a vocabulary."""
+def _vocabulary(tokenizer: Artifact, name: str) -> Callable[[Scan], File]:
+    return lambda scan: final_vocabulary(tokenizer, scan)[name]
+
+
+def _own_files(artifact: Artifact, with_graph: bool) -> Files:
+    """Returns the files that another model of the same architecture would have its own of."""
     if artifact.kind == "tokenizer":
-        return {GRAPH: _output(artifact.get(export_tokenizer))} if _has_graph(artifact) else {}
+        files = {name: _vocabulary(artifact, name) for name in vocabulary_names(artifact)}
+        return files | ({GRAPH: _output(artifact.get(export_tokenizer))} if _has_graph(artifact) else {})
     graph = artifact.get(compile.engines)[0].graph
     files = {WEIGHTS: _output(graph.export, WEIGHTS)} if with_graph or graph.layout else {}
     if graph.layout:
@@ -60,15 +66,8 @@ def _own_outputs(artifact: Artifact, with_graph: bool) -> Files:
     return files
 
 
-def _own_names(artifact: Artifact, with_graph: bool) -> list[str]:
-    """Returns the names of `_own_files`, which are known before anything is built."""
-    return [*(vocabulary_names(artifact) if artifact.kind == "tokenizer" else ()), *_own_outputs(artifact, with_graph)]
-
-
-def _own_files(artifact: Artifact, with_graph: bool, scan: Scan) -> dict[str, File]:
-    """Returns the files that another model of the same architecture would have its own of."""
-    vocabulary = dict(final_vocabulary(artifact, scan)) if artifact.kind == "tokenizer" else {}
-    return vocabulary | {name: find(scan) for name, find in _own_outputs(artifact, with_graph).items()}
+def _found(files: Files, scan: Scan) -> dict[str, File]:
+    return {name: find(scan) for name, find in files.items()}
 
 
 def _require_alike(ours: ModelContext, other: ModelContext) -> None:
@@ -87,7 +86,7 @@ def _require_alike(ours: ModelContext, other: ModelContext) -> None:
 
 
 def _require_same_engine(ours: Artifact, theirs: Artifact, scan: Scan) -> None:
-    own, other = (each.get(compile.engines)[0].graph for each in (ours, theirs))
+    own, other = (artifact.get(compile.engines)[0].graph for artifact in (ours, theirs))
     what = f"The {ours.component} of model {theirs.context.settings.name!r}"
     if own.files(scan).graph.digest != other.files(scan).graph.digest or bool(own.layout) != bool(other.layout):
         raise KilnError(
@@ -98,45 +97,39 @@ def _require_same_engine(ours: Artifact, theirs: Artifact, scan: Scan) -> None:
         raise KilnError(f"{what} has other weights than the engine holds. Set runtime_weights = true.")
 
 
-class Contents:
+class BundleContents:
     """Holds what a model's bundle is made of. Each file is under its path there."""
 
     def __init__(self, context: ModelContext) -> None:
-        self.context, self.model = context, None if context.is_onnx else context.open()
+        self.context = context
+        self.model = None if context.is_onnx else context.open()
         artifacts, settings = context.defaults, context.settings.bundle
-        self.tokenizers = {name: _has_graph(each) for name, each in artifacts.items() if each.kind == "tokenizer"}
-        self.engines = {name: each.get(compile.engines) for name, each in artifacts.items() if each.kind != "tokenizer"}
+        tokenizers = [artifact for artifact in artifacts.values() if artifact.kind == "tokenizer"]
+        self.tokenizers = {tokenizer.component: _has_graph(tokenizer) for tokenizer in tokenizers}
+        self.engines = {name: artifacts[name].get(compile.engines) for name in artifacts if name not in self.tokenizers}
         self.layout = layout = LAYOUTS[settings.layout](self.engines, self.tokenizers)
         self.others = context.included
-        layout.check_included(self.others)
+        if self.others and not layout.takes_other_models:
+            raise KilnError("A model of Triton's has one set of weights. Remove `include`, or remove layout=triton.")
         for other in self.others.values():
             _require_alike(context, other)
         self.has_graphs = layout.has_graphs and not settings.engines_only
         configs = configs_of(self.model) if self.model else {}
-        self.configs = {layout.path(path): each for path, each in configs.items()}
+        self.configs = {layout.path(path): config for path, config in configs.items()}
         self.graphs = {f"{name}/{GRAPH}": name for name in self.engines if self.has_graphs}
-        self._engine_files: Files = {}
-        for name, engine in layout.each_engine():
+        self._files = {
+            layout.path(f"{name}/{file_name}"): find
+            for name, artifact in artifacts.items()
+            for file_name, find in _own_files(artifact, self.has_graphs).items()
+        }
+        for name, engine in layout.all_engines():
             folder, step = layout.engine_folder(name, engine), engine.step
-            self._engine_files |= {f"{folder}/{file.name}": _output(step, file.name) for file in step.outputs}
-            self._engine_files[f"{folder}/{step.manifest_path.name}"] = _manifest(step)
+            self._files |= {f"{folder}/{file.name}": _output(step, file.name) for file in step.outputs}
+            self._files[f"{folder}/{step.manifest_path.name}"] = _manifest(step)
 
     def paths(self) -> list[str]:
         """Returns the files that are known before anything is built."""
-        own = [
-            self.layout.path(f"{name}/{file_name}")
-            for name, artifact in self.context.defaults.items()
-            for file_name in _own_names(artifact, self.has_graphs)
-        ]
-        return [BUNDLE, *self.configs, *self.graphs, *own, *self._engine_files]
-
-    def _files(self, scan: Scan) -> dict[str, File]:
-        own = {
-            self.layout.path(f"{name}/{file_name}"): file
-            for name, artifact in self.context.defaults.items()
-            for file_name, file in _own_files(artifact, self.has_graphs, scan).items()
-        }
-        return own | {path: find(scan) for path, find in self._engine_files.items()}
+        return [BUNDLE, *self.configs, *self.graphs, *self._files]
 
     def _host_regions(self, name: str, scan: Scan) -> list[Region]:
         first = self.engines[name][0]
@@ -145,19 +138,23 @@ class Contents:
 
     def _entry(self, name: str, scan: Scan) -> dict[str, Any]:
         artifact = self.context.defaults[name]
-        entry: dict[str, Any] = {
-            "artifact": artifact.name,
-            "engines": [self.layout.path(f"{name}/{GRAPH}")] * self.tokenizers.get(name, 0),
-        }
-        if own := self.engines.get(name):
-            entry["engines"] = [f"{self.layout.engine_folder(name, each)}/{each.step.outputs[0].name}" for each in own]
+        entry: dict[str, Any] = {"artifact": artifact.name, "is_tokenizer": name in self.tokenizers}
+        if name in self.tokenizers:
+            entry["part"] = name
+            entry["engines"] = [self.layout.path(f"{name}/{GRAPH}")] if self.tokenizers[name] else []
+        else:
+            own, sizes = self.engines[name], {}
+            for engine in own:
+                path = f"{self.layout.engine_folder(name, engine)}/{engine.step.outputs[0].name}"
+                sizes[path] = engine.graph.sizes if engine.placement.backend.sized else {}
+            entry |= {"engines": list(sizes), "engine_sizes": sizes}
             entry |= how_it_is_called(artifact) if self.model else {}
             if run_options := {option: value for engine in own for option, value in engine.run_options.items()}:
                 entry["run_options"] = run_options
             if regions := self._host_regions(name, scan):
-                starts = itertools.accumulate((each.length for each in regions), initial=0)
+                starts = itertools.accumulate((region.length for region in regions), initial=0)
                 entry["host_weights"] = [
-                    each._replace(offset=at)._asdict() for each, at in zip(regions, starts, strict=False)
+                    region._replace(offset=start)._asdict() for region, start in zip(regions, starts, strict=False)
                 ]
         return entry | provenance(artifact, scan)
 
@@ -167,58 +164,46 @@ class Contents:
         def identity(component: str, own: dict[str, File]) -> tuple[object, ...]:
             return component, *sorted((name, file.digest) for name, file in own.items())
 
-        homes = {identity(name, _own_files(each, False, scan)): name for name, each in self.context.defaults.items()}
+        ours = self.context.defaults
+        homes = {identity(name, _found(_own_files(ours[name], False), scan)): name for name in ours}
         entries = {}
         for model, other in self.others.items():
             root, components = f"{_OTHER_MODELS}/{model}", {}
-            configs |= {f"{root}/{path}": each for path, each in configs_of(other.open()).items()}
+            configs |= {f"{root}/{path}": config for path, config in configs_of(other.open()).items()}
             for name, artifact in other.defaults.items():
                 if name in self.engines:
-                    _require_same_engine(self.context.defaults[name], artifact, scan)
-                own = _own_files(artifact, False, scan)
+                    _require_same_engine(ours[name], artifact, scan)
+                own = _found(_own_files(artifact, False), scan)
                 if (folder := homes.setdefault(identity(name, own), f"{root}/{name}")) == f"{root}/{name}":
                     files |= {f"{folder}/{file_name}": file for file_name, file in own.items()}
                 components[name] = {"folder": folder, **provenance(artifact, scan)}
             entries[model] = {"folder": root, "components": components}
         return entries
 
-    def _oldest_format(self, has_runtime_weights: bool, scan: Scan) -> int:
-        """Returns the oldest format whose readers can load the bundle."""
-        records = (scan.record(engine.step) for own in self.engines.values() for engine in own)
-        # A reader of format 2 would leave these weights unbound.
-        if any(record.stats.get("weights_channels_first") for record in records if record):
-            return BUNDLE_FORMAT
-        has_sizes = any(len({id(engine.placement) for engine in own}) < len(own) for own in self.engines.values())
-        return 2 if has_runtime_weights or has_sizes or not self.layout.is_in_first_release else 1
-
     def request(self, scan: Scan) -> BundleRequest:
-        model, settings, configs = self.model, self.context.settings, dict(self.configs)
-        files = self._files(scan)
-        has_runtime_weights = any(own[0].graph.layout for own in self.engines.values())
-        document: dict[str, Any] = {
-            "format": self._oldest_format(has_runtime_weights, scan),
-            "model": settings.name,
-            "layout": settings.bundle.layout,
-        }
+        model, settings = self.model, self.context.settings
+        configs, files = dict(self.configs), _found(self._files, scan)
+        document: dict[str, Any] = {"format": BUNDLE_FORMAT, "model": settings.name, "layout": settings.bundle.layout}
         document["components"] = {name: self._entry(name, scan) for name in self.context.defaults}
         if model:
             document["family"] = model.family.name
-            document |= {"configs": adaptable_configs(model)} if has_runtime_weights else {}
+            if any(own[0].graph.layout for own in self.engines.values()):
+                # It takes these to find the layers that a LoRA's keys name.
+                document["configs"] = {target.part: model.config_if_sound(target.part) for target in model.family.loras}
         if self.others:
             document["models"] = self._add_others(configs, files, scan)
-        graphs = {
-            path: (
-                model.spec(name).module.network if model else None,
-                scan.output(self.engines[name][0].graph.optimize),
-            )
-            for path, name in self.graphs.items()
-        }
+        graphs = {}
+        for path, name in self.graphs.items():
+            network = model.spec(name).module.network if model else None
+            graphs[path] = network, scan.output(self.engines[name][0].graph.optimize)
         excerpts = {
             f"{name}/{HOST_WEIGHTS}": (scan.output(own[0].graph.export), regions)
             for name, own in self.engines.items()
             if (regions := self._host_regions(name, scan))
         }
-        warnings = [*filter(None, [why_incomplete(model) if model else None]), *self.layout.warnings()]
+        warnings = self.layout.warnings()
+        if model and (lack := why_incomplete(model)):
+            warnings.insert(0, lack)
         included = IncludedPipelines(self.context, self.others.values(), scan)
         served = self.layout.triton_models(files, scan)
         return BundleRequest(

@@ -1,6 +1,6 @@
 """Says where each file of a bundle goes: as optimum lays a pipeline out, or as Triton does its models."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
@@ -25,27 +25,23 @@ class TritonModel(NamedTuple):
 class Optimum:
     """Gives each component a folder, with one inside it for each target."""
 
-    has_graphs = True
+    has_graphs = takes_other_models = True
     has_host_weights = True
-    """It holds the few weights that a pipeline reads besides calling the engines."""
-    is_in_first_release = True
+    """The bundle holds the few weights that a pipeline reads besides calling the engines."""
 
     def __init__(self, engines: Mapping[str, Sequence[PlannedEngine]], tokenizers: Mapping[str, bool]) -> None:
         """`tokenizers` says of each whether it has a graph."""
         self._engines, self._tokenizers = engines, tokenizers
 
-    def each_engine(self) -> Iterator[tuple[str, PlannedEngine]]:
+    def all_engines(self) -> Iterator[tuple[str, PlannedEngine]]:
         """Yields every engine, with its component."""
         return ((component, engine) for component, own in self._engines.items() for engine in own)
-
-    def check_included(self, models: Collection[str]) -> None:
-        """Refuses other models, if it has no place for their weights."""
 
     def engine_folder(self, component: str, engine: PlannedEngine) -> str:
         return f"{component}/{engine.step.outputs[0].parent.name}"
 
     def path(self, path: str) -> str:
-        """Returns the place of any other file, given its place in this layout."""
+        """Returns the path of any file but an engine, given the path that optimum's layout has for it."""
         return path
 
     def triton_models(self, files: Mapping[str, File], scan: Scan) -> dict[str, TritonModel]:
@@ -59,13 +55,13 @@ class Optimum:
 class Triton(Optimum):
     """Makes each engine a model, in version 1. Triton takes every folder at the top for a model."""
 
-    has_graphs = has_host_weights = is_in_first_release = False
+    has_graphs = takes_other_models = has_host_weights = False
 
     def __init__(self, engines: Mapping[str, Sequence[PlannedEngine]], tokenizers: Mapping[str, bool]) -> None:
         super().__init__(engines, tokenizers)
         if not engines:
             raise KilnError("The model has no engine for Triton to serve. Leave layout=triton out.")
-        for _, engine in self.each_engine():
+        for _, engine in self.all_engines():
             if (backend := engine.placement.backend).triton_backend is None:
                 raise KilnError(
                     f"Triton has no backend for {backend.name}. Use backend=tensorrt or backend=onnxruntime."
@@ -77,15 +73,12 @@ class Triton(Optimum):
             if engine.run_options:
                 raise KilnError(f"{min(engine.run_options)} can have no effect under Triton. Remove it.")
 
-    def check_included(self, models: Collection[str]) -> None:
-        if models:
-            raise KilnError("A model of Triton's has one set of weights. Remove `include`, or remove layout=triton.")
-
     def model_name(self, component: str, engine: PlannedEngine) -> str:
-        fellows, sizes, name = self._engines[component], engine.graph.sizes, component
-        if any(each.graph.sizes != sizes for each in fellows if each.placement is engine.placement):
+        fellows, sizes = self._engines[component], engine.graph.sizes
+        name = component
+        if any(other.graph.sizes != sizes for other in fellows if other.placement is engine.placement):
             name += f"_{sizes['width']}x{sizes['height']}"
-        if any(each.placement is not engine.placement for each in fellows):
+        if any(other.placement is not engine.placement for other in fellows):
             name += f"_{engine.placement.target.name}"
         return name
 
@@ -109,7 +102,7 @@ class Triton(Optimum):
             for name, has_graph in self._tokenizers.items()
             if has_graph
         }
-        for component, engine in self.each_engine():
+        for component, engine in self.all_engines():
             backend = engine.placement.backend
             found[self.model_name(component, engine)] = TritonModel(
                 str(backend.triton_backend),
@@ -121,7 +114,7 @@ class Triton(Optimum):
         return found
 
     def warnings(self) -> list[str]:
-        found = (engine.placement.backend.triton_warning for _, engine in self.each_engine())
+        found = (engine.placement.backend.triton_warning for _, engine in self.all_engines())
         return list(filter(None, dict.fromkeys(found)))
 
 

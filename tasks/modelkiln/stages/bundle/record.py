@@ -6,7 +6,6 @@ from typing import Any
 from modelkiln.builder.scan import Scan
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.sources.model import OpenModel
-from modelkiln.sources.pipeline import scheduler_in
 from modelkiln.sources.trees import Location
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import engines
@@ -33,7 +32,7 @@ def configs_of(model: OpenModel) -> dict[str, Any]:
         for name in model.family.parts.keys() & index.keys():
             if model.family.parts[name].is_optional and name not in model.components:
                 index[name] = [None, None]
-        stored = scheduler_in(model.pipeline.location) or {}
+        stored = model.stored_scheduler() or {}
         if scheduler and scheduler.get("_class_name") != stored.get("_class_name"):
             index["scheduler"] = ["diffusers", scheduler["_class_name"]]
         configs[INDEX] = index | {key: [None, None] for key in model.family.not_in_bundle_index if key in index}
@@ -42,9 +41,12 @@ def configs_of(model: OpenModel) -> dict[str, Any]:
 
 def why_incomplete(model: OpenModel) -> str | None:
     """Says what a pipeline of the model's family would look for in its bundle, and not find."""
-    tokenizers = [each.name for each in model.family.components if each.feeds in model.components]
+    tokenizers = [known.name for known in model.family.components if known.feeds in model.components]
     lacking = [name for name in tokenizers if name not in model.components]
-    lacking += ["scheduler"] * (model.scheduler_config() is None) + [INDEX] * (not model.index)
+    if model.scheduler_config() is None:
+        lacking.append("scheduler")
+    if not model.index:
+        lacking.append(INDEX)
     if not model.family.pipelines or not lacking:
         return None
     return (
@@ -67,25 +69,23 @@ def provenance(artifact: Artifact, scan: Scan) -> dict[str, Any]:
     context = artifact.context
     if context.is_onnx:
         assert context.settings.source
-        sources, more = [_source(context.locator.locate(context.settings.source))], dict[str, Any]()
+        found: dict[str, Any] = {"sources": [_source(context.locator.locate(context.settings.source))]}
     elif not artifact.precision:
         return {"sources": [_source(part_of(artifact).location)]}
     else:
         model, part = artifact.model, artifact.spec.part
-        sources = [_source(each.location) for each in model.parts_of(artifact.spec)]
-        loras = [
+        found = {"sources": [_source(stored.location) for stored in model.parts_of(artifact.spec)]}
+        found["loras"] = [
             _source(lora.location) | {"scale": lora.scale(part), "digest": digests.of_file(lora.files[0])}
             for lora in model.loras(part)
             if part in lora.parts()
         ]
-        embeddings = [
-            {"source": each.file.name, "token": each.token, "digest": digests.of_file(each.file)}
-            for each in model.embeddings(part)
-        ]
-        more = {"loras": loras} | ({"embeddings": embeddings} if embeddings else {})
+        for embedding in model.embeddings(part):
+            entry = {"source": embedding.file.name, "token": embedding.token, "digest": digests.of_file(embedding.file)}
+            found.setdefault("embeddings", []).append(entry)
         if artifact.quantization:
-            more |= {"quantization": artifact.quantization, "calibration": artifact.get(origin_of_ranges)}
-    return {"sources": sources, **more, "digest": artifact.get(engines)[0].graph.files(scan).weights.digest}
+            found |= {"quantization": artifact.quantization, "calibration": artifact.get(origin_of_ranges)}
+    return found | {"digest": artifact.get(engines)[0].graph.files(scan).weights.digest}
 
 
 def how_it_is_called(artifact: Artifact) -> dict[str, Any]:
@@ -93,13 +93,9 @@ def how_it_is_called(artifact: Artifact) -> dict[str, Any]:
     module, specs = artifact.spec.module, artifact.model.specs(artifact.component)
     return {
         "part": artifact.spec.part,
+        "precision": artifact.precision,
         "network": module.network if isinstance(module.network, str) else None,
         "options": module.options,
         "attached": module.attached,
         "sizes": [spec.sizes for spec in specs],
     }
-
-
-def adaptable_configs(model: OpenModel) -> dict[str, Any]:
-    """Returns what it takes to place a LoRA's keys."""
-    return {each.part: model.config_if_sound(each.part) for each in model.family.loras}

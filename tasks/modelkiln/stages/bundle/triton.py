@@ -29,7 +29,8 @@ def _dims(values: Sequence[ir.Value]) -> Dims:
 
 def _dims_at(served: TritonModel, shapes: Mapping[str, Sequence[int]]) -> Dims:
     """Returns every tensor's shape, given those of the inputs."""
-    graph = (model := ir.load(served.graph.path)).graph
+    model = ir.load(served.graph.path)
+    graph = model.graph
     for value in graph.inputs:
         value.shape = ir.Shape(shapes[str(value.name)])
     declared, names = _dims([*graph.inputs, *graph.outputs]), [str(value.name) for value in graph.outputs]
@@ -69,11 +70,12 @@ def _tensor(kind: str, value: ir.Value, shapes: Dims, served: TritonModel) -> li
 
 
 def config_of(name: str, served: TritonModel) -> str:
-    graph = (model := ir.load(served.graph.path)).graph
+    model = ir.load(served.graph.path)
+    graph = model.graph
     dims = _dims([*graph.inputs, *graph.outputs])
     if served.shapes:
         # TensorRT reports as a number each size that its profile fixes, and Triton then wants that number.
-        smallest, largest = ({key: each[corner] for key, each in served.shapes.items()} for corner in (0, 2))
+        smallest, largest = ({key: profile[corner] for key, profile in served.shapes.items()} for corner in (0, 2))
         low = _dims_at(served, smallest)
         high = low if smallest == largest else _dims_at(served, largest)
         dims = {key: [a if a == b else _ANY for a, b in zip(low[key], high[key], strict=True)] for key in low}
