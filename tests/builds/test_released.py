@@ -167,6 +167,14 @@ def test_the_second_releases_bundles_load_and_are_replaced_and_cleaned(made_by_s
     assert (mine.harmed(), [path.name for path in bundle.glob("[!.]*")]) == ([], ["upscaler"])
 
 
+@pytest.mark.parametrize(("out", "model", "seed"), [("plain", "default", 0), ("served", "tuned", 1)], ids=["1", "2"])
+def test_the_second_releases_bundles_give_pipelines(made_by_second_release, pipeline, out, model, seed):
+    ours = modelkiln.pipeline(model, bundle=made_by_second_release / out, scheduler="ddim")
+    pipes = ours, drawing.theirs(pipeline("ddpm", seed), "DDIMPipeline")
+    pictures = (pipe(num_inference_steps=3, generator=torch.Generator().manual_seed(0)).images[0] for pipe in pipes)
+    drawing.assert_same_picture(*map(np.array, pictures))
+
+
 def test_the_second_releases_engines_are_not_compiled_again(made_once, pipeline, tmp_path):
     old = at(tmp_path, checked_out(made_once, SECOND_RELEASE))
     (tmp_path / "few.toml").write_text("prompts = ['the', '" + "the " * 80 + "']\nsteps = 2\nheight = 64\nwidth = 64\n")

@@ -12,7 +12,7 @@ import modelkiln
 from modelkiln.builder.scan import Scan
 from modelkiln.config.load import command_line_keys, load_project
 from modelkiln.errors import KilnError, Pending
-from modelkiln.models.spec import SampleSettings
+from modelkiln.models.sample_settings import READERS
 from modelkiln.plan import Plan
 from support import originals, reference
 from support.adapters import in_blocks, kohya, pairs
@@ -41,7 +41,7 @@ NOT_IN_A_KEY = """config refresh memory_gb cache cache_read_only cache_timeout e
 # Any model takes these, whatever it is made of. An ONNX source has no `sample`.
 MAY_BE_IDLE = {
     "ddpm": {"sequence_length"},
-    "onnx": set(SampleSettings._fields),
+    "onnx": set(READERS),
 }
 
 

@@ -13,7 +13,7 @@ class Candidate(NamedTuple):
     """Stands for outputs that a cache may have."""
 
     fetch: Callable[[Path], Manifest | None]
-    """It writes them into an empty folder and returns their manifest, or None if they are absent or damaged."""
+    """This function writes them into an empty folder, and returns their manifest. None means absent or damaged."""
     origin: str = "the cache"
 
 
