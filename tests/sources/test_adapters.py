@@ -362,3 +362,11 @@ def test_any_shapes_are_merged_or_refused(tmp_path):
                 assert list(whole(tensor).shape) == original.named[name].shape
                 merged += 1
     assert merged > 10
+
+
+def test_what_was_made_of_a_lora_is_not_reused_with_other_layer_names(tmp_path, monkeypatch):
+    family = find_family("FLUX.1")
+    lora = Lora(Location(Tree(tmp_path), "a.sft"), LoraSettings(None), family, lambda part: {})
+    before = json.dumps(lora.key())
+    monkeypatch.setitem(family.loras[-1].modules.ends, "img_in", "context_embedder")
+    assert json.dumps(lora.key()) != before

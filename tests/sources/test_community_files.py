@@ -326,9 +326,9 @@ def test_a_base_of_another_family_gives_a_lone_vae_nothing(pipeline, tmp_path):
 
 
 def test_a_files_own_noise_schedule_and_statistics(pipeline, tmp_path):
-    def model(**marks):
-        marks = {name.replace("__", "."): torch.tensor(each) for name, each in marks.items()}
-        save_file(originals.of_miniature("sdxl", pipeline("sdxl")) | marks, tmp_path / "xl.sft")
+    def model(**markers):
+        markers = {name.replace("__", "."): torch.tensor(value) for name, value in markers.items()}
+        save_file(originals.of_miniature("sdxl", pipeline("sdxl")) | markers, tmp_path / "xl.sft")
         return opened(tmp_path, source="xl.sft", base=pipeline("sdxl"), vae=pipeline("sd1"))
 
     playground = model(edm_mean=[[1.0, 2, 3, 4]], edm_std=[[5.0, 6, 7, 8]])
@@ -382,8 +382,8 @@ def test_a_controlnets_yaml(tmp_path):
 
 @pytest.mark.slow
 def test_a_bundle_has_the_scale_and_the_scheduler_of_the_files(build, pipeline, tmp_path):
-    marks = {"edm_mean": torch.zeros(4), "edm_std": torch.ones(4)}
-    save_file(originals.of_miniature("sd2", pipeline("sd2")) | marks, tmp_path / "model.sft")
+    markers = {"edm_mean": torch.zeros(4), "edm_std": torch.ones(4)}
+    save_file(originals.of_miniature("sd2", pipeline("sd2")) | markers, tmp_path / "model.sft")
     step = build("bundle", source="model.sft", base=pipeline("sd2"), **SMALL)
     files = ("vae_decoder/config.json", "scheduler/scheduler_config.json", "model_index.json")
     vae, scheduler, index = (json.loads((step.folder / name).read_text()) for name in files)

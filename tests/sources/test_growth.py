@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -16,6 +17,7 @@ from modelkiln.config.load import load_project
 from modelkiln.config.settings import LoraSettings
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family
+from modelkiln.models.limits import MAX_LORAS
 from modelkiln.sources.local_files import files_of
 from modelkiln.sources.parts import Contents
 from modelkiln.sources.training import runs, saving
@@ -40,36 +42,80 @@ def counted(monkeypatch, owner, name):
     return calls
 
 
-@pytest.mark.parametrize(("axis", "pieces"), [(1, 1), (1, 3), (0, 1)], ids=["by output", "in pieces", "by input"])
-@pytest.mark.parametrize("is_fused", [False, True])
-def test_each_dora_adds_the_same_work(tmp_path, monkeypatch, axis, pieces, is_fused):
+def write_dora(tmp_path, axis, is_fused):
+    """Returns a DoRA, the tensors that it is for, and a function that merges it some times in PyTorch."""
     torch.manual_seed(0)
     names = [f"transformer_blocks.0.attn.to_{letter}.weight" for letter in ("qkv" if is_fused else "q")]
     key = "diffusion_model.double_blocks.0.img_attn.qkv" if is_fused else "transformer.transformer_blocks.0.attn.to_q"
-    expected = torch.randn(6 * len(names), 8)
-    save_file({name: rows.clone() for name, rows in zip(names, expected.split(6), strict=True)}, tmp_path / "model.sft")
-    down, up, magnitude = torch.randn(2, 8), torch.randn(len(expected), 2), expected.norm(dim=axis, keepdim=True)
+    weight = torch.randn(6 * len(names), 8)
+    save_file({name: rows.clone() for name, rows in zip(names, weight.split(6), strict=True)}, tmp_path / "model.sft")
+    down, up, magnitude = torch.randn(2, 8), torch.randn(len(weight), 2), weight.norm(dim=axis, keepdim=True)
     save_file(
         {f"{key}.lora_A.weight": down, f"{key}.lora_B.weight": up, f"{key}.dora_scale": magnitude}, tmp_path / "d"
     )
     dora = Lora(Location(Tree(tmp_path), "d"), LoraSettings(None, 0.25), find_family("FLUX.1"), lambda part: {})
-    original = Contents(stored_tensors(tmp_path / "model.sft"))
+
+    def expected(count):
+        merged = weight
+        for _ in range(count):
+            adapted = merged + up @ down
+            merged = 0.75 * merged + 0.25 * adapted * magnitude / adapted.norm(dim=axis, keepdim=True)
+        return merged
+
+    return dora, Contents(stored_tensors(tmp_path / "model.sft")), expected
+
+
+def evaluated(merged):
+    return np.concatenate([evaluate.whole(tensor) for tensor in merged.values()])
+
+
+@pytest.mark.parametrize(("axis", "pieces"), [(1, 1), (1, 3), (0, 1)], ids=["by output", "in pieces", "by input"])
+@pytest.mark.parametrize("is_fused", [False, True])
+def test_each_dora_adds_the_same_work(tmp_path, monkeypatch, axis, pieces, is_fused):
+    dora, original, expected = write_dora(tmp_path, axis, is_fused)
     monkeypatch.setattr(digests, "PIECE", 6 * 8 * 4 // pieces)
     products, work = counted(monkeypatch, np, "multiply"), {}
     for count in (4, 8, 12):
         merged = with_loras([dora] * count, "transformer", original)
         products.clear()
-        found = np.concatenate([evaluate.whole(merged[name]) for name in names])
+        found = evaluated(merged)
         work[count] = len(products)
     if is_fused and axis == 0:
         # The norm of an input channel takes one pass over the whole fused layer, as the DoRAs before have left it.
         assert work[12] <= 9 * work[4]
     else:
         assert work[12] - work[8] == work[8] - work[4] > 0
-    for _ in range(12):
-        adapted = expected + up @ down
-        expected = 0.75 * expected + 0.25 * adapted * magnitude / adapted.norm(dim=axis, keepdim=True)
-    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5)
+    np.testing.assert_allclose(found, expected(12), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_most_loras_of_the_deepest_form_reach_a_worker_and_merge(tmp_path, axis):
+    dora, original, expected = write_dora(tmp_path, axis, is_fused=True)
+    merged = pickle.loads(pickle.dumps(with_loras([dora] * MAX_LORAS, "transformer", original)))
+    np.testing.assert_allclose(evaluated(merged), expected(MAX_LORAS), rtol=0, atol=1e-5)
+
+
+def test_one_lora_more_is_refused_before_any_is_read(tmp_path):
+    assert len(load_project(tmp_path, {"loras": ["absent"] * 32}).models["default"].loras) == 32
+    with pytest.raises(KilnError, match="33 LoRAs are given, and the limit is 32"):
+        load_project(tmp_path, {"loras": ["absent"] * 33})
+
+
+@pytest.mark.slow
+def test_a_pipelines_adapters_count_towards_the_limit(build, pipeline, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pipe = modelkiln.pipeline(source=pipeline("sd2"), backend="onnxruntime", runtime_weights=True)
+    layers = pairs(reference.load(pipeline("sd2") / "unet"), lambda name: name == "conv_in")
+    save_file(kohya("lora_unet_", layers), "a.sft")
+    names = [str(number) for number in range(MAX_LORAS + 1)]
+    for name in names:
+        pipe.load_lora_weights("a.sft", adapter_name=name)
+    pipe.set_adapters(names[:-1])
+    with pytest.raises(KilnError, match="33 LoRAs are given, and the limit is 32"):
+        pipe.set_adapters(names)
+    with pytest.raises(KilnError, match="33 LoRAs are given, and the limit is 32"):
+        pipe.unet.engine.set_loras(["a.sft"])
+    assert pipe.get_active_adapters() == names[:-1]
 
 
 def write_run(folder, count):
@@ -111,7 +157,7 @@ def test_checkpoints_that_are_not_whole_are_skipped_in_one_pass(tmp_path, monkey
         for file in folder.glob("*/*"):
             file.unlink() if file.suffix == ".pkl" else file.write_bytes(b"")
         listings.clear()
-        run = runs.Run(Location(Tree(folder)), "checkpoint-*")
+        run = runs.TrainingRun(Location(Tree(folder)), "checkpoint-*")
         assert all(run.why_not_whole(index) for index in range(count))
         work.append(len(listings))
     assert work[2] - work[1] == work[1] - work[0]

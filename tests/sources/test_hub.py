@@ -1,20 +1,13 @@
 """Hub ids, through the real client, against a server on loopback."""
 
-import json
 import shutil
 from pathlib import PurePosixPath, PureWindowsPath
 
 import pytest
 
-from modelkiln.sources.hub.listings import is_storable
-from support.hub_server import TOKEN
+from modelkiln.sources.hub.repository import is_storable
+from support.hub_server import TOKEN, UNET_WEIGHTS, pins
 from support.workspace import NEW_WEIGHTS, TASK, set_value
-
-UNET_WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
-
-
-def pins(kiln):
-    return json.loads((kiln.folder / "modelkiln.lock").read_text())["pins"]
 
 
 def test_downloads_what_is_needed_then_stays_pinned_until_refreshed(kiln, hub):

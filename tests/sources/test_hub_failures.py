@@ -4,9 +4,8 @@ import json
 import re
 
 import pytest
-from test_hub import UNET_WEIGHTS
 
-from support.hub_server import TOKEN, Hub, Trouble
+from support.hub_server import TOKEN, UNET_WEIGHTS, Hub, Trouble
 
 READ = "checkpoint:unet"
 SIGNATURE = "SignedSoSecret"

@@ -7,11 +7,10 @@ import subprocess
 import sys
 
 import pytest
-from test_hub import UNET_WEIGHTS, pins
 
 from modelkiln.store import digests
 from support.history import SECOND_RELEASE, at, checked_out
-from support.hub_server import Trouble
+from support.hub_server import UNET_WEIGHTS, Trouble, pins
 from support.workspace import TASK, set_value
 
 READ = "checkpoint:unet"

@@ -8,8 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_notARealTokenButSecretAllTheSame"
-
+UNET_WEIGHTS = "unet/diffusion_pytorch_model.safetensors"
 PAGE_SIZE = 8
+
+
+def pins(kiln):
+    return json.loads((kiln.folder / "modelkiln.lock").read_text())["pins"]
 
 
 @dataclass
@@ -33,7 +37,7 @@ class Hub(ThreadingHTTPServer):
         self.troubles = []
         self.is_down = False
         self.is_sibling = lambda name: True
-        """It chooses the files that a model's summary names. The paged listing has them all."""
+        """This function chooses the files that a model's summary names. The paged listing has them all."""
         self.requests = []
         self.downloads = []
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 Config = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int]]
 
-
+DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "")
 VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 TOKENIZER_FILES = (
@@ -23,11 +23,11 @@ TOKENIZER_FILES = (
     *PROCESSOR_CONFIGS,
     "video_preprocessor_config.json",
 )
-"""A tokenizer, or a processor of text and pictures, is made of these."""
+"""A tokenizer, or a processor of text and pictures, is made of these files."""
 
 
 class SourceFile(Protocol):
-    """Tells a declaration about a single file."""
+    """Describes a single file to a format's `read_metadata`."""
 
     path: Path
     shapes: Shapes
@@ -41,12 +41,12 @@ class SourceFile(Protocol):
 
 
 class Metadata(NamedTuple):
-    """Holds what a checkpoint says about a part, and no shape shows."""
+    """Holds what a checkpoint says about a part, beyond what the shapes of its tensors show."""
 
     configs: Mapping[str, Config] = {}
-    """These keys override the config of that part, and of the parts whose `metadata_from` names it."""
+    """By part, these keys override configs: this part's own, and those of parts whose `metadata_from` names it."""
     scheduler: Mapping[str, Any] = {}
-    """A denoiser needs these keys in its scheduler's config. One that comes from a pipeline brings the whole config."""
+    """A denoiser needs these keys in its scheduler's config. A denoiser from a pipeline brings the whole config."""
     guesses: Mapping[str, str] = {}
     """Each sentence says what was guessed, under the name of the setting that settles it."""
     difference_from: str | None = None
@@ -64,20 +64,20 @@ class FileFormat(NamedTuple):
     markers: tuple[str, ...]
     """Only this format has tensors of all these names, after one of the prefixes."""
     infer: Callable[[Shapes], dict[str, Any]]
-    """It works the config out from the tensors' names and shapes."""
+    """This function works the config out from the tensors' names and shapes."""
     convert: Callable[[dict[str, Any], Config], Any] | None = None
-    """This module-level function gives the tensors the library's names. It may import torch."""
+    """A `DiffusersConverter`, or a module-level function that may import torch, gives tensors the library's names."""
     renames: tuple[tuple[str, str], ...] = ()
     """These patterns and replacements turn variants of a name into the one that `infer` and `convert` know."""
     is_usual: Callable[[Shapes], bool] = lambda shapes: True
-    """Tensors for which it is false are this part only if the user names the file as this part."""
+    """Where this function is false, the tensors are this part only if the user names the file as this part."""
     amend: Callable[[Shapes, Config | None, str | None], Config] = lambda shapes, stated, prediction_type: {}
-    """It gives keys that override the config, which is the one that the base has `stated` if there is one. It is then
-    given the prediction type only if the base has another."""
+    """This function gives keys that override the config. If the base has `stated` a config, the function is told the
+    prediction type only where the base has another."""
     read_metadata: Callable[[SourceFile, Shapes], Metadata] = lambda file, shapes: Metadata()
     ema_name: Callable[[str], str] | None = None
     safe_to_ignore: Callable[[Shapes], Sequence[str]] = lambda shapes: ()
-    """It gives patterns besides the architecture's own."""
+    """This function gives patterns for unread tensors, besides the architecture's own."""
 
 
 class SingleFiles(NamedTuple):
@@ -85,7 +85,29 @@ class SingleFiles(NamedTuple):
 
     formats: tuple[FileFormat, ...] = ()
     recognize: Callable[[Mapping[str, Shapes]], bool] = lambda parts: False
-    """It says whether a file in which the formats found these parts is of this family."""
+    """This function says whether a file in which the formats found these parts is of this family."""
+
+
+class DiffusersConverter:
+    """Gives tensors diffusers' names, with the converter that `from_single_file` has for a class."""
+
+    def __init__(self, class_name: str) -> None:
+        # As with a function, the name identifies the converter's results.
+        self.__name__ = class_name
+
+    def __call__(self, tensors: dict[str, Any], config: Config) -> Any:
+        from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
+
+        return SINGLE_FILE_LOADABLE_CLASSES[self.__name__]["checkpoint_mapping_fn"](tensors, config=config)
+
+
+def transformer_formats(
+    class_name: str, original_markers: tuple[str, ...], diffusers_markers: tuple[str, ...], **fields: Any
+) -> tuple[FileFormat, FileFormat]:
+    """Returns a transformer's two formats: under its authors' names, which `renames` is for, and under diffusers'."""
+    original = FileFormat("transformer", class_name, DENOISER_PREFIXES, original_markers, **fields)
+    renamed = original._replace(markers=diffusers_markers, renames=())
+    return original._replace(convert=DiffusersConverter(class_name)), renamed
 
 
 class LoraTarget(NamedTuple):
@@ -96,18 +118,18 @@ class LoraTarget(NamedTuple):
 
     part: str
     roots: tuple[str, ...]
-    """The name of each of the part's layers starts with one of these."""
+    """The name of each of the part's layers starts with one of these roots."""
     load: Callable[[Any, str, dict[str, Any], str, Any], None]
-    """It has the library add an adapter, given the module, the part, all the tensors, a name and the metadata."""
+    """This function has the library add a LoRA, given the module, the part, the tensors, a name and the metadata."""
     modules: Callable[[str, Config], list[str]] = lambda layer, config: [layer]
-    """It gives the modules that a layer stands for, in the order of its rows."""
+    """This function, or a `LayerNames`, gives the modules that a layer stands for, in the order of its rows."""
     labels: tuple[str, ...] = ()
-    """Where parts share their roots, a prefix with one of these in it names this part."""
+    """Where parts share their roots, a prefix with one of these labels in it names this part."""
     width: Callable[[Config], int | None] = lambda config: None
     """Every layer reads or writes this many channels, which tells the parts apart where no prefix does."""
     reads_text: bool = False
     is_swapped: Callable[[str, Config], bool] = lambda layer, config: False
-    """It says whether a layer has its two halves in the other order than the module's."""
+    """This function says whether a layer has its two halves in the other order than the module's."""
     has_twin: bool = False
     """Another part may have the very same layers, so that only the `part` of a LoRA says which it is for."""
     inputs: tuple[str, ...] = ()
@@ -116,8 +138,7 @@ class LoraTarget(NamedTuple):
 
 def class_in(config: Config) -> str | None:
     """Returns the class that a config of diffusers or transformers names."""
-    architectures = config.get("architectures")
-    stated = config.get("_class_name") or (
-        architectures[0] if isinstance(architectures, list) and architectures else None
-    )
-    return stated if isinstance(stated, str) else None
+    stated, architectures = config.get("_class_name"), config.get("architectures")
+    if not stated and isinstance(architectures, list) and architectures:
+        stated = architectures[0]
+    return stated if stated and isinstance(stated, str) else None

@@ -14,7 +14,7 @@ LIBRARIES = ("transformers", "diffusers")
 
 
 class LibraryArchitecture(Architecture):
-    """Names a class of the library that is its `module`."""
+    """Names a class of transformers or diffusers. Its `module` is the library's name."""
 
     @classmethod
     def of(cls, library: str, name: str) -> "LibraryArchitecture":
@@ -49,7 +49,8 @@ def _tower_in(config: Config, model_class: Any) -> Config | None:
         if config_class.base_config_key in nested:
             return nested[config_class.base_config_key]
         if config.get("model_type") != config_class.model_type:
-            return next((each for each in nested.values() if each.get("model_type") == config_class.model_type), None)
+            towers = (tower for tower in nested.values() if tower.get("model_type") == config_class.model_type)
+            return next(towers, None)
     return None
 
 
@@ -61,8 +62,8 @@ def _require_config_of(model_class: Any, config: Config, arguments: list[str]) -
             )
         return
     if config_class := getattr(model_class, "config_class", None):
-        known, stated = set(config_class().to_dict()) | set(config_class.attribute_map), config.get("model_type")
-        if stated not in (None, config_class.model_type):
+        known = set(config_class().to_dict()) | set(config_class.attribute_map)
+        if (stated := config.get("model_type")) not in (None, config_class.model_type):
             raise KilnError(
                 f"Its config is of the type {quoted(stated)}, and the class takes {config_class.model_type!r}. "
                 "Set `class` to the one that its config.json names under `architectures`, or change `source`."
@@ -74,26 +75,30 @@ def _require_config_of(model_class: Any, config: Config, arguments: list[str]) -
         raise KilnError(f"`arguments` has {quoted(unknown)}, which is no key of its config. {hint}")
 
 
+def _is_discarded(name: str, model: Any) -> bool:
+    return any(re.search(pattern, name) for pattern in getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())
+
+
 def _as_transformers_loads(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-    transforms, wanted, prefix = get_model_conversion_mapping(model), model.state_dict(), model.base_model_prefix
-    renamings, converters = (
-        [each for each in transforms if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
-    )
+    transforms = get_model_conversion_mapping(model)
+    renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+    converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+    wanted = model.state_dict()
     found, converting = dict[str, Any](), dict[str, Any]()
     for stored in sorted(tensors, key=dot_natural_key):
-        name, pattern = rename_source_key(stored, renamings, converters, prefix, wanted)
+        name, pattern = rename_source_key(stored, renamings, converters, model.base_model_prefix, wanted)
         if name not in wanted and stored in wanted:
             name, pattern = stored, None
         if name not in wanted:
-            if any(re.search(each, name) for each in model._keys_to_ignore_on_load_unexpected or ()):
+            if _is_discarded(name, model):
                 found[stored] = None
         elif pattern is None:
             found.setdefault(name, tensors[stored])
         else:
-            converter = copy.deepcopy(next(each for each in converters if pattern in each.source_patterns))
+            converter = copy.deepcopy(next(other for other in converters if pattern in other.source_patterns))
             converting.setdefault(name, converter).add_tensor(name, stored, pattern, lambda view=tensors[stored]: view)
     for name, converter in converting.items():
         try:
@@ -103,12 +108,12 @@ def _as_transformers_loads(model: Any, tensors: dict[str, Any]) -> dict[str, Any
                 f"transformers rearranges {name} on loading in a way that cannot be streamed. Load the model, save it "
                 "with save_pretrained(folder, save_original_format=False), and name that folder."
             ) from error
-        found |= {key: each[0] if isinstance(each, list) else each for key, each in made.items()}
+        found |= {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
     return found
 
 
 def as_the_library_loads(tensors: dict[str, Any], question: Config) -> dict[str, Any]:
-    """Gives tensors the module's names, as a `FileFormat.convert` does. It imports torch."""
+    """Gives tensors the module's names, as a `FileFormat.convert` does. Only a worker may call this."""
     from accelerate import init_empty_weights
 
     architecture = LibraryArchitecture.of(question["library"], question["class"])
@@ -122,9 +127,9 @@ def as_the_library_loads(tensors: dict[str, Any], question: Config) -> dict[str,
         ) from error
     if not architecture.config_class:
         model._fix_state_dict_keys_on_load(tensors)
-        unexpected = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-        return {name: None if any(re.search(each, name) for each in unexpected) else tensors[name] for name in tensors}
-    found, tied = _as_transformers_loads(model, tensors), dict[int, list[str]]()
+        return {name: None if _is_discarded(name, model) else tensor for name, tensor in tensors.items()}
+    found = _as_transformers_loads(model, tensors)
+    tied: dict[int, list[str]] = {}
     model.tie_weights()
     for name, parameter in model.named_parameters(remove_duplicate=False):
         tied.setdefault(id(parameter), []).append(name)

@@ -1,47 +1,53 @@
 """Says how trainers name a LoRA's keys for each kind of part, and how diffusers loads them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from modelkiln.models.files import LoraTarget
+from modelkiln.models.files import Config, LoraTarget
 
+Modules = Mapping[str, Sequence[str]]
+"""Each layer of a block stands for these modules, in the order of its rows."""
 OTHER_PARTS = frozenset(("control", "controlnet", "vae", "stage", "image", "vision", "visual", "prior", "refiner"))
 """A prefix with one of these words in it is for a part that takes no LoRAs."""
 OTHER_NETWORKS = {"a Control-LoRA or ControlNet-LLLite": r"^(lora_controlnet$|lllite_)"}
-"""These have keys much like a LoRA's, and are networks of their own."""
+"""These files have keys much like a LoRA's, and are networks of their own."""
 
 
-def add_adapter(model: Any, part: str, state: Any, alphas: Any, name: str, metadata: Any) -> None:
-    """Has diffusers load the keys that it has given this part's prefix."""
-    from diffusers import StableDiffusionXLPipeline as Loader
+class LayerNames:
+    """Turns the name that a transformer's authors give a layer into the names of diffusers' modules."""
 
-    if hasattr(model, "load_lora_adapter"):
-        model.load_lora_adapter(state, prefix=part, network_alphas=alphas, adapter_name=name, metadata=metadata)
-    else:
-        Loader.load_lora_into_text_encoder(state, alphas, model, prefix=part, adapter_name=name, metadata=metadata)
+    def __init__(self, blocks: Mapping[str, tuple[str, Modules]], ends: Mapping[str, str]) -> None:
+        """`blocks` gives each list of blocks its name in diffusers and its `Modules`. The `ends` lie outside blocks."""
+        self.blocks, self.ends = blocks, ends
 
-
-def load_as_sd_does(model: Any, part: str, tensors: dict[str, Any], name: str, metadata: Any) -> None:
-    from diffusers import StableDiffusionXLPipeline as Loader
-
-    state, alphas = Loader.lora_state_dict(tensors, unet_config=model.config if part == "unet" else None)
-    add_adapter(model, part, state, alphas, name, metadata)
+    def __call__(self, layer: str, _: Config) -> list[str]:
+        if not (found := re.fullmatch(rf"({'|'.join(self.blocks)})_(\d+)_(.+)", layer)):
+            return [self.ends.get(layer, layer)]
+        blocks, modules = self.blocks[found[1]]
+        return [f"{blocks}_{found[2]}_{module}" for module in modules.get(found[3], [found[3]])]
 
 
-def loader_of(pipeline: str) -> Callable[[Any, str, dict[str, Any], str, Any], None]:
-    """Returns the `load` of a family whose LoRAs this pipeline of diffusers reads."""
+def _as_first_denoiser(by_key: dict[str, Any]) -> dict[str, Any]:
+    """Gives the keys of a second denoiser the first one's prefix, as diffusers expects."""
+    return {re.sub(r"^transformer_2\.", "transformer.", key): value for key, value in by_key.items()}
+
+
+def loader_of(pipeline: str, **options: Any) -> Callable[[Any, str, dict[str, Any], str, Any], None]:
+    """Returns the `load` of a family whose LoRAs this pipeline's `lora_state_dict` reads, given these options."""
 
     def load(model: Any, part: str, tensors: dict[str, Any], name: str, metadata: Any) -> None:
         import diffusers
 
-        # diffusers gives the keys of a second denoiser the first one's prefix.
-        tensors = {re.sub(r"^transformer_2\.", "transformer.", key): each for key, each in tensors.items()}
-        metadata = metadata and {
-            re.sub(r"^transformer_2\.", "transformer.", key): each for key, each in metadata.items()
-        }
-        state = getattr(diffusers, pipeline).lora_state_dict(tensors)
-        add_adapter(model, "transformer" if part == "transformer_2" else part, state, None, name, metadata)
+        for_unet = {"unet_config": model.config} if part == "unet" else {}
+        found = getattr(diffusers, pipeline).lora_state_dict(_as_first_denoiser(tensors), **options, **for_unet)
+        state, alphas = found if isinstance(found, tuple) else (found, None)
+        prefix = "transformer" if part == "transformer_2" else part
+        adapter = {"prefix": prefix, "adapter_name": name, "metadata": metadata and _as_first_denoiser(metadata)}
+        if hasattr(model, "load_lora_adapter"):
+            model.load_lora_adapter(state, network_alphas=alphas, **adapter)
+        else:
+            diffusers.StableDiffusionXLPipeline.load_lora_into_text_encoder(state, alphas, model, **adapter)
 
     return load
 
@@ -52,6 +58,7 @@ def _in_text_encoder(layer: str, _: Any) -> list[str]:
     return ["shared" if layer == "encoder_embed_tokens" else layer]
 
 
+load_as_sd_does = loader_of("StableDiffusionXLPipeline")
 _CLIP = ("text_model", "encoder_layers", "embeddings", "final_layer_norm", "text_projection")
 T5_ROOTS = ("encoder_block", "encoder_final_layer_norm", "encoder_embed_tokens", "shared")
 _FIRST = LoraTarget(

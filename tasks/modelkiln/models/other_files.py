@@ -7,7 +7,7 @@ from modelkiln.models.loras import OTHER_NETWORKS
 
 _SEE_THE_LIST = "Use one of the models in docs/models.md."
 _NO_FAMILY = f"modelkiln has no family for it. {_SEE_THE_LIST}"
-# These have the layers of a family that is known, and more. Each is told by how a tensor's name ends.
+# These models have the layers of a known family, and more. Each is told by how a tensor's name ends.
 _LOOK_ALIKES = {
     "pos_embed_input.proj.weight": f"a ControlNet for SD 3, which is not supported. {_SEE_THE_LIST}",
     "vace_patch_embedding.weight": f"Wan VACE, which is not supported. {_SEE_THE_LIST}",

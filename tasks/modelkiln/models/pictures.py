@@ -8,7 +8,9 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 
-_PNG_SIGNATURE_BYTES, _CHECKSUM_BYTES, _LONGEST_KEYWORD = 8, 4, 79
+_PNG_SIGNATURE_BYTES = 8
+_CHECKSUM_BYTES = 4
+_LONGEST_KEYWORD = 79
 _TEXT_CHUNKS = (b"tEXt", b"zTXt", b"iTXt")
 _ORIENTATION_KEYWORDS = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _ON_ITS_SIDE = (5, 6, 7, 8)
@@ -40,7 +42,8 @@ def in_eight_bits(picture: Any) -> Any:
 
     if picture.mode[0] not in "IF":
         return picture
-    pixels, white = np.asarray(picture), 1 if picture.mode == "F" else 65535
+    pixels = np.asarray(picture)
+    white = 1 if picture.mode == "F" else 65535
     if not 0 <= pixels.min() <= pixels.max() <= white:
         raise PictureError(
             f"{getattr(picture, 'filename', '') or 'A picture'} has values from {pixels.min()} to {pixels.max()}, and "
@@ -50,7 +53,7 @@ def in_eight_bits(picture: Any) -> Any:
 
 
 def _has_late_orientation(png: str) -> bool:
-    """Says whether a chunk after a PNG's pixels may hold an orientation. It skips over the pixels."""
+    """Says whether a chunk after a PNG's pixels may hold an orientation, without reading the pixels."""
     from PIL.PngImagePlugin import ChunkStream
 
     # Pillow too stops without complaint where the chunks are cut short or damaged.

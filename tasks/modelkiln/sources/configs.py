@@ -22,7 +22,7 @@ _STAGE = "config"
 class Resolved(NamedTuple):
     full: Config
     essential: Config
-    """It has only what can change the graph and differs from the defaults, so two spellings of a model are equal."""
+    """This config has only the keys that can change the graph and are not defaults, so it has one spelling."""
 
 
 class Question(NamedTuple):
@@ -65,17 +65,17 @@ class ConfigResolver:
 
     def _ask(self, questions: Iterable[Question]) -> None:
         by_key = {digests.of_json(question.inputs()): question for question in questions}
+        unknown = [key for key in by_key if not self._recall(key)]
         with tempfile.TemporaryDirectory() as name:
-            folder, unknown = Path(name), [key for key in by_key if not self._recall(key)]
+            folder = Path(name)
             for key in unknown:
                 if self._shared and (record := self._shared.get(_STAGE, key, (), folder)):
                     self._answers[key] = record.stats
                     answers.keep(key, record.stats)
             if unknown := [key for key in unknown if not self._answers[key]]:
                 progress.phase("asking the libraries for their defaults")
-                reply = launch.run_worker(
-                    "modelkiln.sources.defaults", tuple(by_key[key] for key in unknown), folder, folder / "log"
-                )
+                request = tuple(by_key[key] for key in unknown)
+                reply = launch.run_worker("modelkiln.sources.defaults", request, folder, folder / "log")
                 for key, answer in zip(unknown, reply["answers"], strict=True):
                     self._answers[key] = answer
                     if "error" not in answer:
@@ -90,7 +90,8 @@ class ConfigResolver:
         if architecture.is_own:
             return Resolved(config, config)
         # Many models have the same config.
-        if (seen := (architecture, repr(config))) not in self._resolved:
+        seen = (architecture, repr(config))
+        if seen not in self._resolved:
             self._resolved[seen] = self._resolve(architecture, config, likely_next)
         return self._resolved[seen]
 
@@ -98,7 +99,8 @@ class ConfigResolver:
         self, architecture: Architecture, config: Config, likely_next: Callable[[], Iterable[Question]]
     ) -> Resolved:
         question = Question.about(architecture, config)
-        if not self._recall(key := digests.of_json(question.inputs())):
+        key = digests.of_json(question.inputs())
+        if not self._recall(key):
             self._ask([question, *likely_next()])
         if "error" in (answer := self._answers[key]):
             raise KilnError(answer["error"])
@@ -108,8 +110,6 @@ class ConfigResolver:
             full = defaults | {key: value for key, value in config.items() if key not in relevant}
         else:
             full = defaults | dict(config)
-            essential = {
-                key: value for key, value in essential.items() if key not in defaults or value != defaults[key]
-            }
+            essential = {key: value for key, value in essential.items() if (key, value) not in defaults.items()}
         full.pop("_name_or_path", None)
         return Resolved(full, essential)

@@ -1,4 +1,4 @@
-"""Asks diffusers and transformers what they make of configs."""
+"""Asks diffusers and transformers what they make of configs. This file's digest is the version of the answers."""
 
 import inspect
 import json
@@ -14,7 +14,7 @@ from modelkiln.util.wording import one_line
 
 def _from_diffusers(model_class: Any) -> dict[str, Any]:
     parameters = inspect.signature(model_class).parameters
-    defaults = {name: each.default for name, each in parameters.items() if each.default is not each.empty}
+    defaults = {name: given.default for name, given in parameters.items() if given.default is not given.empty}
     return {"full": defaults, "keys": list(parameters)}
 
 

@@ -2,10 +2,9 @@
 
 import re
 from pathlib import Path, PureWindowsPath
-from typing import Any
 
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models.files import PROCESSOR_CONFIGS, TOKENIZER_FILES, VOCABULARIES, class_in
+from modelkiln.models.files import PROCESSOR_CONFIGS, TOKENIZER_FILES, VOCABULARIES, Config, class_in
 from modelkiln.sources.parts import Part, ShardedPart
 from modelkiln.sources.trees import Location
 from modelkiln.store.files import read_json
@@ -46,14 +45,15 @@ def _choose_weights(folder: Location, variant: str | None) -> tuple[str | None, 
             f"{folder} has no weights: expected diffusion_pytorch_model.safetensors or model.safetensors, "
             "or shards with their index. Download the missing files."
         )
-    offered = sorted({each or "default" for each, _, _ in candidates})
-    if variant and not (candidates := [each for each in candidates if (each[0] or "default") == variant]):
+    offered = sorted({candidate[0] or "default" for candidate in candidates})
+    candidates = [candidate for candidate in candidates if not variant or variant == (candidate[0] or "default")]
+    if variant and not candidates:
         folder.tree.require_whole_list(f"whether {folder} has the variant {quoted(variant)}", "name a cached variant")
         raise KilnError(f"{folder} has no variant {quoted(variant)}. {suggest(variant, offered)}")
 
     def rank(candidate: tuple[str | None, str, str]) -> tuple[object, ...]:
-        each, kind, name = candidate
-        order = _PREFERRED_VARIANTS.index(each) if each in _PREFERRED_VARIANTS else len(_PREFERRED_VARIANTS)
+        its_variant, kind, name = candidate
+        order = (*_PREFERRED_VARIANTS, its_variant).index(its_variant)
         # Where both a file and an index are left, diffusers' loader takes the index and transformers' the file.
         return kind != "safetensors", order, name.endswith(".json") != name.startswith("diffusion"), name
 
@@ -81,9 +81,8 @@ def _shards(index: Location) -> dict[str, Path]:
 
 
 def network_part(folder: Location, variant: str | None, listed_class: str | None = None) -> Part:
-    if "config.json" not in folder.names():
+    if (config := folder.json("config.json")) is None:
         raise KilnError(f"{folder} has no config.json. Download it, or name the folder that has one.")
-    config = read_json((folder / "config.json").fetched())
     if isinstance(quantized := config.get("quantization_config"), dict):
         method = shortened(str(quantized.get("quant_method", "bitsandbytes")))
         raise KilnError(f"{folder} is quantized with {method}, which cannot be built. {UNQUANTIZED}")
@@ -106,7 +105,7 @@ def has_weights(folder: Location) -> bool:
 
 
 def pattern_hint(run: Location) -> str | None:
-    """Says what to name in place of a folder of numbered checkpoints."""
+    """Says what to name instead of a folder of numbered checkpoints."""
     numbered = next(filter(None, (re.fullmatch(r"(checkpoint-)[0-9]+", name) for name in run.names())), None)
     return f"To take its newest checkpoint, name {run / numbered[1]}*." if numbered else None
 
@@ -126,11 +125,9 @@ def sole_file(location: Location) -> Location:
     raise KilnError(f"{location} has no model_index.json and no file of weights. {cure}")
 
 
-def config_beside(file: Location) -> dict[str, Any] | None:
+def config_beside(file: Location) -> Config | None:
     """Returns the config of a file that was named inside a diffusers or transformers folder."""
-    if _WEIGHTS.fullmatch(file.path.name) and "config.json" in file.parent.names():
-        return read_json((file.parent / "config.json").fetched())
-    return None
+    return file.parent.json("config.json") if _WEIGHTS.fullmatch(file.path.name) else None
 
 
 def tokenizer_part(folder: Location) -> Part:

@@ -13,7 +13,7 @@ from modelkiln.errors import KilnError
 from modelkiln.models.files import TOKENIZER_FILES
 from modelkiln.models.spec import SampleSettings
 from modelkiln.sources.folder import WEIGHT_SUFFIXES
-from modelkiln.sources.hub.repository import INDEX_FILES
+from modelkiln.sources.hub.tree import INDEX_FILES
 from modelkiln.sources.locate import split_pattern
 from modelkiln.sources.own_code import code_of, other_reads, reads_key
 from modelkiln.sources.training import runs
@@ -45,7 +45,8 @@ def _paths(source: Source, only_newest: bool) -> list[Path]:
     start, pattern = split_pattern(os.path.join(source.text, source.subfolder or ""))  # noqa: PTH118
     if not pattern or path.exists():
         return [path]
-    run, (first, _, below) = Location(Tree(expand(start, source.base))), pattern.partition("/")
+    run = Location(Tree(expand(start, source.base)))
+    first, _, below = pattern.partition("/")
     found = None
     with contextlib.suppress(KilnError):
         found = newest(run, first).deciding if only_newest else None
@@ -65,7 +66,7 @@ def files_of(model: ModelSettings, only_newest: bool = False) -> Iterator[Path]:
         if path.suffix == ".onnx":
             yield from (file for name in (f"{path.name}*", "*.pb") for file in path.parent.glob(name))
         elif path.is_dir():
-            yield path.parent / "scheduler" / SCHEDULER_CONFIG  # It says what a part of a pipeline predicts.
+            yield path.parent / "scheduler" / SCHEDULER_CONFIG  # The scheduler says what a part of a pipeline predicts.
         else:
             yield from (path.with_name(name) for name in ("config.json", "adapter_config.json"))
             yield from (path.with_suffix(suffix) for suffix in (".yaml", ".yml"))
@@ -75,7 +76,7 @@ def files_of(model: ModelSettings, only_newest: bool = False) -> Iterator[Path]:
         yield file
         with contextlib.suppress(KilnError, OSError):
             others = other_reads(file, reads_key(file, module.module.class_name, module.arguments))
-            yield from (each.path for found in (code_of(file), others) if found for each in found.files.values())
+            yield from (read.path for found in (code_of(file), others) if found for read in found.files.values())
     yield from map(Path, model.sample.pictures)
     for component, build in model.builds.items():
         if given := build.calibration:
@@ -83,4 +84,4 @@ def files_of(model: ModelSettings, only_newest: bool = False) -> Iterator[Path]:
     for file in filter(None, {build.calibration_prompts for build in model.builds.values()}):
         yield file
         with contextlib.suppress(KilnError):
-            yield from (Path(path) for each in read_prompts(file) for path in SampleSettings(**each.sample).pictures)
+            yield from (Path(path) for row in read_prompts(file) for path in SampleSettings(**row.sample).pictures)

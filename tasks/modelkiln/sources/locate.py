@@ -12,7 +12,7 @@ from modelkiln.config.settings import Project, Source
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError, suggest
 from modelkiln.sources.folder import WEIGHT_SUFFIXES
-from modelkiln.sources.training.newest import Choice, newest
+from modelkiln.sources.training.newest import NewestSave, newest
 from modelkiln.sources.trees import Location, Tree
 from modelkiln.util.wording import first_few, quoted
 
@@ -36,7 +36,7 @@ class Locator:
     def __init__(self, project: Project, may_download: bool) -> None:
         self._project, self._may_download = project, may_download
         self._hub_trees: dict[tuple[str, str | None], Tree] = {}
-        self._choices: dict[tuple[str, str], Choice] = {}
+        self._newest: dict[tuple[str, str], NewestSave] = {}
 
     def _descend(self, location: Location, relative: str) -> Location:
         for name, below in pairwise([*PurePosixPath(relative).parts, ""]):
@@ -44,9 +44,10 @@ class Locator:
                 location = location / name
             elif "*" in name:
                 location.tree.require_whole_list(f"which match of {quoted(name)} is the newest", "name one checkpoint")
-                if (key := (os.path.realpath(location.path), name)) not in self._choices:
-                    self._choices[key] = newest(location, name)
-                location, checkpoint = self._choices[key].location, self._choices[key].checkpoint
+                key = (os.path.realpath(location.path), name)
+                if key not in self._newest:
+                    self._newest[key] = newest(location, name)
+                location, checkpoint = self._newest[key].location, self._newest[key].checkpoint
                 if checkpoint and below not in location.names() and below in checkpoint.names():
                     location = checkpoint  # A final save has only the trained weights.
             else:
@@ -62,7 +63,7 @@ class Locator:
             if "*" in source.text + (source.subfolder or ""):
                 with contextlib.suppress(KilnError, OSError):
                     path = self.locate(source).path
-                    found += [each.notice for each in self._choices.values() if path.is_relative_to(each.location.path)]
+                    found += [save.notice for save in self._newest.values() if path.is_relative_to(save.location.path)]
         return found
 
     def locate(self, source: Source) -> Location:
@@ -89,7 +90,7 @@ class Locator:
         raise KilnError(f"{path} does not exist. {hint or 'Name a checkpoint, or a hub id as owner/name.'}")
 
     def _on_hub(self, repo: str, inside: str, source: Source) -> Location:
-        from modelkiln.sources.hub.repository import HubTree, is_index_file
+        from modelkiln.sources.hub.tree import HubTree, is_index_file
 
         key = (repo, source.revision)
         if key not in self._hub_trees:
@@ -109,12 +110,11 @@ class Locator:
         return self._may_download or not file.tree.awaits([file.path])
 
     def on_disk(self, file: Location) -> Location:
-        """Fetches a single file, of which nothing is known until it is here."""
-        if file.tree.awaits([file.path]):
-            if not self._may_download:
-                raise NotDownloaded(
-                    f"{file} has not been downloaded, so its parts are unknown. Run `modelkiln checkpoint` first, "
-                    "with the same settings."
-                )
-            file.tree.fetch([file.path])
+        """Fetches a single file, of which nothing is known until it is on the disk."""
+        if not self.can_read(file):
+            raise NotDownloaded(
+                f"{file} has not been downloaded, so its parts are unknown. Run `modelkiln checkpoint` first, "
+                "with the same settings."
+            )
+        file.fetched()
         return file

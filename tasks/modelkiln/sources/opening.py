@@ -17,7 +17,6 @@ from modelkiln.sources.parts import ConfigOrigin, OwnPart, Part
 from modelkiln.sources.pipeline import (
     Openers,
     Pipeline,
-    config_in,
     lone_folder,
     open_folder,
     open_subfolder,
@@ -27,37 +26,34 @@ from modelkiln.sources.pipeline import (
 )
 from modelkiln.sources.training.runs import EMA_SUFFIX, trained_parts
 from modelkiln.sources.trees import Location, Unavailable
-from modelkiln.store.files import read_json
 from modelkiln.store.layout import INDEX
 
 
 def _predicts(name: str) -> bool:
-    families = (registry().loose, *registry().families)
-    return any(n.prediction_type for each in families if name in each.parts for n in each.parts[name].networks)
+    components = [family.parts[name] for family in (registry().loose, *registry().families) if name in family.parts]
+    return any(network.prediction_type for component in components for network in component.networks)
 
 
 def _with_its_scheduler(name: str, part: Part) -> Part:
     """Notes a denoiser's noise schedule, if its folder lies in a pipeline that has one."""
     if (name in DENOISERS or _predicts(name)) and not part.location.is_file():
         is_subfolder = part.location.path.resolve().name.removesuffix(EMA_SUFFIX) == name
-        places = [part.location, *([part.location.enclosing] if is_subfolder else [])]
-        above = next((each for each in places if INDEX in each.names()), None)
-        if above and (stated := prediction_type_in(above)):
-            predicts = {"prediction_type": stated} if _predicts(name) else {}
-            part.metadata = Metadata(
-                scheduler={**(scheduler_in(above) or {}), **predicts},
-                pipeline_index=read_json((above / INDEX).fetched()),
-            )
+        above = part.location.enclosing if is_subfolder and INDEX not in part.location.names() else part.location
+        if INDEX in above.names() and (stated := prediction_type_in(above)):
+            scheduler = scheduler_in(above) or {}
+            if _predicts(name):
+                scheduler["prediction_type"] = stated
+            part.metadata = Metadata(scheduler=scheduler, pipeline_index=above.json(INDEX) or {})
     return part
 
 
 def _replaced(name: str, pipeline: Pipeline) -> tuple[Config | None, Metadata]:
-    """Returns the stated config and the marks of the part that another takes the place of, as far as they are there."""
+    """Returns the stated config and the metadata of a part that is being replaced, as far as they can be read."""
     with contextlib.suppress(KilnError, OSError, KeyError):
         part = pipeline.parts[name]()
         return part.config if part.config_origin != "shapes" else None, part.metadata
     try:
-        return config_in(pipeline.location / name) if pipeline.location else None, Metadata()
+        return (pipeline.location / name).json("config.json") if pipeline.location else None, Metadata()
     except Unavailable:
         raise
     except (KilnError, OSError):
@@ -68,32 +64,35 @@ def _differ(family: Family, part: str, *classes: str | None) -> bool:
     """Says whether these are unlike classes that the part can each have, so that one's config is not for the other."""
     networks = [family.parts[part].network_for(name) for name in classes] if part in family.parts else []
     # Those of transformers may share a config.
-    return len({each.architecture.config_class or each.architecture.name for each in networks if each}) > 1
+    return len({found.architecture.config_class or found.architecture.name for found in networks if found}) > 1
 
 
 class _Sources:
+    """Opens one model's sources: its own, its base, and those of the parts that it names."""
+
     def __init__(self, model: ModelSettings, locator: Locator) -> None:
         self._model, self._locator = model, locator
 
     def _base(self, family: Family, what: str) -> tuple[Location | None, Pipeline]:
         """Returns the model's base and the pipeline in it, unless that is there for the project's other models."""
-        base, nothing = self._locator.locate(self._model.base) if self._model.base else None, Pipeline(family, {})
+        base = self._locator.locate(self._model.base) if self._model.base else None
         if base and INDEX in base.names():
-            if family in ((whole := whole_pipeline(base, None)).family, registry().loose):
+            whole = whole_pipeline(base, None)
+            if family in (whole.family, registry().loose):
                 # A base may be configs and tokenizers alone.
-                usable = [
+                kept = [
                     name for name in whole.parts if registry().is_tokenizer(name) or folder.has_weights(base / name)
                 ]
-                return base, whole._replace(parts={name: whole.parts[name] for name in usable})
+                return base, whole._replace(parts={name: whole.parts[name] for name in kept})
             if "base" in self._model.must_apply:
                 raise KilnError(
                     f"{what} is {family.name}, but its base is {whole.family.name}. Set base to a diffusers folder or "
                     f"hub id of {family.name}, or remove it."
                 )
-            return None, nothing
+            return None, Pipeline(family, {})
         if base and "config.json" not in base.names():
             raise KilnError(f"The base {base} has no {INDEX}. Name the top folder of a diffusers checkpoint.")
-        return base, nothing
+        return base, Pipeline(family, {})
 
     def _single_file(self, location: Location, source: Source, wanted: str | None, within: Pipeline | None) -> Pipeline:
         from modelkiln.sources.single_file import SingleFile
@@ -116,17 +115,15 @@ class _Sources:
         def stated_config(name: str) -> tuple[Config | None, ConfigOrigin]:
             if (beside := folder.config_beside(file.location)) and file.has_library_names(name):
                 return beside, "own"
-            stated = config_in(base / name) if base else None
-            if stated is not None and not _differ(
-                pipeline.family, name, class_in(stated), file.parts[name].format.class_name
-            ):
+            stated = (base / name).json("config.json") if base else None
+            class_name = file.parts[name].format.class_name
+            if stated is not None and not _differ(pipeline.family, name, class_in(stated), class_name):
                 return stated, "base"
             # A base that is one part's folder says nothing about the file's other parts.
-            lone = config_in(base) if base else None
-            is_its = lone is not None and (
-                len(file.parts) == 1 or class_in(lone) in (None, file.parts[name].format.class_name)
-            )
-            return (lone, "base") if is_its else (None, "shapes")
+            lone = base.json("config.json") if base else None
+            if lone is not None and (len(file.parts) == 1 or class_in(lone) in (None, class_name)):
+                return lone, "base"
+            return None, "shapes"
 
         def open_part(name: str) -> Part:
             config, origin = stated_config(name)
@@ -161,17 +158,18 @@ class _Sources:
 
     def source(self, source: Source) -> Pipeline:
         location = self._locator.locate(source)
-        if INDEX not in (names := location.names()) and "config.json" not in names:
-            return self._trained_parts(location, source) or self._single_file(
-                folder.sole_file(location), source, None, None
-            )
+        names = location.names()
+        if INDEX not in names and "config.json" not in names:
+            trained = self._trained_parts(location, source)
+            return trained or self._single_file(folder.sole_file(location), source, None, None)
         if "base" in self._model.must_apply and not self._model.parts:
             raise KilnError(
                 f"base completes a single file or a trainer's checkpoint, and {location} is neither. Remove `base`."
             )
         if INDEX in names:
             return whole_pipeline(location, source.variant, self._model.ema)
-        for name, open_part in (pipeline := lone_folder(location, source.variant)).parts.items():
+        pipeline = lone_folder(location, source.variant)
+        for name, open_part in pipeline.parts.items():
             _with_its_scheduler(name, open_part())
         return pipeline
 
@@ -191,7 +189,7 @@ class _Sources:
 
     def replacement(self, name: str, source: Source, pipeline: Pipeline) -> Part:
         if (kind := registry().kind(name)) != name or pipeline.family.only_attaches(name):
-            # It takes the place of no part, so the model's base and its `ema` say nothing about it.
+            # This part replaces none, so the model's base and its `ema` say nothing about it.
             alone = _Sources(self._model._replace(base=None, ema=False), self._locator)
             return _with_its_scheduler(kind, alone._named_part(kind, source, Pipeline(pipeline.family, {})))
         part = self._named_part(name, source, pipeline)
@@ -200,10 +198,8 @@ class _Sources:
         config, metadata = _replaced(name, pipeline)
         is_alike = not _differ(pipeline.family, name, part.class_name, class_in(config or {}))
         if config is not None and name in pipeline.family.parts and is_alike:
-            part.config = {
-                **part.config,
-                **pipeline.family.parts[name].inherit(part.config, config, part.config_origin == "own"),
-            }
+            inherited = pipeline.family.parts[name].inherit(part.config, config, part.config_origin == "own")
+            part.config = {**part.config, **inherited}
         _with_its_scheduler(name, part)
         if "prediction_type" in metadata.scheduler and "prediction_type" not in part.metadata.scheduler:
             # A folder has no way to say, and has most likely been trained from the part that it replaces.
@@ -222,21 +218,21 @@ class _Sources:
         return OwnPart(file, None, module.arguments, [file.path])
 
 
-def _fits(family: Family, name: str, open_part: Callable[[], Part]) -> bool | None:
-    """Returns None for a part that cannot be opened."""
+def _fits(family: Family, name: str, open_part: Callable[[], Part], if_unreadable: bool) -> bool:
+    """Says whether a part has a class that the family can build."""
     with contextlib.suppress(KilnError, OSError):
         return registry().is_tokenizer(name) or bool(family.parts[name].network_for(open_part().class_name))
-    return None
+    return if_unreadable
 
 
 def _family_of_loose_parts(parts: Openers) -> Family:
     """Returns the first family that has all these parts, and if possible their classes too."""
-    candidates = [each for each in (registry().loose, *registry().families) if parts.keys() <= each.parts.keys()]
-    return min(
-        candidates,
-        key=lambda family: sum(_fits(family, *part) is False for part in parts.items()),
-        default=registry().loose,
-    )
+
+    def misfits(family: Family) -> int:
+        return sum(not _fits(family, name, open_part, if_unreadable=True) for name, open_part in parts.items())
+
+    candidates = [family for family in (registry().loose, *registry().families) if parts.keys() <= family.parts.keys()]
+    return min(candidates, key=misfits, default=registry().loose)
 
 
 def _require_ema(parts: Openers) -> None:
@@ -245,11 +241,9 @@ def _require_ema(parts: Openers) -> None:
         with contextlib.suppress(KilnError, OSError):
             if open_part().is_ema:
                 return
-    found = (
-        f"{denoisers[0].location} is a folder with none beside it"
-        if denoisers
-        else "this model has no denoiser with them"
-    )
+    found = "this model has no denoiser with them"
+    if denoisers:
+        found = f"{denoisers[0].location} is a folder with none beside it"
     raise KilnError(
         f"ema chooses the EMA weights of a single file or a trainer's checkpoint, and {found}. "
         'Remove `ema`. Files such as diffusion_pytorch_model.ema.safetensors are chosen with variant = "ema".'
@@ -258,7 +252,7 @@ def _require_ema(parts: Openers) -> None:
 
 def _without_a_source(model: ModelSettings) -> Pipeline:
     if model.parts or model.modules:
-        has_file = any(each.text.endswith(folder.WEIGHT_SUFFIXES) for each in model.parts.values())
+        has_file = any(source.text.endswith(folder.WEIGHT_SUFFIXES) for source in model.parts.values())
         notice = (
             f"Model {model.name!r} has no source, so it has only the parts that it names: base adds none. "
             "To replace parts of a pipeline, name that pipeline as source."
@@ -269,7 +263,7 @@ def _without_a_source(model: ModelSettings) -> Pipeline:
             "base completes a single file, and no source is set. Set source to that file, or rename base to source."
         )
     from modelkiln.models.miniature import NOTICE
-    from modelkiln.sources.miniature import MiniatureTree
+    from modelkiln.sources.seed import MiniatureTree
 
     return whole_pipeline(Location(MiniatureTree()), None)._replace(notice=NOTICE)
 
@@ -283,8 +277,8 @@ def _check_named_parts(model: ModelSettings, family: Family, parts: Openers) -> 
 
 
 def _check_module_names(model: ModelSettings, family: Family, parts: Openers) -> None:
-    built_in = {each.name for each in family.components if parts.keys() >= {each.part, *each.needs}}
-    built_in |= {*parts, *(each.part for each in family.components if not each.like)}
+    built_in = {known.name for known in family.components if parts.keys() >= {known.part, *known.needs}}
+    built_in |= {*parts, *(known.part for known in family.components if not known.like)}
     if clash := built_in & model.modules.keys():
         raise KilnError(
             f"{min(clash)!r} cannot name a module, as {family.name} has a component of that name. Rename it."
@@ -301,11 +295,12 @@ def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     parts = {name: once(open_part) for name, open_part in {**pipeline.parts, **replacements}.items()}
     family = _family_of_loose_parts(parts) if pipeline.family is registry().loose else pipeline.family
     _check_named_parts(model, family, parts)
-    for name, source in model.parts.items() if family is not pipeline.family else ():
-        if not _fits(family, name, parts[name]):  # The family may have its own way to read the file.
+    for name, source in model.parts.items():
+        # The family that the parts have turned out to be of may have its own way to read a file.
+        if family is not pipeline.family and not _fits(family, name, parts[name], if_unreadable=False):
             parts[name] = once(partial(sources.replacement, name, source, pipeline._replace(family=family)))
-    gone = {*model.removed, *(each.part for each in family.components if each.feeds in model.removed)}
-    parts = {name: each for name, each in parts.items() if name not in gone}
+    gone = {*model.removed, *(known.part for known in family.components if known.feeds in model.removed)}
+    parts = {name: open_part for name, open_part in parts.items() if name not in gone}
     if model.ema:
         _require_ema(parts)
     _check_module_names(model, family, parts)

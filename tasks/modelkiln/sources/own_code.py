@@ -19,7 +19,7 @@ from modelkiln.store.keys import File
 class Code(NamedTuple):
     files: dict[str, File]
     libraries: dict[str, str]
-    """It gives the version of each installed package that the files import."""
+    """Each installed package that the files import is listed with its version."""
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def _distributions() -> dict[str, list[str]]:
     return dict(importlib.metadata.packages_distributions())
 
 
-def _places(name: str, folder: Path) -> list[Path]:
+def _package_paths(name: str, folder: Path) -> list[Path]:
     """Returns the file or the folders of a package that is not the standard library's."""
     spec = importlib.machinery.PathFinder.find_spec(name, [str(folder)])
     if not (spec and spec.origin) and name not in sys.stdlib_module_names and name != "__main__":
@@ -36,7 +36,7 @@ def _places(name: str, folder: Path) -> list[Path]:
         spec = other if other and (other.origin or not spec) else spec
     if spec is None or (name in sys.stdlib_module_names and not spec.origin):
         return []
-    return [Path(place) for place in spec.submodule_search_locations or filter(None, [spec.origin])]
+    return [Path(root) for root in spec.submodule_search_locations or filter(None, [spec.origin])]
 
 
 def _version(name: str) -> str | None:
@@ -45,7 +45,8 @@ def _version(name: str) -> str | None:
 
 def _from_imports(roots: Mapping[str, Path], folder: Path) -> Code:
     """Follows imports from these files. A package that is not installed, or is editable, counts whole."""
-    found, libraries, seen = {}, {}, {Path(label).stem for label in roots if "/" not in label}
+    found, libraries = {}, {}
+    seen = {Path(label).stem for label in roots if "/" not in label}
     waiting = list(roots.items())
     while waiting:
         label, path = waiting.pop()
@@ -56,12 +57,12 @@ def _from_imports(roots: Mapping[str, Path], folder: Path) -> Code:
         found[label] = File(path, source.digest)
         for name in sorted({name.partition(".")[0] for name in source.imports} - seen):
             seen.add(name)
-            for place in _places(name, folder):
-                if installed.is_library(place) and (version := _version(name)):
+            for root in _package_paths(name, folder):
+                if installed.is_library(root) and (version := _version(name)):
                     libraries[name] = version
                 else:
-                    files = place.rglob("*.py") if place.is_dir() else [place]
-                    waiting += [(each.relative_to(place.parent).as_posix(), each) for each in files]
+                    files = root.rglob("*.py") if root.is_dir() else [root]
+                    waiting += [(file.relative_to(root.parent).as_posix(), file) for file in files]
     return Code(found, libraries)
 
 
@@ -78,14 +79,14 @@ def reads_key(file: Path, class_name: str, arguments: Mapping[str, Any]) -> str:
 
 
 def _from_folder(path: Path, folder: Path) -> str:
-    """Returns the way from a folder to a file, in the same form on every system. None leads to another drive."""
+    """Returns a file's path from a folder, in the same form on every system. On another drive, it is absolute."""
     return Path(os.path.relpath(path, folder) if path.drive.lower() == folder.drive.lower() else path).as_posix()
 
 
 def other_reads(file: Path, key: str) -> Code | None:
-    """Returns those other files as they are now, or None if the module has not been traced in this place."""
+    """Returns the other files that the module has read, or None if the module has not been traced where it lies now."""
     if (names := answers.recall(key)) is None:
         return None
     paths = [path for name in names if (path := Path(name)).is_file()]
     found = _from_imports({f"./{_from_folder(path, file.parent)}": path for path in paths}, file.parent)
-    return found._replace(files={label: each for label, each in found.files.items() if label.startswith("./")})
+    return found._replace(files={label: read for label, read in found.files.items() if label.startswith("./")})

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
-from modelkiln.models.files import Config
 from modelkiln.models.spec import Family
 from modelkiln.sources import folder
 from modelkiln.sources.parts import Part
@@ -23,14 +22,15 @@ def scheduler_in(location: Location | None) -> dict[str, Any] | None:
     """Returns a pipeline's scheduler config as diffusers reads it, with the class that the pipeline's index names."""
     if location is None:
         return None
-    folder = next((each for each in (location / "scheduler", location) if SCHEDULER_CONFIG in each.names()), None)
-    if folder is None:
+    for directory in (location / "scheduler", location):
+        if (config := directory.json(SCHEDULER_CONFIG)) is not None:
+            break
+    else:
         return None
-    config = read_json((folder / SCHEDULER_CONFIG).fetched())
     match config.pop("_use_default_values", None):
         case list(unset):
             config = {key: value for key, value in config.items() if key not in unset}
-    match read_json((location / INDEX).fetched()).get("scheduler") if INDEX in location.names() else None:
+    match (location.json(INDEX) or {}).get("scheduler"):
         case ["diffusers", str(class_name)]:
             config["_class_name"] = class_name
     return config
@@ -49,16 +49,12 @@ def prediction_type_in(location: Location | None) -> str | None:
     return stated if isinstance(stated := scheduler.get("prediction_type"), str) else "epsilon"
 
 
-def config_in(location: Location) -> Config | None:
-    return read_json((location / "config.json").fetched()) if "config.json" in location.names() else None
-
-
 class Pipeline(NamedTuple):
     family: Family
     parts: Openers
-    """Each is opened by itself, so that a damaged part stops only what needs it."""
+    """Each part is opened by itself, so that a damaged part stops only what needs it."""
     location: Location | None = None
-    """The model_index.json and the scheduler are here."""
+    """This folder has the model_index.json and the scheduler."""
     notice: str | None = None
 
     def read_index(self) -> dict[str, Any]:
@@ -69,17 +65,15 @@ def open_folder(name: str, location: Location, variant: str | None, listed_class
     if not location.names():
         location.tree.require_whole_list(f"what {location} holds", f'set {name} = "a path"')
         raise KilnError(f'{location} is missing or empty. Download that folder, or set {name} = "a path or hub id".')
-    return (
-        folder.tokenizer_part(location)
-        if registry().is_tokenizer(name)
-        else folder.network_part(location, variant, listed_class)
-    )
+    if registry().is_tokenizer(name):
+        return folder.tokenizer_part(location)
+    return folder.network_part(location, variant, listed_class)
 
 
 def open_subfolder(name: str, above: Location, variant: str | None, ema: bool, listed_class: str | None = None) -> Part:
     """Opens the part in the folder of its name, or with `ema` the average that a trainer has saved beside that."""
     is_ema = ema and name + EMA_SUFFIX in above.names()
-    part = open_folder(name, above / (name + EMA_SUFFIX * is_ema), variant, listed_class)
+    part = open_folder(name, above / (name + EMA_SUFFIX if is_ema else name), variant, listed_class)
     part.is_ema = is_ema
     return part
 
@@ -90,21 +84,22 @@ def _unknown_pipeline(index: Location, stated: object) -> KilnError:
     families = registry().families
     if isinstance(stated, str):
         # The word that they all end in would make any two names seem alike.
-        known = {name.removesuffix("Pipeline"): name for each in families for name in each.pipelines}
+        known = {name.removesuffix("Pipeline"): name for family in families for name in family.pipelines}
         found = f"names the pipeline class {quoted(stated)}, which modelkiln does not know."
         if nearest := difflib.get_close_matches(stated.removesuffix("Pipeline"), known, n=1):
             found += f" The nearest that it knows is {known[nearest[0]]}."
     else:
         found = "names no pipeline class under `_class_name`."
     return KilnError(
-        f"{index} {found} The families that can be built are {', '.join(each.name for each in families)}: see "
+        f"{index} {found} The families that can be built are {', '.join(family.name for family in families)}: see "
         "docs/models.md. The networks of any other model can be built as [modules.NAME]."
     )
 
 
 def whole_pipeline(location: Location, variant: str | None, ema: bool = False) -> Pipeline:
-    index, families = read_json((location / INDEX).fetched()), registry().families
-    if (family := next((each for each in families if index.get("_class_name") in each.pipelines), None)) is None:
+    index = read_json((location / INDEX).fetched())
+    family = next((known for known in registry().families if index.get("_class_name") in known.pipelines), None)
+    if family is None:
         raise _unknown_pipeline(location / INDEX, index.get("_class_name"))
     classes = {
         name: str(entry[1])
@@ -112,13 +107,9 @@ def whole_pipeline(location: Location, variant: str | None, ema: bool = False) -
         if isinstance(entry := index.get(name), list) and len(entry) == 2 and entry[1]
     }
     # The oldest pipelines have one network, whose files lie beside the index.
-    is_flat = len(classes) == 1 and not classes.keys() & (names := location.names()) and "config.json" in names
-    parts = {
-        name: partial(open_folder, name, location, variant, listed_class)
-        if is_flat
-        else partial(open_subfolder, name, location, variant, ema, listed_class)
-        for name, listed_class in classes.items()
-    }
+    is_flat = len(classes) == 1 and not classes.keys() & location.names() and "config.json" in location.names()
+    open_part = open_folder if is_flat else partial(open_subfolder, ema=ema)
+    parts = {name: partial(open_part, name, location, variant, listed_class=listed) for name, listed in classes.items()}
     return Pipeline(family, parts, location)
 
 

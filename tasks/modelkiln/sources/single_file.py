@@ -8,7 +8,7 @@ from modelkiln.errors import KilnError
 from modelkiln.models import other_files, registry
 from modelkiln.models.files import Config, FileFormat, Metadata, Shapes
 from modelkiln.models.spec import Family
-from modelkiln.sources.conversion import Conversion, ConvertRequest
+from modelkiln.sources.convert import Conversion, ConvertRequest
 from modelkiln.sources.parts import ConfigOrigin, Contents, InFile, Part, renamer
 from modelkiln.sources.trees import Location
 from modelkiln.store import code, memo
@@ -20,10 +20,10 @@ from modelkiln.weights.formats.packed import dequantized, weight_shapes
 _SHARD = re.compile(r"-\d{5}-of-\d{5}\.")
 
 
-class _Found(NamedTuple):
+class _FoundPart(NamedTuple):
     format: FileFormat
     names: dict[str, str]
-    """It gives each tensor's name in the file, by the name that the format knows."""
+    """Each tensor's name in the file is listed under the name that the format knows."""
     shapes: Shapes
 
 
@@ -36,13 +36,14 @@ def _why_no_config(error: Exception) -> str:
 class FilePart(Part):
     """Holds a part of a single file."""
 
-    def __init__(self, location: Location, found: _Found, config: Config) -> None:
+    def __init__(self, location: Location, found: _FoundPart, config: Config) -> None:
         super().__init__(location, found.format.class_name, config, [location.path])
-        self._found, self._safe = found, found.format.safe_to_ignore(found.shapes)
-        convert, what = found.format.convert, f"the {self.class_name} in {location}"
-        self._conversion = (
-            Conversion(ConvertRequest(convert, found.shapes, config), "diffusers", what) if convert else None
-        )
+        self._found = found
+        self._safe = found.format.safe_to_ignore(found.shapes)
+        self._conversion: Conversion | None = None
+        if found.format.convert:
+            request = ConvertRequest(found.format.convert, found.shapes, config)
+            self._conversion = Conversion(request, "diffusers", f"the {self.class_name} in {location}")
 
     def for_the_library(self) -> InFile:
         return InFile(self.files, self._found.names, self._found.format.convert, self.config)
@@ -61,12 +62,13 @@ class FilePart(Part):
 
 
 class SingleFile:
-    """Finds a file's family and parts, of which the user has named it as the `wanted` one. It is a `SourceFile`."""
+    """Finds a file's family and parts, and serves as the `SourceFile` from which their metadata is read."""
 
     def __init__(self, location: Location, wanted: str | None = None, within: Family | None = None) -> None:
-        """A file that several families could have is read as the one that it is `within` reads it."""
+        """The user may have named the file as a `wanted` part `within` a family, whose formats then come first."""
         self.location, self.path, self._wanted = location, location.path, wanted
-        self._preferred = tuple(each for each in (within.single_files.formats if within else ()) if each.part == wanted)
+        formats = within.single_files.formats if within else ()
+        self._preferred = tuple(file_format for file_format in formats if file_format.part == wanted)
         header = header_of(location.path)
         self.shapes: Shapes = weight_shapes(header.tensors)
         self.metadata: Mapping[str, str] = header.metadata
@@ -83,8 +85,8 @@ class SingleFile:
                 return document
         return {}
 
-    def _under(self, prefix: str, file_format: FileFormat, roots: tuple[str, ...]) -> _Found:
-        # A part with no prefix has all that is not in another part's place.
+    def _under(self, prefix: str, file_format: FileFormat, roots: tuple[str, ...]) -> _FoundPart:
+        # A part with no prefix has all that is not under another part's prefix.
         names = {
             name.removeprefix(prefix): name
             for name in self.shapes
@@ -94,24 +96,26 @@ class SingleFile:
             # Where a tensor is there under both names, the variant keeps its own and so is not overlooked.
             rename = renamer(file_format.renames)
             names = {name if rename(name) in names else rename(name): in_file for name, in_file in names.items()}
-        return _Found(file_format, names, {name: self.shapes[in_file] for name, in_file in names.items()})
+        return _FoundPart(file_format, names, {name: self.shapes[in_file] for name, in_file in names.items()})
 
-    def _find(self, formats: tuple[FileFormat, ...]) -> dict[str, _Found]:
-        found: dict[str, _Found] = {}
-        places = {prefix.partition(".")[0] + "." for each in formats for prefix in each.prefixes if prefix}
-        for each in formats:
-            for prefix in each.prefixes:
-                if each.part not in found and all(self.shapes.get(prefix + name) for name in each.markers):
-                    roots = tuple(place for place in places if not each.markers[0].startswith(place))
-                    candidate = self._under(prefix, each, roots)
-                    if each.part == self._wanted or each.is_usual(candidate.shapes):
-                        found[each.part] = candidate
+    def _find(self, formats: tuple[FileFormat, ...]) -> dict[str, _FoundPart]:
+        found: dict[str, _FoundPart] = {}
+        roots = {prefix.partition(".")[0] + "." for file_format in formats for prefix in file_format.prefixes if prefix}
+        for file_format in formats:
+            part, markers = file_format.part, file_format.markers
+            for prefix in file_format.prefixes:
+                if part not in found and all(self.shapes.get(prefix + marker) for marker in markers):
+                    other_roots = tuple(root for root in roots if not markers[0].startswith(root))
+                    candidate = self._under(prefix, file_format, other_roots)
+                    if part == self._wanted or file_format.is_usual(candidate.shapes):
+                        found[part] = candidate
         return found
 
-    def _recognize(self) -> tuple[Family, dict[str, _Found]]:
+    def _recognize(self) -> tuple[Family, dict[str, _FoundPart]]:
         for family in (*registry().families, registry().loose):
-            found = self._find(self._preferred * (family is registry().loose) + family.single_files.formats)
-            if family.single_files.recognize({part: each.shapes for part, each in found.items()}):
+            preferred = self._preferred if family is registry().loose else ()
+            found = self._find(preferred + family.single_files.formats)
+            if family.single_files.recognize({name: part.shapes for name, part in found.items()}):
                 if family is not registry().loose and (what := other_files.look_alike(self.shapes)):
                     raise KilnError(f"{self.location} is {what}")
                 return family, found
@@ -120,7 +124,7 @@ class SingleFile:
         if what := other_files.look_alike(self.shapes) or other_files.other_kind(self.shapes):
             raise KilnError(f"{self.location} is {what}")
         known = [family.name for family in reversed(registry().families) if family.single_files.formats]
-        examples = ", ".join(map(quoted, list(self.shapes)[:2])) + " and more" * (len(self.shapes) > 2)
+        examples = ", ".join(map(quoted, list(self.shapes)[:2])) + (" and more" if len(self.shapes) > 2 else "")
         raise KilnError(
             f"{self.location} is an unknown kind of file: it holds no part of {', '.join(known[:-1])} or {known[-1]}. "
             f"It has {examples or 'no tensors'}. Name a checkpoint of one of those, or declare it as a module with "
@@ -131,7 +135,7 @@ class SingleFile:
         file_format, names, _ = self.parts[part]
         return not file_format.convert and all(name == in_file for name, in_file in names.items())
 
-    def _ema_names(self, found: _Found) -> dict[str, str]:
+    def _ema_names(self, found: _FoundPart) -> dict[str, str]:
         assert found.format.ema_name
         names = {name: found.format.ema_name(name) for name in found.shapes}
         if absent := [name for name in names.values() if name not in self.shapes]:
@@ -148,14 +152,14 @@ class SingleFile:
     ) -> Part:
         """Opens a part with the config that is `stated` for it, or else the one that its shapes imply.
 
-        Given the file's marks, `predicts` gives the prediction type, unless the stated config is for the same one.
+        Given the file's metadata, `predicts` gives the prediction type, unless the stated config is for the same one.
         """
         file_format, _, shapes = found = self.parts[part]
         try:
-            stated_in_file = file_format.read_metadata(self, shapes)
+            metadata = file_format.read_metadata(self, shapes)
             config = file_format.infer(shapes) if stated is None else stated
             if origin != "own":
-                config = {**config, **file_format.amend(shapes, stated, predicts(stated_in_file))}
+                config = {**config, **file_format.amend(shapes, stated, predicts(metadata))}
         except (LookupError, ValueError, ZeroDivisionError) as error:
             raise KilnError(
                 f"The {part} in {self.location} is incomplete or not of a standard kind: {_why_no_config(error)}. "
@@ -163,5 +167,5 @@ class SingleFile:
             ) from None
         is_ema = bool(ema and file_format.ema_name)
         opened = FilePart(self.location, found._replace(names=self._ema_names(found)) if is_ema else found, config)
-        opened.is_ema, opened.metadata, opened.config_origin = is_ema, stated_in_file, origin
+        opened.is_ema, opened.metadata, opened.config_origin = is_ema, metadata, origin
         return opened

@@ -1,13 +1,14 @@
-"""Describes a place that holds a checkpoint's files, which may not all be on disk yet."""
+"""Describes a tree of a checkpoint's files, which may not all be on disk yet."""
 
 import errno
 import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from modelkiln.errors import KilnError, NotFetched
+from modelkiln.store.files import read_json
 
 
 class Unavailable(KilnError):
@@ -15,7 +16,7 @@ class Unavailable(KilnError):
 
 
 class Tree:
-    """Stands for a folder on disk. Other kinds know what they hold before they have fetched it."""
+    """Stands for a folder on disk. Subclasses know what they hold before they have fetched it."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -64,6 +65,8 @@ class Tree:
 
 
 class ListedTree(Tree):
+    """Stands for a folder whose files are known from a list, and are fetched when they are needed."""
+
     def __init__(self, root: Path, files: Sequence[str]) -> None:
         super().__init__(root)
         self.files = files
@@ -115,7 +118,7 @@ class Location(NamedTuple):
 
     @property
     def enclosing(self) -> "Location":
-        """Returns the folder that holds it, which on disk may lie above the tree."""
+        """Returns the folder that holds this location, which on disk may lie above the tree."""
         if self.relative or isinstance(self.tree, ListedTree):
             return self.parent
         return Location(Tree(self.path.resolve().parent))
@@ -125,6 +128,10 @@ class Location(NamedTuple):
         if self.tree.awaits([self.path]):
             self.tree.fetch([self.path])
         return self.path
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """Reads a JSON file of this folder, or returns None if the folder has no such file."""
+        return read_json((self / name).fetched()) if name in self.names() else None
 
     def names(self) -> list[str]:
         return self.tree.names(self.relative)

@@ -13,8 +13,8 @@ from huggingface_hub.utils import build_hf_headers, http_backoff, httpx, validat
 from tqdm import tqdm
 
 from modelkiln.sources.hub.failures import WrongAnswer, explained, raised_in
-from modelkiln.sources.hub.listings import HubRequest
 from modelkiln.sources.hub.pins import COMMIT
+from modelkiln.sources.hub.repository import HubRequest
 from modelkiln.sources.hub.waits import Waits
 from modelkiln.util import progress
 
@@ -81,7 +81,7 @@ def _download(repo: str, commit: str, cache: Path, files: dict[str, int], waits:
             meter.advance(options.get("initial", 0))
 
         def update(self, n: int = 1) -> None:
-            meter.advance(n * self.counts)
+            meter.advance(n if self.counts else 0)
 
     def download_once(name: str) -> None:
         path = huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=Bar)

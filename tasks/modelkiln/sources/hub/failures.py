@@ -51,9 +51,8 @@ def _of_response(error: errors.HfHubHTTPError, repo: str, revision: str) -> Fail
         cure = f"Try again later, {_SIGN_IN} for a higher limit, {_OR_LOCAL}"
         return Failure(f"The hub limits your requests ({answer}) for {repo}", cure, is_unreachable=True)
     if status == 408 or status >= 500:
-        return Failure(
-            f"The hub is failing ({answer}) for {repo}", f"Try again later, {_OR_LOCAL}", is_unreachable=True
-        )
+        cure = f"Try again later, {_OR_LOCAL}"
+        return Failure(f"The hub is failing ({answer}) for {repo}", cure, is_unreachable=True)
     if status == 402:
         return Failure(
             f"The hub's limit on your account stops the download of {repo} ({answer})",
@@ -70,9 +69,8 @@ def _of_response(error: errors.HfHubHTTPError, repo: str, revision: str) -> Fail
     if isinstance(error, errors.DisabledRepoError):
         return Failure(f"{repo} has been disabled on the hub", f"Use another copy of the model, {_OR_LOCAL}")
     if isinstance(error, errors.RevisionNotFoundError):
-        return Failure(
-            f"{repo} has no revision {quoted(revision)}", "Correct `revision`, or move the pin with refresh=true."
-        )
+        cure = "Correct `revision`, or move the pin with refresh=true."
+        return Failure(f"{repo} has no revision {quoted(revision)}", cure)
     is_unknown = isinstance(error, errors.RepositoryNotFoundError)
     if status == 401 and (not is_unknown or "token" in said.lower()):
         return Failure(f"The hub rejects your token for {repo} ({answer})", f"Make a new one, then {_SIGN_IN}.")
@@ -88,13 +86,12 @@ def _of_response(error: errors.HfHubHTTPError, repo: str, revision: str) -> Fail
             "repositories. If you use a mirror or a proxy, check that it allows this model.",
         )
     _, is_file, name = unquote(url.path).partition(f"/resolve/{revision}/")
-    return Failure(
-        f"The hub does not serve {name if is_file else 'the list of files'} of {repo} ({answer})", _CHECK_MIRROR
-    )
+    what = name if is_file else "the list of files"
+    return Failure(f"The hub does not serve {what} of {repo} ({answer})", _CHECK_MIRROR)
 
 
 def explained(error: Exception, repo: str, revision: str) -> Failure | None:
-    """Returns None for a failure of this machine's disk, which needs no word about the hub."""
+    """Returns an error's cause and cure, or None for a failure of the disk, which needs no word about the hub."""
     for cause in _causes(error):
         if isinstance(cause, errors.HfHubHTTPError):
             return _of_response(cause, repo, revision)
@@ -119,6 +116,5 @@ def explained(error: Exception, repo: str, revision: str) -> Failure | None:
             f"Xet, the hub's storage, failed to deliver a file of {repo} ({_named(error)})",
             "Run again, or set HF_HUB_DISABLE_XET=1 to download over plain HTTP.",
         )
-    return Failure(
-        f"huggingface_hub failed on {repo} ({_named(error)})", f"Run again, {_OR_LOCAL}", is_unreachable=True
-    )
+    why = f"huggingface_hub failed on {repo} ({_named(error)})"
+    return Failure(why, f"Run again, {_OR_LOCAL}", is_unreachable=True)

@@ -1,30 +1,20 @@
-"""Opens a repository of the Hugging Face hub, at its pinned commit."""
+"""Finds which files a commit of a hub repository has: from the hub, or else from what the caches hold."""
 
-import fnmatch
+import contextlib
+import json
 import os
-import posixpath
-import re
 import time
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from pathlib import Path, PurePath
+from typing import Any, Literal, NamedTuple
 
+from modelkiln import launch
 from modelkiln.errors import KilnError
-from modelkiln.sources.folder import has_usual_name
-from modelkiln.sources.hub import pins
-from modelkiln.sources.trees import ListedTree, Unavailable
+from modelkiln.sources.folder import is_weights
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_own_json
 from modelkiln.util import progress
-from modelkiln.util.units import count, human_size
-from modelkiln.util.wording import first_few
 
-if TYPE_CHECKING:
-    from modelkiln.sources.hub.listings import Repository
-
-# What planning reads. The rest is fetched when a component needs it.
-INDEX_FILES = ("model_index.json", "*config.json", "*.index.json", "*.index.*.json")
 # The seconds for which an unconfirmed list is used before the hub is asked again.
 _QUIET_TIME = 3600
 
@@ -46,7 +36,7 @@ class Listing(NamedTuple):
     extent: Literal["whole", "unconfirmed", "downloaded"] = "whole"
     """An earlier release's list may be cut short, and a snapshot has only what some program has downloaded."""
     failure: Failure | None = None
-    """It says why the hub has just failed to give the list."""
+    """The failure is why the hub has not given the list just now."""
 
 
 def hub_cache() -> Path:
@@ -56,131 +46,118 @@ def hub_cache() -> Path:
     return Path(os.path.expandvars(folder)).expanduser().absolute()
 
 
-def repo_folder(repo: str) -> Path:
-    return hub_cache() / f"models--{repo.replace('/', '--')}"
-
-
-def listings_folder(repo: str) -> Path:
-    return cache_folder("hub") / digests.of_json([repo, "tree"])
-
-
-def is_offline() -> bool:
+def _is_offline() -> bool:
     return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
-def remembered_listing(repo: str, commit: str) -> Listing | None:
-    """Returns a commit's whole list, or an unconfirmed one if the hub is unlikely to do better than when last asked."""
-    match read_own_json(listings_folder(repo) / f"{commit}.json"):
-        case {"files": dict(sizes), "asked": int(asked) | float(asked), "offline": was_offline}:
-            if is_offline() or (not was_offline and 0 <= time.time() - asked < _QUIET_TIME):
-                return Listing(commit, sizes, "unconfirmed")
-        case {"files": dict(sizes)}:
-            return Listing(commit, sizes)
-    return None
+def is_storable(name: str, system: type[PurePath] = PurePath) -> bool:
+    """Says whether a name from the hub, which is a POSIX path, means the same file of a snapshot on this system."""
+    steps = tuple(name.split("/"))
+    return system(name).parts == steps and not any(step == ".." or system(step).anchor for step in steps)
 
 
-def is_index_file(name: str) -> bool:
-    return any(fnmatch.fnmatchcase(posixpath.basename(name), pattern) for pattern in INDEX_FILES)
+class HubRequest(NamedTuple):
+    """Asks for a repository's listing, or for some of its files, which are given with their sizes."""
+
+    repo: str
+    revision: str
+    cache: Path
+    files: dict[str, int] | None
 
 
-def _unsharded(name: str) -> str:
-    return re.sub(r"-\d+-of-\d+", "", name)
+class Repository:
+    """Asks the hub about one repository, and remembers its lists of files."""
 
-
-def _is_variant(name: str) -> bool:
-    return has_usual_name(posixpath.basename(name)) and not is_index_file(name)
-
-
-class HubTree(ListedTree):
-    def __init__(self, repo: str, revision: str | None, project: Path, refresh: bool) -> None:
+    def __init__(self, repo: str) -> None:
         self.repo = repo
-        name = f"{repo}@{revision}" if revision else repo
-        if pinned := None if refresh else pins.read(project).get(name):
-            listing = remembered_listing(repo, pinned) or self._repository().pinned_listing(pinned)
-        else:
-            listing = self._repository().current_listing(revision or "main", may_use_cache=not refresh)
-        self.commit, self.sizes, self._extent, self._failure = listing
-        self._has_warned = False
-        super().__init__(repo_folder(repo) / "snapshots" / self.commit, list(self.sizes))
-        if self._extent == "downloaded":
-            progress.warn(f"The hub cannot list {repo} now, so a config or .yaml that is not cached goes unseen.")
-        if not pinned:
-            pins.write(project, name, self.commit)
+        self.folder = hub_cache() / f"models--{repo.replace('/', '--')}"
+        self._work = cache_folder("hub") / digests.of_json([repo, "tree"])
+        self._work_of_releases = cache_folder("hub") / digests.of_json(repo)
 
-    def _repository(self) -> "Repository":
-        # A build with nothing to do never gets here.
-        from modelkiln.sources.hub.listings import Repository
+    def ask(self, revision: str, files: dict[str, int] | None = None) -> tuple[dict[str, Any], Failure | None]:
+        request = HubRequest(self.repo, revision, hub_cache(), files)
+        with folders.claimed(self._work) as staging:
+            answer = launch.run_worker("modelkiln.sources.hub.download", request, staging, self._work / "hub.log")
+        return answer, Failure(*answer["failure"]) if "failure" in answer else None
 
-        return Repository(self.repo)
+    def _remembered_listing(self, commit: str) -> Listing | None:
+        """Returns a commit's whole list, or an unconfirmed one if the hub is unlikely to do better than last time."""
+        match read_own_json(self._work / f"{commit}.json"):
+            case {"files": dict(sizes), "asked": int(asked) | float(asked), "offline": was_offline}:
+                if _is_offline() or (not was_offline and 0 <= time.time() - asked < _QUIET_TIME):
+                    return Listing(commit, sizes, "unconfirmed")
+            case {"files": dict(sizes)}:
+                return Listing(commit, sizes)
+        return None
 
-    def label(self, relative: str) -> str:
-        return f"{self.repo}/{relative}".rstrip("/")
+    def pinned_listing(self, commit: str) -> Listing:
+        if listing := self._remembered_listing(commit):
+            return listing
+        answer, failure = self.ask(commit)
+        if not failure:
+            return self._remember(commit, answer["files"])
+        return self._cached_listing(commit, answer.get("files"), failure)
 
-    def version(self) -> str | None:
-        return self.commit
+    def current_listing(self, revision: str, may_use_cache: bool) -> Listing:
+        answer, failure = self.ask(revision)
+        if not failure:
+            listing = self._remember(answer["commit"], answer["files"])
+            self._note_revision(revision, listing.commit)
+            return listing
+        if not (may_use_cache and failure.is_unreachable and "commit" in answer):
+            raise KilnError(failure.message("that model" if may_use_cache else None))
+        listing = self._cached_listing(answer["commit"], answer.get("files"), failure)
+        if revision != listing.commit:
+            progress.warn(f"{failure.cause}, so it is pinned to {listing.commit}, which the cache has for {revision}.")
+        return listing
 
-    def require_whole_list(self, question: str, instead: str) -> None:
-        if self._extent == "downloaded" and self._failure:
-            raise Unavailable(
-                f"{self._failure.cause}, and the cache has no list of its files, so it is unknown {question}. "
-                f"Run once where the hub can be reached, or {instead}."
-            )
-        if self._extent == "unconfirmed" and not self._has_warned:
-            self._has_warned = True
-            progress.warn(
-                f"An earlier modelkiln listed the files of {self.repo}, and its list may be incomplete. "
-                "The list is checked when the hub can be reached."
-            )
+    def _write_record(self, commit: str, record: dict[str, Any]) -> None:
+        with folders.claimed(self._work):
+            folders.replace_text(self._work / f"{commit}.json", json.dumps(record))
 
-    def _cached_variants(self, absent: list[str]) -> list[str]:
-        """Lists the cached weights that lie beside these, and are of another variant or format."""
-        wanted = {name for name in map(_unsharded, absent) if _is_variant(name)}
-        places = set(map(posixpath.dirname, wanted))
-        cached = {_unsharded(name) for name in self.files if (self.root / name).exists()}
-        return sorted(name for name in cached - wanted if _is_variant(name) and posixpath.dirname(name) in places)
+    def _remember(self, commit: str, sizes: dict[str, int]) -> Listing:
+        storable = _storable(sizes)
+        self._write_record(commit, {"files": storable})
+        return Listing(commit, storable)
 
-    def _unavailable(self, failure: Failure, absent: list[str]) -> Unavailable:
-        message = failure.message(first_few(absent, 3))
-        if failure.is_unreachable and (others := self._cached_variants(absent)):
-            message += f" The cache has {first_few(others, 3)}, which may hold other weights: see `variant`."
-        return Unavailable(message)
+    def _note_revision(self, revision: str, commit: str) -> None:
+        """Records a revision's commit as a download by name would have, so that the name can be resolved offline."""
+        if revision != commit and is_storable(revision):
+            ref = self.folder / "refs" / revision
+            # The hub's cache may be read-only.
+            with folders.claimed(self._work), contextlib.suppress(OSError):
+                ref.parent.mkdir(parents=True, exist_ok=True)
+                folders.replace_text(ref, commit)
 
-    def _download(self, names: list[str]) -> None:
-        sizes = {name: self.sizes.get(name, 0) for name in names}
-        folders.require_space(self.root, sum(sizes.values()), f"downloading {self.repo}")
-        _, failure = self._repository().ask(self.commit, sizes)
-        if failure:
-            raise self._unavailable(failure, self._absent([self.root / name for name in names]) or names)
+    def _list_of_releases(self, commit: str) -> dict[str, int]:
+        sizes = read_own_json(self._work_of_releases / f"{commit}.json")
+        return _storable(sizes) if isinstance(sizes, dict) else {}
 
-    def fetch_index(self, relative: str) -> None:
-        """Downloads the configs in and just below a folder. With no hub, only one that is read has to be cached."""
-        prefix = f"{relative}/" if relative else ""
-        wanted = [
-            self.root / name
-            for name in self.files
-            if name.startswith(prefix) and name.removeprefix(prefix).count("/") < 2 and is_index_file(name)
-        ]
-        if not self._failure and (absent := self._absent(wanted)):
-            self._download(absent)
+    def _cached_listing(self, commit: str, of_the_library: dict[str, int] | None, failure: Failure) -> Listing:
+        """Returns the best list that a cache has. If a release had listed the commit, the next build does not ask."""
+        if listing := self._remembered_listing(commit):
+            return listing._replace(failure=failure)
+        was_listed = bool(self._list_of_releases(commit))
+        if of_the_library:
+            # With a remembered list, planning wants every config, and only a release has downloaded them all.
+            if was_listed:
+                self._remember(commit, of_the_library)
+            return Listing(commit, _storable(of_the_library), failure=failure)
+        if not (listing := self._partial_listing(commit, failure)):
+            raise KilnError(failure.message(f"its commit {commit}"))
+        if listing.extent == "unconfirmed":
+            self._write_record(commit, {"files": listing.sizes, "asked": time.time(), "offline": _is_offline()})
+        return listing
 
-    def _absent(self, files: Sequence[Path]) -> list[str]:
-        return [file.relative_to(self.root).as_posix() for file in files if not file.exists()]
+    def _partial_listing(self, commit: str, failure: Failure) -> Listing | None:
+        listed = self._list_of_releases(commit)
+        snapshot = self.folder / "snapshots" / commit
+        files = filter(Path.is_file, snapshot.rglob("*"))
+        downloaded = {file.relative_to(snapshot).as_posix(): file.stat().st_size for file in files}
+        if listed and not any(map(is_weights, downloaded.keys() - listed.keys())):
+            return Listing(commit, listed, "unconfirmed", failure)
+        return Listing(commit, listed | downloaded, "downloaded", failure) if downloaded else None
 
-    def bytes_awaited(self, files: Sequence[Path]) -> int:
-        return sum(self.sizes.get(name, 0) for name in self._absent(files))
 
-    def fetch(self, files: Sequence[Path]) -> None:
-        if not (absent := self._absent(files)):
-            return
-        if self._failure and all(map(is_index_file, absent)):
-            # Planning would otherwise wait out the library's retries for each config.
-            raise self._unavailable(self._failure, absent)
-        if self._extent == "whole" and (unlisted := [name for name in absent if name not in self.sizes]):
-            raise KilnError(
-                f"{self.repo} has no {first_few(unlisted, 3)} at commit {self.commit}, though another of its files "
-                "needs that. If its owner has uploaded the rest since, move the pin with refresh=true."
-            )
-        # Not every mirror lists sizes.
-        size = self.bytes_awaited(files)
-        progress.info(f"downloading {human_size(size) if size else count(len(absent), 'file')} from {self.repo}")
-        self._download(absent)
+def _storable(sizes: dict[str, int]) -> dict[str, int]:
+    return {name: size for name, size in sizes.items() if is_storable(name)}

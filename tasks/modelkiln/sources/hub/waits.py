@@ -20,13 +20,14 @@ class Waits(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         # The threads that download have no listener of their own.
-        self._listener, self._turn = progress.listener(), threading.Lock()
+        self._listener = progress.listener()
+        self._lock = threading.Lock()
         self._statuses: dict[int | None, str] = {}
         self._announced_until = 0.0
 
     def announce(self, what_the_hub_did: str, seconds: float) -> None:
         """Shows a wait, unless another thread's wait that ends at about the same time has been shown."""
-        with self._turn:
+        with self._lock:
             if (end := time.monotonic() + seconds) > self._announced_until + 0.5:
                 self._announced_until = end
                 self._listener(progress.Message(f"the hub {what_the_hub_did}; trying again in {seconds:.0f} s"))
@@ -42,7 +43,7 @@ class Waits(logging.Handler):
 
     @contextlib.contextmanager
     def shown(self) -> Iterator["Waits"]:
-        """Takes the place of the library's own handler, which would write signed URLs to the log."""
+        """Replaces the library's own handler, which would write signed URLs to the log."""
         logger = utils.logging.get_logger()
         handlers, level = logger.handlers, logger.level
         logger.handlers = [self]

@@ -9,7 +9,7 @@ from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.files import class_in
 from modelkiln.sources import folder
-from modelkiln.sources.pipeline import config_in, lone_folder
+from modelkiln.sources.pipeline import lone_folder
 from modelkiln.sources.training import runs
 from modelkiln.sources.training.runs import EMA_SUFFIX
 from modelkiln.sources.trees import LinkedTree, Location
@@ -23,9 +23,9 @@ _STEP_IN_A_NAME = "-steps-*"
 
 class FinalSave(NamedTuple):
     location: Location
-    """It is laid out as the run's checkpoints are, so the same settings read both."""
+    """The location is laid out as the run's checkpoints are, so the same settings read both."""
     files: list[Path]
-    """These hold the trained weights."""
+    """These files hold the trained weights."""
     is_ema: bool = False
     """The trainer has saved only the average of the weights."""
 
@@ -43,7 +43,8 @@ def _require_index(run: Location, files: list[Path]) -> None:
     """Refuses a pipeline whose index, which diffusers writes last, is absent or has been written amid these files."""
     if INDEX not in run.names():
         raise KilnError(f"it has no {INDEX} yet")
-    written, times = (run / INDEX).path.stat().st_mtime_ns, [file.stat().st_mtime_ns for file in files]
+    written = (run / INDEX).path.stat().st_mtime_ns
+    times = [file.stat().st_mtime_ns for file in files]
     if min(times) <= written < max(times):
         raise KilnError("only some of its weights have been saved again")
 
@@ -60,7 +61,7 @@ def _of_parts(run: Location, parts: Mapping[str, Location]) -> FinalSave:
 
 
 def _is_same_network(first: Location, second: Location) -> bool:
-    configs = [config_in(first), config_in(second)]
+    configs = [first.json("config.json"), second.json("config.json")]
     return None not in configs and len({class_in(config or {}) for config in configs}) == 1
 
 
@@ -78,7 +79,7 @@ def _like_folders(run: Location, checkpoint: Location, names: list[str]) -> Fina
     for name, part in parts.items():
         _require_configs(part, checkpoint / name)
     found = _of_parts(run, parts)
-    if all(part.path.name in registry().parts and config_in(part) for part in parts.values()):
+    if all(part.path.name in registry().parts and part.json("config.json") for part in parts.values()):
         _require_index(run, found.files)
     if averages:
         plain = {name: checkpoint / name for name in names}
@@ -112,7 +113,7 @@ def _without_checkpoints(run: Location) -> FinalSave | None:
 
 
 def final_save(run: Location, pattern: str, checkpoint: Location | None) -> FinalSave | None:
-    """Returns the final save that goes with a pattern and its newest `checkpoint`. One that is not whole is refused."""
+    """Returns the final save that goes with a pattern and its newest `checkpoint`, or refuses a partial one."""
     if _STEP_IN_A_NAME in pattern:
         file = run / pattern.replace(_STEP_IN_A_NAME, "")
         return _of_files(file, [file]) if file.path.is_file() else None

@@ -5,21 +5,21 @@ from typing import NamedTuple
 
 from modelkiln.errors import KilnError
 from modelkiln.sources.training.final_saves import FinalSave, final_save
-from modelkiln.sources.training.runs import Run, first_sentence
+from modelkiln.sources.training.runs import TrainingRun, first_sentence
 from modelkiln.sources.trees import ListedTree, Location
 
 
-class Choice(NamedTuple):
+class NewestSave(NamedTuple):
     location: Location
     notice: str
     checkpoint: Location | None
-    """This is the newest whole checkpoint, even if the final save has been chosen."""
+    """The newest whole checkpoint is given even if the final save has been chosen."""
     deciding: list[Path]
     """These files and folders are what was chosen, and the newer checkpoints that were skipped."""
 
 
-def _current_final_save(run: Run, checkpoint: Location | None) -> tuple[FinalSave | None, str]:
-    """Returns the final save if it is whole and no checkpoint is later, or else a sentence about any that there is."""
+def _current_final_save(run: TrainingRun, checkpoint: Location | None) -> tuple[FinalSave | None, str]:
+    """Returns the final save if it is whole and no checkpoint is later, or else a sentence on why it is unused."""
     if isinstance(run.folder.tree, ListedTree):
         return None, ""  # The hub gives no times.
     try:
@@ -31,8 +31,9 @@ def _current_final_save(run: Run, checkpoint: Location | None) -> tuple[FinalSav
     return final, ""
 
 
-def newest(folder: Location, pattern: str) -> Choice:
-    run, checkpoint, skipped, deciding = Run(folder, pattern), None, "", []
+def newest(folder: Location, pattern: str) -> NewestSave:
+    run = TrainingRun(folder, pattern)
+    checkpoint, skipped, deciding = None, "", []
     for index, candidate in enumerate(run.checkpoints):
         deciding.append(candidate.path)
         if (why := run.why_not_whole(index)) is None:
@@ -45,10 +46,10 @@ def newest(folder: Location, pattern: str) -> Choice:
         if final.is_ema:
             chosen = f"{chosen} for EMA weights, which are all that it has, and {checkpoint} for the others"
         deciding += dict.fromkeys(file if file == final.location.path else file.parent for file in final.files)
-        return Choice(final.location, f"{pattern} is {chosen}.{skipped}", checkpoint, deciding)
+        return NewestSave(final.location, f"{pattern} is {chosen}.{skipped}", checkpoint, deciding)
     if checkpoint is None:
         raise KilnError(
             f"{folder / pattern} matches no whole checkpoint with a number.{skipped}{unusable} "
             "Wait for one, or check the path."
         )
-    return Choice(checkpoint, f"{pattern} is {checkpoint}.{skipped}{unusable}", checkpoint, deciding)
+    return NewestSave(checkpoint, f"{pattern} is {checkpoint}.{skipped}{unusable}", checkpoint, deciding)

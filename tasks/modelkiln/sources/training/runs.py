@@ -14,12 +14,13 @@ from modelkiln.weights.formats.index import header_of
 
 EMA_SUFFIX = "_ema"
 WRITTEN_LAST = ("random_states_*.pkl", "rng_state*.pth")
-"""accelerate and transformers' Trainer write these after all the weights of a checkpoint."""
+"""accelerate and transformers' Trainer write these files after all the weights of a checkpoint."""
 
 
 def numbered(names: Sequence[str], pattern: str) -> list[str]:
     """Returns the names that match a pattern with numbers where it has stars, the highest first."""
-    found, expression = {}, re.compile("(.*?)".join(map(re.escape, re.split(r"\*+", pattern))))
+    found = {}
+    expression = re.compile("(.*?)".join(map(re.escape, re.split(r"\*+", pattern))))
     for match in filter(None, map(expression.fullmatch, names)):
         numbers = re.findall(r"[0-9]+", " ".join(match.groups()))
         if numbers and not match[0].startswith(".") and not match[0].endswith(("tmp", ".part", ".partial")):
@@ -60,13 +61,13 @@ def trained_parts(location: Location) -> list[str]:
 
 
 def _entries(checkpoint: Location) -> set[str]:
-    """Returns what holds its weights or lists them. A file's name may have the step in it, so numbers are left out."""
+    """Returns the names of a checkpoint's weights and indexes, without numbers, as a name may have the step in it."""
     files = [*folder.weight_files(checkpoint), *fnmatch.filter(checkpoint.names(), "*index.json")]
     return {*folders_of_weights(checkpoint), *(re.sub(r"[0-9]+", "N", name) for name in files)}
 
 
 def whole_files(location: Location, is_checkpoint: bool = False) -> list[Path]:
-    """Returns the weights files of a part's folder or of a checkpoint's top. One that is not whole is refused."""
+    """Returns the weights files of a part's folder or of a checkpoint's top, or refuses a partial one."""
     files = [(location / name).path for name in folder.weight_files(location) if not name.endswith(".onnx")]
     is_part = "config.json" in location.names() and (not is_checkpoint or folder.has_weights(location))
     if is_part or (not is_checkpoint and any("-of-" in file.name for file in files)):
@@ -90,7 +91,7 @@ def first_sentence(error: Exception) -> str:
     return str(explain(error)).partition(". ")[0].rstrip(".")
 
 
-class Run:
+class TrainingRun:
     """Holds the checkpoints in a folder that match a pattern, the highest first."""
 
     def __init__(self, location: Location, pattern: str) -> None:
@@ -104,7 +105,7 @@ class Run:
         return next((index for index in indices if _written_last(self.checkpoints[index])), -1)
 
     def _require_whole(self, index: int) -> None:
-        checkpoint, previous = self.checkpoints[index], self.checkpoints[index + 1 : index + 2]
+        checkpoint = self.checkpoints[index]
         if checkpoint.is_file():
             if checkpoint.path.suffix != ".onnx":
                 header_of(checkpoint.path)
@@ -114,6 +115,7 @@ class Run:
         if not _written_last(checkpoint):
             if index < self._oldest_finished:
                 raise KilnError("the trainer has not yet written its random states, which come last")
+            previous = self.checkpoints[index + 1 : index + 2]
             expected = {name.removesuffix(EMA_SUFFIX) for name in entries}.union(*map(_entries, previous))
             if absent := sorted(expected - entries):
                 raise KilnError(f"it has no {absent[0]} yet")

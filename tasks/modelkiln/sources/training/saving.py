@@ -34,7 +34,7 @@ def require_whole(files: Iterable[Path]) -> None:
 
 
 def half_saved(before: Mapping[Path, memo.Stamp], now: Mapping[Path, memo.Stamp]) -> str | None:
-    """Names weights that are still an earlier save's, where a later one has begun to overwrite their fellows."""
+    """Names weights that are still an earlier save's, where a later save has begun to overwrite the others."""
     # A new hard link or a chmod changes a file's stamp too, and is no save.
     kept = {file for file in now if memo.differs_only_by_links(before.get(file), now[file])}
     with_old_states = {

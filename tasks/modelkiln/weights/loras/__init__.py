@@ -10,6 +10,7 @@ from modelkiln.config.settings import LoraSettings
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
 from modelkiln.models.files import Config, LoraTarget
+from modelkiln.models.loras import LayerNames
 from modelkiln.models.spec import Family
 from modelkiln.sources import folder
 from modelkiln.sources.parts import Contents
@@ -20,11 +21,11 @@ from modelkiln.util.wording import shortened
 from modelkiln.weights.expression import Tensor
 from modelkiln.weights.formats.index import header_of
 from modelkiln.weights.loras import keys, peft
-from modelkiln.weights.loras.layers import Layer, by_part
+from modelkiln.weights.loras.layers import LoraLayer, by_part
 from modelkiln.weights.loras.merging import Merge
 
 SAVED_AS = ("pytorch_lora_weights.safetensors", "adapter_model.safetensors", "pytorch_lora_weights.bin")
-# diffusers loads these. It leaves a `dora_scale` out, with no more than a warning.
+# diffusers loads tensors in these roles. It leaves a `dora_scale` out, with no more than a warning.
 _PLAIN_ROLES = {"down", "up", "alpha", "up_bias", "lora_magnitude_vector"}
 
 
@@ -36,23 +37,27 @@ def files_in(location: Location) -> list[Location]:
     parts = [location / name for name in registry().parts if name in names and peft.CONFIG in (location / name).names()]
     if not (parts or location.is_file() or folder.weight_files(location)):
         raise KilnError(f"{location} holds no LoRA. {folder.pattern_hint(location) or 'Name its file, or its folder.'}")
-    return [folder.sole_file(each) for each in (parts if parts and not folder.weight_files(location) else [location])]
+    if parts and not folder.weight_files(location):
+        return [folder.sole_file(part) for part in parts]
+    return [folder.sole_file(location)]
 
 
 class Lora:
+    """Holds one LoRA file with its settings, and reads its layers when they are first needed."""
+
     def __init__(
         self, location: Location, settings: LoraSettings, family: Family, config_of: Callable[[str], Config]
     ) -> None:
         """`config_of` gives the config of any part of the model, and nothing for one that it lacks."""
         self.location, self.settings, self._family, self._config_of = location, settings, family, config_of
         self.files = [location.path]
-        self._known: dict[memo.Stamp | None, Mapping[str, Sequence[Layer]]] = {}
+        self._known: dict[memo.Stamp | None, Mapping[str, Sequence[LoraLayer]]] = {}
         self.is_peft_folder = self.files[0].stem == "adapter_model" and peft.CONFIG in location.parent.names()
         if self.is_peft_folder:
             self.files.append(location.path.with_name(peft.CONFIG))
 
     def _target(self, part: str) -> LoraTarget:
-        return next(each for each in self._family.loras if each.part == part)
+        return next(target for target in self._family.loras if target.part == part)
 
     def scale(self, part: str) -> float:
         own = self.settings.text_scale if self._target(part).reads_text else None
@@ -66,42 +71,39 @@ class Lora:
         """Returns all that `merged` depends on besides the content of its `files`, which must be on the disk."""
         self.location.tree.require(self.files, self.location)
         targets = self._family.loras
-        declared = [[each for each in target if not callable(each)] for target in targets]
-        declared_in = sorted({Path(inspect.getfile(target.modules)) for target in targets})
+        declared = [[field for field in target if not callable(field)] for target in targets]
+        # A `LayerNames` counts by its tables, and a function by the code of its file.
+        callables = [field for target in targets for field in (target.modules, target.is_swapped)]
+        tables = [vars(field) for field in callables if isinstance(field, LayerNames)]
+        declared_in = sorted({Path(inspect.getfile(field)) for field in callables if not isinstance(field, LayerNames)})
         version = code.digest("weights/loras/*.py", "models/loras.py", "stages/export.py", *declared_in)
         configs = [self._config_of(target.part) for target in targets]
-        return [
-            self.settings[1:],
-            [file.parts[-2:] for file in self.files],
-            self._family.name,
-            declared,
-            version,
-            configs,
-        ]
+        names = [file.parts[-2:] for file in self.files]
+        return [self.settings[1:], names, self._family.name, declared, tables, version, configs]
 
-    def _layers(self, part: str) -> Sequence[Layer]:
+    def _layers(self, part: str) -> Sequence[LoraLayer]:
         self.location.tree.require(self.files, self.location)
         if (stamp := memo.stamp_if_present(self.files[0])) not in self._known:
             self._known[stamp] = by_part(self.location, self._family, self._config_of, self.settings.part)
         return self._known[stamp].get(part, [])
 
     def parts(self) -> list[str]:
-        """Returns the parts that it has keys for."""
-        return [each.part for each in self._family.loras if self._layers(each.part)]
+        """Returns the parts that the LoRA has keys for."""
+        return [target.part for target in self._family.loras if self._layers(target.part)]
 
     def is_for_twin_of(self, part: str) -> bool:
-        """Says whether it is for another part than this one, though its keys would fit."""
+        """Says whether the LoRA is for another part than this one, though its keys would fit."""
         return self._target(part).has_twin and part not in self.parts()
 
     def changes_text(self) -> bool:
         return any(self._target(part).reads_text for part in self.parts())
 
-    def _peft_settings(self, part: str) -> peft.Settings:
+    def _peft_settings(self, part: str) -> peft.AdapterConfig:
         try:
             if self.is_peft_folder:
-                return peft.Settings(read_json(self.files[1]))
+                return peft.AdapterConfig(read_json(self.files[1]))
             stated = json.loads(header_of(self.files[0]).metadata.get("lora_adapter_metadata", "{}"))
-            return peft.Settings({key.removeprefix(f"{part}."): value for key, value in stated.items()})
+            return peft.AdapterConfig({key.removeprefix(f"{part}."): value for key, value in stated.items()})
         except (ValueError, TypeError, AttributeError, RecursionError, re.error) as error:
             raise KilnError(
                 f"The PEFT settings of {self.location} are damaged ({shortened(str(error))}). Save the LoRA again."
@@ -116,10 +118,11 @@ class Lora:
         return (self.is_peft_folder and roles.isdisjoint(keys.WHOLE)) or roles <= _PLAIN_ROLES
 
     def merged(self, part: str, original: Contents, current: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Returns each tensor that it changes. Earlier LoRAs have made the `current` tensors from the `original`."""
+        """Returns each tensor that this LoRA changes. Earlier ones have made the `current` from the `original`."""
         if not (layers := self._layers(part)):
             return {}
-        if why := (settings := self._peft_settings(part)).why_unsupported():
+        settings = self._peft_settings(part)
+        if why := settings.why_unsupported():
             raise KilnError(f"{self.location} {why}")
         merge = Merge(self._target(part), self._config_of(part), original, current, self.scale(part), settings)
         # At any scale, every key is checked.

@@ -1,15 +1,16 @@
-"""Turns the tensors that an adapter has for one layer into that layer's new weight and bias."""
+"""Turns the tensors that a LoRA has for one layer into that layer's new weight and bias."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 
 from modelkiln.weights import operations as op
 from modelkiln.weights.expression import Reshaped, Tensor, Transposed, columns
-from modelkiln.weights.loras.peft import Settings
+from modelkiln.weights.loras.peft import AdapterConfig
 
 # Each set of roles that is a whole update. LoKr's are any of its first matrix with any of its second.
 _HADAMARD = {"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"}
-_FIRST, _SECOND = ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"}), {"lokr_w2_a", "lokr_w2_b"}
+_FIRST = ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"})
+_SECOND = {"lokr_w2_a", "lokr_w2_b"}
 _UPDATES = (
     {"down", "up"},
     {"down", "up", "mid"},
@@ -32,20 +33,20 @@ def is_whole(roles: set[str]) -> bool:
     return update in _UPDATES and not roles.issuperset(_MAGNITUDES)
 
 
-def _as(tensor: Tensor, like: Tensor) -> Tensor:
+def _checked(tensor: Tensor, like: Tensor) -> Tensor:
     if (tensor.shape[0], columns(tensor)) != (like.shape[0], columns(like)):
         raise ValueError("a tensor has another size than its layer's")
     return tensor
 
 
-class Update:
-    """Holds an adapter's tensors for one layer, by role. Its methods raise ValueError where shapes do not fit."""
+class LayerUpdate:
+    """Holds a LoRA's tensors for one layer, by role. Its methods raise ValueError where shapes do not fit."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], scale: float, peft: Settings, names: Sequence[str]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], scale: float, peft: AdapterConfig, names: Sequence[str]) -> None:
         self._tensors, self._scale, self._peft, self._names = tensors, scale, peft, names
         self.changes_bias = not _OF_THE_BIAS.isdisjoint(tensors)
         self.changes_weight = not tensors.keys() <= _OF_THE_BIAS
-        if not all(each.shape and all(each.shape) for role, each in tensors.items() if role != "alpha"):
+        if not all(tensor.shape and all(tensor.shape) for role, tensor in tensors.items() if role != "alpha"):
             raise ValueError("a tensor is empty, or a single number")
         if "alpha" in tensors and math.prod(tensors["alpha"].shape) != 1:
             raise ValueError("alpha is not one number")
@@ -66,10 +67,8 @@ class Update:
             return times(self._tensors[stem])
         left, right = self._tensors[f"{stem}_a"], self._tensors[f"{stem}_b"]
         if core in self._tensors:
-            left, right = (
-                Transposed(Reshaped(left, [left.shape[0], columns(left)])),
-                op.tucker(self._tensors[core], right),
-            )
+            left = Transposed(Reshaped(left, [left.shape[0], columns(left)]))
+            right = op.tucker(self._tensors[core], right)
         return op.product(times(left), right)
 
     def _update(self, scale: float) -> Tensor:
@@ -86,36 +85,36 @@ class Update:
         return op.kronecker(self._matrix("lokr_w1", "", times), self._matrix("lokr_w2", "lokr_t2"))
 
     def weight(self, current: Tensor, original: Tensor, may_be_narrower: bool) -> Tensor:
-        """Returns the new weight. Earlier adapters have made the `current` one from the `original`."""
+        """Returns the new weight. Earlier LoRAs have made the `current` one from the `original`."""
         if "weight" in self._tensors:
-            return _as(self._tensors["weight"], current)
+            return _checked(self._tensors["weight"], current)
         # ComfyUI and the web UIs scale the whole effect of a DoRA, and PEFT only the update within it.
         magnitude, peft_magnitude = map(self._tensors.get, _MAGNITUDES)
-        update, kernel = self._update(scale := 1 if magnitude else self._scale), list(current.shape[2:])
+        scale = 1 if magnitude else self._scale
+        update = self._update(scale)
+        kernel = list(current.shape[2:])
         if kernel and len(update.shape) > 2 and list(update.shape[2:]) != kernel:
             raise ValueError("its kernel is another")
         if not may_be_narrower or magnitude or peft_magnitude or columns(update) % math.prod(kernel):
-            _as(update, current)
+            _checked(update, current)
         if onto := self._peft.subtracted:
             taken = op.projected(original, self._rank or 0, onto)
             # PiSSA divides what it takes by the factor of the update, and OLoRA does not.
-            update = op.added(
-                update, self._times(-scale)(taken) if onto == "first columns" else op.scaled(taken, -scale)
-            )
+            negated = self._times(-scale)(taken) if onto == "first columns" else op.scaled(taken, -scale)
+            update = op.added(update, negated)
         merged = op.added(current, update)
         if peft_magnitude:
             return op.normalized(merged, peft_magnitude, 0, None if current is original else op.added(original, update))
         if not magnitude:
             return merged
-        result = op.normalized(merged, magnitude, int(len(magnitude.shape) > 1 and magnitude.shape[0] == 1))
-        return (
-            result
-            if self._scale == 1
-            else op.added(op.scaled(result, self._scale), op.scaled(current, 1 - self._scale))
-        )
+        axis = 1 if len(magnitude.shape) > 1 and magnitude.shape[0] == 1 else 0
+        result = op.normalized(merged, magnitude, axis)
+        if self._scale == 1:
+            return result
+        return op.added(op.scaled(result, self._scale), op.scaled(current, 1 - self._scale))
 
     def bias(self, current: Tensor) -> Tensor:
-        found = {role: _as(each, current) for role, each in self._tensors.items() if role in _OF_THE_BIAS}
+        found = {role: _checked(tensor, current) for role, tensor in self._tensors.items() if role in _OF_THE_BIAS}
         result = found.get("bias", current)
         if "diff_b" in found:
             result = op.added(result, op.scaled(found["diff_b"], self._scale))

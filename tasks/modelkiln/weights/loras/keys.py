@@ -1,4 +1,4 @@
-"""Reads an adapter's keys, in any trainer's spelling, as a role, a layer and the parts that may have that layer.
+"""Reads a LoRA's keys, in any trainer's spelling, as a role, a layer and the parts that may have that layer.
 
 kohya writes underscores for dots, which cannot be undone, so layers are compared with all dots flattened.
 """
@@ -12,10 +12,10 @@ from modelkiln.models.files import LoraTarget
 from modelkiln.models.loras import OTHER_NETWORKS, OTHER_PARTS
 
 EMBEDDINGS = "bundle_emb."
-"""A textual inversion that is bundled with a LoRA has keys that start with this."""
+"""A textual inversion that is bundled with a LoRA has keys that start with this prefix."""
 WITHOUT_EMBEDDINGS = f"Save the LoRA without its {EMBEDDINGS}* tensors."
 WHOLE = ("weight", "bias")
-"""A tensor in one of these roles takes the place of the layer's own."""
+"""A tensor in one of these roles replaces the layer's own."""
 _ADAPTER_NAME = r"(?:\.(?!weight$|bias$)[\w-]+)?"
 _KEY = re.compile(
     r"(?P<layer>.+?)(?:"
@@ -42,12 +42,12 @@ _OTHER_KINDS = {
 _ANY_OTHER_KIND = re.compile("|".join(_OTHER_KINDS.values()), re.MULTILINE)
 
 
-class Place(NamedTuple):
-    """Says which layer some keys are for."""
+class LayerAddress(NamedTuple):
+    """Says which layer some keys are for, and in which part that layer may be."""
 
     layer: str
     targets: tuple[LoraTarget, ...]
-    """It is in one of these parts. With none, no part has such a layer."""
+    """The layer is in one of these parts. With none, no part has such a layer."""
 
 
 def flatten(name: str) -> str:
@@ -58,9 +58,8 @@ def other_kind(keys: Collection[str]) -> tuple[str, str] | None:
     """Returns a key of a kind of adapter that is not supported, and the name of that kind."""
     if not _ANY_OTHER_KIND.search("\n".join(keys)):
         return None
-    return next(
-        ((key, kind) for kind, pattern in _OTHER_KINDS.items() for key in keys if re.search(pattern, key)), None
-    )
+    found = ((key, kind) for kind, pattern in _OTHER_KINDS.items() for key in keys if re.search(pattern, key))
+    return next(found, None)
 
 
 def is_spare(key: str, keys: Collection[str]) -> bool:
@@ -74,7 +73,8 @@ def split(key: str) -> tuple[str, str] | None:
     if not (match := _KEY.fullmatch(re.sub(r"\.diff_m$", ".modulation.diff", key))):
         return None
     role = match["factor"] or match["named"] or match["whole"]
-    return match["layer"], _SYNONYMS.get(role, role) + "_bias" * bool(match["bias"])
+    role = _SYNONYMS.get(role, role)
+    return match["layer"], f"{role}_bias" if match["bias"] else role
 
 
 @functools.cache
@@ -83,15 +83,15 @@ def _words(words: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(rf"(?<![^_])(?<!text_)(?:{'|'.join(sorted(words, key=len, reverse=True))})(?![^_])")
 
 
-def place(spelt: str, targets: tuple[LoraTarget, ...]) -> Place:
+def address_of(spelt: str, targets: tuple[LoraTarget, ...]) -> LayerAddress:
     name = re.sub(r"_to_out$", "_to_out_0", _INSERTED.sub("", flatten(spelt)).replace("_processor_", "_"))
-    root = _words(sum((each.roots for each in targets), ())).search(name)
+    root = _words(sum((target.roots for target in targets), ())).search(name)
     prefix, layer = (name[: root.start()], name[root.start() :]) if root else (name, "")
-    owners = tuple(each for each in targets if root and root[0] in each.roots)
+    owners = tuple(target for target in targets if root and root[0] in target.roots)
     for target in targets:
         if target.labels and _words(target.labels).search(prefix):
             prefix, owners = _words(target.labels).sub("", prefix), (target,)
             break
     # A number means that this is a layer of some other architecture, whose name only ends as a root does.
     is_foreign = root and any(word.isdigit() or word in OTHER_PARTS for word in prefix.split("_"))
-    return Place(layer, () if is_foreign else owners)
+    return LayerAddress(layer, () if is_foreign else owners)

@@ -1,4 +1,4 @@
-"""Applies an adapter's layers to a part's tensors, of which one layer may span several."""
+"""Applies a LoRA's layers to a part's tensors, of which one layer may span several."""
 
 import fnmatch
 import itertools
@@ -10,7 +10,7 @@ from modelkiln.sources.parts import Contents
 from modelkiln.weights import operations
 from modelkiln.weights.expression import Reshaped, Rows, Tensor, columns
 from modelkiln.weights.loras import forms, keys, peft
-from modelkiln.weights.loras.layers import Layer
+from modelkiln.weights.loras.layers import LoraLayer
 
 
 def _with_halves_swapped(tensor: Tensor) -> Tensor:
@@ -18,14 +18,14 @@ def _with_halves_swapped(tensor: Tensor) -> Tensor:
 
 
 def _fused(names: Sequence[str], tensors: Mapping[str, Tensor], is_swapped: bool) -> Tensor:
-    """Returns some modules' tensors as the one layer that the adapter was trained on."""
+    """Returns some modules' tensors as the one layer that the LoRA was trained on."""
     layer: Tensor = operations.joined([tensors[name] for name in names]) if len(names) > 1 else tensors[names[0]]
     return _with_halves_swapped(layer) if is_swapped else layer
 
 
 def _split(layer: Tensor, names: Sequence[str], like: Mapping[str, Tensor], is_swapped: bool) -> dict[str, Tensor]:
-    layer, ends = _with_halves_swapped(layer) if is_swapped else layer, [0]
-    ends += itertools.accumulate(like[name].shape[0] for name in names)
+    layer = _with_halves_swapped(layer) if is_swapped else layer
+    ends = itertools.accumulate((like[name].shape[0] for name in names), initial=0)
     return {
         name: Reshaped(Rows(layer, [span]) if len(names) > 1 else layer, like[name].shape)
         for name, span in zip(names, itertools.pairwise(ends), strict=True)
@@ -33,24 +33,26 @@ def _split(layer: Tensor, names: Sequence[str], like: Mapping[str, Tensor], is_s
 
 
 class Merge(NamedTuple):
-    """Holds what one adapter is applied to. Earlier ones have made the `current` tensors from the `original`."""
+    """Holds what one LoRA is applied to. Earlier LoRAs have made the `current` tensors from the `original`."""
 
     target: LoraTarget
     config: Config
     original: Contents
     current: Mapping[str, Tensor]
     scale: float
-    settings: peft.Settings
+    settings: peft.AdapterConfig
 
     def _weight(self, module: str) -> str:
         """Returns the name of a module's weight, or of a table that is a parameter by itself."""
         return module if module in self.current else f"{module}.weight"
 
-    def _adapted(self, layer: Layer, modules: Sequence[str]) -> dict[str, Tensor]:
+    def _adapted(self, layer: LoraLayer, modules: Sequence[str]) -> dict[str, Tensor]:
         weights, biases = list(map(self._weight, modules)), [f"{module}.bias" for module in modules]
-        is_swapped, current = self.target.is_swapped(layer.place.layer, self.config), self.current
+        current = self.current
+        is_swapped = self.target.is_swapped(layer.address.layer, self.config)
         names = [layer.spelt, modules[0], f"text_model.{modules[0]}"]
-        update, found = forms.Update(layer.tensors, self.scale, self.settings, names), dict[str, Tensor]()
+        update = forms.LayerUpdate(layer.tensors, self.scale, self.settings, names)
+        found: dict[str, Tensor] = {}
         if update.changes_weight:
             before = now = _fused(weights, current, is_swapped)
             if any(self.original.named[name] is not current[name] for name in weights):
@@ -62,30 +64,28 @@ class Merge(NamedTuple):
             found |= _split(update.bias(_fused(biases, current, is_swapped)), biases, current, is_swapped)
         return found
 
-    def _misfit(self, layer: Layer, module: str) -> str:
-        shapes = " and ".join(str(list(each.shape)) for role, each in layer.tensors.items() if role != "alpha")
+    def _misfit(self, layer: LoraLayer, module: str) -> str:
+        shapes = " and ".join(str(list(tensor.shape)) for role, tensor in layer.tensors.items() if role != "alpha")
         weight, down = self.current[self._weight(module)], layer.tensors.get("down")
         why = f"has shapes {shapes}, which do not fit {self._weight(module)}, {list(weight.shape)}"
         if module in self.target.inputs and down and columns(down) > columns(weight):
             return f"{why}. It is a Control LoRA, which gives the model more inputs and is not supported"
         return why
 
-    def changed_by(self, layers: Sequence[Layer]) -> dict[str, Tensor]:
+    def changed_by(self, layers: Sequence[LoraLayer]) -> dict[str, Tensor]:
         with_weights = (name.removesuffix(".weight") for name in self.current if not name.endswith(".bias"))
         known = {keys.flatten(module.removeprefix("text_model.")): module for module in with_weights}
         changed: dict[str, Tensor] = {}
         for layer in layers:
             if not forms.is_whole(set(layer.tensors)):
-                why = (
-                    f"lacks the other half of its update, or mixes two forms: it has {', '.join(sorted(layer.tensors))}"
-                )
+                roles = ", ".join(sorted(layer.tensors))
+                why = f"lacks the other half of its update, or mixes two forms: it has {roles}"
                 raise layer.refusal(why, "Use the file as its trainer saved it.")
-            flat = self.target.modules(layer.place.layer, self.config)
-            if not all(modules := [known.get(each, "") for each in flat]):
-                if any(
-                    fnmatch.fnmatchcase(f"{flat[0]}_weight", keys.flatten(each))
-                    for each in self.original.safe_to_ignore
-                ):
+            flat = self.target.modules(layer.address.layer, self.config)
+            modules = [known.get(name, "") for name in flat]
+            if not all(modules):
+                unread = map(keys.flatten, self.original.safe_to_ignore)
+                if any(fnmatch.fnmatchcase(f"{flat[0]}_weight", pattern) for pattern in unread):
                     continue
                 raise layer.refusal(f"matches no layer of the {self.target.part}")
             try:

@@ -10,13 +10,13 @@ from modelkiln.util.wording import quoted, shortened
 
 CONFIG = "adapter_config.json"
 _TYPES = ("LORA", "LOHA", "LOKR")
-# These starts leave the model's own weights as they were.
-_PLAIN_STARTS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# These initializations leave the model's own weights as they were.
+_PLAIN_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _SUBTRACTED: dict[str, Literal["singular vectors", "first columns"]] = {
     "pissa": "singular vectors",
     "olora": "first columns",
 }
-# With any of these, an adapter is no fixed change to the weights.
+# With any of these settings, an adapter is no fixed change to the weights.
 _OTHER_METHODS = """layer_replication alora_invocation_tokens use_qalora use_bdlora arrow_config kasa_config
     target_parameters trainable_token_indices""".split()  # noqa: SIM905
 
@@ -25,15 +25,17 @@ def _patterns(stated: Mapping[str, Any] | None, read: Callable[[Any], float]) ->
     return {re.compile(rf"(.*\.)?({pattern})"): read(value) for pattern, value in (stated or {}).items()}
 
 
-class Settings:
-    """Holds one part's settings. With none, an update is not scaled."""
+class AdapterConfig:
+    """Holds PEFT's settings for one part. With no settings, an update is not scaled."""
 
     def __init__(self, stated: Mapping[str, Any]) -> None:
-        self._stated, self._start = stated, str(stated.get("init_lora_weights")).lower()
-        self.subtracted = _SUBTRACTED.get(self._start)
+        self._stated = stated
+        self._init = str(stated.get("init_lora_weights")).lower()
+        self.subtracted = _SUBTRACTED.get(self._init)
         """Training began by taking this part out of each weight and into the adapter."""
         alpha = stated.get("lora_alpha", stated.get("alpha"))
-        self._alpha, self._rank = None if alpha is None else values.number(alpha), values.positive(stated.get("r", 1))
+        self._alpha = None if alpha is None else values.number(alpha)
+        self._rank = values.positive(stated.get("r", 1))
         self._alphas = _patterns(stated.get("alpha_pattern"), values.number)
         self._ranks = _patterns(stated.get("rank_pattern"), values.positive)
 
@@ -42,9 +44,9 @@ class Settings:
             return f"is PEFT's {shortened(kind)}, which is not supported. Merge it with PEFT, and build the result."
         if method := next((key for key in _OTHER_METHODS if self._stated.get(key)), None):
             return f"was trained with PEFT's {method}, which is not supported. Use a plain LoRA."
-        if self._start not in _PLAIN_STARTS and not self.subtracted:
+        if self._init not in _PLAIN_INITS and not self.subtracted:
             return (
-                f"was started with init_lora_weights = {quoted(self._start)}, which changed the model's weights "
+                f"was started with init_lora_weights = {quoted(self._init)}, which changed the model's weights "
                 "in a way that cannot be repeated. Save it as a plain LoRA with PEFT's "
                 "path_initial_model_for_weight_conversion, or merge it where it was trained."
             )
@@ -54,7 +56,7 @@ class Settings:
         """Returns what multiplies the update of a layer that has these names. Full matrices show no rank."""
 
         def for_layer(patterns: Mapping[re.Pattern[str], float], otherwise: float) -> float:
-            return next((value for each, value in patterns.items() if any(map(each.fullmatch, names))), otherwise)
+            return next((value for regex, value in patterns.items() if any(map(regex.fullmatch, names))), otherwise)
 
         size = rank or for_layer(self._ranks, self._rank)
         alpha = for_layer(self._alphas, size if self._alpha is None else self._alpha)

@@ -1,16 +1,13 @@
 """Reads FLUX under its authors' names, which single files and kohya's LoRAs use."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from modelkiln.models import loras
-from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES, SHARED_FORMATS
-from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models import files, loras
+from modelkiln.models.families.stable_diffusion.single_file import SHARED_FORMATS
+from modelkiln.models.files import Config, DiffusersConverter, FileFormat, LoraTarget, Shapes, SingleFiles
 from modelkiln.models.networks import t5
 from modelkiln.models.shapes import count, shape_of
-
-Names = Mapping[str, tuple[str, ...]]
 
 # A fused layer stands for several, in the order of its rows.
 DOUBLE: dict[str, tuple[str, ...]] = {
@@ -27,11 +24,12 @@ DOUBLE: dict[str, tuple[str, ...]] = {
     **{f"img_attn_norm_{role}_norm": (f"attn_norm_{role[0]}",) for role in ("query", "key")},
     **{f"txt_attn_norm_{role}_norm": (f"attn_norm_added_{role[0]}",) for role in ("query", "key")},
 }
+SINGLE_NORMS = {"norm_query_norm": ("attn_norm_q",), "norm_key_norm": ("attn_norm_k",)}
 _SINGLE: dict[str, tuple[str, ...]] = {
     "linear1": ("attn_to_q", "attn_to_k", "attn_to_v", "proj_mlp"),
     "linear2": ("proj_out",),
     "modulation_lin": ("norm_linear",),
-    **{f"norm_{role}_norm": (f"attn_norm_{role[0]}",) for role in ("query", "key")},
+    **SINGLE_NORMS,
 }
 # XLabs' trainer names the layers by its attention processors.
 DOUBLE |= {
@@ -45,26 +43,15 @@ ENDS |= {
     for layer, number in (("in", 1), ("out", 2))
 }
 # FLUX stores this layer's shift before its scale, and diffusers after.
-SWAPPED = "final_layer_adaLN_modulation_1"
-ENDS[SWAPPED] = "norm_out_linear"
+_SWAPPED = "final_layer_adaLN_modulation_1"
+ENDS[_SWAPPED] = "norm_out_linear"
 _LINEAR1_ROWS = 7 * 3072
 ROOTS = (*ENDS, *ENDS.values(), "double_blocks", "single_blocks", "transformer_blocks", "single_transformer_blocks")
+_BLOCKS = {"double_blocks": ("transformer_blocks", DOUBLE), "single_blocks": ("single_transformer_blocks", _SINGLE)}
 
 
-def modules_for(
-    layer: str, _: Config, double: Names = DOUBLE, single: Names = _SINGLE, ends: Mapping[str, str] = ENDS
-) -> list[str]:
-    if block := re.fullmatch(r"(double|single)_blocks_(\d+)_(.+)", layer):
-        table, prefix = (double, "") if block[1] == "double" else (single, "single_")
-        return [f"{prefix}transformer_blocks_{block[2]}_{name}" for name in table.get(block[3], [block[3]])]
-    return [ends.get(layer, layer)]
-
-
-def _load_lora(model: Any, part: str, tensors: dict[str, Any], name: str, metadata: Any) -> None:
-    from diffusers import FluxPipeline
-
-    state, alphas = FluxPipeline.lora_state_dict(tensors, return_alphas=True)
-    loras.add_adapter(model, part, state, alphas, name, metadata)
+def is_swapped(layer: str, _: Config) -> bool:
+    return layer == _SWAPPED
 
 
 def blocks_config(shapes: Shapes) -> dict[str, Any]:
@@ -105,25 +92,18 @@ def _infer_controlnet(shapes: Shapes) -> dict[str, Any]:
 
 
 def _convert_controlnet(tensors: dict[str, Any], config: Config) -> Any:
-    """Has diffusers' converter rename XLabs' blocks. It insists on a single block and a last layer, which are lent."""
+    """Has diffusers' converter rename XLabs' blocks. The single block and last layer that it needs are dummies."""
     import torch
 
-    own = {name: each for name, each in tensors.items() if name.startswith(("controlnet_", "input_hint_block."))}
-    layers = ("modulation.lin", "linear1", "linear2")
-    lent = [f"single_blocks.0.{name}" for name in layers] + ["final_layer.linear", "final_layer.adaLN_modulation.1"]
-    names = [f"{name}.{kind}" for name in lent for kind in ("weight", "bias")]
+    own = {name: tensor for name, tensor in tensors.items() if name.startswith(("controlnet_", "input_hint_block."))}
+    layers = [f"single_blocks.0.{name}" for name in ("modulation.lin", "linear1", "linear2")]
+    layers += ["final_layer.linear", "final_layer.adaLN_modulation.1"]
+    names = [f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
     names += [f"single_blocks.0.norm.{role}_norm.scale" for role in ("query", "key")]
-    converted = _convert(tensors | dict.fromkeys(names, torch.empty(_LINEAR1_ROWS, device="meta")), config)
-    blocks = {
-        name: each for name, each in converted.items() if not name.startswith(("single_", "proj_out", "norm_out"))
-    }
-    return blocks | own
-
-
-def _convert(tensors: dict[str, Any], _: Config) -> Any:
-    from diffusers.loaders.single_file_utils import convert_flux_transformer_checkpoint_to_diffusers
-
-    return convert_flux_transformer_checkpoint_to_diffusers(tensors)
+    dummies = dict.fromkeys(names, torch.empty(_LINEAR1_ROWS, device="meta"))
+    converted = DiffusersConverter(_ORIGINAL.class_name)(tensors | dummies, config)
+    from_dummies = ("single_", "proj_out", "norm_out")
+    return {name: tensor for name, tensor in converted.items() if not name.startswith(from_dummies)} | own
 
 
 def _is_no_controlnet(shapes: Shapes) -> bool:
@@ -131,8 +111,8 @@ def _is_no_controlnet(shapes: Shapes) -> bool:
 
 
 def _is_first_version(parts: Mapping[str, Shapes]) -> bool:
-    shapes = parts.get("transformer") or parts.get("controlnet")
-    return bool(shapes) and not any(name.startswith("double_stream_modulation_img.") for name in shapes or ())
+    shapes = parts.get("transformer") or parts.get("controlnet", {})
+    return bool(shapes) and not any(name.startswith("double_stream_modulation_img.") for name in shapes)
 
 
 _HINT_LAYERS = ("conv_in", *(f"blocks.{index}" for index in range(6)), "conv_out")
@@ -149,38 +129,26 @@ _CONTROLNET = FileFormat(
     ("controlnet_x_embedder.weight", "time_text_embed.text_embedder.linear_1.weight"),
     _infer_controlnet,
 )
-_TRANSFORMER = ("transformer", "FluxTransformer2DModel")
+_ORIGINAL, _RENAMED = files.transformer_formats(
+    "FluxTransformer2DModel",
+    original_markers=("double_blocks.0.img_attn.qkv.weight",),
+    diffusers_markers=("single_transformer_blocks.0.proj_mlp.weight",),
+    infer=infer_config,
+    renames=NORM_NAMES,
+    is_usual=_is_no_controlnet,
+)
 _FORMATS = (
-    FileFormat(
-        *_TRANSFORMER,
-        DENOISER_PREFIXES,
-        ("double_blocks.0.img_attn.qkv.weight",),
-        infer_config,
-        _convert,
-        renames=NORM_NAMES,
-        is_usual=_is_no_controlnet,
-    ),
-    FileFormat(
-        *_TRANSFORMER,
-        (*DENOISER_PREFIXES, "transformer."),
-        ("single_transformer_blocks.0.proj_mlp.weight",),
-        infer_config,
-        is_usual=_is_no_controlnet,
-    ),
+    _ORIGINAL,
+    _RENAMED._replace(prefixes=(*_RENAMED.prefixes, "transformer.")),
     _CONTROLNET,
     _CONTROLNET._replace(
         markers=("pos_embed_input.weight", "img_in.weight"), convert=_convert_controlnet, renames=_XLABS_NAMES
     ),
 )
 FILES = SingleFiles((*_FORMATS, *SHARED_FORMATS, *t5.FILE_FORMATS), _is_first_version)
+_LOAD = loras.loader_of("FluxPipeline", return_alphas=True)
+_NAMES = loras.LayerNames(_BLOCKS, ENDS)
 LORAS = (
-    *(each._replace(load=_load_lora) for each in loras.TEXT_ENCODERS),
-    LoraTarget(
-        "transformer",
-        ROOTS,
-        _load_lora,
-        modules_for,
-        is_swapped=lambda layer, _: layer == SWAPPED,
-        inputs=("x_embedder",),
-    ),
+    *(encoder._replace(load=_LOAD) for encoder in loras.TEXT_ENCODERS),
+    LoraTarget("transformer", ROOTS, _LOAD, _NAMES, is_swapped=is_swapped, inputs=("x_embedder",)),
 )

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from modelkiln.models import loras
+from modelkiln.models import files, loras
 from modelkiln.models.families.flux import original as first
 from modelkiln.models.families.stable_diffusion import single_file
-from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models.files import Config, DiffusersConverter, FileFormat, LoraTarget, Shapes, SingleFiles
 from modelkiln.models.networks import language
 from modelkiln.models.shapes import shape_of
 
@@ -14,19 +14,19 @@ _DOUBLE = first.DOUBLE | {
     for side, module in (("img", "ff"), ("txt", "ff_context"))
     for number, end in ((0, "in"), (2, "out"))
 }
-_SINGLE = {"linear1": ("attn_to_qkv_mlp_proj",), "linear2": ("attn_to_out",)}
-_SINGLE |= {f"norm_{role}_norm": (f"attn_norm_{role[0]}",) for role in ("query", "key")}
+# diffusers' own name for a single block's last layer has no number, unlike a double block's.
+_UNNUMBERED = {"attn_to_out_0": ("attn_to_out",)}
+_SINGLE = {"linear1": ("attn_to_qkv_mlp_proj",), "linear2": ("attn_to_out",), **first.SINGLE_NORMS, **_UNNUMBERED}
+_BLOCKS: dict[str, tuple[str, loras.Modules]] = {
+    "double_blocks": ("transformer_blocks", _DOUBLE),
+    "single_blocks": ("single_transformer_blocks", _SINGLE),
+    "single_transformer_blocks": ("single_transformer_blocks", _UNNUMBERED),
+}
 _ENDS = {old: new.replace("time_text_embed", "time_guidance_embed") for old, new in first.ENDS.items()}
 _ENDS |= {
     f"{name}_lin": f"{name}_linear"
     for name in ("double_stream_modulation_img", "double_stream_modulation_txt", "single_stream_modulation")
 }
-
-
-def _modules_for(layer: str, config: Config) -> list[str]:
-    # diffusers' own name for a single block's last layer has no number, unlike a double block's.
-    found = first.modules_for(layer, config, _DOUBLE, _SINGLE, _ENDS)
-    return [name.removesuffix("_0") if name.startswith("single_") else name for name in found]
 
 
 def _infer(shapes: Shapes) -> dict[str, Any]:
@@ -35,16 +35,11 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
     return first.blocks_config(shapes) | {"mlp_ratio": inner / width, "timestep_guidance_channels": frequencies}
 
 
-def _convert(tensors: dict[str, Any], _: Config) -> Any:
-    from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers
-
-    return convert_flux2_transformer_checkpoint_to_diffusers(tensors)
-
-
 def _infer_vae(shapes: Shapes) -> dict[str, Any]:
     config = single_file.vae(shapes)
     # The small decoder is narrower than its encoder.
-    pattern, levels = "decoder.up.{}.block.0.conv2.weight", range(len(config["block_out_channels"]))
+    pattern = "decoder.up.{}.block.0.conv2.weight"
+    levels = range(len(config["block_out_channels"]))
     if pattern.format(0) not in shapes:
         pattern, levels = "decoder.up_blocks.{}.resnets.0.conv2.weight", levels[::-1]
     widths = [shapes[pattern.format(level)][0] for level in levels]
@@ -52,21 +47,10 @@ def _infer_vae(shapes: Shapes) -> dict[str, Any]:
 
 
 def _convert_vae(tensors: dict[str, Any], config: Config) -> Any:
-    from diffusers.loaders.single_file_utils import convert_ldm_vae_checkpoint
-
-    statistics = {name: each for name, each in tensors.items() if name.startswith("bn.")}
-    return convert_ldm_vae_checkpoint(tensors, {"down_block_types": [None] * 4, **config}) | statistics
+    statistics = {name: tensor for name, tensor in tensors.items() if name.startswith("bn.")}
+    return DiffusersConverter("AutoencoderKL")(tensors, {"down_block_types": [None] * 4, **config}) | statistics
 
 
-_ORIGINAL = FileFormat(
-    "transformer",
-    "Flux2Transformer2DModel",
-    single_file.DENOISER_PREFIXES,
-    ("double_stream_modulation_img.lin.weight",),
-    _infer,
-    _convert,
-    renames=first.NORM_NAMES,
-)
 _VAE = FileFormat(
     "vae",
     "AutoencoderKLFlux2",
@@ -82,19 +66,16 @@ VAE_FORMATS = (
         renames=((r"^(?:en|de)coder\.((post_)?quant_conv\.)", r"\1"),),
     ),
 )
-_FORMATS = (
-    _ORIGINAL,
-    _ORIGINAL._replace(markers=("double_stream_modulation_img.linear.weight",), convert=None, renames=()),
+_FORMATS = files.transformer_formats(
+    "Flux2Transformer2DModel",
+    original_markers=("double_stream_modulation_img.lin.weight",),
+    diffusers_markers=("double_stream_modulation_img.linear.weight",),
+    infer=_infer,
+    renames=first.NORM_NAMES,
 )
 FILES = SingleFiles(
     (*_FORMATS, language.QWEN3_FILE, *language.MISTRAL_FILES, *VAE_FORMATS), lambda parts: "transformer" in parts
 )
-LORAS = (
-    LoraTarget(
-        "transformer",
-        (*first.ROOTS, *_ENDS, *_ENDS.values()),
-        loras.loader_of("Flux2Pipeline"),
-        _modules_for,
-        is_swapped=lambda layer, _: layer == first.SWAPPED,
-    ),
-)
+_ROOTS = (*first.ROOTS, *_ENDS, *_ENDS.values())
+_NAMES = loras.LayerNames(_BLOCKS, _ENDS)
+LORAS = (LoraTarget("transformer", _ROOTS, loras.loader_of("Flux2Pipeline"), _NAMES, is_swapped=first.is_swapped),)

@@ -4,8 +4,7 @@ from typing import Any
 
 from modelkiln.models import loras
 from modelkiln.models.families.qwen_image import encoders, vae
-from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES
-from modelkiln.models.files import FileFormat, LoraTarget, Metadata, Shapes, SingleFiles
+from modelkiln.models.files import DENOISER_PREFIXES, FileFormat, LoraTarget, Metadata, Shapes, SingleFiles
 from modelkiln.models.shapes import count
 
 # ComfyUI's files have an empty tensor of this name where the config has `zero_cond_t`.
@@ -14,7 +13,8 @@ _ROOTS = ("transformer_blocks", "img_in", "txt_in", "txt_norm", "time_text_embed
 
 
 def _infer(shapes: Shapes) -> dict[str, Any]:
-    (width, channels), (head_width,) = shapes["img_in.weight"], shapes["transformer_blocks.0.attn.norm_q.weight"]
+    width, channels = shapes["img_in.weight"]
+    (head_width,) = shapes["transformer_blocks.0.attn.norm_q.weight"]
     return {
         "in_channels": channels,
         "out_channels": shapes["proj_out.weight"][0] // 4,

@@ -1,13 +1,12 @@
 """Reads Stable Diffusion 3 under its authors' names, which single files and kohya's LoRAs use."""
 
 import math
-import re
 from typing import Any
 
-from modelkiln.models import loras
+from modelkiln.models import files, loras
 from modelkiln.models.families.stable_diffusion import clip_files
-from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES, VAE_FORMATS
-from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models.families.stable_diffusion.single_file import VAE_FORMATS
+from modelkiln.models.files import Config, LoraTarget, Shapes, SingleFiles
 from modelkiln.models.networks import t5
 from modelkiln.models.shapes import count, shape_of
 
@@ -29,17 +28,12 @@ _IN_A_BLOCK = {
 _LAST_NORM = "final_layer_adaLN_modulation_1"
 _ENDS = {"x_embedder_proj": "pos_embed_proj", "final_layer_linear": "proj_out", _LAST_NORM: "norm_out_linear"}
 _ENDS |= {
-    f"{old}_embedder_mlp_{place}": f"time_text_embed_{new}_embedder_linear_{number}"
+    f"{old}_embedder_mlp_{index}": f"time_text_embed_{new}_embedder_linear_{number}"
     for old, new in (("t", "timestep"), ("y", "text"))
-    for place, number in ((0, 1), (2, 2))
+    for index, number in ((0, 1), (2, 2))
 }
 _ROOTS = (*_ENDS, *_ENDS.values(), "context_embedder", "joint_blocks", "transformer_blocks")
-
-
-def _modules_for(layer: str, _: Config) -> list[str]:
-    if block := re.fullmatch(r"joint_blocks_(\d+)_(.+)", layer):
-        return [f"transformer_blocks_{block[1]}_{name}" for name in _IN_A_BLOCK.get(block[2], [block[2]])]
-    return [_ENDS.get(layer, layer)]
+_NAMES = loras.LayerNames({"joint_blocks": ("transformer_blocks", _IN_A_BLOCK)}, _ENDS)
 
 
 def _is_swapped(layer: str, config: Config) -> bool:
@@ -49,14 +43,12 @@ def _is_swapped(layer: str, config: Config) -> bool:
 
 def _infer(shapes: Shapes) -> dict[str, Any]:
     width, channels, patch, _ = shape_of(shapes, "x_embedder.proj.weight", "pos_embed.proj.weight")
-    layers = count(shapes, "joint_blocks.{}.x_block.attn.qkv.weight") or count(
-        shapes, "transformer_blocks.{}.attn.to_q.weight"
-    )
+    original_layers = count(shapes, "joint_blocks.{}.x_block.attn.qkv.weight")
     return {
         "in_channels": channels,
         "out_channels": (shapes.get("final_layer.linear.weight") or shapes["proj_out.weight"])[0] // patch**2,
         "patch_size": patch,
-        "num_layers": layers,
+        "num_layers": original_layers or count(shapes, "transformer_blocks.{}.attn.to_q.weight"),
         "num_attention_heads": width // _HEAD_WIDTH,
         "caption_projection_dim": width,
         "joint_attention_dim": shapes["context_embedder.weight"][1],
@@ -67,32 +59,20 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
     }
 
 
-def _convert(tensors: dict[str, Any], _: Config) -> Any:
-    from diffusers.loaders.single_file_utils import convert_sd3_transformer_checkpoint_to_diffusers
-
-    return convert_sd3_transformer_checkpoint_to_diffusers(tensors)
-
-
-_ORIGINAL = FileFormat(
-    "transformer",
+_FORMATS = files.transformer_formats(
     "SD3Transformer2DModel",
-    DENOISER_PREFIXES,
-    ("joint_blocks.0.context_block.attn.qkv.weight",),
-    _infer,
-    _convert,
+    original_markers=("joint_blocks.0.context_block.attn.qkv.weight",),
+    diffusers_markers=("pos_embed.pos_embed", "context_embedder.weight", "proj_out.weight"),
+    infer=_infer,
 )
-_FORMATS = (
-    _ORIGINAL,
-    _ORIGINAL._replace(markers=("pos_embed.pos_embed", "context_embedder.weight", "proj_out.weight"), convert=None),
-    *(each._replace(part="text_encoder_3") for each in t5.FILE_FORMATS),
-)
-FILES = SingleFiles((*_FORMATS, *VAE_FORMATS, *clip_files.FORMATS), lambda parts: "transformer" in parts)
+_T5_FORMATS = [file_format._replace(part="text_encoder_3") for file_format in t5.FILE_FORMATS]
+FILES = SingleFiles((*_FORMATS, *_T5_FORMATS, *VAE_FORMATS, *clip_files.FORMATS), lambda parts: "transformer" in parts)
 
 _LOAD = loras.loader_of("StableDiffusion3Pipeline")
-_EITHER, _FIRST = (each._replace(load=_LOAD) for each in loras.TEXT_ENCODERS)
+_EITHER, _FIRST = (encoder._replace(load=_LOAD) for encoder in loras.TEXT_ENCODERS)
 LORAS = (
     _EITHER._replace(part="text_encoder_3", roots=loras.T5_ROOTS, labels=("text_encoder_3", "te3", "t5xxl")),
     _EITHER._replace(roots=_FIRST.roots, labels=("text_encoder_2", "te2", "clip_g")),
     _FIRST,
-    LoraTarget("transformer", _ROOTS, _LOAD, _modules_for, is_swapped=_is_swapped),
+    LoraTarget("transformer", _ROOTS, _LOAD, _NAMES, is_swapped=_is_swapped),
 )

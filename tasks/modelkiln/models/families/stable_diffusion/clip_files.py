@@ -26,7 +26,8 @@ def _width(shapes: Shapes) -> int:
 
 
 def text(shapes: Shapes) -> dict[str, Any]:
-    config, width = _layers(shapes := _tower(shapes, vision=False)), _width(shapes)
+    shapes = _tower(shapes, vision=False)
+    config, width = _layers(shapes), _width(shapes)
     projection = shapes.get("text_projection.weight") or shapes.get("text_projection", [width])[::-1]
     return config | {
         "vocab_size": shape_of(shapes, "token_embedding.weight")[0],
@@ -47,7 +48,8 @@ def first_text(shapes: Shapes) -> dict[str, Any]:
 
 
 def vision(shapes: Shapes) -> dict[str, Any]:
-    width, channels, patch, _ = shape_of(shapes := _tower(shapes, vision=True), "patch_embedding.weight")
+    shapes = _tower(shapes, vision=True)
+    width, channels, patch, _ = shape_of(shapes, "patch_embedding.weight")
     return _layers(shapes) | {
         "num_channels": channels,
         "patch_size": patch,
@@ -63,13 +65,14 @@ def _convert_open_clip(tensors: dict[str, Any], _: Config) -> Any:
     from diffusers.loaders.single_file_utils import convert_open_clip_checkpoint
 
     model = SimpleNamespace(config=SimpleNamespace(hidden_size=tensors["token_embedding.weight"].shape[1]))
-    converted = convert_open_clip_checkpoint(model, {f"clip.{n}": each for n, each in tensors.items()}, prefix="clip.")
-    # This one is stored as a layer's weight already, and diffusers drops it.
+    prefixed = {f"clip.{name}": tensor for name, tensor in tensors.items()}
+    converted = convert_open_clip_checkpoint(model, prefixed, prefix="clip.")
+    # This projection is stored as a layer's weight already, and diffusers drops it.
     return converted | {name: tensors[name] for name in ["text_projection.weight"] if name in tensors}
 
 
 def _transpose_projection(tensors: dict[str, Any], _: Config) -> Any:
-    others = {name: each for name, each in tensors.items() if name != "text_projection"}
+    others = {name: tensor for name, tensor in tensors.items() if name != "text_projection"}
     return others | {"text_projection.weight": tensors["text_projection"].T}
 
 
@@ -107,9 +110,8 @@ _SECOND = FileFormat(
     safe_to_ignore=lambda shapes: ["visual.*", "attn_mask"],
 )
 _LONE_SECOND = _SECOND._replace(prefixes=("",), is_usual=lambda shapes: _width(shapes) == _BIG_G_WIDTH)
-_FIRST_OPEN, _SECOND_OPEN = (
-    each._replace(markers=_OPEN_CLIP, convert=_convert_open_clip) for each in (_FIRST, _SECOND)
-)
+_FIRST_OPEN = _FIRST._replace(markers=_OPEN_CLIP, convert=_convert_open_clip)
+_SECOND_OPEN = _SECOND._replace(markers=_OPEN_CLIP, convert=_convert_open_clip)
 FORMATS = (
     _FIRST,
     _FIRST._replace(markers=(_TOKENS.removeprefix("text_model."),)),

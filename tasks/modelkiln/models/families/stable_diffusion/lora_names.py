@@ -17,13 +17,15 @@ _RESNET |= {"skip_connection": "conv_shortcut", "in_layers_0": "norm1", "out_lay
 
 def _in_unet(layer: str, config: Config) -> str:
     if middle := re.fullmatch(r"middle_block_([012])_(.+)", layer):
-        place, rest = int(middle[1]), middle[2]
-        return f"mid_block_attentions_0_{rest}" if place == 1 else f"mid_block_resnets_{place // 2}_{_RESNET.get(rest)}"
+        index, rest = int(middle[1]), middle[2]
+        return f"mid_block_attentions_0_{rest}" if index == 1 else f"mid_block_resnets_{index // 2}_{_RESNET.get(rest)}"
     block = re.fullmatch(r"(input|output)_blocks_(\d{1,3})_(\d)_(.+)", layer)
     if not block or not isinstance(config.get("layers_per_block"), int):
         return layer
-    way, rest = "down" if block[1] == "input" else "up", block[4]
-    level, index = divmod(int(block[2]) - (way == "down"), config["layers_per_block"] + 1)
+    # The first of the input blocks is conv_in.
+    way, number = ("down", int(block[2]) - 1) if block[1] == "input" else ("up", int(block[2]))
+    level, index = divmod(number, config["layers_per_block"] + 1)
+    rest = block[4]
     if rest in ("op", "conv"):
         return f"{way}_blocks_{level}_{way}samplers_0_conv"
     inner = f"resnets_{index}_{_RESNET.get(rest)}" if block[3] == "0" else f"attentions_{index}_{rest}"

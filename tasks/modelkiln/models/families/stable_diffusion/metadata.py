@@ -1,6 +1,5 @@
-"""Reads what trainers and web UIs leave in a single file, or in the YAML file beside it, and no shape shows."""
+"""Reads what trainers and web UIs leave in a single file, or in the YAML file beside it, as `Metadata`."""
 
-import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,15 +20,19 @@ _COUNT = values.whole(1, 4096)
 
 
 def _at(document: Any, path: str) -> Any:
-    return functools.reduce(lambda at, key: at.get(key) if isinstance(at, Mapping) else None, path.split("."), document)
+    for key in path.split("."):
+        document = document.get(key) if isinstance(document, Mapping) else None
+    return document
 
 
-def _network(params: Config, *places: str) -> Config:
-    return next((found for place in places if isinstance(found := _at(params, f"{place}.params"), Mapping)), {})
+def _network(params: Config, *keys: str) -> Config:
+    """Returns the parameters of the first of these networks that an original config has."""
+    candidates = (_at(params, f"{key}.params") for key in keys)
+    return next((candidate for candidate in candidates if isinstance(candidate, Mapping)), {})
 
 
 def _original_config(file: SourceFile) -> Config:
-    """Returns the model's parameters from the YAML file. One that was copied from another family's says nothing."""
+    """Returns the model's parameters from the YAML file. A file that was copied from another family is ignored."""
     if not isinstance(params := _at(file.yaml_beside(), "model.params"), Mapping):
         return {}
     stated = _network(params, "control_stage_config", "unet_config", "network_config").get("context_dim")
@@ -47,15 +50,14 @@ def _read(file: SourceFile, where: Config, key: str, reader: Callable[[Any], Any
 
 def _heads(file: SourceFile, network: Config, shapes: Shapes) -> Config:
     if width := _read(file, network, "num_head_channels", _COUNT):
-        return {"attention_head_dim": [each // width for each in unet_shapes.widths(shapes)]}
+        return {"attention_head_dim": [channels // width for channels in unet_shapes.widths(shapes)]}
     return {"attention_head_dim": heads} if (heads := _read(file, network, "num_heads", _COUNT)) else {}
 
 
 def _unused_yaml(file: SourceFile, setting: str) -> dict[str, str]:
-    is_unused = _at(file.yaml_beside(), "model.params") and not _original_config(file)
-    return (
-        {setting: "The YAML file beside it is for a model of another text width, and is not used."} if is_unused else {}
-    )
+    if _at(file.yaml_beside(), "model.params") and not _original_config(file):
+        return {setting: "The YAML file beside it is for a model of another text width, and is not used."}
+    return {}
 
 
 def _latents(file: SourceFile, params: Config) -> Config:
@@ -68,7 +70,7 @@ def _latents(file: SourceFile, params: Config) -> Config:
 
 
 def _is_turbo(file: SourceFile) -> bool:
-    """Says whether this is SD 2.1 in the layout of SDXL's code, in which only SD-Turbo was published."""
+    """Says whether a file is SD 2.1 in the layout of SDXL's code, in which only SD-Turbo was published."""
     return list(file.shapes.get("conditioner.embedders.0.model.ln_final.weight", ())) == [1024]
 
 
@@ -78,18 +80,19 @@ def _prediction_type(file: SourceFile, shapes: Shapes, params: Config) -> str | 
     if stated := file.metadata.get("modelspec.prediction_type"):
         return "v_prediction" if stated in ("v", "v_prediction") else "epsilon"
     if params:
-        # SDXL's code names a class, such as VScaling, in place of a parameterization.
+        # SDXL's code names a class, such as VScaling, instead of a parameterization.
         scaling = _at(params, "denoiser_config.params.scaling_config.target")
         stated = _read(file, params, "parameterization", values.one_of(list(_PARAMETERIZATIONS)))
-        return _PARAMETERIZATIONS[stated or ("v" if isinstance(scaling, str) and ".VScaling" in scaling else "eps")]
+        implied = "v" if isinstance(scaling, str) and ".VScaling" in scaling else "eps"
+        return _PARAMETERIZATIONS[stated or implied]
     if "edm_mean" in file.shapes:
         return "epsilon"
     if unet_shapes.text_width(shapes) != 1024:
         return None
     is_depth_or_inpainting = unet_shapes.in_channels(shapes) in (5, 9)
-    return (
-        "epsilon" if is_depth_or_inpainting or _is_turbo(file) else _SD2_STEPS.get(file.metadata.get("global_step", ""))
-    )
+    if is_depth_or_inpainting or _is_turbo(file):
+        return "epsilon"
+    return _SD2_STEPS.get(file.metadata.get("global_step", ""))
 
 
 def _noise_schedule(file: SourceFile) -> Config:
@@ -98,9 +101,10 @@ def _noise_schedule(file: SourceFile) -> Config:
     if "edm_vpred.sigma_max" in file.shapes:
         stated = [key for key in ("sigma_min", "sigma_max") if f"edm_vpred.{key}" in file.shapes]
         return _EDM_V | {key: file.values(f"edm_vpred.{key}")[0] for key in stated}
-    # Both start from pure noise, which only this spacing reaches.
-    spacing = {"timestep_spacing": "trailing"} if "ztsnr" in file.shapes or _is_turbo(file) else {}
-    return {**spacing, "rescale_betas_zero_snr": True} if "ztsnr" in file.shapes else spacing
+    # A model with zero terminal SNR and SD-Turbo both start from pure noise, which only this spacing reaches.
+    if "ztsnr" in file.shapes:
+        return {"timestep_spacing": "trailing", "rescale_betas_zero_snr": True}
+    return {"timestep_spacing": "trailing"} if _is_turbo(file) else {}
 
 
 def of_unet(file: SourceFile, shapes: Shapes) -> Metadata:
@@ -117,7 +121,8 @@ def of_vae(file: SourceFile, _: Shapes) -> Metadata:
 
 
 def of_controlnet(file: SourceFile, shapes: Shapes) -> Metadata:
-    params, guesses = _original_config(file), _unused_yaml(file, "global_pool_conditions")
+    params = _original_config(file)
+    guesses = _unused_yaml(file, "global_pool_conditions")
     if _read(file, params, "only_mid_control", values.flag):
         raise KilnError(
             f"The YAML file beside {file.path} sets only_mid_control, which is not supported. "

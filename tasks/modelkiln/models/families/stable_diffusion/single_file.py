@@ -8,17 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from modelkiln.models.families.stable_diffusion import clip_files, metadata, unet_shapes
-from modelkiln.models.files import Config, FileFormat, Shapes, SingleFiles
+from modelkiln.models.files import DENOISER_PREFIXES, Config, DiffusersConverter, FileFormat, Shapes, SingleFiles
 from modelkiln.models.shapes import count
 
 Tensors = dict[str, Any]
 
 
 def vae(shapes: Shapes) -> dict[str, Any]:
-    is_original = "encoder.down.0.block.0.conv2.weight" in shapes
-    pattern = (
-        "encoder.down.{}.block.{}.conv2.weight" if is_original else "encoder.down_blocks.{}.resnets.{}.conv2.weight"
-    )
+    pattern = "encoder.down.{}.block.{}.conv2.weight"
+    if pattern.format(0, 0) not in shapes:
+        pattern = "encoder.down_blocks.{}.resnets.{}.conv2.weight"
     widths = [shapes[pattern.format(level, 0)][0] for level in range(count(shapes, pattern.format("{}", 0)))]
     return {
         "in_channels": shapes["encoder.conv_in.weight"][1],
@@ -34,9 +33,10 @@ def vae(shapes: Shapes) -> dict[str, Any]:
 
 
 def _tiny_vae(shapes: Shapes) -> dict[str, Any]:
-    (width, channels, *_), latent_channels = shapes["encoder.layers.0.weight"], shapes["decoder.layers.0.weight"][1]
+    width, channels, *_ = shapes["encoder.layers.0.weight"]
+    latent_channels = shapes["decoder.layers.0.weight"][1]
     widths = dict.fromkeys(("encoder_block_out_channels", "decoder_block_out_channels"), [width] * 4)
-    # It takes latents as the denoiser gives them.
+    # TAESD takes latents as the denoiser gives them.
     unscaled = {"scaling_factor": 1.0, "shift_factor": 0.0}
     return {"in_channels": channels, "out_channels": channels, "latent_channels": latent_channels, **widths, **unscaled}
 
@@ -48,7 +48,7 @@ def _convert_tiny_vae(tensors: Tensors, _: Config) -> Any:
         found = re.fullmatch(r"decoder\.layers\.(\d+)(\..+)", name)
         return f"decoder.layers.{int(found[1]) - 1}{found[2]}" if found else name
 
-    return {renamed(name): each for name, each in tensors.items()}
+    return {renamed(name): tensor for name, tensor in tensors.items()}
 
 
 def _amend_unet(shapes: Shapes, stated: Config | None, prediction_type: str | None) -> Config:
@@ -63,48 +63,44 @@ def _amend_controlnet(shapes: Shapes, stated: Config | None, _: str | None) -> C
     return unet_shapes.differences(shapes, stated) if stated is not None else {}
 
 
-def _converters() -> Any:
-    from diffusers.loaders import single_file_utils
-
-    return single_file_utils
-
-
 def _convert_unet(tensors: Tensors, config: Config) -> Any:
-    prefixed = {_converters().LDM_UNET_KEY + name: tensor for name, tensor in tensors.items()}
+    from diffusers.loaders.single_file_utils import LDM_UNET_KEY, convert_ldm_unet_checkpoint
+
+    prefixed = {LDM_UNET_KEY + name: tensor for name, tensor in tensors.items()}
     # An LCM's layer has no original name, and diffusers' converter drops it.
     extra = {name: tensors[name] for name in ["time_embedding.cond_proj.weight"] if name in tensors}
-    return _converters().convert_ldm_unet_checkpoint(prefixed, {"layers_per_block": 2, **config}) | extra
+    return convert_ldm_unet_checkpoint(prefixed, {"layers_per_block": 2, **config}) | extra
 
 
 def _convert_controlnet(tensors: Tensors, config: Config) -> Any:
+    from diffusers.loaders.single_file_utils import DIFFUSERS_TO_LDM_MAPPING, convert_controlnet_checkpoint
+
     # diffusers has these names of SDXL's, and its converter does not apply them.
-    added = _converters().DIFFUSERS_TO_LDM_MAPPING["unet"]["addition_embed_type"]
+    added = DIFFUSERS_TO_LDM_MAPPING["unet"]["addition_embed_type"]
     extra = {new: tensors[old] for new, old in added.items() if old in tensors}
-    return _converters().convert_controlnet_checkpoint(tensors, {"layers_per_block": 2, **config}) | extra
-
-
-def _convert_vae(tensors: Tensors, config: Config) -> Any:
-    return _converters().convert_ldm_vae_checkpoint(tensors, config)
+    return convert_controlnet_checkpoint(tensors, {"layers_per_block": 2, **config}) | extra
 
 
 def _ema_name(name: str) -> str:
     return "model_ema.diffusion_model" + name.replace(".", "")
 
 
-def _has_added_inputs(parts: Mapping[str, Shapes]) -> bool | None:
-    """Tells SDXL from Stable Diffusion. Returns None for a file with no UNet and no ControlNet."""
-    shapes = parts.get("unet") or parts.get("controlnet")
-    return unet_shapes.added_inputs(shapes) is not None if shapes else None
+def _is_sdxl(parts: Mapping[str, Shapes]) -> bool:
+    """Says whether a file's UNet or ControlNet has the added inputs that tell SDXL from Stable Diffusion."""
+    return unet_shapes.added_inputs(parts.get("unet") or parts.get("controlnet", {})) is not None
 
 
-DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "")
+def _is_stable_diffusion(parts: Mapping[str, Shapes]) -> bool:
+    return ("unet" in parts or "controlnet" in parts) and not _is_sdxl(parts)
+
+
 _VAE = FileFormat(
     "vae",
     "AutoencoderKL",
     ("first_stage_model.", "vae.", ""),
     ("decoder.mid.block_1.conv1.weight",),
     vae,
-    _convert_vae,
+    DiffusersConverter("AutoencoderKL"),
     read_metadata=metadata.of_vae,
 )
 _UNET = FileFormat(
@@ -156,5 +152,5 @@ _DENOISERS = (
     _CONTROLNET,
     _CONTROLNET._replace(markers=("controlnet_cond_embedding.conv_in.weight",), convert=None),
 )
-SD_FILES = SingleFiles((*_DENOISERS, *SHARED_FORMATS), lambda parts: _has_added_inputs(parts) is False)
-SDXL_FILES = SD_FILES._replace(recognize=lambda parts: _has_added_inputs(parts) is True)
+SD_FILES = SingleFiles((*_DENOISERS, *SHARED_FORMATS), _is_stable_diffusion)
+SDXL_FILES = SD_FILES._replace(recognize=_is_sdxl)

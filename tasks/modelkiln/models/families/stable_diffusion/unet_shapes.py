@@ -13,18 +13,22 @@ _WITH_ATTENTION, _LONE_RESNET = "UNetMidBlock2DCrossAttn", "UNetMidBlock2D"
 # The widths of the text of SDXL and of its refiner, by the widths of their added inputs.
 _TEXT_WIDTHS = {2816: 2048, 2560: 1280}
 Depths = list[list[int | None]]
-"""It gives each layer's number of transformer blocks, level by level. A layer with no attention has None."""
+"""Depths are each layer's number of transformer blocks, level by level. A layer with no attention has None."""
 
 
-class _Layout(NamedTuple):
+class _BlockLayout(NamedTuple):
     down: Depths
     middle: int | str | None
-    """It is the depth of a mid block that has attention, and otherwise diffusers' `mid_block_type`."""
+    """A mid block with attention is given by its depth, and any other by diffusers' `mid_block_type`."""
     up: Depths
+
+    def matches(self, other: "_BlockLayout") -> bool:
+        """Compares two layouts. A ControlNet has no way up, so that of the `other` then does not count."""
+        return self == (other if self.up else other._replace(up=[]))
 
 
 def _one_if_equal(values: Sequence[Any]) -> Any:
-    return values[0] if all(each == values[0] for each in values) else list(values)
+    return values[0] if all(value == values[0] for value in values) else list(values)
 
 
 def _depth(shapes: Shapes, attention: str) -> int | None:
@@ -44,57 +48,57 @@ def _levels(shapes: Shapes, way: str) -> list[list[tuple[str, str]]]:
             for block in blocks
         ]
     levels: list[list[tuple[str, str]]] = [[]]
-    for index in itertools.count(way == "down"):
-        block = f"{'input' if way == 'down' else 'output'}_blocks.{index}"
-        if is_layer := (convolution := f"{block}.0.out_layers.3.weight") in shapes:
+    for index in itertools.count():
+        block = f"input_blocks.{index + 1}" if way == "down" else f"output_blocks.{index}"
+        convolution = f"{block}.0.out_layers.3.weight"
+        if convolution in shapes:
             levels[-1].append((convolution, f"{block}.1"))
         if any(f"{block}.{resampler}.weight" in shapes for resampler in ("0.op", "1.conv", "2.conv")):
             levels.append([])
-        elif not is_layer:
+        elif convolution not in shapes:
             break
     return [level for level in levels if level]
 
 
-def _layout(shapes: Shapes) -> _Layout:
-    down, up = (
-        [[_depth(shapes, name) for _, name in level] for level in _levels(shapes, way)] for way in ("down", "up")
-    )
-    first, attention, second = (
-        ("mid_block.resnets.0.conv2", "mid_block.attentions.0", "mid_block.resnets.1.conv2")
-        if "conv_in.weight" in shapes
-        else ("middle_block.0.out_layers.3", "middle_block.1", "middle_block.2.out_layers.3")
-    )
+def _layout(shapes: Shapes) -> _BlockLayout:
+    down = [[_depth(shapes, attention) for _, attention in level] for level in _levels(shapes, "down")]
+    up = [[_depth(shapes, attention) for _, attention in level] for level in _levels(shapes, "up")]
+    if "conv_in.weight" in shapes:
+        first, attention, second = "mid_block.resnets.0.conv2", "mid_block.attentions.0", "mid_block.resnets.1.conv2"
+    else:
+        first, attention, second = "middle_block.0.out_layers.3", "middle_block.1", "middle_block.2.out_layers.3"
     if (depth := _depth(shapes, attention)) is not None:
-        return _Layout(down, depth, up)
+        return _BlockLayout(down, depth, up)
     if f"{second}.weight" in shapes:
         raise ValueError("its mid block has two resnets and no attention")
-    return _Layout(down, _LONE_RESNET if f"{first}.weight" in shapes else None, up)
+    return _BlockLayout(down, _LONE_RESNET if f"{first}.weight" in shapes else None, up)
 
 
-def _stated_layout(config: Config) -> _Layout:
+def _stated_layout(config: Config) -> _BlockLayout:
     """Returns the layout that diffusers makes of a config."""
-    kinds = config.get("down_block_types", ["CrossAttnDownBlock2D"] * 3 + ["DownBlock2D"])
+    kinds = config["down_block_types"]
     up_kinds = config.get("up_block_types", ["UpBlock2D"] + ["CrossAttnUpBlock2D"] * 3)
 
-    def each(value: Any, length: int) -> list[Any]:
+    def as_list(value: Any, length: int) -> list[Any]:
         return value if isinstance(value, list) else [value] * length
 
     def way(kinds: Sequence[str], depths: Sequence[Any], layers: Sequence[int]) -> Depths:
         return [
-            each(depth if kind.startswith("CrossAttn") else None, length)
+            as_list(depth if kind.startswith("CrossAttn") else None, length)
             for kind, depth, length in zip(kinds, depths, layers, strict=False)
         ]
 
-    layers = each(config.get("layers_per_block", 2), len(kinds))
-    depths = each(config.get("transformer_layers_per_block", 1), len(kinds))
-    up = way(
-        up_kinds, config.get("reverse_transformer_layers_per_block") or depths[::-1], [n + 1 for n in layers[::-1]]
-    )
+    layers = as_list(config.get("layers_per_block", 2), len(kinds))
+    depths = as_list(config.get("transformer_layers_per_block", 1), len(kinds))
+    up_depths = config.get("reverse_transformer_layers_per_block") or depths[::-1]
+    up = way(up_kinds, up_depths, [length + 1 for length in layers[::-1]])
     middle = config.get("mid_block_type", _WITH_ATTENTION)
-    return _Layout(way(kinds, depths, layers), each(depths[-1], 1)[0] if middle == _WITH_ATTENTION else middle, up)
+    return _BlockLayout(
+        way(kinds, depths, layers), as_list(depths[-1], 1)[0] if middle == _WITH_ATTENTION else middle, up
+    )
 
 
-def _blocks(layout: _Layout) -> dict[str, Any]:
+def _blocks(layout: _BlockLayout) -> dict[str, Any]:
     """Returns the keys from which diffusers makes this layout."""
 
     def depths(levels: Depths) -> list[Any]:
@@ -103,7 +107,8 @@ def _blocks(layout: _Layout) -> dict[str, Any]:
     def kinds(levels: Depths, kind: str) -> list[str]:
         return [kind if level[0] is None else f"CrossAttn{kind}" for level in levels]
 
-    down, has_attention = depths(layout.down), isinstance(layout.middle, int)
+    down = depths(layout.down)
+    has_attention = isinstance(layout.middle, int)
     if has_attention and layout.down[-1][0] is None:
         down[-1] = layout.middle
     config = {
@@ -116,16 +121,10 @@ def _blocks(layout: _Layout) -> dict[str, Any]:
         config |= {"up_block_types": kinds(layout.up, "UpBlock2D"), "reverse_transformer_layers_per_block": None}
         if list in map(type, down) or _stated_layout(config) != layout:
             config["reverse_transformer_layers_per_block"] = depths(layout.up)
-    made = _stated_layout(config)
-    if any(None in level and len(set(level)) > 1 for level in (*layout.down, *layout.up)) or (
-        made[: 3 if layout.up else 2] != layout[: 3 if layout.up else 2]
-    ):
+    is_mixed = any(None in level and len(set(level)) > 1 for level in (*layout.down, *layout.up))
+    if not layout.matches(_stated_layout(config)) or is_mixed:
         raise ValueError("diffusers has no config for its arrangement of attention layers")
     return config
-
-
-def _either(shapes: Shapes, *names: str) -> Sequence[int] | None:
-    return next((shapes[name] for name in names if name in shapes), None)
 
 
 def in_channels(shapes: Shapes) -> int:
@@ -138,7 +137,7 @@ def widths(shapes: Shapes) -> list[int]:
 
 def added_inputs(shapes: Shapes) -> int | None:
     """Returns the width of SDXL's pooled text and sizes together."""
-    found = _either(shapes, "label_emb.0.0.weight", "add_embedding.linear_1.weight")
+    found = shapes.get("label_emb.0.0.weight", shapes.get("add_embedding.linear_1.weight"))
     return found[-1] if found else None
 
 
@@ -184,10 +183,8 @@ def controlnet(shapes: Shapes) -> dict[str, Any]:
         names = [f"input_hint_block.{index}" for index in (0, 4, 8, 12)]
     else:
         halvings = count(shapes, "controlnet_cond_embedding.blocks.{}.weight") // 2
-        names = [
-            f"controlnet_cond_embedding.{name}"
-            for name in ("conv_in", *(f"blocks.{2 * n + 1}" for n in range(halvings)))
-        ]
+        layers = ["conv_in", *(f"blocks.{2 * halving + 1}" for halving in range(halvings))]
+        names = [f"controlnet_cond_embedding.{layer}" for layer in layers]
     hint = [shapes[f"{name}.weight"] for name in names]
     return _way_down(shapes) | {
         "conditioning_channels": hint[0][1],
@@ -205,7 +202,7 @@ def differences(shapes: Shapes, stated: Config) -> dict[str, Any]:
         kinds = {*stated["down_block_types"], *stated.get("up_block_types", ())}
         is_usual = {kind.removeprefix("CrossAttn") for kind in kinds} <= {"DownBlock2D", "UpBlock2D"}
         if is_usual and channels == stated["block_out_channels"][: len(channels)]:
-            if layout != (theirs if layout.up else theirs._replace(up=[])):
+            if not layout.matches(theirs):
                 found |= _blocks(layout) | {"block_out_channels": channels}
                 per_level = ("attention_head_dim", "num_attention_heads", "only_cross_attention", "cross_attention_dim")
                 found |= {key: stated[key][: len(channels)] for key in per_level if isinstance(stated.get(key), list)}

@@ -1,11 +1,9 @@
 """Reads Wan under its authors' names, which single files and most LoRAs use."""
 
-import re
 from typing import Any
 
-from modelkiln.models import loras
-from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES
-from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models import files, loras
+from modelkiln.models.files import LoraTarget, Shapes, SingleFiles
 from modelkiln.models.networks import causal_vae, t5
 from modelkiln.models.shapes import count, shape_of
 
@@ -33,12 +31,7 @@ _EMBEDDERS = {
 _ENDS = {old: f"condition_embedder_{new}" for old, new in _EMBEDDERS.items()}
 _ENDS |= {"head_head": "proj_out", "head_modulation": "scale_shift_table"}
 _ROOTS = ("blocks", "patch_embedding", "condition_embedder", "proj_out", "scale_shift_table", *_ENDS)
-
-
-def _modules_for(layer: str, _: Config) -> list[str]:
-    if block := re.fullmatch(r"(blocks_\d+_)(.+)", layer):
-        return [block[1] + _IN_A_BLOCK.get(block[2], block[2])]
-    return [_ENDS.get(layer, layer)]
+_NAMES = loras.LayerNames({"blocks": ("blocks", {old: [new] for old, new in _IN_A_BLOCK.items()})}, _ENDS)
 
 
 def _infer(shapes: Shapes) -> dict[str, Any]:
@@ -57,31 +50,19 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
     }
 
 
-def _convert(tensors: dict[str, Any], _: Config) -> Any:
-    from diffusers.loaders.single_file_utils import convert_wan_transformer_to_diffusers
-
-    return convert_wan_transformer_to_diffusers(tensors)
-
-
-_ORIGINAL = FileFormat(
-    "transformer",
+_FIRST = files.transformer_formats(
     "WanTransformer3DModel",
-    DENOISER_PREFIXES,
-    ("head.modulation", "patch_embedding.weight"),
-    _infer,
-    _convert,
+    original_markers=("head.modulation", "patch_embedding.weight"),
+    diffusers_markers=("condition_embedder.time_proj.weight", "patch_embedding.weight"),
+    infer=_infer,
 )
-_FIRST = (
-    _ORIGINAL,
-    _ORIGINAL._replace(markers=("condition_embedder.time_proj.weight", "patch_embedding.weight"), convert=None),
-)
-# Nothing in a file says which of Wan 2.2's two it is.
-_SECOND = tuple(each._replace(part="transformer_2", is_usual=lambda shapes: False) for each in _FIRST)
+# Nothing in a file says which of Wan 2.2's two transformers it holds.
+_SECOND = tuple(first._replace(part="transformer_2", is_usual=lambda shapes: False) for first in _FIRST)
 FILES = SingleFiles(
     (*_FIRST, *_SECOND, *t5.UMT5_FORMATS, *causal_vae.file_formats("AutoencoderKLWan")),
     lambda parts: "transformer" in parts,
 )
 _LORAS = LoraTarget(
-    "transformer", _ROOTS, loras.loader_of("WanPipeline"), _modules_for, has_twin=True, inputs=("patch_embedding",)
+    "transformer", _ROOTS, loras.loader_of("WanPipeline"), _NAMES, has_twin=True, inputs=("patch_embedding",)
 )
 LORAS = (_LORAS, _LORAS._replace(part="transformer_2", labels=("transformer_2",)))

@@ -3,23 +3,16 @@
 import re
 from typing import Any
 
-from modelkiln.models import loras
-from modelkiln.models.families.stable_diffusion.single_file import DENOISER_PREFIXES, VAE_FORMATS
-from modelkiln.models.files import Config, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models import files, loras
+from modelkiln.models.families.stable_diffusion.single_file import VAE_FORMATS
+from modelkiln.models.files import Config, LoraTarget, Shapes, SingleFiles
 from modelkiln.models.networks import language
 from modelkiln.models.shapes import count, shape_of
 
 _ATTENTION = {"qkv": ("to_q", "to_k", "to_v"), "out": ("to_out_0",), "q_norm": ("norm_q",), "k_norm": ("norm_k",)}
 _ENDS = ("x_embedder", "final_layer")
-_ROOTS = (
-    "layers",
-    "noise_refiner",
-    "context_refiner",
-    "t_embedder",
-    "cap_embedder",
-    *_ENDS,
-    *(f"all_{each}" for each in _ENDS),
-)
+_BLOCKS = ("layers", "noise_refiner", "context_refiner")
+_ROOTS = (*_BLOCKS, "t_embedder", "cap_embedder", *_ENDS, *(f"all_{end}" for end in _ENDS))
 
 
 def _modules_for(layer: str, _: Config) -> list[str]:
@@ -43,22 +36,13 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
     }
 
 
-def _convert(tensors: dict[str, Any], _: Config) -> Any:
-    from diffusers.loaders.single_file_utils import convert_z_image_transformer_checkpoint_to_diffusers
-
-    return convert_z_image_transformer_checkpoint_to_diffusers(tensors)
-
-
-_ORIGINAL = FileFormat(
-    "transformer",
+_FORMATS = files.transformer_formats(
     "ZImageTransformer2DModel",
-    DENOISER_PREFIXES,
-    ("cap_pad_token", "x_embedder.weight"),
-    _infer,
-    _convert,
+    original_markers=("cap_pad_token", "x_embedder.weight"),
+    diffusers_markers=("cap_pad_token", "all_x_embedder.2-1.weight"),
+    infer=_infer,
     # Some fine-tunes have this norm of the model that Z-Image descends from. No forward calls it.
     safe_to_ignore=lambda shapes: ["norm_final.weight"],
 )
-_FORMATS = (_ORIGINAL, _ORIGINAL._replace(markers=("cap_pad_token", "all_x_embedder.2-1.weight"), convert=None))
 FILES = SingleFiles((*_FORMATS, language.QWEN3_FILE, *VAE_FORMATS), lambda parts: "transformer" in parts)
 LORAS = (LoraTarget("transformer", _ROOTS, loras.loader_of("ZImagePipeline"), _modules_for),)
