@@ -264,7 +264,7 @@ def test_a_bundle_has_the_pair_and_refuses_other_weights(project, tmp_path):
     set_value(project.unet, "conv_in.weight", 0.5)
     bundle = shutil.move(modelkiln.build("bundle", precision="fp16")[0].parent, tmp_path / "served")
     assert error_against_pytorch(modelkiln.load("unet", bundle=bundle), project) < TOLERANCE["fp16"]
-    assert json.loads((bundle / "bundle.json").read_text())["format"] == 2
+    assert json.loads((bundle / "bundle.json").read_text())["format"] == 3
 
     for name in ("weights.pb", "layout.json", "weights.pb.manifest.json"):
         kept = (file := bundle / "unet" / name).read_bytes()

@@ -1,35 +1,44 @@
 """Defines the settings that say what `sample` draws."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from modelkiln.util import values
+
+
+def _one_path(value: Any) -> tuple[str]:
+    return (values.text(value),)
+
+
+def _share(value: Any) -> float:
+    if not 0 < values.number(value) <= 1:
+        raise ValueError("expected a number above 0, and at most 1.")
+    return values.number(value)
 
 
 class SampleSettings(NamedTuple):
     """Holds what `sample` draws. None leaves the choice to diffusers' pipeline."""
 
-    prompt: str | None = None
-    negative_prompt: str | None = None
-    seed: int = 0
-    steps: int | None = None
-    guidance: float | None = None
-    scheduler: str | None = None
-    hint: tuple[str, ...] | None = None
-    conditioning_scale: tuple[float, ...] | None = None
+    prompt: Annotated[str | None, values.any_text] = None
+    negative_prompt: Annotated[str | None, values.any_text] = None
+    seed: Annotated[int, values.whole(0, 2**63 - 1)] = 0
+    steps: Annotated[int | None, values.whole(1, 1000)] = None
+    guidance: Annotated[float | None, values.number] = None
+    scheduler: Annotated[str | None, values.text] = None
+    hint: Annotated[tuple[str, ...] | None, values.paths] = None
+    conditioning_scale: Annotated[tuple[float, ...] | None, values.list_of(values.number)] = None
     controlled: bool = False
     """Each call of the pipeline brings its own hint. This is no setting, but an argument of `pipeline()`."""
-    task: str | None = None
-    control_mode: tuple[int, ...] | None = None
-    guess_mode: bool = False
-    image: tuple[str, ...] | None = None
-    mask: tuple[str, ...] | None = None
-    strength: float | None = None
-    image_guidance: float | None = None
-    ip_adapter_image: tuple[str, ...] | None = None
-    ip_adapter_scale: float | None = None
-    refiner_start: float | None = None
-    vae_tiling: bool = False
+    task: Annotated[str | None, values.text] = None
+    control_mode: Annotated[tuple[int, ...] | None, values.list_of(values.whole(0, 255))] = None
+    guess_mode: Annotated[bool, values.flag] = False
+    image: Annotated[tuple[str, ...] | None, values.paths] = None
+    mask: Annotated[tuple[str, ...] | None, _one_path] = None
+    strength: Annotated[float | None, _share] = None
+    image_guidance: Annotated[float | None, values.number] = None
+    ip_adapter_image: Annotated[tuple[str, ...] | None, _one_path] = None
+    ip_adapter_scale: Annotated[float | None, values.number] = None
+    refiner_start: Annotated[float | None, _share] = None
+    vae_tiling: Annotated[bool, values.flag] = False
 
     @property
     def pictures(self) -> list[str]:
@@ -46,37 +55,7 @@ class SampleSettings(NamedTuple):
         return bool(getattr(self, name) != self._field_defaults[name])
 
 
-def _one_path(value: Any) -> tuple[str]:
-    return (values.text(value),)
-
-
-def _share(value: Any) -> float:
-    if not 0 < values.number(value) <= 1:
-        raise ValueError("expected a number above 0, and at most 1.")
-    return values.number(value)
-
-
-READERS: dict[str, Callable[[Any], Any]] = {
-    "prompt": values.any_text,
-    "negative_prompt": values.any_text,
-    "seed": values.whole(0, 2**63 - 1),
-    "steps": values.whole(1, 1000),
-    "guidance": values.number,
-    "scheduler": values.text,
-    "hint": values.paths,
-    "conditioning_scale": values.list_of(values.number),
-    "task": values.text,
-    "control_mode": values.list_of(values.whole(0, 255)),
-    "guess_mode": values.flag,
-    "image": values.paths,
-    "mask": _one_path,
-    "strength": _share,
-    "image_guidance": values.number,
-    "ip_adapter_image": _one_path,
-    "ip_adapter_scale": values.number,
-    "refiner_start": _share,
-    "vae_tiling": values.flag,
-}
+READERS = {name: setting.read for name, setting in values.settings_of(SampleSettings).items()}
 PICTURES = ("hint", "mask", "image", "ip_adapter_image")
 """These settings are the paths of pictures."""
 FOR_SOME_PIPELINES = SampleSettings._fields[SampleSettings._fields.index("task") + 1 :]
