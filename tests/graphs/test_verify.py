@@ -9,8 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from modelkiln.errors import KilnError
-from modelkiln.models import registry
-from modelkiln.models.networks import unet
+from modelkiln.graph.wrapper import Wrapper
 from modelkiln.weights import loras
 from modelkiln.weights import write as weights
 from modelkiln.weights.formats import pickles
@@ -59,15 +58,9 @@ def test_fails_on_two_swapped_tensors(build, pipeline, monkeypatch):
         build("verify:unet_fp32", source=pipeline("sd1"), **SMALL)
 
 
-def test_every_network_has_a_reference_of_its_own():
-    assert [name for name, each in registry().networks.items() if each.reference in (None, each.forward)] == []
-
-
 def test_fails_on_a_fault_in_our_forward(build, tmp_path, monkeypatch):
-    call = unet._call
-    monkeypatch.setattr(
-        unet, "_call", lambda module, inputs: call(module, inputs | {"timestep": inputs["timestep"] + 1})
-    )
+    forward = Wrapper.forward
+    monkeypatch.setattr(Wrapper, "forward", lambda self, x, timestep, text: forward(self, x, timestep + 1, text))
     # A config of its own, so that no other test is given this graph.
     folder = miniatures.write_part(tmp_path / "unet", miniatures.UNET | {"norm_eps": 1.25e-5})
     with pytest.raises(KilnError, match="does not match PyTorch"):

@@ -1,6 +1,7 @@
 """A video family and a backend that the package knows nothing of. MODELKILN_PLUGINS=video_plugin adds both."""
 
 from modelkiln.backends.onnxruntime.backend import OnnxRuntime
+from modelkiln.models.call import Call
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Axis, Input, Limit, Signature, pixel_step
 from modelkiln.models.networks import t5
 from modelkiln.models.spec import Architecture, Component, Family, Network
@@ -16,7 +17,7 @@ def signature(config, model):
     return Signature((video,), ("moved",), pixel_step(8) | {"frames": Limit(step=4, offset=1)})
 
 
-def forward(module, video, motion):
+def animate(module, video, motion):
     frames = video.flatten(0, 1)
     moved = module(frames, num_frames=video.shape[1]).sample
     return [(moved + motion * module.motion_adapter(frames, num_frames=video.shape[1]).sample).reshape(video.shape)]
@@ -26,7 +27,7 @@ ANIMATOR = Network(
     "animator",
     TEMPORAL,
     signature,
-    forward,
+    Call(animate),
     options=(values.Setting("motion", values.number, 1.0),),
     attached={"motion_adapter": TEMPORAL},
 )

@@ -23,7 +23,7 @@ from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout
 from modelkiln.util.dtypes import CODES, PRECISIONS
 from modelkiln.util.wording import one_line
 
-_STORED_TYPES = {onnx_type(getattr(torch, each.name)) for each in PRECISIONS.values()}
+_STORED_TYPES = {onnx_type(getattr(torch, precision.name)) for precision in PRECISIONS.values()}
 _GraphAndWeights = tuple[ir.Model, list[ir.Value]]
 
 
@@ -36,7 +36,7 @@ def _as_stored(weight: Any) -> tuple[str, str, list[int]]:
 
 
 def _attach(model: ir.Model, weights: list[ir.Value], at_run_time: bool) -> list[Slot]:
-    """Gives each weight that the graph reads its place in weights.pb, and returns those places."""
+    """Gives each weight that the graph reads its slot in weights.pb, and returns those slots."""
     packed = pack(model, weights) if at_run_time else {weight: Packing() for weight in weights if weight.uses()}
     used = list(packed)
     tensors = list(map(_as_stored, used))
@@ -51,7 +51,7 @@ def _attach(model: ir.Model, weights: list[ir.Value], at_run_time: bool) -> list
     return slots
 
 
-def _trace(module: Wrapper, afresh: Callable[[], Wrapper], opset: int) -> tuple[dict[str, str], _GraphAndWeights]:
+def _trace(module: Wrapper, remake: Callable[[], Wrapper], opset: int) -> tuple[dict[str, str], _GraphAndWeights]:
     """Returns the stats that say which tracer ran, and its result."""
     if module.network.architecture.is_own:
         # The recorder is tested only on our families' calls.
@@ -65,7 +65,7 @@ def _trace(module: Wrapper, afresh: Callable[[], Wrapper], opset: int) -> tuple[
             f"{module.network.architecture.name} was traced by torch.onnx.export, because {reason}. That is slower, "
             "and its attention may not be fused. Check the engine with `verify`, and please report this config."
         )
-        return {"tracer": "torch.onnx.export", "warning": warning}, tracers.export(afresh(), opset)
+        return {"tracer": "torch.onnx.export", "warning": warning}, tracers.export(remake(), opset)
 
 
 def _refusal(error: BaseException, module: Wrapper) -> KilnError:
@@ -88,16 +88,16 @@ def _refusal(error: BaseException, module: Wrapper) -> KilnError:
 
 def write_graph(
     module: Wrapper,
-    afresh: Callable[[], Wrapper],
+    remake: Callable[[], Wrapper],
     opset: int,
     quantizing: QuantizeRequest | None,
     runtime_weights: bool,
     folder: Path,
 ) -> dict[str, Any]:
-    """Writes model.onnx and layout.json. `afresh` makes the module again, as a failed recording leaves it changed."""
+    """Writes model.onnx and layout.json. `remake` makes the module again, as a failed recording leaves it changed."""
     stored = {name: list(tensor.shape) for name, tensor in module.model.state_dict().items()}
     try:
-        tracer, (model, weights) = _trace(module, afresh, opset)
+        tracer, (model, weights) = _trace(module, remake, opset)
     except (KilnError, MemoryError):
         raise
     except Exception as error:
@@ -113,7 +113,7 @@ def write_graph(
     if quantizing:
         weights, quantized = quantize(model, weights, quantizing)
     slots = _attach(model, weights, runtime_weights)
-    unreached = {name: stored[name] for name in sorted(stored.keys() - {each.name for each in regions(slots)})}
+    unreached = {name: stored[name] for name in sorted(stored.keys() - {region.name for region in regions(slots)})}
     model.graph.name, model.producer_name, model.producer_version = module.network.name, "modelkiln", None
     ir.save(model, folder / GRAPH)
     # A LoRA that is given to a running engine is checked against these too, and there may be no checkpoint at hand.

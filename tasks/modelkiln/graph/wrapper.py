@@ -36,10 +36,7 @@ class _MixedPrecision(TorchFunctionMode):
                 wide = {name: kwargs[name].float() for name in ("weight", "bias") if kwargs.get(name) is not None}
                 return function(args[0].float(), *args[1:], **kwargs | wide).to(weight.dtype)
         if function is functional.scaled_dot_product_attention:
-            operands = [
-                *args[:3],
-                *(kwargs.pop(name) for name in ("query", "key", "value") if name in kwargs),
-            ]
+            operands = [*args[:3], *(kwargs.pop(name) for name in ("query", "key", "value") if name in kwargs)]
             # diffusers leaves `upcast_attention` to PyTorch's kernel, which a graph does not have.
             if self.upcast_attention or len({operand.dtype for operand in operands}) > 1:
                 if kwargs.get("attn_mask") is not None and kwargs["attn_mask"].is_floating_point():
@@ -78,7 +75,7 @@ def _without_weights(architecture: Architecture, config: Config) -> Any:
 
 
 def replace_tensors(model: Any, make: Callable[[str, Any], Any]) -> None:
-    """Puts `make(name, tensor)` in the place of each parameter and buffer. Tied ones stay tied."""
+    """Replaces each parameter and buffer with `make(name, tensor)`. Tied ones stay tied."""
     made: dict[int, Any] = {}
     # Holding the originals keeps their ids from being used again.
     originals = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
@@ -96,7 +93,7 @@ class Wrapper(torch.nn.Module):
     def __init__(self, module: ModuleSpec, precision: str, keep_fp32: Sequence[str]) -> None:
         super().__init__()
         self.network = find_network(module.network)
-        self.signature, self.options = module.signature, module.options
+        self.spec, self.signature = module, module.signature
         self.dtype: torch.dtype = getattr(torch, PRECISIONS[precision].name)
         self.upcast_attention = bool(module.config.get("upcast_attention"))
         self.model = _without_weights(self.network.architecture, module.config)
@@ -143,5 +140,5 @@ class Wrapper(torch.nn.Module):
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
         named = {declared.name: tensor for declared, tensor in zip(self.signature.inputs, inputs, strict=True)}
         with _MixedPrecision(self.upcast_attention):
-            outputs = self.network.forward(self.model, **named, **self.options)
+            outputs = self.network.forward(self.model, self.spec, named)
         return tuple(output.to(self.dtype) if output.is_floating_point() else output for output in outputs)

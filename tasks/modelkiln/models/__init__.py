@@ -30,6 +30,8 @@ class Registry(NamedTuple):
     optional_parts: frozenset[str]
     lists: dict[str, list[str]]
     """The setting of each of these parts may be a list, whose items are these parts."""
+    built_in: frozenset[str]
+    """These networks come from no plugin."""
 
     def kind(self, part: str) -> str:
         """Returns the name under which folders and single files hold a part."""
@@ -46,14 +48,16 @@ def registry() -> Registry:
 
     names = sorted({path.stem for path in Path(__file__).with_name("families").iterdir() if path.name[0].isalpha()})
     families = [importlib.import_module(f"{__name__}.families.{name}").FAMILY for name in names]
+    built_in = {network.name for family in (LOOSE, *families) for network in family.networks}
     families += plugins.declared("FAMILY")
     components = [component for family in (LOOSE, *families) for component in family.components]
     networks: dict[str, Network] = {}
-    for network in (network for component in components for network in component.networks):
+    for network in (network for family in (LOOSE, *families) for network in family.networks):
         if networks.setdefault(network.name, network) is not network:
             raise KilnError(f"Two families each declare a network called {network.name!r}. Rename one.")
     lists: dict[str, list[str]] = {}
-    for like, part in dict.fromkeys((str(each.like), each.part) for each in components if each.is_listed):
+    listed = [component for component in components if component.is_listed]
+    for like, part in dict.fromkeys((str(component.like), component.part) for component in listed):
         lists.setdefault(like, [like]).append(part)
     return Registry(
         families,
@@ -66,6 +70,7 @@ def registry() -> Registry:
         {setting.name: setting for component in components for setting in component.overrides},
         frozenset(component.part for component in components if component.is_optional),
         lists,
+        frozenset(built_in),
     )
 
 

@@ -46,11 +46,12 @@ def for_each_hint(name: str, given: Sequence[Any], hints: int) -> Any:
 def under_control(
     plain: Sampling, model: Model, settings: SampleSettings, argument: str, joined_by: str, hints: int | None = None
 ) -> Sampling:
-    """Turns a pipeline into its ControlNet variant, which takes the hints as this argument.
+    """Gives a pipeline its ControlNets, and the hints as this argument. `for_task` then chooses its class.
 
     The class `joined_by` runs several of them. There are as many `hints` as ControlNets, unless that says otherwise.
     """
-    parts, denoiser, given = parts_of(model), f"{plain.denoiser}_controlled", settings.hint or ()
+    parts, given = parts_of(model), settings.hint or ()
+    denoiser = f"{plain.denoiser}_controlled"
     needed = hints or len(parts)
     scales = for_each_hint("conditioning_scale", settings.conditioning_scale or [1.0], needed)
     lacks = (
@@ -58,7 +59,6 @@ def under_control(
         "Give one picture for each ControlNet."
     )
     return plain._replace(
-        pipeline=plain.pipeline.removesuffix("Pipeline") + "ControlNetPipeline",
         components=(*(denoiser if name == plain.denoiser else name for name in plain.components), *parts),
         denoiser=denoiser,
         arguments={**plain.arguments, "controlnet_conditioning_scale": scales},

@@ -12,7 +12,6 @@ from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.library import LibraryArchitecture
 from modelkiln.models.spec import Architecture, Config, Network, OwnModule
-from modelkiln.util.units import count
 from modelkiln.util.wording import one_line, quoted
 
 
@@ -70,27 +69,6 @@ class OwnArchitecture(Architecture):
 
 
 def network(module: OwnModule) -> Network:
-    signature = module.signature
-
-    def forward(model: Any, /, **tensors: Any) -> list[Any]:
-        result = model(**tensors)
-        if isinstance(result, Mapping):
-            # diffusers' models return a `sample`, which is their input's name too.
-            keys = [name if name in result else name.removeprefix("out_") for name in signature.outputs]
-            if absent := next((key for key in keys if key not in result), None):
-                raise KilnError(
-                    f"The module returns no {absent!r}, which `outputs` names. {suggest(absent, map(str, result))}"
-                )
-            return [result[key] for key in keys]
-        if len(results := list(result) if isinstance(result, tuple | list) else [result]) != len(signature.outputs):
-            raise KilnError(
-                f"The module returns {count(len(results), 'value')}, and `outputs` names {len(signature.outputs)}. "
-                "Give `outputs` one name for each value."
-            )
-        return results
-
-    origin, name = module.origin, module.class_name
-    architecture = (
-        OwnArchitecture(name, str(origin)) if isinstance(origin, Path) else LibraryArchitecture.of(origin, name)
-    )
-    return Network(module.name, architecture, lambda *_: signature, forward)
+    if isinstance(module.origin, Path):
+        return Network(module.name, OwnArchitecture(module.class_name, str(module.origin)), lambda *_: module.signature)
+    return Network(module.name, LibraryArchitecture.of(module.origin, module.class_name), lambda *_: module.signature)

@@ -46,9 +46,11 @@ class Dim:
 class Axis(Dim):
     """Declares a size that the setting of the same name chooses. `letter` stands for it in an engine's file name."""
 
-    def __init__(self, name: str, letter: str, lowest: int = 1) -> None:
+    def __init__(self, name: str, letter: str, lowest: int = 1, trial_steps: int = 3) -> None:
         self.name = self.formula = name
         self.letter, self.lowest, self.axes = letter, lowest, (self,)
+        self.trial_steps = trial_steps
+        """A network's patches are compared with the library at this many of the axis's steps."""
 
     def size(self, sizes: Sizes) -> int:
         return sizes[self.name]
@@ -57,8 +59,8 @@ class Axis(Dim):
         return (self * 1).named(name)
 
 
-BATCH, HEIGHT, WIDTH = Axis("batch", "b"), Axis("height", "h"), Axis("width", "w")
-SEQUENCE = Axis("sequence_length", "l")
+BATCH, HEIGHT, WIDTH = Axis("batch", "b"), Axis("height", "h", trial_steps=5), Axis("width", "w", trial_steps=6)
+SEQUENCE = Axis("sequence_length", "l", trial_steps=40)
 SIDES = (HEIGHT.name, WIDTH.name)
 COMMON_AXES = {axis.name: axis for axis in (BATCH, HEIGHT, WIDTH, SEQUENCE)}
 

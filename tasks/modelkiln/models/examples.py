@@ -27,7 +27,7 @@ def picture(random: Any, shape: list[int], *_: Any) -> Any:
 
 
 def prompts(random: Any, shape: list[int], vocabulary: int, end: int, padding: int) -> Any:
-    """Makes token ids that end at another place in each row."""
+    """Makes token ids that end at another position in each row."""
     ids = random.integers(3, max(4, vocabulary // 2), shape)
     for row in ids:
         length = random.integers(len(row) // 4, len(row))
@@ -36,7 +36,7 @@ def prompts(random: Any, shape: list[int], vocabulary: int, end: int, padding: i
 
 
 def masks(random: Any, shape: list[int], *_: Any) -> Any:
-    """Makes attention masks whose ones end at another place in each row."""
+    """Makes attention masks whose ones end at another position in each row."""
     import numpy as np
 
     return np.arange(shape[1]) < random.integers(shape[1] // 4 + 1, shape[1] + 1, (shape[0], 1))

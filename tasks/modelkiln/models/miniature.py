@@ -88,7 +88,7 @@ def text_files() -> dict[str, str]:
     merges = "\n".join(["#version: 0.2", *_MERGES]) + "\n"
     return {
         "tokenizer/merges.txt": merges,
-        **{name: json.dumps(each, indent=1) for name, each in documents.items()},
+        **{name: json.dumps(document, indent=1) for name, document in documents.items()},
     }
 
 

@@ -24,8 +24,8 @@ def default_sizes(model: Model, scaled: Callable[[int, int], tuple[int, int]]) -
     """Returns the sizes that fit the model's `image`. `scaled` gives the height and width that its pipeline uses."""
     sizes = [scaled(*pictures.size_of(path)) for path in model.sample.image or ()] or [(1024, 1024)]
     sides = {
-        side.name: Range(min(each), each[0], max(each))
-        for side, each in zip(SIDES, zip(*sizes, strict=True), strict=True)
+        side.name: Range(min(lengths), lengths[0], max(lengths))
+        for side, lengths in zip(SIDES, zip(*sizes, strict=True), strict=True)
     }
     if paints(model.sample):
         sides |= {drawn.name: sides[side.name] for drawn, side in zip((HEIGHT, WIDTH), SIDES, strict=True)}
@@ -63,5 +63,6 @@ def image_tokens(model: Model, side: int) -> tuple[Dim, dict[str, Limit]]:
     """Returns the number of tokens in all pictures together, each of so many pixels a side, and the sizes' limits."""
     tokens, limits = (HEIGHT // side) * (WIDTH // side), pixel_step(side)
     if are_taken(model):
-        tokens, limits = tokens + COUNT * (SIDES[0] // side) * (SIDES[1] // side), limits | pixel_step(side, SIDES)
+        tokens += COUNT * (SIDES[0] // side) * (SIDES[1] // side)
+        limits |= pixel_step(side, SIDES)
     return tokens.named("image_tokens"), limits

@@ -1,7 +1,7 @@
 """Holds what the families' ways of drawing a picture have in common."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from modelkiln.errors import KilnError, suggest
@@ -12,15 +12,15 @@ from modelkiln.models.spec import Family, Model, SampleSettings, Sampling
 from modelkiln.util.wording import quoted
 
 FROM_TEXT, FROM_PICTURE, INPAINT, EDIT = "text2img", "img2img", "inpaint", "edit"
-USUAL_TASKS = {FROM_TEXT: "Pipeline", FROM_PICTURE: "Img2ImgPipeline", INPAINT: "InpaintPipeline"}
-"""The name of each task's pipeline ends in this way."""
+Pipelines = Mapping[str, str]
+"""A family names the class of diffusers' pipeline for each of its tasks."""
 DENOISERS = ("unet", "transformer")
 """A model's first denoiser has one of these names."""
 Size = dict[str, int]
 AFTER_DENOISING = ("vae_decoder", "safety_checker")
 """A pipeline that is given no picture calls these components only after its last step."""
 _ALIKE = {FROM_TEXT: ("text2video",), FROM_PICTURE: (EDIT, "img2video")}
-"""A family that lacks a task may have one of these in its place."""
+"""A family that lacks a task may have one of these instead."""
 
 
 def sampling_of(family: Family, model: Model) -> Sampling:
@@ -50,8 +50,9 @@ def sampling_of(family: Family, model: Model) -> Sampling:
 
 def choose_task(model: Model, settings: SampleSettings, *tasks: str) -> str:
     """Returns the one of a model's tasks that is named, or that the pictures call for, or else its first."""
-    asked = settings.task or (INPAINT if paints(settings) else FROM_PICTURE if settings.image else tasks[0])
-    if found := next((each for each in (asked, *_ALIKE.get(asked, ())) if each in tasks), None):
+    by_pictures = FROM_PICTURE if settings.image else tasks[0]
+    asked = settings.task or (INPAINT if settings.mask else by_pictures)
+    if found := next((task for task in (asked, *_ALIKE.get(asked, ())) if task in tasks), None):
         return found
     if settings.task:
         raise KilnError(f"Model {model.name!r} has no task {quoted(asked)}. {suggest(asked, tasks)}")
@@ -72,13 +73,13 @@ def short_scheduler_name(name: str) -> str:
     return name.lower().replace("-", "").replace("_", "").removesuffix("scheduler")
 
 
-def likest_size(sizes: Sequence[Size], height: int, width: int) -> Size:
+def closest_size(sizes: Sequence[Size], height: int, width: int) -> Size:
     """Returns the one of these sizes that is closest in shape to a picture's."""
 
-    def unlikeness(size: Size) -> tuple[float, int]:
+    def distance(size: Size) -> tuple[float, int]:
         return round(abs(math.log(size["height"] * width / (size["width"] * height))), 6), abs(size["height"] - height)
 
-    return min(sizes, key=unlikeness)
+    return min(sizes, key=distance)
 
 
 def drawn_sizes(model: Model, denoiser: str) -> list[Size]:
@@ -89,7 +90,7 @@ def drawn_sizes(model: Model, denoiser: str) -> list[Size]:
 def drawn_size(model: Model, denoiser: str, settings: SampleSettings) -> Size:
     """Returns the height and width to draw at. Of several `sizes`, it is the one most like the given picture's."""
     sizes = drawn_sizes(model, denoiser)
-    return likest_size(sizes, *pictures.size_of(settings.image[0])) if settings.image and sizes[1:] else sizes[0]
+    return closest_size(sizes, *pictures.size_of(settings.image[0])) if settings.image and sizes[1:] else sizes[0]
 
 
 def if_set(**arguments: Any) -> dict[str, Any]:
@@ -103,23 +104,22 @@ def text_to_image_arguments(model: Model, denoiser: str, settings: SampleSetting
     return texts | numbers | drawn_size(model, denoiser, settings)
 
 
-def for_task(plain: Sampling, task: str, model: Model, settings: SampleSettings) -> Sampling:
-    """Turns a text-to-image pipeline into its fellow for one of the `USUAL_TASKS`."""
+def for_task(plain: Sampling, pipelines: Pipelines, task: str, model: Model, settings: SampleSettings) -> Sampling:
+    """Turns a text-to-image pipeline into the one of these that is for a task."""
     if task == FROM_TEXT:
-        return plain._replace(spare=(*plain.spare, "vae_encoder"))
-    return from_picture(plain, plain.pipeline.removesuffix("Pipeline") + USUAL_TASKS[task], task, model, settings)
+        return plain._replace(pipeline=pipelines[task], spare=(*plain.spare, "vae_encoder"))
+    return from_picture(plain, pipelines[task], task, model, settings)
 
 
 def from_picture(plain: Sampling, pipeline: str, task: str, model: Model, settings: SampleSettings) -> Sampling:
     """Turns a text-to-image pipeline into one that changes a picture, or what a mask leaves of it."""
     model.require("vae_encoder")
-    images, takes = {"image": one_picture(settings, pipeline)}, ["image"]
+    images = {"image": one_picture(settings, pipeline)}
+    takes = ["image", "image_guidance" if task == EDIT else "strength"]
+    more = if_set(image_guidance_scale=settings.image_guidance) if task == EDIT else if_set(strength=settings.strength)
     if task == INPAINT:
-        images["mask_image"], takes = settings.mask or (), [*takes, "mask"]
-    if task == EDIT:
-        more, takes = if_set(image_guidance_scale=settings.image_guidance), [*takes, "image_guidance"]
-    else:
-        more, takes = if_set(strength=settings.strength), [*takes, "strength"]
+        images["mask_image"] = settings.mask or ()
+        takes.append("mask")
     return plain._replace(
         pipeline=pipeline,
         components=tuple(dict.fromkeys((*plain.components, "vae_encoder"))),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from modelkiln.models.call import Call, Patch, RunEngine
 from modelkiln.models.dims import Axis, Signature, Sizes
 from modelkiln.models.files import Config as Config
 from modelkiln.models.files import LoraTarget, Metadata, SingleFiles
@@ -14,38 +15,7 @@ from modelkiln.store.keys import Flat
 from modelkiln.util.values import Range, Setting
 
 Example = Callable[[Any, list[int], Config, Sizes], Any]
-"""It makes one input, given a NumPy generator, the input's shape, the config and the sizes."""
-
-
-class RunEngine(Protocol):
-    """Runs an engine for a stand-in."""
-
-    options: Mapping[str, Any]
-    """The graph was made with these values of its network's `options`."""
-    attached: Mapping[str, Config]
-    """These are the configs of the further parts that are in the graph."""
-    inputs: Collection[str]
-
-    def __call__(self, inputs: dict[str, Any], as_is: Collection[str] = ()) -> dict[str, Any]:
-        """Takes torch tensors of any batch, and gives results by name, in fp32 but for those to be left `as_is`.
-
-        It refuses an argument that is set and is no input, so a stand-in passes on all that it does not handle itself.
-        """
-
-    def lengths(self, name: str) -> tuple[int, int | None]:
-        """Returns the fewest and the most tokens that an input takes, along its second axis."""
-
-    def constant(self, name: str) -> Any:
-        """Returns one row of an output that depends on the weights alone."""
-
-    def weight(self, name: str) -> Any:
-        """Returns one of the network's `host_weights`, in fp32."""
-
-    def zeros(self, name: str) -> Any:
-        """Returns one row of zeros for an input whose other axes are fixed."""
-
-    def offer(self, name: str, method: Callable[..., Any]) -> None:
-        """Puts a function in the place of a method of every pipeline that the module is a part of."""
+"""An example makes one input, given a NumPy generator, the input's shape, the config and the sizes."""
 
 
 # These say where a checkpoint came from or how results are packed, or matter only to training, sampling or text.
@@ -57,7 +27,7 @@ NOT_IN_GRAPH = frozenset(
 )
 
 # These tensors are in checkpoints of any architecture, and change no result: EMA copies, position ids, the noise
-# schedule, and the marks by which web UIs tell how to sample.
+# schedule, and the markers by which web UIs tell how to sample.
 LEFTOVERS = tuple(
     """model_ema.* *position_ids betas alphas_cumprod* sqrt_*alphas_cumprod log_one_minus_alphas_cumprod posterior_*
     logvar lvlb_weights scale_factor denoiser.sigmas model_sampling.* v_pred ztsnr edm_mean edm_std
@@ -111,17 +81,17 @@ class Architecture(NamedTuple):
     name: str
     module: str
     config_class: str | None = None
-    """It is the dotted name of transformers' config class, for a model that has one."""
+    """This is the dotted name of transformers' config class, for a model that has one."""
     renames: tuple[tuple[str, str], ...] = ()
     """These patterns and replacements turn a name on disk into the module's, as the library's loader does."""
     part_of: tuple[str, ...] = ()
     """Checkpoints of these classes hold this one's tensors among their own."""
     safe_to_ignore: tuple[str, ...] = LEFTOVERS
-    """A stored tensor for which the module has no place is an error, unless it matches one of these patterns."""
+    """A stored tensor that the module does not have is an error, unless it matches one of these patterns."""
     unsupported: tuple[tuple[str, str], ...] = ()
     """A part with a tensor of one of these names is refused with that text, whatever the user would ignore."""
     stores_buffers: bool = False
-    """Checkpoints hold all its buffers, so a module with no weights need not compute them."""
+    """Checkpoints hold all the class's buffers, so a module with no weights need not compute them."""
     load_into: Callable[[Any, dict[str, Any]], None] | None = None
     """For an attached part, it has the library load the stored tensors into the module that the part belongs to."""
 
@@ -167,7 +137,7 @@ class Quantizing(NamedTuple):
     keep_float: tuple[str, ...] = ()
     """The layers of these modules are never quantized."""
     is_denoiser: bool = True
-    """It runs at the steps of a pipeline, so its activations can be calibrated."""
+    """The network runs at the steps of a pipeline, so its activations can be calibrated."""
     keep_float_with_activations: Callable[[Config], Sequence[str]] = lambda config: ()
 
 
@@ -177,15 +147,15 @@ class Network(NamedTuple):
     name: str
     architecture: Architecture
     signature: Callable[[Config, Model], Signature]
-    forward: Callable[..., Sequence[Any]]
-    """It takes the module, then the inputs and `options` by name, and returns the outputs in order."""
-    reference: Callable[..., Mapping[str, Any]] | None = None
-    """It takes the same, makes the library's plain call, and returns the outputs by name. `verify` compares with it,
-    so it shares no code with `forward`. It may be left out only if `forward` is itself that plain call."""
+    call: Call | Callable[[Collection[str]], Call] = Call()
+    """Where the call depends on the config, a function makes it from the names of the graph's inputs and outputs."""
+    patches: tuple[Patch, ...] = ()
+    shrink: Callable[["ModuleSpec"], "ModuleSpec"] = lambda module: module
+    """This function makes the module small but keeps its code paths, for `trace` to check the patches on."""
     options: tuple[Setting, ...] = ()
-    """These settings change the graph."""
+    """These settings change the graph. The call gets them beside the inputs."""
     why_refused: Callable[[Config, Mapping[str, Any]], str | None] = lambda config, options: None
-    """It says what is wrong with those settings' values for this config."""
+    """This function says what is wrong with those settings' values for this config."""
     attached: Mapping[str, Architecture] = {}
     """These further parts go into the same graph, each as the module's attribute of that name."""
     default_batch: int = 1
@@ -196,11 +166,11 @@ class Network(NamedTuple):
     prediction_type: Callable[[Config], str] | None = None
     """For a denoiser, it gives what the model predicts where nothing states that."""
     prediction_varies: Callable[[Config], bool] = lambda config: False
-    """It says whether that is only a guess."""
+    """This function says whether that is only a guess."""
     examples: Mapping[str, Example] = {}
     """They make the inputs for `verify` and `bench` that should not be plain noise."""
     stand_in: Callable[[Any, RunEngine], None] | None = None
-    """It makes a module that has no weights answer a pipeline's calls from an engine."""
+    """This function makes a module with no weights answer from an engine, where `Call.answer` is not enough."""
     allows: tuple[str, ...] = ()
     """The library's methods and attributes that match these patterns still work on that module."""
     pipeline_keys: tuple[str, ...] = ()
@@ -208,7 +178,26 @@ class Network(NamedTuple):
     host_weights: tuple[str, ...] = ()
     """The stand-in computes with these few weights itself."""
     edit_for_bundle: Callable[[Any], None] | None = None
-    """It changes an `onnx.GraphProto` to the signature that optimum expects."""
+    """This function changes an `onnx.GraphProto` to the signature that optimum expects."""
+
+    def call_for(self, names: Collection[str]) -> Call:
+        """Returns the call of a graph that has inputs and outputs of these names."""
+        return self.call if isinstance(self.call, Call) else self.call(names)
+
+    def reference(self, model: Any, module: "ModuleSpec", inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Makes the library's own call, with no patch, and returns the outputs by name."""
+        outputs = module.signature.outputs
+        results = self.call_for([*inputs, *outputs]).run(model, {**inputs, **module.options}, outputs)
+        return dict(zip(outputs, results, strict=True))
+
+    def forward(self, model: Any, module: "ModuleSpec", inputs: Mapping[str, Any]) -> Sequence[Any]:
+        """Computes what the graph does, and returns the outputs in order. It leaves the model patched."""
+        inputs = dict(inputs)
+        for patch in self.patches:
+            if patch.replaces_call:
+                return list(patch.function(model, **inputs, **module.options))
+            patch.function(model, inputs)
+        return list(self.reference(model, module, inputs).values())
 
 
 def later_names(name: str, most: int) -> list[str]:
@@ -224,7 +213,7 @@ class Component(NamedTuple):
     networks: tuple[Network, ...] = ()
     """The one whose architecture the part has is taken: of several, the one with the most parts attached."""
     like: str | None = None
-    """Its part is stored as this other part is, and under that name."""
+    """The part is stored as this other part is, and under that name."""
     is_listed: bool = False
     """The setting of the part that it is `like` may be a list, which names its part too."""
     token_table: tuple[str, str] | None = None
@@ -238,37 +227,41 @@ class Component(NamedTuple):
     has_graph: bool = True
     """A tokenizer with no graph is shipped as its own files."""
     read_files: Callable[[Path], Any] | None = None
-    """It opens such a folder for a pipeline, if transformers' AutoTokenizer will not do."""
+    """This function opens such a folder for a pipeline, if transformers' AutoTokenizer will not do."""
     is_optional: bool = False
-    """Its pipeline can do without its part, which the settings may therefore remove."""
+    """The pipeline can do without the part, which the settings may therefore remove."""
     precision: str | None = None
     """This is its default precision, if that is not the family's."""
     overflows_fp16: Callable[[Config], bool] = lambda config: False
     overrides: tuple[Setting, ...] = ()
     """These keys of the part's config, which no shape shows, are settings too."""
     metadata_from: tuple[str, ...] = ()
-    """The marks of these other parts apply to this part's config, if it has the first of the networks."""
+    """The metadata of these other parts applies to this part's config, if it has the first of the networks."""
     inherit: Callable[[Config, Config, bool], Config] = lambda config, replaced, is_own: {}
-    """It gives the keys that a part takes from the one that it replaces, and is told if its config came with it."""
+    """This function gives the keys that a part takes from the one it replaces, and is told if it has its own config."""
 
     def network_for(self, class_name: str | None, has: Callable[[str], bool] = lambda part: False) -> Network | None:
         """Returns the network for a part of this class, in a model that `has` some other parts."""
-        # A config of diffusers that names no class is older than any but the first.
-        if (
-            class_name is None
-            and self.networks
-            and (len(self.networks) == 1 or not self.networks[0].architecture.config_class)
-        ):
-            class_name = self.networks[0].architecture.name
-        fitting = [each for each in self.networks if class_name in (each.architecture.name, *each.architecture.part_of)]
-        return max(fitting, key=lambda each: len(each.attached) * all(map(has, each.attached)), default=None)
+        if class_name is None and self.networks:
+            # diffusers began to name a config's class before any but the first network's class existed.
+            first = self.networks[0].architecture
+            class_name = first.name if len(self.networks) == 1 or not first.config_class else None
+        fitting = [
+            network
+            for network in self.networks
+            if class_name in (network.architecture.name, *network.architecture.part_of)
+        ]
+        complete = [network for network in fitting if all(map(has, network.attached))]
+        return max(complete or fitting[:1], key=lambda network: len(network.attached), default=None)
 
     @property
     def quantizations(self) -> list[str]:
         """Returns the quantizations that it can be built in."""
         ways = [network.quantizing for network in self.networks if network.quantizing]
         return [
-            name for name, each in schemes().items() if any(way.is_denoiser or not each.has_activations for way in ways)
+            name
+            for name, scheme in schemes().items()
+            if any(way.is_denoiser or not scheme.has_activations for way in ways)
         ]
 
     def listed(self, most: int) -> tuple["Component", ...]:
@@ -291,7 +284,7 @@ class PromptLimits(NamedTuple):
     may_cut: tuple[str, ...] = ()
     """These tokenizers may cut it short, since another reads all of it."""
     joined: Range | None = None
-    """It is encoded in pieces, which are joined for a denoiser that takes these lengths."""
+    """The prompt is encoded in pieces, which are joined for a denoiser that takes these lengths."""
     is_fixed: bool = False
     """No setting makes room for a longer one."""
 
@@ -324,7 +317,7 @@ class Sampling(NamedTuple):
     """These keys override a component's config."""
     needs_prompt: bool = True
     lacks: str | None = None
-    """It says what else `sample` needs and has not been given. A caller of the pipeline gives that itself."""
+    """This message says what else `sample` needs and has not been given. A caller of the pipeline gives that itself."""
     defaults: Mapping[str, Any] = {}
     """Every call has these arguments unless it gives its own, as settings that no graph applies need them."""
     defaults_from: str | None = None
@@ -333,7 +326,7 @@ class Sampling(NamedTuple):
     """The pipeline accepts a `guidance_scale`, which has no effect on this model."""
     prompt_limits: PromptLimits = PromptLimits()
     takes: tuple[str, ...] = ()
-    """It uses these of the settings that are `FOR_SOME_PIPELINES`."""
+    """The pipeline uses these of the settings that are `FOR_SOME_PIPELINES`."""
     frame_rate: int | None = None
     """A pipeline that makes a video means it to be played at this many frames a second."""
 
@@ -346,14 +339,14 @@ class Family(NamedTuple):
     """These are the values of `_class_name` in model_index.json."""
     components: tuple[Component, ...]
     sizes: Callable[[Model], Mapping[str, int | Range]]
-    """It gives the default of each axis but the batch."""
+    """This function gives the default of each axis but the batch."""
     precision: str = "fp16"
     axes: tuple[Axis, ...] = ()
     """The family has these besides the common ones."""
     sampling: Callable[[Model, SampleSettings], Sampling] | None = None
     single_files: SingleFiles = SingleFiles()
     usual: Callable[[str, Config, Model], Metadata] = lambda part, config, model: Metadata()
-    """It gives the keys of a part's inferred config that nothing else states."""
+    """This function gives the keys of a part's inferred config that nothing else states."""
     loras: tuple[LoraTarget, ...] = ()
     documents: tuple[str, ...] = ()
     """`sampling` reads these JSON files of the pipeline's folder, so a bundle has them too."""
@@ -367,12 +360,15 @@ class Family(NamedTuple):
         return part in self.parts and not any(component.part == part for component in self.components)
 
     @property
+    def networks(self) -> list[Network]:
+        return [network for component in self.components for network in component.networks]
+
+    @property
     def parts(self) -> dict[str, Component]:
         """Returns each part's name, with a component that says what the part must be."""
-        networks = [network for component in self.components for network in component.networks]
         attached = {
             part: Component(part, part, (network._replace(architecture=architecture),))
-            for network in networks
+            for network in self.networks
             for part, architecture in network.attached.items()
         }
         first = {component.part: component for component in reversed(self.components)}
@@ -402,6 +398,19 @@ class ModuleSpec(NamedTuple):
     signature: Signature
     options: Flat[Any]
 
+    def with_config(self, **changes: Any) -> "ModuleSpec":
+        return self._replace(config={**self.config, **changes})
+
+    def with_inputs_resized(self, names: Collection[str], axis: int, size: int) -> "ModuleSpec":
+        """Returns the same module, in which these inputs have another fixed size along one axis."""
+        inputs = [
+            tensor._replace(shape=(*tensor.shape[:axis], size, *tensor.shape[axis + 1 :]))
+            if tensor.name in names
+            else tensor
+            for tensor in self.signature.inputs
+        ]
+        return self._replace(signature=self.signature._replace(inputs=tuple(inputs)))
+
 
 class ComponentSpec(NamedTuple):
     """Describes a component of one model, with every choice made that its settings left open."""
@@ -409,7 +418,7 @@ class ComponentSpec(NamedTuple):
     name: str
     part: str
     module: ModuleSpec
-    """Its configs have only the keys that can change the graph, and that differ from the defaults."""
+    """The module's configs have only the keys that can change the graph, and that differ from the defaults."""
     full_config: Config
     sizes: Mapping[str, Range]
     precision: str

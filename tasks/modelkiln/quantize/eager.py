@@ -4,6 +4,7 @@ The modules are those that `trace` records, with the weights that `export` would
 """
 
 import contextlib
+import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
@@ -65,25 +66,26 @@ class _Watching(TorchFunctionMode):
             self._observer.attention(self._latest, list(args[:3]))
         if function not in _LAYERS or id(args[1]) not in self._names:
             return function(*args, **kwargs or {})
-        x, weight, self._latest = args[0], args[1].to(args[0].device), self._names[id(args[1])]
-        result, how = function(x, weight, *args[2:], **kwargs or {}), {**(kwargs or {}), "bias": None}
-        apply = (lambda a, b: function(a, b, None, *args[3:])) if args[2:] else (lambda a, b: function(a, b, **how))
-        self._observer.layer(self._latest, x, weight, result, apply)
+        self._latest = self._names[id(args[1])]
+        x, weight = args[0], args[1].to(args[0].device)
+        result = function(x, weight, *args[2:], **kwargs or {})
+        options = {name: value for name, value in (kwargs or {}).items() if name != "bias"}
+        self._observer.layer(self._latest, x, weight, result, lambda a, b: function(a, b, None, *args[3:], **options))
         return result
 
 
 @contextlib.contextmanager
-def _left_as_it_is(module: torch.nn.Module) -> Iterator[None]:
-    """Undoes what a network's `forward` does to its module, which it may take to be called only once."""
+def _unpatched_afterwards(module: torch.nn.Module) -> Iterator[None]:
+    """Undoes a network's patches, which are applied anew at each call."""
 
-    def attributes_of(each: torch.nn.Module) -> dict[str, Any]:
-        return {name: item.copy() if type(item) in (dict, OrderedDict) else item for name, item in vars(each).items()}
+    def attributes_of(layer: torch.nn.Module) -> dict[str, Any]:
+        return {name: item.copy() if type(item) in (dict, OrderedDict) else item for name, item in vars(layer).items()}
 
-    before = [(each, attributes_of(each)) for each in module.modules()]
+    before = [(layer, attributes_of(layer)) for layer in module.modules()]
     yield
-    for each, attributes in before:
-        vars(each).clear()
-        vars(each).update(attributes)
+    for layer, attributes in before:
+        vars(layer).clear()
+        vars(layer).update(attributes)
 
 
 def best_device() -> str:
@@ -140,10 +142,11 @@ class FloatRunner:
         return wrapper
 
     def forward(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
-        module, self.calls = self.module, self.calls + 1
+        module = self.module
+        self.calls += 1
         self._observer.call(inputs)
-        with _left_as_it_is(module), torch.device(self.device), _Watching(self._names, self._observer):
-            return module(*(to_torch(inputs[each.name], self.device) for each in module.signature.inputs))  # type: ignore[no-any-return]
+        with _unpatched_afterwards(module), torch.device(self.device), _Watching(self._names, self._observer):
+            return module(*(to_torch(inputs[tensor.name], self.device) for tensor in module.signature.inputs))  # type: ignore[no-any-return]
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         with torch.no_grad():
@@ -152,8 +155,8 @@ class FloatRunner:
     def as_engine(self, name: str, shapes: Shapes) -> Engine:
         signature, floats = self._network.module.signature, "bfloat16" if self.is_narrow else "float32"
         inputs = {
-            each.name: [each.dtype or floats, [dim.name if isinstance(dim, Dim) else dim for dim in each.shape]]
-            for each in signature.inputs
+            tensor.name: [tensor.dtype or floats, [dim.name if isinstance(dim, Dim) else dim for dim in tensor.shape]]
+            for tensor in signature.inputs
         }
         engine = Engine(Path(name), {"inputs": inputs, "outputs": signature.outputs}, (self, shapes))
         engine.read_weight = lambda weight: self.module.model.state_dict()[weight]
@@ -162,14 +165,15 @@ class FloatRunner:
 
 def denoise(request: Denoising, observer: Observer, shapes: Shapes) -> FloatRunner:
     """Draws every prompt, with the observed network held to these shapes. Returns that network."""
-    device, total, done = best_device(), sum(len(each.draws) for each in request.prompts), 0
+    device = best_device()
+    total, numbers = sum(len(runs.draws) for runs in request.prompts), itertools.count(1)
     observed = FloatRunner(FloatNetwork(request.module, request.tensors), device, observer)
-    engines = {name: FloatRunner(each, device).as_engine(name, {}) for name, each in request.others.items()}
+    engines = {name: FloatRunner(network, device).as_engine(name, {}) for name, network in request.others.items()}
     engines[request.component] = observed.as_engine(request.component, shapes)
     for runs in request.prompts:
         drawers = [drawer(call, around(engines, call.assembly)) for call in runs.calls]
         for seed, prompt in runs.draws:
-            progress.phase(f"drawing {(done := done + 1)} of {total} on {device}")
+            progress.phase(f"drawing {next(numbers)} of {total} on {device}")
             observer.picture()
             given: dict[str, Any] = {"generator": torch.Generator().manual_seed(seed), "output_type": "latent"}
             given |= {} if prompt is None else {"prompt": prompt}

@@ -9,12 +9,12 @@ from PIL import Image
 
 from modelkiln.errors import KilnError
 from modelkiln.models.pictures import in_eight_bits
-from modelkiln.models.sampling import likest_size
+from modelkiln.models.sampling import closest_size
 from modelkiln.runtime.assembly import CallRules
 
 Parameters = Mapping[str, inspect.Parameter]
 _PICTURES = ("image", "control_image")
-_BORROWED = ("num_inference_steps", "guidance_scale")
+_STEPS_AND_GUIDANCE = ("num_inference_steps", "guidance_scale")
 
 
 def _in_eight_bits(value: Any) -> Any:
@@ -34,7 +34,7 @@ def _size(given: Mapping[str, Any], parameters: Parameters, rules: CallRules) ->
         return {}
     while isinstance(picture, list) and picture:
         picture = picture[0]
-    return likest_size(sizes, picture.height, picture.width) if isinstance(picture, Image.Image) else sizes[0]
+    return closest_size(sizes, picture.height, picture.width) if isinstance(picture, Image.Image) else sizes[0]
 
 
 def _has_negative(arguments: Mapping[str, Any]) -> bool:
@@ -69,7 +69,7 @@ def for_call(given: Mapping[str, Any], parameters: Parameters, rules: CallRules)
     defaults = dict(rules.defaults)
     if rules.defaults_from:
         theirs = inspect.signature(getattr(diffusers, rules.defaults_from).__call__).parameters
-        defaults |= {name: theirs[name].default for name in _BORROWED}
+        defaults |= {name: theirs[name].default for name in _STEPS_AND_GUIDANCE}
     arguments = {name: value for name, value in defaults.items() if name in parameters}
     arguments |= {name: _in_eight_bits(value) for name, value in given.items()}
     arguments |= {side: length for side, length in _size(given, parameters, rules).items() if not given.get(side)}

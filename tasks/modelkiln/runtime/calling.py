@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from modelkiln.errors import KilnError
-from modelkiln.models import EXAMPLE_ARTIFACT
+from modelkiln.models import EXAMPLE_ARTIFACT, find_network
 from modelkiln.models.dims import BATCH
 from modelkiln.runtime.assembly import Built, Member
 from modelkiln.runtime.engine import Engine
@@ -56,12 +56,12 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
             feed[name] = torch.cat([piece, *[piece[-1:]] * (fewest - rows)]) if rows < fewest else piece
         pieces.append({name: result[:rows] for name, result in engine(**feed).items()})
     results = (
-        pieces[0] if len(pieces) == 1 else {name: torch.cat([each[name] for each in pieces]) for name in pieces[0]}
+        pieces[0] if len(pieces) == 1 else {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
     )
     floats = {name: results[name].float() for name in engine.outputs if name not in as_is}
     # A sum is finite only if its terms are. One look at all of them waits for a GPU once.
-    is_in_doubt = floats and not torch.stack([each.sum() for each in floats.values()]).isfinite().all()
-    if is_in_doubt and (wrong := next((name for name, each in floats.items() if not each.isfinite().all()), None)):
+    is_in_doubt = floats and not torch.stack([result.sum() for result in floats.values()]).isfinite().all()
+    if is_in_doubt and (wrong := next((name for name, result in floats.items() if not result.isfinite().all()), None)):
         raise KilnError(
             f"{engine.path} gave values that are not finite (NaN or infinity) in {wrong}. To find the cause, run its "
             f"`verify` task in the project, as in: modelkiln verify:{EXAMPLE_ARTIFACT}"
@@ -71,10 +71,12 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
 
 def _host_weights(built: Built) -> dict[str, torch.Tensor]:
     found = {}
-    for place in built.host_weights:
+    for region in built.host_weights:
         assert built.weights
-        values = np.fromfile(built.weights.path, numpy_dtype(place.dtype), math.prod(place.shape), offset=place.offset)
-        found[place.name] = to_torch(values.reshape(place.shape), "cpu")
+        values = np.fromfile(
+            built.weights.path, numpy_dtype(region.dtype), math.prod(region.shape), offset=region.offset
+        )
+        found[region.name] = to_torch(values.reshape(region.shape), "cpu")
     return found
 
 
@@ -84,11 +86,12 @@ class Caller:
     def __init__(self, engine: Engine, member: Member, offered: dict[str, Callable[..., Any]]) -> None:
         self._engine, self.options, self.attached = engine, member.graph_options, member.attached
         self.inputs: Collection[str] = engine.inputs.keys()
+        self.call = find_network(member.network).call_for([*engine.inputs, *engine.outputs])
         self._offered, self._weights = offered, _host_weights(member.built)
         self._constants: tuple[object, dict[str, torch.Tensor]] | None = None
 
     def __call__(self, inputs: dict[str, Any], as_is: Collection[str] = ()) -> dict[str, Any]:
-        return run_any_batch(self._engine, inputs, as_is)
+        return run_any_batch(self._engine, self.call.without_constants(inputs), as_is)
 
     def lengths(self, name: str) -> tuple[int, int | None]:
         return self._engine.inputs[name].min[1] or 1, self._engine.inputs[name].max[1]
@@ -100,7 +103,7 @@ class Caller:
         weights = self._engine.bound and dict(self._engine.bound.digests)
         if self._constants is None or self._constants[0] != weights:
             results = self({key: self.zeros(key).to(self._engine.device) for key in self.inputs})
-            self._constants = weights, {key: each[0] for key, each in results.items() if each.ndim <= 2}
+            self._constants = weights, {key: result[0] for key, result in results.items() if result.ndim <= 2}
         return self._constants[1][name]
 
     def weight(self, name: str) -> Any:

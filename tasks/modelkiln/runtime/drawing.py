@@ -37,7 +37,7 @@ def drawer(call: PipelineCall, pipeline: Any) -> Callable[..., Any]:
     for name, files in call.images.items():
         pictures = [_picture(file.path) for file in files]
         if size := call.scaled_to.get(name):
-            pictures = [each.resize(size, Image.Resampling.LANCZOS) for each in pictures]
+            pictures = [picture.resize(size, Image.Resampling.LANCZOS) for picture in pictures]
         images[name] = pictures if len(pictures) > 1 else pictures[0]
     for method, arguments in call.prepare.items():
         operator.attrgetter(method)(pipeline)(*arguments)

@@ -72,17 +72,17 @@ def _subclass(original: type, members: Mapping[str, Any]) -> type:
 
 def _device_in(owner: str, asked: Collection[Any]) -> torch.device | None:
     """Returns the device among the arguments of `to`, and refuses any other type than float32."""
-    places = [each for each in asked if isinstance(each, str | int | torch.device)]
-    if any(each is not None and each is not torch.float32 for each in asked if each not in places):
+    devices = [value for value in asked if isinstance(value, str | int | torch.device)]
+    if any(value is not None and value is not torch.float32 for value in asked if value not in devices):
         raise KilnError(
             f"This {owner} runs on an engine, and is float32 to its pipeline. Leave the type out, and choose one with "
             "the setting `precision`."
         )
     try:
-        return torch.empty(0, device=places[0]).device if places else None
+        return torch.empty(0, device=devices[0]).device if devices else None
     except (RuntimeError, AssertionError) as error:
         cause = str(error).partition("\n")[0].rstrip(".")
-        raise KilnError(f"torch cannot use the device {places[0]!r}: {cause}. Leave `to` out.") from None
+        raise KilnError(f"torch cannot use the device {devices[0]!r}: {cause}. Leave `to` out.") from None
 
 
 def guard_module(module: Any, device: torch.device, allowed: Collection[str] = ()) -> None:
@@ -120,15 +120,11 @@ def guard_module(module: Any, device: torch.device, allowed: Collection[str] = (
         original.register_to_config(self, **changes)
 
     members = _refusals(original, original.__mro__, (*_MODULE_METHODS, *kept))
-    members |= {"device": property(lambda _: device), "dtype": torch.float32, "to": to}
-    members |= {"__getattr__": get, "__setattr__": put}
+    members |= {"device": property(lambda _: device), "dtype": torch.float32, "to": to, "eval": lambda self: self}
+    members |= {"__getattr__": get, "__setattr__": put, "register_to_config": register_to_config}
     # diffusers looks among these for its offloading hooks, and for a cache's state.
-    members |= {
-        "modules": lambda self: iter([self]),
-        "eval": lambda self: self,
-        "_reset_stateful_cache": lambda self: None,
-    }
-    members |= {"register_to_config": register_to_config, "cache_context": lambda *_, **__: contextlib.nullcontext()}
+    members |= {"modules": lambda self: iter([self]), "_reset_stateful_cache": lambda self: None}
+    members["cache_context"] = lambda *_, **__: contextlib.nullcontext()
     module.__class__ = _subclass(original, members)
 
 
@@ -136,8 +132,8 @@ def guard_joined(joined: Any, modules: Sequence[Any]) -> None:
     """Has a module that only calls others be where they are. The library would look for a parameter to tell."""
 
     def to(self: Any, *arguments: Any, **named: Any) -> Any:
-        for each in modules:
-            each.to(*arguments, **named)
+        for module in modules:
+            module.to(*arguments, **named)
         return self
 
     members = {"device": property(lambda _: modules[0].device), "dtype": torch.float32, "to": to}
@@ -160,8 +156,9 @@ def _by_name(signature: inspect.Signature, positional: Sequence[Any], named: Map
 def _guarded_call(original: type, rules: CallRules) -> Callable[..., Any]:
     signature = inspect.signature(original.__call__)
     parameters = signature.parameters
-    known = [name for name, each in parameters.items() if each.kind is not each.VAR_KEYWORD][1:]
-    known += _OLD_ARGUMENTS * (len(known) + 1 < len(parameters))
+    known = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD][1:]
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        known += _OLD_ARGUMENTS
 
     @functools.wraps(original.__call__)
     def call(self: Any, *positional: Any, **named: Any) -> Any:

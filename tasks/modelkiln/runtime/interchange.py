@@ -70,7 +70,7 @@ def _tokenizer(assembly: Assembly, name: str, opened: Any = None) -> dict[str, A
 def _options(assembly: Assembly) -> dict[str, Any]:
     """Returns what a pipeline is made with besides its parts, and what its calls get."""
     parameters = inspect.signature(getattr(diffusers, assembly.pipeline)).parameters
-    found = {name: each.default for name, each in parameters.items() if isinstance(each.default, bool)}
+    found = {name: parameter.default for name, parameter in parameters.items() if isinstance(parameter.default, bool)}
     for name, option in assembly.pipeline_options.items():
         if isinstance(option, WeightlessPart) and not option.parts:
             found |= {f"{name}'s {key}": value for key, value in _behaviour(make_part(option, {})).items()}

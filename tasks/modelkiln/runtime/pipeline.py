@@ -42,13 +42,17 @@ def _stand_in(
     module = find_network(first.network).architecture.without_weights(first.config)
     module.engine, module.engines = engines[name], {name: engines[name] for name in members}
     for name, member in members.items():
-        if (network := find_network(member.network)).stand_in is None:
+        network, run = find_network(member.network), Caller(engines[name], member, additions.methods)
+        if network.stand_in:
+            network.stand_in(module, run)
+        elif run.call.result_class:
+            run.call.answer(module, run)
+        else:
             raise KilnError(
                 f"The network {network.name} declares no `stand_in`, so a pipeline cannot call it. Add one to its "
                 "declaration, or call its engine yourself through modelkiln.load()."
             )
-        network.stand_in(module, Caller(engines[name], member, additions.methods))
-    guard_module(module, device, [name for each in members.values() for name in find_network(each.network).allows])
+    guard_module(module, device, [name for member in members.values() for name in find_network(member.network).allows])
     return module
 
 
@@ -95,11 +99,11 @@ def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) ->
     for reason in filter(None, dict.fromkeys(member.built.why_not_run for member in members.values())):
         names = ", ".join(name for name, member in members.items() if member.built.why_not_run == reason)
         tell(f"using the optimized ONNX for {names}, as the engine cannot run here: {reason}")
-    keys = {name: _key(each) for name, each in members.items()}
+    keys = {name: _key(member) for name, member in members.items()}
     # An engine that streams its weights takes the memory that the others have left.
     in_order = sorted(members, key=lambda name: bool(keys[name].get("weight_streaming")))
     engines = {name: _opened(members[name]) for name in in_order}
-    if any(each.get("offload_copy") and each["target"] != "ref" for each in keys.values()):
+    if any(key.get("offload_copy") and key["target"] != "ref" for key in keys.values()):
         tell("tensors go through the host at every step; with offload_copy=false they stay on the GPU")
     return Assembled(around(engines, assembly, scheduler), engines)
 
@@ -110,8 +114,8 @@ def around(engines: Mapping[str, Engine], assembly: Assembly, scheduler: Any = N
     parts = {"scheduler": scheduler or make_scheduler(assembly.scheduler_config, assembly.scheduler)}
     device = torch.device(next((engine.device for engine in engines.values() if engine.device != "cpu"), "cpu"))
     additions = Additions(assembly.rules, {})
-    for part in dict.fromkeys(each.part for each in members.values()):
-        own = {name: each for name, each in members.items() if each.part == part}
+    for part in dict.fromkeys(member.part for member in members.values()):
+        own = {name: member for name, member in members.items() if member.part == part}
         parts[part] = _stand_in(own, engines, device, additions)
     parts[members[assembly.denoiser].part]._additions = additions
     for name, files in assembly.tokenizers.items():
@@ -119,5 +123,5 @@ def around(engines: Mapping[str, Engine], assembly: Assembly, scheduler: Any = N
     for name, option in assembly.pipeline_options.items():
         parts[name] = make_part(option, parts) if isinstance(option, WeightlessPart) else option
     guard_new_pipelines()
-    named = {assembly.roles.get(name, name): each for name, each in parts.items()}
+    named = {assembly.roles.get(name, name): module for name, module in parts.items()}
     return getattr(diffusers, assembly.pipeline)(**named)

@@ -17,8 +17,9 @@ class _Reading:
     """Records how long the prompts of one call are, and says which piece of them the tokenizers are to give."""
 
     def __init__(self) -> None:
-        self.tokens, self.limit, self.special = 0, 0, 0
-        """The longest prompt that was cut has so many tokens, of which so many fit, and so many are start and end."""
+        self.tokens = 0  # These are in the longest prompt that was cut.
+        self.limit = 0  # These of them fit.
+        self.special = 0  # These of them mark its start and its end.
         self.piece: int | None = None
 
 

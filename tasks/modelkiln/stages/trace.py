@@ -23,6 +23,7 @@ from modelkiln.util import progress
 _CODE = (
     *(f"graph/{name}.py" for name in ("export", "packing", "patterns", "tracers", "wrapper", "recorder/*")),
     *("quantize/layout.py", "quantize/rewrite.py", "stages/trace.py", "store/layout.py", "util/dtypes.py"),
+    *("runtime/examples.py", "verify/patches.py"),
 )
 _OWN_CODE = (*_CODE, "graph/own/*.py", "stages/own_module.py", "verify/sizes.py")
 _RESOURCES = Resources(memory=1_200_000_000)
@@ -114,7 +115,12 @@ def run(request: TraceRequest, folder: Path) -> Stats:
 
     progress.phase("tracing")
     if not isinstance(request.module.network, OwnModule):
-        return write(wrapped())
+        from modelkiln.verify.patches import require_faithful
+
+        stats = write(module := wrapped())
+        if module.network.patches:
+            require_faithful(module, versions.of(_CODE, request.module.network))
+        return stats
     from modelkiln.graph.own import reads
     from modelkiln.verify import sizes
 

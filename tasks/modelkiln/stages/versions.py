@@ -2,11 +2,15 @@
 
 import functools
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from modelkiln.models import find_network
+from modelkiln.models import find_network, registry
 from modelkiln.models.spec import OwnModule
-from modelkiln.store import code
+from modelkiln.store import code, digests
+
+_NOT_PLUGINS = {"modelkiln", *sys.stdlib_module_names}
 
 
 def _with_imports(name: str, found: dict[str, Path]) -> dict[str, Path]:
@@ -19,7 +23,7 @@ def _with_imports(name: str, found: dict[str, Path]) -> dict[str, Path]:
 
 
 def is_built_in(network: str | OwnModule) -> bool:
-    return isinstance(network, str) and find_network(network).forward.__module__.startswith("modelkiln.")
+    return isinstance(network, str) and network in registry().built_in
 
 
 @functools.cache
@@ -32,7 +36,37 @@ def _declared_in(module: str) -> list[Path]:
     return [files[name] for name in sorted(files)]
 
 
+def _as_data(value: Any, modules: set[str]) -> Any:
+    """Returns a declaration as JSON that names its functions and classes, whose modules it adds to `modules`."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, functools.partial):
+        return _as_data((value.func, value.args, value.keywords), modules)
+    definition = value if hasattr(value, "__qualname__") else type(value)
+    modules.add(definition.__module__)
+    if isinstance(value, Mapping | tuple | list):
+        return [_as_data(item, modules) for item in (value.items() if isinstance(value, Mapping) else value)]
+    return f"{definition.__module__}.{definition.__qualname__}"
+
+
+@functools.cache
+def _declaration(network: str | None) -> str:
+    """Digests a network's data, and the code of every function that it holds. None stands for a user's module."""
+    if network is None:
+        from modelkiln.models import custom
+
+        return code.digest(*_declared_in(custom.__name__))
+    modules: set[str] = set()
+    data = _as_data(find_network(network), modules)
+    # The rest of this package is in a version only where its stage names it.
+    own = [
+        name for name in modules if name.startswith("modelkiln.models.") or name.partition(".")[0] not in _NOT_PLUGINS
+    ]
+    files = {file for module in own for file in _declared_in(module)}
+    return digests.of_json([data, sorted(code.digest(file) for file in files)])
+
+
 def of(patterns: tuple[str, ...], *networks: str | OwnModule) -> str:
     """Digests some files of this package, with the declarations of these networks and all that they import."""
-    modules = sorted({find_network(network).forward.__module__ for network in networks})
-    return code.digest(*patterns, *(file for module in modules for file in _declared_in(module)))
+    declarations = {_declaration(network if isinstance(network, str) else None) for network in networks}
+    return digests.of_json([code.digest(*patterns), *sorted(declarations)])

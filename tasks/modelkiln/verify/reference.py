@@ -50,7 +50,7 @@ def _load(architecture: Architecture, source: InFolder | InFile, scratch: Path) 
 
 def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
     """Says whether an adapter whose keys name no part was made for this module."""
-    widths = {name.removeprefix("text_model."): each.shape[1:2] for name, each in model.named_parameters()}
+    widths = {name.removeprefix("text_model."): weight.shape[1:2] for name, weight in model.named_parameters()}
     pattern = r"(?:base_model\.model\.)?(?:text_model\.)?(.+?)(?:\.processor(\.to_\w+?))?[._]lora[._](?:A|down)\b.*"
     matches = ((re.fullmatch(pattern, key), tensor) for key, tensor in tensors.items())
     layers = ((match[1] + (match[2] or ""), tensor) for match, tensor in matches if match)
@@ -63,7 +63,7 @@ def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
 def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -> None:
     """Hands the library the whole file, so that it is the library that decides which keys are this part's."""
     tensors = {key: tensor for key, tensor in read_tensors([lora.path]).items() if not key.startswith(EMBEDDINGS)}
-    target = next(each for each in find_family(source.family).loras if each.part == source.part)
+    target = next(target for target in find_family(source.family).loras if target.part == source.part)
     if lora.is_peft_folder:
         import peft
 
@@ -72,7 +72,7 @@ def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -
         return
     metadata = json.loads(read_metadata(lora.path).get("lora_adapter_metadata", "null"))
     if _fits(model, tensors):
-        tensors = {f"{source.part}.{key.removeprefix('base_model.model.')}": each for key, each in tensors.items()}
+        tensors = {f"{source.part}.{key.removeprefix('base_model.model.')}": tensor for key, tensor in tensors.items()}
         metadata = metadata and {f"{source.part}.{key}": value for key, value in metadata.items()}
     target.load(model, source.part, tensors, name, metadata)
 
@@ -121,8 +121,5 @@ class Reference:
         return model
 
     def __call__(self, inputs: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
-        network, arguments = self._network, {**inputs, **self._module.options}
         with torch.no_grad():
-            if network.reference:
-                return network.reference(self.model, **arguments)
-            return dict(zip(self._module.signature.outputs, network.forward(self.model, **arguments), strict=True))
+            return self._network.reference(self.model, self._module, inputs)

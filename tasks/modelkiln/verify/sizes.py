@@ -52,7 +52,7 @@ class _Counter(TorchDispatchMode):
 
 def _error(actual: Any, expected: Any) -> float:
     """Returns the relative error that one value in a thousand exceeds. Rarer ones may be ties, as in an argmax."""
-    actual, expected = (np.nan_to_num(each.astype(np.float64), posinf=0, neginf=0) for each in (actual, expected))
+    actual, expected = (np.nan_to_num(array.astype(np.float64), posinf=0, neginf=0) for array in (actual, expected))
     if not expected.size:
         return 0
     return float(np.quantile(np.abs(actual - expected), 0.999) / (np.sqrt(np.mean(expected**2)) or 1))
@@ -76,7 +76,7 @@ class _Comparison:
 
     def _call(self, model: Any, inputs: Mapping[str, Any]) -> Sequence[Any]:
         with torch.no_grad():
-            return self._network.forward(model, **inputs)
+            return self._network.forward(model, self._module, inputs)
 
     def _dry_run(self, sizes: Sizes) -> tuple[list[list[int]], int]:
         """Returns the module's shapes, and how many values a real call would hold."""
@@ -84,17 +84,17 @@ class _Comparison:
             model = self._network.architecture.instantiate(self._module.config).to("meta").float()
         with torch.device("meta"), _Counter() as counter:
             inputs = {
-                each.name: torch.empty(each.sized(sizes), dtype=getattr(torch, each.dtype or "float32"))
-                for each in self._module.signature.inputs
+                tensor.name: torch.empty(tensor.sized(sizes), dtype=getattr(torch, tensor.dtype or "float32"))
+                for tensor in self._module.signature.inputs
             }
-            shapes = [list(each.shape) for each in self._call(model, inputs)]
-        return shapes, counter.values + sum(each.numel() for each in model.parameters())
+            shapes = [list(output.shape) for output in self._call(model, inputs)]
+        return shapes, counter.values + sum(weight.numel() for weight in model.parameters())
 
     def _inferred_shapes(self, sizes: Sizes) -> list[list[Any]]:
         graph = (model := self._open()).graph
         for value, declared in zip(graph.inputs, self._module.signature.inputs, strict=False):
             value.shape = ir.Shape(declared.sized(sizes))
-        for value in (each for node in graph.all_nodes() for each in node.outputs):
+        for value in (output for node in graph.all_nodes() for output in node.outputs):
             value.shape = None
         fold_constants(model)
         onnx.shape_inference.infer_shapes(ir.to_proto(model), strict_mode=True)
@@ -118,7 +118,7 @@ class _Comparison:
         inputs = example_inputs(self._module, sizes)
         for name, values in inputs.items():
             if values.dtype == np.float32:
-                # Positive for a logarithm's sake, and rising along each axis so that an average tells its place.
+                # Positive for a logarithm's sake, and rising along each axis so that an average tells its position.
                 for ramp in np.ix_(*(np.linspace(0.5, 1.5, size, dtype=np.float32) for size in values.shape)):
                     inputs[name] = values = np.abs(values) * ramp
         return model, inputs
@@ -128,7 +128,7 @@ class _Comparison:
         for tensor in (*tensors.values(), *model.parameters()) if noise else ():
             tensor.data = tensor * (1 + noise * torch.randn_like(tensor)) if tensor.is_floating_point() else tensor
         try:
-            return [to_numpy(each) for each in self._call(model, tensors)]
+            return [to_numpy(output) for output in self._call(model, tensors)]
         except Exception as error:
             raise _ModuleFails(one_line(error)) from error
 
@@ -140,11 +140,13 @@ class _Comparison:
         try:
             session = onnxruntime.InferenceSession(ir.to_proto(graph).SerializeToString(), options)
         except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
-            return self._shape_difference(sizes, [list(each.shape) for each in expected])
+            return self._shape_difference(sizes, [list(output.shape) for output in expected])
         state = model.state_dict()
         slots = {slot.name: slot for slot in parse_layout(read_json(self._graph.with_name(LAYOUT)))}
         weights = {
-            each.name: _laid_out(slots[str(each.name)], state) for each in graph.graph.inputs if each.name not in inputs
+            value.name: _laid_out(slots[str(value.name)], state)
+            for value in graph.graph.inputs
+            if value.name not in inputs
         }
         try:
             actual = session.run(None, inputs | weights)

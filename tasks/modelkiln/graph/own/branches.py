@@ -15,7 +15,7 @@ from modelkiln.errors import KilnError
 
 @contextlib.contextmanager
 def refusing_choices_by_size() -> Iterator[None]:
-    places: list[str] = []
+    branches: list[str] = []
 
     def watched(kind: Any, method: str) -> Any:
         original = getattr(kind, method)
@@ -25,15 +25,15 @@ def refusing_choices_by_size() -> Iterator[None]:
             file, line = caller.f_code.co_filename, caller.f_lineno
             is_check = linecache.getline(file, line).lstrip().startswith("assert")
             if installed.is_users(file) and not is_check and value.node.expr.free_symbols:
-                places.append(f"{file}, line {line}")
+                branches.append(f"{file}, line {line}")
             return original(value)
 
         return mock.patch.object(kind, method, choose)
 
     with watched(torch.SymBool, "__bool__"), watched(torch.SymInt, "__bool__"):
         yield
-    if places:
+    if branches:
         raise KilnError(
-            f"{places[0]}, chooses by a size that can vary, so its graph would be wrong for some sizes. "
+            f"{branches[0]}, chooses by a size that can vary, so its graph would be wrong for some sizes. "
             "Compute it without a branch, make it an `assert`, or give that size as a number in `inputs`."
         )

@@ -33,7 +33,9 @@ def noted() -> Iterator[set[Path]]:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if not is_on or event not in ("exec", "import", "open"):
             return
-        name = getattr(arguments[0], "co_filename", None) if event == "exec" else arguments[event == "import"]
+        name = arguments[1] if event == "import" else arguments[0]
+        if event == "exec":
+            name = getattr(name, "co_filename", None)
         if not isinstance(name, str | bytes | Path) or (file := os.fsdecode(name)).startswith(_NOT_FILES):
             return
         if event == "open" and arguments[2] & os.O_WRONLY:

@@ -71,7 +71,7 @@ def _group_norm(
     grouped = r.op("Reshape", wide, r.ints([0, groups, -1]))
     normal = r.op("InstanceNormalization", grouped, torch.ones(groups), torch.zeros(groups), epsilon=eps)
     per_channel = r.ints([-1] + [1] * (x.ndim - 2))
-    scale, shift = (r.op("Reshape", r.tensor(each, torch.float32), per_channel) for each in (weight, bias))
+    scale, shift = (r.op("Reshape", r.tensor(operand, torch.float32), per_channel) for operand in (weight, bias))
     restored = r.op("Reshape", normal, r.ints([0, *x.shape[1:]]))
     return narrow(r, r.op("Add", r.op("Mul", restored, scale), shift), result.dtype)
 
@@ -181,7 +181,7 @@ def _attention(
 ) -> ir.Value:
     require(not dropout_p, "attention with dropout")
     if enable_gqa:
-        key, value = (each.repeat_interleave(query.size(-3) // each.size(-3), -3) for each in (key, value))
+        key, value = (operand.repeat_interleave(query.size(-3) // operand.size(-3), -3) for operand in (key, value))
     queries = query.value
     keys = r.op("Transpose", key, perm=[*range(key.ndim - 2), key.ndim - 1, key.ndim - 2])
     if scale != 1:
@@ -196,7 +196,7 @@ def _attention(
     elif attn_mask is not None:
         scores = r.op("Add", scores, r.tensor(attn_mask, query.dtype))
     if is_causal:
-        rows, columns = (r.op("Range", 0, each.shape[-2], 1) for each in (query, key))
+        rows, columns = (r.op("Range", 0, operand.shape[-2], 1) for operand in (query, key))
         is_later = r.op("Less", r.op("Unsqueeze", rows, r.ints([1])), columns)
         hidden, shown = _mask_values(r, query.dtype)
         scores = r.op("Add", scores, r.op("Where", is_later, hidden, shown))

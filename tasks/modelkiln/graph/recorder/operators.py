@@ -73,7 +73,7 @@ def _and(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
 @translates("floordiv")
 def _floor_divide(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
     require(not result.is_floating_point(), "`//` of fractions")
-    dividend, divisor = (r.tensor(each, result.dtype) for each in (left, right))
+    dividend, divisor = (r.tensor(side, result.dtype) for side in (left, right))
     # ONNX rounds towards zero, and Python down.
     quotient = r.op("Div", dividend, divisor)
     rest = r.op("Sub", dividend, r.op("Mul", quotient, divisor))
@@ -164,9 +164,9 @@ def _argmax(r: Recording, result: Traced, x: Traced, dim: int) -> ir.Value:
     require(x.dtype == torch.int32, "argmax() of anything but token ids")
     values, length = r.tensor(x, torch.float32), x.shape[dim]
     is_largest = r.op("Equal", values, _reduce(r, "ReduceMax", values, dim, True))
-    places = r.cast(r.op("Range", 0, length, 1), torch.float32)
+    indices = r.cast(r.op("Range", 0, length, 1), torch.float32)
     require(dim % x.ndim == x.ndim - 1, "argmax() along an inner axis")
-    candidates = r.op("Where", is_largest, places, r.tensor(length, torch.float32))
+    candidates = r.op("Where", is_largest, indices, r.tensor(length, torch.float32))
     return r.cast(_reduce(r, "ReduceMin", candidates, dim, False), torch.int64)
 
 
@@ -310,7 +310,8 @@ def _index(r: Recording, result: Traced, x: Traced, index: Any) -> ir.Value:
         if item is Ellipsis:
             axis += skipped
         elif item is None:
-            value, axis = r.op("Unsqueeze", value, r.ints([axis])), axis + 1
+            value = r.op("Unsqueeze", value, r.ints([axis]))
+            axis += 1
         elif isinstance(item, slice):
             if any(part is not None for part in (item.start, item.stop, item.step)):
                 start = 0 if item.start is None else item.start

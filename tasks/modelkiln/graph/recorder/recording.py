@@ -139,7 +139,7 @@ class Traced(torch.Tensor):
     _value: ir.Value
     _seen_version: int | None = None
     lanes: list[ir.Value | None] | None = None
-    """An empty tensor is being filled with these, at alternate places of its last axis."""
+    """An empty tensor is being filled with these, at alternate indices of its last axis."""
 
     def __new__(cls, recording: "Recording", examples: list[torch.Tensor]) -> "Traced":
         self: Traced = torch.Tensor._make_wrapper_subclass(cls, examples[0].shape, dtype=examples[0].dtype)
@@ -262,7 +262,7 @@ class Recording:
         if isinstance(first, Traced) and results[0] is first.examples[0] and not mutated:
             return first
 
-        is_complex = any(isinstance(each, torch.Tensor) and each.is_complex() for each in (*args, results[0]))
+        is_complex = any(isinstance(operand, torch.Tensor) and operand.is_complex() for operand in (*args, results[0]))
         table = COMPLEX_TRANSLATIONS if is_complex else TRANSLATIONS
         translate = table.get(name.strip("_")) or table.get(name.strip("_").removeprefix("i"))
         if translate is None:

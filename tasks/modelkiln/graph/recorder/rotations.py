@@ -1,4 +1,4 @@
-"""Gives the ONNX nodes for the ways in which rotary embeddings turn pairs of channels.
+"""Gives the ONNX nodes for the ways in which rotary position embeddings (RoPE) rotate pairs of channels.
 
 Neither compiler has complex numbers, and neither fuses a write into part of a tensor.
 """
@@ -22,9 +22,9 @@ def _polar(r: Recording, result: Traced, length: Any, angle: Traced) -> ir.Value
 
 
 def _product(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
-    is_plain = all(isinstance(each, Traced) and each.dtype == torch.complex64 for each in (left, right))
+    is_plain = all(isinstance(side, Traced) and side.dtype == torch.complex64 for side in (left, right))
     require(is_plain, "a product of a complex number and another kind")
-    (a, b), (c, d) = ([r.op("Gather", each, index, axis=-1) for index in (0, 1)] for each in (left, right))
+    (a, b), (c, d) = ([r.op("Gather", side, index, axis=-1) for index in (0, 1)] for side in (left, right))
     real = r.op("Sub", r.op("Mul", a, c), r.op("Mul", b, d))
     return _paired(r, real, r.op("Add", r.op("Mul", a, d), r.op("Mul", b, c)))
 
@@ -46,7 +46,7 @@ def _empty(r: Recording, result: Traced, x: Traced) -> None:
 @translates("setitem")
 def _fill_lane(r: Recording, _: None, x: Traced, index: Any, value: Any) -> None:
     lanes = [(Ellipsis, slice(start, None, 2)) for start in (0, 1)]
-    is_lane = isinstance(index, tuple) and not any(isinstance(each, torch.Tensor) for each in index) and index in lanes
+    is_lane = isinstance(index, tuple) and not any(isinstance(item, torch.Tensor) for item in index) and index in lanes
     require(x.lanes and is_lane and isinstance(value, Traced), "an assignment to part of a tensor")
     require(value.shape == (*x.shape[:-1], x.shape[-1] / 2), "an assignment that broadcasts")
     assert x.lanes

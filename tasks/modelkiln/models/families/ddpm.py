@@ -4,21 +4,12 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
+from modelkiln.models.call import Call
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Input, Signature, pixel_step
 from modelkiln.models.networks import unet
 from modelkiln.models.networks.autoencoder_kl import OLD_ATTENTION_NAMES
 from modelkiln.models.sampling import FROM_TEXT, choose_task, refuse, short_scheduler_name
-from modelkiln.models.spec import (
-    Architecture,
-    Component,
-    Config,
-    Family,
-    Model,
-    Network,
-    RunEngine,
-    SampleSettings,
-    Sampling,
-)
+from modelkiln.models.spec import Architecture, Component, Config, Family, Model, Network, SampleSettings, Sampling
 from modelkiln.util.wording import quoted
 
 # These pipelines neither scale the noise nor the model's input, as other schedulers need.
@@ -37,16 +28,6 @@ def _signature(config: Config, _: Model) -> Signature:
 
 def _example_timesteps(random: Any, shape: list[int], config: Config, sizes: Any) -> Any:
     return examples.timesteps((config["num_train_timesteps"] or 1000) / 1000)(random, shape, config, sizes)
-
-
-def _stand_in(module: Any, run: RunEngine) -> None:
-    from diffusers.models.unets.unet_2d import UNet2DOutput
-
-    def forward(sample: Any, timestep: Any, class_labels: Any = None, return_dict: bool = True) -> Any:
-        result = run({"sample": sample, "timestep": timestep, "class_labels": class_labels})["out_sample"]
-        return UNet2DOutput(result) if return_dict else (result,)
-
-    module.forward = forward
 
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
@@ -78,11 +59,9 @@ UNET = Network(
     "unconditional_unet",
     Architecture("UNet2DModel", "diffusers.models.unets.unet_2d", renames=OLD_ATTENTION_NAMES),
     _signature,
-    lambda module, sample, timestep: module(sample, timestep, return_dict=False),
-    lambda module, sample, timestep: {"out_sample": module(sample, timestep).sample},
+    Call(results={"sample": "out_sample"}, result_class="diffusers.models.unets.unet_2d.UNet2DOutput"),
     prediction_type=lambda config: "epsilon",
     examples={"timestep": _example_timesteps},
-    stand_in=_stand_in,
     quantizing=unet.QUANTIZING,
 )
 

@@ -10,6 +10,7 @@ from modelkiln.models.networks import autoencoder_kl, clip, unet
 from modelkiln.models.sampling import (
     EDIT,
     FROM_PICTURE,
+    FROM_TEXT,
     INPAINT,
     choose_task,
     for_task,
@@ -19,7 +20,18 @@ from modelkiln.models.sampling import (
 )
 from modelkiln.models.spec import Component, Config, Family, Model, SampleSettings, Sampling
 
-_STEM, _REFINE, _REFINER_START = "StableDiffusionXL", "refine", 0.8
+PIPELINES = {
+    FROM_TEXT: "StableDiffusionXLPipeline",
+    FROM_PICTURE: "StableDiffusionXLImg2ImgPipeline",
+    INPAINT: "StableDiffusionXLInpaintPipeline",
+    EDIT: "StableDiffusionXLInstructPix2PixPipeline",
+}
+CONTROLLED_PIPELINES = {
+    FROM_TEXT: "StableDiffusionXLControlNetPipeline",
+    FROM_PICTURE: "StableDiffusionXLControlNetImg2ImgPipeline",
+    INPAINT: "StableDiffusionXLControlNetInpaintPipeline",
+}
+_REFINE, _REFINER_START = "refine", 0.8
 SECOND_TABLE = "clip_g", f"text_model.{clip.TOKEN_TABLE}"
 # The stock VAE gives black pictures in fp16. Those retrained for fp16 turn this key off.
 VAE_COMPONENTS = tuple(
@@ -43,11 +55,12 @@ def _stated(model: Model, *keys: str) -> dict[str, Any]:
 
 def _refining(model: Model, settings: SampleSettings, denoiser: str, task: str) -> Sampling:
     """Returns the pipeline of a refiner, which reads the second text encoder alone."""
-    model.require(*(components := ("tokenizer_2", "text_encoder_2", denoiser, "vae_decoder")))
+    components = ("tokenizer_2", "text_encoder_2", denoiser, "vae_decoder")
+    model.require(*components)
     refuse(model, settings, "draws with a refiner", "hint", "conditioning_scale")
     refuse_idle_negative(model, settings)
     plain = Sampling(
-        f"{_STEM}Pipeline",
+        PIPELINES[FROM_TEXT],
         components,
         denoiser,
         text_to_image_arguments(model, denoiser, settings),
@@ -58,7 +71,7 @@ def _refining(model: Model, settings: SampleSettings, denoiser: str, task: str) 
         defaults={"clip_skip": model.spec("text_encoder_2").module.options["clip_skip"]},
         prompt_limits=pipelines.in_pieces(model, denoiser),
     )
-    sampling = for_task(plain, task, model, settings)
+    sampling = for_task(plain, PIPELINES, task, model, settings)
     return sampling if task == INPAINT else pipelines.at_the_pictures_size(sampling)
 
 
@@ -72,7 +85,7 @@ def _then_refined(base: Sampling, task: str, model: Model, settings: SampleSetti
     second = second._replace(
         components=tuple(name for name in second.components if name != "vae_encoder" or task == INPAINT),
         arguments={**second.arguments, "denoising_start": start},
-        images={name: each for name, each in second.images.items() if name != "image"},
+        images={name: paths for name, paths in second.images.items() if name != "image"},
         scaled_to={},
     )
     if start == 1:
@@ -85,24 +98,20 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     tasks = pipelines.tasks_of(model)
     if unet.is_refiner(model.config("unet")):
         return _refining(model, settings, "unet", choose_task(model, settings, FROM_PICTURE, INPAINT))
-    if (task := choose_task(model, settings, *tasks, *[_REFINE] * model.has("refiner"))) == _REFINE:
+    task = choose_task(model, settings, *tasks, *([_REFINE] if model.has("refiner") else []))
+    if task == _REFINE:
         return _refining(model, settings, "refiner", FROM_PICTURE)
-    model.require(*(text := ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")))
+    text = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
+    model.require(*text)
     options = _stated(model, "force_zeros_for_empty_prompt", "add_watermarker")
     if task == EDIT:
         options |= _stated(model, "is_cosxl_edit")
-    plain = Sampling(
-        f"{_STEM}Pipeline",
-        text,
-        "unet",
-        {},
-        # This pipeline picks the layer itself, among the encoders' hidden states.
-        defaults={"clip_skip": shared_clip_skip(model)},
-        options=options,
-    )
+    # This pipeline picks the layer itself, among the encoders' hidden states.
+    defaults = {"clip_skip": shared_clip_skip(model)}
+    plain = Sampling(PIPELINES[FROM_TEXT], text, "unet", {}, defaults=defaults, options=options)
     if task == EDIT and model.has("ip_adapter"):
         raise KilnError("diffusers' pipeline for SDXL's InstructPix2Pix takes no IP-Adapter. Remove `ip_adapter`.")
-    sampling = pipelines.for_unet(plain, task, model, settings)
+    sampling = pipelines.for_unet(plain, PIPELINES, CONTROLLED_PIPELINES, task, model, settings)
     if task == EDIT:
         # This one takes a size, and still draws at that of its picture.
         width, height = sampling.scaled_to["image"]
@@ -123,15 +132,7 @@ _REFINER = unet.UNET._replace(name="sdxl_refiner", signature=_refiner_signature)
 
 FAMILY = Family(
     name="SDXL",
-    pipelines=(
-        "StableDiffusionXLPipeline",
-        "StableDiffusionXLImg2ImgPipeline",
-        "StableDiffusionXLInpaintPipeline",
-        "StableDiffusionXLInstructPix2PixPipeline",
-        "StableDiffusionXLControlNetPipeline",
-        "StableDiffusionXLControlNetImg2ImgPipeline",
-        "StableDiffusionXLControlNetInpaintPipeline",
-    ),
+    pipelines=(*PIPELINES.values(), *CONTROLLED_PIPELINES.values()),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder"),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2"),

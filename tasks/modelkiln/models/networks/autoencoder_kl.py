@@ -5,9 +5,10 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples, references
+from modelkiln.models.call import Call, RunEngine
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Dim, Input, Signature, pixel_step
 from modelkiln.models.files import Metadata
-from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Model, Network, RunEngine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Model, Network
 from modelkiln.util import values
 
 _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
@@ -25,10 +26,8 @@ _LATENTS = {"scaling_factor": 0.18215, "shift_factor": None, "latents_mean": Non
 def latent_factor(model: Model) -> int:
     """Returns the number of pixels to a latent, along one side."""
     config = model.config_if_sound("vae")
-    widths = config and (
-        config["num_decoder_blocks"] if "num_decoder_blocks" in config else config["block_out_channels"]
-    )
-    return 1 << (len(widths) - 1) if widths else 8
+    levels = config.get("num_decoder_blocks", config.get("block_out_channels"))
+    return 1 << (len(levels) - 1) if levels else 8
 
 
 def usual_keys(tile: int, **latents: float) -> Callable[[str, Config, Model], Metadata]:
@@ -82,11 +81,6 @@ def _tiny_decoder_signature(config: Config, model: Model) -> Signature:
     return _decoder_signature(config, model)
 
 
-def _encode(vae: Any, sample: Any) -> list[Any]:
-    hidden = vae.encoder(sample)
-    return [hidden if vae.quant_conv is None else vae.quant_conv(hidden)]
-
-
 def _example_latents(random: Any, shape: list[int], config: Config, _: Any) -> Any:
     return random.standard_normal(shape) / config.get("scaling_factor", 1) + (config.get("shift_factor") or 0)
 
@@ -96,7 +90,7 @@ def _unchanged(tensor: Any) -> Any:
 
 
 def decode_from_engine(module: Any, run: RunEngine) -> None:
-    """Puts the engine in the place of the layers, so that the library's own `decode` slices and tiles around it."""
+    """Replaces the layers with the engine, so that the library's own `decode` slices and tiles around it."""
     vars(module).update(post_quant_conv=_unchanged, decoder=lambda z, **_: run({"latent_sample": z})["sample"])
 
 
@@ -108,8 +102,7 @@ DECODER = Network(
     "vae_decoder",
     _AUTOENCODER,
     _decoder_signature,
-    lambda vae, latent_sample: [vae.decode(latent_sample)[0]],
-    lambda vae, latent_sample: {"sample": vae.decode(latent_sample).sample},
+    Call("decode", {"z": "latent_sample"}),
     examples={"latent_sample": _example_latents},
     stand_in=decode_from_engine,
     allows=("decode", "tiled_decode", "blend_?", "*_tiling", "*_slicing", "tile_*", "clear_cache"),
@@ -119,23 +112,23 @@ ENCODER = Network(
     "vae_encoder",
     _AUTOENCODER,
     _encoder_signature,
-    _encode,
-    lambda vae, sample: {"latent_parameters": vae.encode(sample).latent_dist.parameters},
+    Call("encode", {"x": "sample"}, results={"latent_dist": {"parameters": "latent_parameters"}}),
     examples={"sample": examples.picture},
     stand_in=encode_from_engine,
     allows=("encode", "tiled_encode"),
 )
 _TINY = Architecture("AutoencoderTiny", "diffusers.models.autoencoders.autoencoder_tiny")
-_TINY_DECODER = DECODER._replace(name="tiny_vae_decoder", architecture=_TINY, signature=_tiny_decoder_signature)
-_TINY_ENCODER = Network(
-    "tiny_vae_encoder",
-    _TINY,
-    lambda config, model: _encoder_signature(config, model)._replace(outputs=("latents",)),
-    lambda vae, sample: [vae.encoder(sample)],
-    lambda vae, sample: {"latents": vae.encode(sample).latents},
-    examples=ENCODER.examples,
-    stand_in=encode_from_engine,
-    allows=ENCODER.allows,
+_TINY_DECODER = DECODER._replace(
+    name="tiny_vae_decoder",
+    architecture=_TINY,
+    signature=_tiny_decoder_signature,
+    call=Call("decode", {"x": "latent_sample"}),
+)
+_TINY_ENCODER = ENCODER._replace(
+    name="tiny_vae_encoder",
+    architecture=_TINY,
+    signature=lambda config, model: _encoder_signature(config, model)._replace(outputs=("latents",)),
+    call=Call("encode", {"x": "sample"}),
 )
 
 _SCALE = values.Setting("scaling_factor", values.positive)

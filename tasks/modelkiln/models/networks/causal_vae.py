@@ -6,6 +6,7 @@ from modelkiln.errors import KilnError
 from modelkiln.models import examples
 from modelkiln.models.files import Config, FileFormat, Shapes
 from modelkiln.models.shapes import count
+from modelkiln.models.spec import ModuleSpec
 
 UNCLAMPED = "unclamped_sample"
 """A decoder has this last output, as diffusers blends tiles before it clamps their values."""
@@ -31,6 +32,12 @@ def spatial_factor(config: Config) -> int:
 
 def spatial_padding(layer: Any) -> tuple[int, int]:
     return layer._padding[2], layer._padding[0]
+
+
+def shrink(module: ModuleSpec) -> ModuleSpec:
+    widths = {key: 8 for key in ("base_dim", "decoder_base_dim") if module.config.get(key)}
+    # No graph depends on the latents' statistics, and the class's defaults may be for other channels.
+    return module.with_config(**widths, latents_mean=None, latents_std=None)
 
 
 def example_latents(random: Any, shape: list[int], config: Config, _: Any) -> Any:

@@ -1,13 +1,14 @@
 """Declares CLIP's networks: the text encoders, IP-Adapter's image encoder and the safety checker."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 from modelkiln.models import examples
+from modelkiln.models.call import Call, RunEngine, Tensors, whole_forward
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Limit, Signature
 from modelkiln.models.networks.text import Layers, answer_from_engine
-from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Network, Quantizing, RunEngine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, ModuleSpec, Network, Quantizing
 from modelkiln.util import progress, values
 from modelkiln.util.units import count
 
@@ -47,50 +48,53 @@ def _text_signature(config: Config, pooled: str) -> Signature:
     )
 
 
-def _encode(encoder: Any, input_ids: Any) -> list[Any]:
-    result = encoder(input_ids, output_hidden_states=True)
-    pooled = result.text_embeds if "text_embeds" in result else result.pooler_output
-    return [result.last_hidden_state, pooled, *result.hidden_states]
+def _text_call(method: str | Callable[..., Any]) -> Callable[[Collection[str]], Call]:
+    """Returns the call of a text encoder, whose graph gives the hidden states of every layer."""
+
+    def call(names: Collection[str]) -> Call:
+        if "text_embeds" in names:
+            fields, result_class = ("text_embeds", "last_hidden_state"), "CLIPTextModelOutput"
+        else:
+            fields, result_class = ("last_hidden_state", "pooler_output"), "BaseModelOutputWithPooling"
+        layers = tuple(name for name in names if name.startswith("hidden_states."))
+        results = {**{name: name for name in fields}, "hidden_states": layers}
+        return Call(method, {}, {"output_hidden_states": True}, results, f"{_MODULE}.{result_class}")
+
+    return call
 
 
-def _encode_for_sd(encoder: Any, input_ids: Any, clip_skip: int | None = None) -> list[Any]:
-    outputs = _encode(encoder, input_ids)
+def _encode_for_sd(encoder: Any, clip_skip: int | None, **arguments: Any) -> Tensors:
+    result = dict(encoder(**arguments))
     if clip_skip is not None:
-        outputs[0] = encoder.final_layer_norm(outputs[-(clip_skip + 1)])
-    return outputs
+        result["last_hidden_state"] = encoder.final_layer_norm(result["hidden_states"][-(clip_skip + 1)])
+    return result
 
 
-def _encode_for_sdxl(encoder: Any, input_ids: Any, clip_skip: int | None = None) -> list[Any]:
-    outputs = _encode(encoder, input_ids)
+def _encode_for_sdxl(encoder: Any, clip_skip: int | None, **arguments: Any) -> Tensors:
+    result = dict(encoder(**arguments))
     if clip_skip is not None:
-        outputs[0] = outputs[-(clip_skip + 2)]
-    return outputs
+        result["last_hidden_state"] = result["hidden_states"][-(clip_skip + 2)]
+    # An encoder with no projection gives its pooled result under either name.
+    return {"text_embeds": result.get("pooler_output"), **result}
 
 
-def _plain_text(encoder: Any, input_ids: Any) -> dict[str, Any]:
-    results = dict(encoder(input_ids.long(), output_hidden_states=True))
-    return {f"hidden_states.{index}": each for index, each in enumerate(results.pop("hidden_states"))} | results
-
-
-def _plain_sd_text(encoder: Any, input_ids: Any, clip_skip: int | None) -> dict[str, Any]:
-    results, layer = _plain_text(encoder, input_ids), encoder.config.num_hidden_layers - (clip_skip or 0)
-    skipped = {"last_hidden_state": encoder.final_layer_norm(results[f"hidden_states.{layer}"])} if clip_skip else {}
-    return results | skipped
-
-
-def _plain_sdxl_text(encoder: Any, input_ids: Any, clip_skip: int | None) -> dict[str, Any]:
-    results, layer = _plain_text(encoder, input_ids), encoder.config.num_hidden_layers - 1 - (clip_skip or 0)
-    return results if clip_skip is None else results | {"last_hidden_state": results[f"hidden_states.{layer}"]}
-
-
-def _plain_vision(encoder: Any, pixel_values: Any) -> dict[str, Any]:
-    results = encoder(pixel_values=pixel_values, output_hidden_states=True)
-    return {"image_embeds": results["image_embeds"], "penultimate_hidden_state": results["hidden_states"][-2]}
-
-
-def _plain_checker(checker: Any, clip_input: Any) -> dict[str, Any]:
+def _check_pictures(checker: Any, clip_input: Any) -> Any:
     _, flags = checker(clip_input, images=clip_input.clone())
-    return {"has_nsfw_concepts": clip_input.new_tensor(flags).bool()}
+    return clip_input.new_tensor(flags).bool()
+
+
+@whole_forward
+def _flags_without_numpy(checker: Any, clip_input: Any) -> list[Any]:
+    """Takes the library's method for exporters, as its `forward` loops over NumPy's values."""
+    from unittest.mock import MagicMock
+
+    # The method also blacks out the pictures, which are not in the graph.
+    return [checker.forward_onnx(clip_input, images=MagicMock())[1]]
+
+
+def _shrink_checker(module: ModuleSpec) -> ModuleSpec:
+    narrow = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+    return module.with_config(vision_config=module.config["vision_config"] | narrow)
 
 
 def _image_input(name: str, config: Config) -> Input:
@@ -100,13 +104,6 @@ def _image_input(name: str, config: Config) -> Input:
 def _encode_image(encoder: Any, pixel_values: Any) -> list[Any]:
     result = encoder(pixel_values, output_hidden_states=True)
     return [result.image_embeds, result.hidden_states[-2]]
-
-
-class _NoImages:
-    """Takes the place of the pictures that the checker blacks out, which are not in the graph."""
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        pass
 
 
 def _too_few_layers(config: Config, options: Mapping[str, Any]) -> str | None:
@@ -124,19 +121,6 @@ def _example_ids(random: Any, shape: list[int], config: Config, _: Any) -> Any:
     return ids
 
 
-def _stand_in(module: Any, run: RunEngine, amend: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> None:
-    from transformers.modeling_outputs import BaseModelOutputWithPooling
-    from transformers.models.clip.modeling_clip import CLIPTextModelOutput
-
-    def pack(outputs: dict[str, Any]) -> Any:
-        results = amend(outputs)
-        layers = tuple(results.pop(name) for name in list(results) if name.startswith("hidden_states."))
-        kind = CLIPTextModelOutput if "text_embeds" in results else BaseModelOutputWithPooling
-        return kind(**results, hidden_states=layers)
-
-    answer_from_engine(module, run, pack)
-
-
 def _sd_stand_in(module: Any, run: RunEngine) -> None:
     """Leaves `clip_skip` to the pipeline, which skips layers for the prompt and none for the negative prompt."""
     from torch.nn import functional
@@ -145,11 +129,11 @@ def _sd_stand_in(module: Any, run: RunEngine) -> None:
         weight, bias = (run.weight(name).to(states.device) for name in _LAST_NORM)
         return functional.layer_norm(states, states.shape[-1:], weight, bias, module.config.layer_norm_eps)
 
-    def with_every_layer(results: dict[str, Any]) -> dict[str, Any]:
+    def with_every_layer(results: Tensors) -> Tensors:
         last = results[f"hidden_states.{module.config.num_hidden_layers}"]
         return results | {"last_hidden_state": normalized(last)} if run.options.get("clip_skip") else results
 
-    _stand_in(module, run, with_every_layer)
+    answer_from_engine(module, run, with_every_layer)
     vars(module).update(final_layer_norm=normalized, text_model=SimpleNamespace(final_layer_norm=normalized))
 
 
@@ -179,17 +163,11 @@ def _vision_stand_in(module: Any, run: RunEngine) -> None:
     module.parameters = lambda: iter([torch.zeros(0)])
 
 
-def _plain_unprojected(encoder: Any, input_ids: Any, clip_skip: int | None) -> dict[str, Any]:
-    results = _plain_sdxl_text(encoder, input_ids, clip_skip)
-    return {"text_embeds": results.pop("pooler_output"), **results}
-
-
 TEXT = Network(
     "clip_text",
     _TEXT_MODEL,
     lambda config, _: _text_signature(config, "pooler_output"),
-    _encode_for_sd,
-    _plain_sd_text,
+    _text_call(_encode_for_sd),
     options=(values.Setting("clip_skip", values.whole(0, 64)),),
     why_refused=_too_few_layers,
     examples={"input_ids": _example_ids},
@@ -198,9 +176,9 @@ TEXT = Network(
     quantizing=Quantizing(("text_projection",), is_denoiser=False),
 )
 SDXL_TEXT = TEXT._replace(
-    name="clip_sdxl_text", forward=_encode_for_sdxl, reference=_plain_sdxl_text, stand_in=_stand_in, host_weights=()
+    name="clip_sdxl_text", call=_text_call(_encode_for_sdxl), stand_in=answer_from_engine, host_weights=()
 )
-POOLED_TEXT = SDXL_TEXT._replace(name="clip_pooled_text", forward=_encode, reference=_plain_text, options=())
+POOLED_TEXT = SDXL_TEXT._replace(name="clip_pooled_text", call=_text_call("__call__"), options=())
 PROJECTED_TEXT = SDXL_TEXT._replace(
     name="clip_projected_text",
     architecture=_PROJECTED_TEXT_MODEL,
@@ -208,16 +186,13 @@ PROJECTED_TEXT = SDXL_TEXT._replace(
     # SDXL's pipeline takes the first output for the pooled one.
     edit_for_bundle=lambda graph: graph.output.sort(key=lambda value: value.name != "text_embeds"),
 )
-UNPROJECTED_TEXT = PROJECTED_TEXT._replace(
-    name="clip_unprojected_text", architecture=_TEXT_MODEL, reference=_plain_unprojected
-)
-"""It stands where a projection is expected, in a pipeline that was trained with none."""
+UNPROJECTED_TEXT = PROJECTED_TEXT._replace(name="clip_unprojected_text", architecture=_TEXT_MODEL)
+"""This encoder stands where a projection is expected, in a pipeline that was trained with none."""
 VISION = Network(
     "clip_vision",
     _VISION_MODEL,
     lambda config, _: Signature((_image_input("pixel_values", config),), ("image_embeds", "penultimate_hidden_state")),
-    _encode_image,
-    _plain_vision,
+    Call(_encode_image),
     examples={"pixel_values": examples.picture},
     stand_in=_vision_stand_in,
 )
@@ -225,8 +200,9 @@ SAFETY = Network(
     "safety_checker",
     _SAFETY_CHECKER,
     lambda config, _: Signature((_image_input("clip_input", config["vision_config"]),), ("has_nsfw_concepts",)),
-    lambda checker, clip_input: [checker.forward_onnx(clip_input, _NoImages())[1]],
-    _plain_checker,
+    Call(_check_pictures),
+    (_flags_without_numpy,),
+    _shrink_checker,
     examples={"clip_input": examples.picture},
     stand_in=_checker_stand_in,
 )

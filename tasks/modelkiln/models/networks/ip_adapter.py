@@ -7,10 +7,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from modelkiln.errors import KilnError
+from modelkiln.models.call import Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, Input
 from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.shapes import count
-from modelkiln.models.spec import Architecture, Config, Model, RunEngine
+from modelkiln.models.spec import Architecture, Config, Model
 from modelkiln.util.wording import one_line
 
 PART, EMBEDS, SCALE = "ip_adapter", "image_embeds", "ip_adapter_scale"
@@ -31,7 +32,7 @@ _RENAMES = (
 def _infer(shapes: Shapes) -> dict[str, Any]:
     # The file numbers every attention of the UNet, and has the odd ones, which read the text.
     layers = [shapes[name] for name in (f"ip_adapter.{2 * n + 1}.to_k_ip.weight" for n in range(256)) if name in shapes]
-    config: dict[str, Any] = {"widths": [each[0] for each in layers], "text_width": layers[0][1]}
+    config: dict[str, Any] = {"widths": [shape[0] for shape in layers], "text_width": layers[0][1]}
     if base := shapes.get("image_proj.proj.weight"):
         return config | {"image_width": base[1], "tokens": base[0] // config["text_width"], "resampler": None}
     _, tokens, width = shapes["image_proj.latents"]
@@ -113,16 +114,14 @@ def inputs(unet: Config, model: Model) -> tuple[Input, ...]:
             f"the IP-Adapter is for a UNet whose text is {config['text_width']} wide, and this one's is "
             f"{unet['cross_attention_dim']}. Choose an adapter trained for this model's family."
         )
-    if (
-        encoder
-        and (width := encoder["hidden_size" if config["resampler"] else "projection_dim"]) != config["image_width"]
-    ):
+    width = encoder.get("hidden_size" if config["resampler"] else "projection_dim")
+    if encoder and width != config["image_width"]:
         raise KilnError(
             f"the IP-Adapter reads {config['image_width']} channels of its image encoder, and image_encoder gives "
             f"{width}. Set image_encoder to the encoder that the adapter was trained with."
         )
     patches = (encoder["image_size"] // encoder["patch_size"]) ** 2 + 1 if encoder else _USUAL_PATCHES
-    shape = (BATCH, *[patches] * bool(config["resampler"]), config["image_width"])
+    shape = (BATCH, patches, config["image_width"]) if config["resampler"] else (BATCH, config["image_width"])
     return Input(EMBEDS, shape), Input(SCALE, (len(config["widths"]),))
 
 
@@ -142,26 +141,38 @@ class _Scale:
         return self._value * other
 
 
-def with_picture(unet: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Puts the adapter's layers in their places, and returns the UNet's inputs with the picture beside the text."""
-    adapter, attentions, scales = getattr(unet, PART), _cross_attentions(unet), inputs.pop(SCALE)
-    if (ours := [each.hidden_size for each in adapter.layers]) != [each.inner_dim for each in attentions]:
+@Patch
+def adapter_scales_as_inputs(unet: Any, inputs: Tensors) -> None:
+    """Attaches the adapter's layers with scales that are tensors. diffusers' loader needs weights, and fixes them."""
+    adapter, attentions = getattr(unet, PART), _cross_attentions(unet)
+    scales = inputs.pop(SCALE)
+    if [layer.hidden_size for layer in adapter.layers] != [attention.inner_dim for attention in attentions]:
         raise KilnError(
             f"The IP-Adapter's layers are not as wide as the UNet's cross-attentions, or not as many: it has "
-            f"{len(ours)} and the UNet {len(attentions)}. Choose an adapter trained for this kind of UNet."
+            f"{len(adapter.layers)} and the UNet {len(attentions)}. Choose an adapter trained for this kind of UNet."
         )
     for index, (attention, layer) in enumerate(zip(attentions, adapter.layers, strict=True)):
         layer.scale = [_Scale(scales[index : index + 1])]
         vars(attention)["processor"] = layer
     tokens = adapter.image_proj(inputs.pop(EMBEDS))
-    return inputs | {"encoder_hidden_states": (inputs["encoder_hidden_states"], [tokens])}
+    inputs["encoder_hidden_states"] = inputs["encoder_hidden_states"], [tokens]
 
 
-def as_diffusers_takes(unet: Any, inputs: dict[str, Any]) -> dict[str, Any]:
-    """Sets the scales of a UNet that diffusers has loaded the adapter into, and returns its `added_cond_kwargs`."""
-    for attention, scale in zip(_cross_attentions(unet), inputs[SCALE].tolist(), strict=True):
+def denoise(unet: Any, **arguments: Any) -> Any:
+    """Calls a UNet with an adapter as diffusers' pipelines do, unless the patch has taken the adapter's inputs."""
+    from diffusers.models.embeddings import MultiIPAdapterImageProjection
+
+    if SCALE not in arguments:
+        return unet(**arguments)
+    if hasattr(unet, PART):  # Seeded layers come from no file, so diffusers' loader has not attached them.
+        for attention, layer in zip(_cross_attentions(unet), getattr(unet, PART).layers, strict=True):
+            attention.set_processor(layer)
+        unet.encoder_hid_proj = MultiIPAdapterImageProjection([getattr(unet, PART).image_proj])
+        unet.register_to_config(encoder_hid_dim_type="ip_image_proj")
+    for attention, scale in zip(_cross_attentions(unet), arguments.pop(SCALE).tolist(), strict=True):
         attention.processor.scale = [scale]
-    return {EMBEDS: [inputs[EMBEDS][:, None]]}
+    arguments["added_cond_kwargs"][EMBEDS] = [arguments.pop(EMBEDS)[:, None]]
+    return unet(**arguments)
 
 
 def stand_in(module: Any, run: RunEngine) -> Callable[[Any], dict[str, Any]]:
@@ -187,7 +198,7 @@ def stand_in(module: Any, run: RunEngine) -> Callable[[Any], dict[str, Any]]:
             return {EMBEDS: run.zeros(EMBEDS), SCALE: [0.0] * len(adapter.layers)}
         if len(embeds) != 1 or embeds[0].shape[1] != 1:
             raise KilnError("This UNet's engine has one IP-Adapter, which takes one picture. Give one.")
-        return {EMBEDS: embeds[0][:, 0], SCALE: [each.scale[0] for each in adapter.layers]}
+        return {EMBEDS: embeds[0][:, 0], SCALE: [layer.scale[0] for layer in adapter.layers]}
 
     run.offer("set_ip_adapter_scale", set_scale)
     return engine_inputs

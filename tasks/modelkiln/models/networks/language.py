@@ -5,11 +5,12 @@ from types import SimpleNamespace
 from typing import Any
 
 from modelkiln.models import examples
+from modelkiln.models.call import Call, Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, SEQUENCE, Dim, Input, Limit, Signature
 from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.networks import text
 from modelkiln.models.shapes import count
-from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network, Quantizing, RunEngine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, ModuleSpec, Network, Quantizing
 from modelkiln.util import units, values
 
 _LAYERS = "text_encoder_out_layers"
@@ -46,29 +47,53 @@ def window(config: Config) -> int | None:
 
 
 def causal(attention_mask: Any) -> Any:
-    """Says which keys each query sees. transformers would choose how to say that by looking at the mask's values."""
+    """Returns a mask that says which keys each query sees."""
     import torch
 
-    places = torch.arange(attention_mask.shape[1])
-    return (places[None] <= places[:, None]) & attention_mask.bool()[:, None, None]
+    positions = torch.arange(attention_mask.shape[1])
+    return (positions[None] <= positions[:, None]) & attention_mask.bool()[:, None, None]
 
 
 def _signature(config: Config, _: Model) -> Signature:
     return Signature(token_inputs(SEQUENCE), ("prompt_embeds",), {SEQUENCE.name: Limit(max=window(config))})
 
 
-def _encode(encoder: Any, input_ids: Any, attention_mask: Any, text_encoder_out_layers: Sequence[int] = (-2,)) -> Any:
+def _encode(encoder: Any, text_encoder_out_layers: Sequence[int] = (-2,), **tokens: Any) -> Any:
     import torch
 
-    states = encoder.get_decoder()(input_ids, causal(attention_mask), use_cache=False, output_hidden_states=True)
-    return [torch.cat([states.hidden_states[index] for index in text_encoder_out_layers], -1)]
+    states = encoder(**tokens, use_cache=False, output_hidden_states=True).hidden_states
+    return torch.cat([states[index] for index in text_encoder_out_layers], -1)
 
 
-def _plain(encoder: Any, input_ids: Any, attention_mask: Any, text_encoder_out_layers: Sequence[int] = (-2,)) -> Any:
-    import torch
+@Patch
+def _explicit_causal_mask(_: Any, inputs: Tensors) -> None:
+    """Gives the whole mask. transformers would choose how to make it by looking at the values of the short one."""
+    inputs["attention_mask"] = causal(inputs["attention_mask"])
 
-    result = encoder(input_ids=input_ids.long(), attention_mask=attention_mask.long(), output_hidden_states=True)
-    return {"prompt_embeds": torch.stack([result.hidden_states[k] for k in text_encoder_out_layers], 2).flatten(2)}
+
+@Patch
+def _decoder_alone(encoder: Any, _: Tensors) -> None:
+    """Goes straight to the language model, as the graph takes no pictures and gives no logits."""
+    vars(encoder)["forward"] = encoder.get_decoder()
+
+
+def narrowed(config: Config) -> Config:
+    """Returns a language model's config with two heads and few tokens. It keeps every layer, as settings name them."""
+    heads = config["num_attention_heads"]
+    return {
+        **config,
+        "hidden_size": 2 * (config.get("head_dim") or config["hidden_size"] // heads),
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2 if config["num_key_value_heads"] == heads else 1,
+        "vocab_size": 512,
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
+    }
+
+
+def _shrink_mistral(module: ModuleSpec) -> ModuleSpec:
+    unused_tower = {"model_type": "pixtral", "num_hidden_layers": 0}
+    return module.with_config(text_config=narrowed(module.config["text_config"]), vision_config=unused_tower)
 
 
 def _stand_in(module: Any, run: RunEngine) -> None:
@@ -76,14 +101,10 @@ def _stand_in(module: Any, run: RunEngine) -> None:
 
     def forward(input_ids: Any, attention_mask: Any = None, output_hidden_states: bool = True, **named: Any) -> Any:
         # FLUX.2, which chooses its layers, gives its denoiser the padding too.
-        tokens = {"input_ids": input_ids, "attention_mask": attention_mask}
-        result = text.encoded(module, run, tokens, named, reads_padding=_LAYERS in run.options)
-        return SimpleNamespace(
-            hidden_states=text.Layers(
-                module.config.get_text_config().num_hidden_layers,
-                dict(zip(layers, result.chunk(len(layers), -1), strict=True)),
-            )
-        )
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **named}
+        result = text.encoded(module, run, inputs, reads_padding=_LAYERS in run.options)
+        states = dict(zip(layers, result.chunk(len(layers), -1), strict=True))
+        return SimpleNamespace(hidden_states=text.Layers(module.config.get_text_config().num_hidden_layers, states))
 
     module.forward = forward
 
@@ -107,8 +128,9 @@ QWEN3_PENULTIMATE = Network(
     "qwen3_penultimate",
     _QWEN3,
     _signature,
-    _encode,
-    _plain,
+    Call(_encode),
+    (_explicit_causal_mask,),
+    lambda module: module.with_config(**narrowed(module.config)),
     why_refused=_too_few_layers,
     examples={"input_ids": example_ids, "attention_mask": examples.masks},
     stand_in=_stand_in,
@@ -116,7 +138,11 @@ QWEN3_PENULTIMATE = Network(
 )
 QWEN3_LAYERS = QWEN3_PENULTIMATE._replace(name="qwen3_layers", options=_layers_setting((9, 18, 27)))
 MISTRAL_LAYERS = QWEN3_LAYERS._replace(
-    name="mistral_layers", architecture=_MISTRAL, options=_layers_setting((10, 20, 30))
+    name="mistral_layers",
+    architecture=_MISTRAL,
+    patches=(_explicit_causal_mask, _decoder_alone),
+    shrink=_shrink_mistral,
+    options=_layers_setting((10, 20, 30)),
 )
 
 
@@ -148,7 +174,7 @@ def _mistral_config(shapes: Shapes) -> dict[str, Any]:
     return {"text_config": found | usual, "vision_config": {"model_type": "pixtral", "num_hidden_layers": 1}}
 
 
-def places(*names: str) -> tuple[str, ...]:
+def comfy_prefixes(*names: str) -> tuple[str, ...]:
     """Returns the prefixes of a text encoder in ComfyUI's files, which has these names for it."""
     return (*(f"text_encoders.{name}.transformer." for name in names), "")
 
@@ -156,14 +182,14 @@ def places(*names: str) -> tuple[str, ...]:
 QWEN3_FILE = FileFormat(
     "text_encoder",
     _QWEN3.name,
-    places("qwen3_4b", "qwen3_8b"),
+    comfy_prefixes("qwen3_4b", "qwen3_8b"),
     ("model.layers.0.self_attn.q_norm.weight",),
     _qwen3_config,
 )
 MISTRAL_FILE = FileFormat(
     "text_encoder",
     _MISTRAL.name,
-    places("mistral3_24b"),
+    comfy_prefixes("mistral3_24b"),
     ("model.layers.0.self_attn.q_proj.weight", "multi_modal_projector.patch_merger.merging_layer.weight"),
     _mistral_config,
     renames=((r"^model\.", "language_model.model."),),

@@ -1,59 +1,52 @@
 """Declares the encoders of T5 and UMT5."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from modelkiln.models import examples
+from modelkiln.models.call import Call, Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature
 from modelkiln.models.files import FileFormat, Shapes
 from modelkiln.models.networks.language import token_inputs
 from modelkiln.models.networks.text import answer_from_engine, encoded
 from modelkiln.models.shapes import count, shape_of
-from modelkiln.models.spec import LEFTOVERS, Architecture, Network, Quantizing, RunEngine
+from modelkiln.models.spec import LEFTOVERS, Architecture, Network, Quantizing
 
 
-def _look_buckets_up(attention: Any, compute: Callable[[Any], Any]) -> None:
-    """Has an attention find its buckets of relative positions in a table."""
+def _look_up(buckets: Any, reach: int, distance: Any, **_: Any) -> Any:
+    from torch.nn import functional
+
+    return functional.embedding(distance.clamp(-reach, reach) + reach, buckets[:, None])[..., 0]
+
+
+@Patch
+def _buckets_from_a_table(t5: Any, _: Tensors) -> None:
+    """Looks the buckets of relative positions up in a table that PyTorch has made.
+
+    T5 takes the floor of a logarithm that is a whole number at some distances, so a compiler's rounding could choose
+    another bucket.
+    """
+    import inspect
+
     import torch
 
-    # T5 takes the floor of a logarithm that is a whole number at some distances, so a compiler's
-    # rounding could choose another bucket. A table made by PyTorch leaves nothing to round.
-    reach = attention.relative_attention_max_distance
-    buckets = compute(torch.arange(-reach, reach + 1))
-
-    def look_up(distance: Any, **_: Any) -> Any:
-        return torch.nn.functional.embedding(distance.clamp(-reach, reach) + reach, buckets[:, None])[..., 0]
-
-    attention._relative_position_bucket = look_up
+    for block in t5.encoder.block:
+        attention = block.layer[0].SelfAttention
+        reach, bucket_of = attention.relative_attention_max_distance, attention._relative_position_bucket
+        # T5's is a static method, and UMT5's reads the sizes itself.
+        sizes = () if inspect.ismethod(bucket_of) else (True, attention.relative_attention_num_buckets, reach)
+        buckets = bucket_of(torch.arange(-reach, reach + 1), *sizes)
+        attention._relative_position_bucket = partial(_look_up, buckets, reach)
 
 
-def _encode_text(t5: Any, input_ids: Any) -> list[Any]:
-    attention = t5.encoder.block[0].layer[0].SelfAttention
-    sizes = attention.relative_attention_num_buckets, attention.relative_attention_max_distance
-    _look_buckets_up(attention, lambda distance: type(attention)._relative_position_bucket(distance, True, *sizes))
-    return [t5(input_ids)[0]]
-
-
-def _encode_masked(umt5: Any, input_ids: Any, attention_mask: Any) -> list[Any]:
-    for attention in (block.layer[0].SelfAttention for block in umt5.encoder.block):
-        _look_buckets_up(attention, partial(type(attention)._relative_position_bucket, attention))
-    return [umt5(input_ids, attention_mask.bool()[:, None, None])[0]]
+@Patch
+def _explicit_key_mask(_: Any, inputs: Tensors) -> None:
+    """Gives the mask all its axes. transformers would choose how to make it by looking at its values."""
+    inputs["attention_mask"] = inputs["attention_mask"].bool()[:, None, None]
 
 
 def _masked_stand_in(module: Any, run: RunEngine) -> None:
-    from transformers.modeling_outputs import BaseModelOutput
-
-    def forward(input_ids: Any, attention_mask: Any = None, **named: Any) -> Any:
-        return BaseModelOutput(encoded(module, run, {"input_ids": input_ids, "attention_mask": attention_mask}, named))
-
-    module.forward = forward
-
-
-def _stand_in(module: Any, run: RunEngine) -> None:
-    from transformers.modeling_outputs import BaseModelOutput
-
-    answer_from_engine(module, run, lambda results: BaseModelOutput(**results))
+    run.call.answer(module, lambda inputs: {"last_hidden_state": encoded(module, run, inputs)})
 
 
 def infer_config(shapes: Shapes) -> dict[str, Any]:
@@ -82,31 +75,31 @@ TEXT = Network(
         safe_to_ignore=(*LEFTOVERS, "decoder.*", "lm_head.*", "spiece_model"),
     ),
     lambda config, _: Signature((Input("input_ids", (BATCH, SEQUENCE), "int32"),), ("last_hidden_state",)),
-    _encode_text,
-    lambda t5, input_ids: {"last_hidden_state": t5(input_ids.long())[0]},
+    Call(
+        results={"last_hidden_state": "last_hidden_state"}, result_class="transformers.modeling_outputs.BaseModelOutput"
+    ),
+    (_buckets_from_a_table,),
+    lambda module: module.with_config(vocab_size=512, d_model=32, d_ff=32, num_heads=2, num_layers=2),
     # These layers give values of 3e5 in trained encoders; transformers keeps them in fp32 too.
     keep_fp32_in_fp16=("*.wo",),
     examples={
         "input_ids": lambda random, shape, config, _: examples.prompts(random, shape, config["vocab_size"], 1, 0)
     },
-    stand_in=_stand_in,
+    stand_in=answer_from_engine,
     quantizing=Quantizing(is_denoiser=False),
 )
-UMT5_TEXT = Network(
-    "umt5_text",
-    TEXT.architecture._replace(
+UMT5_TEXT = TEXT._replace(
+    name="umt5_text",
+    architecture=TEXT.architecture._replace(
         name="UMT5EncoderModel",
         module="transformers.models.umt5.modeling_umt5",
         config_class="transformers.models.umt5.configuration_umt5.UMT5Config",
         part_of=("UMT5ForConditionalGeneration",),
     ),
-    lambda config, _: Signature(token_inputs(SEQUENCE), ("last_hidden_state",)),
-    _encode_masked,
-    lambda umt5, input_ids, attention_mask: {"last_hidden_state": umt5(input_ids.long(), attention_mask.long())[0]},
-    keep_fp32_in_fp16=TEXT.keep_fp32_in_fp16,
+    signature=lambda config, _: Signature(token_inputs(SEQUENCE), ("last_hidden_state",)),
+    patches=(_buckets_from_a_table, _explicit_key_mask),
     examples={**TEXT.examples, "attention_mask": examples.masks},
     stand_in=_masked_stand_in,
-    quantizing=Quantizing(is_denoiser=False),
 )
 
 # Each of UMT5's layers has its own table of positions, and only the first of T5's.

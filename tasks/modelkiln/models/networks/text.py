@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from modelkiln.errors import KilnError
-from modelkiln.models.spec import RunEngine
+from modelkiln.models.call import RunEngine, Tensors
 
 
 def _require_known(input_ids: Any, module: Any) -> None:
@@ -13,19 +13,18 @@ def _require_known(input_ids: Any, module: Any) -> None:
         raise KilnError(f"The text encoder's engine has no token {highest}. Use the tokenizer that came with it.")
 
 
-def answer_from_engine(module: Any, run: RunEngine, pack: Callable[[dict[str, Any]], Any]) -> None:
-    """Gives a text encoder a `forward` that runs its engine. `pack` makes the library's result of the outputs."""
+def answer_from_engine(module: Any, run: RunEngine, amend: Callable[[Tensors], Tensors] = dict) -> None:
+    """Makes the stand-in of a text encoder that takes no mask. `amend` may change the engine's results."""
 
-    def forward(input_ids: Any, attention_mask: Any = None, *, return_dict: bool | None = True, **named: Any) -> Any:
-        _require_known(input_ids, module)
-        mask = None if attention_mask is None or attention_mask.all() else attention_mask
-        wants_layers = named.pop("output_hidden_states", False)
-        result = pack(run({"input_ids": input_ids, "attention_mask": mask, **named}))
-        if wants_layers and result.hidden_states is None:
+    def respond(inputs: Tensors) -> Tensors:
+        _require_known(inputs["input_ids"], module)
+        if inputs.get("attention_mask") is not None and inputs["attention_mask"].all():
+            del inputs["attention_mask"]
+        if inputs.pop("output_hidden_states", False) and "hidden_states" not in run.call.results:
             raise KilnError("This text encoder's engine gives only its last layer. Leave output_hidden_states off.")
-        return result.to_tuple() if return_dict is False else result
+        return amend(run(inputs))
 
-    module.forward = forward
+    run.call.answer(module, respond)
 
 
 def with_length(tensor: Any, length: int) -> Any:
@@ -46,27 +45,26 @@ def fitting_length(run: RunEngine, name: str, needed: int) -> int:
     return max(needed, fewest)
 
 
-def encoded(
-    module: Any, run: RunEngine, tokens: Mapping[str, Any], others: Mapping[str, Any], reads_padding: bool = False
-) -> Any:
-    """Runs an encoder that takes a mask on `tokens` of any length. With `reads_padding`, masked tokens get results."""
-    import torch
-
-    _require_known(ids := tokens["input_ids"], module)
-    mask = torch.ones_like(ids) if tokens["attention_mask"] is None else tokens["attention_mask"]
+def encoded(module: Any, run: RunEngine, inputs: Tensors, reads_padding: bool = False) -> Any:
+    """Runs an encoder that takes a mask on a prompt of any length. With `reads_padding`, masked tokens get results."""
+    ids, mask = inputs["input_ids"], inputs.get("attention_mask")
+    _require_known(ids, module)
+    if mask is None:
+        mask = ids.new_ones(ids.shape)
     needed = ids.shape[1] if reads_padding or not mask.any() else int(mask.any(0).nonzero().max()) + 1
     length = fitting_length(run, "input_ids", needed)
-    inputs = {name: with_length(each, length) for name, each in {**tokens, "attention_mask": mask}.items()}
-    (result,) = run({**inputs, **others}).values()
+    inputs = inputs | {"attention_mask": mask}
+    fitted = {name: with_length(inputs[name], length) for name in run.inputs if inputs.get(name) is not None}
+    (result,) = run(inputs | fitted).values()
     return with_length(result, ids.shape[1])
 
 
 class Layers:
-    """Takes the place of the hidden states of every layer, of which an engine gives only some."""
+    """Stands for the hidden states of every layer, of which an engine gives only some."""
 
     def __init__(self, layers: int, states: Mapping[int, Any]) -> None:
         self._count = layers + 1
-        self._states = {index % self._count: each for index, each in states.items()}
+        self._states = {index % self._count: state for index, state in states.items()}
 
     def __getitem__(self, index: int) -> Any:
         if not -self._count <= index < self._count or index % self._count not in self._states:

@@ -1,15 +1,16 @@
 """Declares the UNet of Stable Diffusion and SDXL, and its ControlNet."""
 
-import contextlib
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import controlnets, examples
+from modelkiln.models.call import Call, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Dim, Input, Signature, Sizes, pixel_step
 from modelkiln.models.networks import ip_adapter
 from modelkiln.models.networks.autoencoder_kl import latent_factor, latents
-from modelkiln.models.spec import Architecture, Component, Config, Model, Network, Quantizing, RunEngine
+from modelkiln.models.spec import Architecture, Component, Config, Model, ModuleSpec, Network, Quantizing
 from modelkiln.util import values
 from modelkiln.util.wording import quoted
 
@@ -31,8 +32,8 @@ def _text_width(config: Config) -> int:
 def is_refiner(config: Config) -> bool:
     # The config gives only the sum of both widths. SDXL has six ids. Its refiner has five, and one text
     # encoder, so that its pooled text is as wide as cross_attention_dim.
-    total, each = config["projection_class_embeddings_input_dim"], config["addition_time_embed_dim"]
-    return config["addition_embed_type"] == "text_time" and bool(total - 5 * each == config["cross_attention_dim"])
+    total, id_width = config["projection_class_embeddings_input_dim"], config["addition_time_embed_dim"]
+    return config["addition_embed_type"] == "text_time" and bool(total - 5 * id_width == config["cross_attention_dim"])
 
 
 def _added_inputs(config: Config) -> list[Input]:
@@ -44,9 +45,9 @@ def _added_inputs(config: Config) -> list[Input]:
             f"its addition_embed_type is {quoted(kind)}; only SDXL's 'text_time' is supported. "
             "Use a UNet of Stable Diffusion or SDXL."
         )
-    total, each = config["projection_class_embeddings_input_dim"], config["addition_time_embed_dim"]
+    total, id_width = config["projection_class_embeddings_input_dim"], config["addition_time_embed_dim"]
     count = 5 if is_refiner(config) else 6
-    return [Input("text_embeds", (BATCH, total - count * each)), Input("time_ids", (BATCH, count), "float32")]
+    return [Input("text_embeds", (BATCH, total - count * id_width)), Input("time_ids", (BATCH, count), "float32")]
 
 
 def _denoising_inputs(config: Config, factor: int) -> tuple[Input, ...]:
@@ -120,7 +121,7 @@ def _controlnet_signature(config: Config, model: Model) -> Signature:
     factor = _hint_factor(config)
     hint = Input("controlnet_cond", (BATCH, config["conditioning_channels"], HEIGHT, WIDTH))
     inputs = (*_denoising_inputs(config, factor), hint, Input("conditioning_scale", (1,)))
-    return Signature(inputs, tuple(each.name for each in _residuals(config, factor)), pixel_step(factor))
+    return Signature(inputs, tuple(residual.name for residual in _residuals(config, factor)), pixel_step(factor))
 
 
 def _check_fit(controlnet: Config, unet: Config, factor: int) -> None:
@@ -135,14 +136,24 @@ def _check_fit(controlnet: Config, unet: Config, factor: int) -> None:
     controlnets.check_fit("UNet", pairs)
 
 
-def _call(module: Any, inputs: dict[str, Any], **more: Any) -> Any:
-    added = {name: inputs.pop(name) for name in ("text_embeds", "time_ids") if name in inputs}
-    return module(**inputs, **more, added_cond_kwargs=added, return_dict=False)
+def _residual_names(names: Collection[str]) -> list[str]:
+    return [name for name in names if name.startswith("control_")]
 
 
-def _denoise_under_control(unet: Any, **inputs: Any) -> Any:
-    *down, mid = [inputs.pop(name) for name in list(inputs) if name.startswith("control_")]
-    return _call(unet, inputs, down_block_additional_residuals=down, mid_block_additional_residual=mid)
+def _unet_call(names: Collection[str]) -> Call:
+    arguments: dict[str, Any] = {
+        "added_cond_kwargs": {name: name for name in ("text_embeds", "time_ids") if name in names}
+    }
+    if residuals := _residual_names(names):
+        arguments |= {"down_block_additional_residuals": residuals[:-1], "mid_block_additional_residual": residuals[-1]}
+    return Call("__call__", arguments, {}, {"sample": "out_sample"}, f"{_UNET.module}.UNet2DConditionOutput")
+
+
+def _controlnet_call(names: Collection[str]) -> Call:
+    *down, mid = _residual_names(names)
+    results = {"down_block_res_samples": down, "mid_block_res_sample": mid}
+    arguments = {"added_cond_kwargs": _unet_call(names).arguments["added_cond_kwargs"]}
+    return Call(_control, arguments, {}, results, f"{_CONTROLNET.module}.ControlNetOutput")
 
 
 def _residual_shapes(config: Config, sample: Any) -> list[tuple[Any, ...]]:
@@ -153,41 +164,15 @@ def _residual_shapes(config: Config, sample: Any) -> list[tuple[Any, ...]]:
     return [(channels, *sizes[level]) for channels, level in _residual_channels(config)]
 
 
-def _control(controlnet: Any, **inputs: Any) -> list[Any]:
-    down, mid = _call(controlnet, inputs)
-    residuals = [*down, mid]
-    if controlnet.config.global_pool_conditions:
-        # Pooled residuals are 1×1. PyTorch would broadcast them; an engine's inputs have fixed sizes.
-        shapes = _residual_shapes(controlnet.config, inputs["sample"])
-        residuals = [each.expand(-1, -1, *shape[1:]) for each, shape in zip(residuals, shapes, strict=True)]
-    return residuals
-
-
-def _plain_unet(unet: Any, sample: Any, timestep: Any, encoder_hidden_states: Any, **more: Any) -> dict[str, Any]:
-    residuals = [more[f"control_{index}"] for index in range(sum(name.startswith("control_") for name in more))]
-    added = {"text_embeds": more.get("text_embeds"), "time_ids": more.get("time_ids")}
-    result = unet(
-        sample,
-        timestep,
-        encoder_hidden_states,
-        timestep_cond=more.get("timestep_cond"),
-        added_cond_kwargs=added | (ip_adapter.as_diffusers_takes(unet, more) if ip_adapter.SCALE in more else {}),
-        down_block_additional_residuals=residuals[:-1] or None,
-        mid_block_additional_residual=residuals[-1] if residuals else None,
-    )
-    return {"out_sample": result.sample}
-
-
-def _plain_controlnet(controlnet: Any, conditioning_scale: Any, **inputs: Any) -> dict[str, Any]:
-    added = {"text_embeds": inputs.pop("text_embeds", None), "time_ids": inputs.pop("time_ids", None)}
-    shapes: list[Any] = []
-    with contextlib.ExitStack() as hooks:
-        # Pooled residuals are broadcast to the shapes that they had before.
-        for layer in (*controlnet.controlnet_down_blocks, controlnet.controlnet_mid_block):
-            hooks.enter_context(layer.register_forward_hook(lambda _, __, output: shapes.append(output.shape)))
-        result = controlnet(**inputs, conditioning_scale=conditioning_scale.item(), added_cond_kwargs=added)
-    residuals = zip([*result.down_block_res_samples, result.mid_block_res_sample], shapes, strict=True)
-    return {f"control_{index}": each.expand(shape) for index, (each, shape) in enumerate(residuals)}
+def _control(controlnet: Any, **arguments: Any) -> Any:
+    result = controlnet(**arguments)
+    if not controlnet.config.global_pool_conditions:
+        return result
+    # Pooled residuals are 1×1. PyTorch would broadcast them; an engine's inputs have fixed sizes.
+    pooled = [*result.down_block_res_samples, result.mid_block_res_sample]
+    shapes = _residual_shapes(controlnet.config, arguments["sample"])
+    *down, mid = [residual.expand(-1, -1, *shape[1:]) for residual, shape in zip(pooled, shapes, strict=True)]
+    return type(result)(down, mid)
 
 
 def default_sizes(model: Model, otherwise: int, factor: int | None = None) -> Sizes:
@@ -223,40 +208,28 @@ def _repeated_to_fit(text: Any, run: RunEngine, config: Config) -> Any:
 
 def _stand_in(module: Any, run: RunEngine) -> None:
     import torch
-    from diffusers.models.controlnets.controlnet import ControlNetOutput
-    from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 
-    adapted = ip_adapter.stand_in(module, run) if run.attached else None
+    adapter_inputs = ip_adapter.stand_in(module, run) if run.attached else None
 
-    def forward(
-        sample: Any, timestep: Any, encoder_hidden_states: Any, *, return_dict: bool = True, **named: Any
-    ) -> Any:
+    def respond(inputs: Tensors) -> Tensors:
         # Pipelines turn guess mode on for a ControlNet that pools, on which it has no effect.
-        is_guess = named.pop("guess_mode", False) and not module.config.get("global_pool_conditions")
-        text = _repeated_to_fit(encoder_hidden_states, run, module.config)
-        inputs = {"sample": sample, "timestep": timestep, "encoder_hidden_states": text}
-        inputs |= named.pop("added_cond_kwargs", None) or {}
-        if adapted:
-            inputs |= adapted(inputs.get(ip_adapter.EMBEDS))
+        is_guess = inputs.pop("guess_mode", False) and not module.config.get("global_pool_conditions")
+        inputs["encoder_hidden_states"] = _repeated_to_fit(inputs["encoder_hidden_states"], run, module.config)
+        if adapter_inputs:
+            inputs |= adapter_inputs(inputs.get(ip_adapter.EMBEDS))
         elif "controlnet_cond" in run.inputs:
             inputs.pop(ip_adapter.EMBEDS, None)  # SDXL's pipelines give it what is meant for the UNet.
-        if (down := named.pop("down_block_additional_residuals", None)) is not None:
-            residuals = [*down, named.pop("mid_block_additional_residual", None)]
-        else:
+        if "control_0" in run.inputs and all(inputs.get(name) is None for name in _residual_names(inputs)):
             # With zeros, a controlled UNet computes what the plain one does.
-            shapes = _residual_shapes(module.config, sample) if "control_0" in run.inputs else []
-            residuals = [sample.new_zeros(1, *shape) for shape in shapes]
-        inputs |= {f"control_{index}": residual for index, residual in enumerate(residuals)}
-        results = list(run(inputs | named).values())
+            for index, shape in enumerate(_residual_shapes(module.config, inputs["sample"])):
+                inputs[f"control_{index}"] = inputs["sample"].new_zeros(1, *shape)
+        results = run(inputs)
         if is_guess:
             weights = torch.logspace(-1, 0, len(results)).tolist()
-            results = [each * weight for each, weight in zip(results, weights, strict=True)]
-        *others, last = results
-        if others:
-            return ControlNetOutput(tuple(others), last) if return_dict else (others, last)
-        return UNet2DConditionOutput(last) if return_dict else (last,)
+            results = {name: results[name] * weight for name, weight in zip(results, weights, strict=True)}
+        return results
 
-    module.forward = forward
+    run.call.answer(module, respond)
     if module.config.addition_embed_type == "text_time":
         # SDXL's pipelines check their sizes against this.
         first = SimpleNamespace(in_features=module.add_embedding.linear_1.in_features)
@@ -287,8 +260,7 @@ CONTROLNET = Network(
     "controlnet",
     _CONTROLNET,
     _controlnet_signature,
-    _control,
-    _plain_controlnet,
+    _controlnet_call,
     # Classifier-free guidance runs the prompt and the negative prompt as one batch of two.
     default_batch=2,
     examples={
@@ -304,17 +276,22 @@ CONTROLLED = CONTROLNET._replace(
     name="unet_controlled",
     architecture=_UNET,
     signature=_controlled_signature,
-    forward=_denoise_under_control,
-    reference=_plain_unet,
+    call=_unet_call,
     prediction_type=_usual_prediction,
     prediction_varies=lambda config: config["cross_attention_dim"] == 1024 and config["in_channels"] == 4,
 )
-UNET = CONTROLLED._replace(
-    name="unet",
-    signature=_unet_signature,
-    forward=lambda unet, **inputs: _call(unet, inputs),
-    edit_for_bundle=_take_one_timestep,
-)
+UNET = CONTROLLED._replace(name="unet", signature=_unet_signature, edit_for_bundle=_take_one_timestep)
+
+
+def _shrink_with_adapter(module: ModuleSpec) -> ModuleSpec:
+    """Narrows a UNet and its adapter. Both keep every layer, as the graph takes a scale for each."""
+    width, config, adapter = 16, module.config, dict(module.attached[ip_adapter.PART])
+    adapter["widths"] = [width] * len(adapter["widths"])
+    adapter["resampler"] = adapter["resampler"] and {"hidden_dims": width, "depth": 1, "heads": 1}
+    residuals = _residual_names([tensor.name for tensor in module.signature.inputs])
+    module = module.with_inputs_resized(residuals, 1, width)._replace(attached={ip_adapter.PART: adapter})
+    widths, groups = [width] * len(config["block_out_channels"]), config["norm_num_groups"] and 2
+    return module.with_config(block_out_channels=widths, norm_num_groups=groups, attention_head_dim=2)
 
 
 def _with_adapter(plain: Network) -> Network:
@@ -325,7 +302,9 @@ def _with_adapter(plain: Network) -> Network:
     return plain._replace(
         name=f"{plain.name}_with_ip_adapter",
         signature=signature,
-        forward=lambda unet, **inputs: plain.forward(unet, **ip_adapter.with_picture(unet, inputs)),
+        call=lambda names: _unet_call(names)._replace(method=ip_adapter.denoise),
+        patches=(ip_adapter.adapter_scales_as_inputs,),
+        shrink=_shrink_with_adapter,
         attached={ip_adapter.PART: ip_adapter.ARCHITECTURE},
         examples={**plain.examples, ip_adapter.SCALE: lambda random, shape, *_: random.uniform(0.3, 1, shape)},
     )

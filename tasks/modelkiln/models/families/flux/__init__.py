@@ -9,8 +9,9 @@ from modelkiln.models.families.flux import original, transformer
 from modelkiln.models.networks import autoencoder_kl, clip, t5
 from modelkiln.models.sampling import (
     EDIT,
+    FROM_PICTURE,
+    FROM_TEXT,
     INPAINT,
-    USUAL_TASKS,
     choose_task,
     for_task,
     from_picture,
@@ -22,6 +23,12 @@ from modelkiln.models.sampling import (
 from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
 from modelkiln.util.values import Range
 
+PIPELINES = {FROM_TEXT: "FluxPipeline", FROM_PICTURE: "FluxImg2ImgPipeline", INPAINT: "FluxInpaintPipeline"}
+CONTROLLED_PIPELINES = {
+    FROM_TEXT: "FluxControlNetPipeline",
+    FROM_PICTURE: "FluxControlNetImg2ImgPipeline",
+    INPAINT: "FluxControlNetInpaintPipeline",
+}
 _KONTEXT = ("FluxKontextPipeline", "FluxKontextInpaintPipeline")
 _SEVERAL = "diffusers.models.controlnets.controlnet_flux.FluxMultiControlNetModel"
 _NO_MODE = "This ControlNet takes several kinds of hint. Add control_mode=N, with the number that its authors give."
@@ -41,17 +48,13 @@ def _sizes(model: Model) -> dict[str, int | Range]:
     # schnell, the one with no guidance input, was trained on shorter prompts.
     length = 512 if model.config_if_sound("transformer").get("guidance_embeds", True) else 256
     edits = model.index.get("_class_name") in _KONTEXT or references.given_count(model)
-    return {
-        "height": 1024,
-        "width": 1024,
-        "sequence_length": length,
-        **(references.default_sizes(model, scaled) if edits else {}),
-    }
+    of_references = references.default_sizes(model, scaled) if edits else {}
+    return {"height": 1024, "width": 1024, "sequence_length": length, **of_references}
 
 
 def _under_control(model: Model, settings: SampleSettings, plain: Sampling) -> Sampling:
     configs = [model.config(part) for part in controlnets.parts_of(model)]
-    modes = [each["num_mode"] for each in configs]
+    modes = [config["num_mode"] for config in configs]
     # A union model takes several hints by itself.
     count = len(settings.hint) if settings.hint and modes[0] and len(configs) == 1 else len(configs)
     sampling = controlnets.under_control(plain, model, settings, "control_image", _SEVERAL, count)
@@ -77,7 +80,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     config, length = model.config("transformer"), model.spec(denoiser).opt_sizes["sequence_length"]
     arguments = text_to_image_arguments(model, denoiser, settings)
     plain = Sampling(
-        "FluxPipeline",
+        PIPELINES[FROM_TEXT],
         components,
         "transformer",
         arguments,
@@ -95,7 +98,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
             pipeline=_KONTEXT[0],
             components=(*components, "vae_encoder"),
             images={"image": picture} if task == EDIT else {},
-            takes=("image",) * (task == EDIT),
+            takes=("image",) if task == EDIT else (),
             area_argument="max_area",
         )
     latents = config["out_channels"] or config["in_channels"]
@@ -108,21 +111,16 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
             "This transformer is FLUX.1 Canny or Depth, which `sample` cannot draw with. "
             "Call its engines from your own code, through modelkiln.load()."
         )
-    task = choose_task(model, settings, *USUAL_TASKS)
-    return for_task(_under_control(model, settings, plain) if settings.has_hint else plain, task, model, settings)
+    task = choose_task(model, settings, *PIPELINES)
+    if settings.has_hint:
+        return for_task(_under_control(model, settings, plain), CONTROLLED_PIPELINES, task, model, settings)
+    return for_task(plain, PIPELINES, task, model, settings)
 
 
 _CONTROLNET = Component("controlnet", "controlnet", (transformer.CONTROLNET,))
 FAMILY = Family(
     name="FLUX.1",
-    pipelines=(
-        "FluxPipeline",
-        "FluxImg2ImgPipeline",
-        "FluxInpaintPipeline",
-        "FluxFillPipeline",
-        "FluxControlNetPipeline",
-        *_KONTEXT,
-    ),
+    pipelines=(*PIPELINES.values(), "FluxFillPipeline", CONTROLLED_PIPELINES[FROM_TEXT], *_KONTEXT),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", own_axes=(SEQUENCE.name,)),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2"),

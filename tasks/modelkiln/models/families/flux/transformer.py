@@ -1,16 +1,18 @@
 """Declares the denoiser of FLUX.1, and its ControlNets."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import controlnets, examples, references
+from modelkiln.models.call import Call, Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Input, Signature, Sizes
 from modelkiln.models.networks import autoencoder_kl, denoiser
-from modelkiln.models.spec import Architecture, Config, Model, Network, RunEngine
+from modelkiln.models.spec import Architecture, Config, Model, ModuleSpec, Network
 
 # The residuals of XLabs' ControlNets go to the blocks in turn, and the others' each to a run of blocks.
-_DOUBLE, _CYCLIC, _SINGLE = "control_", "cyclic_control_", "single_control_"
+_RESIDUALS = _DOUBLE, _CYCLIC, _SINGLE = "control_", "cyclic_control_", "single_control_"
 
 
 def signature(config: Config, model: Model) -> Signature:
@@ -30,12 +32,15 @@ def signature(config: Config, model: Model) -> Signature:
     return Signature(inputs, ("out_hidden_states",), limits)
 
 
-def rotate_in_fp32(embedding: Any) -> None:
+@Patch
+def rope_in_fp32(transformer: Any, _: Tensors) -> None:
+    """Computes RoPE in fp32. diffusers asks for float64, which neither compiler has."""
     import torch
     from diffusers.models.embeddings import get_1d_rotary_pos_embed
 
+    embedding = transformer.pos_embed
+
     def forward(ids: Any) -> tuple[Any, Any]:
-        # diffusers asks for float64, which neither compiler has.
         options = {"theta": embedding.theta, "use_real": True, "freqs_dtype": torch.float32}
         pairs = [
             get_1d_rotary_pos_embed(width, ids[:, axis], **options) for axis, width in enumerate(embedding.axes_dim)
@@ -45,14 +50,26 @@ def rotate_in_fp32(embedding: Any) -> None:
     embedding.forward = forward
 
 
-def _denoise(transformer: Any, **inputs: Any) -> Any:
-    def times_in_fp32(_: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        # diffusers rounds both to the model's type first, and bf16 turns 999 into 1000.
+@Patch
+def _timestep_in_fp32(transformer: Any, inputs: Tensors) -> None:
+    """Keeps the timestep and the guidance in fp32. diffusers rounds them first, and bf16 turns 999 into 1000."""
+
+    def unrounded(_: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
         return (*(inputs[name] * 1000 for name in ("timestep", "guidance") if name in inputs), arguments[-1])
 
-    rotate_in_fp32(transformer.pos_embed)
-    with transformer.time_text_embed.register_forward_pre_hook(times_in_fp32):
-        return transformer(**inputs, return_dict=False)
+    transformer.time_text_embed.register_forward_pre_hook(unrounded)
+
+
+def shrink(module: ModuleSpec) -> ModuleSpec:
+    depths = {key: min(module.config[key], 2) for key in ("num_layers", "num_single_layers")}
+    module = module.with_config(num_attention_heads=2, **depths)
+    residuals = [tensor.name for tensor in module.signature.inputs if tensor.name.startswith(_RESIDUALS)]
+    return module.with_inputs_resized(residuals, 2, _width(module.config))
+
+
+def _shrink_controlnet(module: ModuleSpec) -> ModuleSpec:
+    module = shrink(module)
+    return module._replace(signature=module.signature._replace(outputs=tuple(_residuals_of(module.config))))
 
 
 def _example_positions(_: Any, shape: list[int], __: Config, sizes: Sizes) -> Any:
@@ -64,14 +81,10 @@ def _width(config: Config) -> int:
     return int(config["num_attention_heads"] * config["attention_head_dim"])
 
 
-def _residual_names(is_cyclic: bool, doubles: int, singles: int) -> list[str]:
-    kinds = ((_CYCLIC if is_cyclic else _DOUBLE, doubles), (_SINGLE, singles))
-    return [f"{kind}{index}" for kind, count in kinds for index in range(count)]
-
-
 def _residuals_of(controlnet: Config) -> list[str]:
     takes_pixels = controlnet["conditioning_embedding_channels"] is not None
-    return _residual_names(takes_pixels, controlnet["num_layers"], controlnet["num_single_layers"])
+    counts = {_CYCLIC if takes_pixels else _DOUBLE: controlnet["num_layers"], _SINGLE: controlnet["num_single_layers"]}
+    return [f"{kind}{index}" for kind, count in counts.items() for index in range(count)]
 
 
 def _residuals_in_brief(controlnet: Config) -> str:
@@ -111,55 +124,43 @@ def _controlled_signature(config: Config, model: Model) -> Signature:
     return plain._replace(inputs=(*plain.inputs, *residuals))
 
 
-def _as_arguments(inputs: dict[str, Any]) -> dict[str, Any]:
-    """Gathers the residuals among a graph's inputs into the lists that diffusers takes."""
-    double, cyclic, single = (
-        [inputs.pop(name) for name in list(inputs) if name.startswith(kind)] for kind in (_DOUBLE, _CYCLIC, _SINGLE)
-    )
-    residuals = {
-        "controlnet_block_samples": double or cyclic or None,
-        "controlnet_single_block_samples": single or None,
+def _residual_lists(names: Collection[str]) -> dict[str, list[str] | None]:
+    """Sorts the residuals among some names into the two lists that diffusers' ControlNet gives."""
+    return {
+        "controlnet_block_samples": [name for name in names if name.startswith((_DOUBLE, _CYCLIC))] or None,
+        "controlnet_single_block_samples": [name for name in names if name.startswith(_SINGLE)] or None,
     }
-    return inputs | residuals | {"controlnet_blocks_repeat": bool(cyclic)}
 
 
-def _stand_in(module: Any, run: RunEngine) -> None:
-    residuals = [name for name in run.inputs if name.startswith((_DOUBLE, _CYCLIC, _SINGLE))]
-
-    def as_inputs(arguments: dict[str, Any]) -> dict[str, Any]:
-        double, single = (arguments.pop(f"controlnet_{kind}_samples", None) or [] for kind in ("block", "single_block"))
-        names = _residual_names(arguments.pop("controlnet_blocks_repeat", False), len(double), len(single))
-        if residuals and not names:
-            # With zeros, a controlled transformer computes what the plain one does.
-            tokens = arguments["hidden_states"]
-            return arguments | dict.fromkeys(residuals, tokens.new_zeros(*tokens.shape[:2], _width(module.config)))
-        return arguments | dict(zip(names, (*double, *single), strict=True))
-
-    denoiser.answer_from_engine(module, run, as_inputs)
+def _controlled_call(names: Collection[str]) -> Call:
+    constants = {"controlnet_blocks_repeat": f"{_CYCLIC}0" in names}
+    return denoiser.CALL._replace(arguments=_residual_lists(names), constants=constants)
 
 
-def _plain_controlnet(controlnet: Any, conditioning_scale: Any, **inputs: Any) -> dict[str, Any]:
-    result = controlnet(**inputs, conditioning_scale=conditioning_scale.item())
-    residuals = [*(result.controlnet_block_samples or ()), *(result.controlnet_single_block_samples or ())]
-    return dict(zip(_residuals_of(controlnet.config), residuals, strict=True))
+def _controlled_stand_in(module: Any, run: RunEngine) -> None:
+    residuals = [name for name in run.inputs if name.startswith(_RESIDUALS)]
+
+    def respond(inputs: Tensors) -> Tensors:
+        if not any(name in inputs for name in residuals):
+            # With zeros, a controlled transformer computes what the plain one does, whichever blocks they go to.
+            tokens = inputs["hidden_states"]
+            inputs |= dict.fromkeys(residuals, tokens.new_zeros(*tokens.shape[:2], _width(module.config)))
+            inputs |= run.call.constants
+        return run(inputs)
+
+    run.call.answer(module, respond)
 
 
 def _controlnet_stand_in(module: Any, run: RunEngine) -> None:
-    from diffusers.models.controlnets.controlnet_flux import FluxControlNetOutput
-
-    def forward(hidden_states: Any, *, conditioning_scale: float = 1, return_dict: bool = True, **named: Any) -> Any:
-        mode, modes = named.get("controlnet_mode"), module.config.num_mode
+    def respond(inputs: Tensors) -> Tensors:
+        mode, modes = inputs.get("controlnet_mode"), module.config.num_mode
         if not modes:
-            named.pop("controlnet_mode", None)  # With several ControlNets, diffusers gives each one a mode.
-        if mode is not None and modes and not 0 <= int(mode.min()) <= int(mode.max()) < modes:
+            inputs.pop("controlnet_mode", None)  # With several ControlNets, diffusers gives each one a mode.
+        elif mode is not None and not 0 <= int(mode.min()) <= int(mode.max()) < modes:
             raise KilnError(f"This ControlNet's modes are 0 to {modes - 1}. Give one of those as control_mode.")
-        results = list(
-            run({"hidden_states": hidden_states, "conditioning_scale": conditioning_scale, **named}).values()
-        )
-        lists = results[: module.config.num_layers] or None, results[module.config.num_layers :] or None
-        return FluxControlNetOutput(*lists) if return_dict else lists
+        return run({"conditioning_scale": 1, **inputs})
 
-    module.forward = forward
+    run.call.answer(module, respond)
     # The pipeline encodes the hint unless the ControlNet has this block.
     vars(module)["input_hint_block"] = None if module.input_hint_block is None else True
 
@@ -168,34 +169,34 @@ TRANSFORMER = Network(
     "flux_transformer",
     Architecture("FluxTransformer2DModel", "diffusers.models.transformers.transformer_flux"),
     signature,
-    _denoise,
-    denoiser.plain_call,
+    denoiser.CALL,
+    (rope_in_fp32, _timestep_in_fp32),
+    shrink,
     examples={
         "timestep": examples.timesteps(1 / 1000),
         "img_ids": _example_positions,
         "txt_ids": examples.constant(0),
         "guidance": examples.constant(3.5),
     },
-    stand_in=_stand_in,
     quantizing=denoiser.QUANTIZING,
 )
 CONTROLLED = TRANSFORMER._replace(
     name="flux_transformer_controlled",
     signature=_controlled_signature,
-    forward=lambda transformer, **inputs: _denoise(transformer, **_as_arguments(inputs)),
-    reference=lambda transformer, **inputs: denoiser.plain_call(transformer, **_as_arguments(inputs)),
+    call=_controlled_call,
+    stand_in=_controlled_stand_in,
 )
-CONTROLNET = Network(
-    "flux_controlnet",
-    Architecture("FluxControlNetModel", "diffusers.models.controlnets.controlnet_flux"),
-    _controlnet_signature,
-    lambda controlnet, **inputs: [each for kind in _denoise(controlnet, **inputs) for each in kind or ()],
-    _plain_controlnet,
+_CONTROLNETS = "diffusers.models.controlnets.controlnet_flux"
+CONTROLNET = TRANSFORMER._replace(
+    name="flux_controlnet",
+    architecture=Architecture("FluxControlNetModel", _CONTROLNETS),
+    signature=_controlnet_signature,
+    call=lambda names: Call(results=_residual_lists(names), result_class=f"{_CONTROLNETS}.FluxControlNetOutput"),
+    shrink=_shrink_controlnet,
     examples={
         **TRANSFORMER.examples,
         "conditioning_scale": examples.constant(1),
         "controlnet_mode": examples.constant(0),
     },
     stand_in=_controlnet_stand_in,
-    quantizing=denoiser.QUANTIZING,
 )

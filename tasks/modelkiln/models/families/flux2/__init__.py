@@ -36,29 +36,22 @@ def scaled(height: int, width: int) -> tuple[int, int]:
 
 def _sizes(model: Model) -> dict[str, int | Range]:
     edits = references.given_count(model) or model.sample.image or model.sample.task in (EDIT, FROM_PICTURE, INPAINT)
-    return {
-        "height": 1024,
-        "width": 1024,
-        "sequence_length": 512,
-        **(references.default_sizes(model, scaled) if edits else {}),
-    }
+    of_references = references.default_sizes(model, scaled) if edits else {}
+    return {"height": 1024, "width": 1024, "sequence_length": 512, **of_references}
 
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
     refuse(model, settings, "is FLUX.2", "negative_prompt")
-    components = (
-        "tokenizer",
-        "text_encoder",
-        "transformer",
-        "vae_decoder",
-        *["vae_encoder"] * references.are_taken(model),
-    )
+    encoder = ["vae_encoder"] if references.are_taken(model) else []
+    components = ("tokenizer", "text_encoder", "transformer", "vae_decoder", *encoder)
     model.require(*components)
     # Only dev takes its guidance as an input.
     is_dev, is_distilled = model.config("transformer")["guidance_embeds"], model.index.get("is_distilled", False)
     length = model.spec("transformer").opt_sizes["sequence_length"]
-    tasks = (*references.tasks(model), *[INPAINT] * (not is_dev)) if references.are_taken(model) else (FROM_TEXT,)
+    tasks = [FROM_TEXT]
+    if references.are_taken(model):
+        tasks = [*references.tasks(model)] if is_dev else [*references.tasks(model), INPAINT]
     task = choose_task(model, settings, *tasks)
     plain = Sampling(
         _DEV if is_dev else _KLEIN,
@@ -68,7 +61,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         images={"image": settings.image or ()} if task == EDIT else {},
         options={} if is_dev else {"is_distilled": is_distilled},
         defaults={"max_sequence_length": length, **model.spec("text_encoder").module.options},
-        takes=("image",) * (task == EDIT),
+        takes=("image",) if task == EDIT else (),
     )
     if is_distilled:
         plain = without_guidance(plain, model, settings)

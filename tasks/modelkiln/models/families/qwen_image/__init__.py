@@ -8,8 +8,9 @@ from modelkiln.models.families.qwen_image import encoders, original, vae
 from modelkiln.models.families.qwen_image.transformer import TRANSFORMER
 from modelkiln.models.sampling import (
     EDIT,
+    FROM_PICTURE,
+    FROM_TEXT,
     INPAINT,
-    USUAL_TASKS,
     choose_task,
     for_task,
     one_picture,
@@ -20,7 +21,12 @@ from modelkiln.models.sampling import (
 from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
 from modelkiln.util import values
 
-_FROM_TEXT, _EDIT, _EDIT_PLUS = "QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
+PIPELINES = {
+    FROM_TEXT: "QwenImagePipeline",
+    FROM_PICTURE: "QwenImageImg2ImgPipeline",
+    INPAINT: "QwenImageInpaintPipeline",
+}
+_EDIT, _EDIT_PLUS = "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
 _FIRST_EDITS = (_EDIT, "QwenImageEditInpaintPipeline")
 _AROUND_A_PICTURE = 8
 """The prompt has up to this many tokens that name a picture and mark its ends."""
@@ -42,8 +48,9 @@ def _sizes(model: Model) -> dict[str, int | values.Range]:
     if not (given or model.has("processor") or model.config_if_sound("transformer").get("zero_cond_t")):
         return sizes
     # The first Edit model sees a picture at the VAE's size, and the later ones at 384 pixels a side.
-    seen = model.given_size("vision_encoder", encoders.VISION_TOKENS.name)
-    tokens = seen.max if seen else 1536 if _is_first_edit(model) else 256
+    given_tokens = model.given_size("vision_encoder", encoders.VISION_TOKENS.name)
+    usual_tokens = 1536 if _is_first_edit(model) else 256
+    tokens = given_tokens.max if given_tokens else usual_tokens
     pictures = given.max if given else len(model.sample.image or [None])
     sizes |= {encoders.VISION_TOKENS.name: tokens, SEQUENCE.name: 512 + pictures * (tokens + _AROUND_A_PICTURE)}
     return sizes | references.default_sizes(model, scaled)
@@ -52,21 +59,23 @@ def _sizes(model: Model) -> dict[str, int | values.Range]:
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
     refuse_idle_negative(model, settings)
-    model.require(*(components := ("tokenizer", "text_encoder", "transformer", "vae_decoder")))
+    components = ("tokenizer", "text_encoder", "transformer", "vae_decoder")
+    model.require(*components)
     arguments = text_to_image_arguments(model, "transformer", settings)
     if settings.guidance is not None:
         arguments["true_cfg_scale"] = arguments.pop("guidance_scale")
     if settings.guidance is None or settings.guidance > 1:
         # The pipelines guide only against a negative prompt. The model's authors give a space.
         arguments.setdefault("negative_prompt", " ")
-    plain = Sampling(_FROM_TEXT, components, "transformer", arguments, ignores_guidance=True)
+    plain = Sampling(PIPELINES[FROM_TEXT], components, "transformer", arguments, ignores_guidance=True)
     if not references.are_taken(model):
         # The pipeline then cuts nothing that it has encoded, and the denoiser refuses what does not fit.
         uncut = {"max_sequence_length": encoders.LONGEST_PROMPT}
         plain = plain._replace(defaults=uncut, prompt_limits=PromptLimits(is_fixed=True))
-        return for_task(plain, choose_task(model, settings, *USUAL_TASKS), model, settings)
-    task = choose_task(model, settings, EDIT, *[INPAINT] * _is_first_edit(model))
-    model.require(*(readers := ("processor", "vision_encoder", "vae_encoder")))
+        return for_task(plain, PIPELINES, choose_task(model, settings, *PIPELINES), model, settings)
+    task = choose_task(model, settings, EDIT, *([INPAINT] if _is_first_edit(model) else []))
+    readers = ("processor", "vision_encoder", "vae_encoder")
+    model.require(*readers)
     plain = plain._replace(components=components + readers)
     if task == INPAINT:
         return references.inpainting(plain, _FIRST_EDITS[1], model)
@@ -77,7 +86,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
 
 FAMILY = Family(
     name="Qwen-Image",
-    pipelines=(_FROM_TEXT, "QwenImageImg2ImgPipeline", "QwenImageInpaintPipeline", *_FIRST_EDITS, _EDIT_PLUS),
+    pipelines=(*PIPELINES.values(), *_FIRST_EDITS, _EDIT_PLUS),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
         Component("processor", "processor", has_graph=False, read_files=encoders.read_processor),

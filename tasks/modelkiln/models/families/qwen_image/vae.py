@@ -5,9 +5,10 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import references
+from modelkiln.models.call import Call, Patch, RunEngine, Tensors, whole_forward
 from modelkiln.models.dims import BATCH, Input, Signature, pixel_step
 from modelkiln.models.networks import autoencoder_kl, causal_vae
-from modelkiln.models.spec import Architecture, Component, Config, Model, RunEngine
+from modelkiln.models.spec import Architecture, Component, Config, Model
 
 _VAE = Architecture("AutoencoderKLQwenImage", "diffusers.models.autoencoders.autoencoder_kl_qwenimage")
 
@@ -24,25 +25,34 @@ def _encoder_signature(config: Config, model: Model) -> Signature:
 
 
 def _convolve_one_frame(layer: Any, frame: Any) -> Any:
-    """Leaves out the two thirds of a kernel that would meet only the zeros before the first frame."""
     from torch.nn import functional
 
     padding = causal_vae.spatial_padding(layer)
     return functional.conv2d(frame.squeeze(2), layer.weight[:, :, -1], layer.bias, padding=padding).unsqueeze(2)
 
 
-def _for_one_frame(vae: Any) -> Any:
-    for layer in (layer for layer in vae.modules() if hasattr(layer, "_padding")):
-        layer.forward = partial(_convolve_one_frame, layer)
-    return vae
+@Patch
+def _convolutions_in_2d(vae: Any, _: Tensors) -> None:
+    """Leaves out the two thirds of each kernel that would meet only the zeros before the first frame."""
+    for layer in vae.modules():
+        if hasattr(layer, "_padding"):
+            layer.forward = partial(_convolve_one_frame, layer)
 
 
-def _decode(vae: Any, latent_sample: Any) -> list[Any]:
-    frame = _for_one_frame(vae).decoder(vae.post_quant_conv(latent_sample))
+@whole_forward
+def _decode_without_cache(vae: Any, latent_sample: Any) -> list[Any]:
+    """Skips the library's loop over frames and its cache, of which one frame needs neither."""
+    frame = vae.decoder(vae.post_quant_conv(latent_sample))
     return [frame.clamp(-1, 1), frame]
 
 
-def _plain_decoder(vae: Any, latent_sample: Any) -> dict[str, Any]:
+@whole_forward
+def _encode_without_cache(vae: Any, sample: Any) -> list[Any]:
+    """Skips the library's loop over frames and its cache, of which one frame needs neither."""
+    return [vae.quant_conv(vae.encoder(sample))]
+
+
+def _decode(vae: Any, latent_sample: Any) -> dict[str, Any]:
     frames: list[Any] = []
     with vae.decoder.register_forward_hook(lambda _, __, frame: frames.append(frame)):
         return {"sample": vae.decode(latent_sample).sample, causal_vae.UNCLAMPED: frames[0]}
@@ -66,8 +76,9 @@ DECODER = autoencoder_kl.DECODER._replace(
     name="qwen_image_vae_decoder",
     architecture=_VAE,
     signature=_decoder_signature,
-    forward=_decode,
-    reference=_plain_decoder,
+    call=Call(_decode),
+    patches=(_convolutions_in_2d, _decode_without_cache),
+    shrink=causal_vae.shrink,
     examples={"latent_sample": causal_vae.example_latents},
     stand_in=_decoder_stand_in,
 )
@@ -75,7 +86,8 @@ ENCODER = autoencoder_kl.ENCODER._replace(
     name="qwen_image_vae_encoder",
     architecture=_VAE,
     signature=_encoder_signature,
-    forward=lambda vae, sample: [_for_one_frame(vae).quant_conv(vae.encoder(sample))],
+    patches=(_convolutions_in_2d, _encode_without_cache),
+    shrink=causal_vae.shrink,
     examples={"sample": causal_vae.example_frames},
 )
 COMPONENTS = tuple(

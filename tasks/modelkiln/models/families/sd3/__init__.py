@@ -7,7 +7,9 @@ from modelkiln.models.families.sd3 import original
 from modelkiln.models.families.sdxl import shared_clip_skip
 from modelkiln.models.networks import autoencoder_kl, clip, denoiser, t5
 from modelkiln.models.sampling import (
-    USUAL_TASKS,
+    FROM_PICTURE,
+    FROM_TEXT,
+    INPAINT,
     choose_task,
     for_task,
     refuse_hint,
@@ -26,6 +28,11 @@ from modelkiln.models.spec import (
     Sampling,
 )
 
+PIPELINES = {
+    FROM_TEXT: "StableDiffusion3Pipeline",
+    FROM_PICTURE: "StableDiffusion3Img2ImgPipeline",
+    INPAINT: "StableDiffusion3InpaintPipeline",
+}
 _CLIP_TOKENS = 77
 _T5 = ("tokenizer_3", "text_encoder_3")
 
@@ -53,10 +60,11 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
     refuse_idle_negative(model, settings)
     has_t5, text = model.has("text_encoder_3"), ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
-    model.require(*(components := (*text, *_T5 * has_t5, "transformer", "vae_decoder")))
+    components = (*text, *(_T5 if has_t5 else ()), "transformer", "vae_decoder")
+    model.require(*components)
     length = model.spec("transformer").opt_sizes["sequence_length"]
     plain = Sampling(
-        "StableDiffusion3Pipeline",
+        PIPELINES[FROM_TEXT],
         components,
         "transformer",
         text_to_image_arguments(model, "transformer", settings),
@@ -65,7 +73,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         defaults={"max_sequence_length": length, "clip_skip": shared_clip_skip(model)},
         prompt_limits=PromptLimits(may_cut=text[:2]) if has_t5 else PromptLimits(is_fixed=True),
     )
-    return for_task(plain, choose_task(model, settings, *USUAL_TASKS), model, settings)
+    return for_task(plain, PIPELINES, choose_task(model, settings, *PIPELINES), model, settings)
 
 
 TRANSFORMER = Network(
@@ -73,18 +81,16 @@ TRANSFORMER = Network(
     # Computing its table of positions would take gigabytes.
     Architecture("SD3Transformer2DModel", "diffusers.models.transformers.transformer_sd3", stores_buffers=True),
     _signature,
-    lambda transformer, **inputs: transformer(**inputs, return_dict=False),
-    denoiser.plain_call,
+    denoiser.CALL,
     default_batch=2,
     examples={"timestep": examples.timesteps()},
-    stand_in=denoiser.answer_from_engine,
     quantizing=denoiser.QUANTIZING,
 )
 _CLIPS = (clip.PROJECTED_TEXT, clip.UNPROJECTED_TEXT)
 
 FAMILY = Family(
     name="Stable Diffusion 3",
-    pipelines=("StableDiffusion3Pipeline", "StableDiffusion3Img2ImgPipeline", "StableDiffusion3InpaintPipeline"),
+    pipelines=tuple(PIPELINES.values()),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", own_axes=(SEQUENCE.name,)),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2", own_axes=(SEQUENCE.name,)),

@@ -4,14 +4,29 @@ from modelkiln.models import loras
 from modelkiln.models.families.stable_diffusion import lora_names, pipelines, single_file
 from modelkiln.models.files import LoraTarget
 from modelkiln.models.networks import autoencoder_kl, clip, unet
-from modelkiln.models.sampling import choose_task, scheduler_name, short_scheduler_name
+from modelkiln.models.sampling import (
+    EDIT,
+    FROM_PICTURE,
+    FROM_TEXT,
+    INPAINT,
+    choose_task,
+    scheduler_name,
+    short_scheduler_name,
+)
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
-_PLAIN = "StableDiffusionPipeline"
-_LCM = {
-    _PLAIN: "LatentConsistencyModelPipeline",
-    "StableDiffusionImg2ImgPipeline": "LatentConsistencyModelImg2ImgPipeline",
+PIPELINES = {
+    FROM_TEXT: "StableDiffusionPipeline",
+    FROM_PICTURE: "StableDiffusionImg2ImgPipeline",
+    INPAINT: "StableDiffusionInpaintPipeline",
+    EDIT: "StableDiffusionInstructPix2PixPipeline",
 }
+CONTROLLED_PIPELINES = {
+    FROM_TEXT: "StableDiffusionControlNetPipeline",
+    FROM_PICTURE: "StableDiffusionControlNetImg2ImgPipeline",
+    INPAINT: "StableDiffusionControlNetInpaintPipeline",
+}
+LCM_PIPELINES = {FROM_TEXT: "LatentConsistencyModelPipeline", FROM_PICTURE: "LatentConsistencyModelImg2ImgPipeline"}
 UNET_LORAS = LoraTarget("unet", lora_names.ROOTS, loras.load_as_sd_does, lora_names.modules_for, inputs=("conv_in",))
 TEXT_ENCODER = Component("text_encoder", "text_encoder", (clip.TEXT,), token_table=("clip_l", clip.TOKEN_TABLE))
 
@@ -24,36 +39,28 @@ def _with_checker(plain: Sampling, model: Model) -> Sampling:
     return plain._replace(components=(*plain.components, "safety_checker"), options={"feature_extractor": processor})
 
 
-def _as_lcm(sampling: Sampling, model: Model) -> Sampling:
+def _as_lcm(sampling: Sampling, task: str, model: Model, settings: SampleSettings) -> Sampling:
     """Gives a latent consistency model its own pipeline or, where there is none, that pipeline's defaults."""
-    if sampling.pipeline in _LCM and short_scheduler_name(scheduler_name(model)) == "lcm":
-        return sampling._replace(pipeline=_LCM[sampling.pipeline])
-    return sampling._replace(defaults_from=_LCM[_PLAIN])
+    if task in LCM_PIPELINES and not settings.has_hint and short_scheduler_name(scheduler_name(model)) == "lcm":
+        return sampling._replace(pipeline=LCM_PIPELINES[task])
+    return sampling._replace(defaults_from=LCM_PIPELINES[FROM_TEXT])
 
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     task = choose_task(model, settings, *pipelines.tasks_of(model))
-    model.require(*(text := ("tokenizer", "text_encoder")))
+    text = ("tokenizer", "text_encoder")
+    model.require(*text)
     # diffusers takes 0 for a layer to pick, and gives the same result as with none.
     defaults = {"clip_skip": model.spec("text_encoder").module.options["clip_skip"] or None}
-    plain = _with_checker(Sampling(_PLAIN, text, "unet", {}, defaults=defaults), model)
-    sampling = pipelines.for_unet(plain, task, model, settings)
-    is_lcm = model.index.get("_class_name") in _LCM.values() and model.config("unet")["time_cond_proj_dim"]
-    return _as_lcm(sampling, model) if is_lcm else sampling
+    plain = _with_checker(Sampling(PIPELINES[FROM_TEXT], text, "unet", {}, defaults=defaults), model)
+    sampling = pipelines.for_unet(plain, PIPELINES, CONTROLLED_PIPELINES, task, model, settings)
+    is_lcm = model.index.get("_class_name") in LCM_PIPELINES.values() and model.config("unet")["time_cond_proj_dim"]
+    return _as_lcm(sampling, task, model, settings) if is_lcm else sampling
 
 
 FAMILY = Family(
     name="Stable Diffusion",
-    pipelines=(
-        "StableDiffusionPipeline",
-        "StableDiffusionImg2ImgPipeline",
-        "StableDiffusionInpaintPipeline",
-        "StableDiffusionInstructPix2PixPipeline",
-        "StableDiffusionControlNetPipeline",
-        "StableDiffusionControlNetImg2ImgPipeline",
-        "StableDiffusionControlNetInpaintPipeline",
-        *_LCM.values(),
-    ),
+    pipelines=(*PIPELINES.values(), *CONTROLLED_PIPELINES.values(), *LCM_PIPELINES.values()),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder"),
         TEXT_ENCODER,

@@ -41,7 +41,8 @@ def _denoisers(model: Model) -> tuple[str, ...]:
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
     refuse_idle_negative(model, settings)
-    model.require(*(components := ("tokenizer", "text_encoder", *_denoisers(model), "vae_decoder")))
+    components = ("tokenizer", "text_encoder", *_denoisers(model), "vae_decoder")
+    model.require(*components)
     if model.config("vae")["latents_mean"] is None:
         raise KilnError("Nothing gives the mean of this VAE's latents. Set base to a model that has the same VAE.")
     config, sizes = model.config("transformer"), model.spec("transformer").opt_sizes
@@ -61,8 +62,10 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         prompt_limits=PromptLimits(is_fixed="sequence_length" not in sizes),
         frame_rate=24 if is_5b(config) else 16,
     )
-    needs_picture = config["in_channels"] != config["out_channels"]
-    tasks = ["text2video"] * (not needs_picture) + ["img2video"] * (needs_picture or has_frame_times(config, model))
+    if config["in_channels"] != config["out_channels"]:
+        tasks = ["img2video"]
+    else:
+        tasks = ["text2video", "img2video"] if has_frame_times(config, model) else ["text2video"]
     if choose_task(model, settings, *tasks) == "text2video":
         return sampling
     readers = ("vae_encoder", *(("image_processor", "image_encoder") if config["image_dim"] else ()))

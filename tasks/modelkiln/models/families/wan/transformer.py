@@ -4,10 +4,11 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
+from modelkiln.models.call import Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, SEQUENCE, Axis, Dim, Input, Limit, Signature, pixel_step
 from modelkiln.models.families.wan.vae import CHUNK
 from modelkiln.models.networks import autoencoder_kl, causal_vae, denoiser
-from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Network
+from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, ModuleSpec, Network
 
 FRAMES = Axis("frames", "f")
 TEXT_BESIDE_A_PICTURE = 512
@@ -53,17 +54,24 @@ def _signature(config: Config, model: Model) -> Signature:
         Input("encoder_hidden_states", (BATCH, length, config["text_dim"])),
         *picture,
     )
-    places = config["rope_max_seq_len"]
-    limits = pixel_step(2 * factor, most=2 * factor * places) | {FRAMES.name: Limit(CHUNK, 1, (places - 1) * CHUNK + 1)}
+    positions = config["rope_max_seq_len"]
+    limits = pixel_step(2 * factor, most=2 * factor * positions) | {
+        FRAMES.name: Limit(CHUNK, 1, (positions - 1) * CHUNK + 1)
+    }
     return Signature(inputs, ("out_hidden_states",), limits)
 
 
-def _modulate_by_frame(transformer: Any, batch: Any, frames: Any) -> None:
+@Patch
+def _modulation_by_frame(transformer: Any, inputs: Tensors) -> None:
     """Makes each frame an item of the batch, with its own timestep, everywhere but in attention.
 
     diffusers repeats a frame's timestep for each of its tokens. TensorRT would then hold every block's modulation of
     every token at once, which for the 5B model is 60 GB.
     """
+    if inputs["timestep"].ndim == 1:
+        return
+    batch, frames = inputs["timestep"].shape
+    inputs["timestep"] = inputs["timestep"].flatten()
 
     def as_frames(tokens: Any) -> Any:
         return tokens.reshape(batch * frames, -1, tokens.shape[-1])
@@ -72,35 +80,37 @@ def _modulate_by_frame(transformer: Any, batch: Any, frames: Any) -> None:
         return tokens.reshape(batch, -1, tokens.shape[-1])
 
     transformer.blocks[0].register_forward_pre_hook(lambda _, given: (as_frames(given[0]), *given[1:]))
-    for attention in (each for block in transformer.blocks for each in (block.attn1, block.attn2)):
+    for attention in (layer for block in transformer.blocks for layer in (block.attn1, block.attn2)):
         attention.register_forward_pre_hook(lambda _, given: (as_videos(given[0]), *given[1:]))
         attention.register_forward_hook(lambda _, __, result: as_frames(result))
 
 
-def _denoise(transformer: Any, timestep: Any, **inputs: Any) -> Any:
-    if timestep.ndim == 2:
-        _modulate_by_frame(transformer, *timestep.shape)
-    return transformer(timestep=timestep.flatten(), **inputs, return_dict=False)
-
-
-def _plain(transformer: Any, hidden_states: Any, timestep: Any, **inputs: Any) -> dict[str, Any]:
+def _denoise(transformer: Any, hidden_states: Any, timestep: Any, **inputs: Any) -> Any:
     if timestep.ndim == 2:
         timestep = timestep.repeat_interleave(hidden_states.shape[3] * hidden_states.shape[4] // 4, 1)
-    return denoiser.plain_call(transformer, hidden_states=hidden_states, timestep=timestep, **inputs)
+    return transformer(hidden_states=hidden_states, timestep=timestep, **inputs)
 
 
-def _by_frame(inputs: dict[str, Any]) -> dict[str, Any]:
-    if (timestep := inputs["timestep"]).ndim < 2:
-        return inputs
-    frames = timestep.unflatten(1, (inputs["hidden_states"].shape[2], -1))
-    if (frames != frames[:, :, :1]).any():
-        raise KilnError("The engine takes one timestep for each frame. Give all the tokens of a frame the same.")
-    return inputs | {"timestep": frames[:, :, 0]}
+def _shrink(module: ModuleSpec) -> ModuleSpec:
+    picture_width = module.config["added_kv_proj_dim"] and 2 * module.config["attention_head_dim"]
+    return module.with_config(num_attention_heads=2, num_layers=2, ffn_dim=32, added_kv_proj_dim=picture_width)
+
+
+def _stand_in(module: Any, run: RunEngine) -> None:
+    def respond(inputs: Tensors) -> Tensors:
+        if inputs["timestep"].ndim < 2:
+            return run(inputs)
+        frames = inputs["timestep"].unflatten(1, (inputs["hidden_states"].shape[2], -1))
+        if (frames != frames[:, :, :1]).any():
+            raise KilnError("The engine takes one timestep for each frame. Give all the tokens of a frame the same.")
+        return run(inputs | {"timestep": frames[:, :, 0]})
+
+    run.call.answer(module, respond)
 
 
 def _example_timesteps(random: Any, shape: list[int], *others: Any) -> Any:
-    each = examples.timesteps()(random, shape, *others)
-    return each if len(shape) == 1 else each[:, None] * random.uniform(0.5, 1, shape)
+    times = examples.timesteps()(random, shape, *others)
+    return times if len(shape) == 1 else times[:, None] * random.uniform(0.5, 1, shape)
 
 
 TRANSFORMER = Network(
@@ -112,11 +122,12 @@ TRANSFORMER = Network(
         safe_to_ignore=(*LEFTOVERS, "*.norm_added_q.weight"),
     ),
     _signature,
-    _denoise,
-    _plain,
+    denoiser.CALL._replace(method=_denoise),
+    (_modulation_by_frame,),
+    _shrink,
     # diffusers' loader keeps the same in fp32.
     keep_fp32=("*.time_embedder", "*scale_shift_table", "blocks.*.norm2"),
     examples={"timestep": _example_timesteps},
-    stand_in=lambda module, run: denoiser.answer_from_engine(module, run, _by_frame),
+    stand_in=_stand_in,
     quantizing=denoiser.sparing_outer_blocks("blocks", 3),
 )

@@ -6,15 +6,16 @@ for the three before it.
 """
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
+from modelkiln.models.call import Call, RunEngine, whole_forward
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Dim, Input, Signature, pixel_step
 from modelkiln.models.networks import autoencoder_kl, causal_vae
-from modelkiln.models.spec import Architecture, Component, Config, Model, Network, RunEngine
+from modelkiln.models.spec import Architecture, Component, Config, Model, ModuleSpec, Network
 
 CHUNK = 4
 _MODULE = "diffusers.models.autoencoders.autoencoder_kl_wan"
@@ -23,7 +24,7 @@ _MODULE = "diffusers.models.autoencoders.autoencoder_kl_wan"
 class _Cache(NamedTuple):
     channels: int
     factor: int
-    """It has this many pixels to a place, along one side."""
+    """One of its values covers this many pixels, along one side."""
     frames: int = 2
 
 
@@ -33,12 +34,15 @@ def _in_blocks(first: int, width: int, count: int, factor: int) -> list[_Cache]:
 
 def _decoder_caches(config: Config) -> list[_Cache]:
     """Lists what each convolution reads, in the order in which they run."""
-    widths = [(config["decoder_base_dim"] or config["base_dim"]) * each for each in reversed(config["dim_mult"])]
+    widths = [
+        (config["decoder_base_dim"] or config["base_dim"]) * multiple for multiple in reversed(config["dim_mult"])
+    ]
     factor, channels = causal_vae.spatial_factor(config), widths[0]
     caches = [_Cache(config["z_dim"], factor), *_in_blocks(channels, channels, 2, factor)]
     for width, is_temporal in itertools.zip_longest(widths, reversed(config["temperal_downsample"])):
         caches += _in_blocks(channels, width, config["num_res_blocks"] + 1, factor)
-        caches += [_Cache(width, factor)] * bool(is_temporal)
+        if is_temporal:
+            caches.append(_Cache(width, factor))
         factor, channels = factor // 2, width if config["is_residual"] else width // 2
     return [*caches, _Cache(widths[-1], config["patch_size"] or 1)]
 
@@ -49,7 +53,8 @@ def _encoder_caches(config: Config) -> list[_Cache]:
     for multiple, is_temporal in itertools.zip_longest(config["dim_mult"], config["temperal_downsample"]):
         caches += _in_blocks(channels, channels := config["base_dim"] * multiple, config["num_res_blocks"], factor)
         factor *= 1 if is_temporal is None else 2
-        caches += [_Cache(channels, factor, frames=1)] * bool(is_temporal)
+        if is_temporal:
+            caches.append(_Cache(channels, factor, frames=1))
     return [*caches, *_in_blocks(channels, channels, 2, factor), _Cache(channels, factor)]
 
 
@@ -67,18 +72,18 @@ def _signature(config: Config, chunk: Input, result: str, caches: Sequence[_Cach
     inputs = [chunk, Input("is_first", (1,), "int32")]
     for index, (channels, factor, frames) in enumerate(caches):
         inputs.append(Input(f"cache_{index}", (BATCH, channels, frames, *_sides(factor))))
-    outputs = (result, *(f"out_{each.name}" for each in inputs[2:]))
+    outputs = (result, *(f"out_{cache.name}" for cache in inputs[2:]))
     return Signature(tuple(inputs), outputs, pixel_step(causal_vae.spatial_factor(config)))
 
 
-def _decoder_signature(config: Config, _: Model) -> Signature:
+def _decoder_signature(config: Config, _: Model | None = None) -> Signature:
     sides = _sides(causal_vae.spatial_factor(config))
     latents = Input("latent_sample", (BATCH, config["z_dim"], 1, *sides))
     signature = _signature(config, latents, "sample", _decoder_caches(config))
     return signature._replace(outputs=(*signature.outputs, causal_vae.UNCLAMPED))
 
 
-def _encoder_signature(config: Config, _: Model) -> Signature:
+def _encoder_signature(config: Config, _: Model | None = None) -> Signature:
     frames = Input("sample", (BATCH, config["in_channels"] // (config["patch_size"] or 1) ** 2, CHUNK, HEIGHT, WIDTH))
     return _signature(config, frames, "latent_parameters", _encoder_caches(config))
 
@@ -129,7 +134,9 @@ class _Stream:
         return torch.where(self._is_first > 0, frames[:, :, 1::2], layer.time_conv(frames))
 
 
-def _decode(vae: Any, latent_sample: Any, is_first: Any, **caches: Any) -> list[Any]:
+@whole_forward
+def _decoder_caches_as_inputs(vae: Any, latent_sample: Any, is_first: Any, **caches: Any) -> list[Any]:
+    """Makes one graph serve every chunk. diffusers branches in Python on what its list of caches holds."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 
     stream = _Stream(vae.decoder, is_first, caches.values())
@@ -137,46 +144,51 @@ def _decode(vae: Any, latent_sample: Any, is_first: Any, **caches: Any) -> list[
     return [frames.clamp(-1, 1), *stream.new, frames]
 
 
-def _encode(vae: Any, sample: Any, is_first: Any, **caches: Any) -> list[Any]:
+@whole_forward
+def _encoder_caches_as_inputs(vae: Any, sample: Any, is_first: Any, **caches: Any) -> list[Any]:
+    """Does for the encoder what `_decoder_caches_as_inputs` does for the decoder."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
 
     stream = _Stream(vae.encoder, is_first, caches.values())
     return [vae.quant_conv(vae.encoder(patchify(sample, vae.config.patch_size or 1))), *stream.new]
 
 
-def _plain_chunk(half: Any, chunk: Any, caches: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Runs a chunk that is not the first, by the library's own caching."""
-    remembered = list(caches.values())
-    result = half(chunk, feat_cache=remembered, feat_idx=[0])
-    return result, {f"out_{name}": each for name, each in zip(caches, remembered, strict=True)}
-
-
-def _plain_decoder(vae: Any, latent_sample: Any, is_first: Any, **caches: Any) -> dict[str, Any]:
+def _decode(vae: Any, latent_sample: Any, is_first: Any, **caches: Any) -> list[Any]:
+    """Decodes a chunk that is not the first, by the library's own caching."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 
-    frames, remembered = _plain_chunk(vae.decoder, vae.post_quant_conv(latent_sample), caches)
-    frames = unpatchify(frames, vae.config.patch_size or 1)
-    return {"sample": frames.clamp(-1, 1), **remembered, causal_vae.UNCLAMPED: frames}
+    remembered = list(caches.values())
+    patches = vae.decoder(vae.post_quant_conv(latent_sample), feat_cache=remembered, feat_idx=[0])
+    frames = unpatchify(patches, vae.config.patch_size or 1)
+    return [frames.clamp(-1, 1), *remembered, frames]
 
 
-def _plain_encoder(vae: Any, sample: Any, is_first: Any, **caches: Any) -> dict[str, Any]:
+def _encode(vae: Any, sample: Any, is_first: Any, **caches: Any) -> list[Any]:
+    """Encodes a chunk that is not the first, by the library's own caching."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import patchify
 
-    hidden, remembered = _plain_chunk(vae.encoder, patchify(sample, vae.config.patch_size or 1), caches)
-    return {"latent_parameters": vae.quant_conv(hidden), **remembered}
+    remembered = list(caches.values())
+    hidden = vae.encoder(patchify(sample, vae.config.patch_size or 1), feat_cache=remembered, feat_idx=[0])
+    return [vae.quant_conv(hidden), *remembered]
+
+
+def _shrink(signature: Callable[[Config], Signature], module: ModuleSpec) -> ModuleSpec:
+    module = causal_vae.shrink(module)
+    return module._replace(signature=signature(module.config))
 
 
 def _run_chunk(
     run: RunEngine, name: str, chunk: Any, caches: Sequence[_Cache], factor: int, memory: list[Any]
 ) -> dict[str, Any]:
-    """Runs the engine on a chunk, which has `factor` pixels to a place. `memory[0]` is None before the first."""
+    """Runs the engine on a chunk, each of whose values covers `factor` pixels. `memory[0]` is None before the first."""
     (batch, _, _, height, width), is_first = chunk.shape, memory[0] is None
     if is_first:
-        sides = [(height * factor // each.factor, width * factor // each.factor) for each in caches]
-        zero = chunk.new_zeros(())
-        memory[0] = [zero.expand(batch, c.channels, c.frames, *side) for c, side in zip(caches, sides, strict=True)]
-    inputs = {f"cache_{index}": each for index, each in enumerate(memory[0])}
-    results = run({name: chunk, "is_first": [int(is_first)], **inputs}, as_is=[f"out_{each}" for each in inputs])
+        memory[0] = [
+            chunk.new_zeros(()).expand(batch, channels, frames, height * factor // own, width * factor // own)
+            for channels, own, frames in caches
+        ]
+    inputs = {f"cache_{index}": cache for index, cache in enumerate(memory[0])}
+    results = run({name: chunk, "is_first": [int(is_first)], **inputs}, as_is=[f"out_{cache}" for cache in inputs])
     memory[0] = [results.pop(f"out_{cache}") for cache in inputs]
     return results
 
@@ -225,8 +237,9 @@ DECODER = Network(
     "wan_vae_decoder",
     Architecture("AutoencoderKLWan", _MODULE),
     _decoder_signature,
-    _decode,
-    _plain_decoder,
+    Call(_decode),
+    (_decoder_caches_as_inputs,),
+    partial(_shrink, _decoder_signature),
     examples={"latent_sample": causal_vae.example_latents, "is_first": examples.constant(0)},
     stand_in=_decoder_stand_in,
     allows=autoencoder_kl.DECODER.allows,
@@ -236,8 +249,9 @@ ENCODER = Network(
     "wan_vae_encoder",
     DECODER.architecture,
     _encoder_signature,
-    _encode,
-    _plain_encoder,
+    Call(_encode),
+    (_encoder_caches_as_inputs,),
+    partial(_shrink, _encoder_signature),
     examples={"sample": causal_vae.example_frames, "is_first": examples.constant(0)},
     stand_in=_encoder_stand_in,
     allows=autoencoder_kl.ENCODER.allows,

@@ -5,7 +5,9 @@ from modelkiln.models.families.z_image import original
 from modelkiln.models.families.z_image.transformer import TRANSFORMER
 from modelkiln.models.networks import autoencoder_kl, language
 from modelkiln.models.sampling import (
-    USUAL_TASKS,
+    FROM_PICTURE,
+    FROM_TEXT,
+    INPAINT,
     choose_task,
     for_task,
     refuse_hint,
@@ -14,20 +16,23 @@ from modelkiln.models.sampling import (
 )
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
+PIPELINES = {FROM_TEXT: "ZImagePipeline", FROM_PICTURE: "ZImageImg2ImgPipeline", INPAINT: "ZImageInpaintPipeline"}
+
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
     refuse_idle_negative(model, settings, unguided=0)
-    model.require(*(components := ("tokenizer", "text_encoder", "transformer", "vae_decoder")))
+    components = ("tokenizer", "text_encoder", "transformer", "vae_decoder")
+    model.require(*components)
     arguments = text_to_image_arguments(model, "transformer", settings)
     longest = {"max_sequence_length": model.spec("transformer").sizes["sequence_length"].max}
-    plain = Sampling("ZImagePipeline", components, "transformer", arguments, defaults=longest)
-    return for_task(plain, choose_task(model, settings, *USUAL_TASKS), model, settings)
+    plain = Sampling(PIPELINES[FROM_TEXT], components, "transformer", arguments, defaults=longest)
+    return for_task(plain, PIPELINES, choose_task(model, settings, *PIPELINES), model, settings)
 
 
 FAMILY = Family(
     name="Z-Image",
-    pipelines=("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline"),
+    pipelines=tuple(PIPELINES.values()),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
         Component("text_encoder", "text_encoder", (language.QWEN3_PENULTIMATE,)),

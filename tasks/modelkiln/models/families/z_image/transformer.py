@@ -4,9 +4,10 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
+from modelkiln.models.call import RunEngine, Tensors, whole_forward
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature, pixel_step
 from modelkiln.models.networks import autoencoder_kl, denoiser, text
-from modelkiln.models.spec import Architecture, Config, Model, Network, RunEngine
+from modelkiln.models.spec import Architecture, Config, Model, ModuleSpec, Network
 
 _PATCH, _PATCH_KEY = 2, "2-1"
 _MULTIPLE = 32
@@ -34,16 +35,18 @@ def _rounded_up(count: Any) -> Any:
 
 
 def _filled(tokens: Any, real: Any, filler: Any) -> tuple[Any, Any]:
-    """Returns the tokens with all but the `real` first ones replaced, up to a multiple, and each token's place."""
+    """Returns the tokens with all but the `real` first ones replaced, up to a multiple, and each token's index."""
     import torch
 
-    places = torch.arange(_rounded_up(count := tokens.shape[1]))
+    indices = torch.arange(_rounded_up(count := tokens.shape[1]))
     # Joining the filling on would take a tensor of no size where none is needed, which the compilers refuse.
-    longer = tokens.index_select(1, torch.where(places < count, places, 0))
-    return torch.where((places < real)[..., None], longer, filler), places
+    longer = tokens.index_select(1, torch.where(indices < count, indices, 0))
+    return torch.where((indices < real)[..., None], longer, filler), indices
 
 
-def _denoise(model: Any, x: Any, t: Any, cap_feats: Any, cap_lengths: Any) -> list[Any]:
+@whole_forward
+def _one_padded_batch(model: Any, x: Any, t: Any, cap_feats: Any, cap_lengths: Any) -> list[Any]:
+    """Masks each prompt by its length. diffusers loops over lists in Python, which would fix the batch and sizes."""
     import torch
 
     batch, channels, _, height, width = x.shape
@@ -51,59 +54,62 @@ def _denoise(model: Any, x: Any, t: Any, cap_feats: Any, cap_lengths: Any) -> li
     time, real = model.t_embedder(t * model.t_scale).to(x.dtype), rows * columns
     patches = x.reshape(batch, channels, rows, _PATCH, columns, _PATCH).permute(0, 2, 4, 3, 5, 1)
     patches = patches.reshape(batch, real, _PATCH * _PATCH * channels)
-    image, places = _filled(model.all_x_embedder[_PATCH_KEY](patches), real, model.x_pad_token)
+    image, indices = _filled(model.all_x_embedder[_PATCH_KEY](patches), real, model.x_pad_token)
     prompt, words = _filled(model.cap_embedder(cap_feats), cap_lengths[:, None], model.cap_pad_token)
 
     # A picture lies just after its own prompt along the first axis, and its filling at the origin.
-    ends, row = _rounded_up(cap_lengths)[:, None], places // columns
+    ends, row = _rounded_up(cap_lengths)[:, None], indices // columns
     zeros = torch.zeros_like(ends)
-    of_image = [torch.where(places < real, each + zeros, 0) for each in (ends + 1, row, places - row * columns)]
+    of_image = [torch.where(indices < real, axis + zeros, 0) for axis in (ends + 1, row, indices - row * columns)]
     of_prompt = [words + 1 + zeros, words * zeros, words * zeros]
     of_both = [torch.cat(pair, 1) for pair in zip(of_image, of_prompt, strict=True)]
-    turns = [denoiser.turns(each, model.axes_dims, model.rope_theta) for each in (of_image, of_prompt, of_both)]
-    in_prompt, in_image = words < ends, places + zeros >= 0
+    rope = [denoiser.rope(axes, model.axes_dims, model.rope_theta) for axes in (of_image, of_prompt, of_both)]
+    in_prompt, in_image = words < ends, indices + zeros >= 0
 
     for layer in model.noise_refiner:
-        image = layer(image, None, turns[0], time)
+        image = layer(image, None, rope[0], time)
     for layer in model.context_refiner:
-        prompt = layer(prompt, in_prompt, turns[1])
+        prompt = layer(prompt, in_prompt, rope[1])
     both, in_both = torch.cat([image, prompt], 1), torch.cat([in_image, in_prompt], 1)
     for layer in model.layers:
-        both = layer(both, in_both, turns[2], time)
+        both = layer(both, in_both, rope[2], time)
     patches = model.all_final_layer[_PATCH_KEY](both[:, :real], c=time)
     pixels = patches.reshape(batch, rows, columns, _PATCH, _PATCH, channels).permute(0, 5, 1, 3, 2, 4)
     return [pixels.reshape(batch, channels, 1, height, width)]
 
 
-def _plain(model: Any, x: Any, t: Any, cap_feats: Any, cap_lengths: Any) -> dict[str, Any]:
+def _denoise(model: Any, x: Any, t: Any, cap_feats: Any, cap_lengths: Any) -> Tensors:
     import torch
 
-    prompts = [each[:length] for each, length in zip(cap_feats, cap_lengths, strict=True)]
-    return {"out_x": torch.stack(model(list(x), t, prompts).sample)}
+    prompts = [prompt[:length] for prompt, length in zip(cap_feats, cap_lengths, strict=True)]
+    return {"sample": torch.stack(model(list(x), t, prompts).sample)}
+
+
+def _shrink(module: ModuleSpec) -> ModuleSpec:
+    depths = {key: min(module.config[key], 2) for key in ("n_layers", "n_refiner_layers")}
+    return module.with_config(dim=2 * sum(module.config["axes_dims"]), n_heads=2, n_kv_heads=2, **depths)
 
 
 def _stand_in(module: Any, run: RunEngine) -> None:
     import torch
-    from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
-    def forward(x: Any, t: Any, cap_feats: Any, return_dict: bool = True, **named: Any) -> Any:
-        lengths = [len(each) for each in cap_feats]
+    def respond(inputs: Tensors) -> Tensors:
+        lengths = [len(prompt) for prompt in inputs["cap_feats"]]
         length = text.fitting_length(run, "cap_feats", max(lengths))
-        prompts = torch.cat([text.with_length(each[None], length) for each in cap_feats])
-        result = list(
-            run({"x": torch.stack(x), "t": t, "cap_feats": prompts, "cap_lengths": lengths, **named})["out_x"]
-        )
-        return Transformer2DModelOutput(result) if return_dict else (result,)
+        prompts = torch.cat([text.with_length(prompt[None], length) for prompt in inputs["cap_feats"]])
+        results = run(inputs | {"x": torch.stack(inputs["x"]), "cap_feats": prompts, "cap_lengths": lengths})
+        return {"out_x": list(results["out_x"])}
 
-    module.forward = forward
+    run.call.answer(module, respond)
 
 
 TRANSFORMER = Network(
     "z_image_transformer",
     Architecture("ZImageTransformer2DModel", "diffusers.models.transformers.transformer_z_image"),
     _signature,
-    _denoise,
-    _plain,
+    denoiser.CALL._replace(method=_denoise, results={"sample": "out_x"}),
+    (_one_padded_batch,),
+    _shrink,
     examples={
         "t": examples.timesteps(1 / 1000),
         "cap_lengths": lambda random, shape, _, sizes: examples.masks(random, [*shape, sizes[SEQUENCE.name]]).sum(1),
