@@ -3,6 +3,7 @@
 import inspect
 import json
 import pkgutil
+import shutil
 
 import diffusers
 import pytest
@@ -10,10 +11,15 @@ import torch
 from diffusers.pipelines import auto_pipeline
 
 from modelkiln import KilnError, installed
+from modelkiln.config.load import load_project
+from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models import find_network, registry
 from modelkiln.models.call import Call
 from modelkiln.models.families import flux, qwen_image, sd3, sdxl, stable_diffusion, z_image
+from modelkiln.plan import Plan
 from modelkiln.stages import versions
+from modelkiln.verify import patches
+from support.miniatures import PUBLISHED
 
 VISION_TOWER = "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel"
 NESTED = Call(
@@ -103,6 +109,20 @@ def test_a_success_is_remembered_until_the_library_has_another_version(build, pi
         build("trace:transformer_bf16", source=source)
 
 
+@pytest.mark.slow
+@pytest.mark.published
+@pytest.mark.parametrize("name", ["flux2-dev", "qwen-image", "wan22-ti2v-5b", "z-image"])
+def test_published_configs_shrink_and_pass(tmp_path, name):
+    for config in shutil.copytree(PUBLISHED / name, tmp_path / name).glob("*/config.json"):
+        config.with_name("model.safetensors").touch()
+    model = Plan(load_project(tmp_path, {"source": name, "backend": "onnxruntime"})).models["default"].open()
+    for component in ("text_encoder", "transformer"):
+        traced = Wrapper(model.spec(component).module, "bf16", ())
+        small = Wrapper(patches._shrunken(traced), "fp32", ())
+        assert sum(weight.numel() for weight in small.parameters()) < 30_000_000
+        assert max(patches.errors(traced).values()) < patches.TOLERANCE
+
+
 def test_a_version_follows_a_networks_data_and_patches(monkeypatch):
     network = find_network("flux_transformer")
     changes = [{}, {"patches": network.patches[:1]}, {"call": network.call._replace(constants={"guidance": None})}]
@@ -123,7 +143,7 @@ def test_a_familys_pipelines_are_those_of_diffusers_own_tables(family):
     declared = [value for name, value in vars(family).items() if name.endswith("PIPELINES")]
     assert declared
     for pipelines in declared:
-        classes = {task: getattr(diffusers, name) for task, name in pipelines.items()}
-        classes.pop("edit", None)  # diffusers has no table for this task.
+        names = pipelines if isinstance(pipelines, dict) else pipelines._asdict()
+        classes = {task: getattr(diffusers, name) for task, name in names.items()}
         (model,) = (key for key, found in tables["text2img"].items() if found is classes["text2img"])
         assert classes == {task: table[model] for task, table in tables.items() if model in table}

@@ -1,8 +1,8 @@
 """Holds what the families' ways of drawing a picture have in common."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import pictures
@@ -12,8 +12,6 @@ from modelkiln.models.spec import Family, Model, SampleSettings, Sampling
 from modelkiln.util.wording import quoted
 
 FROM_TEXT, FROM_PICTURE, INPAINT, EDIT = "text2img", "img2img", "inpaint", "edit"
-Pipelines = Mapping[str, str]
-"""A family names the class of diffusers' pipeline for each of its tasks."""
 DENOISERS = ("unet", "transformer")
 """A model's first denoiser has one of these names."""
 Size = dict[str, int]
@@ -21,6 +19,14 @@ AFTER_DENOISING = ("vae_decoder", "safety_checker")
 """A pipeline that is given no picture calls these components only after its last step."""
 _ALIKE = {FROM_TEXT: ("text2video",), FROM_PICTURE: (EDIT, "img2video")}
 """A family that lacks a task may have one of these instead."""
+
+
+class Pipelines(NamedTuple):
+    """Names the class of diffusers' pipeline for each of the usual tasks."""
+
+    text2img: str
+    img2img: str
+    inpaint: str
 
 
 def sampling_of(family: Family, model: Model) -> Sampling:
@@ -104,11 +110,18 @@ def text_to_image_arguments(model: Model, denoiser: str, settings: SampleSetting
     return texts | numbers | drawn_size(model, denoiser, settings)
 
 
-def for_task(plain: Sampling, pipelines: Pipelines, task: str, model: Model, settings: SampleSettings) -> Sampling:
-    """Turns a text-to-image pipeline into the one of these that is for a task."""
+def text_to_image(pipeline: str, model: Model, settings: SampleSettings, *components: str) -> Sampling:
+    """Returns the plain pipeline of a diffusion transformer, and refuses a model that lacks one of its components."""
+    model.require(*components)
+    return Sampling(pipeline, components, "transformer", text_to_image_arguments(model, "transformer", settings))
+
+
+def for_task(plain: Sampling, pipelines: Pipelines, model: Model, settings: SampleSettings, task: str = "") -> Sampling:
+    """Turns a text-to-image pipeline into the one of these that is for a task, by default the settings' own."""
+    task = task or choose_task(model, settings, *Pipelines._fields)
     if task == FROM_TEXT:
-        return plain._replace(pipeline=pipelines[task], spare=(*plain.spare, "vae_encoder"))
-    return from_picture(plain, pipelines[task], task, model, settings)
+        return plain._replace(pipeline=pipelines.text2img, spare=(*plain.spare, "vae_encoder"))
+    return from_picture(plain, getattr(pipelines, task), task, model, settings)
 
 
 def from_picture(plain: Sampling, pipeline: str, task: str, model: Model, settings: SampleSettings) -> Sampling:

@@ -10,8 +10,8 @@ from modelkiln.models.networks import autoencoder_kl, clip, unet
 from modelkiln.models.sampling import (
     EDIT,
     FROM_PICTURE,
-    FROM_TEXT,
     INPAINT,
+    Pipelines,
     choose_task,
     for_task,
     refuse,
@@ -20,17 +20,15 @@ from modelkiln.models.sampling import (
 )
 from modelkiln.models.spec import Component, Config, Family, Model, SampleSettings, Sampling
 
-PIPELINES = {
-    FROM_TEXT: "StableDiffusionXLPipeline",
-    FROM_PICTURE: "StableDiffusionXLImg2ImgPipeline",
-    INPAINT: "StableDiffusionXLInpaintPipeline",
-    EDIT: "StableDiffusionXLInstructPix2PixPipeline",
-}
-CONTROLLED_PIPELINES = {
-    FROM_TEXT: "StableDiffusionXLControlNetPipeline",
-    FROM_PICTURE: "StableDiffusionXLControlNetImg2ImgPipeline",
-    INPAINT: "StableDiffusionXLControlNetInpaintPipeline",
-}
+PIPELINES = Pipelines(
+    "StableDiffusionXLPipeline", "StableDiffusionXLImg2ImgPipeline", "StableDiffusionXLInpaintPipeline"
+)
+_EDITOR = "StableDiffusionXLInstructPix2PixPipeline"
+CONTROLLED_PIPELINES = Pipelines(
+    "StableDiffusionXLControlNetPipeline",
+    "StableDiffusionXLControlNetImg2ImgPipeline",
+    "StableDiffusionXLControlNetInpaintPipeline",
+)
 _REFINE, _REFINER_START = "refine", 0.8
 SECOND_TABLE = "clip_g", f"text_model.{clip.TOKEN_TABLE}"
 # The stock VAE gives black pictures in fp16. Those retrained for fp16 turn this key off.
@@ -60,7 +58,7 @@ def _refining(model: Model, settings: SampleSettings, denoiser: str, task: str) 
     refuse(model, settings, "draws with a refiner", "hint", "conditioning_scale")
     refuse_idle_negative(model, settings)
     plain = Sampling(
-        PIPELINES[FROM_TEXT],
+        PIPELINES.text2img,
         components,
         denoiser,
         text_to_image_arguments(model, denoiser, settings),
@@ -71,7 +69,7 @@ def _refining(model: Model, settings: SampleSettings, denoiser: str, task: str) 
         defaults={"clip_skip": model.spec("text_encoder_2").module.options["clip_skip"]},
         prompt_limits=pipelines.in_pieces(model, denoiser),
     )
-    sampling = for_task(plain, PIPELINES, task, model, settings)
+    sampling = for_task(plain, PIPELINES, model, settings, task)
     return sampling if task == INPAINT else pipelines.at_the_pictures_size(sampling)
 
 
@@ -108,10 +106,10 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         options |= _stated(model, "is_cosxl_edit")
     # This pipeline picks the layer itself, among the encoders' hidden states.
     defaults = {"clip_skip": shared_clip_skip(model)}
-    plain = Sampling(PIPELINES[FROM_TEXT], text, "unet", {}, defaults=defaults, options=options)
+    plain = Sampling(PIPELINES.text2img, text, "unet", {}, defaults=defaults, options=options)
     if task == EDIT and model.has("ip_adapter"):
         raise KilnError("diffusers' pipeline for SDXL's InstructPix2Pix takes no IP-Adapter. Remove `ip_adapter`.")
-    sampling = pipelines.for_unet(plain, PIPELINES, CONTROLLED_PIPELINES, task, model, settings)
+    sampling = pipelines.for_unet(plain, PIPELINES, _EDITOR, CONTROLLED_PIPELINES, task, model, settings)
     if task == EDIT:
         # This one takes a size, and still draws at that of its picture.
         width, height = sampling.scaled_to["image"]
@@ -132,7 +130,7 @@ _REFINER = unet.UNET._replace(name="sdxl_refiner", signature=_refiner_signature)
 
 FAMILY = Family(
     name="SDXL",
-    pipelines=(*PIPELINES.values(), *CONTROLLED_PIPELINES.values()),
+    pipelines=(*PIPELINES, _EDITOR, *CONTROLLED_PIPELINES),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder"),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2"),

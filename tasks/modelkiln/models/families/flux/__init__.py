@@ -9,9 +9,8 @@ from modelkiln.models.families.flux import original, transformer
 from modelkiln.models.networks import autoencoder_kl, clip, t5
 from modelkiln.models.sampling import (
     EDIT,
-    FROM_PICTURE,
-    FROM_TEXT,
     INPAINT,
+    Pipelines,
     choose_task,
     for_task,
     from_picture,
@@ -23,12 +22,10 @@ from modelkiln.models.sampling import (
 from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
 from modelkiln.util.values import Range
 
-PIPELINES = {FROM_TEXT: "FluxPipeline", FROM_PICTURE: "FluxImg2ImgPipeline", INPAINT: "FluxInpaintPipeline"}
-CONTROLLED_PIPELINES = {
-    FROM_TEXT: "FluxControlNetPipeline",
-    FROM_PICTURE: "FluxControlNetImg2ImgPipeline",
-    INPAINT: "FluxControlNetInpaintPipeline",
-}
+PIPELINES = Pipelines("FluxPipeline", "FluxImg2ImgPipeline", "FluxInpaintPipeline")
+CONTROLLED_PIPELINES = Pipelines(
+    "FluxControlNetPipeline", "FluxControlNetImg2ImgPipeline", "FluxControlNetInpaintPipeline"
+)
 _KONTEXT = ("FluxKontextPipeline", "FluxKontextInpaintPipeline")
 _SEVERAL = "diffusers.models.controlnets.controlnet_flux.FluxMultiControlNetModel"
 _NO_MODE = "This ControlNet takes several kinds of hint. Add control_mode=N, with the number that its authors give."
@@ -80,7 +77,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     config, length = model.config("transformer"), model.spec(denoiser).opt_sizes["sequence_length"]
     arguments = text_to_image_arguments(model, denoiser, settings)
     plain = Sampling(
-        PIPELINES[FROM_TEXT],
+        PIPELINES.text2img,
         components,
         "transformer",
         arguments,
@@ -111,16 +108,16 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
             "This transformer is FLUX.1 Canny or Depth, which `sample` cannot draw with. "
             "Call its engines from your own code, through modelkiln.load()."
         )
-    task = choose_task(model, settings, *PIPELINES)
+    task = choose_task(model, settings, *Pipelines._fields)
     if settings.has_hint:
-        return for_task(_under_control(model, settings, plain), CONTROLLED_PIPELINES, task, model, settings)
-    return for_task(plain, PIPELINES, task, model, settings)
+        return for_task(_under_control(model, settings, plain), CONTROLLED_PIPELINES, model, settings, task)
+    return for_task(plain, PIPELINES, model, settings, task)
 
 
 _CONTROLNET = Component("controlnet", "controlnet", (transformer.CONTROLNET,))
 FAMILY = Family(
     name="FLUX.1",
-    pipelines=(*PIPELINES.values(), "FluxFillPipeline", CONTROLLED_PIPELINES[FROM_TEXT], *_KONTEXT),
+    pipelines=(*PIPELINES, "FluxFillPipeline", CONTROLLED_PIPELINES.text2img, *_KONTEXT),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", own_axes=(SEQUENCE.name,)),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2"),

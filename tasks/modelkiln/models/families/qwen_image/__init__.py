@@ -8,9 +8,8 @@ from modelkiln.models.families.qwen_image import encoders, original, vae
 from modelkiln.models.families.qwen_image.transformer import TRANSFORMER
 from modelkiln.models.sampling import (
     EDIT,
-    FROM_PICTURE,
-    FROM_TEXT,
     INPAINT,
+    Pipelines,
     choose_task,
     for_task,
     one_picture,
@@ -21,11 +20,7 @@ from modelkiln.models.sampling import (
 from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
 from modelkiln.util import values
 
-PIPELINES = {
-    FROM_TEXT: "QwenImagePipeline",
-    FROM_PICTURE: "QwenImageImg2ImgPipeline",
-    INPAINT: "QwenImageInpaintPipeline",
-}
+PIPELINES = Pipelines("QwenImagePipeline", "QwenImageImg2ImgPipeline", "QwenImageInpaintPipeline")
 _EDIT, _EDIT_PLUS = "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
 _FIRST_EDITS = (_EDIT, "QwenImageEditInpaintPipeline")
 _AROUND_A_PICTURE = 8
@@ -67,12 +62,12 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     if settings.guidance is None or settings.guidance > 1:
         # The pipelines guide only against a negative prompt. The model's authors give a space.
         arguments.setdefault("negative_prompt", " ")
-    plain = Sampling(PIPELINES[FROM_TEXT], components, "transformer", arguments, ignores_guidance=True)
+    plain = Sampling(PIPELINES.text2img, components, "transformer", arguments, ignores_guidance=True)
     if not references.are_taken(model):
         # The pipeline then cuts nothing that it has encoded, and the denoiser refuses what does not fit.
         uncut = {"max_sequence_length": encoders.LONGEST_PROMPT}
         plain = plain._replace(defaults=uncut, prompt_limits=PromptLimits(is_fixed=True))
-        return for_task(plain, PIPELINES, choose_task(model, settings, *PIPELINES), model, settings)
+        return for_task(plain, PIPELINES, model, settings)
     task = choose_task(model, settings, EDIT, *([INPAINT] if _is_first_edit(model) else []))
     readers = ("processor", "vision_encoder", "vae_encoder")
     model.require(*readers)
@@ -86,7 +81,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
 
 FAMILY = Family(
     name="Qwen-Image",
-    pipelines=(*PIPELINES.values(), *_FIRST_EDITS, _EDIT_PLUS),
+    pipelines=(*PIPELINES, *_FIRST_EDITS, _EDIT_PLUS),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
         Component("processor", "processor", has_graph=False, read_files=encoders.read_processor),

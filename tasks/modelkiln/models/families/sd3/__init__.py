@@ -6,16 +6,7 @@ from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature, Sizes, pixe
 from modelkiln.models.families.sd3 import original
 from modelkiln.models.families.sdxl import shared_clip_skip
 from modelkiln.models.networks import autoencoder_kl, clip, denoiser, t5
-from modelkiln.models.sampling import (
-    FROM_PICTURE,
-    FROM_TEXT,
-    INPAINT,
-    choose_task,
-    for_task,
-    refuse_hint,
-    refuse_idle_negative,
-    text_to_image_arguments,
-)
+from modelkiln.models.sampling import Pipelines, for_task, refuse_hint, refuse_idle_negative, text_to_image
 from modelkiln.models.spec import (
     Architecture,
     Component,
@@ -28,11 +19,7 @@ from modelkiln.models.spec import (
     Sampling,
 )
 
-PIPELINES = {
-    FROM_TEXT: "StableDiffusion3Pipeline",
-    FROM_PICTURE: "StableDiffusion3Img2ImgPipeline",
-    INPAINT: "StableDiffusion3InpaintPipeline",
-}
+PIPELINES = Pipelines("StableDiffusion3Pipeline", "StableDiffusion3Img2ImgPipeline", "StableDiffusion3InpaintPipeline")
 _CLIP_TOKENS = 77
 _T5 = ("tokenizer_3", "text_encoder_3")
 
@@ -61,19 +48,15 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_idle_negative(model, settings)
     has_t5, text = model.has("text_encoder_3"), ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
     components = (*text, *(_T5 if has_t5 else ()), "transformer", "vae_decoder")
-    model.require(*components)
+    plain = text_to_image(PIPELINES.text2img, model, settings, *components)
     length = model.spec("transformer").opt_sizes["sequence_length"]
-    plain = Sampling(
-        PIPELINES[FROM_TEXT],
-        components,
-        "transformer",
-        text_to_image_arguments(model, "transformer", settings),
+    plain = plain._replace(
         # Without T5, the pipeline gives the denoiser zeros in its place.
         options={} if has_t5 else dict.fromkeys(_T5),
         defaults={"max_sequence_length": length, "clip_skip": shared_clip_skip(model)},
         prompt_limits=PromptLimits(may_cut=text[:2]) if has_t5 else PromptLimits(is_fixed=True),
     )
-    return for_task(plain, PIPELINES, choose_task(model, settings, *PIPELINES), model, settings)
+    return for_task(plain, PIPELINES, model, settings)
 
 
 TRANSFORMER = Network(
@@ -90,7 +73,7 @@ _CLIPS = (clip.PROJECTED_TEXT, clip.UNPROJECTED_TEXT)
 
 FAMILY = Family(
     name="Stable Diffusion 3",
-    pipelines=tuple(PIPELINES.values()),
+    pipelines=PIPELINES,
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", own_axes=(SEQUENCE.name,)),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2", own_axes=(SEQUENCE.name,)),

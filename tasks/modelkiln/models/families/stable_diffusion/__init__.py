@@ -5,27 +5,22 @@ from modelkiln.models.families.stable_diffusion import lora_names, pipelines, si
 from modelkiln.models.files import LoraTarget
 from modelkiln.models.networks import autoencoder_kl, clip, unet
 from modelkiln.models.sampling import (
-    EDIT,
     FROM_PICTURE,
     FROM_TEXT,
-    INPAINT,
+    Pipelines,
     choose_task,
     scheduler_name,
     short_scheduler_name,
 )
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
-PIPELINES = {
-    FROM_TEXT: "StableDiffusionPipeline",
-    FROM_PICTURE: "StableDiffusionImg2ImgPipeline",
-    INPAINT: "StableDiffusionInpaintPipeline",
-    EDIT: "StableDiffusionInstructPix2PixPipeline",
-}
-CONTROLLED_PIPELINES = {
-    FROM_TEXT: "StableDiffusionControlNetPipeline",
-    FROM_PICTURE: "StableDiffusionControlNetImg2ImgPipeline",
-    INPAINT: "StableDiffusionControlNetInpaintPipeline",
-}
+PIPELINES = Pipelines("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline", "StableDiffusionInpaintPipeline")
+_EDITOR = "StableDiffusionInstructPix2PixPipeline"
+CONTROLLED_PIPELINES = Pipelines(
+    "StableDiffusionControlNetPipeline",
+    "StableDiffusionControlNetImg2ImgPipeline",
+    "StableDiffusionControlNetInpaintPipeline",
+)
 LCM_PIPELINES = {FROM_TEXT: "LatentConsistencyModelPipeline", FROM_PICTURE: "LatentConsistencyModelImg2ImgPipeline"}
 UNET_LORAS = LoraTarget("unet", lora_names.ROOTS, loras.load_as_sd_does, lora_names.modules_for, inputs=("conv_in",))
 TEXT_ENCODER = Component("text_encoder", "text_encoder", (clip.TEXT,), token_table=("clip_l", clip.TOKEN_TABLE))
@@ -52,15 +47,15 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     model.require(*text)
     # diffusers takes 0 for a layer to pick, and gives the same result as with none.
     defaults = {"clip_skip": model.spec("text_encoder").module.options["clip_skip"] or None}
-    plain = _with_checker(Sampling(PIPELINES[FROM_TEXT], text, "unet", {}, defaults=defaults), model)
-    sampling = pipelines.for_unet(plain, PIPELINES, CONTROLLED_PIPELINES, task, model, settings)
+    plain = _with_checker(Sampling(PIPELINES.text2img, text, "unet", {}, defaults=defaults), model)
+    sampling = pipelines.for_unet(plain, PIPELINES, _EDITOR, CONTROLLED_PIPELINES, task, model, settings)
     is_lcm = model.index.get("_class_name") in LCM_PIPELINES.values() and model.config("unet")["time_cond_proj_dim"]
     return _as_lcm(sampling, task, model, settings) if is_lcm else sampling
 
 
 FAMILY = Family(
     name="Stable Diffusion",
-    pipelines=(*PIPELINES.values(), *CONTROLLED_PIPELINES.values(), *LCM_PIPELINES.values()),
+    pipelines=(*PIPELINES, _EDITOR, *CONTROLLED_PIPELINES, *LCM_PIPELINES.values()),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder"),
         TEXT_ENCODER,

@@ -13,6 +13,7 @@ from modelkiln.models.sampling import (
     INPAINT,
     Pipelines,
     for_task,
+    from_picture,
     paints,
     refuse,
     refuse_idle_negative,
@@ -44,9 +45,7 @@ def tasks_of(model: Model) -> tuple[str, ...]:
     """Returns the tasks of the model's UNet, which may read a mask or a picture beside its latents."""
     model.require("unet")
     given, latents = (model.config("unet")[key] for key in ("in_channels", "out_channels"))
-    if tasks := {latents: (FROM_TEXT, FROM_PICTURE, INPAINT), 2 * latents + 1: (INPAINT,), 2 * latents: (EDIT,)}.get(
-        given
-    ):
+    if tasks := {latents: Pipelines._fields, 2 * latents + 1: (INPAINT,), 2 * latents: (EDIT,)}.get(given):
         return tasks
     raise KilnError(
         f"This UNet reads {given} channels, for which no pipeline is supported. "
@@ -101,7 +100,13 @@ def _refuse_idle_guidance(task: str, model: Model, settings: SampleSettings) -> 
 
 
 def for_unet(
-    plain: Sampling, pipelines: Pipelines, controlled: Pipelines, task: str, model: Model, settings: SampleSettings
+    plain: Sampling,
+    pipelines: Pipelines,
+    editor: str,
+    controlled: Pipelines,
+    task: str,
+    model: Model,
+    settings: SampleSettings,
 ) -> Sampling:
     """Completes a text-to-image pipeline that has only its text encoders, and turns it into that for a task."""
     controlnets.check_hint(model, settings)
@@ -116,13 +121,14 @@ def for_unet(
         refuse(model, settings, "edits by instruction", "hint")
         if sampling.defaults.get("clip_skip"):
             raise KilnError("diffusers' pipeline for InstructPix2Pix has no clip_skip. Remove it.")
+        return at_the_pictures_size(from_picture(sampling, editor, task, model, settings))
     if not settings.has_hint:
-        sampling = for_task(sampling, pipelines, task, model, settings)
-        return at_the_pictures_size(sampling) if task in (FROM_PICTURE, EDIT) else sampling
+        sampling = for_task(sampling, pipelines, model, settings, task)
+        return at_the_pictures_size(sampling) if task == FROM_PICTURE else sampling
     argument = "image" if task == FROM_TEXT else "control_image"
     sampling = controlnets.under_control(sampling, model, settings, argument, _SEVERAL)
     sampling = sampling._replace(
         arguments={**sampling.arguments, **({"guess_mode": True} if settings.guess_mode else {})},
         takes=(*sampling.takes, "guess_mode"),
     )
-    return for_task(sampling, controlled, task, model, settings)
+    return for_task(sampling, controlled, model, settings, task)

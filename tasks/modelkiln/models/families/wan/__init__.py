@@ -8,13 +8,7 @@ from modelkiln.models.dims import Sizes
 from modelkiln.models.families.wan import original, vae
 from modelkiln.models.families.wan.transformer import FRAMES, TEXT_BESIDE_A_PICTURE, TRANSFORMER, has_frame_times, is_5b
 from modelkiln.models.networks import clip, t5
-from modelkiln.models.sampling import (
-    choose_task,
-    one_picture,
-    refuse_hint,
-    refuse_idle_negative,
-    text_to_image_arguments,
-)
+from modelkiln.models.sampling import choose_task, one_picture, refuse_hint, refuse_idle_negative, text_to_image
 from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
 
 _FROM_TEXT, _FROM_PICTURE = "WanPipeline", "WanImageToVideoPipeline"
@@ -42,30 +36,22 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
     refuse_idle_negative(model, settings)
     components = ("tokenizer", "text_encoder", *_denoisers(model), "vae_decoder")
-    model.require(*components)
+    sampling = text_to_image(_FROM_TEXT, model, settings, *components)
     if model.config("vae")["latents_mean"] is None:
         raise KilnError("Nothing gives the mean of this VAE's latents. Set base to a model that has the same VAE.")
     config, sizes = model.config("transformer"), model.spec("transformer").opt_sizes
-    sampling = Sampling(
-        _FROM_TEXT,
-        components,
-        "transformer",
-        text_to_image_arguments(model, "transformer", settings),
-        options={
-            "boundary_ratio": model.index.get("boundary_ratio"),
-            "expand_timesteps": has_frame_times(config, model),
-        },
-        defaults={
-            "max_sequence_length": sizes.get("sequence_length", TEXT_BESIDE_A_PICTURE),
-            "num_frames": sizes["frames"],
-        },
+    by_frame = has_frame_times(config, model)
+    length = sizes.get("sequence_length", TEXT_BESIDE_A_PICTURE)
+    sampling = sampling._replace(
+        options={"boundary_ratio": model.index.get("boundary_ratio"), "expand_timesteps": by_frame},
+        defaults={"max_sequence_length": length, "num_frames": sizes["frames"]},
         prompt_limits=PromptLimits(is_fixed="sequence_length" not in sizes),
         frame_rate=24 if is_5b(config) else 16,
     )
     if config["in_channels"] != config["out_channels"]:
         tasks = ["img2video"]
     else:
-        tasks = ["text2video", "img2video"] if has_frame_times(config, model) else ["text2video"]
+        tasks = ["text2video", "img2video"] if by_frame else ["text2video"]
     if choose_task(model, settings, *tasks) == "text2video":
         return sampling
     readers = ("vae_encoder", *(("image_processor", "image_encoder") if config["image_dim"] else ()))
@@ -74,7 +60,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     return sampling._replace(pipeline=_FROM_PICTURE, components=components + readers, images=images, takes=("image",))
 
 
-def _read_image_processor(folder: Path) -> Any:
+def _read_processor(folder: Path) -> Any:
     import transformers
 
     return transformers.CLIPImageProcessor.from_pretrained(folder)
@@ -86,11 +72,7 @@ FAMILY = Family(
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
         Component(
-            "image_processor",
-            "image_processor",
-            feeds="image_encoder",
-            has_graph=False,
-            read_files=_read_image_processor,
+            "image_processor", "image_processor", feeds="image_encoder", has_graph=False, read_files=_read_processor
         ),
         Component("text_encoder", "text_encoder", (t5.UMT5_TEXT,)),
         Component("transformer", "transformer", (TRANSFORMER,)),

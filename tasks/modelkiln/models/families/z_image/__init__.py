@@ -4,35 +4,24 @@ from modelkiln.models.families import flux
 from modelkiln.models.families.z_image import original
 from modelkiln.models.families.z_image.transformer import TRANSFORMER
 from modelkiln.models.networks import autoencoder_kl, language
-from modelkiln.models.sampling import (
-    FROM_PICTURE,
-    FROM_TEXT,
-    INPAINT,
-    choose_task,
-    for_task,
-    refuse_hint,
-    refuse_idle_negative,
-    text_to_image_arguments,
-)
+from modelkiln.models.sampling import Pipelines, for_task, refuse_hint, refuse_idle_negative, text_to_image
 from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
 
-PIPELINES = {FROM_TEXT: "ZImagePipeline", FROM_PICTURE: "ZImageImg2ImgPipeline", INPAINT: "ZImageInpaintPipeline"}
+PIPELINES = Pipelines("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline")
 
 
 def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     refuse_hint(model, settings)
     refuse_idle_negative(model, settings, unguided=0)
     components = ("tokenizer", "text_encoder", "transformer", "vae_decoder")
-    model.require(*components)
-    arguments = text_to_image_arguments(model, "transformer", settings)
+    plain = text_to_image(PIPELINES.text2img, model, settings, *components)
     longest = {"max_sequence_length": model.spec("transformer").sizes["sequence_length"].max}
-    plain = Sampling(PIPELINES[FROM_TEXT], components, "transformer", arguments, defaults=longest)
-    return for_task(plain, PIPELINES, choose_task(model, settings, *PIPELINES), model, settings)
+    return for_task(plain._replace(defaults=longest), PIPELINES, model, settings)
 
 
 FAMILY = Family(
     name="Z-Image",
-    pipelines=tuple(PIPELINES.values()),
+    pipelines=PIPELINES,
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
         Component("text_encoder", "text_encoder", (language.QWEN3_PENULTIMATE,)),
