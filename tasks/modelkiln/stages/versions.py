@@ -59,10 +59,9 @@ def _declaration(network: str | None) -> str:
     modules: set[str] = set()
     data = _as_data(find_network(network), modules)
     # The rest of this package is in a version only where its stage names it.
-    own = [
-        name for name in modules if name.startswith("modelkiln.models.") or name.partition(".")[0] not in _NOT_PLUGINS
-    ]
-    files = {file for module in own for file in _declared_in(module)}
+    plugins = {name for name in modules if name.partition(".")[0] not in _NOT_PLUGINS}
+    declaring = plugins | {name for name in modules if name.startswith("modelkiln.models.")}
+    files = {file for module in declaring for file in _declared_in(module)}
     return digests.of_json([data, sorted(code.digest(file) for file in files)])
 
 

@@ -112,7 +112,8 @@ ENCODER = Network(
     "vae_encoder",
     _AUTOENCODER,
     _encoder_signature,
-    Call("encode", {"x": "sample"}, results={"latent_dist": {"parameters": "latent_parameters"}}),
+    # `encode` would go on to compute a distribution, and those nodes would shift the names of later ones.
+    Call("_encode", {"x": "sample"}),
     examples={"sample": examples.picture},
     stand_in=encode_from_engine,
     allows=("encode", "tiled_encode"),

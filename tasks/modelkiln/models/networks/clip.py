@@ -86,10 +86,8 @@ def _check_pictures(checker: Any, clip_input: Any) -> Any:
 @whole_forward
 def _flags_without_numpy(checker: Any, clip_input: Any) -> list[Any]:
     """Takes the library's method for exporters, as its `forward` loops over NumPy's values."""
-    from unittest.mock import MagicMock
-
-    # The method also blacks out the pictures, which are not in the graph.
-    return [checker.forward_onnx(clip_input, images=MagicMock())[1]]
+    # The method also blacks out the pictures, which are not in the graph, so it gets something else to assign to.
+    return [checker.forward_onnx(clip_input, images={})[1]]
 
 
 def _shrink_checker(module: ModuleSpec) -> ModuleSpec:

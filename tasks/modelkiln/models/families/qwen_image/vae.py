@@ -86,6 +86,7 @@ ENCODER = autoencoder_kl.ENCODER._replace(
     name="qwen_image_vae_encoder",
     architecture=_VAE,
     signature=_encoder_signature,
+    call=Call("encode", {"x": "sample"}, results={"latent_dist": {"parameters": "latent_parameters"}}),
     patches=(_convolutions_in_2d, _encode_without_cache),
     shrink=causal_vae.shrink,
     examples={"sample": causal_vae.example_frames},
