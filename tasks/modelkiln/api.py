@@ -1,49 +1,80 @@
-"""Builds and loads from Python. Keyword settings are those of the command line."""
+"""Builds and loads from Python. Keyword settings are those of the command line.
 
+A server that only loads bundles imports nothing that builds, so each function imports that side when it needs it.
+"""
+
+import functools
 import importlib.util
 import os
-from functools import partial
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.backends import all_backends
-from modelkiln.config.load import read_building
-from modelkiln.config.settings import DEFAULT_MODEL, SIZES
-from modelkiln.config.table import Table
 from modelkiln.errors import KilnError
-from modelkiln.live.project import open_fresh, planned, reported
-from modelkiln.models import EXAMPLE_ARTIFACT, registry
+from modelkiln.live import reported
 from modelkiln.models.dims import SIDES
 from modelkiln.models.sample_settings import CHOOSING, READERS, SampleSettings
+from modelkiln.util import values
+from modelkiln.util.wording import quoted
 
 if TYPE_CHECKING:
-    from modelkiln.runtime.bundles import Choice
-    from modelkiln.runtime.engine import Engine
+    from modelkiln.runtime.bundles import Bundle, Choice
+    from modelkiln.runtime.engine import Changer, Engine
 
 
 def _folder(bundle: str | os.PathLike[str]) -> Path:
     return Path(bundle).expanduser().absolute()
 
 
-def _choice(settings: dict[str, Any], function: str) -> "Choice":
+def _read(settings: Mapping[str, Any], readers: Mapping[str, Callable[[Any], Any]], function: str) -> dict[str, Any]:
+    found = {}
+    for name, value in settings.items():
+        try:
+            found[name] = readers[name](value)
+        except ValueError as expected:
+            raise KilnError(f"{function}: {name} = {quoted(value)}: {expected}") from None
+    return found
+
+
+def _choice(settings: Mapping[str, Any], function: str) -> "Choice":
     """Reads the settings that a bundle takes, which choose among its engines and say how to run them."""
     from modelkiln.runtime.bundles import Choice
 
-    running = {each.name for backend in all_backends().values() for each in backend.run_options}
-    if others := [name for name in settings if name not in (*running, SIZES, *SIDES, "target")]:
+    running = {option.name: option.read for backend in all_backends().values() for option in backend.run_options}
+    readers = running | dict.fromkeys(SIDES, values.size) | {"sizes": values.resolutions, "target": values.targets}
+    if others := [name for name in settings if name not in readers]:
         raise KilnError(
             f"A bundle is already built, so {', '.join(others)} cannot apply. Leave that out, or give it to "
             "`modelkiln bundle` and bundle the model again."
         )
-    given = read_building(Table(settings, function, Path()))
+    given = _read(settings, readers, function)
     sides = {name: given[name] for name in SIDES if name in given}
+    if sides and "sizes" in given:
+        raise KilnError(f"{function}: sizes and {next(iter(sides))} are both set. Remove one.")
     options = {name: value for name, value in given.items() if name in running}
-    targets = tuple(each for each in given.get("target", ()) if each != "auto")
-    return Choice(options, given.get(SIZES, (sides,)), targets)
+    targets = tuple(target for target in given.get("target", ()) if target != "auto")
+    return Choice(options, given.get("sizes", (sides,)), targets)
+
+
+def _changeable(may_build: bool, bundle: "Bundle", engine: "Engine", component: str) -> "Engine":
+    """Lets an engine of a bundle take new weights, if it takes them at run time."""
+
+    def changer() -> "Changer":
+        from modelkiln.live import origins, weights
+
+        return weights.LiveWeights(engine_weights, origins.of_bundle(bundle, component, may_build, loaded_in))
+
+    if engine.bound:
+        engine_weights, loaded_in = engine.bound, Path.cwd()
+        engine.changer = functools.cache(changer)
+    return engine
 
 
 def build(name: str, **settings: Any) -> list[Path]:
     """Brings a task, or an artifact's engine, up to date with all before it, and returns its files."""
+    from modelkiln.live.project import planned
+
     with planned(name, settings, True) as (plan, task):
         plan.executor.build([task])
     return task.files
@@ -54,34 +85,24 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
 
     With `build=False` a stale engine is an error. With `bundle`, it comes from that folder and no checkpoint is needed.
     """
-    from modelkiln.live import origins
-    from modelkiln.live.weights import make_changeable
-    from modelkiln.runtime import bundles, engine
+    from modelkiln.runtime import bundles
+
+    if bundle is None:
+        from modelkiln.live import loading
+
+        return loading.engine(name, settings, build)
+    model, _, artifact = name.rpartition("/")
 
     def from_bundle(found: bundles.Bundle) -> "Engine":
-        component, choice = found.component(name.rpartition("/")[2]), _choice(settings, "load")
-        return make_changeable(found.load(component, choice), partial(origins.of_bundle, found, component, build))
+        component = found.component(artifact)
+        return _changeable(build, found, found.load(component, _choice(settings, "load")), component)
 
-    if bundle is not None:
-        with reported():
-            return bundles.read(_folder(bundle), name.rpartition("/")[0] or None, from_bundle)
-    with planned(name, settings, build) as (plan, task):
-        is_tokenizer = task.stage == "export" and registry().is_tokenizer(task.artifact)
-        if is_tokenizer and not task.problem and not plan.models[task.model].open().components[task.artifact].has_graph:
-            raise engine.no_graph(task.artifact, f"the folder that modelkiln.build({name!r}) writes")
-        if task.stage != "compile" and not is_tokenizer:
-            raise KilnError(f"{task.name} makes no engine. Name an artifact, such as {EXAMPLE_ARTIFACT!r}.")
-        paths = [step.outputs[0] for step in task.steps]
-        if is_tokenizer:
-            return open_fresh(plan, [task], build, partial(engine.open_tokenizer, *paths))
-        artifact = plan.models[task.model].artifacts[task.artifact]
-        origin = partial(origins.of_artifact, artifact, settings, build)
-        opened = partial(engine.open_first_runnable, paths, artifact.build.options)
-        return open_fresh(plan, [task], build, lambda: make_changeable(opened(), origin))
+    with reported():
+        return bundles.read(_folder(bundle), model or None, from_bundle)
 
 
 def pipeline(
-    model: str = DEFAULT_MODEL,
+    model: str = "default",
     *,
     task: str | None = None,
     controlled: bool = False,
@@ -100,14 +121,16 @@ def pipeline(
         raise KilnError(
             f'A pipeline needs {", ".join(absent)}. In the modelkiln checkout, run: pip install "./runtime[pipeline]"'
         )
-    from modelkiln.live import pipelines
-
     if task is not None:
         settings["task"] = task
-    if bundle is not None:
-        choosing = {name: settings.pop(name) for name in CHOOSING if name in settings}
-        sample = SampleSettings(**Table(choosing, "pipeline", Path()).read_all(READERS), controlled=controlled)
-        with reported():
-            return pipelines.of_bundle(_folder(bundle), model, sample, _choice(settings, "pipeline"), build)
-    with planned(f"sample:{model}", settings, build) as (plan, drawn):
-        return pipelines.of_project(plan, plan.models[drawn.model], settings, controlled, build)
+    if bundle is None:
+        from modelkiln.live import loading
+
+        return loading.pipeline(model, settings, controlled, build)
+    from modelkiln.live import pipelines
+
+    choosing = {name: settings.pop(name) for name in CHOOSING if name in settings}
+    sample = SampleSettings(**_read(choosing, READERS, "pipeline"), controlled=controlled)
+    with reported():
+        choice = _choice(settings, "pipeline")
+        return pipelines.of_bundle(_folder(bundle), model, sample, choice, functools.partial(_changeable, build))

@@ -7,7 +7,7 @@ from typing import Any
 from modelkiln.errors import KilnError
 
 _VARIABLE = "MODELKILN_PLUGINS"
-_KINDS = ("FAMILY", "BACKEND", "STAGE")
+_KINDS = ("FAMILY", "BACKEND", "STAGE", "SCHEME")
 
 
 def declared(kind: str) -> list[Any]:
@@ -21,10 +21,11 @@ def declared(kind: str) -> list[Any]:
                 f"{_VARIABLE} names {name}, which fails to import: {error}. Install that module "
                 f"or put its folder in PYTHONPATH, or else take its name out of {_VARIABLE}."
             ) from None
-        if not any(hasattr(module, each) for each in _KINDS):
+        if not any(hasattr(module, known) for known in _KINDS):
             raise KilnError(
                 f"{_VARIABLE} names {name}, which has no {' and no '.join(_KINDS)}. Define one of those in that "
                 f"module, or take its name out of {_VARIABLE}."
             )
-        found += [getattr(module, kind)] if hasattr(module, kind) else []
+        if hasattr(module, kind):
+            found.append(getattr(module, kind))
     return found

@@ -23,6 +23,7 @@ from modelkiln.backends.placement import place
 from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
 from modelkiln.graph.optimize import hide_weights
+from modelkiln.quantize.schemes import schemes
 from modelkiln.stages.compile import with_old_weights
 from support import quantized_layers
 from support.processes import Driver
@@ -272,7 +273,7 @@ def test_w4_at_run_time_is_refused_before_any_work_on_an_old_tensorrt(build, pip
     with pytest.raises(KilnError, match=r"Remove runtime_weights, or upgrade to TensorRT 10\.13"):
         build("compile:unet_w4", source=pipeline("sd1"), backend="tensorrt", runtime_weights=True)
     assert not list(tmp_path.rglob("*.onnx"))
-    backend.check_binding("w4", "10.13.0.35")
+    backend.check_binding(schemes()["w4"], "10.13.0.35")
 
 
 @pytest.mark.parametrize(

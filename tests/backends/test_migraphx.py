@@ -24,6 +24,7 @@ from modelkiln.backends.migraphx.installation import Installation
 from modelkiln.backends.placement import place
 from modelkiln.errors import KilnError
 from modelkiln.live.project import planned
+from modelkiln.quantize.schemes import schemes
 from support.workspace import CHECKOUT, write_script
 
 REF = ["compile:unet_fp16", "backend=migraphx", "target=ref", "height=64", "width=64"]
@@ -228,11 +229,11 @@ def test_the_absent_gpu_is_described_to_the_driver_and_the_module(tmp_path, monk
     ("engine", "version"),
     [
         (EngineKind("ref", precision="bf16", operators=["Conv"]), 1),
-        (EngineKind("ref", precision="bf16", quantization="w8", has_runtime_weights=True), 1),
+        (EngineKind("ref", precision="bf16", scheme=schemes()["w8"], has_runtime_weights=True), 1),
         (EngineKind("gfx942", precision="fp32", operators=["Conv"]), 1),
         (EngineKind("ref", precision="fp32", has_runtime_weights=True, operators=["Conv"]), 2),
-        (EngineKind("ref", precision="fp32", quantization="w8"), 2),
-        (EngineKind("ref", precision="fp32", quantization="int8", has_runtime_weights=True), 2),
+        (EngineKind("ref", precision="fp32", scheme=schemes()["w8"]), 2),
+        (EngineKind("ref", precision="fp32", scheme=schemes()["int8"], has_runtime_weights=True), 2),
         (EngineKind("gfx942", precision="bf16"), 2),
         (EngineKind("gfx942"), 2),
     ],

@@ -17,6 +17,7 @@ from modelkiln.backends.migraphx import backend as migraphx
 from modelkiln.backends.migraphx import c_api, lowering, passes
 from modelkiln.backends.migraphx import constants as migraphx_constants
 from modelkiln.errors import KilnError
+from modelkiln.quantize.schemes import schemes
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.stages.comparing import TOLERANCES
 from modelkiln.stages.compile import _without_weights
@@ -35,17 +36,18 @@ TYPES = {"fp32": ir.DataType.FLOAT, "fp16": ir.DataType.FLOAT16, "bf16": ir.Data
 EXHAUSTIVE = pytest.mark.exhaustive
 
 
-def job_for(graph, folder, inputs, at_run_time=False):
+def job_for(graph, folder, inputs, at_run_time=False, quantization=None):
     (folder := folder / "engine").mkdir()
     shapes = {name: [list(values.shape)] * 3 for name, values in inputs.items()}
     job = Job(graph, folder / "model.mxr", "ref", shapes, MIGRAPHX.resolve_options({}, "fp32"), is_traced=True)
+    job = job._replace(scheme=schemes().get(quantization))
     return _without_weights(job, folder, MIGRAPHX) if at_run_time else job
 
 
-def for_a_gpu(job, is_quantized=True):
+def for_a_gpu(job):
     """Returns the job for the graph that a GPU target is given, and its figures."""
     (folder := job.engine.parent / "lowered").mkdir()
-    return migraphx._lowered(job._replace(target="gfx942"), folder, is_quantized)
+    return migraphx._lowered(job._replace(target="gfx942"), folder)
 
 
 def bytes_of_codes(quantization):
@@ -67,7 +69,7 @@ def bytes_of_codes(quantization):
 def test_each_kind_of_layer_stays_quantized_and_right(tmp_path, quantization, precision, has_mlir, at_run_time):
     slots = write_artifact(tmp_path, quantization, at_run_time, TYPES[precision])
     inputs = {name: values.numpy().astype(TYPES[precision].numpy()) for name, values in INPUTS.items()}
-    job, figures = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, inputs, at_run_time))
+    job, figures = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, inputs, at_run_time, quantization=quantization))
     int8 = len(LAYERS) if quantization == "int8" else 0
     expected = {
         "int8_products": int8,
@@ -93,7 +95,7 @@ def test_sums_of_the_largest_codes_do_not_overflow(tmp_path, monkeypatch, precis
             monkeypatch.setitem(tensors, name, torch.ones_like(values))
     slots = write_artifact(tmp_path, "int8", at_run_time, TYPES[precision])
     inputs = {name: values.numpy().astype(TYPES[precision].numpy()) for name, values in INPUTS.items()}
-    job, _ = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, inputs, at_run_time))
+    job, _ = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, inputs, at_run_time, quantization="int8"))
     gpu_passes.passed(job)
     results = gpu_passes.run(job, inputs, slots if at_run_time else (), (tmp_path / "weights.pb").read_bytes())
     for name, actual, wanted in zip(LAYERS, results, simulated("int8"), strict=True):
@@ -107,7 +109,7 @@ def test_a_w4_layer_of_one_block(tmp_path, monkeypatch, at_run_time):
         for name in names:
             monkeypatch.setitem(tensors, name, tensors[name][..., :64].contiguous())
     slots, inputs = write_artifact(tmp_path, "w4", at_run_time), {name: x.numpy() for name, x in INPUTS.items()}
-    job, _ = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, inputs, at_run_time))
+    job, _ = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, inputs, at_run_time, quantization="w4"))
     gpu_passes.passed(job)
     weights = slots if at_run_time else (), (tmp_path / "weights.pb").read_bytes()
     quantized_layers.assert_simulated(lambda given: gpu_passes.run(job, given, *weights), "w4")
@@ -124,7 +126,7 @@ def test_nan_in_one_input_spoils_no_other_layer(tmp_path):
     write_artifact(tmp_path, "w8")
     inputs = {name: values.numpy().copy() for name, values in INPUTS.items()}
     inputs["picture"][0] = np.nan
-    job, _ = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, inputs))
+    job, _ = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, inputs, quantization="w8"))
     gpu_passes.passed(job)
     for actual, wanted in zip(gpu_passes.run(job, inputs), simulated("w8"), strict=True):
         assert relative_error(actual[1], wanted[1]) < 1e-5
@@ -145,7 +147,7 @@ def test_nan_in_one_input_spoils_no_other_layer(tmp_path):
 def test_a_compile_that_would_be_in_float_fails(tmp_path, monkeypatch, quantization, name, value, words):
     monkeypatch.setattr(lowering, name, value)
     write_artifact(tmp_path, quantization)
-    job = job_for(tmp_path / "model.onnx", tmp_path, INPUTS)
+    job = job_for(tmp_path / "model.onnx", tmp_path, INPUTS, quantization=quantization)
     with pytest.raises(KilnError, match=words):
         MIGRAPHX.compile(job)
     assert list(job.engine.parent.iterdir()) == []
@@ -153,7 +155,7 @@ def test_a_compile_that_would_be_in_float_fails(tmp_path, monkeypatch, quantizat
 
 def test_a_product_that_the_passes_turn_into_float_is_noticed(tmp_path):
     write_artifact(tmp_path, "int8")
-    job, _ = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, INPUTS))
+    job, _ = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, INPUTS, quantization="int8"))
     program = [step._replace(operator=step.operator.replace("quant_dot", "dot")) for step in gpu_passes.passed(job)]
     with pytest.raises(KilnError, match="only 4 of this engine's 6 int8 layers"):
         passes.require_quantized(program, ir.load(job.graph).graph)
@@ -194,7 +196,7 @@ def test_a_factor_near_one_is_not_dropped(tmp_path, precision, distance, is_trac
         return [relative_error(actual.astype(np.float32), wanted.astype(np.float32)) for actual, wanted in pairs]
 
     job = job_for(graph, tmp_path, inputs)._replace(is_traced=is_traced)
-    assert max(errors(for_a_gpu(job, is_quantized=False)[0])) < distance / 8
+    assert max(errors(for_a_gpu(job)[0])) < distance / 8
     if migraphx.release(MIGRAPHX.version())[:2] == (2, 14):
         assert min(errors(job)) > distance / 2
 
@@ -263,7 +265,9 @@ def test_a_miniature_stays_quantized_and_right(build, pipeline, tmp_path, name, 
     sizes = {"batch": 1, "height": 64, "width": 64, "sequence_length": 7}
     floats, graph = reference.random_inputs(step.spec.module.signature, sizes), ir.load(step.outputs[0]).graph
     inputs = {value.name: floats[value.name].astype(value.dtype.numpy()) for value in graph.inputs}
-    job, figures = for_a_gpu(job_for(step.outputs[0], tmp_path, inputs, at_run_time))
+    job, figures = for_a_gpu(
+        job_for(step.outputs[0], tmp_path, inputs, at_run_time, quantization=artifact.rpartition("_")[2])
+    )
     is_int8, slots = artifact.endswith("int8"), parse_layout(json.loads((step.folder / "layout.json").read_text()))
     codes = sum(slot.length for slot in slots if slot.dtype in ("I8", "U8"))
     assert (figures["int8_products"], figures["quantized_bytes"]) == (len(layers(step.folder)) * is_int8, codes)
@@ -303,7 +307,7 @@ def test_a_float_miniature_matches_pytorch_after_the_passes(build, pipeline, tmp
         reference.random_inputs(step.spec.module.signature, step.spec.opt_sizes),
         ir.load(step.outputs[0]).graph,
     )
-    job, _ = for_a_gpu(job_for(step.outputs[0], tmp_path, inputs), is_quantized=False)
+    job, _ = for_a_gpu(job_for(step.outputs[0], tmp_path, inputs))
     gpu_passes.passed(job)
     results = gpu_passes.run(
         job, {value.name: inputs[value.name].astype(value.dtype.numpy()) for value in graph.inputs}

@@ -14,7 +14,7 @@ import torch
 from modelkiln.backends import torch_gpu
 from modelkiln.backends.tensorrt import files as tensorrt_files
 from modelkiln.backends.tensorrt.log import Log
-from modelkiln.backends.tensorrt.runner import Plan, RtxPlan
+from modelkiln.backends.tensorrt.runner import PlanRunner, RtxRunner
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import lay_out
 
@@ -40,7 +40,7 @@ def gpu(monkeypatch, tmp_path):
     context.get_tensor_shape.return_value, cache.serialize.return_value = (2, 3), b"kernels"
     (unread := tmp_path / "unread").write_bytes(b"0123456789")
 
-    def start(kind=Plan, **built):
+    def start(kind=PlanRunner, **built):
         return kind(trt, unread, BUILT | built, ["y"], "cpu")
 
     def addresses(name):
@@ -109,7 +109,7 @@ def test_activation_memory_is_held_only_during_a_call(gpu):
     ]
 
 
-@pytest.mark.parametrize("kind", [Plan, RtxPlan])
+@pytest.mark.parametrize("kind", [PlanRunner, RtxRunner])
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [({}, [40, 500, 40]), ({"cuda_graphs": True}, [40, 500, 40]), ({"weight_streaming": True}, [70, 512, 70])],
@@ -133,7 +133,7 @@ def test_a_call_whose_need_tensorrt_cannot_tell_gets_the_most(gpu):
 
 def test_a_plan_that_cannot_be_captured_still_runs_and_says_so(gpu, capsys):
     gpu.context.is_stream_capturable.return_value = False
-    plan = gpu.start(RtxPlan, cuda_graphs=True)
+    plan = gpu.start(RtxRunner, cuda_graphs=True)
     for _ in range(2):
         plan({"x": torch.ones(1)})
     assert (capsys.readouterr().err.count("cannot capture"), gpu.context.execute_async_v3.call_count) == (1, 2)
@@ -146,7 +146,7 @@ def test_doubles_reach_a_plan_as_the_floats_that_it_reads(gpu):
     assert (bound.dtype, bound.tolist(), gpu.addresses("x")) == (torch.float32, [0.5] * 3, [bound.data_ptr()])
 
 
-@pytest.mark.parametrize(("kind", "enqueued", "replayed"), [(Plan, 4, 3), (RtxPlan, 3, 0)])
+@pytest.mark.parametrize(("kind", "enqueued", "replayed"), [(PlanRunner, 4, 3), (RtxRunner, 3, 0)])
 def test_a_cuda_graph_keeps_its_addresses_until_a_shape_changes(gpu, kind, enqueued, replayed):
     plan = gpu.start(kind, cuda_graphs=True)
     with torch.inference_mode():
@@ -159,7 +159,7 @@ def test_a_cuda_graph_keeps_its_addresses_until_a_shape_changes(gpu, kind, enque
     assert len(gpu.addresses("x")) == 2
     assert (gpu.context.execute_async_v3.call_count, gpu.calls.CUDAGraph().replay.call_count) == (enqueued, replayed)
     strategy = gpu.engine.create_runtime_config().cuda_graph_strategy
-    assert (strategy is gpu.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE) == (kind is RtxPlan)
+    assert (strategy is gpu.trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE) == (kind is RtxRunner)
 
 
 @pytest.mark.parametrize(("free", "budget"), [(100, 0), (10e9, 9_000_000_000 - 512), (80e9, 24_000_000_000)])
@@ -170,12 +170,12 @@ def test_as_many_weights_stay_on_the_gpu_as_fit(gpu, free, budget):
 
 
 def test_the_runtime_cache_passes_to_the_next_load_with_what_was_added_in_use(gpu):
-    plan = gpu.start(RtxPlan, weights="first")
+    plan = gpu.start(RtxRunner, weights="first")
     gpu.cache.serialize.return_value = b"more kernels"
     del plan
-    gpu.start(RtxPlan, graph="another")
+    gpu.start(RtxRunner, graph="another")
     assert not gpu.cache.deserialize.called
-    gpu.start(RtxPlan, weights="second")
+    gpu.start(RtxRunner, weights="second")
     gpu.cache.deserialize.assert_called_once_with(b"more kernels")
 
 

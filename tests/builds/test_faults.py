@@ -17,6 +17,7 @@ from modelkiln.store import slots
 from modelkiln.util import progress
 from modelkiln.weights.evaluate import pieces
 from modelkiln.weights.formats.index import stored_tensors
+from modelkiln.weights.recipe import Read, Recipe
 from support.processes import leftovers, living, start_until_compiling
 from support.servers import wait_for
 from support.volumes import mounted
@@ -148,7 +149,7 @@ def test_export_refuses_bytes_other_than_those_it_was_keyed_on(kiln):
 
 def test_tensors_that_are_listed_late_must_be_those_that_were_summarized(kiln):
     part = network_part(Location(Tree(kiln.unet.parent)), None)
-    tensors = part.tensors(registry().networks["unet"].architecture)
+    tensors = Recipe(Read(part, registry().networks["unet"].architecture)).tensors()
     set_value(kiln.unet, "conv_in.bias", 0.5)
     with pytest.raises(KilnError, match="changed while it was being read"):
         pickle.dumps(tensors)

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import MagicMock
@@ -26,13 +27,14 @@ from modelkiln.backends.migraphx import lowering
 from modelkiln.backends.migraphx.installation import Installation
 from modelkiln.backends.onnxruntime import quantized
 from modelkiln.graph.optimize import hide_weights
+from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import export
 from modelkiln.store import digests, keys, layout
 from modelkiln.weights import arrange
 from modelkiln.weights import operations as op
+from modelkiln.weights.export import write_weights
 from modelkiln.weights.expression import Held, Reshaped, Rows, Tensor, Transposed
 from modelkiln.weights.formats.index import stored_tensors
-from modelkiln.weights.write import write_weights
 from support import originals, quantized_layers
 from support.foreign_files import write_gguf
 from support.workspace import TASK
@@ -40,6 +42,7 @@ from support.workspace import TASK
 # If one of these tests fails, the code makes something else than it did, and users' old files are wrong for it.
 # Raise the version number that the message names, and add a line here. Never change a line that was released.
 FINGERPRINTS = {
+    ("digests", 1): "45e77926b3b969bec545c3fad05111fc",
     ("export", 1): "996dd09d100081a1901a9261c6698714",
     ("export's operations", 1): "cbda214a3a9db4bcb46daccc4224d163",
     ("export's quantizing", 1): "6065b06b4bb25445a6a5b6bc57c1ec9d",
@@ -96,7 +99,7 @@ def computed_bytes(folder):
     # Adding to them hides the sign of a zero.
     found += [op.added(a, op.projected(diagonal, 2, onto)) for onto in ("singular vectors", "first columns")]
     declared = {name for name, each in vars(op).items() if getattr(each, "__module__", "") == op.__name__}
-    assert {each.operation for each in found} == declared - {"_computed", "projected", "Grid", *QUANTIZING}
+    assert {each.operation for each in found} == declared - {"_computed", "projected", "Grid", "versioned", *QUANTIZING}
     return written(dict(enumerate(found)), folder)
 
 
@@ -113,7 +116,8 @@ def quantized_bytes(folder):
     cases += [(kernel, "fp8", op.reciprocal(one, 0.002, "F16", True), stored) for stored in (None, one)]
     for weight, quantization, gain, stored in cases:
         grid = op.Grid(quantization, "BF16", 2**-7 if gain else 1)
-        found += [make(weight, grid, gain, stored) for make in (op.scales, op.codes)]
+        block = 64 if quantization == "w4" else None
+        found += [op.scales(weight, grid, gain, stored, block), op.codes(weight, grid, gain, stored, bool(block))]
     return written(dict(enumerate(found)), folder)
 
 
@@ -132,6 +136,22 @@ def written(found, folder):
 def test_export_makes_what_its_version_made(tmp_path, name, make):
     found = digests.of_bytes(make(tmp_path))
     assert found == FINGERPRINTS.get((name, export.VERSION)), "Raise VERSION in stages/export.py."
+
+
+def test_a_file_has_the_digest_that_its_version_gave(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(range(251)) * 10_000)
+    found = digests.read_whole(tmp_path / "file")
+    assert found == FINGERPRINTS.get(("digests", digests.VERSION)), "Raise VERSION in store/digests.py."
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "target"), [("F16_to_F32", "float16", "float"), ("F32_to_F16", "float", "float16")]
+)
+def test_the_files_that_convert_weights_hold_one_cast(name, source, target):
+    code = onnx.TensorProto.DataType.Value(target.upper())
+    text = '<ir_version: 10, opset_import: ["": 18]> '
+    text += f"cast ({source}[] x) => ({target}[] y) {{ y = Cast<to = {code}>(x) }}"
+    assert onnx.load(Path(arrange.__file__).with_name(f"cast_{name}.onnx")) == onnx.parser.parse_model(text)
 
 
 def test_other_rounding_would_be_noticed(tmp_path, monkeypatch):
@@ -314,7 +334,7 @@ def test_migraphx_lowers_as_its_version_did(tmp_path):
     for model in found:
         options = backend.resolve_options({}, "bf16")
         job = Job(tmp_path, tmp_path, "gfx942", {}, options, weights={"kernel"}, is_traced=True)
-        lowering.lower(model, job, is_quantized=True)
+        lowering.lower(model, job._replace(scheme=schemes()["int8"]))
     digest = digests.of_json([[node.op_type for node in model.graph] for model in found])
     version = backend.recipe_for(EngineKind("gfx942", precision="bf16"))
     assert digest == FINGERPRINTS.get(("migraphx's lowering", version)), "Raise migraphx's recipe_version."
@@ -409,6 +429,30 @@ def test_other_comments_and_docstrings_leave_every_stage_and_kind_of_source_fres
     kiln.run("-n", "2", *tasks)
     reword([own, *upgrade().rglob("*.py")])
     assert kiln.run(*tasks).ran == []
+
+
+FAULTY_READER = """
+read_rightly = read_header
+
+
+def read_header(path):
+    header = read_rightly(path)
+    first, second = header.tensors["conv_in.bias"], header.tensors["conv_norm_out.bias"]
+    header.tensors.update({"conv_in.bias": second, "conv_norm_out.bias": first})
+    return header
+"""
+
+
+def test_a_fix_to_a_reader_reaches_a_file_that_was_read_before(kiln, upgrade):
+    weights, reader = kiln.artifact("unet_fp16") / "weights.pb", upgrade() / "weights" / "formats" / "safetensors.py"
+    right, fixed = weights.read_bytes(), reader.read_text()
+    reader.write_text(fixed + FAULTY_READER)
+    time.sleep(2)  # Nothing is remembered of a file that is younger.
+    kiln.run("export:unet_fp16")
+    assert weights.read_bytes() != right
+    reader.write_text(fixed)
+    assert kiln.run("export:unet_fp16").ran == ["checkpoint:unet", "export:unet_fp16"]
+    assert weights.read_bytes() == right
 
 
 CODE = "modelkiln's code for this stage changed"

@@ -17,9 +17,11 @@ from safetensors.torch import save_file
 
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
+from modelkiln.backends.onnxruntime import vnni
 from modelkiln.backends.onnxruntime.backend import SessionRunner
 from modelkiln.errors import KilnError
 from modelkiln.quantize.calibrate import channel_ranges
+from modelkiln.quantize.schemes import schemes
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.stages.compile import _without_weights
 from modelkiln.store import digests
@@ -59,11 +61,11 @@ def compiled(folder, name, quantization, at_run_time):
     (folder / "engine").mkdir()
     options, target = backend.resolve_options({}, "fp32"), backend.cpu_target or "cpu"
     shapes = {key: [list(each.shape)] * 3 for key, each in INPUTS.items()}
-    job = Job(
-        folder / "model.onnx", folder / "engine" / f"model_{quantization}.onnx", target, shapes, options, is_traced=True
-    )
-    backend.compile(_without_weights(job, folder / "engine", backend) if at_run_time else job)
-    runner = backend.open(job.engine, options | {"target": target, "runtime_weights": at_run_time}, list(LAYERS))
+    job = Job(folder / "model.onnx", folder / "engine" / "model.onnx", target, shapes, options, is_traced=True)
+    job = job._replace(scheme=schemes()[quantization])
+    figures = backend.compile(_without_weights(job, folder / "engine", backend) if at_run_time else job)
+    built = figures | options | {"target": target, "runtime_weights": at_run_time}
+    runner = backend.open(job.engine, built, list(LAYERS))
     if at_run_time:
         fill(runner, found, (folder / "weights.pb").read_bytes())
     return runner
@@ -83,19 +85,37 @@ def test_an_engine_computes_what_pytorch_does(tmp_path, backend, quantization, a
 
 def test_onnxruntimes_file_has_products_that_are_exact_on_any_cpu(tmp_path):
     compiled(tmp_path, "onnxruntime", "int8", False)
-    graph = ir.load(tmp_path / "engine" / "model_int8.onnx").graph
+    graph = ir.load(tmp_path / "engine" / "model.onnx").graph
     products = [node for node in graph if any(word in node.op_type for word in ("MatMul", "Conv", "Gemm"))]
     assert [(each.op_type, each.inputs[1].dtype) for each in products] == [
         ("MatMulIntegerToFloat", ir.DataType.UINT8)
     ] * len(LAYERS)
-    assert_simulated(SessionRunner(tmp_path / "engine" / "model_int8.onnx"), "int8")
+    assert_simulated(SessionRunner(tmp_path / "engine" / "model.onnx"), "int8")
+
+
+@pytest.mark.parametrize(
+    ("quantization", "recorded", "is_signed"),
+    [("int8", None, True), ("int8", {"calibration": "calibrated"}, True), ("fp8", None, False), ("w8", None, False)],
+    ids=["int8", "int8 of an earlier release", "fp8", "w8"],
+)
+def test_onnxruntime_takes_the_quicker_product_by_the_manifest(
+    tmp_path, monkeypatch, quantization, recorded, is_signed
+):
+    changed, with_signed_weights = [], vnni.with_signed_weights
+    monkeypatch.setattr(vnni, "has_exact_signed_products", lambda: True)
+    monkeypatch.setattr(vnni, "with_signed_weights", lambda path: changed.append(path) or with_signed_weights(path))
+    compiled(tmp_path, "onnxruntime", quantization, False)
+    if recorded:
+        changed.clear()
+        all_backends()["onnxruntime"].open(tmp_path / "engine" / "model.onnx", recorded, list(LAYERS))
+    assert bool(changed) == is_signed
 
 
 WITHOUT_VNNI = """
 import numpy, pathlib
-from modelkiln.backends import onnxruntime, onnxruntime_vnni
-assert not onnxruntime_vnni.has_exact_signed_products()
-runner = onnxruntime.OnnxRuntime().open(pathlib.Path("engine/model_int8.onnx"), {}, [])
+from modelkiln.backends.onnxruntime import backend, vnni
+assert not vnni.has_exact_signed_products()
+runner = backend.OnnxRuntime().open(pathlib.Path("engine/model.onnx"), {"integer_products": 6}, [])
 numpy.savez("results", *runner(dict(numpy.load("inputs.npz"))))
 """
 
@@ -120,7 +140,8 @@ def test_a_row_of_any_size_keeps_within_half_a_step(tmp_path, quantization, dtyp
     sizes = torch.tensor([0, 1e-9, 1e-6, 1e-3, 1, 1e3])[:, None]
     save_file({"weight": (weight := random(6, 128, seed=0) * sizes)}, tmp_path / "weight")
     operands = stored_tensors(tmp_path / "weight")["weight"], operations.Grid(quantization, dtype, 1), None, None
-    codes, scales = (torch.tensor(whole(make(*operands))) for make in (operations.codes, operations.scales))
+    codes = torch.tensor(whole(operations.codes(*operands, is_packed=quantization == "w4")))
+    scales = torch.tensor(whole(operations.scales(*operands, block=64 if quantization == "w4" else None)))
     if quantization == "w4":
         codes = (torch.stack([codes % 16, codes // 16], -1) + 8) % 16 - 8
     narrow = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}[dtype]

@@ -22,11 +22,11 @@ from modelkiln.sources.local_files import files_of
 from modelkiln.sources.parts import Contents
 from modelkiln.sources.training import runs, saving
 from modelkiln.sources.trees import Location, Tree
-from modelkiln.stages.weights import with_loras
 from modelkiln.store import digests, memo
 from modelkiln.weights import evaluate
 from modelkiln.weights.formats.index import stored_tensors
 from modelkiln.weights.loras import Lora
+from modelkiln.weights.recipe import MergeLoras
 from support import reference
 from support.adapters import ATTENTION, kohya, pairs
 
@@ -76,7 +76,7 @@ def test_each_dora_adds_the_same_work(tmp_path, monkeypatch, axis, pieces, is_fu
     monkeypatch.setattr(digests, "PIECE", 6 * 8 * 4 // pieces)
     products, work = counted(monkeypatch, np, "multiply"), {}
     for count in (4, 8, 12):
-        merged = with_loras([dora] * count, "transformer", original)
+        merged = MergeLoras([dora] * count, "transformer").changed(original)
         products.clear()
         found = evaluated(merged)
         work[count] = len(products)
@@ -168,7 +168,7 @@ def test_only_the_last_files_that_were_read_stay_in_memory(tmp_path):
     for file in files:
         file.write_text(file.name)
     for file in files:
-        memo.remembered(file, "text", Path.read_text)
+        memo.remembered(file, "text", Path.read_text, version=1)
     files[-1].unlink()
     memo.trim()
     assert [known.value for known in memo._in_process.values()] == [file.name for file in files[-64:-1]]

@@ -7,10 +7,10 @@ from accelerate import init_empty_weights
 
 from modelkiln.errors import KilnError, NotFetched
 from modelkiln.models import find_network
-from modelkiln.stages.weights import with_loras
 from modelkiln.store import digests
 from modelkiln.store.layout import lay_out
 from modelkiln.weights.expression import Stored, inputs
+from modelkiln.weights.recipe import MergeLoras
 from modelkiln.weights.selection import select
 from support import miniatures
 from support.workspace import opened, write_sparse
@@ -62,7 +62,7 @@ def check_adapter(folder, listing):
         set(),
     )
     for spec in (model.spec(name) for name in model.components if model.loras(name)):
-        changed = with_loras(model.loras(spec.part), spec.part, contents_of(model, spec))
+        changed = MergeLoras(model.loras(spec.part), spec.part).changed(contents_of(model, spec))
         used = used.union(*map(stored_in, changed.values()))
     assert used >= set(shapes_in(listing))
 

@@ -11,12 +11,12 @@ from torch.nn import functional
 
 from modelkiln.backends.tensorrt import lowering
 from modelkiln.graph import export, optimize
-from modelkiln.quantize import expressions
 from modelkiln.quantize.layout import QuantizeRequest
 from modelkiln.quantize.rewrite import quantize
+from modelkiln.quantize.schemes import schemes
 from modelkiln.store import layout
+from modelkiln.weights.export import write_weights
 from modelkiln.weights.formats.index import stored_tensors
-from modelkiln.weights.write import write_weights
 from support.quantizing import on_grid, rounded_weight
 from support.reference import relative_error
 
@@ -79,9 +79,9 @@ def write_artifact(folder, quantization, at_run_time=False, dtype=ir.DataType.FL
     measured |= {f"{name} input": ranges_of(INPUTS[x]).max().reshape(1) for name, (x, _) in LAYERS.items()}
     save_file(WEIGHTS | measured, folder / "float.safetensors")
     tensors = stored_tensors(folder / "float.safetensors")
-    tensors |= expressions.gains(quantized, lambda layer, of, _: tensors[f"{layer} {of}"])
+    tensors |= schemes()[quantization].gains(quantized, lambda layer, of, _: tensors[f"{layer} {of}"])
     for layer in quantized.layers:
-        tensors |= expressions.slots_of(layer, tensors)
+        tensors |= schemes()[layer.quantization].slots(layer, tensors)
     write_weights(folder / "layout.json", tensors, folder)
     return found
 

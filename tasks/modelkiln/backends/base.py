@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from modelkiln.backends.devices import Gpu
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
+from modelkiln.quantize.schemes import Scheme, schemes
 from modelkiln.store.layout import Slot
 from modelkiln.util import values
 from modelkiln.util.values import Setting
@@ -26,7 +27,7 @@ ENGINE_FIGURES = (
 """An engine's manifest has those of these that its compiler reports."""
 Stats = dict[str, Any]
 Shapes = dict[str, list[list[int]]]
-"""It gives each input's min, opt and max shape."""
+"""Gives each input's min, opt and max shape."""
 
 
 class Target(NamedTuple):
@@ -34,7 +35,7 @@ class Target(NamedTuple):
     gpu: Gpu | None = None
     """The compile occupies this GPU, if it needs one."""
     is_tuned: bool = True
-    """It is False where a compiler that would time its kernels on the GPU has to build without one."""
+    """This is False where a compiler that would time its kernels on the GPU has to build without one."""
 
 
 class EngineKind(NamedTuple):
@@ -43,8 +44,8 @@ class EngineKind(NamedTuple):
     target: str
     compiler_version: str | None = None
     precision: str = ""
-    """It is empty for an ONNX source."""
-    quantization: str | None = None
+    """This is empty for an ONNX source."""
+    scheme: Scheme | None = None
     has_runtime_weights: bool = False
     operators: Collection[str] = ()
     shapes: Shapes = {}  # noqa: RUF012 (it is never changed)
@@ -66,6 +67,8 @@ class Job(NamedTuple):
     """modelkiln made the graph, so a backend may rewrite the forms that it knows. An ONNX source may have any."""
     variables: Mapping[str, str] = {}
     """These are what `Backend.variables` gave on the machine that asked for the engine."""
+    scheme: Scheme | None = None
+    """modelkiln has quantized the graph with this."""
 
 
 class Runner(Protocol):
@@ -102,19 +105,19 @@ class Backend(ABC):
     has_profiles = False
     """One engine can serve a range of sizes."""
     binds_weights = False
-    """It builds engines that take their weights at run time, and opens each as a `Binding`."""
+    """The backend builds engines that take their weights at run time, and opens each as a `Binding`."""
     binds_four_bits = False
-    """It takes int4 weights as inputs. Any other backend is given a graph that takes their bytes, and unpacks them."""
+    """The compiler takes int4 inputs. Any other is given a graph that takes their bytes, and unpacks them."""
     triton_backend: str | None = None
     """This backend of Triton's loads its engines."""
     triton_warning: str | None = None
     """A bundle for Triton that has its engines gives this warning."""
     has_runtime_cache = False
-    """It compiles kernels when an engine is loaded, and keeps them in the user cache."""
+    """The runtime compiles kernels when an engine is loaded, and keeps them in the user cache."""
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
     default_precision: str | None = None
     options: tuple[Setting, ...] = ()
-    """It honours these settings. Any other backend's are refused."""
+    """The backend honours these settings. Any other backend's are refused."""
     run_options: tuple[Setting, ...] = ()
     """These settings say how an engine is run, and do not change it."""
     memory_per_weight_byte = 4
@@ -133,7 +136,7 @@ class Backend(ABC):
 
     @abstractmethod
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
-        """Loads an engine. `built` is what its manifest gives as its inputs, and any run options."""
+        """Loads an engine. `built` has the figures and the inputs of its manifest, and any run options."""
 
     def resolve_options(self, given: Mapping[str, Any], precision: str) -> dict[str, Any]:
         """Returns the value of each of its options, for an engine of this precision. An ONNX source's is empty."""
@@ -141,7 +144,8 @@ class Backend(ABC):
 
     def chosen_run_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Returns those of its run options that these settings take from their defaults."""
-        return {o.name: given[o.name] for o in self.run_options if given.get(o.name, o.default) != o.default}
+        defaults = {option.name: option.default for option in self.run_options}
+        return {name: given[name] for name, default in defaults.items() if given.get(name, default) != default}
 
     def variables(self, target: str) -> dict[str, str]:
         """Returns the environment variables that change what its compiler makes. They go into an engine's key."""
@@ -151,7 +155,7 @@ class Backend(ABC):
         """Returns one engine's recipe version, which is higher if a change has touched only engines of its kind."""
         return self.recipe_version
 
-    def check_binding(self, quantization: str | None, version: str | None) -> None:  # noqa: B027
+    def check_binding(self, scheme: Scheme | None, version: str | None) -> None:  # noqa: B027
         """Refuses a quantization whose weights this version of the compiler cannot take at run time."""
 
     def with_runtime_weights(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -161,19 +165,19 @@ class Backend(ABC):
         return given
 
     def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
-        """Returns the precision of the graph that it compiles into an engine of `precision`."""
+        """Returns the precision of the graph that is compiled into an engine of `precision`."""
         return precision
 
     def quantizations(self, target: str, given: Mapping[str, Any]) -> Sequence[str]:
-        """Returns the quantizations that it builds for a target, with these settings."""
-        return ()
+        """Returns the quantizations that the backend builds for a target, with these settings."""
+        return [name for name, scheme in schemes().items() if self.name in scheme.backends]
 
-    def where_else(self, quantization: str) -> str:
+    def where_else(self, scheme: Scheme) -> str:
         """Ends the sentence that says what to build in place of a quantization that a target lacks."""
         return ", or choose another backend"
 
     def refits(self, options: Mapping[str, Any]) -> bool:
-        """Says whether it can put new weights into an old engine. That takes a GPU."""
+        """Says whether the compiler can put new weights into an old engine. That takes a GPU."""
         return False
 
     def check(self, options: Mapping[str, Any], target: str, machine: Machine) -> None:  # noqa: B027
@@ -183,7 +187,7 @@ class Backend(ABC):
         """Refuses run options that an engine cannot have. It is given both kinds of option."""
 
     def misfit(self, machine: Machine) -> str | None:
-        """Says why what it builds for `auto` can run on none of a machine's GPUs, and what to do instead."""
+        """Says why an engine for target=auto can run on none of a machine's GPUs, and what to do instead."""
         return None
 
     def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:

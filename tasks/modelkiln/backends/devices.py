@@ -74,7 +74,7 @@ def all_nvidia_gpus() -> list[Gpu]:
 
 @functools.cache
 def nvidia_gpus() -> list[Gpu]:
-    return _visible(gpus := all_nvidia_gpus(), "CUDA_VISIBLE_DEVICES", _mig_slices(gpus))
+    return _visible(all_nvidia_gpus(), "CUDA_VISIBLE_DEVICES", _mig_slices(all_nvidia_gpus()))
 
 
 def has_uncertain_order() -> bool:

@@ -12,7 +12,7 @@ def _unpack(weight: Any) -> None:
     ((reader, _),), (rows, columns) = weight.uses(), weight.shape
     weight.type, weight.shape = ir.TensorType(ir.DataType.UINT8), ir.Shape([rows, columns // 2])
     write = Writer(reader)
-    eight, sixteen = (write.constant(each, ir.DataType.FLOAT) for each in (8, 16))
+    eight, sixteen = (write.constant(number, ir.DataType.FLOAT) for number in (8, 16))
 
     def sixteens(values: Any, divisor: Any) -> Any:
         return write("Mul", write("Floor", write("Div", values, divisor)), sixteen)

@@ -19,9 +19,9 @@ class Placement(NamedTuple):
     machine: Machine
     refusal: KilnError | None = None
     why: str | None = None
-    """It explains the choice of a backend that the user did not name."""
+    """This explains the choice of a backend that the user did not name."""
     misfit: str | None = None
-    """It says why an engine for target=auto will run on none of this machine's GPUs."""
+    """This says why an engine for target=auto will run on none of this machine's GPUs."""
 
     @property
     def version(self) -> str | None:
@@ -89,8 +89,8 @@ def _merit(placement: Placement) -> tuple[bool, tuple[int, ...], str]:
 def _misfit(chosen: Placement, is_named: bool) -> str | None:
     if (own := chosen.backend.misfit(HERE)) or is_named or chosen.target.gpu:
         return own
-    has_nvidia = bool(gpus := HERE.nvidia_gpus())
-    if (has_nvidia and chosen.target.name != "cpu") or not (gpus := gpus or HERE.amd_gpus()):
+    has_nvidia, gpus = bool(HERE.nvidia_gpus()), HERE.nvidia_gpus() or HERE.amd_gpus()
+    if (has_nvidia and chosen.target.name != "cpu") or not gpus:
         return None
     wanted = all_backends()["tensorrt" if has_nvidia else "migraphx"]
     return (
@@ -108,9 +108,9 @@ def place(named: str, asked: str, machines: Sequence[Machine] = (HERE,)) -> Plac
     refused = []
     for name, why in reasons.items():
         attempts = [attempt(all_backends()[name], asked, machine)._replace(why=why) for machine in machines]
-        if able := [each for each in attempts if not each.refusal]:
+        if able := [placement for placement in attempts if not placement.refusal]:
             chosen = max(able, key=_merit)
             is_for_here = asked == "auto" and list(machines) == [HERE]
             return chosen._replace(misfit=_misfit(chosen, named != "auto")) if is_for_here else chosen
         refused += attempts
-    return next((each for each in refused if each.version), refused[-1])
+    return next((placement for placement in refused if placement.version), refused[-1])

@@ -5,7 +5,7 @@ import os
 import posixpath
 import reprlib
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,13 +15,10 @@ from modelkiln.config.load import working_folder
 from modelkiln.config.settings import LoraSettings, Source
 from modelkiln.config.table import Table
 from modelkiln.errors import KilnError, suggest
-from modelkiln.live.embeddings import require_built_in
+from modelkiln.live import reported
 from modelkiln.live.origins import Origin
-from modelkiln.live.project import reported
 from modelkiln.live.weights import LiveWeights, change
 from modelkiln.runtime.assembly import Assembly
-from modelkiln.runtime.guards import offer
-from modelkiln.runtime.pipeline import Assembled
 from modelkiln.sources.trees import Location, Tree
 from modelkiln.store import copies
 from modelkiln.store.files import require_file
@@ -29,11 +26,9 @@ from modelkiln.util import values
 from modelkiln.util.arrays import is_tensor
 from modelkiln.util.units import count
 
-_METHODS = """load_lora_weights set_adapters unload_lora_weights delete_adapters enable_lora disable_lora
-    get_active_adapters get_list_adapters""".split()  # noqa: SIM905
 _MERGE_THEM = "With loras=…, modelkiln.pipeline() merges LoRAs as it builds."
 Scales = Mapping[str, Mapping[str, float]]
-"""It gives, for each part, its active adapters with their scales."""
+"""Gives, for each part, its active adapters with their scales."""
 
 
 class _Copy(Tree):
@@ -55,11 +50,11 @@ class _Adapter(NamedTuple):
 
 
 def _saved(tensors: Mapping[str, Any]) -> Location:
-    if not all(isinstance(name, str) and is_tensor(each) for name, each in tensors.items()):
+    if not all(isinstance(name, str) and is_tensor(tensor) for name, tensor in tensors.items()):
         raise KilnError("A LoRA's state dict must give torch tensors by name. Give that, or the LoRA's file.")
     file = Location(_Copy("the state dict"), "lora.safetensors")
     safetensors.torch.save_file(
-        {name: each.detach().cpu().contiguous().clone() for name, each in tensors.items()}, file.path
+        {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}, file.path
     )
     return file
 
@@ -74,10 +69,6 @@ def _copied(location: Location, source: Source, origin: Origin) -> Location:
     return folder / location.path.name
 
 
-def _listed(names: str | Sequence[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
-
-
 def _scale(weight: Any) -> float:
     try:
         return 1.0 if weight is None else values.number(weight)
@@ -88,14 +79,24 @@ def _scale(weight: Any) -> float:
         ) from None
 
 
-class _Adapters:
+class Adapters:
     """Holds a pipeline's adapters. Its public methods become the pipeline's."""
 
-    def __init__(self, engines: Mapping[str, LiveWeights], obstacles: Mapping[str, str]) -> None:
-        """`obstacles` says why each of the other parts cannot change."""
-        self._engines, self._obstacles = engines, obstacles
+    def __init__(self, changers: Mapping[str, Callable[[], Any] | None], assembly: Assembly) -> None:
+        self._engines: dict[str, LiveWeights] = {}
+        self._obstacles: dict[str, str] = {}
+        """This says why each of the other parts cannot change."""
+        for name, member in assembly.networks.items():
+            if changer := changers[name]:
+                if changer().state.origin.takes_loras:
+                    self._engines[member.part] = changer()
+            elif why := member.built.why_not_run:
+                self._obstacles[member.part] = f"its engine cannot run here, as {why}. {_MERGE_THEM}"
+            else:
+                why = "its engine has embedded weights. Set runtime_weights = true."
+                self._obstacles[member.part] = f"{why} {_MERGE_THEM}"
         self._loaded: Mapping[str, _Adapter] = {}
-        self._scales: Scales = {part: {} for part in engines}
+        self._scales: Scales = {part: {} for part in self._engines}
         self._is_enabled = True
 
     def _apply(self, loaded: Mapping[str, _Adapter], scales: Scales, is_enabled: bool) -> None:
@@ -103,7 +104,7 @@ class _Adapters:
         for part, live in self._engines.items():
             # A scale of 0 changes nothing, and still has every key checked.
             adapters = [
-                (file, LoraSettings(loaded[name].source, scale * is_enabled, part=loaded[name].twin))
+                (file, LoraSettings(loaded[name].source, scale if is_enabled else 0.0, part=loaded[name].twin))
                 for name, scale in scales[part].items()
                 if part in loaded[name].parts
                 for file in loaded[name].files
@@ -120,30 +121,31 @@ class _Adapters:
         self._loaded, self._scales, self._is_enabled = loaded, scales, is_enabled
 
     def _known(self, names: str | Sequence[str]) -> list[str]:
-        for name in (listed := _listed(names)):
+        listed = [names] if isinstance(names, str) else list(names)
+        for name in listed:
             if name not in self._loaded:
                 hint = suggest(str(name), self._loaded) or "Call load_lora_weights first."
                 raise KilnError(f"The pipeline has no adapter {name!r}. {hint}")
         return listed
 
-    def _read(self, given: Any, place: Mapping[str, Any], others: Mapping[str, Any]) -> _Adapter:
+    def _read(self, given: Any, within: Mapping[str, Any], others: Mapping[str, Any]) -> _Adapter:
         if not self._engines:
             why = next(iter(self._obstacles.values()), "none of its parts takes one. Leave it out.")
             raise KilnError(f"This pipeline cannot load a LoRA: {why}")
         origin = next(iter(self._engines.values())).state.origin
         # As in diffusers, an adapter goes into the first of two like parts, unless an argument names the second.
-        twins = [each.part for each in origin.family.loras if each.has_twin]
+        twins = [target.part for target in origin.family.loras if target.has_twin]
         choices = {f"load_into_{part}": part for part in twins[1:]}
         if unknown := next((name for name in others if name not in choices), None):
             raise KilnError(f"`{unknown}` can have no effect on a LoRA that goes into engines. Leave it out.")
         twin = next((part for name, part in choices.items() if others.get(name)), twins[0] if twins else None)
         if isinstance(given, Mapping):
-            if place:
-                raise KilnError(f"{next(iter(place))} can have no effect on a state dict. Leave it out.")
+            if within:
+                raise KilnError(f"{next(iter(within))} can have no effect on a state dict. Leave it out.")
             source, files = Source("", working_folder()), [_saved(given)]
         else:
-            source = Table({"LoRA": {"source": given, **place}}, "load_lora_weights", working_folder()).source("LoRA")
-            files = [_copied(each, source, origin) for each in origin.locate(source)]
+            source = Table({"LoRA": {"source": given, **within}}, "load_lora_weights", working_folder()).source("LoRA")
+            files = [_copied(file, source, origin) for file in origin.locate(source)]
         loras = [origin.lora(file, LoraSettings(source, part=twin)) for file in files]
         parts = [part for lora in loras for part in lora.parts()]
         if fixed := next((part for part in parts if part not in self._engines), None):
@@ -151,7 +153,7 @@ class _Adapters:
                 f"{files[0]} changes the {fixed}, and {self._obstacles.get(fixed, 'the pipeline has none.')}"
             )
         for lora in loras:
-            require_built_in(lora, origin.embedding_files)
+            origin.require_built_in(lora)
         return _Adapter(source, files, parts, twin)
 
     def load_lora_weights(
@@ -166,15 +168,15 @@ class _Adapters:
         **others: Any,
     ) -> None:
         unused = (f"default_{n}" for n in itertools.count(len(self._loaded)))
-        name = adapter_name or next(each for each in unused if each not in self._loaded)
+        name = adapter_name or next(candidate for candidate in unused if candidate not in self._loaded)
         if hotswap:
             self._known(name)
         elif name in self._loaded:
             raise KilnError(f"The adapter name {name!r} is in use. Choose another, or give hotswap=True.")
         inside = posixpath.join(*map(os.fspath, filter(None, (subfolder, weight_name))), "").rstrip("/")
-        place = {key: value for key, value in (("subfolder", inside), ("revision", revision)) if value}
+        within = {key: value for key, value in (("subfolder", inside), ("revision", revision)) if value}
         with reported():
-            adapter = self._read(pretrained_model_name_or_path_or_dict, place, others)
+            adapter = self._read(pretrained_model_name_or_path_or_dict, within, others)
         scales = dict(self._scales)
         for part in adapter.parts:
             if not hotswap:  # As in diffusers, it becomes the only active one there.
@@ -202,7 +204,7 @@ class _Adapters:
 
     def delete_adapters(self, adapter_names: str | Sequence[str]) -> None:
         gone = self._known(adapter_names)
-        loaded = {name: each for name, each in self._loaded.items() if name not in gone}
+        loaded = {name: adapter for name, adapter in self._loaded.items() if name not in gone}
         scales = {part: {name: own[name] for name in own if name in loaded} for part, own in self._scales.items()}
         self._apply(loaded, scales, self._is_enabled)
 
@@ -219,20 +221,7 @@ class _Adapters:
         return list(dict.fromkeys(name for own in self._scales.values() for name in own))
 
     def get_list_adapters(self) -> dict[str, list[str]]:
-        found = {part: [name for name, each in self._loaded.items() if part in each.parts] for part in self._engines}
+        found = {
+            part: [name for name, adapter in self._loaded.items() if part in adapter.parts] for part in self._engines
+        }
         return {part: names for part, names in found.items() if names}
-
-
-def give_lora_methods(made: Assembled, assembly: Assembly) -> None:
-    engines, obstacles = {}, {}
-    for name, member in assembly.networks.items():
-        if isinstance(changer := made.engines[name].changer, LiveWeights):
-            if changer.state.origin.takes_loras:
-                engines[member.part] = changer
-        elif why := member.built.why_not_run:
-            obstacles[member.part] = f"its engine cannot run here, as {why}. {_MERGE_THEM}"
-        else:
-            obstacles[member.part] = f"its engine has embedded weights. Set runtime_weights = true. {_MERGE_THEM}"
-    adapters = _Adapters(engines, obstacles)
-    if hasattr(made.pipeline, _METHODS[0]):
-        offer(made.pipeline, {name: getattr(adapters, name) for name in _METHODS})

@@ -2,7 +2,6 @@
 
 import tempfile
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,9 @@ from modelkiln.runtime.weights import BoundWeights, WeightsFile
 from modelkiln.store import folders, memo, slots
 from modelkiln.store.layout import Region
 from modelkiln.util.arrays import numpy_dtype
+from modelkiln.util.threads import in_threads
 from modelkiln.weights.arrange import arranged
 from modelkiln.weights.expression import Held, Tensor
-from modelkiln.weights.write import THREADS
 
 
 def _values(file: WeightsFile, region: Region) -> Any:
@@ -32,12 +31,11 @@ def unread(file: WeightsFile, name: str, shape: Sequence[int]) -> Held:
 
 def held_tensors(file: WeightsFile) -> dict[str, Tensor]:
     """Returns all of the module's tensors. Those that the graph does not read stand only for their shapes."""
-    path = str(file.path)
-    found: dict[str, Tensor] = {name: unread(file, name, shape) for name, shape in file.unreached.items()}
-    for each in file.regions:
-        found[each.name] = Held(
-            path, each.name, each.dtype, each.shape, file.digests[each.name], partial(_values, file, each)
-        )
+    path, unreached = str(file.path), file.layout.document["unreached"]
+    found: dict[str, Tensor] = {name: unread(file, name, shape) for name, shape in unreached.items()}
+    for region in file.regions:
+        read = partial(_values, file, region)
+        found[region.name] = Held(path, region.name, region.dtype, region.shape, file.digests[region.name], read)
     return found
 
 
@@ -50,7 +48,7 @@ def _staging(size: int) -> Any:
         return np.memmap(file, np.uint8, "w+", shape=size)
 
 
-class Change:
+class StagedWeights:
     """Works out each tensor that differs from an engine's own. Nothing is written until `commit`."""
 
     def __init__(self, bound: BoundWeights, file: WeightsFile, tensors: Mapping[str, Tensor]) -> None:
@@ -58,11 +56,7 @@ class Change:
         due = [region for region in file.regions if tensors[region.name].digest != bound.digests[region.name]]
         ends = np.cumsum([0, *(region.length for region in due)])
         self._staged = list(zip(due, np.split(_staging(int(ends[-1])), ends[1:]), strict=False))
-        pool = ThreadPoolExecutor(THREADS)
-        try:
-            list(pool.map(lambda pair: self._fill(*pair), self._staged))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        in_threads(lambda staged: self._fill(*staged), self._staged)
 
     def _fill(self, region: Region, room: Any) -> None:
         if (tensor := self._tensors[region.name]).digest == self._file.digests[region.name]:
@@ -77,7 +71,7 @@ class Change:
         self.bound.file = self._file
 
 
-def commit(changes: Sequence[Change]) -> None:
+def commit(changes: Sequence[StagedWeights]) -> None:
     """Writes the changes. If that is interrupted, their engines refuse to run until another change has finished."""
     for change in changes:
         change.bound.is_whole = False

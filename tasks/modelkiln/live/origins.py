@@ -1,5 +1,6 @@
 """Finds the weights of a project's model or of a bundle, with all that it takes to merge LoRAs into them."""
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,7 +9,6 @@ from modelkiln.config.load import FILE_NAME, working_folder
 from modelkiln.config.settings import LoraSettings, Project, Source
 from modelkiln.config.weights import weight_keys
 from modelkiln.errors import KilnError
-from modelkiln.live import embeddings
 from modelkiln.live.project import open_fresh, planned
 from modelkiln.models import find_family, find_network
 from modelkiln.models.spec import Config, Family
@@ -18,13 +18,15 @@ from modelkiln.runtime.weights import BoundWeights, WeightsFile
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.trees import Location
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.weights import with_loras
-from modelkiln.store import memo
+from modelkiln.store import digests, memo
+from modelkiln.util.wording import quoted
+from modelkiln.weights.embeddings import bundled_in
 from modelkiln.weights.expression import Tensor
 from modelkiln.weights.loras import Lora, files_in
+from modelkiln.weights.recipe import MergeLoras
 
 
-class Call(NamedTuple):
+class ModelRequest(NamedTuple):
     """Holds what a project's weights were asked for with."""
 
     model: str
@@ -47,7 +49,7 @@ class Origin(NamedTuple):
     """These are the checkpoint's own values of the tensors that the model's `loras` have changed."""
     stamps: Mapping[Path, memo.Stamp | None] = {}
     """These tell whether the checkpoint's files have changed since."""
-    call: Call | None = None
+    request: ModelRequest | None = None
     floats: Mapping[str, Tensor] = {}
     """For a quantized engine, these are the checkpoint's tensors, with the model's `loras`."""
     included_model: str | None = None
@@ -57,7 +59,7 @@ class Origin(NamedTuple):
 
     @property
     def takes_loras(self) -> bool:
-        return any(each.part == self.part for each in self.family.loras)
+        return any(target.part == self.part for target in self.family.loras)
 
     def require_checkpoint(self) -> None:
         if changed := next((file for file in self.stamps if memo.stamp_if_present(file) != self.stamps[file]), None):
@@ -66,11 +68,20 @@ class Origin(NamedTuple):
                 "was loaded. Call set_weights() first."
             )
 
+    def require_built_in(self, lora: Lora) -> None:
+        """Refuses a LoRA that has embeddings, unless the model was built with them."""
+        if (names := bundled_in(lora.files[0])) and digests.of_file(lora.files[0]) not in self.embedding_files:
+            raise KilnError(
+                f"{lora.location} has the embedding {quoted(min(names))} bundled in, and a model that is loaded cannot "
+                "take new tokens. List the file in the model's `embeddings` or `loras`, and load the model again."
+            )
+
     def locate(self, source: Source) -> list[Location]:
         """Returns the file of a LoRA, or one for each part, and brings what it needs onto the disk."""
         found = files_in(Locator(self.project, may_download=True).locate(source))
         for location in found:
-            if location.tree.awaits(files := self.lora(location, LoraSettings(source)).files):
+            files = self.lora(location, LoraSettings(source)).files
+            if location.tree.awaits(files):
                 location.tree.fetch(files)
         return found
 
@@ -80,29 +91,31 @@ class Origin(NamedTuple):
 
 def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool) -> Origin:
     model, spec = artifact.model, artifact.spec
-    safe, unmerged, stamps = find_network(spec.module.network).architecture.safe_to_ignore, {}, {}
-    floats: dict[str, Tensor] = {}
+    safe = find_network(spec.module.network).architecture.safe_to_ignore
+    configs = {target.part: model.config_if_sound(target.part) for target in model.family.loras}
+    project = artifact.context.project._replace(refresh=False)
+    origin = Origin(artifact.name, model.family, spec.part, configs, safe, project, may_build)
     if (loras := model.loras(spec.part)) or artifact.quantization:
         stamps = {file: memo.stamp_if_present(file) for file in model.files_of(spec)}
-        merged = with_loras(loras, spec.part, contents := model.contents(spec))
-        unmerged = {name: contents.named[name] for name in merged}
-        floats = {**contents.named, **merged} if artifact.quantization else {}
-    configs = {each.part: model.config_if_sound(each.part) for each in model.family.loras}
-    call, project = Call(model.name, settings, working_folder()), artifact.context.project
-    project = project._replace(refresh=False)
-    return Origin(
-        artifact.name, model.family, spec.part, configs, safe, project, may_build, unmerged, stamps, call, floats
-    )._replace(embedding_files=embeddings.of_model(model))
+        contents = model.contents(spec)
+        merged = MergeLoras(loras, spec.part).changed(contents)
+        floats = contents.updated(merged).named if artifact.quantization else {}
+        origin = origin._replace(unmerged={name: contents.named[name] for name in merged}, stamps=stamps, floats=floats)
+    files: set[str] = set()
+    for component in model.components.values():
+        with contextlib.suppress(KilnError, OSError):  # A damaged encoder does not stop the other engines.
+            files |= {digests.of_file(embedding.file) for embedding in model.embeddings(component.part)}
+    return origin._replace(request=ModelRequest(model.name, settings, working_folder()), embedding_files=files)
 
 
-def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool) -> Origin:
+def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool, here: Path) -> Origin:
     family, own = find_family(bundle.document["family"]), bundle.components[component]
     safe = find_network(own["network"]).architecture.safe_to_ignore if own["network"] else ()
-    here = working_folder()
     project = Project(here / FILE_NAME, here, {})
     origin = Origin(own["artifact"], family, own["part"], bundle.document["configs"], safe, project, may_build)
     included = bundle.name if bundle.name in bundle.document.get("models", {}) else None
-    return origin._replace(included_model=included, embedding_files=embeddings.of_bundle(bundle))
+    files = {embedding["digest"] for entry in bundle.components.values() for embedding in entry.get("embeddings", ())}
+    return origin._replace(included_model=included, embedding_files=files)
 
 
 def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> WeightsFile:
@@ -118,35 +131,35 @@ def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> Weig
     return file
 
 
-def next_call(loaded: Call | None, now: Origin, model: str | None, given: Mapping[str, Any]) -> Call:
+def next_request(loaded: ModelRequest | None, now: Origin, model: str | None, given: Mapping[str, Any]) -> ModelRequest:
     """Returns what `set_weights` asks for. It builds on the call that `loaded` the engine, and on no earlier change."""
     if model is None:
-        if now.call is None:
+        if now.request is None:
             raise KilnError("This engine's weights are a bundle's. Name a model of the project, or give bundle=FOLDER.")
         if not given:
-            return now.call
-        model = now.call.model
+            return now.request
+        model = now.request.model
     if not isinstance(model, str) or any(sign in model for sign in "/*:"):
         raise KilnError(f"{str(model)!r} is not a model's name. For a checkpoint, call set_weights(source=…).")
-    loaded = loaded or Call(model, {}, working_folder())
+    loaded = loaded or ModelRequest(model, {}, working_folder())
     dropped = [now.part] if "source" in given else []
     if model != loaded.model:
         dropped = weight_keys()
     kept = {key: value for key, value in loaded.settings.items() if key not in dropped}
-    return Call(model, {**kept, "runtime_weights": True, **given}, loaded.folder)
+    return ModelRequest(model, {**kept, "runtime_weights": True, **given}, loaded.folder)
 
 
-def from_project(now: Origin, bound: BoundWeights, call: Call) -> tuple[WeightsFile, Origin]:
+def from_project(now: Origin, bound: BoundWeights, request: ModelRequest) -> tuple[WeightsFile, Origin]:
     """Returns the current weights of a model of the project."""
     may_build = now.may_build
-    name = task_name("optimize", call.model, now.artifact)
-    with planned(name, call.settings, may_build, call.folder) as (plan, task):
-        artifact = plan.models[call.model].artifacts[now.artifact]
+    name = task_name("optimize", request.model, now.artifact)
+    with planned(name, request.settings, may_build, request.folder) as (plan, task):
+        artifact = plan.models[request.model].artifacts[now.artifact]
 
         def opened() -> tuple[WeightsFile, Origin]:
             digest = plan.executor.scan.output(task.steps[0]).digest
-            file = _opened(task.folder, digest, bound, f"The {now.artifact} of model {call.model!r}")
-            return file, of_artifact(artifact, call.settings, may_build)._replace(call=call)
+            file = _opened(task.folder, digest, bound, f"The {now.artifact} of model {request.model!r}")
+            return file, of_artifact(artifact, request.settings, may_build)._replace(request=request)
 
         return open_fresh(plan, task.chain, may_build, opened)
 
@@ -158,4 +171,4 @@ def from_bundle(now: Origin, bound: BoundWeights, bundle: bundles.Bundle) -> tup
         raise KilnError(f"{what} has its weights embedded. Bundle it again with runtime_weights=true.")
     with bundle.checked(bundle.weights_records(component)):
         file = _opened(bundle.folder / bundle.components[component]["folder"], built["graph"], bound, what)
-    return file, of_bundle(bundle, component, now.may_build)
+    return file, of_bundle(bundle, component, now.may_build, working_folder())

@@ -1,72 +1,45 @@
-"""Makes the pipelines of the Python API, from a project or from a bundle, with engines that can take new weights."""
+"""Makes the pipelines of the Python API, with engines that can take new weights. It imports nothing that builds."""
 
+import functools
 import gc
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from modelkiln.builder.task import Task, with_chains
 from modelkiln.errors import KilnError
-from modelkiln.live import origins
-from modelkiln.live.adapters import give_lora_methods
-from modelkiln.live.project import open_fresh, reported
-from modelkiln.live.weights import LiveWeights, State, change, make_changeable
+from modelkiln.live import reported
 from modelkiln.models.spec import SampleSettings
-from modelkiln.plan import Plan
 from modelkiln.runtime import bundles, interchange
 from modelkiln.runtime.assembly import Assembly
 from modelkiln.runtime.bundled_model import BundledModel
+from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.guards import offer
 from modelkiln.runtime.pipeline import Assembled, assemble
-from modelkiln.stages.artifact import ModelContext
-from modelkiln.stages.drawing import own_drawing
-from modelkiln.stages.sample import assembly_of
 from modelkiln.util import progress
 
+_LORA_METHODS = """load_lora_weights set_adapters unload_lora_weights delete_adapters enable_lora disable_lora
+    get_active_adapters get_list_adapters""".split()  # noqa: SIM905
 
-def _changeable(assembly: Assembly, origin: Callable[[str], origins.Origin]) -> Assembled:
+
+def changeable(assembly: Assembly, make_changeable: Callable[[Engine, str], Engine]) -> Assembled:
+    """Assembles a pipeline that has diffusers' LoRA methods. `make_changeable` is given each engine and its name."""
     # A dropped pipeline keeps its engines until it is collected, and their gigabytes do not prompt Python to do that.
     gc.collect()
     made = assemble(assembly, progress.warn)
-    for name, engine in made.engines.items():
-        make_changeable(engine, partial(origin, name))
-    give_lora_methods(made, assembly)
+    changers = {name: make_changeable(engine, name).changer for name, engine in made.engines.items()}
+
+    @functools.cache
+    def adapters() -> object:
+        from modelkiln.live.adapters import Adapters
+
+        return Adapters(changers, assembly)
+
+    def call(method: str, /, *args: Any, **kwargs: Any) -> Any:
+        return getattr(adapters(), method)(*args, **kwargs)
+
+    if hasattr(made.pipeline, _LORA_METHODS[0]):
+        offer(made.pipeline, {method: functools.partial(call, method) for method in _LORA_METHODS})
     return made
-
-
-def _is_at_hand(plan: Plan, task: Task, may_build: bool) -> bool:
-    """Says whether a component that the pipeline can do without is built, or can be."""
-    executor = plan.executor
-    if not may_build:
-        return not any(each.why_due(executor.scan) for each in task.chain)
-    try:
-        executor.build([task])
-    except KilnError as error:
-        progress.warn(f"The pipeline goes without {task.artifact}, which only `from_pipe` would need. {error}")
-        return False
-    return True
-
-
-def of_project(plan: Plan, model: ModelContext, settings: Mapping[str, Any], controlled: bool, may_build: bool) -> Any:
-    drawing = own_drawing(model, controlled)
-    tasks = plan.tasks_for(model, drawing.sampling.components)
-    for task in with_chains(tasks) if may_build else ():
-        task.check()
-    spare = {
-        name: task
-        for name in drawing.sampling.spare
-        for task in plan.tasks_for(model, [name])
-        if task not in tasks and _is_at_hand(plan, task, may_build)
-    }
-
-    def assembled() -> Any:
-        assembly = assembly_of(drawing, drawing.sampling, plan.executor.scan, spare)
-        return _changeable(
-            assembly, lambda name: origins.of_artifact(model.defaults[name], settings, may_build)
-        ).pipeline
-
-    return open_fresh(plan, with_chains([*tasks, *spare.values()]), may_build, assembled)
 
 
 def _difference(pipeline: Any, ours: Assembly, theirs: Assembly) -> str | None:
@@ -80,15 +53,17 @@ def _difference(pipeline: Any, ours: Assembly, theirs: Assembly) -> str | None:
     return None
 
 
-def of_bundle(folder: Path, model: str, sample: SampleSettings, choice: bundles.Choice, may_build: bool) -> Any:
+def of_bundle(
+    folder: Path, model: str, sample: SampleSettings, choice: bundles.Choice, make_changeable: Callable[..., Engine]
+) -> Any:
     current = model
 
     def opened(bundle: bundles.Bundle) -> tuple[Assembly, Assembled]:
         assembly, read = BundledModel(bundle, sample, choice).assembly()
         with bundle.checked(read):
-            return assembly, _changeable(assembly, partial(origins.of_bundle, bundle, may_build=may_build))
+            return assembly, changeable(assembly, functools.partial(make_changeable, bundle))
 
-    def states_for(bundle: bundles.Bundle) -> dict[LiveWeights, State]:
+    def states_for(bundle: bundles.Bundle) -> dict[Any, Any]:
         wanted, read = BundledModel(bundle, sample, choice).assembly()
         vocabularies = [file.path for files in wanted.tokenizers.values() for file in files.values()]
         with bundle.checked(name for name in read if bundle.file(name).path in vocabularies):
@@ -99,16 +74,15 @@ def of_bundle(folder: Path, model: str, sample: SampleSettings, choice: bundles.
                 )
         states = {}
         for name, engine in made.engines.items():
-            if isinstance(live := engine.changer, LiveWeights) and (weights := wanted.networks[name].built.weights):
-                if weights.digest == live.state.file.digest:
-                    found = live.state.file, origins.of_bundle(bundle, name, live.state.origin.may_build)
-                else:
-                    found = origins.from_bundle(live.state.origin, live.bound, bundle)
-                states[live] = State(*found, adapters=live.state.adapters)
+            if engine.changer and (weights := wanted.networks[name].built.weights):
+                live: Any = engine.changer()
+                states[live] = live.state_in(bundle, name, weights.digest)
         return states
 
     def set_weights(model: str | None = None) -> None:
         """Gives every engine the weights that a model of the bundle has now: by default, the one that is in use."""
+        from modelkiln.live.weights import change
+
         nonlocal current
         asked = current if model is None else model
         with reported():

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,29 +10,13 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task
 from modelkiln.config.load import find_project, load_project, working_folder
 from modelkiln.config.settings import DEFAULT_MODEL
-from modelkiln.errors import KilnError, Pending, explain
+from modelkiln.errors import KilnError
+from modelkiln.live import reported
 from modelkiln.plan import Plan, names
 from modelkiln.store import memo
-from modelkiln.util import progress
 
-_log = logging.getLogger("modelkiln")
 _MOST_ATTEMPTS = 4
 T = TypeVar("T")
-
-
-def _to_log(event: progress.Update | progress.Message) -> None:
-    if isinstance(event, progress.Message):
-        _log.log(logging.WARNING if event.is_warning else logging.INFO, event.text)
-
-
-@contextlib.contextmanager
-def reported() -> Iterator[None]:
-    """Sends the block's messages to the log, and turns its failures into KilnErrors."""
-    try:
-        with progress.sent_to(_to_log):
-            yield
-    except (OSError, Pending) as error:
-        raise explain(error) from error
 
 
 @contextlib.contextmanager

@@ -261,7 +261,7 @@ class Component(NamedTuple):
         return [
             name
             for name, scheme in schemes().items()
-            if any(way.is_denoiser or not scheme.has_activations for way in ways)
+            if any(way.is_denoiser or not scheme.needs_calibration for way in ways)
         ]
 
     def listed(self, most: int) -> tuple["Component", ...]:

@@ -157,7 +157,7 @@ class Plan:
             wanted.add(CALIBRATE)
         model = component.context
         possible = model.quantizations(component.name) if any(wanted) else []
-        if any(schemes()[name].has_activations and {name, CALIBRATE} & wanted for name in possible):
+        if any(schemes()[name].needs_calibration and {name, CALIBRATE} & wanted for name in possible):
             self._add(calibrate.STAGE, model, component, ()).is_on_request = True
         for name in possible:
             if name in wanted:

@@ -35,7 +35,8 @@ class _Statistics(Observer):
         self._pictures += 1
 
     def layer(self, name: str, x: Any, weight: Any, *_: Any) -> None:
-        if x.numel() and x.shape[channels := 1 if weight.ndim > 2 else x.ndim - 1] == weight.shape[1]:
+        channels = 1 if weight.ndim > 2 else x.ndim - 1
+        if x.numel() and x.shape[channels] == weight.shape[1]:
             rows = x.movedim(channels, -1).reshape(-1, weight.shape[1])
             largest = self.largest.setdefault(name, torch.zeros(2, rows.shape[1], device=rows.device))
             largest[self._pictures % 2] = largest[self._pictures % 2].maximum(rows.abs().amax(0))
@@ -58,41 +59,43 @@ def channel_ranges(halves: Any, power: Any, weights: Sequence[Any]) -> Any:
     # A channel that one half of the pictures has driven twice as far as the other may well go twice as far again.
     seen = halves.amax(0)
     largest = (seen.square() / halves.amin(0)).nan_to_num(0).clamp(max=seen.max())
-    kernels = torch.cat([each.float().reshape(*each.shape[:2], -1).abs().amax(2) for each in weights])
-    energy = sum(each.float().square().sum((0, *range(2, each.ndim))) for each in weights)
-    taps = torch.cat([torch.full([len(each)], each[0, 0].numel(), device=each.device) for each in weights])
-    inputs, columns = (each.clamp(min=each.max() * _LEAST_SHARE + 1e-30) for each in (largest, kernels.amax(0)))
+    kernels = torch.cat([weight.float().reshape(*weight.shape[:2], -1).abs().amax(2) for weight in weights])
+    energy = sum(weight.float().square().sum((0, *range(2, weight.ndim))) for weight in weights)
+    taps = torch.cat([torch.full([len(weight)], weight[0, 0].numel(), device=weight.device) for weight in weights])
+    inputs, columns = (peaks.clamp(min=peaks.max() * _LEAST_SHARE + 1e-30) for peaks in (largest, kernels.amax(0)))
 
     def noise(ranges: Any) -> float:
         of_weights = (taps * (kernels * ranges).amax(1).square()).sum() * (power / ranges.square()).sum()
         return float((ranges.square() * energy).sum() + of_weights)
 
     shapes = [torch.ones_like(inputs), *(inputs**alpha / columns ** (1 - alpha) for alpha in _STRENGTHS)]
-    return min((each * (largest / each).max() for each in shapes), key=noise)
+    return min((shape * (largest / shape).max() for shape in shapes), key=noise)
 
 
 def _ranges(seen: _Statistics, weights: Mapping[str, Any]) -> dict[str, Any]:
-    found = {name: each for name, each in seen.operands.items() if each > 0}
+    found = {name: largest for name, largest in seen.operands.items() if largest > 0}
     readers: dict[bytes, list[str]] = defaultdict(list)
     for name, largest in seen.largest.items():
         if not largest.isfinite().all():
             raise KilnError(f"The input of {name} is not finite. Check the weights, and the scales of any LoRAs.")
         # Layers that read one value have the very same figures, and the graph quantizes that value once.
-        readers[largest.cpu().numpy().tobytes()] += [name] * bool(largest.any())
-    for names in filter(None, readers.values()):
+        if largest.any():
+            readers[largest.cpu().numpy().tobytes()].append(name)
+    for names in readers.values():
         largest, power = seen.largest[names[0]], seen.squares[names[0]] / seen.rows[names[0]]
         channels = channel_ranges(largest, power, [weights[f"{name}.weight"].to(largest.device) for name in names])
         for name in names:
             found |= {range_name(name, "input"): largest.max().reshape(1), range_name(name, "channels"): channels}
-    return {name: each.cpu().clone() for name, each in found.items()}
+    return {name: values.cpu().clone() for name, values in found.items()}
 
 
 def write_calibration(request: Denoising, path: Path) -> dict[str, Any]:
-    network = denoise(request, seen := _Statistics(), {})
+    seen = _Statistics()
+    network = denoise(request, seen, {})
     ranges = _ranges(seen, network.module.model.state_dict())
     described = {FORMAT_KEY: str(CALIBRATION_FORMAT), CLASS_KEY: find_network(request.module.network).architecture.name}
     save_file(ranges, path, described)
-    pictures = sum(len(each.draws) for each in request.prompts)
+    pictures = sum(len(runs.draws) for runs in request.prompts)
     summary = (
         f"{count(len(seen.largest), 'layer')}, over {count(network.calls, 'call')} for {count(pictures, 'picture')}"
     )

@@ -11,7 +11,7 @@ from modelkiln.weights.summary import Tensors
 
 
 class FloatNetwork(NamedTuple):
-    """Holds what it takes to run a network in PyTorch."""
+    """Holds all that is needed to run a network in PyTorch."""
 
     module: ModuleSpec
     tensors: Tensors | None

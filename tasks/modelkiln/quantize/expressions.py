@@ -1,56 +1,41 @@
-"""Makes the expression of each slot that a quantized graph has, from float weights and the ranges of activations."""
+"""Turns a recipe's float weights into the slots that a quantized graph has."""
 
-import math
-from collections.abc import Mapping
-from typing import Protocol
+import functools
+import inspect
+from pathlib import Path
+from typing import NamedTuple
 
-from modelkiln.quantize.layout import OPERANDS, Attention, Layer, Quantized, unit
-from modelkiln.quantize.schemes import schemes
+from modelkiln.quantize.layout import Layout
+from modelkiln.quantize.schemes import Scheme, find_scheme
+from modelkiln.sources.own_code import code_of
+from modelkiln.sources.parts import Contents
+from modelkiln.store import digests
+from modelkiln.store.code import PACKAGE
 from modelkiln.weights import operations
-from modelkiln.weights.expression import Computed, Reshaped, Rows, Tensor
+from modelkiln.weights.expression import Held, Tensor
 
 
-class Ranges(Protocol):
-    def __call__(self, layer: str, of: str, size: int) -> Tensor:
-        """Returns the largest magnitudes that a layer's "input", its "channels" or one of the `OPERANDS` may have."""
+@functools.cache
+def plugin_code(scheme: Scheme) -> str | None:
+    """Digests a plugin's scheme with all that it imports. The version of `export` speaks for a built-in one."""
+    file = Path(inspect.getfile(type(scheme)))
+    if file.is_relative_to(PACKAGE):
+        return None
+    files, libraries = code_of(file, besides=[PACKAGE.name])
+    return digests.of_json([{name: source.digest for name, source in files.items()}, libraries])
 
 
-def _stored_scale(weight: Tensor) -> Tensor | None:
-    """Returns the one scale of a weight that is as its checkpoint has it, in scaled fp8."""
-    while isinstance(weight, Rows | Reshaped):
-        weight = weight.source
-    if isinstance(weight, Computed) and weight.operation == "scaled" and weight.operands[0].dtype == "F8_E4M3":
-        _, number, scale = weight.operands
-        return scale if number == 1 and scale and math.prod(scale.shape) == 1 else None
-    return None
+class Quantize(NamedTuple):
+    """Replaces each quantized layer's weight with its codes and scales. A `Held` weight is a loaded engine's codes."""
 
+    layout: Layout
+    plugin_code: str | None = None
 
-def _gain(largest: Tensor, quantization: str, dtype: str) -> Tensor:
-    # A power of two changes no digit, and fp8 has as many digits for small values as for large ones.
-    reach = schemes()[quantization].limits[1] * unit(quantization)
-    return operations.reciprocal(largest, reach, dtype, power_of_two=quantization == "fp8")
-
-
-def _attention_gains(attention: Attention, ranges: Ranges) -> dict[str, Tensor]:
-    found = {of: _gain(ranges(attention.name, of, 1), "fp8", attention.dtype) for of in OPERANDS}
-    both = operations.hadamard(found["query"], found["key"])
-    found["scores"] = operations.reciprocal(both, attention.scale, attention.dtype)
-    found["result"] = operations.reciprocal(found["value"], 1, attention.dtype)
-    return {attention.gain(of): each for of, each in found.items()}
-
-
-def gains(quantized: Quantized, ranges: Ranges) -> dict[str, Tensor]:
-    """Returns the slots that depend on a calibration alone."""
-    found = {name: gain for each in quantized.attention for name, gain in _attention_gains(each, ranges).items()}
-    for layer in (each for each in quantized.layers if each.input_of == each.name):
-        of, size = ("channels", layer.shape[1]) if layer.quantization == "int8" else ("input", 1)
-        found[layer.input_gain] = _gain(ranges(layer.name, of, size), layer.quantization, layer.dtype)
-    return found
-
-
-def slots_of(layer: Layer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns a layer's codes and scales, given its float weight and its input's gain among these tensors."""
-    weight, gain = tensors[layer.weight], tensors[layer.input_gain] if layer.input_of else None
-    grid = operations.Grid(layer.quantization, layer.dtype, unit(layer.quantization) if layer.input_of else 1)
-    operands = weight, grid, gain, _stored_scale(weight) if layer.quantization == "fp8" else None
-    return {layer.weight: operations.codes(*operands), layer.scale: operations.scales(*operands)}
+    def apply(self, contents: Contents) -> Contents:
+        slots: dict[str, Tensor] = {}
+        for layer in self.layout.quantized.layers:
+            if not isinstance(contents.named[layer.weight], Held):
+                slots |= find_scheme(layer.quantization).slots(layer, contents.named)
+        if self.plugin_code:
+            slots = {name: operations.versioned(slot, self.plugin_code) for name, slot in slots.items()}
+        return contents.updated(slots)

@@ -15,23 +15,25 @@ from onnx_ir.passes import common
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
 from modelkiln.graph.patterns import made_by
-from modelkiln.quantize.layout import Layer
+from modelkiln.quantize.layout import Layout, QuantizedLayer
+from modelkiln.quantize.schemes import find_scheme
 from modelkiln.runtime.engine import Engine, manifest_of
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.verify import compare
+from modelkiln.verify.comparison import Candidate
 
 # The weights lie inside the file, which protobuf keeps under 2 GB.
 _MOST_WEIGHTS = 2**30
 
 
-def _one_of_each(layers: Sequence[Layer], input_shapes: Mapping[str, Sequence[int]]) -> list[Layer]:
-    kinds = {(*each.shape, each.dtype): each for each in reversed(layers) if each.name in input_shapes}
-    ordered = sorted(kinds.values(), key=lambda each: math.prod(each.shape))
-    totals = np.cumsum([math.prod(each.shape) for each in ordered])
-    return [each for each, total in zip(ordered, totals, strict=True) if total <= _MOST_WEIGHTS]
+def _one_of_each(layers: Sequence[QuantizedLayer], input_shapes: Mapping[str, Sequence[int]]) -> list[QuantizedLayer]:
+    kinds = {(*layer.shape, layer.dtype): layer for layer in reversed(layers) if layer.name in input_shapes}
+    ordered = sorted(kinds.values(), key=lambda layer: math.prod(layer.shape))
+    totals = np.cumsum([math.prod(layer.shape) for layer in ordered])
+    return [layer for layer, total in zip(ordered, totals, strict=True) if total <= _MOST_WEIGHTS]
 
 
-def _cut_out(path: Path, layers: Sequence[Layer], input_shapes: Mapping[str, Sequence[int]]) -> ir.Model:
+def _cut_out(path: Path, layers: Sequence[QuantizedLayer], input_shapes: Mapping[str, Sequence[int]]) -> ir.Model:
     model, inputs, outputs = ir.load(path), dict[Any, None](), []
     for layer in layers:
         scaling: Any = model.graph.initializers[layer.scale].consumers()[0]
@@ -43,27 +45,31 @@ def _cut_out(path: Path, layers: Sequence[Layer], input_shapes: Mapping[str, Seq
     graph = ir.convenience.extract(model.graph, list(inputs), outputs)
     for index, value in enumerate(graph.inputs):
         value.name = f"input_{index}"
-    for value in (each for node in graph for each in node.outputs):
+    for value in (result for node in graph for result in node.outputs):
         value.shape = None
     common.ShapeInferencePass(check_type=False)(cut := ir.Model(graph, ir_version=model.ir_version))
     return ir.external_data.load_to_model(cut)
 
 
 def compared(
-    graph: Path, engine: Path, layers: Sequence[Layer], shapes: Mapping[str, Sequence[int]], bound: float, scratch: Path
+    candidate: Candidate, layout: Path, shapes: Mapping[str, Sequence[int]], bound: float, scratch: Path
 ) -> dict[str, Any]:
     """Compiles single layers and judges their results by the graph's. `shapes` has the shape of each one's input."""
-    model, built = _cut_out(graph, _one_of_each(layers, shapes), shapes), manifest_of(engine).inputs
-    ir.save(model, cut := scratch / "layers.onnx")
+    assert candidate.engine
+    layers, built = Layout(layout.read_bytes()).quantized.layers, manifest_of(candidate.engine.path).inputs
+    model, cut = _cut_out(candidate.files.graph.path, _one_of_each(layers, shapes), shapes), scratch / "layers.onnx"
+    ir.save(model, cut)
     given: list[Any] = list(model.graph.inputs)
     # Gains bring a layer's input to within 1. The few values beyond that are clipped.
-    random, names = np.random.default_rng(0), [str(each.name) for each in model.graph.outputs]
-    inputs = {each.name: random.normal(0, 0.3, list(each.shape)).astype(each.dtype.numpy()) for each in given}
-    backend, sizes = all_backends()[built["backend"]], {name: [list(each.shape)] * 3 for name, each in inputs.items()}
-    options = {each.name: built[each.name] for each in backend.options}
-    job = Job(cut, scratch / engine.name, built["target"], sizes, options, built["GPU"])
-    backend.compile(job._replace(is_traced=True, variables=backend.variables(built["target"])))
-    runner = backend.open(job.engine, built | {"runtime_weights": False, "shapes": sizes}, names)
-    interface = {"inputs": {name: [each.dtype.name, each.shape] for name, each in inputs.items()}, "outputs": names}
+    random = np.random.default_rng(0)
+    inputs = {value.name: random.normal(0, 0.3, list(value.shape)).astype(value.dtype.numpy()) for value in given}
+    sizes = {name: [list(values.shape)] * 3 for name, values in inputs.items()}
+    backend, names = all_backends()[built["backend"]], [str(value.name) for value in model.graph.outputs]
+    options = {option.name: built[option.name] for option in backend.options}
+    job = Job(cut, scratch / candidate.engine.path.name, built["target"], sizes, options, built["GPU"], is_traced=True)
+    job = job._replace(variables=backend.variables(job.target), scheme=find_scheme(layers[0].quantization))
+    figures = backend.compile(job) or {}
+    runner = backend.open(job.engine, figures | built | {"runtime_weights": False, "shapes": sizes}, names)
+    interface = {"inputs": {name: [x.dtype.name, x.shape] for name, x in inputs.items()}, "outputs": names}
     results = Engine(job.engine, interface, (runner, sizes))(**inputs)
     return compare.judged(results, dict(zip(names, RoundingRunner(cut)(inputs), strict=True)), bound)

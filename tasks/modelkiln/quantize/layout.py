@@ -1,16 +1,13 @@
-"""Describes the quantized layers of a graph, and names the slots that each has in weights.pb.
-
-A layer whose weights alone are quantized computes `x @ (codes * weight_scale)`. One with quantized activations computes
-`(quantized(x * input_gain) @ codes) * output_gain`, where every QuantizeLinear and DequantizeLinear has the constant
-scale `unit`. TensorRT makes 8-bit kernels only of constant scales, and this way none of them depends on the weights.
-"""
+"""Describes the quantized layers of a graph, and names the slots that each has in weights.pb."""
 
 import fnmatch
-from collections.abc import Iterable, Mapping, Sequence
+import json
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
-from modelkiln.quantize.schemes import schemes
-from modelkiln.store.layout import Region
+from modelkiln.store import digests
+from modelkiln.store.layout import Region, parse_layout, regions
 
 OPERANDS = ("query", "key", "value")
 
@@ -22,27 +19,23 @@ class QuantizeRequest(NamedTuple):
     """These are the family's patterns, which need not match."""
     only: Sequence[str] | None
     """The checkpoint has scales for these layers, and for nothing else."""
-
-
-def unit(quantization: str) -> float:
-    """Returns the power of two that brings the largest code just below 1."""
-    return 2.0 ** -schemes()[quantization].limits[1].bit_length()
+    plugin_code: str | None = None
 
 
 def is_kept(layer: str, patterns: Iterable[str]) -> bool:
     """Says whether a pattern matches a layer, or a module that holds it."""
-    return any(fnmatch.fnmatchcase(layer, each) or fnmatch.fnmatchcase(layer, f"{each}.*") for each in patterns)
+    return any(fnmatch.fnmatchcase(layer, pattern + rest) for pattern in patterns for rest in ("", ".*"))
 
 
-class Layer(NamedTuple):
+class QuantizedLayer(NamedTuple):
     name: str
     quantization: str
     dtype: str
-    """It computes in this type, which its scales and gains have too."""
+    """The layer computes in this type, which its scales and gains have too."""
     shape: Sequence[int]
     """The module's weight has this shape."""
     input_of: str | None = None
-    """With quantized activations, it reads the quantized input of this layer, which may be itself."""
+    """With quantized activations, the layer reads the quantized input of this layer, which may be itself."""
 
     @property
     def weight(self) -> str:
@@ -57,7 +50,7 @@ class Layer(NamedTuple):
         return f"{self.input_of}.input_gain"
 
 
-class Attention(NamedTuple):
+class QuantizedAttention(NamedTuple):
     """Stands for an attention in fp8. It is named after the last layer that runs before it."""
 
     name: str
@@ -70,23 +63,46 @@ class Attention(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    layers: Sequence[Layer] = ()
-    attention: Sequence[Attention] = ()
+    layers: Sequence[QuantizedLayer] = ()
+    attention: Sequence[QuantizedAttention] = ()
 
     def document(self) -> dict[str, Any]:
-        """Returns what it adds to layout.json."""
-        fields = {"layers": [each._asdict() for each in self.layers]}
-        return {"quantized": fields | {"attention": [each._asdict() for each in self.attention]}} if self.layers else {}
-
-    @classmethod
-    def parse(cls, layout: Mapping[str, Any]) -> "Quantized":
-        found = layout.get("quantized", {"layers": (), "attention": ()})
-        return cls([Layer(**each) for each in found["layers"]], [Attention(**each) for each in found["attention"]])
+        """Returns the entries that layout.json has for these."""
+        fields = {name: [record._asdict() for record in records] for name, records in self._asdict().items()}
+        return {"quantized": fields} if self.layers else {}
 
     def module_regions(self, regions: Sequence[Region]) -> Sequence[Region]:
-        """Returns the places of the module's own tensors, in the shapes that they have there."""
+        """Returns the regions of the module's own tensors, in the shapes that they have in the module."""
         shapes = {layer.weight: layer.shape for layer in self.layers}
         added = {name for layer in self.layers for name in (layer.scale, layer.input_gain)}
-        added |= {each.gain(of) for each in self.attention for of in (*OPERANDS, "scores", "result")}
+        added |= {attention.gain(of) for attention in self.attention for of in (*OPERANDS, "scores", "result")}
         own = (region for region in regions if region.name not in added)
-        return [each._replace(shape=shapes[each.name]) if each.name in shapes else each for each in own]
+        return [region._replace(shape=shapes[region.name]) if region.name in shapes else region for region in own]
+
+
+class Layout:
+    """Holds the text of a layout.json. A build with nothing to do needs only its `key`, so it is parsed late."""
+
+    def __init__(self, text: bytes) -> None:
+        self._text = text
+
+    def key(self) -> str:
+        return digests.of_bytes(self._text)
+
+    @cached_property
+    def document(self) -> Any:
+        return json.loads(self._text)
+
+    @cached_property
+    def regions(self) -> list[Region]:
+        return regions(parse_layout(self.document))
+
+    @cached_property
+    def quantized(self) -> Quantized:
+        found = self.document.get("quantized", {"layers": (), "attention": ()})
+        layers = [QuantizedLayer(**fields) for fields in found["layers"]]
+        return Quantized(layers, [QuantizedAttention(**fields) for fields in found["attention"]])
+
+    @cached_property
+    def module_regions(self) -> Sequence[Region]:
+        return self.quantized.module_regions(self.regions)

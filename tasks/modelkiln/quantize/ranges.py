@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from modelkiln.errors import KilnError
-from modelkiln.quantize.expressions import Ranges
-from modelkiln.quantize.schemes import schemes
-from modelkiln.sources.parts import Part
+from modelkiln.quantize.layout import Layout
+from modelkiln.quantize.schemes import Ranges, find_scheme
+from modelkiln.sources.parts import Contents, Part
 from modelkiln.store.layout import CALIBRATION_FORMAT
 from modelkiln.util.wording import shortened
 from modelkiln.weights import operations
@@ -21,8 +22,9 @@ def range_name(layer: str, of: str) -> str:
     return f"{layer}.{of}_range"
 
 
-def in_calibration(path: Path, class_name: str) -> Ranges:
-    metadata, cure = header_of(path).metadata, "Name the calibration of a model of the same architecture."
+def _in_calibration(path: Path, class_name: str) -> Ranges:
+    metadata = header_of(path).metadata
+    cure = "Name the calibration of a model of the same architecture."
     if FORMAT_KEY not in metadata:
         raise KilnError(f"{path} is not a calibration. Name a file that the `calibrate` task wrote.")
     if metadata[FORMAT_KEY] != str(CALIBRATION_FORMAT):
@@ -58,7 +60,7 @@ def carries_input_scales(part: Part) -> bool:
 def input_scales(part: Part, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Returns the scale of each layer's input, by the module's name for that layer."""
     stored, found = stored_tensors(part.files[0]), dict[str, Tensor]()
-    for name, weight in ((name, origin(each)) for name, each in tensors.items() if name.endswith(".weight")):
+    for name, weight in ((name, origin(tensor)) for name, tensor in tensors.items() if name.endswith(".weight")):
         beside = (stored.get(weight.name.removesuffix(".weight") + suffix) for suffix in INPUT_SCALES)
         if weight.dtype == "F8_E4M3" and (scale := next(filter(None, beside), None)):
             if any(size != 1 for size in scale.shape):
@@ -69,5 +71,19 @@ def input_scales(part: Part, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]
     return found
 
 
-def of_input_scales(scales: Mapping[str, Tensor]) -> Ranges:
-    return lambda layer, *_: operations.scaled(scales[layer], schemes()["fp8"].limits[1])
+class AddGains(NamedTuple):
+    """Adds to a recipe's tensors the gains of quantized activations."""
+
+    layout: Layout
+    quantization: str
+    source: Path | Part
+    """The ranges are in this calibration, or follow from this part's own scales of inputs."""
+    class_name: str
+
+    def apply(self, contents: Contents) -> Contents:
+        scheme = find_scheme(self.quantization)
+        if isinstance(self.source, Path):
+            return contents.updated(scheme.gains(self.layout.quantized, _in_calibration(self.source, self.class_name)))
+        scales, largest = input_scales(self.source, contents.named), scheme.limits[1]
+        gains = scheme.gains(self.layout.quantized, lambda layer, *_: operations.scaled(scales[layer], largest))
+        return contents.updated(gains)

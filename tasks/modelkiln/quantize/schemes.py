@@ -1,26 +1,245 @@
-"""Declares each quantization."""
+"""Declares each quantization as one class: its weights, its nodes, its bound and its targets.
 
-from typing import NamedTuple
+Planning imports this module, so a method that needs NumPy, ONNX or torch imports it when it is called.
+"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from modelkiln import plugins
+from modelkiln.errors import KilnError
+from modelkiln.quantize.layout import OPERANDS, Quantized, QuantizedLayer
+from modelkiln.util.dtypes import PRECISIONS
+from modelkiln.weights import operations
+from modelkiln.weights.expression import Computed, Reshaped, Rows, Tensor
+from modelkiln.weights.operations import Grid
+
+if TYPE_CHECKING:
+    from modelkiln.quantize.rewrite import Rewriter
+
+Ranges = Callable[[str, str, int], Tensor]
+"""Given a layer, its "input", its "channels" or one of the `OPERANDS`, and their number, gives their largest values."""
 
 
-class Scheme(NamedTuple):
-    dtype: str
-    """A quantized weight is stored as this. Two values of four bits share a byte."""
-    limits: tuple[int, int]
-    has_activations: bool = False
-    """Layers' inputs are quantized too, which takes a calibration."""
+class Scheme:
+    """Quantizes weights alone, so that a layer computes `x @ (codes * weight_scale)`. A subclass changes the rest."""
+
+    name: str
+    tolerance: float
+    """`verify` allows this much beside the float model, plus the precision's own. It is a few times one layer's."""
+    backends: Sequence[str] = ("tensorrt", "tensorrt-rtx", "migraphx", "onnxruntime")
+    oldest_nvidia = 0
+    """NVIDIA's GPUs have it from this architecture on, such as 89 for sm89."""
+    opset = 21
+    """Its nodes need this opset. Blocks, four bits and narrow scales came with 21."""
+    code_type = "INT8"
+    """This is ONNX's name for the type of its codes."""
+    limits = (-127, 127)
     block: int | None = None
     """So many values of a row share a scale. With None, a whole row does."""
+    has_activations = False
+    """Layers' inputs are quantized too."""
+    needs_calibration = False
+    """Its `gains` come from the ranges of activations, which have to be measured."""
+    takes_checkpoint_scales = False
+    """The scales of inputs that a checkpoint carries can stand in for a calibration."""
+    has_attention = False
+    """Attention's operands are quantized too, where TensorRT still fuses it."""
+
+    def for_shape(self, shape: Sequence[int]) -> "Scheme":
+        """Returns the scheme of a layer whose weight has this shape. TensorRT has blocks only in matrices."""
+        return W8() if self.block and (len(shape) > 2 or shape[1] % self.block) else self
+
+    def add_nodes(self, rewriter: "Rewriter", node: Any, weight: Any, layer: QuantizedLayer) -> QuantizedLayer:
+        """Has a graph's node read its weight from new slots. Returns the layer as layout.json is to record it."""
+        rows, width = layer.shape[:2]
+        scale = rewriter.slot(layer.scale, weight.dtype, [rows, width // self.block] if self.block else [rows])
+        codes, write = rewriter.codes(layer), rewriter.before(weight.consumers()[0])
+        along: dict[str, Any] = {"axis": 1, "block_size": self.block} if self.block else {"axis": 0}
+        weight.replace_all_uses_with(write("DequantizeLinear", codes, scale, like=weight, **along))
+        return layer
+
+    def gains(self, quantized: Quantized, ranges: Ranges) -> dict[str, Tensor]:
+        """Returns the expressions of the slots that depend on a calibration alone."""
+        return {}
+
+    def slots(self, layer: QuantizedLayer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the expressions of a layer's codes and scales. `tensors` has its float weight and all `gains`."""
+        weight, gain = tensors[layer.weight], tensors[layer.input_gain] if layer.input_of else None
+        grid = Grid(self.name, layer.dtype, self.unit if layer.input_of else 1)
+        operands = weight, grid, gain, self.stored_scale(weight)
+        return {
+            layer.weight: operations.codes(*operands, is_packed=self.code_type == "INT4"),
+            layer.scale: operations.scales(*operands, block=self.block),
+        }
+
+    def stored_scale(self, weight: Tensor) -> Tensor | None:
+        """Returns the scale of a weight that its checkpoint has in these codes already, which are then kept."""
+        return None
+
+    @property
+    def unit(self) -> float:
+        """Returns the power of two that brings the largest code just below 1."""
+        return 2.0 ** -self.limits[1].bit_length()
+
+    def scales(self, rows: Any, grid: Grid, step: Any) -> Any:
+        """Computes the least scales that clip none of some rows, unless an earlier quantization's `step` is given."""
+        from modelkiln.quantize.codes import rounded, rounded_up
+
+        if step is not None:
+            return rounded((step / grid.unit).reshape(1, 1).repeat(len(rows), 0), grid.dtype)
+        blocks = rows.reshape(len(rows), -1, self.block or rows.shape[1])
+        above, below = blocks.max(2) / self.limits[1], blocks.min(2) / self.limits[0]
+        return rounded_up(above.clip(min=below) / grid.unit, grid.dtype)
+
+    def codes(self, rows: Any, grid: Grid, step: Any, kernel: tuple[int, ...]) -> Any:
+        """Computes the codes of some rows, as floats. It overwrites the rows."""
+        from modelkiln.quantize.codes import packed, round_kernels
+
+        steps = self.scales(rows, grid, step) * grid.unit
+        blocks = rows.reshape(*steps.shape, -1)
+        blocks /= steps[..., None]
+        exact = blocks.reshape(rows.shape)
+        has_taps = math.prod(kernel) > 1 and step is None
+        codes = round_kernels(exact, self.nearest, kernel) if has_taps else self.nearest(exact)
+        return packed(codes) if self.code_type == "INT4" else codes
+
+    def nearest(self, values: Any) -> Any:
+        """Returns the code that is nearest to each value of a NumPy array, which it may overwrite."""
+        return values.clip(*self.limits, out=values).round()
+
+    def simulate(self, layer: QuantizedLayer, x: Any, slot: Callable[[str], Any]) -> tuple[Any, Any]:
+        """Returns a layer's input and weight as the graph has them, in PyTorch. `slot` reads from weights.pb."""
+        scales = slot(layer.scale).reshape(-1, 1)
+        return x, (slot(layer.weight).reshape(len(scales), -1) * scales).reshape(*layer.shape)
 
 
-_BUILT_IN = {
-    "w8": Scheme("I8", (-127, 127)),
-    "w4": Scheme("U8", (-8, 7), block=64),
-    "int8": Scheme("I8", (-127, 127), has_activations=True),
-    "fp8": Scheme("F8_E4M3", (-448, 448), has_activations=True),
-}
+class CalibratedScheme(Scheme):
+    """Quantizes activations too, so that a layer computes `(quantized(x * input_gain) @ codes) * output_gain`.
+
+    Every QuantizeLinear and DequantizeLinear has the constant scale `unit`. TensorRT makes 8-bit kernels only of
+    constant scales, and this way none of them depends on the weights.
+    """
+
+    has_activations = needs_calibration = True
+    has_channel_gains = True
+    """Each input channel has a gain of its own, which smooths them. Otherwise, the one gain is a power of two."""
+
+    def add_nodes(self, rewriter: "Rewriter", node: Any, weight: Any, layer: QuantizedLayer) -> QuantizedLayer:
+        write, dtype, result = rewriter.before(node), weight.dtype, node.outputs[0]
+        is_conv = node.op_type == "Conv"
+        ones = [1, 1] if is_conv else []
+        input_of, x = rewriter.quantized_input(node, layer, [layer.shape[1], *ones] if self.has_channel_gains else [1])
+        matrix = write("DequantizeLinear", rewriter.codes(layer), write.constant(self.unit, dtype), like=weight)
+        if is_conv:
+            product = write.like(node, x, matrix)
+        else:
+            product = write("MatMul", x, write("Transpose", matrix, perm=[1, 0]), like=result, dtype=dtype)
+        layer = layer._replace(input_of=input_of)
+        value = write("Mul", product, rewriter.slot(layer.scale, dtype, [layer.shape[0], *ones]), like=product)
+        for bias in filter(None, node.inputs[2:]):
+            shaped = write("Reshape", bias, write.constant([-1, *ones])) if is_conv else bias
+            value = write("Add", value, shaped, like=product)
+        write.replace(result, value)
+        return layer
+
+    def gains(self, quantized: Quantized, ranges: Ranges) -> dict[str, Tensor]:
+        def gain(largest: Tensor, dtype: str) -> Tensor:
+            return operations.reciprocal(largest, self.limits[1] * self.unit, dtype, not self.has_channel_gains)
+
+        found: dict[str, Tensor] = {}
+        for attention in quantized.attention:
+            own = {of: gain(ranges(attention.name, of, 1), attention.dtype) for of in OPERANDS}
+            both = operations.hadamard(own["query"], own["key"])
+            own["scores"] = operations.reciprocal(both, attention.scale, attention.dtype)
+            own["result"] = operations.reciprocal(own["value"], 1, attention.dtype)
+            found |= {attention.gain(of): tensor for of, tensor in own.items()}
+        for layer in quantized.layers:
+            if layer.input_of == layer.name:
+                of, size = ("channels", layer.shape[1]) if self.has_channel_gains else ("input", 1)
+                found[layer.input_gain] = gain(ranges(layer.name, of, size), layer.dtype)
+        return found
+
+    def nearest_input(self, values: Any) -> Any:
+        """Returns the codes that QuantizeLinear gives for a torch tensor."""
+        return values.clamp(-128, 127).round()
+
+    def simulate(self, layer: QuantizedLayer, x: Any, slot: Callable[[str], Any]) -> tuple[Any, Any]:
+        gain = slot(layer.input_gain).reshape(-1, *[1] * (len(layer.shape) - 2))
+        return self.nearest_input(x * gain / self.unit) * self.unit, super().simulate(layer, x, slot)[1] * self.unit
 
 
+class W8(Scheme):
+    name = "w8"
+    tolerance = 0.05
+    # For classic TensorRT, NVIDIA documents weights that are quantized alone only in 4 bits.
+    backends = ("tensorrt-rtx", "migraphx", "onnxruntime")
+
+
+class W4(Scheme):
+    name = "w4"
+    tolerance = 0.3
+    oldest_nvidia = 80
+    code_type = "INT4"
+    limits = (-8, 7)
+    block = 64
+
+
+class Int8(CalibratedScheme):
+    name = "int8"
+    tolerance = 0.1
+
+
+class Fp8(CalibratedScheme):
+    name = "fp8"
+    tolerance = 0.2
+    # MIGraphX's ONNX reader refuses the standard fp8, E4M3FN.
+    backends = ("tensorrt", "tensorrt-rtx", "onnxruntime")
+    oldest_nvidia = 89
+    code_type = "FLOAT8E4M3FN"
+    limits = (-448, 448)
+    # A power of two changes no digit, and fp8 has as many digits for small values as for large ones.
+    has_channel_gains = False
+    takes_checkpoint_scales = has_attention = True
+
+    def stored_scale(self, weight: Tensor) -> Tensor | None:
+        while isinstance(weight, Rows | Reshaped):
+            weight = weight.source
+        if isinstance(weight, Computed) and weight.operation == "scaled" and weight.operands[0].dtype == "F8_E4M3":
+            _, number, scale = weight.operands
+            return scale if number == 1 and scale and math.prod(scale.shape) == 1 else None
+        return None
+
+    def nearest(self, values: Any) -> Any:
+        from modelkiln.quantize.codes import rounded
+
+        return rounded(values.clip(*self.limits, out=values), "F8_E4M3")
+
+    def nearest_input(self, values: Any) -> Any:
+        import torch
+
+        return values.clamp(*self.limits).to(torch.float8_e4m3fn).float()
+
+
+@functools.cache
 def schemes() -> dict[str, Scheme]:
-    """Returns every quantization by its name."""
-    return _BUILT_IN
+    """Returns every quantization by its name, with the `SCHEME` of each plugin."""
+    found: dict[str, Scheme] = {scheme.name: scheme for scheme in (W8(), W4(), Int8(), Fp8())}
+    for scheme in plugins.declared("SCHEME"):
+        name = str(getattr(scheme, "name", ""))
+        if not isinstance(scheme, Scheme) or name in (*found, *PRECISIONS) or not re.fullmatch("[a-z][a-z0-9]*", name):
+            raise KilnError(
+                f"A plugin's SCHEME, {name!r}, cannot be added. It must be an instance of a subclass of Scheme, with "
+                "a name of lower-case letters and digits that no precision or other quantization has."
+            )
+        found[name] = scheme
+    return found
+
+
+def find_scheme(name: str) -> Scheme:
+    if name not in schemes():
+        raise KilnError(f"The quantization {name} is not known here. Name its plugin in MODELKILN_PLUGINS.")
+    return schemes()[name]

@@ -1,7 +1,6 @@
 """Compares a quantized graph with the float model, and its engine with that graph, on inputs from a denoising run."""
 
 import gc
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,14 +9,11 @@ import numpy as np
 import torch
 
 from modelkiln.backends.base import Shapes
-from modelkiln.quantize import kernels
 from modelkiln.quantize.denoising import Denoising
 from modelkiln.quantize.eager import Observer, denoise
-from modelkiln.quantize.layout import Quantized
 from modelkiln.runtime.engine import Engine, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for
 from modelkiln.runtime.rounding import RoundingRunner
-from modelkiln.store.files import read_json
 from modelkiln.util import progress
 from modelkiln.verify import compare
 from modelkiln.verify.comparison import Candidate, Comparison
@@ -33,8 +29,8 @@ class _Inputs(Observer):
         self.seen: list[Case] = []
 
     def call(self, inputs: Mapping[str, Any]) -> None:
-        tensors = {name: torch.as_tensor(each).cpu() for name, each in inputs.items()}
-        self.seen.append({n: (v.float() if v.is_floating_point() else v).numpy().copy() for n, v in tensors.items()})
+        tensors = ((name, torch.as_tensor(value).cpu()) for name, value in inputs.items())
+        self.seen.append({name: (x.float() if x.is_floating_point() else x).numpy().copy() for name, x in tensors})
 
 
 def observed_cases(denoising: Denoising, shapes: Shapes) -> list[Case]:
@@ -45,11 +41,11 @@ def observed_cases(denoising: Denoising, shapes: Shapes) -> list[Case]:
 
 
 def _joined(results: Sequence[Mapping[str, Any]]) -> Case:
-    return {name: np.concatenate([each[name].ravel() for each in results]) for name in results[0]}
+    return {name: np.concatenate([result[name].ravel() for result in results]) for name in results[0]}
 
 
 def _results(engine: Engine, cases: Sequence[Case]) -> Case:
-    return _joined([engine(**cast_for(engine, each)) for each in cases])
+    return _joined([engine(**cast_for(engine, case)) for case in cases])
 
 
 def in_pytorch(asked: Comparison, cases: Sequence[Case], scratch: Path) -> tuple[Case, bool]:
@@ -79,12 +75,3 @@ def findings(
         progress.phase("running the engine")
         found["engine"] = compare.judged(_results(open_engine(path, candidate.run_options), cases), results, bound)
     return {**found, "overflow": overflow}
-
-
-def single_layers(
-    candidate: Candidate, layout: Path, shapes: Mapping[str, list[int]], bound: float, folder: Path
-) -> dict[str, Any]:
-    assert candidate.engine
-    layers = Quantized.parse(read_json(layout)).layers
-    with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
-        return kernels.compared(candidate.files.graph.path, candidate.engine.path, layers, shapes, bound, Path(scratch))

@@ -83,7 +83,8 @@ class Engine:
         self.bound: BoundWeights | None = None
         self.read_weight: Callable[[str], Any] | None = None
         """This function gives the current values of one weight, where they are at hand."""
-        self.changer: Changer | None = None
+        self.changer: Callable[[], Changer] | None = None
+        """This gives the same object at each call, and may import its code at the first."""
         self.outputs: list[str] = list(interface["outputs"])
         self.sizes = [_accepted(interface, shapes) for _, shapes in sizes]
         self.inputs = {name: _spanning([accepted[name] for accepted in self.sizes]) for name in interface["inputs"]}
@@ -98,7 +99,7 @@ class Engine:
                 f"{self.path} has its weights embedded, so {method} cannot change them. "
                 "A network's engine takes new ones if it is built with runtime_weights = true."
             )
-        return self.changer
+        return self.changer()
 
     def set_weights(
         self,
@@ -204,7 +205,7 @@ def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path
         backend, interface = all_backends()[record.inputs["backend"]], record.stats["interface"]
         built = record.inputs | backend.chosen_run_options(settings)
         backend.check_run(built)
-        load = partial(backend.open, built=built, outputs=list(interface["outputs"]))
+        load = partial(backend.open, built=record.stats | built, outputs=list(interface["outputs"]))
         sizes.append((LowVramRunner(path, load) if built.get(LOW_VRAM.name) else load(path), built["shapes"]))
     engine = Engine(paths[0], interface, *sizes)
     if built.get("runtime_weights"):

@@ -12,6 +12,8 @@ import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes import common
 
+from modelkiln.backends.onnxruntime.backend import new_session
+
 _FLOAT = ir.DataType.FLOAT
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
@@ -26,7 +28,7 @@ def _results(model: ir.Model) -> list[ir.Value]:
 
 def widen(model: ir.Model) -> None:
     """Makes a graph compute in fp32 alone. Each weight gets a Cast, so that weights.pb is used as it is."""
-    for value in (*(each for graph in model.graphs() for each in graph.inputs), *_results(model)):
+    for value in (*(given for graph in model.graphs() for given in graph.inputs), *_results(model)):
         if value.dtype in _NARROW:
             # Values may share one type object, so it is replaced and not changed.
             is_tensor = isinstance(value.type, ir.TensorType)
@@ -69,7 +71,8 @@ def _watch(graph: ir.Graph, node: ir.Node, result: ir.Value) -> None:
 
 def _may_overflow(node: ir.Node) -> bool:
     """Says whether an overflow is harmless here: in a causal mask, or before a tanh or a sigmoid."""
-    if any(each.op_type == "Where" for each in (node, *(node.predecessors() if node.op_type == "Add" else ()))):
+    earlier = node.predecessors() if node.op_type == "Add" else ()
+    if any(other.op_type == "Where" for other in (node, *earlier)):
         return True
     while len(later := node.successors()) == 1 and later[0].op_type in ("Add", "Mul", "Cast"):
         node = later[0]
@@ -92,7 +95,9 @@ class RoundingRunner:
             for value in node.outputs
             if isinstance(value.type, ir.TensorType) and value.dtype in _NARROW
         ]
-        if narrow and (untyped := next((each for each in _results(model) if each.dtype is None and each.uses()), None)):
+        if narrow and (
+            untyped := next((value for value in _results(model) if value.dtype is None and value.uses()), None)
+        ):
             raise ValueError(f"the type of {untyped.name} is unknown")
         watched = [
             (node, value)
@@ -100,8 +105,8 @@ class RoundingRunner:
             if watch and dtype == ir.DataType.FLOAT16 and node.graph is graph and not _may_overflow(node)
         ]
         widen(model)
-        for each in narrow:
-            _round(*each)
+        for node, value, dtype in narrow:
+            _round(node, value, dtype)
         for node, value in watched:
             _watch(graph, node, value)
         self._watched = [str(node.name) for node, _ in watched]
@@ -111,9 +116,7 @@ class RoundingRunner:
         if narrow or any(node.op_type == "DequantizeLinear" for node in graph):
             # It would remove the casts, fold the weights into a second copy, or quantize in its own way.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-        data = ir.to_proto(model).SerializeToString()
-        self._session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        self._session = new_session(ir.to_proto(model).SerializeToString(), path, options)
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         feed = {name: value.astype(np.float32) if name in self._widened else value for name, value in inputs.items()}

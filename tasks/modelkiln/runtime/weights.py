@@ -1,6 +1,5 @@
 """Gives an engine that takes its weights at run time the weights.pb that lies beside it."""
 
-import json
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,11 +11,11 @@ import numpy as np
 from modelkiln.backends import buffers
 from modelkiln.backends.base import Binding
 from modelkiln.errors import KilnError
-from modelkiln.quantize.layout import Quantized
+from modelkiln.quantize.layout import Layout
 from modelkiln.runtime.low_vram import LowVramRunner
 from modelkiln.store import digests, manifest, open_files
 from modelkiln.store.files import read_small
-from modelkiln.store.layout import LAYOUT, WEIGHTS, Region, parse_layout, regions
+from modelkiln.store.layout import LAYOUT, WEIGHTS, Region, parse_layout
 from modelkiln.util.arrays import numpy_dtype
 
 _CURE = "Build it again, or copy the whole bundle."
@@ -25,7 +24,7 @@ _CURE = "Build it again, or copy the whole bundle."
 class WeightsFile:
     """Holds a weights.pb open, so that it stays the same when a build puts another in its place."""
 
-    def __init__(self, folder: Path, layout: str) -> None:
+    def __init__(self, folder: Path, layout_digest: str) -> None:
         """Refuses weights that are not in the layout of this digest."""
         self.path = folder / WEIGHTS
         record = manifest.read(manifest.path_for(self.path))
@@ -33,14 +32,10 @@ class WeightsFile:
         if absent or record is None:
             lacking = f"{absent} is missing" if absent else f"{manifest.path_for(self.path)} is missing or damaged"
             raise KilnError(f"The engine takes its weights at run time, and {lacking}. {_CURE}")
-        if {record.inputs.get("layout"), digests.of_bytes(text := read_small(folder / LAYOUT))} != {layout}:
+        self.layout = Layout(read_small(folder / LAYOUT))
+        if {record.inputs.get("layout"), self.layout.key()} != {layout_digest}:
             raise KilnError(f"The weights in {folder} have another layout than the engine takes. {_CURE}")
-        document = json.loads(text)
-        self.slots = parse_layout(document)
-        self.regions = regions(self.slots)
-        self.quantized = Quantized.parse(document)
-        self.unreached: Mapping[str, Sequence[int]] = document["unreached"]
-        """It gives the shape of each tensor that the module has and the graph does not read."""
+        self.slots, self.regions = parse_layout(self.layout.document), self.layout.regions
         self.digests: dict[str, str] = {}
         self.digest = record.outputs[WEIGHTS]["digest"]
         self._file, self._lock = open_files.open_shared(self.path), threading.Lock()
@@ -62,7 +57,8 @@ class WeightsFile:
         buffer = np.empty(max((region.length for region in self.regions), default=0), np.uint8)
         for region in self.regions:
             whole.update(self._read(end, bytearray(region.offset - end)))
-            whole.update(data := self._read(region.offset, buffer[: region.length]))
+            data = self._read(region.offset, buffer[: region.length])
+            whole.update(data)
             self.digests[region.name], end = digests.of_bytes(data), region.offset + region.length
             yield region, data
         if whole.hexdigest() != self.digest:
@@ -83,16 +79,17 @@ class BoundWeights:
         self.file = WeightsFile(folder, self.layout)
         self._runners, first = runners, runners[0].bind(self.file.slots)
         others = [runner.bind(self.file.slots, first) for runner in runners[1:]]
-        self._copies = [first, *(each for each in others if each is not first)]
+        self._copies = [first, *(arrays for arrays in others if arrays is not first)]
         self._slots = {name: slot for slot in self.file.slots for name in slot.parts or [slot.name]}
         self.digests: dict[str, str | None] = {}
         self.is_whole = True
-        """It is False from the first write of a change to the last."""
+        """This is False from the first write of a change to the last."""
         for region, data in self.file.read_through():
             self.write(region, data, self.file.digests[region.name])
 
     def write(self, region: Region, data: Any, digest: str) -> None:
-        slot, self.digests[region.name] = self._slots[region.name], None
+        slot = self._slots[region.name]
+        self.digests[region.name] = None
         for runner in self._runners:
             if isinstance(runner, LowVramRunner):
                 runner.unload()  # It has its own copy of the weights while it is loaded.

@@ -19,17 +19,17 @@ from modelkiln.models.spec import Architecture, Component, ComponentSpec, Config
 from modelkiln.sources.configs import ConfigResolver, Question, Resolved
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.opening import open_pipeline
-from modelkiln.sources.parts import EVERY_TENSOR, Contents, Part, Selection
+from modelkiln.sources.parts import Contents, Part
 from modelkiln.sources.pipeline import prediction_type_in, scheduler_in
 from modelkiln.sources.schedules import schedule_of
-from modelkiln.store import code
 from modelkiln.store.files import read_json
 from modelkiln.store.keys import Flat
 from modelkiln.util.units import count
 from modelkiln.util.values import Range
-from modelkiln.weights import embeddings, operations
+from modelkiln.weights import embeddings
 from modelkiln.weights.embeddings import Embedding
 from modelkiln.weights.loras import Lora, files_in
+from modelkiln.weights.recipe import AddBase, Attach, Read, Recipe, WeightStep
 from modelkiln.weights.summary import Tensors
 
 # A config with a wrong or missing value makes a declaration raise these.
@@ -230,41 +230,23 @@ class OpenModel:
             )
         return [other] if other else []
 
-    def contents(self, spec: ComponentSpec) -> Contents:
-        """Returns all of a component's stored tensors, by the names that its module gives them."""
+    def recipe(self, spec: ComponentSpec) -> Recipe:
+        """Returns the recipe for all of a component's stored tensors, by the names that its module gives them."""
         network, part = find_network(spec.module.network), self.part(spec.part)
-        found = part.contents(network.architecture)
+        steps: list[WeightStep] = [Read(part, network.architecture)]
         for other in self._added_to(spec.part):
-            theirs = self.part(other).contents(self._network(self._by_part[other]).architecture).named
-            shared = [name for name in found.named if name in theirs]
-            if misfit := next(
-                (name for name in shared if list(found.named[name].shape) != list(theirs[name].shape)), None
-            ):
-                raise KilnError(
-                    f"{part.location} holds its difference from a {other} whose {misfit} has another shape than this "
-                    f"model's. Use the whole {spec.part}, or the kind of {other} that it was made from."
-                )
-            sums = {name: operations.added(found.named[name], theirs[name]) for name in shared}
-            found = found._replace(named={**found.named, **sums})
-        for name, architecture in network.attached.items():
-            found = found.with_attached(name, self.part(name).contents(architecture))
-        added, (_, table) = self.embeddings(spec.part), self._by_part[spec.part].token_table or ("", "")
-        # A table that is missing or of another shape is reported with the other misfits.
-        if added and (stored := found.named.get(table)) and [*stored.shape[1:]] == [spec.full_config["hidden_size"]]:
-            found = found._replace(named={**found.named, table: embeddings.extended(stored, added)})
-        return found
+            base = Read(self.part(other), self._network(self._by_part[other]).architecture)
+            steps.append(AddBase(str(part.location), spec.part, other, base))
+        steps += [Attach(name, Read(self.part(name), architecture)) for name, architecture in network.attached.items()]
+        if (added := self.embeddings(spec.part)) and (table := self._by_part[spec.part].token_table):
+            steps.append(embeddings.AddEmbeddings(table[1], spec.full_config["hidden_size"], added))
+        return Recipe(*steps)
 
-    def tensors(self, spec: ComponentSpec, selection: Selection = EVERY_TENSOR) -> Tensors:
-        (part, *others), added, alone = self.parts_of(spec), self.embeddings(spec.part), selection
-        if others or added:
-            for other in others:
-                other.require_files()
-            ways = [[each.reading_key(), each.metadata.difference_from] for each in (part, *others)]
-            version = code.digest("sources/model.py", "weights/embeddings.py")
-            key = [selection.key, ways, spec.module.attached, [each[1:] for each in added], version]
-            files = [*self.files_of(spec)[len(part.files) :], *selection.files]
-            alone = Selection(key, lambda _: selection.apply(self.contents(spec)), files)
-        return part.tensors(find_network(spec.module.network).architecture, alone)
+    def contents(self, spec: ComponentSpec) -> Contents:
+        return self.recipe(spec).apply()
+
+    def tensors(self, spec: ComponentSpec) -> Tensors:
+        return self.recipe(spec).tensors()
 
     def _stated_prediction_type(self, name: str) -> str | None:
         """Returns what a denoiser is said to predict. The setting and the pipeline speak only of the first denoiser."""

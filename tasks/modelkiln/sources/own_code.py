@@ -6,7 +6,7 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +43,7 @@ def _version(name: str) -> str | None:
     return installed.version(name) or installed.version(*_distributions().get(name, ()))
 
 
-def _from_imports(roots: Mapping[str, Path], folder: Path) -> Code:
+def _from_imports(roots: Mapping[str, Path], folder: Path, besides: Collection[str] = ()) -> Code:
     """Follows imports from these files. A package that is not installed, or is editable, counts whole."""
     found, libraries = {}, {}
     seen = {Path(label).stem for label in roots if "/" not in label}
@@ -55,7 +55,7 @@ def _from_imports(roots: Mapping[str, Path], folder: Path) -> Code:
             continue
         source = code.read(path)
         found[label] = File(path, source.digest)
-        for name in sorted({name.partition(".")[0] for name in source.imports} - seen):
+        for name in sorted({name.partition(".")[0] for name in source.imports} - seen - set(besides)):
             seen.add(name)
             for root in _package_paths(name, folder):
                 if installed.is_library(root) and (version := _version(name)):
@@ -66,11 +66,11 @@ def _from_imports(roots: Mapping[str, Path], folder: Path) -> Code:
     return Code(found, libraries)
 
 
-def code_of(file: Path) -> Code:
-    """Returns a file with all that its `import` lines lead to."""
+def code_of(file: Path, besides: Collection[str] = ()) -> Code:
+    """Returns a file with all that its `import` lines lead to, `besides` some packages."""
     if not file.is_file():
         raise KilnError(f"{file} is missing. Correct the file's name in the module's `class`.")
-    return _from_imports({file.name: file}, file.parent)
+    return _from_imports({file.name: file}, file.parent, besides)
 
 
 def reads_key(file: Path, class_name: str, arguments: Mapping[str, Any]) -> str:

@@ -10,21 +10,13 @@ from modelkiln.errors import KilnError
 from modelkiln.models.files import Metadata
 from modelkiln.models.spec import Architecture, Config
 from modelkiln.sources.trees import Location
-from modelkiln.store import code, digests, memo
+from modelkiln.store import memo
 from modelkiln.store.files import require_file
 from modelkiln.util.wording import shortened
 from modelkiln.weights.expression import Computed, Tensor
 from modelkiln.weights.formats.index import stored_tensors
 from modelkiln.weights.formats.packed import dequantized
-from modelkiln.weights.summary import Summary, Tensors, summarize
 
-_CODE = (
-    "sources/parts.py",
-    "weights/expression.py",
-    "weights/summary.py",
-    "weights/operations.py",
-    "weights/formats/*.py",
-)
 ConfigOrigin = Literal["own", "base", "shapes", "arguments"]
 _CURES: dict[ConfigOrigin, str] = {
     "own": "Its config.json and its weights must come from one checkpoint.",
@@ -43,25 +35,8 @@ class Contents(NamedTuple):
     """These have no name there: a converter or the shard index leaves them out, or another has taken their name."""
     safe_to_ignore: Sequence[str] = ()
 
-    def with_attached(self, name: str, other: "Contents") -> "Contents":
-        """Adds the contents of a part that is the module's attribute of that name."""
-
-        def inside(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            return {f"{name}.{key}": tensor for key, tensor in tensors.items()}
-
-        patterns = [*self.safe_to_ignore, *(f"{name}.{pattern}" for pattern in other.safe_to_ignore)]
-        return Contents({**self.named, **inside(other.named)}, {**self.unnamed, **inside(other.unnamed)}, patterns)
-
-
-class Selection(NamedTuple):
-    """Picks some of a part's tensors, and may change them. `key` and `files` identify all that `apply` depends on."""
-
-    key: object
-    apply: Callable[[Contents], Mapping[str, Tensor]]
-    files: Sequence[Path] = ()
-
-
-EVERY_TENSOR = Selection(None, lambda contents: contents.named)
+    def updated(self, tensors: Mapping[str, Tensor]) -> "Contents":
+        return self._replace(named={**self.named, **tensors})
 
 
 class InFolder(NamedTuple):
@@ -71,7 +46,7 @@ class InFolder(NamedTuple):
     variant: str | None
     is_pickle: bool
     overrides: Config
-    """These keys take the place of its config's."""
+    """These keys override its config's."""
 
 
 class InFile(NamedTuple):
@@ -79,7 +54,7 @@ class InFile(NamedTuple):
 
     files: Sequence[Path]
     names: Mapping[str, str] | None
-    """It gives each tensor's name in the file. With None, the part is all that the files hold."""
+    """This gives each tensor's name in the file. With None, the part is all that the files hold."""
     convert: Callable[[dict[str, Any], Config], Any] | None
     config: Config
 
@@ -98,7 +73,7 @@ def _renamed(contents: Contents, architecture: Architecture) -> Contents:
     rename = renamer(architecture.renames)
     # Where a tensor is stored under both names, the libraries take the one that they have to rename.
     named = {rename(name): contents.named[name] for name in sorted(contents.named, key=lambda n: rename(n) != n)}
-    shadowed = {name: each for name, each in contents.named.items() if not is_copy(each, named[rename(name)])}
+    shadowed = {name: tensor for name, tensor in contents.named.items() if not is_copy(tensor, named[rename(name)])}
     return Contents(named, {**contents.unnamed, **shadowed}, [*contents.safe_to_ignore, *architecture.safe_to_ignore])
 
 
@@ -132,17 +107,10 @@ class Part:
             self._known[state] = found
         return self._known[state]
 
-    def tensors(self, architecture: Architecture, selection: Selection = EVERY_TENSOR) -> Tensors:
-        """Returns the tensors that are on disk at this moment, by the names that the module gives them."""
+    def key(self) -> object:
+        """Stands for the part in a recipe's key, once its files are on the disk."""
         self.require_files()
-
-        def load() -> Mapping[str, Tensor]:
-            return selection.apply(self.contents(architecture))
-
-        # A build with nothing to do needs only the summary, and would spend most of its time listing tensors.
-        how = [code.digest(*_CODE), self.reading_key(), architecture, selection.key]
-        kind, (first, *others) = f"summary_{digests.of_json(how)}", (*self.files, *selection.files)
-        return Tensors(load, Summary(*memo.remembered(first, kind, lambda _: summarize(load()), others)))
+        return self.reading_key()
 
     def reading_key(self) -> object:
         """Returns all that `read` depends on besides the content of the files."""
@@ -154,7 +122,7 @@ class Part:
     def for_the_library(self) -> InFolder | InFile:
         """Says how diffusers or transformers is to load the same weights."""
         self.require_files()
-        if any(isinstance(each, Computed) for each in self.read().named.values()):
+        if any(isinstance(tensor, Computed) for tensor in self.read().named.values()):
             # Their loaders would leave the scales out.
             return InFile(self.files, None, None, self.config)
         return InFolder(self.location.path, self.variant, self.files[0].suffix == ".bin", {})
@@ -177,7 +145,7 @@ class ShardedPart(Part):
                 )
         named = {name: shards[file][name] for name, file in self._shard_of.items()}
         everything = (tensor for shard in shards.values() for tensor in shard.values())
-        left_out = {each.name: each for each in everything if not is_copy(each, named.get(each.name))}
+        left_out = {tensor.name: tensor for tensor in everything if not is_copy(tensor, named.get(tensor.name))}
         return Contents(dequantized(named), left_out)
 
 

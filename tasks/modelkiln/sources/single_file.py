@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from modelkiln import installed
 from modelkiln.errors import KilnError
 from modelkiln.models import other_files, registry
 from modelkiln.models.files import Config, FileFormat, Metadata, Shapes
@@ -11,7 +12,7 @@ from modelkiln.models.spec import Family
 from modelkiln.sources.convert import Conversion, ConvertRequest
 from modelkiln.sources.parts import ConfigOrigin, Contents, InFile, Part, renamer
 from modelkiln.sources.trees import Location
-from modelkiln.store import code, memo
+from modelkiln.store import code, digests, memo
 from modelkiln.store.files import read_yaml
 from modelkiln.util.wording import quoted
 from modelkiln.weights.formats.index import header_of, stored_tensors, values_of
@@ -81,7 +82,8 @@ class SingleFile:
         for suffix in (".yaml", ".yml"):
             if (name := self.path.stem + suffix) in self.location.parent.names():
                 file = (self.location.parent / name).fetched()
-                document: Config = memo.remembered(file, "yaml", read_yaml) if file.is_file() else {}
+                version = digests.of_json([code.digest("store/files.py"), installed.version("pyyaml")])
+                document: Config = memo.remembered(file, "yaml", read_yaml, version=version) if file.is_file() else {}
                 return document
         return {}
 

@@ -13,7 +13,7 @@ from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
 from modelkiln.errors import KilnError
 from modelkiln.graph import GraphFiles
 from modelkiln.models import registry
-from modelkiln.quantize.schemes import schemes
+from modelkiln.quantize.schemes import find_scheme, schemes
 from modelkiln.stages import NETWORKS, Stage, onnx_source
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.optimize import GraphAlone, PlannedGraph, component_graphs
@@ -33,12 +33,12 @@ class CompileRequest(NamedTuple):
     shapes: Shapes
     options: Flat[Any]
     variables: Flat[str]
-    is_traced: Unkeyed[bool]
     output: str
-    interface: Unkeyed[Mapping[str, Any]]
-    with_old_weights: Unkeyed[Path | None]
-    calibration: Unkeyed[str | None]
-    """It says where the ranges in the weights came from."""
+    is_traced: Unkeyed[bool]
+    quantization: Unkeyed[str | None]
+    stats: Unkeyed[Stats]
+    """The manifest has these from earlier steps: the interface, and where the ranges of activations came from."""
+    with_old_weights: Unkeyed[Path | None] = Unkeyed(None)
 
 
 class PlannedEngine(NamedTuple):
@@ -47,11 +47,11 @@ class PlannedEngine(NamedTuple):
     placement: Placement
     run_options: Mapping[str, Any]
     source: Artifact
-    """Its graph is this artifact's."""
+    """The engine is compiled from this artifact's graph."""
 
     @property
     def steps(self) -> list[Step]:
-        """Returns the steps that it takes to run it."""
+        """Returns the steps that it takes to run the engine."""
         return [*self.graph.steps, self.step]
 
     def why_not_runnable(self, scan: Scan) -> str | None:
@@ -89,9 +89,9 @@ def why_lacks_types(artifact: Artifact, placement: Placement) -> str | None:
         return None
     if asked in (possible := backend.quantizations(target, artifact.build.options)):
         return None
-    like = [each for each in possible if schemes()[each].has_activations == schemes()[asked].has_activations]
+    like = [name for name in possible if schemes()[name].has_activations == schemes()[asked].has_activations]
     instead = f"{artifact.component}_{next(iter(like), artifact.precision)}"
-    return f"{backend.name} has no {asked} for {target}. Build {instead}{backend.where_else(asked)}."
+    return f"{backend.name} has no {asked} for {target}. Build {instead}{backend.where_else(schemes()[asked])}."
 
 
 def _check(artifact: Artifact, placement: Placement) -> None:
@@ -107,9 +107,9 @@ def _check(artifact: Artifact, placement: Placement) -> None:
         )
     if artifact.has_runtime_weights:
         backend.with_runtime_weights(build.options)
-        backend.check_binding(artifact.quantization, placement.version)
+        backend.check_binding(schemes().get(artifact.suffix), placement.version)
     # An option need be honoured for only one of the targets.
-    honoured = {option.name for each in artifact.placements for option in each.backend.settings()}
+    honoured = {option.name for other in artifact.placements for option in other.backend.settings()}
     for name in build.options.keys() - honoured:
         owners = [
             other.name
@@ -155,7 +155,7 @@ def compile_steps(artifact: Artifact) -> list[Step]:
 def engine_path(artifact: Artifact, placement: Placement, graph: PlannedGraph, runtime_weights: bool) -> Path:
     backend = placement.backend
     options = backend.resolve_options(artifact.build.options, artifact.precision)
-    others = {each.name: options[each.name] for each in backend.options if options[each.name] != each.default}
+    others = {option.name: options[option.name] for option in backend.options if options[option.name] != option.default}
     others |= {"shapes": graph.shapes_setting} if backend.sized and graph.shapes_setting else {}
     sizes = {axis: str(size) for axis, size in graph.sizes.items() if backend.sized}
     others |= {"runtime_weights": runtime_weights, "untuned": not placement.target.is_tuned}
@@ -169,7 +169,7 @@ def engine_kind(artifact: Artifact, built: Mapping[str, Any], optimized: manifes
         str(built.get("target")),
         built.get("compiler version"),
         artifact.precision,
-        artifact.quantization,
+        schemes().get(artifact.suffix),
         bool(built.get("runtime_weights")),
         optimized.stats.get("operators", ()),
         built.get("shapes", {}),
@@ -178,13 +178,14 @@ def engine_kind(artifact: Artifact, built: Mapping[str, Any], optimized: manifes
 
 
 def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> PlannedEngine:
-    source, precision, folder = source_of(artifact, placement), artifact.precision, artifact.folder
-    backend, target, given = placement.backend, placement.target, artifact.build.options
-    if is_weightless := artifact.has_runtime_weights:
+    source, precision = source_of(artifact, placement), artifact.precision
+    backend, target = placement.backend, placement.target
+    given, is_weightless = artifact.build.options, artifact.has_runtime_weights
+    if is_weightless:
         with contextlib.suppress(KilnError):  # The step's refusal says it.
             given = backend.with_runtime_weights(given)
-    options, path = backend.resolve_options(given, precision), engine_path(artifact, placement, graph, is_weightless)
-    run_options = backend.chosen_run_options(given)
+    options, run_options = backend.resolve_options(given, precision), backend.chosen_run_options(given)
+    path = engine_path(artifact, placement, graph, is_weightless)
     ranges = graph.sizes if backend.sized else {}
     sizes = {axis: str(size) for axis, size in ranges.items()}
 
@@ -205,25 +206,15 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         toolchain = placement.toolchain()
         built = toolchain | options | {"shapes": shapes, "runtime_weights": is_weightless}
         version = backend.recipe_for(engine_kind(artifact, built, optimized))
-
-        def starting_from(old: Path | None) -> Action:
-            request = CompileRequest(
-                files,
-                Flat(toolchain),
-                Flat(sizes),
-                shapes,
-                Flat(options),
-                variables,
-                Unkeyed(bool(precision)),
-                path.name,
-                Unkeyed(optimized.stats["interface"]),
-                Unkeyed(old),
-                Unkeyed(None if is_weightless else scan.action(graph.export).inputs.get("calibration")),
-            )
-            return Action(__name__, version, request, {}, resources, remote)
-
-        afresh = starting_from(None)
-        return starting_from(with_old_weights(path, afresh)) if backend.refits(options) else afresh
+        stats = {"interface": optimized.stats["interface"]}
+        if not is_weightless and (calibration := scan.action(graph.export).inputs.get("calibration")):
+            stats["calibration"] = calibration
+        keyed = files, Flat(toolchain), Flat(sizes), shapes, Flat(options), variables, path.name
+        request = CompileRequest(*keyed, Unkeyed(bool(precision)), Unkeyed(artifact.quantization), Unkeyed(stats))
+        if backend.refits(options):
+            old = with_old_weights(path, Action(__name__, version, request))
+            request = request._replace(with_old_weights=Unkeyed(old))
+        return Action(__name__, version, request, {}, resources, remote)
 
     def check(scan: Scan) -> Action:
         optimized, traced = scan.output(graph.optimize), scan.action(source.get(trace))
@@ -238,9 +229,10 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         _check_ranges(backend, ranges)
     except KilnError as error:
         refusal = error
+    described_sizes = ", ".join(f"{axis} = {size}" for axis, size in graph.sizes.items())
     step = Step(
         "compile",
-        folder,
+        artifact.folder,
         backend.files(path),
         action,
         [graph.optimize] if is_weightless else [graph.export, graph.optimize],
@@ -255,7 +247,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         warnings=lambda: [*graph.export.warnings(), *filter(None, [placement.misfit])],
         check=check if is_own else None,
         # The sizes are not in this engine's key.
-        checked_for=", ".join(f"{a} = {s}" for a, s in graph.sizes.items()) if is_own and not backend.sized else None,
+        checked_for=described_sizes if is_own and not backend.sized else None,
         runtime_needs=graph.runtime_needs,
         # An engine that holds its weights is all that is needed. An ONNX source's key needs its `export`.
         spares_earlier=bool(artifact.context.project.cache and precision) and not is_weightless,
@@ -285,7 +277,8 @@ def run(request: CompileRequest, folder: Path) -> Stats:
     backend = all_backends()[toolchain["backend"]]
     graph, old = request.files.graph.path, request.with_old_weights.value
     job = Job(graph, engine, toolchain["target"], request.shapes, request.options, toolchain["GPU"], old)
-    job = job._replace(is_traced=request.is_traced.value, variables=request.variables)
+    scheme = find_scheme(request.quantization.value) if request.quantization.value else None
+    job = job._replace(is_traced=request.is_traced.value, variables=request.variables, scheme=scheme)
     if isinstance(request.files, GraphAlone):
         job = _without_weights(job, folder, backend)
     # An engine that is refitted keeps its kernels.
@@ -296,9 +289,7 @@ def run(request: CompileRequest, folder: Path) -> Stats:
         progress.info(stats["note"])
     if not engine.exists() or not engine.stat().st_size:
         raise KilnError(f"{backend.name} reported success but wrote no engine. Check its installation with `doctor`.")
-    if request.calibration.value:
-        stats["calibration"] = request.calibration.value
-    return {**stats, "interface": request.interface.value}
+    return stats | request.stats.value
 
 
 def _notices(artifact: Artifact) -> list[str]:

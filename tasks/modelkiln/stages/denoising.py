@@ -20,7 +20,7 @@ from modelkiln.stages.checkpoint import checkpoint
 from modelkiln.stages.drawing import Drawing, drawing, pipeline_call, why_not_drawn
 from modelkiln.stages.tokenizer import added_tokens, export_tokenizer, final_vocabulary, vocabulary
 from modelkiln.stages.trace import trace
-from modelkiln.stages.weights import lora_files, tensors_of
+from modelkiln.stages.weights import float_recipe, weight_files
 from modelkiln.store.keys import Flat
 
 CODE = ("quantize/eager.py", "graph/wrapper.py", "runtime/*.py")
@@ -47,7 +47,8 @@ def _plan(model: OpenModel, artifact: Artifact, asked: Prompts, is_verifying: bo
     # The runs that have a hint serve for the plain denoiser too.
     for given in (sample, {name: value for name, value in sample.items() if name not in _OF_A_HINT}):
         drawn = drawing(artifact.context, model.drawing(SampleSettings(**given), None if is_verifying else asked.sizes))
-        if last := next((at + 1 for at, each in enumerate(drawn.passes) if artifact.component in each.components), 0):
+        calling = [index for index, sampling in enumerate(drawn.passes) if artifact.component in sampling.components]
+        if calling:
             break
     else:
         return None
@@ -57,17 +58,18 @@ def _plan(model: OpenModel, artifact: Artifact, asked: Prompts, is_verifying: bo
         raise KilnError("The model is unconditional, so prompts can have no effect. Remove them.")
     texts = [prompts.FOR_VERIFYING] if is_verifying else asked.prompts or prompts.FOR_CALIBRATION
     draws = [(seed, text if drawn.sampling.needs_prompt else None) for seed, text in enumerate(texts, sample["seed"])]
-    return _Planned(drawn, drawn.passes[:last], draws)
+    return _Planned(drawn, drawn.passes[: calling[0] + 1], draws)
 
 
 class PipelineRuns:
     """Holds the runs that calibrate a component, or the one with another prompt and seed that verifies it."""
 
     def __init__(self, artifact: Artifact, is_verifying: bool = False) -> None:
-        self._artifact, model, file = artifact, artifact.model, artifact.build.calibration_prompts
+        self._artifact = artifact
+        model, file = artifact.model, artifact.build.calibration_prompts
         asked = read_prompts(file)
         try:
-            planned = list(filter(None, (_plan(model, artifact, each, is_verifying) for each in asked)))
+            planned = list(filter(None, (_plan(model, artifact, entry, is_verifying) for entry in asked)))
         except KilnError as error:
             where = f"those of {file}" if file else "given in a TOML file that calibration_prompts names"
             raise KilnError(f"{error} For this run, the settings of `sample` are {where}.") from None
@@ -77,16 +79,16 @@ class PipelineRuns:
                 'TOML file with the settings that do, such as hint = "edges.png".'
             )
         self._planned = planned[:1] if is_verifying else planned
-        passes = [each for one in self._planned for each in one.passes]
-        names = dict.fromkeys(name for each in passes for name in each.components if name != artifact.component)
+        passes = [sampling for one in self._planned for sampling in one.passes]
+        names = dict.fromkeys(name for sampling in passes for name in sampling.components if name != artifact.component)
         self.tokenizers = [artifact.context.artifact(name) for name in names if not model.components[name].networks]
         self._networks = [artifact.context.in_float(name) for name in names if model.components[name].networks]
-        self.pictures = [Path(path) for each in passes for paths in each.images.values() for path in paths]
+        self.pictures = [Path(path) for sampling in passes for paths in sampling.images.values() for path in paths]
         self.others = list(filter(self._may_come_first, self._networks))
         """The component's inputs may depend on the weights of these."""
 
     def _may_come_first(self, other: Artifact) -> bool:
-        ours, theirs = (find_network(each.spec.module.network).quantizing for each in (self._artifact, other))
+        ours, theirs = (find_network(network.spec.module.network).quantizing for network in (self._artifact, other))
         is_too_late = ours and not ours.is_denoiser and theirs and theirs.is_denoiser
         return not is_too_late and bool(self.pictures or other.component not in AFTER_DENOISING)
 
@@ -97,8 +99,8 @@ class PipelineRuns:
 
     @property
     def needs(self) -> list[Step]:
-        traces = [each.get(trace) for each in (self._artifact, *self.others)]
-        return [*traces, *(each.get(export_tokenizer) for each in self.extended_tokenizers)]
+        traces = [network.get(trace) for network in (self._artifact, *self.others)]
+        return [*traces, *(tokenizer.get(export_tokenizer) for tokenizer in self.extended_tokenizers)]
 
     @property
     def checkpoints(self) -> list[Step]:
@@ -109,14 +111,12 @@ class PipelineRuns:
 
     @property
     def sources(self) -> list[Path]:
-        networks = (self._artifact, *self.others)
-        weights = [file for each in networks for file in (*each.model.files_of(each.spec), *lora_files(each))]
-        return list(
-            dict.fromkeys([*weights, *self.pictures, *filter(None, [self._artifact.build.calibration_prompts])])
-        )
+        weights = [file for network in (self._artifact, *self.others) for file in weight_files(network)]
+        prompts_file = self._artifact.build.calibration_prompts
+        return list(dict.fromkeys(filter(None, [*weights, *self.pictures, prompts_file])))
 
     def request(self, scan: Scan) -> Denoising:
-        tokenizers = {each.component: each for each in self.tokenizers}
+        tokenizers = {tokenizer.component: tokenizer for tokenizer in self.tokenizers}
 
         def assembly(drawn: Drawing, sampling: Sampling) -> Assembly:
             model, networks = drawn.model, [name for name in sampling.components if name not in tokenizers]
@@ -125,12 +125,12 @@ class PipelineRuns:
             # Only the ranges of activations matter here, and a built-in prompt may be longer than the model reads.
             return found._replace(rules=found.rules._replace(prompt_limits=None))
 
-        others = {
-            each.component: FloatNetwork(each.spec.module, tensors_of(each, scan) if each in self.others else None)
-            for each in self._networks
-        }
+        others = {}
+        for network in self._networks:
+            tensors = float_recipe(network, scan).tensors() if network in self.others else None
+            others[network.component] = FloatNetwork(network.spec.module, tensors)
         runs = [
-            Runs([pipeline_call(assembly(drawn, each), each) for each in passes], draws)
+            Runs([pipeline_call(assembly(drawn, sampling), sampling) for sampling in passes], draws)
             for drawn, passes, draws in self._planned
         ]
         return alone(self._artifact, scan)._replace(others=Flat(others), prompts=runs)
@@ -138,4 +138,4 @@ class PipelineRuns:
 
 def alone(artifact: Artifact, scan: Scan) -> Denoising:
     """Returns the request for a component with no pipeline around it."""
-    return Denoising(artifact.component, artifact.spec.module, tensors_of(artifact, scan), Flat(), ())
+    return Denoising(artifact.component, artifact.spec.module, float_recipe(artifact, scan).tensors(), Flat(), ())

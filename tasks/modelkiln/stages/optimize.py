@@ -13,12 +13,13 @@ from modelkiln.models.spec import ComponentSpec
 from modelkiln.stages import NETWORKS, Stage
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.export import VERSION as EXPORT_VERSION
-from modelkiln.stages.export import ExportRequest, export
+from modelkiln.stages.export import export
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
 from modelkiln.store.keys import File
 from modelkiln.store.layout import LAYOUT, OPTIMIZED_GRAPH
 from modelkiln.util.values import Range
+from modelkiln.weights.export import ExportRequest
 
 _RESOURCES = Resources(memory=600_000_000)
 
@@ -80,12 +81,12 @@ class PlannedGraph(NamedTuple):
 
     @property
     def steps(self) -> list[Step]:
-        """Returns the steps that it takes to run it."""
+        """Returns the steps that it takes to run the graph."""
         return [self.export, *filter(None, [self.layout]), self.optimize]
 
     @property
     def runtime_needs(self) -> dict[Path, Step]:
-        """Returns the files that its engines need at run time."""
+        """Returns the files that the graph's engines need at run time."""
         return {self.layout.folder / LAYOUT: self.layout, self.export.outputs[0]: self.export} if self.layout else {}
 
     def for_compiler(self, scan: Scan) -> GraphFiles | GraphAlone:

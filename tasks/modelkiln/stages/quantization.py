@@ -6,21 +6,20 @@ from typing import Literal
 from modelkiln.errors import KilnError
 from modelkiln.models import find_network
 from modelkiln.quantize import ranges
-from modelkiln.quantize.layout import QuantizeRequest
+from modelkiln.quantize.expressions import Quantize, plugin_code
+from modelkiln.quantize.layout import Layout, QuantizeRequest
 from modelkiln.quantize.schemes import schemes
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store.layout import CALIBRATION
-from modelkiln.weights.expression import Tensor
-
-Origin = Literal["calibrated", "reused", "the checkpoint's own"]
+from modelkiln.weights.recipe import WeightStep
 
 
-def origin_of_ranges(artifact: Artifact) -> Origin | None:
-    if not artifact.quantization or not schemes()[artifact.quantization].has_activations:
+def origin_of_ranges(artifact: Artifact) -> Literal["calibrated", "reused", "the checkpoint's own"] | None:
+    if not artifact.quantization or not (scheme := schemes()[artifact.quantization]).needs_calibration:
         return None
     if artifact.build.calibration:
         return "reused"
-    if artifact.quantization == "fp8" and not artifact.build.calibration_prompts:
+    if scheme.takes_checkpoint_scales and not artifact.build.calibration_prompts:
         model, spec = artifact.model, artifact.spec
         # Anything that changes the weights or joins them changes the activations too.
         parts = model.parts_of(spec)
@@ -29,16 +28,12 @@ def origin_of_ranges(artifact: Artifact) -> Origin | None:
     return "calibrated"
 
 
-def own_scales(artifact: Artifact) -> dict[str, Tensor]:
-    return ranges.input_scales(artifact.model.part(artifact.spec.part), artifact.model.contents(artifact.spec).named)
-
-
 def reused_file(artifact: Artifact) -> Path:
     """Returns the file that `calibration` names, which may be given by its component's or its model's folder."""
     given = artifact.build.calibration
     assert given
-    places = (given, given / CALIBRATION, given / artifact.component / CALIBRATION)
-    if found := next(filter(Path.is_file, places), None):
+    candidates = (given, given / CALIBRATION, given / artifact.component / CALIBRATION)
+    if found := next(filter(Path.is_file, candidates), None):
         return found
     raise KilnError(
         f"calibration names {given}, where there is none for {artifact.component}. Name the {CALIBRATION} that "
@@ -47,9 +42,22 @@ def reused_file(artifact: Artifact) -> Path:
 
 
 def quantize_request(artifact: Artifact) -> QuantizeRequest:
-    way = find_network(artifact.spec.module.network).quantizing
-    assert way and artifact.quantization
-    origin, kept = artifact.get(origin_of_ranges), list(way.keep_float)
-    kept += way.keep_float_with_activations(artifact.spec.full_config) if origin else []
-    only = sorted(own_scales(artifact)) if origin == "the checkpoint's own" else None
-    return QuantizeRequest(artifact.quantization, sorted(artifact.build.keep_float), kept, only)
+    model, spec, scheme = artifact.model, artifact.spec, schemes()[artifact.suffix]
+    way = find_network(spec.module.network).quantizing
+    assert way
+    kept, only = list(way.keep_float), None
+    if scheme.has_activations:
+        kept += way.keep_float_with_activations(spec.full_config)
+    if artifact.get(origin_of_ranges) == "the checkpoint's own":
+        only = sorted(ranges.input_scales(model.part(spec.part), model.contents(spec).named))
+    return QuantizeRequest(scheme.name, sorted(artifact.build.keep_float), kept, only, plugin_code(scheme))
+
+
+def weight_steps(artifact: Artifact, layout: Layout, calibration: Path | None = None) -> list[WeightStep]:
+    """Returns the steps that quantize an artifact's float weights."""
+    spec, scheme = artifact.spec, schemes()[artifact.suffix]
+    quantize = Quantize(layout, plugin_code(scheme))
+    if not scheme.needs_calibration:
+        return [quantize]
+    class_name = find_network(spec.module.network).architecture.name
+    return [ranges.AddGains(layout, scheme.name, calibration or artifact.model.part(spec.part), class_name), quantize]

@@ -54,7 +54,10 @@ def vocabulary_files(part: Part) -> Flat[File]:
     part.location.tree.require(part.files, part.location)
     for file in part.files:
         require_file(file)
-    return Flat({file.name: File(file, memo.remembered(file, "content", _content)) for file in part.files})
+    version = code.digest("stages/tokenizer.py", "store/files.py")
+    return Flat(
+        {file.name: File(file, memo.remembered(file, "content", _content, version=version)) for file in part.files}
+    )
 
 
 def _action(worker: Callable[[VocabularyRequest, Path], Stats], part: Part) -> Callable[[Scan], Action]:

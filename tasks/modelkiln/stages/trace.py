@@ -11,6 +11,7 @@ from modelkiln.errors import KilnError
 from modelkiln.models import find_network
 from modelkiln.models.spec import ModuleSpec, OwnModule
 from modelkiln.quantize.layout import QuantizeRequest
+from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.own_code import code_of
 from modelkiln.stages import NETWORKS, Stage, versions
 from modelkiln.stages.artifact import Artifact
@@ -22,8 +23,8 @@ from modelkiln.util import progress
 
 _CODE = (
     *(f"graph/{name}.py" for name in ("export", "packing", "patterns", "tracers", "wrapper", "recorder/*")),
-    *("quantize/layout.py", "quantize/rewrite.py", "stages/trace.py", "store/layout.py", "util/dtypes.py"),
-    *("runtime/examples.py", "verify/patches.py"),
+    *(f"quantize/{name}.py" for name in ("layout", "rewrite", "schemes")),
+    *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "verify/patches.py"),
 )
 _OWN_CODE = (*_CODE, "graph/own/*.py", "stages/own_module.py", "verify/sizes.py")
 _RESOURCES = Resources(memory=1_200_000_000)
@@ -53,15 +54,14 @@ def kept_in_fp32(artifact: Artifact) -> list[str]:
 def trace(artifact: Artifact) -> Step:
     spec, precision, folder = artifact.spec, artifact.precision, artifact.folder
     module, network = spec.module, find_network(spec.module.network)
-    # Blocks, four bits and narrow scales came with opset 21.
-    least_opset = 21 if artifact.quantization else 18
+    least_opset = schemes()[artifact.quantization].opset if artifact.quantization else 18
 
     def action(scan: Scan) -> Action:
         files, imported, reads_key = OwnCode(Flat(), {}, None)
         if isinstance(module.network, OwnModule):
             files, imported, reads_key = own_code(module.network, module.config, scan.record(step))
         # ONNX defines bf16 convolutions only from opset 22.
-        opset = artifact.build.opset or (22 if precision == "bf16" else least_opset)
+        opset = artifact.build.opset or max(22 if precision == "bf16" else 0, least_opset)
         kept, at_run_time = kept_in_fp32(artifact), artifact.build.runtime_weights
         request = TraceRequest(module, precision, kept, opset, at_run_time, files, Unkeyed(reads_key))
         if artifact.quantization:
@@ -71,7 +71,8 @@ def trace(artifact: Artifact) -> Step:
         architectures = (network.architecture, *network.attached.values())
         libraries = [name for architecture in architectures for name in architecture.libraries]
         found = {**imported, **installed.versions("torch", *libraries, "onnx-ir", "onnxscript")}
-        remote = Remote() if versions.is_built_in(module.network) else None
+        has_plugin_scheme = request.quantize and request.quantize.plugin_code
+        remote = Remote() if versions.is_built_in(module.network) and not has_plugin_scheme else None
         version = versions.of(_OWN_CODE if network.architecture.is_own else _CODE, module.network)
         return Action(__name__, version, request, found, _RESOURCES, remote)
 

@@ -1,6 +1,7 @@
 """Compares a quantized graph with the float model, and its engine with that graph, on inputs from a denoising run."""
 
 import json
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -23,8 +24,6 @@ from modelkiln.util import progress
 if TYPE_CHECKING:
     from modelkiln.quantize.denoising import Denoising
 
-# Each is a few times the error of one layer with normal weights and inputs. The precision's own is added.
-_FROM_FLOAT = {"w8": 0.05, "w4": 0.3, "int8": 0.1, "fp8": 0.2}
 _CHECKS = {
     "onnx": "optimized ONNX beside the float model",
     "engine": "engine beside the optimized ONNX",
@@ -40,10 +39,10 @@ class QuantizedVerifyRequest(NamedTuple):
     float_tolerance: float
     layout: File
     denoising: Mapping[str, "Denoising"]
-    """It has one entry, which keeps its fields apart from the others."""
+    """This has one entry, which keeps its fields apart from the others in the key."""
     shapes: Shapes
     why_seeded: str | None
-    """It says why no pipeline can give the inputs."""
+    """This says why no pipeline can give the inputs."""
 
 
 def verify(artifact: Artifact) -> list[Step]:
@@ -64,7 +63,7 @@ def verify(artifact: Artifact) -> list[Step]:
                 VerifyRequest.of(comparer, scan, tolerance=None),
                 artifact.suffix,
                 build.keep_float,
-                build.tolerance or round(_FROM_FLOAT[artifact.suffix] + TOLERANCES[artifact.precision], 2),
+                build.tolerance or round(schemes()[artifact.suffix].tolerance + TOLERANCES[artifact.precision], 2),
                 scan.output(traced, LAYOUT),
                 {"run": runs.request(scan) if runs else alone(artifact, scan)},
                 comparer.engine.graph.shapes(scan),
@@ -81,7 +80,7 @@ def verify(artifact: Artifact) -> list[Step]:
 
 
 def run(request: QuantizedVerifyRequest, folder: Path) -> Stats:
-    from modelkiln.quantize import losses, verify
+    from modelkiln.quantize import kernels, losses, verify
     from modelkiln.quantize.denoising import FloatNetwork
     from modelkiln.runtime.examples import example_inputs
     from modelkiln.verify import compare
@@ -100,7 +99,8 @@ def run(request: QuantizedVerifyRequest, folder: Path) -> Stats:
     found = verify.findings(candidate, cases, expected, request.float_tolerance, bound, has_activations)
     if candidate.runnable_engine and has_activations:
         progress.phase("building single layers")
-        found["single_layers"] = verify.single_layers(candidate, layout, shapes, bound / 4, folder)
+        with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
+            found["single_layers"] = kernels.compared(candidate, layout, shapes, bound / 4, Path(scratch))
 
     worst = list(shares)[:_NAMED_LAYERS]
     kept = json.dumps([*request.keep_float, *worst], ensure_ascii=False)

@@ -1,12 +1,15 @@
 """Digests Python source without its comments, docstrings and layout, none of which can change a result."""
 
 import functools
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln.store import digests, memo
 
 PACKAGE = Path(__file__).parents[1]
+# Each version of Python lays code out in its own way.
+_VERSION = digests.of_bytes(Path(__file__).read_bytes() + sys.version.encode())
 
 
 class ParsedFile(NamedTuple):
@@ -42,7 +45,7 @@ def _read(file: Path) -> tuple[str, list[str]]:
 
 
 def read(file: Path) -> ParsedFile:
-    return ParsedFile(*memo.remembered(file, "module", _read))
+    return ParsedFile(*memo.remembered(file, "module", _read, version=_VERSION))
 
 
 @functools.cache

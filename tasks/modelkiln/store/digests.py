@@ -9,6 +9,8 @@ import xxhash
 from modelkiln.store import memo, open_files
 from modelkiln.store.files import read_small
 
+VERSION = 1
+"""Raise it whenever the same bytes would get another digest, and every file is read again. A test checks that."""
 PIECE = 4 * 2**20
 _QUICKER_TO_READ = 2**18
 _ENCODER = json.JSONEncoder(sort_keys=True, check_circular=False)
@@ -47,7 +49,7 @@ def of_file(path: Path, size: int | None = None) -> str:
     while True:
         before = memo.stamp(path)
         try:
-            return memo.remembered(path, "digest", read_whole)
+            return memo.remembered(path, "digest", read_whole, version=VERSION)
         except memo.ChangedWhileRead:
             # Another model may have linked to an engine meanwhile.
             if not memo.differs_only_by_links(before, memo.stamp(path)):
@@ -57,4 +59,4 @@ def of_file(path: Path, size: int | None = None) -> str:
 def note(path: Path, digest: str) -> None:
     """Spares the next reader the work, for a file that this process has just put in place."""
     if path.stat().st_size >= _QUICKER_TO_READ:
-        memo.remember(path, "digest", digest)
+        memo.remember(path, "digest", digest, version=VERSION)

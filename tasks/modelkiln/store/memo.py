@@ -83,8 +83,13 @@ def _store(of: Stamp, kind: str, value: Any) -> None:
         entry.write_text(json.dumps([of, value]), encoding="utf-8")
 
 
-def remember(path: Path, kind: str, value: Any) -> None:
-    now = stamp(path)
+def _versioned(kind: str, version: int | str) -> str:
+    # The first version has the bare name, so a file that an earlier release has digested is not digested again.
+    return kind if version == 1 else f"{kind}_{version}"
+
+
+def remember(path: Path, kind: str, value: Any, *, version: int | str) -> None:
+    now, kind = stamp(path), _versioned(kind, version)
     _in_process[now, kind] = _Known(value, {path: now})
     _store(now, kind, value)
 
@@ -116,16 +121,18 @@ def trim() -> None:
     _seen_young.intersection_update(kept)
 
 
-def remembered(path: Path, kind: str, compute: Callable[[Path], T], others: Sequence[Path] = ()) -> T:
+def remembered(
+    path: Path, kind: str, compute: Callable[[Path], T], others: Sequence[Path] = (), *, version: int | str
+) -> T:
     """Returns `compute(path)` from memory where that is safe. It may read the `others` too.
 
-    The result is JSON data. Another form of it needs another `kind`.
+    The result is JSON data. `version` is a number or a digest that changes with the code and libraries of `compute`.
     """
 
     def stamps() -> list[Stamp]:
         return [stamp(file) for file in (path, *others)]
 
-    before = stamps()
+    before, kind = stamps(), _versioned(kind, version)
     joined = sum(before, ())
     if (known := _in_process.pop((joined, kind), None)) is None:
         match read_own_json(_entry(joined, kind)):

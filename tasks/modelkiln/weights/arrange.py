@@ -1,4 +1,4 @@
-"""Turns a tensor into the bytes of its place in weights.pb, and refuses values that are not finite there."""
+"""Turns a tensor into the bytes of its region of weights.pb, and refuses values that are not finite there."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,9 +18,9 @@ from modelkiln.weights.stored import read_whole
 def _first_not_finite(tensor: Tensor, seen: set[int]) -> Stored | None:
     if isinstance(tensor, Stored):
         return None if np.isfinite(read_whole(tensor).astype(np.float32)).all() else tensor
-    others = [each for each in inputs(tensor) if id(each) not in seen]
+    others = [operand for operand in inputs(tensor) if id(operand) not in seen]
     seen.update(map(id, others))
-    return next(filter(None, (_first_not_finite(each, seen) for each in others)), None)
+    return next(filter(None, (_first_not_finite(operand, seen) for operand in others)), None)
 
 
 def _not_finite(region: Region, tensor: Tensor, values: Any) -> KilnError:

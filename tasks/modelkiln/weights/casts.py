@@ -1,6 +1,7 @@
 """Converts pieces of tensors between floating-point types, and finds values that are not finite."""
 
 import functools
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,33 +13,15 @@ _INFINITY = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
 _WORTH_A_SESSION = 2**16
 
 
-def _cast_model(source: int, target: int) -> bytes:
-    """Returns the ONNX model y = Cast(x), in protobuf's encoding, with the field numbers of onnx.proto."""
-
-    def field(number: int, *content: bytes) -> bytes:
-        return bytes([number << 3 | 2, sum(map(len, content))]) + b"".join(content)
-
-    def integer(number: int, value: int) -> bytes:
-        return bytes([number << 3, value])
-
-    def tensor(name: bytes, dtype: int) -> bytes:
-        return field(1, name) + field(2, field(1, integer(1, dtype)))
-
-    is_an_integer = b"\xa0\x01\x02"
-    attribute = field(5, field(1, b"to"), integer(3, target), is_an_integer)
-    node = field(1, field(1, b"x"), field(2, b"y"), field(4, b"Cast"), attribute)
-    graph = field(7, node, field(2, b"cast"), field(11, tensor(b"x", source)), field(12, tensor(b"y", target)))
-    return integer(1, 10) + graph + field(8, integer(2, 18))
-
-
 @functools.cache
 def _session(source: str, target: str) -> Any:
     # NumPy converts fp16 one value at a time, three times slower than ONNX Runtime.
     import onnxruntime
 
-    codes, options = {"F32": 1, "F16": 10}, onnxruntime.SessionOptions()
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    model = _cast_model(codes[source], codes[target])
+    # The file holds one Cast. Making it here would take the import of onnx, a seventh of a small export's time.
+    model = Path(__file__).with_name(f"cast_{source}_to_{target}.onnx")
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

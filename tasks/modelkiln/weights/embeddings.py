@@ -10,6 +10,7 @@ from modelkiln.config.settings import EmbeddingSettings
 from modelkiln.errors import KilnError
 from modelkiln.sources import folder
 from modelkiln.sources.locate import Locator
+from modelkiln.sources.parts import Contents
 from modelkiln.sources.trees import Location
 from modelkiln.store import memo
 from modelkiln.store.files import require_file
@@ -18,7 +19,7 @@ from modelkiln.util.units import count
 from modelkiln.util.wording import quoted, shortened
 from modelkiln.weights import operations
 from modelkiln.weights.expression import Reshaped, Rows, Tensor
-from modelkiln.weights.formats.index import header_of, stored_tensors
+from modelkiln.weights.formats.index import header_of, readers_version, stored_tensors
 from modelkiln.weights.loras import Lora
 from modelkiln.weights.loras.keys import EMBEDDINGS, WITHOUT_EMBEDDINGS
 
@@ -57,7 +58,7 @@ class Embedding(NamedTuple):
 def _files_in(location: Location) -> list[Location]:
     """Returns an embedding's file, or those that one of diffusers' training scripts has saved in a folder."""
     names = location.names()
-    saved = [next((name for name in each if name in names), None) for each in (_SAVED_AS, _SAVED_BESIDE)]
+    saved = [next((name for name in usual if name in names), None) for usual in (_SAVED_AS, _SAVED_BESIDE)]
     return [location / name for name in saved if name] or [folder.sole_file(location)]
 
 
@@ -74,20 +75,23 @@ def _bundled_keys(file: Path) -> dict[str, dict[str, str]]:
 def bundled_in(file: Path) -> dict[str, dict[str, str]]:
     """Returns a LoRA's embeddings from memory, which spares a build with nothing to do the LoRA's whole header."""
     require_file(file)
-    return memo.remembered(file, "embeddings", _bundled_keys)
+    version = readers_version("weights/embeddings.py", "weights/loras/keys.py")
+    return memo.remembered(file, "embeddings", _bundled_keys, version=version)
 
 
 def _by_part(
     location: Location, stored_as: Mapping[str, str], token: str | None, readers: Mapping[str, Reader]
 ) -> dict[str, Embedding]:
     """Returns what one embedding holds for each part. `stored_as` gives each of its tensors' names in the file."""
-    (stored, metadata), keyed = header_of(location.path), {each.key: part for part, each in readers.items()}
+    stored, metadata = header_of(location.path)
+    keyed = {reader.key: part for part, reader in readers.items()}
     tensors = {key: stored[name] for key, name in stored_as.items() if not key.startswith(_TRAINERS_IDS)}
-    what, remove_it, replace_it = str(location), _UNLISTED, _OF_THE_FAMILY
+    what = str(location)
+    remove_it, replace_it = _UNLISTED, _OF_THE_FAMILY
     if any(name.startswith(EMBEDDINGS) for name in stored_as.values()):
         what = f"The embedding {quoted(token)} in {location}"
         remove_it = replace_it = WITHOUT_EMBEDDINGS
-    if not 0 < len(tensors) <= 3 or any(len(each.shape) not in (1, 2) for each in tensors.values()):
+    if not 0 < len(tensors) <= 3 or any(len(entry.shape) not in (1, 2) for entry in tensors.values()):
         raise KilnError(
             f"{what} is no textual inversion embedding: it has {count(len(tensors), 'tensor')}, and an embedding "
             f"has 1 to 3, each a few vectors. {remove_it}"
@@ -102,8 +106,8 @@ def _by_part(
             )
         candidates = [keyed[key]] if key in keyed else list(readers)
         candidates = candidates[::-1] if location.path.name in _SAVED_BESIDE else candidates
-        if not (part := next((each for each in candidates if readers[each].width == width), None)):
-            widths = " or ".join(str(readers[each].width) for each in candidates)
+        if not (part := next((name for name in candidates if readers[name].width == width), None)):
+            widths = " or ".join(str(readers[name].width) for name in candidates)
             raise KilnError(
                 f"{what} has {quoted(key)}, whose vectors are {width} wide, and this model takes vectors that are "
                 f"{widths} wide. {replace_it}"
@@ -113,7 +117,7 @@ def _by_part(
                 f"{what} has {count(vectors, 'vector')} of {entry.dtype}, and an embedding must have 1 to "
                 f"{_MOST_VECTORS} vectors of floats. {remove_it}"
             )
-        stated = metadata.get("name") or location.path.stem if key in (*keyed, *_UNNAMED) else key
+        stated = (metadata.get("name") or location.path.stem) if key in (*keyed, *_UNNAMED) else key
         found[part] = Embedding(location.path, stored_as[key], token or stated, vectors)
     return found
 
@@ -160,11 +164,23 @@ def read_all(
 
 
 def added_rows(embeddings: Sequence[Embedding]) -> int:
-    return -(-sum(each.vectors for each in embeddings) // _BLOCK) * _BLOCK
+    return -(-sum(embedding.vectors for embedding in embeddings) // _BLOCK) * _BLOCK
 
 
-def extended(table: Tensor, embeddings: Sequence[Embedding]) -> Tensor:
-    """Returns a table with the vectors after its own rows. Copies of its first row fill the last block."""
-    vectors = [Reshaped(stored_tensors(each.file)[each.key], [each.vectors, table.shape[1]]) for each in embeddings]
-    spare = added_rows(embeddings) - sum(each.vectors for each in embeddings)
-    return operations.joined([table, *vectors, *[Rows(table, [(0, 1)] * spare)] * bool(spare)])
+class AddEmbeddings(NamedTuple):
+    """Puts the vectors after the rows of a recipe's table of tokens. Copies of its first row fill the last block."""
+
+    table: str
+    width: int
+    embeddings: Sequence[Embedding]
+
+    def apply(self, contents: Contents) -> Contents:
+        table = contents.named.get(self.table)
+        if table is None or list(table.shape[1:]) != [self.width]:
+            return contents  # That is reported with the other misfits.
+        rows: list[Tensor] = [table]
+        for embedding in self.embeddings:
+            rows.append(Reshaped(stored_tensors(embedding.file)[embedding.key], [embedding.vectors, self.width]))
+        if spare := added_rows(self.embeddings) - sum(embedding.vectors for embedding in self.embeddings):
+            rows.append(Rows(table, [(0, 1)] * spare))
+        return contents.updated({self.table: operations.joined(rows)})

@@ -8,19 +8,16 @@ from typing import Any, TypeGuard, assert_never
 
 import numpy as np
 
-from modelkiln.quantize import codes as quantize
 from modelkiln.store import digests
 from modelkiln.weights.casts import cast
 from modelkiln.weights.expression import Computed, Held, Reshaped, Rows, Stored, Tensor, Transposed, columns, inputs
 from modelkiln.weights.operations import Grid
 from modelkiln.weights.stored import Window, read, read_whole
 
-Reader = Callable[[int, int], Any]
-"""It gives a tensor's rows from a start to a stop, as an fp32 matrix that the caller may overwrite."""
+RowReader = Callable[[int, int], Any]
+"""Gives a tensor's rows from a start to a stop, as an fp32 matrix that the caller may overwrite."""
 # As in LyCORIS, so that a channel of zeros stays zeros.
 _EPSILON = np.finfo(np.float32).eps
-
-
 _LARGE = 2**26
 """A stored tensor of more bytes than this is never held whole for the sake of its rows."""
 
@@ -42,13 +39,14 @@ def _is_computed(tensor: Tensor) -> bool:
     return isinstance(tensor, Computed) or any(map(_is_computed, inputs(tensor)))
 
 
-def _end_to_end(spans: Sequence[tuple[Callable[[], Reader], int, int]]) -> Reader:
+def _end_to_end(spans: Sequence[tuple[Callable[[], RowReader], int, int]]) -> RowReader:
     """Reads ranges of rows as one matrix. A range is opened only if some of its rows are asked for."""
 
     def rows(start: int, stop: int) -> Any:
         blocks = []
         for opened, first, last in spans:
-            if (begin := max(start, 0)) < (end := min(stop, last - first)):
+            begin, end = max(start, 0), min(stop, last - first)
+            if begin < end:
                 blocks.append(opened()(first + begin, first + end))
             start, stop = start - (last - first), stop - (last - first)
         return blocks[0] if len(blocks) == 1 else np.concatenate(blocks)
@@ -67,7 +65,7 @@ def _shared_nodes(expression: Tensor) -> set[int]:
     return {node_id for node_id, count in uses.items() if count > 1}
 
 
-def _keeping_last_rows(reader: Reader) -> Reader:
+def _keeping_last_rows(reader: RowReader) -> RowReader:
     """Computes some rows once for all the nodes that read them in turn."""
     cached = functools.lru_cache(maxsize=1)(reader)
     return lambda start, stop: np.copy(cached(start, stop))
@@ -78,18 +76,18 @@ class _Evaluation:
 
     def __init__(self, expression: Tensor) -> None:
         self._expression, self._shared = expression, _shared_nodes(expression)
-        self._readers: dict[int, Reader] = {}
+        self._readers: dict[int, RowReader] = {}
         self._windows: list[Window] = []
 
-    def open(self, tensor: Tensor) -> Reader:
+    def open(self, tensor: Tensor) -> RowReader:
         if id(tensor) not in self._readers:
             reader = self._open(tensor)
             self._readers[id(tensor)] = _keeping_last_rows(reader) if id(tensor) in self._shared else reader
         return self._readers[id(tensor)]
 
-    def _open(self, tensor: Tensor) -> Reader:
+    def _open(self, tensor: Tensor) -> RowReader:
         if isinstance(tensor, Computed):
-            reader: Reader = getattr(self, tensor.operation)(*tensor.operands)
+            reader: RowReader = getattr(self, tensor.operation)(*tensor.operands)
             return reader
         if isinstance(tensor, Rows):
             return _end_to_end([(lambda: self.open(tensor.source), start, stop) for start, stop in tensor.ranges])
@@ -126,7 +124,7 @@ class _Evaluation:
             self._readers.clear()
             self._windows.clear()
 
-    def unpacked(self, blocks: Stored) -> Reader:
+    def unpacked(self, blocks: Stored) -> RowReader:
         import gguf
 
         kind, data, width = gguf.GGMLQuantizationType[blocks.dtype], read_whole(blocks), columns(blocks)
@@ -140,7 +138,7 @@ class _Evaluation:
 
         return rows
 
-    def scaled(self, source: Tensor, number: float, by: Tensor | None) -> Reader:
+    def scaled(self, source: Tensor, number: float, by: Tensor | None) -> RowReader:
         factors = number * (self.matrix(by).astype(np.float64) if by else np.ones((1, 1)))
         factors = np.broadcast_to(factors.astype(np.float32), (_row_count(source), 1))
 
@@ -149,7 +147,7 @@ class _Evaluation:
 
         return rows
 
-    def added(self, source: Tensor, other: Tensor) -> Reader:
+    def added(self, source: Tensor, other: Tensor) -> RowReader:
         def rows(start: int, stop: int) -> Any:
             block = self.open(source)(start, stop)
             block[:, : columns(other)] += self.open(other)(start, stop)
@@ -157,21 +155,21 @@ class _Evaluation:
 
         return rows
 
-    def joined(self, *parts: Tensor) -> Reader:
-        return _end_to_end([(functools.partial(self.open, each), 0, each.shape[0]) for each in parts])
+    def joined(self, *parts: Tensor) -> RowReader:
+        return _end_to_end([(functools.partial(self.open, part), 0, part.shape[0]) for part in parts])
 
-    def product(self, left: Tensor, right: Tensor) -> Reader:
+    def product(self, left: Tensor, right: Tensor) -> RowReader:
         matrix = self.matrix(right)
         return lambda start, stop: self.open(left)(start, stop) @ matrix
 
-    def tucker(self, core: Tensor, right: Tensor) -> Reader:
+    def tucker(self, core: Tensor, right: Tensor) -> RowReader:
         values = np.einsum("mnk,nj->mjk", self.matrix(core).reshape(*core.shape[:2], -1), self.matrix(right))
         return lambda start, stop: values[start:stop].reshape(stop - start, -1).copy()
 
-    def hadamard(self, left: Tensor, right: Tensor) -> Reader:
+    def hadamard(self, left: Tensor, right: Tensor) -> RowReader:
         return lambda start, stop: self.open(left)(start, stop) * self.open(right)(start, stop)
 
-    def kronecker(self, left: Tensor, right: Tensor) -> Reader:
+    def kronecker(self, left: Tensor, right: Tensor) -> RowReader:
         outer, inner = self.matrix(left), self.matrix(right)
 
         def rows(start: int, stop: int) -> Any:
@@ -180,9 +178,10 @@ class _Evaluation:
 
         return rows
 
-    def projected(self, source: Tensor, rank: int, onto: str) -> Reader:
+    def projected(self, source: Tensor, rank: int, onto: str) -> RowReader:
         matrix = self.matrix(source)
-        if is_tall := onto == "singular vectors" and len(matrix) > matrix.shape[1]:
+        is_tall = onto == "singular vectors" and len(matrix) > matrix.shape[1]
+        if is_tall:
             matrix = matrix.T
         if not np.isfinite(matrix).all():
             return self.open(source)  # `export` then names the tensor.
@@ -190,14 +189,14 @@ class _Evaluation:
             basis = np.linalg.qr(matrix[:, :rank].astype(np.float64)).Q
         else:
             # The smaller Gram matrix has the same vectors, at a fraction of an SVD's time and memory.
-            slabs = (each.astype(np.float64) for each in np.array_split(matrix, 8, axis=1))
-            basis = np.linalg.eigh(sum(each @ each.T for each in slabs)).eigenvectors[:, -rank:]
+            slabs = (slab.astype(np.float64) for slab in np.array_split(matrix, 8, axis=1))
+            basis = np.linalg.eigh(sum(slab @ slab.T for slab in slabs)).eigenvectors[:, -rank:]
         left = basis.astype(np.float32)
         right = left.T @ matrix
         left, right = (right.T, left.T) if is_tall else (left, right)
         return lambda start, stop: left[start:stop] @ right
 
-    def normalized(self, source: Tensor, magnitude: Tensor, axis: int, measured: Tensor | None) -> Reader:
+    def normalized(self, source: Tensor, magnitude: Tensor, axis: int, measured: Tensor | None) -> RowReader:
         wanted, channels = self.matrix(magnitude).ravel(), source.shape[1]
 
         def by_output(start: int, stop: int) -> Any:
@@ -212,29 +211,38 @@ class _Evaluation:
         factors = np.repeat(wanted / (norms + _EPSILON), columns(source) // channels)
         return lambda start, stop: np.multiply(block := self.open(source)(start, stop), factors, out=block)
 
-    def reciprocal(self, source: Tensor, number: float, dtype: str, power_of_two: bool) -> Reader:
-        return lambda start, stop: quantize.reciprocal(self.open(source)(start, stop), number, dtype, power_of_two)
+    def reciprocal(self, source: Tensor, number: float, dtype: str, power_of_two: bool) -> RowReader:
+        from modelkiln.quantize.codes import reciprocal
+
+        return lambda start, stop: reciprocal(self.open(source)(start, stop), number, dtype, power_of_two)
+
+    def versioned(self, source: Tensor, version: str) -> RowReader:
+        return self.open(source)
 
     def _quantized(
-        self, make: Callable[..., Any], source: Tensor, grid: Grid, gain: Tensor | None, stored: Tensor | None
-    ) -> Reader:
+        self, method: str, source: Tensor, grid: Grid, gain: Tensor | None, stored: Tensor | None, **more: Any
+    ) -> RowReader:
+        from modelkiln.quantize.schemes import find_scheme  # An export in float is spared this import.
+
+        make = getattr(find_scheme(grid.quantization), method)
         gains = self.matrix(gain).ravel() if gain else np.ones(1, np.float32)
-        divisors, step = np.repeat(gains, columns(source) // len(gains)), stored and self.matrix(stored) / gains
+        divisors = np.repeat(gains, columns(source) // len(gains))
+        step = self.matrix(stored) / gains if stored else None
 
         def some(start: int, stop: int) -> Any:
             block = self.open(source)(start, stop)
-            return make(np.divide(block, divisors, out=block) if gain else block, grid, step)
+            return make(np.divide(block, divisors, out=block) if gain else block, grid, step, **more)
 
         # A piece of the scales stands for far more rows than a piece of the weight may hold.
         return lambda start, stop: np.concatenate(
             [some(max(a, start), min(b, stop)) for a, b in _spans(source) if a < stop and b > start]
         )
 
-    def scales(self, *operands: Any) -> Reader:
-        return self._quantized(quantize.scales, *operands)
+    def scales(self, *operands: Any) -> RowReader:
+        return self._quantized("scales", *operands)
 
-    def codes(self, source: Tensor, *operands: Any) -> Reader:
-        return self._quantized(functools.partial(quantize.codes, kernel=tuple(source.shape[2:])), source, *operands)
+    def codes(self, source: Tensor, *operands: Any) -> RowReader:
+        return self._quantized("codes", source, *operands, kernel=tuple(source.shape[2:]))
 
 
 def _rows_of(source: Stored, ranges: Sequence[Sequence[int]]) -> Iterator[Any]:

@@ -115,10 +115,7 @@ class Computed(NamedTuple):
     operands: tuple[Any, ...]
     shape: Sequence[int]
     digest: str
-
-    @property
-    def dtype(self) -> str:
-        return "F32"
+    dtype: str = "F32"
 
 
 Tensor = Stored | Held | Reshaped | Rows | Transposed | Computed
@@ -135,7 +132,7 @@ def columns(tensor: Tensor) -> int:
 
 def inputs(tensor: Tensor) -> list[Tensor]:
     if isinstance(tensor, Computed):
-        return [each for each in tensor.operands if isinstance(each, Tensor)]
+        return [operand for operand in tensor.operands if isinstance(operand, Tensor)]
     return [] if isinstance(tensor, Stored | Held) else [tensor.source]
 
 

@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from modelkiln.quantize.schemes import schemes
 from modelkiln.store import digests
 from modelkiln.weights.expression import Computed, Stored, Tensor, columns
 
@@ -15,7 +14,7 @@ from modelkiln.weights.expression import Computed, Stored, Tensor, columns
 def _computed(operation: str, shape: Sequence[int], *operands: Any, fits: bool = True) -> Computed:
     if not fits:
         raise ValueError(f"the operands of {operation} do not fit")
-    identities = [[each.digest, each.shape] if isinstance(each, Tensor) else each for each in operands]
+    identities = [[item.digest, item.shape] if isinstance(item, Tensor) else item for item in operands]
     return Computed(operation, operands, list(shape), f"F32:{digests.of_json([operation, *identities])}")
 
 
@@ -38,7 +37,7 @@ def added(source: Tensor, other: Tensor) -> Computed:
 
 def joined(parts: Sequence[Tensor]) -> Computed:
     """Puts the rows of some tensors one after another."""
-    shape = [sum(each.shape[0] for each in parts), *parts[0].shape[1:]]
+    shape = [sum(part.shape[0] for part in parts), *parts[0].shape[1:]]
     return _computed("joined", shape, *parts, fits=len(set(map(columns, parts))) == 1)
 
 
@@ -79,6 +78,11 @@ def reciprocal(source: Tensor, number: float, dtype: str, power_of_two: bool = F
     return _computed("reciprocal", source.shape, source, float(number), dtype, power_of_two)
 
 
+def versioned(source: Tensor, version: str) -> Computed:
+    """Gives the same values under another digest, for an expression that a plugin's code evaluates."""
+    return _computed("versioned", source.shape, source, version)
+
+
 class Grid(NamedTuple):
     """Says how a weight is quantized."""
 
@@ -88,16 +92,16 @@ class Grid(NamedTuple):
     unit: float
 
 
-def scales(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None) -> Computed:
+def scales(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None, block: int | None) -> Computed:
     """Gives the scale of each row or block of a weight, after its input channels are divided by their gains.
 
     A weight that was quantized before keeps its codes, given the scale that was `stored` with it.
     """
-    blocks = columns(source) // (schemes()[grid.quantization].block or columns(source))
+    blocks = columns(source) // (block or columns(source))
     return _computed("scales", [source.shape[0], blocks], source, grid, input_gain, stored)
 
 
-def codes(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None) -> Computed:
-    """Gives the values that go with those `scales`. Two of four bits make one value, the first in its low bits."""
-    width = columns(source) // (2 if schemes()[grid.quantization].block else 1)
+def codes(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None, is_packed: bool) -> Computed:
+    """Gives the codes that go with those `scales`. If they are packed, each two make one value."""
+    width = columns(source) // (2 if is_packed else 1)
     return _computed("codes", [source.shape[0], width], source, grid, input_gain, stored)

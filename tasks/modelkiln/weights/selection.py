@@ -5,8 +5,10 @@ import glob
 import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from modelkiln.errors import KilnError
+from modelkiln.quantize.layout import Layout
 from modelkiln.sources.parts import Contents
 from modelkiln.store.layout import Region
 from modelkiln.util.dtypes import FLOATS
@@ -37,7 +39,7 @@ def _candidates(name: str) -> Iterator[str]:
     """Yields the patterns that match a name, the widest first."""
     words = glob.escape(name).split(".")
     for kept in range(1, len(words) + 1):
-        pattern = ".".join(words[:kept] + ["*"] * (kept < len(words)))
+        pattern = ".".join([*words[:kept], "*"] if kept < len(words) else words)
         yield re.sub(r"(?<=\.)\d+(?=\.)", "*", pattern)
         yield pattern
 
@@ -49,7 +51,7 @@ def _patterns_for(unused: Sequence[str], used: Collection[str]) -> list[str]:
         if not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns):
             if len(patterns) == 12:
                 return ["*"]
-            narrow = (each for each in _candidates(name) if not matching(used, each))
+            narrow = (pattern for pattern in _candidates(name) if not matching(used, pattern))
             patterns.append(next(narrow, glob.escape(name)))
     return patterns
 
@@ -77,3 +79,26 @@ def select(
             f"set ignore_tensors = {json.dumps([*ignored, *_patterns_for(unused, used)], ensure_ascii=False)}."
         )
     return selected
+
+
+class RequireFit(NamedTuple):
+    """Refuses a recipe's tensors unless `select` finds that they fit a layout. It comes before LoRAs hide a misfit."""
+
+    layout: Layout
+    unreached: Sequence[str]
+    ignored: Sequence[str]
+    source: str
+    cure: str
+
+    def apply(self, contents: Contents) -> Contents:
+        select(contents, self.layout.module_regions, self.unreached, self.ignored, self.source, self.cure)
+        return contents
+
+
+class DropUnread(NamedTuple):
+    """Leaves of a recipe's tensors those that the graph reads."""
+
+    layout: Layout
+
+    def apply(self, contents: Contents) -> Contents:
+        return Contents({region.name: contents.named[region.name] for region in self.layout.module_regions})

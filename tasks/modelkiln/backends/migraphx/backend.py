@@ -8,14 +8,14 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.backends import devices
 from modelkiln.backends.base import EXHAUSTIVE_TUNE, LOW_VRAM, Backend, EngineKind, Job, Runner, Stats, Target
 from modelkiln.backends.machines import HERE, Machine
-from modelkiln.backends.migraphx import variables as migraphx_variables
+from modelkiln.backends.migraphx import variables
 from modelkiln.backends.migraphx.installation import DRIVER_VARIABLE, find, find_driver, rocm
 from modelkiln.errors import KilnError
 from modelkiln.installed import release
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _BUILDS_WITHOUT_A_GPU = (2, 16)
 # MIGraphX assumes 120 compute units and one chiplet. rocMLIR refuses fewer units than an architecture's GPUs have.
 _UNITS_AND_CHIPLETS = {"gfx90a": (104, 1), "gfx942": (304, 8), "gfx950": (256, 8)}
+_DRIVER_OPTIONS = {"gpu_arch": "--gpu-arch", "gpu_num_cu": "--gpu-num-cus", "gpu_num_chiplets": "--gpu-num-chiplets"}
 
 
 @contextlib.contextmanager
@@ -66,8 +67,11 @@ def _follow(output: Iterable[str]) -> str | None:
     return cause
 
 
-def _is_for_absent_gpu(job: Job) -> bool:
-    return job.target != "ref" and job.gpu is None
+def _absent_gpu(job: Job) -> dict[str, Any]:
+    """Describes a job's GPU in the arguments of MIGraphX's module. It is empty unless that GPU is not here."""
+    if job.target == "ref" or job.gpu is not None:
+        return {}
+    return dict(zip(_DRIVER_OPTIONS, (job.target, *_UNITS_AND_CHIPLETS.get(job.target, ())), strict=False))
 
 
 def _input_dims(job: Job) -> list[str]:
@@ -85,10 +89,8 @@ def _driver_failure(code: int, cause: str | None) -> KilnError:
 def _compile_with_driver(driver: str, job: Job) -> None:
     command = [driver, "compile", str(job.graph), "--onnx", "--ref" if job.target == "ref" else "--gpu"]
     command += _input_dims(job)
-    if _is_for_absent_gpu(job):
-        command += ["--gpu-arch", job.target]
-        if sizes := _UNITS_AND_CHIPLETS.get(job.target):
-            command += ["--gpu-num-cus", str(sizes[0]), "--gpu-num-chiplets", str(sizes[1])]
+    for name, value in _absent_gpu(job).items():
+        command += [_DRIVER_OPTIONS[name], str(value)]
     flags = {
         "--enable-offload-copy": job.options["offload_copy"],
         "--disable-fast-math": not job.options["fast_math"],
@@ -109,11 +111,7 @@ def _compile_with_driver(driver: str, job: Job) -> None:
 
 def _compile_with_module(job: Job) -> None:
     migraphx = importlib.import_module("migraphx")
-    absent_gpu: dict[str, Any] = {}
-    if _is_for_absent_gpu(job):
-        absent_gpu["gpu_arch"] = job.target
-        if sizes := _UNITS_AND_CHIPLETS.get(job.target):
-            absent_gpu["gpu_num_cu"], absent_gpu["gpu_num_chiplets"] = sizes
+    absent_gpu = _absent_gpu(job)
     try:
         shapes = {name: shape for name, (_, shape, _) in job.shapes.items()}
         progress.phase("reading")
@@ -160,13 +158,7 @@ def _count(job: Job, graph: "ir.Graph") -> Stats:
     return passes.figures(program)
 
 
-def _has_quantized_layers(graph: Path) -> bool:
-    """Says whether a graph has layers that modelkiln quantized. It looks for their slots, with no import of onnx."""
-    data = graph.read_bytes()
-    return b"DequantizeLinear" in data and (b".weight_scale" in data or b".output_gain" in data)
-
-
-def _lowered(job: Job, folder: Path, is_quantized: bool) -> tuple[Job, Stats]:
+def _lowered(job: Job, folder: Path) -> tuple[Job, Stats]:
     """Writes a rewritten copy of a job's graph into a folder. Returns the job for that copy, and its figures."""
     import onnx_ir as ir
 
@@ -174,16 +166,16 @@ def _lowered(job: Job, folder: Path, is_quantized: bool) -> tuple[Job, Stats]:
     from modelkiln.backends.migraphx.c_api import CHANNELS_FIRST
 
     model, lowered = ir.load(job.graph), job._replace(graph=folder / job.graph.name)
-    lowering.lower(model, job, is_quantized)
+    lowering.lower(model, job)
     ir.save(model, lowered.graph)
     # MIGraphX looks for the weights beside the graph.
     tensors = (value.const_value for graph in model.graphs() for value in graph.initializers.values())
     for file in {tensor.location for tensor in tensors if isinstance(tensor, ir.ExternalTensor)}:
         (folder / file).symlink_to(job.graph.absolute().parent / file)
-    figures = _count(lowered, model.graph) if is_quantized else {}
+    figures = _count(lowered, model.graph) if job.scheme else {}
     if turned := sum(str(value.name).endswith(CHANNELS_FIRST) for value in model.graph.inputs):
         figures["weights_channels_first"] = turned
-    if is_quantized and job.target == "ref":
+    if job.scheme and job.target == "ref":
         lowering.multiply_in_int32(model)
         ir.save(model, lowered.graph)
     return lowered, figures
@@ -191,14 +183,14 @@ def _lowered(job: Job, folder: Path, is_quantized: bool) -> tuple[Job, Stats]:
 
 def _set_variables(job: Job) -> str | None:
     """Gives this process a job's variables. Returns a note if its attention cannot be fused."""
-    variables, note = job.variables, None
-    if migraphx_variables.must_unfuse_fp32(variables, job.target) and not job.options["quantize"]:
+    wanted, note = job.variables, None
+    if variables.must_unfuse_fp32(wanted, job.target) and not job.options["quantize"]:
         from modelkiln.backends.migraphx.attention import has_fp32_attention
 
         if has_fp32_attention(job.graph):
-            variables = migraphx_variables.unfused(variables)
+            wanted = variables.unfused(wanted)
             note = f"attention is not fused, as some of it is in fp32, which {job.target} cannot fuse"
-    migraphx_variables.apply(migraphx_variables.for_absent_gpu(variables) if _is_for_absent_gpu(job) else variables)
+    variables.apply(variables.for_absent_gpu(wanted) if _absent_gpu(job) else wanted)
     return note
 
 
@@ -250,13 +242,14 @@ class MIGraphX(Backend):
         return options
 
     def variables(self, target: str) -> dict[str, str]:
-        return migraphx_variables.wanted(target)
+        return variables.wanted(target)
 
     def recipe_for(self, engine: EngineKind) -> int:
-        rewritten = ("w4", "int8") if engine.has_runtime_weights else ("w4", "int8", "w8")
+        scheme = engine.scheme
+        is_rewritten = scheme and (scheme.block or scheme.has_activations or not engine.has_runtime_weights)
         has_turned_weights = engine.has_runtime_weights and "Conv" in engine.operators
         may_lose_factors = engine.target != "ref" and engine.precision != "fp32"
-        if engine.quantization in rewritten or has_turned_weights or may_lose_factors:
+        if is_rewritten or has_turned_weights or may_lose_factors:
             return self.recipe_version + 1
         return self.recipe_version
 
@@ -265,10 +258,6 @@ class MIGraphX(Backend):
             if given.get(name):
                 raise KilnError(f"With runtime_weights, {name} would {cost} at every call. Remove {name}.")
         return {**given, "offload_copy": False}
-
-    def quantizations(self, target: str, given: Mapping[str, Any]) -> Sequence[str]:
-        # Its ONNX reader refuses the standard fp8, E4M3FN.
-        return "w8", "w4", "int8"
 
     def graph_precision(self, options: Mapping[str, Any], precision: str) -> str:
         return "fp32" if precision and options.get("quantize") else precision
@@ -282,7 +271,7 @@ class MIGraphX(Backend):
                     f"exhaustive_tune times kernels on the GPU, and there is no {target} here. "
                     "Build on that GPU, or remove exhaustive_tune."
                 )
-            migraphx_variables.for_absent_gpu(self.variables(target))
+            variables.for_absent_gpu(self.variables(target))
 
     def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:
         # An .mxr records no architecture, and MIGraphX only warns of another version.
@@ -300,9 +289,10 @@ class MIGraphX(Backend):
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
         from modelkiln.backends.migraphx.c_api import LIBRARY, GpuProgram, Program, ProgramInChild
 
-        found, gpus = find(), devices.amd_gpus() if built["target"] != "ref" else []
+        found, is_for_gpu = find(), built["target"] != "ref"
+        gpus = devices.amd_gpus() if is_for_gpu else []
         beside = Path(found.driver).resolve().parent if found and found.driver else rocm() / "bin"
-        on_gpu, gpu = built["target"] != "ref" and not built["offload_copy"], devices.pick(gpus, built["target"])
+        on_gpu, gpu = is_for_gpu and not built["offload_copy"], devices.pick(gpus, built["target"])
         selector = dict(gpu.selector) if gpu else {}
         if (wrapper := beside / "with-migraphx").is_file():
             if on_gpu:
@@ -316,19 +306,18 @@ class MIGraphX(Backend):
         if on_gpu:
             return GpuProgram(library, engine, self.device(built))
         # MIGraphX loads onto the current GPU, whichever an engine was made for.
-        is_mixed = len({each.architecture for each in gpus}) > 1
+        is_mixed = len({other.architecture for other in gpus}) > 1
         return ProgramInChild([], library, engine, selector) if is_mixed else Program(library, engine)
 
     def compile(self, job: Job) -> Stats:
         if (found := find()) is None:
             raise self.absence()
         notes, figures = [_set_variables(job)], Stats()
-        if _is_for_absent_gpu(job):
+        if _absent_gpu(job):
             notes.append(f"its kernels are not tuned, as it was built without a {job.target} GPU")
-        is_quantized = job.is_traced and _has_quantized_layers(job.graph)
         with tempfile.TemporaryDirectory(dir=job.engine.parent) as folder:
-            if is_quantized or job.weights or job.target != "ref":
-                job, figures = _lowered(job, Path(folder), is_quantized)
+            if job.scheme or job.weights or job.target != "ref":
+                job, figures = _lowered(job, Path(folder))
             if found.driver:
                 _compile_with_driver(found.driver, job)
             else:

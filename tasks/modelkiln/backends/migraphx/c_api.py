@@ -27,7 +27,7 @@ LIBRARY = "libmigraphx_c.so.3"
 _TYPES = {2: "bool", 3: "float16", 4: "float32", 5: "float64", 6: "uint8", 7: "int8", 8: "uint16", 9: "int16"}
 _TYPES |= {10: "int32", 11: "int64", 12: "uint32", 13: "uint64", 17: "bfloat16"}
 CHANNELS_FIRST = ".channels_first"
-"""It ends the name of an input that takes a convolution's weight with its channels first, unlike weights.pb."""
+"""This ends the name of an input that takes a convolution's weight with its channels first, unlike weights.pb."""
 
 
 class _Weights(dict[str, Any]):
@@ -63,7 +63,7 @@ class Program:
         weakref.finalize(self, self._library.migraphx_program_parameter_shapes_destroy, shapes)
         names = (c_char_p * self._get("program_parameter_shapes_size", shapes, kind=c_size_t).value)()
         self._call("program_parameter_shapes_names", names, shapes)
-        self._shapes = {n.decode(): self._get("program_parameter_shapes_get", shapes, c_char_p(n)) for n in names}
+        self._shapes = {key.decode(): self._get("program_parameter_shapes_get", shapes, c_char_p(key)) for key in names}
         self._described = {name: self._describe(shape) for name, shape in self._shapes.items()}
         self._lock = threading.Lock()
         self._parameters = self._get("program_parameters_create")
@@ -94,7 +94,8 @@ class Program:
         """Returns a shape's type, lengths and strides."""
         lists = []
         for name in ("shape_lengths", "shape_strides"):
-            self._call(name, byref(items := POINTER(c_size_t)()), byref(count := c_size_t()), shape)
+            items, count = POINTER(c_size_t)(), c_size_t()
+            self._call(name, byref(items), byref(count), shape)
             lists.append(list(items[: count.value]))
         if (code := self._get("shape_type", shape, kind=c_int).value) not in self._types:
             raise KilnError(f"The engine has an input or output of MIGraphX's type {code}. Cast it in the graph.")

@@ -83,6 +83,7 @@ def find_driver() -> Installation | None:
     found = (
         shutil.which(Path(named).expanduser()) if named else shutil.which("migraphx-driver") or shutil.which(in_rocm)
     )
-    if found and (probed := _probe([driver := str(Path(found).absolute()), "--version"], driver)):
+    driver = found and str(Path(found).absolute())
+    if driver and (probed := _probe([driver, "--version"], driver)):
         return Installation(probed[0], driver, probed[1])
     return None

@@ -79,9 +79,9 @@ def _take_channels_first(convolution: Any, weights: Collection[str], has_nhwc: b
     convolution.replace_input_with(1, weight)
 
 
-def lower(model: ir.Model, job: Job, is_quantized: bool) -> None:
-    """Rewrites a job's model in place. `is_quantized` says that it has layers as `store.quantized_layout` describes."""
-    if is_quantized:
+def lower(model: ir.Model, job: Job) -> None:
+    """Rewrites a job's model in place."""
+    if job.scheme:
         for op_type in ("MatMul", "Conv"):
             rewrite_each(model, op_type, _multiply_codes)
         _require_integer_products(model.graph)
@@ -89,7 +89,7 @@ def lower(model: ir.Model, job: Job, is_quantized: bool) -> None:
         if not job.is_traced:
             common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         hide_factors_near_one(model.graph, _NARROWED_TO.get(job.options["quantize"]))
-    if is_quantized:
+    if job.scheme:
         hide_codes(model.graph)
         rewrite_each(model, "DequantizeLinear", _put_blocks_in_rows)
     has_nhwc = variables.is_enabled(job.variables, "MIGRAPHX_ENABLE_NHWC")

@@ -25,10 +25,7 @@ class Instruction(NamedTuple):
     elements: int
 
 
-Program = list[Instruction]
-
-
-def parse(lines: Iterable[str]) -> Program:
+def parse(lines: Iterable[str]) -> list[Instruction]:
     """Reads the program that migraphx-driver prints."""
     program = []
     for match in filter(None, map(_INSTRUCTION.match, lines)):
@@ -37,7 +34,7 @@ def parse(lines: Iterable[str]) -> Program:
     return program
 
 
-def figures(program: Program) -> Stats:
+def figures(program: list[Instruction]) -> Stats:
     operators = [instruction.operator for instruction in program]
     tensors = [tensor for tensor in program if tensor.operator in ("@literal", "@param")]
     return {
@@ -48,7 +45,7 @@ def figures(program: Program) -> Stats:
     }
 
 
-def _require_narrow_weights(program: Program, graph: ir.Graph) -> None:
+def _require_narrow_weights(program: list[Instruction], graph: ir.Graph) -> None:
     codes = floats = 0
     for value in graph.initializers.values():
         if (tensor := value.const_value) is not None:
@@ -62,7 +59,7 @@ def _require_narrow_weights(program: Program, graph: ir.Graph) -> None:
         raise KilnError(f"MIGraphX would store {human_size(lost)} of this engine's quantized weights in float. {_CURE}")
 
 
-def require_quantized(program: Program, graph: ir.Graph) -> None:
+def require_quantized(program: list[Instruction], graph: ir.Graph) -> None:
     """Fails if the passes have turned any of a graph's quantized products or weights into float ones."""
     if not program:
         raise KilnError(f"migraphx-driver printed no program, so its quantized layers cannot be checked. {_CURE}")

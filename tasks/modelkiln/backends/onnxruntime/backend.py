@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln import installed
-from modelkiln.backends.base import Backend, Job, Runner, Target
+from modelkiln.backends.base import Backend, Job, Runner, Stats, Target
 from modelkiln.backends.machines import HERE, Machine
 from modelkiln.errors import KilnError
-from modelkiln.quantize.schemes import schemes
 
 DISTRIBUTIONS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-migraphx", "onnxruntime-rocm")
 """Each of these installs the module `onnxruntime`."""
@@ -19,9 +18,17 @@ def _require_whole(engine: Path, data: Path) -> None:
     import onnx_ir as ir
 
     tensors = [value.const_value for value in ir.load(engine).graph.initializers.values()]
-    ends = [(each.offset or 0) + each.nbytes for each in tensors if isinstance(each, ir.ExternalTensor)]
+    ends = [(tensor.offset or 0) + tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
     if max(ends, default=0) > data.stat().st_size:
         raise KilnError(f"Cannot write all of {data.name}: the disk may be full. Free some space and run again.")
+
+
+def new_session(graph: bytes | str, path: Path, options: Any) -> Any:
+    """Starts ONNX Runtime on the CPU, with a graph whose weights lie where those of the graph in `path` do."""
+    import onnxruntime
+
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
 class SessionRunner:
@@ -36,8 +43,7 @@ class SessionRunner:
             options.register_custom_ops_library(custom_operators)
         if changed:
             options.log_severity_level = 3  # It would warn of each constant that the change has left unread.
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-        self.session = onnxruntime.InferenceSession(changed or str(path), options, providers=["CPUExecutionProvider"])
+        self.session = new_session(changed or str(path), path, options)
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         return list(self.session.run(None, inputs))
@@ -66,9 +72,6 @@ class OnnxRuntime(Backend):
             )
         return Target("cpu")
 
-    def quantizations(self, target: str, given: Mapping[str, Any]) -> list[str]:
-        return list(schemes())
-
     def files(self, engine: Path) -> list[Path]:
         return [engine, engine.with_name(engine.name + ".data")]
 
@@ -77,13 +80,14 @@ class OnnxRuntime(Backend):
             from modelkiln.backends.onnxruntime.binding import BindingRunner
 
             return BindingRunner(engine)
-        if "int8" in engine.stem.split("_"):
+        # A manifest without the count is from a release in which only calibrated engines had integer products.
+        if built.get("integer_products", built.get("calibration")):
             from modelkiln.backends.onnxruntime.vnni import has_exact_signed_products, with_signed_weights
 
             return SessionRunner(engine, changed=with_signed_weights(engine) if has_exact_signed_products() else None)
         return SessionRunner(engine)
 
-    def compile(self, job: Job) -> None:
+    def compile(self, job: Job) -> Stats:
         import onnx_ir as ir
         import onnxruntime
 
@@ -93,6 +97,7 @@ class OnnxRuntime(Backend):
         model = ir.load(job.graph)
         if job.is_traced:
             lower(model)
+        products = sum(node.op_type == "MatMulIntegerToFloat" for node in model.graph)
         fuse_attention(model)
         data = self.files(job.engine)[1]
         options = onnxruntime.SessionOptions()
@@ -105,9 +110,7 @@ class OnnxRuntime(Backend):
         if job.is_traced and any(node.op_type == "DequantizeLinear" for node in model.graph):
             # By default it would quantize the inputs of a layer whose weights alone are quantized.
             options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(job.graph.parent))
-        onnxruntime.InferenceSession(
-            ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
-        )
+        new_session(ir.to_proto(model).SerializeToString(), job.graph, options)
         data.touch()
         _require_whole(job.engine, data)
+        return {"integer_products": products} if job.scheme else {}

@@ -9,13 +9,14 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from modelkiln.backends.onnxruntime.backend import SessionRunner, new_session
 from modelkiln.store.layout import Slot
 
 
 def _nodes_in(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
     for node in graph.node:
         yield node
-        for inner in (each for attribute in node.attribute for each in (attribute.g, *attribute.graphs)):
+        for inner in (body for attribute in node.attribute for body in (attribute.g, *attribute.graphs)):
             yield from _nodes_in(inner)
 
 
@@ -35,14 +36,15 @@ def _prepare(graph: onnx.GraphProto, names: Collection[str]) -> dict[str, tuple[
         shape = [dim.dim_value for dim in kind.shape.dim]
         axes = list(range(len(shape)))
         while len(users[last]) == 1 and (node := users[last][0]).output[0] in removable:
-            given = {each.name: onnx.helper.get_attribute_value(each) for each in node.attribute}
+            given = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
             if node.op_type == "Transpose":
                 axes = [axes[axis] for axis in given.get("perm", range(len(axes))[::-1])]
             elif node.op_type == "Cast" and given["to"] == onnx.TensorProto.FLOAT:
                 kind.elem_type = onnx.TensorProto.FLOAT
             else:
                 break
-            removed.add(last := node.output[0])
+            last = node.output[0]
+            removed.add(last)
         for node in users[last]:
             node.input[:] = [weight.name if name == last else name for name in node.input]
         array = np.empty([shape[axis] for axis in axes], onnx.helper.tensor_dtype_to_np_dtype(kind.elem_type))
@@ -62,9 +64,7 @@ def _as_input(array: Any) -> Any:
     return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint8), kind)
 
 
-class BindingRunner:
-    device = "cpu"
-
+class BindingRunner(SessionRunner):
     def __init__(self, path: Path) -> None:
         self._path = path
 
@@ -73,12 +73,9 @@ class BindingRunner:
         model = onnx.load(self._path, load_external_data=False)
         arrays = _prepare(model.graph, {slot.name for slot in slots})
         self._weights = {name: _as_input(array) for name, (array, _) in arrays.items()}
-        options = onnxruntime.SessionOptions()
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(self._path.parent))
-        data = model.SerializeToString()
-        self.session = onnxruntime.InferenceSession(data, options, providers=["CPUExecutionProvider"])
+        self.session = new_session(model.SerializeToString(), self._path, onnxruntime.SessionOptions())
         return {name: view for name, (_, view) in arrays.items()}
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         # It reads an array where that lies.
-        return list(self.session.run(None, {**self._weights, **inputs}))
+        return super().__call__({**self._weights, **inputs})

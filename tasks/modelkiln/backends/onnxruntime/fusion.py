@@ -25,7 +25,7 @@ def _match(last: ir.Node) -> tuple[list[Any], int, float]:
     key, right = _scaled(scores.inputs[1], _HEADS_FIRST_TRANSPOSED)
     value = made_by(last.inputs[1], "Transpose", _HEADS_FIRST).inputs[0]
     # The fused operator does not broadcast.
-    frames = {(each.shape[0], each.shape[2]) if each.shape else None for each in (query, key, value)}
+    frames = {(x.shape[0], x.shape[2]) if x.shape else None for x in (query, key, value)}
     heads = query.shape[2] if len(frames) == 1 and query.shape else None
     if not isinstance(heads, int) or query.dtype != ir.DataType.FLOAT or softmax.attributes.get_int("axis") != -1:
         raise NoMatch
@@ -39,7 +39,7 @@ def _fused(operands: list[Any], heads: int, scale: float) -> list[ir.Node]:
         nodes.append(ir.node(op_type, inputs, attributes, domain=domain))
         return nodes[-1].outputs[0]
 
-    flat = [add("Reshape", [each, add("Constant", [], value_ints=[0, 0, -1])]) for each in operands]
+    flat = [add("Reshape", [operand, add("Constant", [], value_ints=[0, 0, -1])]) for operand in operands]
     result = add("MultiHeadAttention", flat, "com.microsoft", num_heads=heads, scale=scale)
     split = add("Reshape", [result, add("Constant", [], value_ints=[0, 0, heads, -1])])
     add("Transpose", [split], perm=_HEADS_FIRST)

@@ -25,7 +25,7 @@ _FLOAT, _BYTE = ir.DataType.FLOAT, ir.DataType.UINT8
 _MIDDLE = 128
 
 
-def _places(write: Writer, padded: Any, convolution: Any, kernel: list[int]) -> Any:
+def _pixel_indices(write: Writer, padded: Any, convolution: Any, kernel: list[int]) -> Any:
     """Returns which pixels each pixel of the result is made of, as [rows, columns, *kernel]."""
     strides, gaps = (convolution.attributes.get_ints(name, [1, 1]) for name in ("strides", "dilations"))
     sizes, starts = [write("Gather", write("Shape", padded), write.constant(axis)) for axis in (1, 2)], []
@@ -49,7 +49,7 @@ def _patches(write: Writer, codes: Any, convolution: Any, shape: list[int], know
     sides = [getattr(dim, "value", dim) for dim in (convolution.inputs[0].shape or [None] * 4)[2:]]
     key = convolution if None in sides else str([sides, shape[2:], *given.values()])
     if key not in known:
-        known[key] = _places(write, padded, convolution, shape[2:])
+        known[key] = _pixel_indices(write, padded, convolution, shape[2:])
     flat = write("Reshape", padded, write.constant([0, -1, shape[1]]))
     return write("Reshape", write("Gather", flat, known[key], axis=1), write.constant([0, 0, 0, -1]))
 
@@ -63,18 +63,19 @@ def _integer_product(known: dict[object, Any], node: Any) -> None:
         raise NoMatch
     ending = [only_user(node.outputs[0], "Mul")]
     with contextlib.suppress(NoMatch):
-        if _is_bias((adding := only_user(ending[0].outputs[0], "Add")).inputs[1], weight):
+        adding = only_user(ending[0].outputs[0], "Add")
+        if _is_bias(adding.inputs[1], weight):
             ending.append(adding)
     write, shape = Writer(ending[-1]), list(weight.shape)
-    gain, *bias = (write("Cast", write("Reshape", each.inputs[1], write.constant([-1])), to=_FLOAT) for each in ending)
+    gain, *bias = (write("Cast", write("Reshape", last.inputs[1], write.constant([-1])), to=_FLOAT) for last in ending)
     middle, step = write.constant(_MIDDLE, _BYTE), write.constant(constant(step), _FLOAT)
     codes = write("QuantizeLinear", write("Cast", quantizing.inputs[0], to=_FLOAT), step, middle)
     matrix = write("Transpose", weight, perm=[2, 3, 1, 0] if is_conv else [1, 0])
     matrix = write(
         "BitwiseXor", write("Cast", write("Reshape", matrix, write.constant([-1, shape[0]])), to=_BYTE), middle
     )
-    rows, middles = _patches(write, codes, node, shape, known) if is_conv else codes, [_MIDDLE] * shape[0]
-    operands = rows, matrix, step, write("Mul", gain, step), middle, write.constant(middles, _BYTE), *bias
+    rows = _patches(write, codes, node, shape, known) if is_conv else codes
+    operands = rows, matrix, step, write("Mul", gain, step), middle, write.constant([_MIDDLE] * shape[0], _BYTE), *bias
     product = write("MatMulIntegerToFloat", *operands)
     product.producer().domain, product.type = "com.microsoft", ir.TensorType(_FLOAT)
     node.graph.opset_imports["com.microsoft"] = 1
@@ -83,7 +84,8 @@ def _integer_product(known: dict[object, Any], node: Any) -> None:
 
 
 def _is_bias(value: Any, weight: Any) -> bool:
-    stored = node.inputs[0] if (node := value.producer()) and node.op_type == "Reshape" else value
+    node = value.producer()
+    stored = node.inputs[0] if node and node.op_type == "Reshape" else value
     return bool(stored.name == weight.name.removesuffix("weight") + "bias")
 
 

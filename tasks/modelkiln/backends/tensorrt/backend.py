@@ -1,7 +1,7 @@
 """Compiles with NVIDIA's TensorRT. TensorRT-RTX shares its API, and most of this code."""
 
 import importlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,10 @@ from modelkiln import installed
 from modelkiln.backends import devices
 from modelkiln.backends.base import EXHAUSTIVE_TUNE, LOW_VRAM, Backend, EngineKind, Job, Runner, Shapes, Stats, Target
 from modelkiln.backends.machines import HERE, Machine
-from modelkiln.backends.tensorrt import files as tensorrt_files
+from modelkiln.backends.tensorrt import files
 from modelkiln.backends.tensorrt.log import Log, monitor
 from modelkiln.errors import KilnError
+from modelkiln.quantize.schemes import Scheme, schemes
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
 from modelkiln.util import progress, values
@@ -28,8 +29,7 @@ COMMON_OPTIONS = (
 )
 _FLAGS = ("refit", "version_compatible", "tf32", "weight_streaming")
 _AMPERE = 80
-_FIRST_GPU_WITH = {"w8": 0, "w4": _AMPERE, "int8": 0, "fp8": 89}
-_FIRST_WITH_RESIZING, _FIRST_WITH_BOUND_BLOCKS = (10, 10), (10, 13)
+_FIRST_WITH_RESIZING, _FIRST_TO_BIND_BLOCKS = (10, 10), (10, 13)
 
 
 def has_range(shapes: Shapes) -> bool:
@@ -37,7 +37,7 @@ def has_range(shapes: Shapes) -> bool:
 
 
 def _oldest(target: str) -> int:
-    return _AMPERE if target == "portable" else min(int(each.removeprefix("sm")) for each in target.split("+"))
+    return _AMPERE if target == "portable" else min(int(name.removeprefix("sm")) for name in target.split("+"))
 
 
 def _has_ampere(target: str) -> bool:
@@ -56,8 +56,8 @@ class TensorRT(Backend):
     triton_backend = "tensorrt"
     recipe_version = 2
     run_options = (Setting("cuda_graphs", values.flag, False), LOW_VRAM)
-    quantized_types: tuple[str, ...] = ("w4", "int8", "fp8")
-    """NVIDIA documents weights that are quantized alone only in 4 bits."""
+    binds_any_scale = False
+    """Every version takes at run time the scales of blocks and of channels."""
     keeps_norms_wide = False
     """Its group norm accumulates in fp32, whatever type it is given."""
     options: tuple[Setting, ...] = (
@@ -91,23 +91,24 @@ class TensorRT(Backend):
 
     def quantizations(self, target: str, given: Mapping[str, Any]) -> list[str]:
         oldest = _AMPERE if given.get("hardware_compatibility") == "ampere-plus" else _oldest(target)
-        return [name for name in self.quantized_types if oldest >= _FIRST_GPU_WITH[name]]
+        return [name for name in super().quantizations(target, given) if oldest >= schemes()[name].oldest_nvidia]
 
-    def check_binding(self, quantization: str | None, version: str | None) -> None:
-        if quantization == "w4" and installed.release(version) < _FIRST_WITH_BOUND_BLOCKS:
+    def check_binding(self, scheme: Scheme | None, version: str | None) -> None:
+        if scheme and scheme.block and not self.binds_any_scale and installed.release(version) < _FIRST_TO_BIND_BLOCKS:
             raise KilnError(
-                f"{self.name} {version} dequantizes w4 weights only if the engine holds them. Remove runtime_weights, "
-                "or upgrade to TensorRT 10.13 or later."
+                f"{self.name} {version} dequantizes {scheme.name} weights only if the engine holds them. "
+                "Remove runtime_weights, or upgrade to TensorRT 10.13 or later."
             )
 
-    def check_graph(self, graph: Any, weights: Collection[str]) -> None:
+    def _refuse_bound_channel_scales(self, graph: Any, job: Job) -> None:
         """Refuses runtime weights with a scale for each channel, which TensorRT documents only for constants."""
         for node in graph:
             is_per_channel = node.op_type == "DequantizeLinear" and len(node.inputs[1].shape or ()) == 1
-            if is_per_channel and node.inputs[1].name in weights:
+            if is_per_channel and node.inputs[1].name in job.weights:
                 layer = node.inputs[0].name.removesuffix(".weight")
                 raise KilnError(
-                    f"In w4, {layer} has 8-bit weights, which {self.name} dequantizes only if the engine holds them. "
+                    f"In {job.scheme.name if job.scheme else 'this graph'}, {layer} has 8-bit weights, which "
+                    f"{self.name} dequantizes only if the engine holds them. "
                     "Remove runtime_weights, or name such layers in keep_float."
                 )
 
@@ -120,11 +121,13 @@ class TensorRT(Backend):
             return self.recipe_version + 1
         return self.recipe_version
 
-    def where_else(self, quantization: str) -> str:
-        if quantization not in self.quantized_types:
+    def where_else(self, scheme: Scheme) -> str:
+        if self.name in scheme.backends:
+            first = f"sm{scheme.oldest_nvidia}"
+            return f", or build only for GPUs from {first} on, as with target={first}"
+        if "tensorrt-rtx" in scheme.backends:
             return ", or use backend=tensorrt-rtx, which has it for RTX GPUs"
-        first = _FIRST_GPU_WITH[quantization]
-        return f", or build only for GPUs from sm{first} on, as with target=sm{first}"
+        return super().where_else(scheme)
 
     def check_run(self, options: Mapping[str, Any]) -> None:
         if options.get("cuda_graphs") and options.get("weight_streaming"):
@@ -142,7 +145,7 @@ class TensorRT(Backend):
         gpus = devices.nvidia_gpus()
         if not any(self.fits(gpu.architecture, built) for gpu in gpus):
             reason = f"it is for the NVIDIA target {built['target']}, and the GPUs here are: {devices.describe(gpus)}"
-            return reason + ", which only backend=tensorrt builds for" * bool(self.misfit(HERE))
+            return f"{reason}, which only backend=tensorrt builds for" if self.misfit(HERE) else reason
         return None if built.get("version_compatible") and self.is_installed() else super().why_not_runnable(built)
 
     def device(self, built: Mapping[str, Any]) -> str:
@@ -151,9 +154,10 @@ class TensorRT(Backend):
         return torch_gpu.choose("NVIDIA", lambda architecture: self.fits(architecture, built), built.get("GPU"))
 
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
-        from modelkiln.backends.tensorrt.runner import Plan
+        from modelkiln.backends.tensorrt.runner import PlanRunner, RtxRunner
 
-        return Plan(importlib.import_module(self.module), engine, built, outputs, self.device(built))
+        runner = RtxRunner if self.has_runtime_cache else PlanRunner
+        return runner(importlib.import_module(self.module), engine, built, outputs, self.device(built))
 
     def configure(self, trt: Any, config: Any, job: Job) -> None:
         options = job.options
@@ -192,7 +196,7 @@ class TensorRT(Backend):
         timings = stored()
         if timings is None or not config.set_timing_cache(timings, ignore_mismatch=False):
             config.set_timing_cache(timings := config.create_timing_cache(b""), ignore_mismatch=False)
-        is_built = tensorrt_files.build_into(trt, builder, network, config, job.engine)
+        is_built = files.build_into(trt, builder, network, config, job.engine)
         with folders.claimed(folder) as staging:
             # Another build may have added to it in the meantime.
             if (latest := stored()) is not None:
@@ -210,7 +214,8 @@ class TensorRT(Backend):
         from modelkiln.backends.tensorrt.lowering import lower
 
         model = ir.load(job.graph)
-        self.check_graph(model.graph, job.weights)
+        if not self.binds_any_scale:
+            self._refuse_bound_channel_scales(model.graph, job)
         if job.is_traced:
             lower(model, narrow_norms=self.keeps_norms_wide, has_bf16=_has_ampere(job.target))
             if job.weights:
@@ -220,7 +225,7 @@ class TensorRT(Backend):
 
     def _refit(self, trt: Any, job: Job, old: Path) -> None:
         log = Log(trt)
-        _runtime, engine = tensorrt_files.load(trt, log, old, bool(job.options.get("version_compatible")))
+        _runtime, engine = files.load(trt, log, old, bool(job.options.get("version_compatible")))
         refitter = trt.Refitter(engine, log.logger)
         parser = trt.OnnxParserRefitter(refitter, log.logger)
         log.require(parser.refit_from_bytes(self.graph_for(job)[0], str(job.graph)), "read the new weights")

@@ -35,7 +35,8 @@ def widen_late(graph: ir.Graph) -> None:
     anchors: dict[Any, None] = {}
     products: list[Any] = [node for node in graph if node.op_type in ("Conv", "MatMul")]
     for product in products:
-        if not (widening := _widening(product)) or (x := product.inputs[0]).shape is None or len(x.shape) < 2:
+        widening, x = _widening(product), product.inputs[0]
+        if not widening or x.shape is None or len(x.shape) < 2:
             continue
         anchors.setdefault(x)
         write, weight = Writer(product), widening.outputs[0]

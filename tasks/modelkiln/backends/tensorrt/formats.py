@@ -23,7 +23,7 @@ def take_formats(model: ir.Model, weights: Collection[str]) -> dict[str, str]:
         weight, (result,) = node.inputs[0], node.outputs
         if not (weight and weight.shape and weight.name in weights and len(weight.uses()) == 1):
             continue
-        shape, is_kernel = weight.shape.numpy(), {each.op_type for each in result.consumers()} == {"Conv"}
+        shape, is_kernel = weight.shape.numpy(), {user.op_type for user in result.consumers()} == {"Conv"}
         is_turned = tuple(node.attributes.get_ints("perm", ())) == TO_CHANNELS_FIRST
         if is_kernel and is_turned and (name := _format(weight, shape[-1])):
             formats[str(weight.name)], weight.shape = name, ir.Shape([shape[axis] for axis in TO_CHANNELS_FIRST])
@@ -42,11 +42,10 @@ def raise_ranks(model: ir.Model, weights: Collection[str], shapes: Shapes) -> No
     It takes only products of two axes, or of a batch of one. TensorRT flattens the others, and then copies nothing.
     """
     graph: Any = model.graph
-    inputs = (each for each in graph.inputs if each.name in shapes and each.shape)
-    ones = {
-        1,
-        *(dim for each in inputs for dim, most in zip(each.shape, shapes[each.name][2], strict=True) if most == 1),
-    }
+    ones = {1}
+    for value in graph.inputs:
+        if value.name in shapes and value.shape:
+            ones |= {dim for dim, most in zip(value.shape, shapes[value.name][2], strict=True) if most == 1}
 
     def is_own(value: Any, rank: int) -> bool:
         return value.name in weights and len(value.uses()) == 1 and len(value.shape) == rank

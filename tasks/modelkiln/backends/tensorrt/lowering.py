@@ -45,7 +45,7 @@ def _narrow_group_norm(norm: ir.Node) -> None:
     for node in (scaling, shifting):
         weight, shape = made_by(node.inputs[1], "Reshape").inputs
         per_channel.append(write("Reshape", _before_widening(weight, dtype), shape))
-    ones, zeros = (write.constant(constant(each), dtype) for each in norm.inputs[1:])
+    ones, zeros = (write.constant(constant(value), dtype) for value in norm.inputs[1:])
     grouped = write("Reshape", source, grouping.inputs[1])
     normal = write("InstanceNormalization", grouped, ones, zeros, epsilon=norm.attributes.get_float("epsilon"))
     restored = write("Reshape", normal, restoring.inputs[1])
@@ -101,7 +101,7 @@ def _bf16_attention(softmax: ir.Node) -> None:
     if last.outputs[0].dtype != _FLOAT or width not in FUSED_HEADS:
         raise NoMatch
     write, sides, result = Writer(projecting), [], joining.outputs[0]
-    for scaling in (made_by(each, "Mul") for each in scores.inputs):
+    for scaling in (made_by(operand, "Mul") for operand in scores.inputs):
         root = write.constant(constant(scaling.inputs[1]), _BF16)
         sides.append(write.like(scaling, _in_bf16(scaling.inputs[0], write), root, dtype=_BF16))
     shares = write.like(softmax, write.like(scores, *sides, dtype=_BF16), dtype=_BF16)

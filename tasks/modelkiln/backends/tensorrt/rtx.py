@@ -1,15 +1,13 @@
 """Compiles with NVIDIA's TensorRT-RTX, which has TensorRT's API and builds without a GPU."""
 
-import importlib
 import re
-from collections.abc import Collection, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from modelkiln import installed
-from modelkiln.backends.base import Job, Runner, Shapes, Target
+from modelkiln.backends.base import Job, Shapes, Target
 from modelkiln.backends.machines import HERE, Machine
-from modelkiln.backends.tensorrt import files as tensorrt_files
+from modelkiln.backends.tensorrt import files
 from modelkiln.backends.tensorrt.backend import COMMON_OPTIONS, TensorRT, has_range
 from modelkiln.backends.tensorrt.log import Log
 from modelkiln.errors import KilnError, suggest
@@ -24,7 +22,7 @@ class TensorRTRTX(TensorRT):
     module = "tensorrt_rtx"
     how_to_install = 'In the modelkiln checkout, on x86-64 Linux or Windows, run: pip install ".[rtx]"'
     recipe_version = 2
-    quantized_types = ("w8", *TensorRT.quantized_types)
+    binds_any_scale = True
     keeps_norms_wide = True
     has_runtime_cache = True
     options = COMMON_OPTIONS
@@ -37,16 +35,14 @@ class TensorRTRTX(TensorRT):
     def target(self, asked: str, machine: Machine = HERE) -> Target:
         if asked == "auto":
             present = [gpu.architecture for gpu in machine.nvidia_gpus()]
-            asked = next((each for each in present if each in self.architectures), "portable")
-        if asked == "portable":
-            return Target(asked)
+            asked = next((name for name in present if name in self.architectures), "portable")
         for architecture in asked.split("+"):
-            if architecture not in self.architectures:
+            if asked != "portable" and architecture not in self.architectures:
                 raise KilnError(
                     f"tensorrt-rtx has no target {architecture!r}. It builds for {', '.join(self.architectures)} "
                     f"and 'portable'; other NVIDIA GPUs need backend=tensorrt. {self._hint(architecture)}".rstrip()
                 )
-        return Target("+".join(each for each in self.architectures if each in asked.split("+")))
+        return Target(asked)
 
     def _hint(self, target: str) -> str:
         # sm90 is no misspelling of sm80, whose plans would not run on that GPU.
@@ -55,12 +51,6 @@ class TensorRTRTX(TensorRT):
 
     def fits(self, architecture: str, built: Mapping[str, Any]) -> bool:
         return architecture in self.architectures and super().fits(architecture, built)
-
-    def check_binding(self, quantization: str | None, version: str | None) -> None:
-        """Takes weights of every quantization at run time."""
-
-    def check_graph(self, graph: Any, weights: Collection[str]) -> None:
-        """Takes a scale for each channel at run time too."""
 
     def sizes_activations(self, shapes: Shapes, options: Mapping[str, Any], version: str | None) -> bool:
         # A plan for one size is the same either way, and the builder refuses the flag with weight streaming.
@@ -77,11 +67,6 @@ class TensorRTRTX(TensorRT):
             f"tensorrt-rtx's plans cannot run on this machine's {gpus[0].model} ({gpus[0].architecture}). "
             f"For that GPU, use backend=tensorrt. {TensorRT.how_to_install}"
         )
-
-    def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
-        from modelkiln.backends.tensorrt.runner import RtxPlan
-
-        return RtxPlan(importlib.import_module(self.module), engine, built, outputs, self.device(built))
 
     def configure(self, trt: Any, config: Any, job: Job) -> None:
         super().configure(trt, config, job)
@@ -100,10 +85,10 @@ class TensorRTRTX(TensorRT):
 
     def build(self, trt: Any, builder: Any, network: Any, config: Any, job: Job, log: Log) -> bool:
         # It times no kernels, so it has no timing cache.
-        if tensorrt_files.build_into(trt, builder, network, config, job.engine):
+        if files.build_into(trt, builder, network, config, job.engine):
             return True
         if log.why_too_large() or not config.get_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION):
             return False
         # If a shape in the graph depends on the values of a tensor, only the plan itself can allocate for it.
         config.clear_flag(trt.BuilderFlag.REQUIRE_USER_ALLOCATION)
-        return tensorrt_files.build_into(trt, builder, network, config, job.engine)
+        return files.build_into(trt, builder, network, config, job.engine)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from modelkiln.backends import buffers
-from modelkiln.backends.tensorrt import files as tensorrt_files
+from modelkiln.backends.tensorrt import files
 from modelkiln.backends.tensorrt.log import Log
 from modelkiln.backends.torch_gpu import OwnStream
 from modelkiln.store import digests, folders
@@ -24,7 +24,7 @@ _TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 _STREAMING_SHARE = 0.9
 
 
-class _Call(NamedTuple):
+class _CallTensors(NamedTuple):
     """Holds the tensors whose addresses the context has."""
 
     inputs: Mapping[str, Any]
@@ -47,16 +47,17 @@ def _readable(tensor: Any) -> Any:
     return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
 
 
-class Plan:
+class PlanRunner:
     def __init__(self, trt: Any, path: Path, built: Mapping[str, Any], outputs: list[str], device: str) -> None:
         self.device, self._trt, self._built, self._outputs = device, trt, built, outputs
-        self._log, self._stream, self._lock = Log(trt, "WARNING"), OwnStream(device), threading.Lock()
+        self._log = Log(trt, "WARNING")
+        self._stream, self._lock = OwnStream(device), threading.Lock()
         self._weights: dict[str, Any] = {}
-        self._captured: tuple[_Call, Any] | None = None
+        self._captured: tuple[_CallTensors, Any] | None = None
         self._held: dict[str, Any] = {"log": self._log}
         weakref.finalize(self, _release, self._stream, self._held)
         with torch.cuda.device(device):
-            loaded = tensorrt_files.load(trt, self._log, path, bool(built.get("version_compatible")))
+            loaded = files.load(trt, self._log, path, bool(built.get("version_compatible")))
             self._held["runtime"], self._held["engine"] = loaded
             if built.get("weight_streaming"):
                 self._set_weight_budget()
@@ -84,7 +85,7 @@ class Plan:
     def bind(self, slots: Sequence[Slot], shared: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
         names = set(map(self._engine.get_tensor_name, range(self._engine.num_io_tensors)))
         tensors = shared or buffers.on_device(slots, self.device)
-        self._weights = {name: each for name, each in tensors.items() if name in names}
+        self._weights = {name: tensor for name, tensor in tensors.items() if name in names}
         self._point_at(self._weights)
         return tensors
 
@@ -103,7 +104,7 @@ class Plan:
             return min(most, needed + int(self._engine.weight_streaming_scratch_memory_size))
         return needed
 
-    def _prepare(self, inputs: Mapping[str, Any]) -> _Call:
+    def _prepare(self, inputs: Mapping[str, Any]) -> _CallTensors:
         context, outputs = self._context, {}
         inputs = {name: _readable(tensor) for name, tensor in inputs.items()}
         for name, tensor in inputs.items():
@@ -116,7 +117,7 @@ class Plan:
         # This goes back to torch's allocator after the call, and so serves every engine of a pipeline in turn.
         activations = torch.empty(self._activation_bytes(), dtype=torch.uint8, device=self.device)
         context.set_device_memory(activations.data_ptr(), len(activations))
-        return _Call(inputs, outputs, activations)
+        return _CallTensors(inputs, outputs, activations)
 
     def _enqueue(self) -> None:
         self._log.require(self._context.execute_async_v3(self._stream.stream.cuda_stream), "run the engine")
@@ -131,17 +132,20 @@ class Plan:
 
     def _replay(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Runs as a CUDA graph, whose addresses are fixed. Other shapes are captured afresh."""
-        if not self._captured or any(each.shape != inputs[n].shape for n, each in self._captured[0].inputs.items()):
+        if not self._captured or any(x.shape != inputs[name].shape for name, x in self._captured[0].inputs.items()):
             self._captured = None
             with torch.inference_mode(False):  # A later call may come from outside that mode.
-                call = self._prepare({name: each.detach().clone() for name, each in inputs.items()})
+                call = self._prepare({name: tensor.detach().clone() for name, tensor in inputs.items()})
             with self._stream.in_order():
                 self._captured = call, self._capture()
         call, graph = self._captured
         for name, tensor in inputs.items():
             call.inputs[name].copy_(tensor.detach())
         with self._stream.in_order(), torch.cuda.stream(self._stream.stream):
-            graph.replay() if graph else self._enqueue()
+            if graph:
+                graph.replay()
+            else:
+                self._enqueue()
         return [output.clone() for output in call.outputs.values()]
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -164,7 +168,7 @@ def _store(cache: Any, file: Path) -> None:
                 (staging / file.name).replace(file)
 
 
-class RtxPlan(Plan):
+class RtxRunner(PlanRunner):
     """Runs a plan of TensorRT-RTX, which compiles kernels when it starts and captures its own CUDA graphs."""
 
     def _new_context(self) -> Any:

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from modelkiln.graph.patterns import NoMatch, constant, made_by, only_user, remove_unread, set_perm
 
 FUSED_HEADS = range(16, 257)
-"""It fuses attention whose heads have these widths."""
+"""TensorRT fuses attention whose heads have these widths."""
 _HEADS_FIRST = (0, 2, 1, 3)
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Pow", "Cast", "Erf", "Tanh", "Sigmoid", "Relu", "Sqrt"}
 _ELEMENTWISE |= {"QuantizeLinear", "DequantizeLinear"}
@@ -43,14 +43,11 @@ def _rank(value: Any) -> int:
 def _swapping(node: Any) -> list[Any]:
     """Returns the inputs and outputs whose first two axes must all be swapped for the node to stay right."""
     first, result = node.inputs[0] if node.inputs else None, node.outputs[0]
-    if (
-        (rank := _rank(result)) < 3
-        or len(node.outputs) > 1
-        or (node.op_type in ("MatMul", "Add") and _projects_a_picture(node))
-    ):
+    rank = _rank(result)
+    if rank < 3 or len(node.outputs) > 1 or (node.op_type in ("MatMul", "Add") and _projects_a_picture(node)):
         raise NoMatch
-    if node.op_type in _ELEMENTWISE and all(_rank(each) != rank - 1 for each in node.inputs):
-        return [result, *(each for each in node.inputs if _rank(each) == rank)]
+    if node.op_type in _ELEMENTWISE and all(_rank(value) != rank - 1 for value in node.inputs):
+        return [result, *(value for value in node.inputs if _rank(value) == rank)]
     if (
         (node.op_type == "MatMul" and _rank(node.inputs[1]) == 2)
         or (node.op_type == "LayerNormalization" and node.attributes.get_int("axis", -1) == -1)
@@ -66,8 +63,8 @@ def _attention_ends(graph: ir.Graph) -> Iterator[Any]:
     for softmax in filter(is_fusable, graph):
         with contextlib.suppress(NoMatch):
             last, scores = only_user(softmax.outputs[0], "MatMul"), made_by(softmax.inputs[0], "MatMul")
-            operands = [*(made_by(each, "Mul").inputs[0] for each in scores.inputs), last.inputs[1]]
-            ends = [made_by(each, "Transpose").inputs[0] for each in operands]
+            operands = [*(made_by(side, "Mul").inputs[0] for side in scores.inputs), last.inputs[1]]
+            ends = [made_by(operand, "Transpose").inputs[0] for operand in operands]
             yield from [*ends, only_user(last.outputs[0], "Transpose", _HEADS_FIRST).outputs[0]]
 
 
@@ -80,7 +77,7 @@ def _spread(seeds: list[Any]) -> tuple[dict[Any, None], set[Any]]:
             with contextlib.suppress(NoMatch):
                 if value in (together := _swapping(node)):
                     nodes.add(node)
-                    seeds += [each for each in together if each not in values]
+                    seeds += [other for other in together if other not in values]
                     values |= dict.fromkeys(together)
     return values, nodes
 
@@ -91,7 +88,10 @@ def _swapped(items: Any) -> list[Any]:
 
 def _swap_after(graph: ir.Graph, value: Any) -> Any:
     node = ir.node("Transpose", [value], {"perm": _swapped(range(len(value.shape)))}, name=f"{value.name}/Transpose")
-    graph.insert_after(value.producer(), node) if value.producer() else graph.insert_before(graph[0], node)
+    if value.producer():
+        graph.insert_after(value.producer(), node)
+    else:
+        graph.insert_before(graph[0], node)
     result = node.outputs[0]
     result.name, result.type, result.shape = node.name, value.type, ir.Shape(_swapped(value.shape))
     return result

@@ -51,7 +51,7 @@ def _declared_formats(path: Path, header: Header) -> dict[str, dict[str, Any]]:
             if name.endswith(_FORMAT):
                 file.seek(entry.offset)
                 layers[name.removesuffix(_FORMAT)] = json.loads(file.read(min(entry.length, 2**16)))
-    return {layer: {"format": each} if isinstance(each, str) else dict(each) for layer, each in layers.items()}
+    return {layer: {"format": entry} if isinstance(entry, str) else dict(entry) for layer, entry in layers.items()}
 
 
 def checked(path: Path, header: Header) -> Header:
@@ -67,7 +67,8 @@ def checked(path: Path, header: Header) -> Header:
         others = [key for key, value in declared.items() if value and key not in _WITH_NO_EFFECT]
         if (kind := str(declared.get("format"))) not in _FP8 or others:
             raise _refusal(path, " and ".join([kind, *others]), f"in {layer}")
-        if weight := tensors.get(name := f"{layer}.weight"):
+        name = f"{layer}.weight"
+        if weight := tensors.get(name):
             if not any(layer + suffix in tensors for suffix in _SCALES):
                 raise KilnError(
                     f"{path} says that {shortened(name)} is scaled fp8, and has no scale for it. {UNQUANTIZED}"
@@ -86,7 +87,7 @@ def _scales(tensors: Mapping[str, Entry | Stored]) -> tuple[dict[str, str], set[
         weight = tensors.get(f"{layer}.weight") if name.endswith(_SCALES) else None
         # Beside a wide weight in an unmarked file, it may be a parameter like any other.
         if weight and (is_marked or weight.dtype not in FLOATS or weight.dtype in _FP8.values()):
-            extras |= {scales.setdefault(f"{layer}.weight", name), *(layer + each for each in _BESIDE_A_SCALE)}
+            extras |= {scales.setdefault(f"{layer}.weight", name), *(layer + suffix for suffix in _BESIDE_A_SCALE)}
     return scales, extras
 
 
@@ -99,13 +100,13 @@ def weight_shapes(tensors: Mapping[str, Entry]) -> dict[str, Any]:
 def dequantized(stored: Mapping[str, Stored]) -> dict[str, Tensor]:
     """Returns a file's weights with their scales applied and their blocks unpacked."""
     scales, extras = _scales(stored)
-    blocks = set(filter(_BLOCK_TYPE.fullmatch, {each.dtype for each in stored.values()}))
+    blocks = set(filter(_BLOCK_TYPE.fullmatch, {tensor.dtype for tensor in stored.values()}))
     found: dict[str, Tensor] = {
-        name: operations.unpacked(each) if each.dtype in blocks else each
-        for name, each in stored.items()
+        name: operations.unpacked(tensor) if tensor.dtype in blocks else tensor
+        for name, tensor in stored.items()
         if name not in extras
     }
-    for name, scale in ((name, stored[each]) for name, each in scales.items()):
+    for name, scale in ((name, stored[scale_name]) for name, scale_name in scales.items()):
         if found[name].dtype not in FLOATS or scale.dtype not in FLOATS:
             raise _refusal(
                 scale.file, "scaled integers", f"{name} is {found[name].dtype} and its scale is {scale.dtype}"

@@ -82,7 +82,7 @@ def _load(file: BinaryIO, storages: dict[str, str]) -> Any:
 
 
 Spans = Callable[[str], tuple[int, int]]
-"""It gives a storage's offset and length in the file, by its key."""
+"""Gives a storage's offset and length in the file, by its key."""
 
 
 def _read_zip(path: Path, file: BinaryIO) -> tuple[Any, Spans]:
@@ -183,4 +183,6 @@ def read_header(path: Path) -> Header:
         )
     step = content.get("global_step")
     metadata = {"global_step": str(step)} if type(step) is int and abs(step) < 2**63 else {}
-    return Header(tensors, metadata | ({"name": name[:1000]} if isinstance(name := content.get("name"), str) else {}))
+    if isinstance(name := content.get("name"), str):
+        metadata["name"] = name[:1000]
+    return Header(tensors, metadata)
