@@ -2,6 +2,7 @@
 
 import importlib
 import os
+from types import ModuleType
 from typing import Any
 
 from modelkiln.errors import KilnError
@@ -10,8 +11,7 @@ _VARIABLE = "MODELKILN_PLUGINS"
 _KINDS = ("FAMILY", "BACKEND", "STAGE", "SCHEME")
 
 
-def declared(kind: str) -> list[Any]:
-    """Returns what each plugin defines under one of the names in `_KINDS`."""
+def modules() -> list[ModuleType]:
     found = []
     for name in os.environ.get(_VARIABLE, "").replace(",", " ").split():
         try:
@@ -26,6 +26,10 @@ def declared(kind: str) -> list[Any]:
                 f"{_VARIABLE} names {name}, which has no {' and no '.join(_KINDS)}. Define one of those in that "
                 f"module, or take its name out of {_VARIABLE}."
             )
-        if hasattr(module, kind):
-            found.append(getattr(module, kind))
+        found.append(module)
     return found
+
+
+def declared(kind: str) -> list[Any]:
+    """Returns what each plugin defines under one of the names in `_KINDS`."""
+    return [getattr(module, kind) for module in modules() if hasattr(module, kind)]

@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from modelkiln import installed
 from modelkiln.plan.garbage import remembered_digests
 from modelkiln.store import digests, memo
 from modelkiln.weights.formats import index, safetensors
+from modelkiln.weights.recipe import Recipe
 
 TENSORS = {"a": np.arange(2.0**17), "b": np.ones(8)}
 
@@ -73,3 +75,17 @@ def test_the_digests_of_an_earlier_release_are_kept_and_its_headers_are_not(file
     assert index.stored_tensors(file)["b"].checksum == digests.of_bytes(TENSORS["b"].tobytes())
     (garbage,) = remembered_digests(float("inf"))
     assert set(garbage.files) == set(map(Path, folder.iterdir()))
+
+
+class Scale(NamedTuple):
+    by: float
+    tables: list[Path]
+
+
+def test_a_recipes_key_has_each_field_in_order_and_its_files_stand_apart():
+    first, second = Scale(2, [Path("a"), Path("b")]), Scale(3, [Path("a")])
+    key, files = Recipe(first, second).key()
+    assert files == [Path("a"), Path("b"), Path("a")]
+    assert Recipe(first, second._replace(tables=[Path("c")])).key()[0] == key
+    others = [Recipe(second, first), Recipe(first), Recipe(first, second._replace(by=4))]
+    assert len({key, *(recipe.key()[0] for recipe in others)}) == 4

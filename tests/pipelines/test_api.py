@@ -16,7 +16,7 @@ from PIL import Image
 
 import modelkiln
 from modelkiln import KilnError
-from modelkiln.live import pipelines
+from modelkiln.live import loading, pipelines
 from modelkiln.runtime import bundles
 from modelkiln.runtime import engine as engine_module
 from modelkiln.runtime.calling import run_any_batch
@@ -44,13 +44,13 @@ def test_load_builds_what_is_stale_unless_told_not_to(inside):
 
 @pytest.mark.parametrize("may_build", [False, True])
 def test_what_is_opened_is_what_was_checked(inside, pipeline, monkeypatch, may_build):
-    def after_another_build(*arguments, usual=engine_module.open_first_runnable):
+    def after_another_build(*arguments, usual=loading.open_first_runnable):
         if not others:
             others.append(inside.run("compile:unet_fp16", f"source={pipeline('sd2', seed=1)}"))
         return usual(*arguments)
 
     others = []
-    monkeypatch.setattr(engine_module, "open_first_runnable", after_another_build)
+    monkeypatch.setattr(loading, "open_first_runnable", after_another_build)
     if may_build:
         assert error_against_pytorch(modelkiln.load("unet_fp16"), inside) < 1e-2
     else:

@@ -81,8 +81,8 @@ def test_a_plugins_quantization_is_refused_where_it_has_no_target(kiln, plugin):
 
 @pytest.mark.parametrize("name", ["w8", "fp16", "in_blocks", None])
 def test_a_plugins_quantization_needs_a_name_of_its_own(monkeypatch, name):
-    scheme = type("Other", (Scheme,), {"name": name or "other"})
+    scheme = type("Other", (Scheme,), {"name": name or "other", "tolerance": 0.1})
     monkeypatch.setitem(sys.modules, "other_plugin", SimpleNamespace(SCHEME=scheme() if name else scheme))
     monkeypatch.setenv("MODELKILN_PLUGINS", "other_plugin")
-    with pytest.raises(KilnError, match="must be an instance of a subclass of Scheme, with a name"):
+    with pytest.raises(KilnError, match="must be an instance of Scheme, with a tolerance, and with a name"):
         schemes.__wrapped__()

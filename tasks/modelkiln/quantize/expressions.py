@@ -5,24 +5,24 @@ import inspect
 from pathlib import Path
 from typing import NamedTuple
 
+from modelkiln import plugins
 from modelkiln.quantize.layout import Layout
 from modelkiln.quantize.schemes import Scheme, find_scheme
 from modelkiln.sources.own_code import code_of
 from modelkiln.sources.parts import Contents
 from modelkiln.store import digests
-from modelkiln.store.code import PACKAGE
 from modelkiln.weights import operations
 from modelkiln.weights.expression import Held, Tensor
 
 
 @functools.cache
 def plugin_code(scheme: Scheme) -> str | None:
-    """Digests a plugin's scheme with all that it imports. The version of `export` speaks for a built-in one."""
-    file = Path(inspect.getfile(type(scheme)))
-    if file.is_relative_to(PACKAGE):
-        return None
-    files, libraries = code_of(file, besides=[PACKAGE.name])
-    return digests.of_json([{name: source.digest for name, source in files.items()}, libraries])
+    """Digests the plugin that defines a scheme, with its imports. The version of `export` covers a built-in scheme."""
+    for module in plugins.modules():
+        if getattr(module, "SCHEME", None) is scheme:
+            files, libraries = code_of(Path(inspect.getfile(module)), besides=["modelkiln"])
+            return digests.of_json([{name: file.digest for name, file in files.items()}, libraries])
+    return None
 
 
 class Quantize(NamedTuple):

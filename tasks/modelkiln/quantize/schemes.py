@@ -230,10 +230,11 @@ def schemes() -> dict[str, Scheme]:
     found: dict[str, Scheme] = {scheme.name: scheme for scheme in (W8(), W4(), Int8(), Fp8())}
     for scheme in plugins.declared("SCHEME"):
         name = str(getattr(scheme, "name", ""))
-        if not isinstance(scheme, Scheme) or name in (*found, *PRECISIONS) or not re.fullmatch("[a-z][a-z0-9]*", name):
+        has_own_name = re.fullmatch("[a-z][a-z0-9]*", name) and name not in (*found, *PRECISIONS)
+        if not (isinstance(scheme, Scheme) and has_own_name and hasattr(scheme, "tolerance")):
             raise KilnError(
-                f"A plugin's SCHEME, {name!r}, cannot be added. It must be an instance of a subclass of Scheme, with "
-                "a name of lower-case letters and digits that no precision or other quantization has."
+                f"A plugin's SCHEME, {name!r}, cannot be added. It must be an instance of Scheme, with a tolerance, "
+                "and with a name of lower-case letters and digits that no precision or other quantization has."
             )
         found[name] = scheme
     return found

@@ -46,12 +46,14 @@ class Recipe:
         files: list[Path] = []
 
         def plain(field: Any) -> object:
+            if callable(field):  # It is a step's class, or a function that an architecture names.
+                return [field.__qualname__, code.digest(Path(inspect.getfile(field)))]
             files.extend([field] if isinstance(field, Path) else getattr(field, "files", ()))
             return None if isinstance(field, Path) else field.key()
 
-        steps = [[type(step).__name__, code.digest(Path(inspect.getfile(type(step)))), step] for step in self.steps]
+        steps = [(type(step), step) for step in self.steps]
         text = json.dumps([steps, code.digest(*_CODE), readers_version()], default=plain, sort_keys=True)
-        return digests.of_bytes(text.encode()), list(dict.fromkeys(files))
+        return digests.of_bytes(text.encode()), files
 
     def tensors(self) -> Tensors:
         """Returns what the recipe makes of the files as they are on the disk at this moment."""
