@@ -42,7 +42,10 @@ def bundle(build, pipeline, tmp_path, monkeypatch):
 def test_an_engine_of_a_bundle_imports_nothing_that_builds(bundle, tmp_path, runtime_weights, quantization):
     quantizing = {"quantization": quantization, "calibration_prompts": few_prompts(tmp_path)["calibration_prompts"]}
     bundle(runtime_weights=runtime_weights, **quantizing if quantization else {})
-    assert build_side_after(LOAD, tmp_path) == []
+    # Only an engine that holds int8 weights looks for the CPU's quicker product, which its manifest must lead to.
+    is_signed = bool(quantization) and not runtime_weights
+    check = f"import sys; assert ('modelkiln.backends.onnxruntime.vnni' in sys.modules) == {is_signed}"
+    assert build_side_after(LOAD + check, tmp_path) == []
     if runtime_weights:
         assert "modelkiln.weights.loras" in build_side_after(LOAD + "engine.set_loras([])", tmp_path)
 
