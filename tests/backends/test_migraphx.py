@@ -248,7 +248,9 @@ def test_an_engine_of_another_size_is_stale_once_it_would_be_rewritten(kiln, tmp
     task, settings = "compile:text_encoder_w8", ["backend=migraphx", "target=ref"]
     kiln.run(task, *settings, "batch=2")
     assert re.search(r"b2_l77_w8 +fresh", kiln.run("list", *settings).out)
-    plugin = "from modelkiln.backends import migraphx\nmigraphx.MIGraphX.recipe_for = lambda *_: 99\n"
+    plugin = (
+        "from modelkiln.backends.migraphx import backend as migraphx\nmigraphx.MIGraphX.recipe_for = lambda *_: 99\n"
+    )
     (tmp_path / "sitecustomize.py").write_text(plugin)
     kiln.env["PYTHONPATH"] = tmp_path
     assert re.search(

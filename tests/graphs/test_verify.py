@@ -69,8 +69,8 @@ def test_fails_on_a_fault_in_our_forward(build, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["another part", "another layer"])
 def test_fails_on_a_fault_in_our_reading_of_a_loras_names(build, pipeline, tmp_path, monkeypatch, fault):
-    def misread(key, targets, place=loras.keys.place):
-        found = place(key, targets)
+    def misread(key, targets, address_of=loras.keys.address_of):
+        found = address_of(key, targets)
         if fault == "another part":
             return found._replace(targets=targets[-1:])
         return found._replace(layer=re.sub("[qk]_proj", lambda m: {"q": "k_proj", "k": "q_proj"}[m[0][0]], found.layer))
@@ -79,7 +79,7 @@ def test_fails_on_a_fault_in_our_reading_of_a_loras_names(build, pipeline, tmp_p
     save_file(kohya("lora_te_text_model_", pairs(model)), tmp_path / "lora.safetensors")
     settings = {"source": pipeline("sd1"), "loras": "lora.safetensors", **SMALL}
     assert record(build("verify:text_encoder_fp32", **settings))["engine"]["result"] == "passed"
-    monkeypatch.setattr(loras.keys, "place", misread)
+    monkeypatch.setattr(loras.keys, "address_of", misread)
     (tmp_path / "lora.safetensors").touch()  # What was made of the file is remembered until it changes.
     with pytest.raises(KilnError, match="does not match PyTorch"):
         build("verify:text_encoder_fp32", **settings)

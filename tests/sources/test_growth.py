@@ -2,7 +2,6 @@
 
 import gc
 import os
-import pickle
 import shutil
 import tracemalloc
 from pathlib import Path
@@ -17,7 +16,6 @@ from modelkiln.config.load import load_project
 from modelkiln.config.settings import LoraSettings
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family
-from modelkiln.models.limits import MAX_LORAS
 from modelkiln.sources.local_files import files_of
 from modelkiln.sources.parts import Contents
 from modelkiln.sources.training import runs, saving
@@ -86,36 +84,6 @@ def test_each_dora_adds_the_same_work(tmp_path, monkeypatch, axis, pieces, is_fu
     else:
         assert work[12] - work[8] == work[8] - work[4] > 0
     np.testing.assert_allclose(found, expected(12), rtol=0, atol=1e-5)
-
-
-@pytest.mark.parametrize("axis", [0, 1])
-def test_the_most_loras_of_the_deepest_form_reach_a_worker_and_merge(tmp_path, axis):
-    dora, original, expected = write_dora(tmp_path, axis, is_fused=True)
-    merged = pickle.loads(pickle.dumps(with_loras([dora] * MAX_LORAS, "transformer", original)))
-    np.testing.assert_allclose(evaluated(merged), expected(MAX_LORAS), rtol=0, atol=1e-5)
-
-
-def test_one_lora_more_is_refused_before_any_is_read(tmp_path):
-    assert len(load_project(tmp_path, {"loras": ["absent"] * 32}).models["default"].loras) == 32
-    with pytest.raises(KilnError, match="33 LoRAs are given, and the limit is 32"):
-        load_project(tmp_path, {"loras": ["absent"] * 33})
-
-
-@pytest.mark.slow
-def test_a_pipelines_adapters_count_towards_the_limit(build, pipeline, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    pipe = modelkiln.pipeline(source=pipeline("sd2"), backend="onnxruntime", runtime_weights=True)
-    layers = pairs(reference.load(pipeline("sd2") / "unet"), lambda name: name == "conv_in")
-    save_file(kohya("lora_unet_", layers), "a.sft")
-    names = [str(number) for number in range(MAX_LORAS + 1)]
-    for name in names:
-        pipe.load_lora_weights("a.sft", adapter_name=name)
-    pipe.set_adapters(names[:-1])
-    with pytest.raises(KilnError, match="33 LoRAs are given, and the limit is 32"):
-        pipe.set_adapters(names)
-    with pytest.raises(KilnError, match="33 LoRAs are given, and the limit is 32"):
-        pipe.unet.engine.set_loras(["a.sft"])
-    assert pipe.get_active_adapters() == names[:-1]
 
 
 def write_run(folder, count):

@@ -1,4 +1,4 @@
-"""Refuses numbers that no model has, before any code builds a list, a module or an expression of that size."""
+"""Refuses numbers that no model has, before any code builds a list or a module of that size."""
 
 import functools
 import re
@@ -11,8 +11,6 @@ from modelkiln.util.wording import quoted
 MAX_LAYERS = MAX_ITEMS = 256
 MAX_SIZE = 2**24
 MAX_TENSORS = 20_000
-# Each LoRA nests a weight's expression deeper. Pickling a DoRA of a fused layer takes 19 of Python's 1,000 frames.
-MAX_LORAS = 32
 
 
 @functools.cache
@@ -39,10 +37,3 @@ def check_config(config: Config) -> None:
     for key, value in config.items():
         if not isinstance(value, str):
             _check(key, value)
-
-
-def check_lora_count(count: int) -> None:
-    if count > MAX_LORAS:
-        raise KilnError(
-            f"{count:,} LoRAs are given, and the limit is {MAX_LORAS}. Leave some out, or merge some into one."
-        )

@@ -76,7 +76,7 @@ class Lora:
         callables = [field for target in targets for field in (target.modules, target.is_swapped)]
         tables = [vars(field) for field in callables if isinstance(field, LayerNames)]
         declared_in = sorted({Path(inspect.getfile(field)) for field in callables if not isinstance(field, LayerNames)})
-        version = code.digest("weights/loras/*.py", "models/loras.py", "stages/export.py", *declared_in)
+        version = code.digest("weights/loras/*.py", "models/loras.py", *declared_in)
         configs = [self._config_of(target.part) for target in targets]
         names = [file.parts[-2:] for file in self.files]
         return [self.settings[1:], names, self._family.name, declared, tables, version, configs]
