@@ -18,7 +18,7 @@ from modelkiln.backends.onnxruntime.backend import OnnxRuntime
 from modelkiln.config.load import load_project
 from modelkiln.plan import Plan
 from modelkiln.store import code
-from support import drawing, miniatures
+from support import forks, miniatures, needs
 from support.hub_server import TOKEN, Hub
 from support.processes import Driver
 from support.servers import S3
@@ -28,6 +28,10 @@ from support.workspace import TASK, Workspace, new_cache, set_value, write_scrip
 def pytest_configure(config):
     # Test processes run side by side, and more threads would only fight over the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+    os.environ.setdefault("ORT_INTRA_OP_NUM_THREADS", "1")
+    # A user's module is traced again if PYTHONPATH changes, so every process has this folder, whether it forks or not.
+    os.environ["PYTHONPATH"] = forks.with_site(os.environ.get("PYTHONPATH", ""))
+    config.pluginmanager.register(needs.LeftOut())
     # Where PYTHONDONTWRITEBYTECODE is set, every command would spend half its time on this.
     compileall.compile_dir(Path(launch.__file__).parent, quiet=2)
     # With torch and diffusers loaded, each full collection is long, and the usual threshold starts many.
@@ -36,10 +40,17 @@ def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_collection_finish():
+    # What the tests have imported stays to the end, so the collector need never look at it again.
+    gc.freeze()
+
+
 def require(name, is_there):
-    if not is_there:
-        # CI has all of these, so there a missing one is a fault.
-        (pytest.fail if os.environ.get("MODELKILN_TEST_ALL_BACKENDS") else pytest.skip)(f"{name} is not here")
+    if is_there:
+        return
+    if needs.is_ci():
+        pytest.fail(f"{name} is not here")
+    pytest.skip(f"{name} is not here")
 
 
 def pytest_runtest_setup(item):
@@ -47,8 +58,6 @@ def pytest_runtest_setup(item):
         require(marker.args[0], all_backends()[marker.args[0]].version())
     if item.get_closest_marker("s3") or "s3" in item.fixturenames:
         require("SeaweedFS's weed, or s3fs,", shutil.which("weed") and installed.version("s3fs"))
-    if item.get_closest_marker("published"):
-        require(f"The folder of published configs, {miniatures.PUBLISHED},", miniatures.PUBLISHED.is_dir())
     if item.get_closest_marker("ray"):
         require("Ray", installed.version("ray"))
 
@@ -68,6 +77,14 @@ def shared_folder(tmp_path_factory):
     folder = Path(os.environ.get("MODELKILN_TEST_FOLDER", own))
     os.environ["MODELKILN_CACHE_DIR"] = str(folder / "cache")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def fork_servers():
+    """Each server imports its libraries only when the first worker asks for them."""
+    with forks.ForkServers() as servers:
+        Workspace.fork_environment = servers.environment
+        yield servers
 
 
 @pytest.fixture(scope="session")
@@ -154,8 +171,14 @@ def kiln(empty, built_project):
 
 
 @pytest.fixture(autouse=True)
-def configs_resolved_here(monkeypatch):
-    """Spares the plans that a test makes in its own process the import of diffusers in another."""
+def configs_resolved_here(monkeypatch, fork_servers):
+    """Has the builds in a test's own process resolve configs there, and fork their other workers."""
+    otherwise = launch.run_worker
+
+    def run_worker(module, request, folder, log, env=None):
+        return otherwise(module, request, folder, log, {**fork_servers.environment, **(env or {})})
+
+    monkeypatch.setattr(launch, "run_worker", run_worker)
     run_here(monkeypatch, lambda name: name == "defaults")
 
 
@@ -224,6 +247,8 @@ def compiled_here(build, monkeypatch):
 @pytest.fixture
 def sized_engines(compiled_here, monkeypatch, tmp_path):
     """Has ONNX Runtime's engines take only the sizes that they were built for, as the GPUs' do."""
+    from support import drawing
+
     monkeypatch.setattr(OnnxRuntime, "sized", True)
     monkeypatch.chdir(tmp_path)
     drawing.write_pictures()
@@ -248,6 +273,8 @@ def small_references(monkeypatch):
 def driver(kiln, tmp_path):
     """Leaves a good engine in place, and new weights to be built."""
     script = Driver(tmp_path / "driver")
+    # These tests hold, crash and kill compilers.
+    kiln.fork_environment = None
     kiln.env["MODELKILN_MIGRAPHX_DRIVER"] = script.path
     kiln.settings('source = "model"\nbackend = "migraphx"\ntarget = "ref"\nheight = 64\nwidth = 64\n')
     kiln.run(TASK)

@@ -17,4 +17,4 @@ def walkthrough(page, heading):
     """The settings under a heading, and the arguments of each of its commands."""
     text = page.read_text().partition(f"## {heading}\n")[2].partition("\n## ")[0]
     settings = textwrap.dedent(re.search(r"```toml\n(.*?) *```", text, re.DOTALL)[1])
-    return settings, [shlex.split(each) for each in re.findall(r"^ {7}(?:modelkiln|python) (.*)", text, re.MULTILINE)]
+    return settings, [shlex.split(line) for line in re.findall(r"^ {7}(?:modelkiln|python) (.*)", text, re.MULTILINE)]

@@ -14,6 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from modelkiln.config.load import load_project
 from modelkiln.plan import Plan
+from support import forks
 
 BIN = Path(sys.executable).parent
 CHAIN = ["checkpoint:unet", "trace:unet_fp16", "export:unet_fp16", "optimize:unet_fp16", "compile:unet_fp16"]
@@ -23,6 +24,7 @@ ENGINE = "onnxruntime-cpu/model_fp16.onnx"
 CHECKOUT = Path(__file__).parents[2]
 SMALL_MXR = ["backend=migraphx", "target=ref", "height=64", "width=64"]
 EXAMPLES = CHECKOUT / "examples"
+_PLAIN_PROGRAMS = ([BIN / "modelkiln"], [BIN / "doit"], [sys.executable, "-m", "modelkiln"])
 
 
 @dataclass
@@ -37,6 +39,11 @@ class Result:
 
 
 class Workspace:
+    """A project's folder. A command that is only waited for has its workers forked, and `start` gives real ones."""
+
+    fork_environment = None
+    """The fixture `fork_servers` sets this. With None, all of a workspace's workers are new processes."""
+
     def __init__(self, folder):
         self.folder = folder
         self.env = {}
@@ -45,11 +52,13 @@ class Workspace:
     def settings(self, text):
         (self.folder / "modelkiln.toml").write_text(text, encoding="utf-8")
 
-    def start(self, *arguments, cwd=None, **options):
+    def start(self, *arguments, cwd=None, more_env=None, **options):
+        env = os.environ | {name: str(value) for name, value in self.env.items()} | (more_env or {})
+        env["PYTHONPATH"] = forks.with_site(env.get("PYTHONPATH", ""))
         return subprocess.Popen(
             [*self.program, *arguments],
             cwd=cwd or self.folder,
-            env=os.environ | {name: str(value) for name, value in self.env.items()},
+            env=env,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
@@ -63,7 +72,9 @@ class Workspace:
         return Result(process.returncode, out, err)
 
     def attempt(self, *arguments, **options):
-        return self.finish(self.start(*arguments, **options))
+        # Any other program, and any option of Popen's, is there to kill or limit the command and its workers.
+        is_plain = self.program in _PLAIN_PROGRAMS and options.keys() <= {"cwd"}
+        return self.finish(self.start(*arguments, more_env=self.fork_environment if is_plain else None, **options))
 
     def run(self, *arguments, **options):
         result = self.attempt(*arguments, **options)
