@@ -5,7 +5,9 @@ from pathlib import Path
 
 import tensorrt_rtx as trt
 
-SHAPES = {"sample": [2, 4, 64, 64], "timestep": [2], "encoder_hidden_states": [2, 77, 768]}
+from scale import TEXT_WIDTH
+
+SHAPES = {"sample": [2, 4, 64, 64], "timestep": [2], "encoder_hidden_states": [2, 77, TEXT_WIDTH]}
 
 logger = trt.Logger()
 builder = trt.Builder(logger)

@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from scale import TEXT_WIDTH, pause, sized
+
 _RANDOM = np.random.default_rng(0)
 INPUTS = {
-    "text_encoder": {"input_ids": _RANDOM.integers(0, 49000, (1, 77), np.int32)},
+    "text_encoder": {"input_ids": _RANDOM.integers(0, sized(49000, 500), (1, 77), np.int32)},
     "unet": {
         "sample": _RANDOM.standard_normal((1, 4, 64, 64), np.float32),
         "timestep": np.array([981], np.float32),
-        "encoder_hidden_states": _RANDOM.standard_normal((1, 77, 768), np.float32),
+        "encoder_hidden_states": _RANDOM.standard_normal((1, 77, TEXT_WIDTH), np.float32),
     },
     "vae_decoder": {"latent_sample": _RANDOM.standard_normal((1, 4, 32, 32), np.float32)},
     "vae_encoder": {"sample": _RANDOM.standard_normal((1, 3, 256, 256), np.float32)},
@@ -24,10 +26,10 @@ INPUTS = {
 def best_of(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
     """The calls take turns, and each one's first run is not counted."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds):
+    for _ in range(sized(rounds, 2)):
         for call, own in zip(calls, times, strict=True):
             # The last session's threads spin for a while.
-            time.sleep(0.2)
+            pause(0.2)
             started = time.perf_counter()
             call()
             own.append(time.perf_counter() - started)

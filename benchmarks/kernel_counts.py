@@ -14,7 +14,8 @@ import checkpoints
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
 from modelkiln.errors import KilnError
-from project import HERE, Bench
+from project import HERE, Bench, manifest_of
+from scale import IS_MINIATURE
 
 # Each has its published part, its artifact, and any changes to its config.
 CASES = {
@@ -24,14 +25,15 @@ CASES = {
     "VAE decoder": ("sd15/vae", "vae_decoder_fp16", {}),
     "SDXL UNet": ("sdxl/unet", "unet_fp16", {}),
 }
+if IS_MINIATURE:
+    # SDXL's UNet takes all the inputs that the other two take.
+    del CASES["SD 1.5 UNet"], CASES["SD 2.1 UNet"]
 
 
 def _count(graph: Path, shapes: dict) -> dict | None:
     """Builds a graph as it is, with modelkiln's builder settings. Returns None if the compiler refuses it."""
-    ranks = {
-        each.name: len(each.type.tensor_type.shape.dim)
-        for each in onnx.load(graph, load_external_data=False).graph.input
-    }
+    inputs = onnx.load(graph, load_external_data=False).graph.input
+    ranks = {value.name: len(value.type.tensor_type.shape.dim) for value in inputs}
     shapes = {name: [corner[:rank] for corner in shapes[name]] for name, rank in ranks.items()}
     backend = all_backends()["tensorrt-rtx"]
     try:
@@ -50,13 +52,14 @@ def _cell(stats: dict | None) -> str:
 def _ours(bench: Bench, artifact: str, *settings: str) -> dict:
     bench.remove("artifacts")
     bench.doit(f"compile:{artifact}", *settings)
-    (manifest,) = bench.built.glob(f"{artifact}/*/*.plan.manifest.json")
-    return json.loads(manifest.read_text())
+    (plan,) = bench.built.glob(f"{artifact}/*/*.plan")
+    return manifest_of(plan)
 
 
 def _peers(bench: Bench, peer: str, python: Path | str, part: Path, artifact: str, ours: dict) -> dict | None:
-    out, inputs = bench.project / "peer", json.dumps(ours["stats"]["interface"]["inputs"])
-    with (bench.scratch / "peer.log").open("w") as log:
+    out = bench.project / "peer"
+    inputs = json.dumps(ours["stats"]["interface"]["inputs"])
+    with (bench.scratch / "peer.log").open("wb") as log:
         command = [python, HERE / "peer_export.py", peer, part, out, artifact[-4:], inputs]
         subprocess.run(command, check=True, stdout=log, stderr=log)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -67,12 +70,18 @@ def _peers(bench: Bench, peer: str, python: Path | str, part: Path, artifact: st
 
 def kernels(bench: Bench) -> None:
     """Each cell gives kernels, fused attention and activation memory."""
-    peers = {"script": sys.executable, "optimum": bench.optimum() / "python"}
-    print("| Component | modelkiln | The script | optimum | modelkiln, runtime weights |\n|---|---|---|---|---|")
+    peers = {"script": sys.executable}
+    headings = ["Component", "modelkiln", "The script"]
+    if optimum := bench.optimum():
+        peers["optimum"] = optimum / "python"
+        headings.append("optimum")
+    headings.append("modelkiln, runtime weights")
+    print(f"| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for name, (published, artifact, changes) in CASES.items():
         part = checkpoints.seeded_part(published, bench.project / "part", dtype="float16", changes=changes).parent
         bench.settings(f"{published.partition('/')[2]} = '{part}'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\n")
-        ours, weightless = _ours(bench, artifact), _ours(bench, artifact, "runtime_weights=true")
+        ours = _ours(bench, artifact)
+        weightless = _ours(bench, artifact, "runtime_weights=true")
         bench.remove("artifacts")
         theirs = [_peers(bench, peer, python, part, artifact, ours) for peer, python in peers.items()]
         print(f"| {name} | {' | '.join(map(_cell, [ours['stats'], *theirs, weightless['stats']]))} |", flush=True)

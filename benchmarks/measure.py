@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from scale import IS_MINIATURE, sized
+
 
 class Cost(NamedTuple):
     seconds: float
@@ -29,10 +31,16 @@ def _tree_memory(root: psutil.Process) -> int:
     return total
 
 
+def _sync() -> None:
+    # It waits for every program's writes, which a miniature run among other tests has no use for.
+    if not IS_MINIATURE:
+        os.sync()
+
+
 def settle() -> None:
     """A virtual machine gives idle memory back to its host, and whoever next touches it waits several seconds."""
-    os.sync()
-    subprocess.run([sys.executable, "-c", "b'x' * (5 << 30)"], check=True)
+    _sync()
+    subprocess.run([sys.executable, "-c", f"b'x' * {sized(5 << 30, 1)}"], check=True)
 
 
 def measure(command: Sequence[Any], cwd: Path, sync: bool = True) -> Cost:
@@ -53,7 +61,7 @@ def measure(command: Sequence[Any], cwd: Path, sync: bool = True) -> Cost:
         code = child.wait()
         done.set()
         if sync:
-            os.sync()
+            _sync()
         seconds = time.perf_counter() - started
         if code:
             output.seek(0)
@@ -63,7 +71,10 @@ def measure(command: Sequence[Any], cwd: Path, sync: bool = True) -> Cost:
 
 def medians(rounds: int, *contenders: Callable[[], Cost]) -> list[Cost]:
     """Contenders take turns, so that a slow minute of the machine falls on all of them."""
-    results = zip(*([contender() for contender in contenders] for _ in range(rounds)), strict=True)
+    results: list[list[Cost]] = [[] for _ in contenders]
+    for _ in range(sized(rounds, 1)):
+        for contender, costs in zip(contenders, results, strict=True):
+            costs.append(contender())
     return [
         Cost(statistics.median(cost.seconds for cost in costs), max(cost.memory for cost in costs)) for costs in results
     ]

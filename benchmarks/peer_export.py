@@ -43,13 +43,15 @@ def side(model: torch.nn.Module) -> int:
 
 
 def by_script(model: torch.nn.Module, out: Path, inputs: dict) -> None:
-    example = {
-        name: torch.ones([2 if dim == "batch" else side(model) if isinstance(dim, str) else dim for dim in dims]).to(
-            getattr(torch, dtype)
-        )
-        for name, (dtype, dims) in inputs.items()
-    }
-    axes = {name: {i: d for i, d in enumerate(dims) if isinstance(d, str)} for name, (_, dims) in inputs.items()}
+    def size(dim: int | str) -> int:
+        if isinstance(dim, int):
+            return dim
+        return 2 if dim == "batch" else side(model)
+
+    example, axes = {}, {}
+    for name, (dtype, dims) in inputs.items():
+        example[name] = torch.ones([size(dim) for dim in dims], dtype=getattr(torch, dtype))
+        axes[name] = {axis: dim for axis, dim in enumerate(dims) if isinstance(dim, str)}
     usual_script.export([ByName(model, list(inputs)).eval()], example, axes, out)
 
 
@@ -59,7 +61,8 @@ def by_optimum(model: torch.nn.Module, out: Path, precision: str) -> None:
 
     model.register_to_config(sample_size=side(model))
     if isinstance(model, diffusers.AutoencoderKL):
-        model.forward, kind = lambda latent_sample: model.decode(z=latent_sample), "VaeDecoder"
+        model.forward = lambda latent_sample: model.decode(z=latent_sample)
+        kind = "VaeDecoder"
     elif isinstance(model, diffusers.UNet2DConditionModel):
         model.register_to_config(text_encoder_projection_dim=1280, requires_aesthetics_score=False)
         kind = "UNet"
@@ -74,8 +77,12 @@ def by_optimum(model: torch.nn.Module, out: Path, precision: str) -> None:
 
 if __name__ == "__main__":
     peer, folder, out, precision, interface = sys.argv[1:]
-    torch.nn.functional.rms_norm, torch.Tensor.unflatten = rms_norm, unflatten
-    model = getattr(diffusers, json.loads(Path(folder, "config.json").read_text())["_class_name"]).from_pretrained(
-        folder, torch_dtype=torch.float16 if precision == "fp16" else torch.bfloat16
-    )
-    by_script(model, Path(out), json.loads(interface)) if peer == "script" else by_optimum(model, Path(out), precision)
+    torch.nn.functional.rms_norm = rms_norm
+    torch.Tensor.unflatten = unflatten
+    config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    model = getattr(diffusers, config["_class_name"]).from_pretrained(folder, torch_dtype=dtype)
+    if peer == "script":
+        by_script(model, Path(out), json.loads(interface))
+    else:
+        by_optimum(model, Path(out), precision)

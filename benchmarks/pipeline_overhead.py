@@ -15,8 +15,11 @@ from PIL import Image
 import checkpoints
 import modelkiln
 from inference import best_of
+from scale import scratch_folder, sized
 
-SIDE, STEPS, ROUNDS = 256, 4, 3
+SIDE = sized(256, 64)
+STEPS = sized(4, 2)
+ROUNDS = sized(3, 1)
 PICTURE = Image.effect_noise((SIDE, SIDE), 64).convert("RGB")
 SIZE = {"height": SIDE, "width": SIDE}
 CASES = {
@@ -40,8 +43,10 @@ def timed(runner, spent: list[float]):
 def pipeline_with(bundle: Path, choice: dict, wrap):
     pipe = modelkiln.pipeline(bundle=bundle, **choice)
     pipe.set_progress_bar_config(disable=True)
-    for engine in (each for module in pipe.components.values() for each in getattr(module, "engines", {}).values()):
-        engine._runners = list(map(wrap, engine._runners))
+    engines = [engine for module in pipe.components.values() for engine in getattr(module, "engines", {}).values()]
+    assert engines, "The pipeline's modules no longer show their engines."
+    for engine in engines:
+        engine._runners = [wrap(runner) for runner in engine._runners]
     return pipe
 
 
@@ -61,15 +66,21 @@ def measure(bundle: Path, choice: dict, arguments: dict) -> tuple[float, float]:
 def with_instant_engines(bundle: Path) -> float:
     """Returns the seconds of a 512×512 picture of 20 steps whose engines repeat their first answer at once."""
 
-    def repeating(runner, answers: list):
-        return lambda inputs: answers[0] if answers else answers.append(runner(inputs)) or answers[0]
+    def repeating(runner):
+        answers = []
 
-    pipe = pipeline_with(bundle, {}, lambda runner: repeating(runner, []))
+        def run(inputs):
+            if not answers:
+                answers.append(runner(inputs))
+            return answers[0]
+
+        return run
+
+    pipe = pipeline_with(bundle, {}, repeating)
     return best_of([lambda: pipe("a lighthouse at dawn", height=512, width=512, num_inference_steps=20)], 6)[0]
 
 
 def main(scratch: Path) -> None:
-    scratch.mkdir(parents=True, exist_ok=True)
     os.chdir(scratch)
     checkpoints.seeded_part("controlnet-canny", scratch / "controlnet")
     sources = {"source": checkpoints.seeded_sd15(scratch / "sd15"), "controlnet": scratch / "controlnet"}
@@ -81,4 +92,4 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).resolve())
+    main(scratch_folder(sys.argv[1]))

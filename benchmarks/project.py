@@ -1,14 +1,15 @@
-"""A project with SD 1.5 at real size, in which commands are measured."""
+"""A project with SD 1.5, in which commands are measured."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import checkpoints
 from measure import Cost, measure
+from scale import IS_MINIATURE, pause
 
 BIN, HERE = Path(sys.executable).parent, Path(__file__).parent
 # optimum needs transformers 4, and so an environment of its own.
@@ -18,6 +19,10 @@ OPTIMUM += ["accelerate", "onnxruntime", "onnxscript"]
 
 def weight_files(folder: Path) -> list[Path]:
     return sorted(folder.glob("*/*.safetensors"))
+
+
+def manifest_of(output: Path) -> dict:
+    return json.loads(Path(f"{output}.manifest.json").read_text(encoding="utf-8"))
 
 
 def read_into_cache(*files: Path) -> None:
@@ -38,7 +43,7 @@ class Bench:
         self.settings(f"source = '{self.sd15}'")
 
     def settings(self, text: str) -> None:
-        (self.project / "modelkiln.toml").write_text(text)
+        (self.project / "modelkiln.toml").write_text(text, encoding="utf-8")
 
     def doit(self, *arguments: object, sync: bool = True) -> Cost:
         return measure([BIN / "doit", *arguments], self.project, sync)
@@ -53,9 +58,12 @@ class Bench:
         read_into_cache(*files)
         return measure(["cp", "--reflink=never", "--parents", *files, "copy"], self.project)
 
-    def optimum(self) -> Path:
-        """Returns the folder of its programs."""
-        if not (environment := self.scratch / "optimum").exists():
+    def optimum(self) -> Path | None:
+        """Returns the folder of optimum's programs. A miniature run has no time to install them, and gets None."""
+        if IS_MINIATURE:
+            return None
+        environment = self.scratch / "optimum"
+        if not environment.exists():
             subprocess.run([sys.executable, "-m", "venv", environment], check=True)
             subprocess.run([environment / "bin" / "pip", "install", "--quiet", *OPTIMUM], check=True)
         return environment / "bin"
@@ -74,4 +82,4 @@ class Bench:
             theirs.rename(ours)
             spare.rename(theirs)
         read_into_cache(*weight_files(self.sd15))
-        time.sleep(2)
+        pause(2)

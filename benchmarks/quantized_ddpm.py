@@ -6,6 +6,7 @@ Usage: python benchmarks/quantized_ddpm.py SCRATCH [--sheet PICTURE.png]
 import argparse
 import copy
 import importlib.util
+import json
 import os
 import statistics
 import time
@@ -22,12 +23,20 @@ from PIL import Image, ImageDraw
 
 import modelkiln
 from modelkiln.backends.onnxruntime.fusion import fuse_attention
-from modelkiln.store.files import read_json
+from scale import IS_MINIATURE, pause, scratch_folder, sized
 
-SOURCE, STEPS, PICTURES = "google/ddpm-cifar10-32", 20, 32
-SETTINGS = {"source": SOURCE, "backend": "onnxruntime"}
-# These are what `calibrate` draws by default.
-CALIBRATION_SEEDS = range(1_000_000, 1_000_016)
+STEPS = sized(20, 2)
+PICTURES = sized(32, 2)
+# At real size, these are what `calibrate` draws by default.
+CALIBRATION_SEEDS = range(1_000_000, 1_000_000 + sized(16, 2))
+
+
+def source() -> str:
+    if not IS_MINIATURE:
+        return "google/ddpm-cifar10-32"
+    from support import miniatures
+
+    return str(miniatures.write_pipeline(Path("ddpm").absolute(), "ddpm"))
 
 
 def calibration_inputs(pipe) -> list[dict]:
@@ -71,12 +80,14 @@ def by_onnxruntime(graph: Path, layers: list[str], inputs: list[dict], out: Path
         def get_next(self):
             return next(self.left, None)
 
-    fuse_attention(model := ir.external_data.load_to_model(ir.load(graph)))
+    model = ir.external_data.load_to_model(ir.load(graph))
+    fuse_attention(model)
     ir.save(model, out)
     # It takes only a weight that a product reads directly.
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = str(folded := out.with_suffix(".folded"))
+    folded = out.with_suffix(".folded")
+    options.optimized_model_filepath = str(folded)
     onnxruntime.InferenceSession(out, options)
     nodes = [node for node in onnx.load(folded).graph.node if node.op_type in ("Conv", "MatMul", "Gemm")]
     names = [node.name for node in nodes if node.name.partition("/")[0] in layers]
@@ -90,8 +101,8 @@ def by_model_optimizer(unet, layers: list[str], inputs: list[dict], recipe: str)
     import modelopt.torch.quantization as mtq
 
     def run(module) -> None:
-        for each in inputs:
-            module(*map(torch.tensor, each.values()))
+        for feed in inputs:
+            module(*map(torch.tensor, feed.values()))
 
     config = copy.deepcopy(getattr(mtq, recipe))
     if "SMOOTHQUANT" in recipe:
@@ -104,15 +115,16 @@ def by_model_optimizer(unet, layers: list[str], inputs: list[dict], recipe: str)
 
 def milliseconds(contenders: dict, batch: int) -> dict[str, float]:
     """Takes turns, so that a slow moment of the machine falls on all of them."""
-    given, times = (torch.randn(batch, 3, 32, 32), torch.full([batch], 500.0)), {name: [] for name in contenders}
-    for _ in range(7):
+    given = (torch.randn(batch, 3, 32, 32), torch.full([batch], 500.0))
+    times = {name: [] for name in contenders}
+    for _ in range(sized(7, 1)):
         for name, denoise in contenders.items():
-            time.sleep(0.3)  # The threads of the last one spin for a while.
-            for _ in range(6):
+            pause(0.3)  # The threads of the last one spin for a while.
+            for _ in range(sized(6, 1)):
                 started = time.perf_counter()
                 denoise(*given)
                 times[name].append(time.perf_counter() - started)
-    return {name: 1e3 * statistics.median(each) for name, each in times.items()}
+    return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
 
 
 def write_sheet(pictures: dict[str, np.ndarray], path: Path) -> None:
@@ -128,25 +140,28 @@ def write_sheet(pictures: dict[str, np.ndarray], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scratch", type=Path)
+    parser.add_argument("scratch")
     parser.add_argument("--sheet", type=Path)
     arguments = parser.parse_args()
     sheet = arguments.sheet and arguments.sheet.absolute()
-    arguments.scratch.mkdir(exist_ok=True)
-    os.chdir(arguments.scratch)
-    pipe = diffusers.DDPMPipeline.from_pretrained(SOURCE)
+    os.chdir(scratch_folder(arguments.scratch))
+    settings = {"source": source(), "backend": "onnxruntime"}
+    pipe = diffusers.DDPMPipeline.from_pretrained(settings["source"])
     pipe.set_progress_bar_config(disable=True)
-    scheduler, inputs = diffusers.DDIMScheduler.from_config(pipe.scheduler.config), calibration_inputs(pipe)
+    scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config)
+    inputs = calibration_inputs(pipe)
 
-    ours = {name: of_engine(modelkiln.load(f"unet_{name}", **SETTINGS)) for name in ("fp32", "w8", "w4", "int8", "fp8")}
-    layout = read_json(Path("artifacts/default/unet_int8/layout.json"))
-    layers, graph = [each["name"] for each in layout["quantized"]["layers"]], Path("artifacts/default/unet_fp32")
-    peers = {"quantize_static": by_onnxruntime(graph / "model.opt.onnx", layers, inputs, Path("static.onnx"))}
+    ours = {name: of_engine(modelkiln.load(f"unet_{name}", **settings)) for name in ("fp32", "w8", "w4", "int8", "fp8")}
+    layout = json.loads(Path("artifacts/default/unet_int8/layout.json").read_text(encoding="utf-8"))
+    layers = [layer["name"] for layer in layout["quantized"]["layers"]]
+    graph = Path("artifacts/default/unet_fp32/model.opt.onnx")
+    peers = {"quantize_static": by_onnxruntime(graph, layers, inputs, Path("static.onnx"))}
     if importlib.util.find_spec("modelopt"):
         for recipe in ("INT8_DEFAULT_CFG", "INT8_SMOOTHQUANT_CFG", "FP8_DEFAULT_CFG"):
             peers[f"Model Optimizer, {recipe}"] = by_model_optimizer(pipe.unet, layers, inputs, recipe)
 
-    truth, pictures = draw(of_module(pipe.unet), scheduler).astype(float), {}
+    truth = draw(of_module(pipe.unet), scheduler).astype(float)
+    pictures = {}
     print("| Contender | Mean PSNR | Worst picture |\n|---|---|---|")
     for name, denoise in (ours | peers).items():
         pictures[name] = draw(denoise, scheduler)
@@ -156,10 +171,8 @@ def main() -> None:
         write_sheet({name: pictures[name] for name in ours}, sheet)
     for batch in (1, 8):
         times = milliseconds(ours | {"quantize_static": peers["quantize_static"]}, batch)
-        print(
-            f"batch {batch}:",
-            ", ".join(f"{n} {each:.0f} ms ({times['fp32'] / each:.2f}×)" for n, each in times.items()),
-        )
+        cells = [f"{name} {spent:.0f} ms ({times['fp32'] / spent:.2f}×)" for name, spent in times.items()]
+        print(f"batch {batch}: {', '.join(cells)}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 Usage: python benchmarks/quantized_sizes.py SCRATCH [t5] [sd15] [flux]
 """
 
-import json
 import os
 import shutil
 import sys
@@ -19,24 +18,41 @@ from measure import measure
 from modelkiln.backends.base import ENGINE_FIGURES
 from modelkiln.models.prompts import FOR_CALIBRATION
 from modelkiln.runtime.engine import open_graph
-from project import BIN
+from project import BIN, manifest_of
+from scale import IS_MINIATURE, scratch_folder, sized
 
-T5 = "google/flan-t5-base"
+# Each is an artifact's suffix, and whether its plan takes its weights at run time.
+PLANS = sized(
+    [("fp16", False), ("int8", False), ("fp8", False), ("w8", False), ("w4", False), ("int8", True), ("fp8", True)],
+    [("fp16", False), ("fp8", True)],
+)
 
 
 def _stats(output: Path) -> dict:
-    return json.loads(Path(f"{output}.manifest.json").read_text())["stats"]
+    return manifest_of(output)["stats"]
+
+
+def _t5_source() -> str:
+    if not IS_MINIATURE:
+        return "google/flan-t5-base"
+    from support import miniatures, vocabularies
+
+    folder = vocabularies.write_t5(Path("t5").absolute())
+    config = miniatures.FLUX["text_encoder_2"] | {"vocab_size": len(transformers.AutoTokenizer.from_pretrained(folder))}
+    return str(miniatures.write_part(folder, config))
 
 
 def t5() -> None:
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(T5), transformers.T5EncoderModel.from_pretrained(T5)
+    source = _t5_source()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    model = transformers.T5EncoderModel.from_pretrained(source)
     ids = tokenizer(list(FOR_CALIBRATION), padding="max_length", max_length=77, truncation=True, return_tensors="pt")
     with torch.no_grad():
         expected = model(ids.input_ids)[0].numpy()
-    for precision in ("fp32", "fp16", "bf16"):
+    for precision in sized(("fp32", "fp16", "bf16"), ("fp16",)):
         cells = []
         for suffix in (precision, "w8", "w4"):
-            (graph,) = modelkiln.build(f"optimize:text_encoder_2_{suffix}", text_encoder_2=T5, precision=precision)
+            (graph,) = modelkiln.build(f"optimize:text_encoder_2_{suffix}", text_encoder_2=source, precision=precision)
             (actual,) = open_graph(graph)(ids.input_ids.int().numpy()).values()
             error = np.linalg.norm(actual.astype(np.float32) - expected) / np.linalg.norm(expected)
             cells.append(f"{error:.2g}, {graph.with_name('weights.pb').stat().st_size / 1e6:.0f} MB")
@@ -46,19 +62,18 @@ def t5() -> None:
 def sd15() -> None:
     checkpoints.seeded_sd15(Path("sd15"))
     # The kernels and sizes do not depend on the ranges, so one small picture will do.
-    Path("few.toml").write_text("prompts = ['a lighthouse']\nsteps = 2\nheight = 128\nwidth = 128\n")
+    Path("few.toml").write_text("prompts = ['a lighthouse']\nsteps = 2\nheight = 128\nwidth = 128\n", encoding="utf-8")
     settings = {"source": "sd15", "backend": "tensorrt-rtx", "target": "sm89", "calibration_prompts": "few.toml"}
     sizes = {}
-    for suffix, at_run_time in [
-        *((each, False) for each in ("fp16", "int8", "fp8", "w8", "w4")),
-        ("int8", True),
-        ("fp8", True),
-    ]:
+    for suffix, at_run_time in PLANS:
         plan, *_ = modelkiln.build(f"unet_{suffix}", runtime_weights=at_run_time, **settings)
-        stats, size = _stats(plan), sizes.setdefault((suffix, at_run_time), plan.stat().st_size)
-        graph, seconds = _stats(plan.parents[1] / "model.onnx"), _stats(plan.parents[1] / "weights.pb")["seconds"]
+        size = sizes[suffix, at_run_time] = plan.stat().st_size
+        stats = _stats(plan)
+        graph = _stats(plan.parents[1] / "model.onnx")
+        seconds = _stats(plan.parents[1] / "weights.pb")["seconds"]
+        case = f"{suffix}, runtime weights" if at_run_time else suffix
         print(
-            f"| {suffix}{', runtime weights' * at_run_time} | {size / 1e6:,.0f} MB | "
+            f"| {case} | {size / 1e6:,.0f} MB | "
             f"{size / sizes['fp16', False]:.2f} | "
             f"{graph.get('quantized_layers', 0)} | {stats['kernels']} | {stats.get('quantized_kernels', 0)} | "
             f"{stats['fused_attention']} ({graph.get('fp8_attention', 0)}) | "
@@ -81,10 +96,14 @@ def flux() -> None:
         stats = _stats(next(folder.glob("*/*.plan")))
         print("Its plan:", {name: stats.get(name) for name in ENGINE_FIGURES}, flush=True)
         shutil.rmtree(folder)
+    shutil.rmtree("flux")
 
+
+SECTIONS = {section.__name__: section for section in (t5, sd15, flux)}
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).mkdir(exist_ok=True)
-    os.chdir(sys.argv[1])
-    for section in (each for each in (t5, sd15, flux) if each.__name__ in sys.argv[2:] or not sys.argv[2:]):
-        section()
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(SECTIONS):
+        sys.exit(__doc__)
+    os.chdir(scratch_folder(sys.argv[1]))
+    for name in sys.argv[2:] or SECTIONS:
+        SECTIONS[name]()

@@ -4,15 +4,16 @@ Usage: python benchmarks/real_size.py SCRATCH [--export-up-to GB] [NAME…]
 """
 
 import argparse
-import json
 import os
 import shutil
 import sys
 from pathlib import Path
 
 import checkpoints
+import descriptions
 from measure import Cost, measure
-from project import BIN
+from project import BIN, manifest_of
+from scale import IS_MINIATURE, scratch_folder
 
 # Each is a published model and one of its components.
 CASES = {
@@ -47,10 +48,10 @@ _STEP_ALONE = """
 import pathlib, sys
 from modelkiln.builder.task import Task
 from modelkiln.config.load import load_project
-from modelkiln.stages.plan import Plan
+from modelkiln.plan import Plan
 plan = Plan(load_project(pathlib.Path.cwd(), {}))
-steps = [step._replace(companions={}) for step in plan.tasks[sys.argv[1]].steps]
-plan.executor.run(Task(sys.argv[1], "", plan.project.artifacts, "", lambda: steps, list))
+steps = [step._replace(runtime_needs={}) for step in plan.tasks[sys.argv[1]].steps]
+plan.executor.run(Task(sys.argv[1], "", plan.project.artifacts, "", lambda: steps, task_of=None, earlier=()))
 """
 
 
@@ -59,7 +60,7 @@ def _write_model(published: str, part: str, folder: Path) -> int:
     size = checkpoints.sparse_part(f"{published}/{part}", folder / part)
     if part != "vae":
         checkpoints.sparse_part(f"{published}/vae", folder / "vae")
-    shutil.copy(checkpoints.PUBLISHED / published / "model_index.json", folder)
+    shutil.copy(descriptions.folder_of(published) / "model_index.json", folder)
     return size
 
 
@@ -68,11 +69,12 @@ def _cell(cost: Cost | None) -> str:
 
 
 def _stats(folder: Path, pattern: str) -> dict:
-    return json.loads(next(folder.glob(f"{pattern}.manifest.json")).read_text())["stats"]
+    return manifest_of(next(folder.glob(pattern)))["stats"]
 
 
 def _row(name: str, size: int, costs: list[Cost | None], folder: Path, pattern: str) -> None:
-    plan, attention = _stats(folder, pattern), _stats(folder, "model.opt.onnx")["operators"].get("Softmax", 0)
+    plan = _stats(folder, pattern)
+    attention = _stats(folder, "model.opt.onnx")["operators"].get("Softmax", 0)
     figures = [f"{plan['fused_attention']} of {attention}", f"{plan['activation_bytes'] / 1e9:.1f} GB"]
     print(f"| {' | '.join([name, f'{size / 1e9:.1f} GB', *map(_cell, costs), *figures])} |", flush=True)
 
@@ -80,10 +82,12 @@ def _row(name: str, size: int, costs: list[Cost | None], folder: Path, pattern: 
 def run(name: str, project: Path, export_up_to: float) -> None:
     published, component = CASES[name]
     size = _write_model(published, _PARTS.get(component, component), project / "model")
-    (project / "modelkiln.toml").write_text(
-        "source = 'model'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\nruntime_weights = true\n"
-    )
-    artifact = f"{component}_{'fp32' if published.startswith('wan') and 'vae' in component else 'bf16'}"
+    settings = "source = 'model'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\nruntime_weights = true\n"
+    if IS_MINIATURE and published.startswith("flux2") and component == "text_encoder":
+        settings += "text_encoder_out_layers = [1, 2]\n"  # The miniature lacks the usual ones.
+    (project / "modelkiln.toml").write_text(settings, encoding="utf-8")
+    precision = "fp32" if published.startswith("wan") and "vae" in component else "bf16"
+    artifact = f"{component}_{precision}"
     folder = project / "artifacts" / "default" / artifact
 
     def build(*words: str) -> Cost:
@@ -97,28 +101,28 @@ def run(name: str, project: Path, export_up_to: float) -> None:
         for stage in ("optimize", "compile")
     )
     fits = size <= min(export_up_to * 1e9, shutil.disk_usage(project).free - 5e9)
-    _row(
-        name, size, [traced, optimized, compiled, build(f"export:{artifact}") if fits else None], folder, "*/*_rw*.plan"
-    )
+    exported = build(f"export:{artifact}") if fits else None
+    _row(name, size, [traced, optimized, compiled, exported], folder, "*/*_rw*.plan")
     if name == EMBEDDED:
-        costs = [
+        traced, exported, optimized, compiled = [
             build(f"{stage}:{artifact}", "runtime_weights=false")
             for stage in ("trace", "export", "optimize", "compile")
         ]
-        _row(f"{name}, embedded", size, [costs[0], *costs[2:], costs[1]], folder, "*/*_bf16.plan")
+        _row(f"{name}, embedded", size, [traced, optimized, compiled, exported], folder, "*/*_bf16.plan")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("scratch", type=Path)
+    parser.add_argument("scratch")
     parser.add_argument("--export-up-to", type=float, default=float("inf"), metavar="GB")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
     arguments = parser.parse_intermixed_args()
     print("| Network | Weights | `trace` | `optimize` | `compile` | `export` | Fused attention | Activations |")
     print("|---" * 8 + "|")
+    project = scratch_folder(arguments.scratch) / "real-size"
+    os.environ["MODELKILN_CACHE_DIR"] = str(project / "cache")
     for name in arguments.names or CASES:
-        project = arguments.scratch.absolute() / "real-size"
-        os.environ["MODELKILN_CACHE_DIR"] = str(project / "cache")
+        project.mkdir()
         try:
             run(name, project, arguments.export_up_to)
         finally:

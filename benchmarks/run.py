@@ -1,6 +1,6 @@
 """Measures modelkiln at real size, beside its peers: run.py SCRATCH_FOLDER [SECTION ...].
 
-Prints the rows of docs/performance.md. Needs 50 GB of disk and the published configs (see `checkpoints`).
+Prints the rows of docs/performance.md. Needs 50 GB of disk and the published configs (but see `scale`).
 """
 
 import compileall
@@ -8,7 +8,6 @@ import functools
 import os
 import shutil
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -19,6 +18,7 @@ import runtime_weights
 from kernel_counts import kernels
 from measure import Cost, measure, medians, report
 from project import BIN, HERE, Bench, read_into_cache, weight_files
+from scale import TEXT_WIDTH, pause, scratch_folder, sized
 
 
 def updates(bench: Bench) -> None:
@@ -27,7 +27,7 @@ def updates(bench: Bench) -> None:
         return bench.doit(task)
 
     bench.copy(bench.unet)
-    for precision in ("fp32", "fp16"):
+    for precision in sized(("fp32", "fp16"), ("fp16",)):
         task = f"optimize:unet_{precision}"
         bench.remove("artifacts", "cache")
         script = bench.script(precision)
@@ -35,7 +35,8 @@ def updates(bench: Bench) -> None:
         ours, copy = medians(3, functools.partial(update, task), lambda: bench.copy(bench.unet))
         report(f"Weight update, UNet, {precision}", ours, ("`cp`", copy), script)
 
-    lora, scales = checkpoints.kohya_lora(bench.unet, bench.project / "lora.safetensors"), iter([0.6, 0.7, 0.8])
+    lora = checkpoints.kohya_lora(bench.unet, bench.project / "lora.safetensors")
+    scales = iter([0.6, 0.7, 0.8])
     (ours,) = medians(3, lambda: bench.doit("optimize:unet_fp16", f"loras={lora}:{next(scales)}"))
     report("LoRA scale change, UNet, fp16", ours, bench.script("fp16", lora, 0.8))
 
@@ -50,7 +51,8 @@ def adapters(bench: Bench) -> None:
     files = {
         name: checkpoints.kohya_lora(bench.unet, bench.project / f"{axis}.sft", 32, axis) for name, axis in axes.items()
     }
-    checkpoints.quantized(bench.unet, fp8 := bench.project / "fp8.sft", blocks := bench.project / "q4.gguf")
+    fp8, blocks = bench.project / "fp8.sft", bench.project / "q4.gguf"
+    checkpoints.quantized(bench.unet, fp8, blocks)
     bench.doit("export:unet_fp16")
     lora, *doras = medians(3, *(functools.partial(export, f"loras={file}:0.8") for file in files.values()))
     for name, cost in zip(list(files)[1:], doras, strict=True):
@@ -76,22 +78,25 @@ def fine_tune(bench: Bench) -> None:
 
 
 def pipeline(bench: Bench) -> None:
-    command = [bench.optimum() / "optimum-cli", "export", "onnx", "--task", "text-to-image", "--model", bench.sd15]
+    peers = []
+    if optimum := bench.optimum():
+        command = [optimum / "optimum-cli", "export", "onnx", "--task", "text-to-image", "--model", bench.sd15]
+        read_into_cache(*weight_files(bench.sd15))
+        peers.append(("optimum", measure([*command, "optimum"], bench.project)))
     read_into_cache(*weight_files(bench.sd15))
-    optimum = ("optimum", measure([*command, "optimum"], bench.project))
-    read_into_cache(*weight_files(bench.sd15))
-    report("Cold, whole pipeline, fp32", bench.doit("optimize", "precision=fp32"), optimum)
+    report("Cold, whole pipeline, fp32", bench.doit("optimize", "precision=fp32"), *peers)
 
     bench.doit("backend=onnxruntime")
     for component in inference.INPUTS:
         folder = bench.built / f"{component}_fp32"
         graphs = [folder / "model.opt.onnx", folder / "onnxruntime-cpu" / "model_fp32.onnx"]
-        graph, engine, theirs = inference.best_seconds(
-            component, [*graphs, bench.project / "optimum" / component / "model.onnx"]
-        )
-        ratios = (
-            f"{graph / theirs:.2f}× optimum's export ({theirs:.3f} s); the `onnxruntime` engine {engine / theirs:.2f}×"
-        )
+        # Without optimum, our graph from before its optimization is the baseline.
+        if optimum:
+            baseline, their_graph = "optimum's export", bench.project / "optimum" / component / "model.onnx"
+        else:
+            baseline, their_graph = "model.onnx", folder / "model.onnx"
+        graph, engine, theirs = inference.best_seconds(component, [*graphs, their_graph])
+        ratios = f"{graph / theirs:.2f}× {baseline} ({theirs:.3f} s); the `onnxruntime` engine {engine / theirs:.2f}×"
         print(f"| Inference, {component} | {graph:.3f} s | | {ratios} |", flush=True)
     graphs = [
         bench.built / "unet_fp32" / name for name in ("model.onnx", "model.opt.onnx", "onnxruntime-cpu/model_fp32.onnx")
@@ -104,18 +109,20 @@ def no_op(bench: Bench) -> None:
     def timer(*arguments: str) -> Callable[[], Cost]:
         return lambda: bench.doit(*arguments, sync=False)
 
-    (bare := bench.project / "bare").mkdir()
-    (bare / "dodo.py").write_text("def task_nothing():\n    return {'actions': None}\n")
+    count = sized(100, 3)
+    bare = bench.project / "bare"
+    bare.mkdir()
+    (bare / "dodo.py").write_text("def task_nothing():\n    return {'actions': None}\n", encoding="utf-8")
     one = f"source = '{bench.sd15}'\nbackend = 'onnxruntime'\nprecision = 'fp16'\n"
     bench.settings(one)
     bench.doit("-n", "2")
     # A hundred models would not fit on the disk, so they share their files; each is still checked by itself.
-    (bench.project / "many.toml").write_text(
-        one + "".join(f"[models.m{n}]\nsource = '{bench.sd15}'\n" for n in range(99))
-    )
-    for number in range(99):
-        shutil.copytree(bench.built, bench.built.with_name(f"m{number}"), copy_function=os.link)
-    time.sleep(2)
+    names = [f"m{number}" for number in range(count - 1)]
+    others = "".join(f"[models.{name}]\nsource = '{bench.sd15}'\n" for name in names)
+    (bench.project / "many.toml").write_text(one + others, encoding="utf-8")
+    for name in names:
+        shutil.copytree(bench.built, bench.built.with_name(name), copy_function=os.link)
+    pause(2)
     bench.doit("config=many.toml")
 
     doit, unet, build, listing, many_builds, many_listings = medians(
@@ -130,8 +137,8 @@ def no_op(bench: Bench) -> None:
     report("Nothing to do, `doit compile:unet_fp16`", unet, ("bare doit", doit))
     report("Nothing to do, `doit`", build, ("bare doit", doit))
     report("`doit list`", listing, ("bare doit", doit))
-    report("Nothing to do, 100 models", many_builds, ("one model", build))
-    report("`doit list`, 100 models", many_listings, ("one model", listing))
+    report(f"Nothing to do, {count} models", many_builds, ("one model", build))
+    report(f"`doit list`, {count} models", many_listings, ("one model", listing))
 
 
 def engines(bench: Bench) -> None:
@@ -148,7 +155,7 @@ def engines(bench: Bench) -> None:
     bench.doit("optimize:unet_fp16")
     graph = bench.built / "unet_fp16" / "model.opt.onnx"
     driver = [os.environ.get("MODELKILN_MIGRAPHX_DRIVER", "migraphx-driver"), "compile", graph, "--ref", "--binary"]
-    shapes = "--input-dim @sample 2 4 64 64 @timestep 2 @encoder_hidden_states 2 77 768"
+    shapes = f"--input-dim @sample 2 4 64 64 @timestep 2 @encoder_hidden_states 2 77 {TEXT_WIDTH}"
     for backend, target, bare in (
         ("tensorrt-rtx", "sm89", [sys.executable, HERE / "bare_rtx.py", graph, "engine"]),
         ("migraphx", "ref", [*driver, *shapes.split(), "-o", "engine"]),
@@ -159,7 +166,6 @@ def engines(bench: Bench) -> None:
 
 def shared(bench: Bench) -> None:
     """Each run starts with no artifacts and an empty user cache. The S3 server shares this machine's cores and disk."""
-    sys.path.append(str(HERE.parent / "tests"))
     from support.servers import S3
 
     def build(*settings: str) -> Cost:
@@ -167,7 +173,8 @@ def shared(bench: Bench) -> None:
         read_into_cache(bench.unet)
         return bench.doit("compile:unet_fp16", "backend=tensorrt-rtx", "target=sm89", *settings)
 
-    (folder := bench.project / "s3").mkdir()
+    folder = bench.project / "s3"
+    folder.mkdir()
     server = S3(folder)
     try:
         os.environ.update(server.environment())
@@ -201,14 +208,16 @@ def large(bench: Bench) -> None:
 
     sdxl = checkpoints.seeded_part("sdxl/unet", bench.project / "sdxl", dtype="float16").parent
     stages("SDXL UNet, fp16, 5.1 GB", "unet", "fp16", sdxl)
-    checkpoints.sparse_part("flux-schnell/transformer", flux := bench.project / "flux")
+    flux = bench.project / "flux"
+    checkpoints.sparse_part("flux-schnell/transformer", flux)
     stages("FLUX transformer, bf16, 23.8 GB", "transformer", "bf16", flux)
 
 
 def fleet(bench: Bench) -> None:
-    """Twenty models differ only by a LoRA of the UNet."""
+    """The models differ only by a LoRA of the UNet."""
+    count = sized(20, 2)
     lora = checkpoints.kohya_lora(bench.unet, bench.project / "lora.safetensors")
-    models = "".join(f"[models.m{n}]\nloras = '{lora}:{(n + 1) / 20}'\n" for n in range(20))
+    models = "".join(f"[models.m{number}]\nloras = '{lora}:{(number + 1) / count}'\n" for number in range(count))
     bench.settings(f"source = '{bench.sd15}'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\n{models}")
 
     def build(pattern: str) -> Cost:
@@ -216,11 +225,13 @@ def fleet(bench: Bench) -> None:
         return bench.doit(f"compile:{pattern}/text_encoder_fp16", f"compile:{pattern}/vae_decoder_fp16")
 
     build("m0")
-    one, twenty = build("m0"), build("m*")
-    report("Text encoder and VAE decoder of 20 models to `.plan` files", twenty, ("one model", one))
+    one = build("m0")
+    many = build("m*")
+    report(f"Text encoder and VAE decoder of {count} models to `.plan` files", many, ("one model", one))
     plans = [file.stat() for file in bench.project.glob("artifacts/*/*/*/*.plan")]
-    stored = sum({each.st_ino: each.st_size for each in plans}.values())
-    print(f"{len(plans)} plans of {sum(each.st_size for each in plans) / 1e6:.0f} MB take {stored / 1e6:.0f} MB.")
+    total = sum(plan.st_size for plan in plans)
+    stored = sum({plan.st_ino: plan.st_size for plan in plans}.values())
+    print(f"{len(plans)} plans of {total / 1e6:.0f} MB take {stored / 1e6:.0f} MB.")
 
 
 SECTIONS = {
@@ -233,7 +244,9 @@ if __name__ == "__main__":
         sys.exit(f"{__doc__}Sections: {', '.join(SECTIONS)}")
     # As pip does for the peers when it installs them.
     compileall.compile_dir(Path(modelkiln.__file__).parent, quiet=1)
+    scratch = scratch_folder(sys.argv[1])
     print("| Case | Time | Peak memory | Time as a ratio |\n|---|---|---|---|")
     for section in sys.argv[2:] or SECTIONS:
-        SECTIONS[section](bench := Bench(Path(sys.argv[1]).absolute()))
+        bench = Bench(scratch)
+        SECTIONS[section](bench)
         shutil.rmtree(bench.project)

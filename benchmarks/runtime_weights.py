@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import json
-import sys
 import time
 from collections.abc import Callable
 
@@ -11,7 +9,7 @@ import checkpoints
 import inference
 import modelkiln
 from measure import Cost, medians, report, settle
-from project import Bench, read_into_cache, weight_files
+from project import Bench, manifest_of, read_into_cache, weight_files
 
 ON = "runtime_weights=true"
 RTX, REF = ["backend=tensorrt-rtx", "target=sm89"], ["backend=migraphx", "target=ref"]
@@ -30,8 +28,8 @@ def runnable(bench: Bench) -> None:
         bench.remove("artifacts", "copy")
         cost = update(*RTX, ON)
         for name in ("model.onnx", "*/*.plan"):
-            manifests = list(bench.built.glob(f"*_fp*/{name}.manifest.json"))
-            assert manifests and all(json.loads(each.read_text())["stats"]["cached"] for each in manifests)
+            outputs = list(bench.built.glob(f"*_fp*/{name}"))
+            assert outputs and all(manifest_of(output)["stats"]["cached"] for output in outputs)
         return cost
 
     bench.copy(bench.unet)
@@ -84,17 +82,18 @@ def running(bench: Bench) -> None:
     with contextlib.chdir(bench.project):
         for component, inputs in inference.INPUTS.items():
             engines = [
-                modelkiln.load(f"{component}_fp32", backend="onnxruntime", runtime_weights=each)
-                for each in (False, True)
+                modelkiln.load(f"{component}_fp32", backend="onnxruntime", runtime_weights=at_run_time)
+                for at_run_time in (False, True)
             ]
             calls = [functools.partial(engine, **inputs) for engine in engines]
             theirs, ours = inference.best_of(calls, 40 if component == "text_encoder" else 6)
-            print(f"| Inference, {component} | {ours:.3f} s | | {ours / theirs:.2f}× embedded ({theirs:.3f} s) |")
-            sys.stdout.flush()
+            ratio = f"{ours / theirs:.2f}× embedded ({theirs:.3f} s)"
+            print(f"| Inference, {component} | {ours:.3f} s | | {ratio} |", flush=True)
 
 
 def large_engines(bench: Bench) -> None:
-    checkpoints.sparse_part("flux-schnell/transformer", flux := bench.project / "flux")
+    flux = bench.project / "flux"
+    checkpoints.sparse_part("flux-schnell/transformer", flux)
     bench.settings(f"transformer = '{flux}'")
     bench.doit("optimize:transformer_bf16", ON)
     for suffix, where in ((".plan", RTX), (".mxr", REF)):

@@ -44,15 +44,16 @@ def load(checkpoint: str, dtype: torch.dtype, lora: list[str]) -> torch.nn.Modul
 if __name__ == "__main__":
     checkpoint, out, precision, *lora = sys.argv[1:]
     dtype = torch.float16 if precision == "fp16" else torch.float32
+    modules = [load(checkpoint, dtype, lora)]
     # Tiny inputs, in the script's favour: it runs the model, and a CPU is slow in fp16.
     example = {
         "sample": torch.randn(2, 4, 8, 8, dtype=dtype),
         "timestep": torch.ones(2),
-        "encoder_hidden_states": torch.randn(2, 77, 768, dtype=dtype),
+        "encoder_hidden_states": torch.randn(2, 77, modules[0].config.cross_attention_dim, dtype=dtype),
     }
     axes = {
         "sample": {0: "batch", 2: "height", 3: "width"},
         "timestep": {0: "batch"},
         "encoder_hidden_states": {0: "batch", 1: "sequence"},
     }
-    export([load(checkpoint, dtype, lora)], example, axes, Path(out), return_dict=False)
+    export(modules, example, axes, Path(out), return_dict=False)

@@ -133,6 +133,19 @@ PIPELINES = {
     "taesd": ("StableDiffusionPipeline", {"text_encoder": OLD_TEXT, "unet": UNET, "vae": newer.TINY_VAE}),
 }
 REFINER_UNET = SDXL_UNET | {"cross_attention_dim": 48, "projection_class_embeddings_input_dim": 48 + 5 * 8}
+# A single file has no configs, so these have the usual values of what no shape shows, such as the number of heads.
+_SD1_UNET = UNET | {
+    "block_out_channels": [32, 64, 64],
+    "attention_head_dim": 8,
+    "cross_attention_dim": 768,
+    "norm_num_groups": 32,
+}
+SD1_SINGLE_FILE = {
+    "text_encoder": OLD_TEXT | {"hidden_size": 768, "num_attention_heads": 12},
+    "unet": _SD1_UNET,
+    "vae": VAE | {"block_out_channels": [32] * 4, "norm_num_groups": 32},
+    "controlnet": controlnet_for(_SD1_UNET),
+}
 # These are whole pipelines, with tokenizers and a flow-matching scheduler.
 _FLUX_VAE = FLUX["vae"] | {"scaling_factor": 0.3611, "shift_factor": 0.1159}
 _FLUX = FLUX | {"vae": _FLUX_VAE, "transformer": FLUX_TRANSFORMER | {"guidance_embeds": True, "num_single_layers": 1}}
@@ -223,18 +236,32 @@ def weights_file(folder):
     return file
 
 
+def write_config(folder, config):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
 def write_part(folder, config, seed=0):
     from modelkiln.sources.seed import seeded_tensors
 
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
+    write_config(folder, config)
     name = "diffusion_pytorch_model" if "_class_name" in config else "model"
     save_file(seeded_tensors(config, seed), folder / f"{name}.safetensors", metadata={"format": "pt"})
     return folder
 
 
 def write_pipeline(folder, name, seed=0):
+    write_description(folder, name)
+    for part, config in PIPELINES[name][1].items():
+        if config is not None:
+            write_part(folder / part, config, seed + 100 * (name in WHOLE and part.endswith("_2")))
+    return folder
+
+
+def write_description(folder, name, without=()):
+    """Writes all of a miniature but its weights, and leaves out the parts in `without`."""
     pipeline, parts = PIPELINES[name]
+    parts = {part: config for part, config in parts.items() if part not in without}
     index = {"_class_name": pipeline, "_diffusers_version": "0.43.0", "scheduler": ["diffusers", "DDIMScheduler"]}
     texts = miniature.text_files()
     copies = {"scheduler": "scheduler"}
@@ -242,7 +269,7 @@ def write_pipeline(folder, name, seed=0):
         if config is None:
             index[part] = newer.write_processor(folder / part)
             continue
-        write_part(folder / part, config, seed + 100 * (name in WHOLE and part.endswith("_2")))
+        write_config(folder / part, config)
         index[part] = ["diffusers" if "_class_name" in config else "transformers", class_of(config)]
         index[part][0] = "stable_diffusion" if part == "safety_checker" else index[part][0]
         tokenizer = part.replace("text_encoder", "tokenizer")
