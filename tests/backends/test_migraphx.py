@@ -248,7 +248,7 @@ def test_an_engine_of_another_size_is_stale_once_it_would_be_rewritten(kiln, tmp
     task, settings = "compile:text_encoder_w8", ["backend=migraphx", "target=ref"]
     kiln.run(task, *settings, "batch=2")
     assert re.search(r"b2_l77_w8 +fresh", kiln.run("list", *settings).out)
-    plugin = (
+    plugin = "from modelkiln.backends.migraphx.backend import MIGraphX\nMIGraphX.recipe_for = lambda *_: 99\n"
         "from modelkiln.backends.migraphx import backend as migraphx\nmigraphx.MIGraphX.recipe_for = lambda *_: 99\n"
     )
     (tmp_path / "sitecustomize.py").write_text(plugin)

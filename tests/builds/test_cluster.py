@@ -157,6 +157,7 @@ def is_our_worker(process):
 
 @pytest.mark.exhaustive
 @on_a_cluster
+@pytest.mark.mounts
 def test_a_cache_that_the_nodes_do_not_share_is_named(kiln, cluster):
     if not cluster.hides:
         pytest.skip("this user cannot mount")

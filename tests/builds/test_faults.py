@@ -193,6 +193,7 @@ def test_one_compile_at_a_time_on_each_gpu():
     assert events == ["second", "waiting for another compile to leave the GPU", "released", "first"]
 
 
+@pytest.mark.mounts
 def test_a_full_disk_is_refused_before_the_write(kiln, tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
@@ -219,6 +220,7 @@ def test_onnxruntime_cannot_leave_half_an_engine(kiln):
     assert data.read_bytes() == sound
 
 
+@pytest.mark.mounts
 def test_a_read_only_folder(kiln):
     with mounted("--bind", "-o", "ro", kiln.folder, kiln.folder):
         assert kiln.run(TASK).ran == []

@@ -225,6 +225,7 @@ def test_a_build_with_nothing_else_to_do_removes_a_killed_builds_files(project, 
 
 
 @pytest.mark.slow
+@pytest.mark.mounts
 def test_a_bundle_may_be_a_volume_and_have_volumes_inside(bundle, pipeline, tmp_path, mine):
     (served := tmp_path / "served").mkdir()
     with mounted("-t", "tmpfs", "tmpfs", served):

@@ -25,7 +25,7 @@ from support.processes import leftovers, living
 from support.servers import wait_for
 from support.workspace import ENGINE, NEW_WEIGHTS, TASK, files, flip_last_byte, set_value
 
-pytestmark = pytest.mark.skipif(sys.platform != "win32", reason="it is for Windows; .ci/windows runs it under Wine")
+pytestmark = pytest.mark.windows
 
 # A compiler that starts a program of its own, and then holds the GIL.
 ENDLESS_COMPILER = """

@@ -135,7 +135,7 @@ def test_mermaid_has_each_task_with_its_state(kiln):
     assert edges == [(CHAIN[0], CHAIN[2]), *itertools.pairwise(CHAIN[1:])]
 
 
-@pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")
+@pytest.mark.graphviz
 def test_graphviz_reads_the_dot(kiln):
     odd = 'say "hi" \\ <b>'
     text = kiln.run("graph", "--format", "dot", TASK, f"source={odd}").out

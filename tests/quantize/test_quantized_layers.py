@@ -3,7 +3,6 @@
 The layers stand side by side. In a row, one value on the other side of a code would change many in the next layer.
 """
 
-import shutil
 import subprocess
 import sys
 
@@ -122,7 +121,7 @@ numpy.savez("results", *runner(dict(numpy.load("inputs.npz"))))
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind, whose CPU has only AVX2, is not installed")
+@pytest.mark.valgrind
 def test_int8_is_right_on_a_cpu_without_vnni(tmp_path):
     def run(inputs):
         np.savez(tmp_path / "inputs.npz", **inputs)
