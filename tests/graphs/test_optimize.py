@@ -32,7 +32,7 @@ def before_and_after(lines, constants, outputs, x=X):
         onnx.save(model, traced := Path(name, "model.onnx"))
         stats = optimize.write_optimized(traced, False, Path(name))
         sessions = [onnxruntime.InferenceSession(path, options) for path in (traced, Path(name, "model.opt.onnx"))]
-    return *([bits(each) for each in session.run(None, {"x": x})] for session in sessions), stats["operators"]
+    return *([bits(result) for result in session.run(None, {"x": x})] for session in sessions), stats["operators"]
 
 
 def bits(values):
@@ -91,7 +91,7 @@ def graphs(draw):
     lines, values, sizes, scalars = ["s = Shape<end = 1>(x)"], ["x"], ["s", "k0", "k1"], ["c0", "c1", "c2"]
 
     def one_of(*groups):
-        return draw(st.sampled_from([each for group in groups for each in group]))
+        return draw(st.sampled_from([member for group in groups for member in group]))
 
     for name in (f"v{n}" for n in range(draw(st.integers(2, 12)))):
         match one_of(["unary", "binary", "binary", "constant", "size", "size", "narrow", "reshape"]):

@@ -45,19 +45,19 @@ def charsmap(rules):
     """
     units, bases, texts = [0] * _BLOCK, {}, b""
 
-    def add_node(place, label):
-        bases[place] = len(units)
-        units[place] = (place ^ bases[place]) << 10 | label
+    def add_node(index, label):
+        bases[index] = len(units)
+        units[index] = (index ^ bases[index]) << 10 | label
         units.extend([0] * _BLOCK)
 
     add_node(0, 0)
     for key, replacement in rules.items():
-        place = 0
+        index = 0
         for byte in key.encode():
-            if (place := bases[place] ^ byte) not in bases:
-                add_node(place, byte)
-        units[place] |= _HAS_VALUE
-        units[bases[place]] = _IS_VALUE | len(texts)
+            if (index := bases[index] ^ byte) not in bases:
+                add_node(index, byte)
+        units[index] |= _HAS_VALUE
+        units[bases[index]] = _IS_VALUE | len(texts)
         texts += replacement.encode() + b"\0"
     return struct.pack(f"<{len(units) + 1}I", 4 * len(units), *units) + texts
 
@@ -71,7 +71,7 @@ def _pieces():
 
 def write_t5(folder):
     special = ["<pad>", "</s>", "<unk>"]
-    vocabulary = [*((each, 0.0) for each in special), *_pieces(), *((each, 0.0) for each in reversed(SENTINELS))]
+    vocabulary = [*((text, 0.0) for text in special), *_pieces(), *((text, 0.0) for text in reversed(SENTINELS))]
     tokenizer = Tokenizer(models.Unigram(vocabulary, unk_id=2))
     tokenizer.normalizer = normalizers.Sequence(
         [

@@ -70,30 +70,30 @@ def _lazily(file: Path, tensor: ir.ExternalTensor) -> ir.LazyTensor:
 
 
 def _precision(model: ir.Model) -> str | None:
-    """Returns the precision that most of its weights have, or with none, that of its inputs."""
-    known, counts = {dtype.name: name for name, dtype in PRECISIONS.items()}, Counter[str]()
+    """Returns the precision that most of a model's weights have, or with none, that of its inputs."""
+    known = {dtype.name: name for name, dtype in PRECISIONS.items()}
+    counts = Counter[str]()
     for value in (*model.graph.initializers.values(), *model.graph.inputs):
         tensor = value.const_value
-        if (dtype := value.dtype if tensor is None else tensor.dtype) and dtype.is_floating_point():
+        dtype = value.dtype if tensor is None else tensor.dtype
+        if dtype and dtype.is_floating_point():
             counts[dtype.numpy().name] += 1 if tensor is None else tensor.size
     return known.get(counts.most_common(1)[0][0]) if counts else None
+
+
+def _dimensions(value: ir.Value) -> list[int | str | None]:
+    return [dim if isinstance(dim, int) and dim >= 0 else getattr(dim, "value", None) for dim in value.shape or ()]
 
 
 def describe(path: Path, folder: Path) -> None:
     """Writes down a file's inputs, data files, precision and size."""
     model = _load(path)
+    tensors = [value.const_value for value in model.graph.initializers.values()]
     findings = {
-        "inputs": {
-            str(value.name): [
-                dim if isinstance(dim, int) and dim >= 0 else getattr(dim, "value", None) for dim in value.shape or ()
-            ]
-            for value in model.graph.inputs
-        },
+        "inputs": {str(value.name): _dimensions(value) for value in model.graph.inputs},
         "files": sorted({str(tensor.location) for _, tensor in _external(path, model)}),
         "precision": _precision(model),
-        "bytes": sum(
-            value.const_value.nbytes for value in model.graph.initializers.values() if value.const_value is not None
-        ),
+        "bytes": sum(tensor.nbytes for tensor in tensors if tensor is not None),
     }
     (folder / CHECKPOINT).write_text(json.dumps({"format": CHECKPOINT_FORMAT, **findings}), encoding="utf-8")
 

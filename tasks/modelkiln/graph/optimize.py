@@ -25,11 +25,8 @@ PORTABLE_OPERATORS = frozenset(
 
 def hide_weights(graph: ir.Graph) -> dict[ir.Value, Any]:
     """Turns the weights into inputs, so that no pass can read, merge or fold them."""
-    hidden = {
-        value: value.const_value
-        for value in graph.initializers.values()
-        if isinstance(value.const_value, ir.ExternalTensor)
-    }
+    weights = [value for value in graph.initializers.values() if isinstance(value.const_value, ir.ExternalTensor)]
+    hidden = {value: value.const_value for value in weights}
     for value in hidden:
         del graph.initializers[str(value.name)]
         value.const_value = None
@@ -52,6 +49,7 @@ def _describe(value: ir.Value) -> list[Any]:
 
 
 def write_optimized(graph: Path, portable: bool, folder: Path) -> dict[str, Any]:
+    """Runs the passes, writes the optimized graph into a folder, and returns the step's stats."""
     model = ir.load(graph)
     weights = hide_weights(model.graph)
 
@@ -67,14 +65,14 @@ def write_optimized(graph: Path, portable: bool, folder: Path) -> dict[str, Any]
         history.append({"pass": name, "before": before, "after": counts()})
     _restore_weights(model.graph, weights)
 
-    strangers = {
+    unportable = {
         f"{node.domain}.{node.op_type}".lstrip(".")
         for node in model.graph.all_nodes()
         if node.domain or node.op_type not in PORTABLE_OPERATORS
     }
-    if strangers and portable:
+    if unportable and portable:
         raise KilnError(
-            f"The graph needs {', '.join(sorted(strangers))}, which TensorRT or MIGraphX would refuse. "
+            f"The graph needs {', '.join(sorted(unportable))}, which TensorRT or MIGraphX would refuse. "
             "Set opset to 18, 19 or 20; if it is, please report this model's config."
         )
     ir.save(model, folder / OPTIMIZED_GRAPH)

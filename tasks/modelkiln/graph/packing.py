@@ -13,7 +13,7 @@ _MOST_VALUES = 2**27
 
 
 class Packing(NamedTuple):
-    """Holds the fields of a `Slot` that say how it is made of the module's tensors."""
+    """Says how a stored weight is made of the module's tensors: which are joined, and in what order its axes lie."""
 
     parts: Mapping[str, Sequence[int]] | None = None
     axes: Sequence[int] | None = None
@@ -47,7 +47,7 @@ def _linear(weight: ir.Value, weights: Collection[ir.Value]) -> _Linear | None:
 
     if len(shape_of(weight)) != 2 or not (node := _sole_user(weight, "Transpose", "Gemm")):
         return None
-    given = {name: each.value for name, each in node.attributes.items()}
+    given = {name: attribute.value for name, attribute in node.attributes.items()}
     if node.op_type == "Gemm":
         x, matrix, bias = (*node.inputs, None)[:3]
         usual = {"transA": 0, "alpha": 1, "beta": 1}
@@ -71,13 +71,13 @@ def _groups(graph: ir.Graph, weights: Collection[ir.Value]) -> Iterator[list[_Li
     layers = [layer for weight in weights if (layer := _linear(weight, weights)) and layer.first in order]
     # Fused attention reads each product where it lies, and would need a copy of each part of a merged one.
     layers = [layer for layer in layers if not _is_split_into_heads(layer.result)]
-    groups: dict[object, list[list[_Linear]]] = defaultdict(lambda: [[]])
+    by_input: dict[object, list[list[_Linear]]] = defaultdict(lambda: [[]])
     for layer in sorted(layers, key=lambda layer: order[layer.first]):
-        own = groups[layer.x, layer.bias is None]
-        if sum(math.prod(shape_of(each.weight)) for each in (*own[-1], layer)) > _MOST_VALUES:
-            own.append([])
-        own[-1].append(layer)
-    yield from (group for own in groups.values() for group in own if len(group) > 1)
+        groups = by_input[layer.x, layer.bias is None]
+        if sum(math.prod(shape_of(member.weight)) for member in (*groups[-1], layer)) > _MOST_VALUES:
+            groups.append([])
+        groups[-1].append(layer)
+    yield from (group for groups in by_input.values() for group in groups if len(group) > 1)
 
 
 class _Packer:
@@ -88,11 +88,11 @@ class _Packer:
     def _packed(self, parts: Sequence[ir.Value], shape: Sequence[int], axes: Sequence[int] | None = None) -> ir.Value:
         name = f"{parts[0].name}+{len(parts) - 1}" if len(parts) > 1 else parts[0].name
         weight = ir.Value(name=name, type=parts[0].type, shape=ir.Shape(shape))
-        self.weights[weight] = Packing({str(each.name): shape_of(each) for each in parts}, axes)
+        self.weights[weight] = Packing({str(part.name): shape_of(part) for part in parts}, axes)
         return weight
 
     def _joined(self, parts: Sequence[Any]) -> ir.Value:
-        return self._packed(parts, [sum(shape_of(each)[0] for each in parts), *shape_of(parts[0])[1:]])
+        return self._packed(parts, [sum(shape_of(part)[0] for part in parts), *shape_of(parts[0])[1:]])
 
     def _insert(self, before: ir.Node, op_type: str, inputs: Sequence[Any], count: int = 1, **attributes: Any) -> Any:
         node = ir.node(op_type, inputs, attributes, num_outputs=count, name=f"{before.name} packed {op_type}")
@@ -102,14 +102,13 @@ class _Packer:
     def merge(self, layers: Sequence[_Linear]) -> None:
         """Computes layers that read the same value, such as each block's projection of the time, in one product."""
         first = layers[0].first
-        matrix = self._insert(first, "Transpose", [self._joined([each.weight for each in layers])], perm=[1, 0])
+        matrix = self._insert(first, "Transpose", [self._joined([layer.weight for layer in layers])], perm=[1, 0])
         whole = self._insert(first, "MatMul", [layers[0].x, *matrix])
         if layers[0].bias is not None:
-            whole = self._insert(first, "Add", [*whole, self._joined([each.bias for each in layers])])
-        widths = self._insert(first, "Constant", [], value_ints=[shape_of(each.weight)[0] for each in layers])
-        for layer, result in zip(
-            layers, self._insert(first, "Split", [*whole, *widths], len(layers), axis=-1), strict=True
-        ):
+            whole = self._insert(first, "Add", [*whole, self._joined([layer.bias for layer in layers])])
+        widths = self._insert(first, "Constant", [], value_ints=[shape_of(layer.weight)[0] for layer in layers])
+        results = self._insert(first, "Split", [*whole, *widths], len(layers), axis=-1)
+        for layer, result in zip(layers, results, strict=True):
             ir.convenience.replace_nodes_and_values(self._graph, first, [], [], [layer.result], [result])
             layer.result.name = f"{result.name} unpacked"
 
@@ -123,7 +122,7 @@ class _Packer:
 
 
 def pack(model: ir.Model, weights: Sequence[ir.Value]) -> dict[ir.Value, Packing]:
-    """Returns the weights that the graph reads from now on."""
+    """Merges and transposes a graph's weights, and returns those that it reads from now on."""
     # Each block works out for itself what many of their layers read, such as the activation of the time embedding.
     common.CommonSubexpressionEliminationPass()(model)
     packer = _Packer(model.graph, weights)

@@ -11,7 +11,7 @@ TO_CHANNELS_LAST, TO_CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 class NoMatch(Exception):
-    pass
+    """Says that the graph does not have the pattern that a rewrite looks for."""
 
 
 def _checked(node: Any, op_type: str, perm: tuple[int, ...] | None) -> Any:
@@ -50,7 +50,8 @@ class Writer:
 
     def __call__(self, op_type: str, *inputs: Any, like: Any = None, dtype: Any = None, **attributes: Any) -> Any:
         """Returns a new node's result, which has the shape and type of `like`, if that is given."""
-        self.before.prepend(node := ir.node(op_type, inputs, attributes, name=f"{self.before.name}/{op_type}"))
+        node = ir.node(op_type, inputs, attributes, name=f"{self.before.name}/{op_type}")
+        self.before.prepend(node)
         result = node.outputs[0]
         result.name = node.name
         if like is not None:
@@ -65,24 +66,26 @@ class Writer:
         """Returns a value in this type, through the cast that it has already, if any."""
         if value.dtype == dtype:
             return value
-        casts = (node.outputs[0] for node in value.consumers() if node.op_type == "Cast")
-        return next((each for each in casts if each.dtype == dtype), None) or self(
-            "Cast", value, like=value, dtype=dtype, to=dtype
-        )
+        for node in value.consumers():
+            if node.op_type == "Cast" and node.outputs[0].dtype == dtype:
+                return node.outputs[0]
+        return self("Cast", value, like=value, dtype=dtype, to=dtype)
 
     def constant(self, values: Any, dtype: ir.DataType = ir.DataType.INT64) -> Any:
-        result = self("Constant", value=ir.tensor(array := np.asarray(values).astype(dtype.numpy())))
+        array = np.asarray(values).astype(dtype.numpy())
+        result = self("Constant", value=ir.tensor(array))
         result.shape, result.type = ir.Shape(array.shape), ir.TensorType(dtype)
         return result
 
     def replace(self, old: Any, new: Any) -> None:
-        new.name, old.name, new.shape, new.type = old.name, new.name, old.shape, old.type
+        new.name, old.name = old.name, new.name
+        new.shape, new.type = old.shape, old.type
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
 def remove_unread(graph: ir.Graph) -> None:
     for node in reversed(graph):
-        if not any(each.uses() or each.is_graph_output() for each in node.outputs):
+        if not any(output.uses() or output.is_graph_output() for output in node.outputs):
             graph.remove(node, safe=True)
 
 

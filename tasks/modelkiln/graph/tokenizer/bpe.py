@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from tokenizers import Tokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from modelkiln.graph.tokenizer import utf8, vectors
 from modelkiln.graph.tokenizer.graph import Value
@@ -24,31 +25,18 @@ def encode(stream: Stream, word: Value, backend: Tokenizer, max_tokens: int) -> 
     kept = vectors.true_indices(stream.truncate(stream.is_text.as_int(), budget))
     stream, word = stream[kept], word[source[kept]]
 
-    unknown_id = backend.token_to_id(model["unk_token"]) or 0
+    unknown_id, letters = backend.token_to_id(model["unk_token"]) or 0, bytes_to_unicode()
     byte_codes = [
-        FIRST_TOKEN + vocabulary.get(letter + suffix, unknown_id)
+        FIRST_TOKEN + vocabulary.get(letters[byte] + suffix, unknown_id)
         for suffix in ("", model["end_of_word_suffix"])
-        for letter in _byte_letters()
+        for byte in range(256)
     ]
     ends_word = ~word.equals(vectors.following(word, -1))
     byte_code = vectors.take(byte_codes, stream.code % 256 + ends_word.as_int() * 256)
-    merges = [
-        (
-            FIRST_TOKEN + vocabulary[left],
-            FIRST_TOKEN + vocabulary[right],
-            FIRST_TOKEN + vocabulary[left + right],
-        )
-        for left, right in model["merges"]
-    ]
+    codes = {token: FIRST_TOKEN + id_ for token, id_ in vocabulary.items()}
+    merges = [(codes[left], codes[right], codes[left + right]) for left, right in model["merges"]]
     code, first_byte = _merge(stream.is_text.choose(byte_code, stream.code), word, merges)
     return stream.fuse_from(first_byte).with_code(code)
-
-
-def _byte_letters() -> list[str]:
-    """Returns how the vocabulary spells each byte: as itself if it is visible, else as a letter from U+0100 on."""
-    stand_ins = iter(range(256, 512))
-    is_visible = [chr(byte).isprintable() and byte != ord(" ") for byte in range(256)]
-    return [chr(byte if is_visible[byte] else next(stand_ins)) for byte in range(256)]
 
 
 def _merge(code: Value, word: Value, merges: Sequence[tuple[int, int, int]]) -> tuple[Value, Value]:

@@ -11,20 +11,12 @@ from modelkiln.graph.tokenizer.stream import Stream
 _MAX_GRAPHEME_BYTES = 5
 
 
-class DamagedCharsmapError(Exception):
-    """Says that a character map is not a whole trie with its replacements."""
-
-
 def read_rules(charsmap: bytes) -> dict[str, str]:
-    """Returns the rules that can apply: short enough, and with no other rule as a prefix."""
-    try:
-        return _walk_rules(charsmap)
-    except (IndexError, ValueError) as error:
-        raise DamagedCharsmapError("its character map cannot be read") from error
+    """Returns the rules that can apply: short enough, and with no other rule as a prefix.
 
-
-def _walk_rules(charsmap: bytes) -> dict[str, str]:
-    """Reads a map, which is a byte count, a double-array trie of that size, and NUL-terminated replacements."""
+    A map is a byte count, a double-array trie of that size, and NUL-terminated replacements. The tokenizers library
+    applies a map but cannot list its rules. A damaged map raises IndexError or ValueError.
+    """
     trie_size = int.from_bytes(charsmap[:4], "little")
     units = np.frombuffer(charsmap, "<u4", trie_size // 4, offset=4).astype(np.int64)
     replacements = charsmap[4 + trie_size :]
@@ -63,9 +55,9 @@ def normalize(stream: Stream, rules: dict[str, str]) -> Stream:
     is_dropped = ~starts_grapheme & replaces_grapheme[vectors.latest_true(starts_grapheme)]
     rule = (replaces_grapheme | key_length.equals(1)).choose(rule, trie.NO_MATCH)
 
-    code, source, place = stream.substitute(is_dropped.choose(len(rules), rule), [*rules.values(), ""])
+    code, source, offset = stream.substitute(is_dropped.choose(len(rules), rule), [*rules.values(), ""])
     last_replaced = replaces_grapheme.choose(grapheme_end - 1, position)
-    return stream[(source + place).op("Min", last_replaced[source])].with_code(code)
+    return stream[(source + offset).op("Min", last_replaced[source])].with_code(code)
 
 
 def _grapheme_starts(stream: Stream) -> Value:

@@ -8,7 +8,7 @@ from modelkiln.graph.tokenizer.stream import Stream
 
 _SPACE = ord(" ")
 _CONTRACTIONS = ("'s", "'t", "'re", "'ve", "'m", "'ll", "'d")
-# Reached when typed in capitals. Each ends the word before it and is then cut where letters meet signs.
+# A marker that is typed in capitals is no special token. It ends a word, and is cut where letters meet signs.
 _MARKERS = ("<|startoftext|>", "<|endoftext|>")
 _IS_CONTRACTION, _IS_MARKER = 0, 1
 

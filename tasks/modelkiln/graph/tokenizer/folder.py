@@ -118,5 +118,6 @@ def _read_text(path: Path) -> str:
 
 def _read_bytes(path: Path) -> bytes:
     require_file(path)
-    refuse_impostor(path, (content := path.read_bytes()).strip()[:256])
+    content = path.read_bytes()
+    refuse_impostor(path, content.strip()[:256])
     return content

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -30,7 +29,7 @@ def _binary(op_type: str) -> Callable[[Value, Operand], Value]:
 class Value:
     """Stands for a tensor in a graph. Indexing gathers along the first axis."""
 
-    graph: Graph
+    graph: GraphBuilder
     name: str
 
     __add__ = _binary("Add")
@@ -63,8 +62,8 @@ class Value:
         return self.op("Unsqueeze", [-1])
 
 
-class Graph:
-    """Holds nodes in the order they were added. Python integers become int64 constants, floats float64."""
+class GraphBuilder:
+    """Collects a graph's nodes in order. Python integers become int64 constants, floats float64."""
 
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
@@ -89,7 +88,7 @@ class Graph:
     def multi_op(self, op_type: str, output_count: int, *inputs: Operand, **attributes: Any) -> list[Value]:
         input_names = [self.constant(operand).name for operand in inputs]
         outputs = [self._new_value(op_type) for _ in range(output_count)]
-        self._nodes.append(helper.make_node(op_type, input_names, [v.name for v in outputs], **attributes))
+        self._nodes.append(helper.make_node(op_type, input_names, [value.name for value in outputs], **attributes))
         return outputs
 
     def loop(
@@ -102,24 +101,22 @@ class Graph:
     ) -> list[Value]:
         """Repeats `body(step, *state)`, which returns whether to go on and the next state.
 
-        Any int64 values that it returns after the state come back stacked, one row a step.
+        Any int64 values that `body` returns after the state come back stacked, one row a step.
         """
         step, going, *carried = (self._new_value("loop_input") for _ in range(len(state) + 2))
-        with self._subgraph() as nodes:
-            go_on, results = body(step, *carried)
-            outputs = [value.op("Identity") for value in (go_on, *results)]
+        outer_nodes, self._nodes = self._nodes, []
+        go_on, results = body(step, *carried)
+        outputs = [value.op("Identity") for value in (go_on, *results)]
+        body_nodes, self._nodes = self._nodes, outer_nodes
         carried_types = [TensorProto.BOOL] + [state_type] * len(state)
         stacked_types = [TensorProto.INT64] * (len(results) - len(state))
-        subgraph = helper.make_graph(
-            nodes,
-            self._new_value("loop_body").name,
-            [
-                helper.make_tensor_value_info(step.name, TensorProto.INT64, []),
-                helper.make_tensor_value_info(going.name, TensorProto.BOOL, []),
-                *_shapeless(carried, carried_types[1:]),
-            ],
-            _shapeless(outputs, carried_types + stacked_types),
-        )
+        inputs = [
+            helper.make_tensor_value_info(step.name, TensorProto.INT64, []),
+            helper.make_tensor_value_info(going.name, TensorProto.BOOL, []),
+            *_shapeless(carried, carried_types[1:]),
+        ]
+        name = self._new_value("loop_body").name
+        subgraph = helper.make_graph(body_nodes, name, inputs, _shapeless(outputs, carried_types + stacked_types))
         return self.multi_op("Loop", len(results), max_steps, True, *state, body=subgraph)
 
     def to_model(
@@ -146,17 +143,9 @@ class Graph:
     def _new_value(self, stem: str) -> Value:
         return Value(self, f"{stem}_{next(self._serial_numbers)}")
 
-    @contextmanager
-    def _subgraph(self) -> Iterator[list[onnx.NodeProto]]:
-        outer_nodes, self._nodes = self._nodes, []
-        try:
-            yield self._nodes
-        finally:
-            self._nodes = outer_nodes
-
 
 def _shapeless(values: Sequence[Value], types: Sequence[int]) -> list[onnx.ValueInfoProto]:
-    return [helper.make_tensor_value_info(v.name, t, None) for v, t in zip(values, types, strict=True)]
+    return [helper.make_tensor_value_info(value.name, dtype, None) for value, dtype in zip(values, types, strict=True)]
 
 
 def _names_read_by(node: onnx.NodeProto) -> Iterator[str]:

@@ -6,10 +6,10 @@ from modelkiln.graph.tokenizer.stream import PAIR_STRIDE, Stream
 
 
 def normalize(stream: Stream) -> Stream:
-    decomposed, place = stream.translate(unicode_tables.decompositions())
+    decomposed, offset = stream.translate(unicode_tables.decompositions())
     order = _canonical_order(decomposed.code)
     # A symbol's weight is the number of original characters that it uses up; transformers aligns by it.
-    weight = place.equals(0).as_int()
+    weight = offset.equals(0).as_int()
     code, weight = stream.code.graph.loop(_compose_once, [decomposed.code[order], weight[order]])
     return stream[vectors.sum_before(weight) - weight.equals(0).as_int()].with_code(code)
 
@@ -31,7 +31,7 @@ def _compose_once(_: Value, code: Value, weight: Value) -> tuple[Value, list[Val
     previous_class = vectors.preceding(mark_class, 0)
     # Before the first base this is -1, which finds the last PROMPT_END and so composes with nothing.
     base = vectors.preceding(vectors.latest_true(mark_class.equals(0)), -1)
-    pairs = {a * PAIR_STRIDE + b: both for (a, b), both in unicode_tables.compositions().items()}
+    pairs = {left * PAIR_STRIDE + right: both for (left, right), both in unicode_tables.compositions().items()}
     composite = vectors.look_up(pairs, code[base] * PAIR_STRIDE + code, 0)
 
     follows_base = previous_class.equals(0)

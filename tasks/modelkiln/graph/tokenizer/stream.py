@@ -53,17 +53,17 @@ class Stream:
     def substitute(self, entry: Value, replacements: Sequence[str]) -> tuple[Value, Value, Value]:
         """Puts `replacements[entry]` in place of each symbol whose entry is not -1.
 
-        Returns the new codes and, for each, the index of the old symbol and its place in the replacement.
+        Returns the new codes and, for each, the index of the old symbol and its offset in the replacement.
         """
         lengths = [len(text) for text in replacements]
-        source, place = vectors.repeat(vectors.take([*lengths, 1], entry))
+        source, offset = vectors.repeat(vectors.take([*lengths, 1], entry))
         entry = entry[source]
         characters = [*map(ord, "".join(replacements)), 0]
-        new_code = vectors.take(characters, vectors.take(accumulate(lengths, initial=0), entry) + place)
-        return (entry < 0).choose(self.code[source], new_code), source, place
+        new_code = vectors.take(characters, vectors.take(accumulate(lengths, initial=0), entry) + offset)
+        return (entry < 0).choose(self.code[source], new_code), source, offset
 
     def translate(self, table: dict[int, str]) -> tuple[Stream, Value]:
-        """Translates symbols as `str.translate` does. Also returns each symbol's place in its replacement."""
+        """Translates symbols as `str.translate` does. Also returns each symbol's offset in its replacement."""
         entry = vectors.look_up({code: index for index, code in enumerate(table)}, self.code, -1)
-        code, source, place = self.substitute(entry, list(table.values()))
-        return self[source].with_code(code), place
+        code, source, offset = self.substitute(entry, list(table.values()))
+        return self[source].with_code(code), offset

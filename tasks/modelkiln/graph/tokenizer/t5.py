@@ -2,20 +2,25 @@
 
 import base64
 import json
+from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from modelkiln.graph.tokenizer import added_tokens, charsmap, unicode_tables, unigram, vectors
+from modelkiln.graph.tokenizer.folder import damaged
 from modelkiln.graph.tokenizer.stream import Stream
 
 
-def tokenize(stream: Stream, backend: Tokenizer, max_tokens: int) -> Stream:
+def tokenize(stream: Stream, backend: Tokenizer, max_tokens: int, folder: Path) -> Stream:
     description = json.loads(backend.to_str())
 
     def normalize(text: Stream) -> Stream:
         if not description["normalizer"]:
             return text
-        rules = charsmap.read_rules(base64.b64decode(description["normalizer"]["precompiled_charsmap"]))
+        try:
+            rules = charsmap.read_rules(base64.b64decode(description["normalizer"]["precompiled_charsmap"]))
+        except (IndexError, ValueError) as error:
+            raise damaged(folder, "its character map cannot be read") from error
         return charsmap.normalize(text, rules)
 
     stream = _mark_words(added_tokens.extract_and_normalize(stream, backend, normalize))
@@ -31,6 +36,6 @@ def _mark_words(stream: Stream) -> Stream:
     is_space = vectors.is_one_of(unicode_tables.white_space(), stream.code)
     in_word = stream.is_text & ~is_space
     needs_mark = in_word & ~vectors.preceding(in_word, False) & ~stream.code.equals(mark)
-    source, place = vectors.repeat((~is_space).as_int() + needs_mark.as_int())
+    source, offset = vectors.repeat((~is_space).as_int() + needs_mark.as_int())
     stream = stream[source]
-    return stream.with_code((needs_mark[source] & place.equals(0)).choose(mark, stream.code))
+    return stream.with_code((needs_mark[source] & offset.equals(0)).choose(mark, stream.code))

@@ -10,6 +10,8 @@ NO_MATCH = -1
 
 
 class Trie:
+    """Maps strings to numbers, in tables that a graph can walk."""
+
     def __init__(self, entries: Mapping[str, int]) -> None:
         self._edges: dict[int, int] = {}
         node_values = {}

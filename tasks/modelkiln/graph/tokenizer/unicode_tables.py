@@ -1,6 +1,6 @@
 """Makes character tables by asking the tokenizers library.
 
-Its parts follow different versions of Unicode, none of them Python's, and the ids depend on which.
+That library's parts follow different versions of Unicode, none of them Python's, and the ids depend on which.
 """
 
 import unicodedata
@@ -9,7 +9,7 @@ from itertools import chain
 
 from tokenizers import Regex, normalizers, pre_tokenizers
 
-# Has no case, and neither combines nor decomposes.
+# This character has no case, and neither combines nor decomposes.
 _SEPARATOR = "|"
 _LOWEST_CLASS_MARK, _HIGHEST_CLASS_MARK = "\u0334", "\u0345"
 

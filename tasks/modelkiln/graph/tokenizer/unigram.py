@@ -73,15 +73,9 @@ def _best_last_pieces(score: Value, starts_word: Value) -> Value:
         # Of equal totals, the one with the longest last piece wins.
         choice = candidates.op("ArgMax", axis=1, keepdims=0, select_last_index=1)
         older_totals = recent_totals.op("Slice", [0], [-1], [1])
-        return graph.constant(True), [
-            candidates.op("ReduceMax", [1]).op("Concat", older_totals, axis=1),
-            choice,
-        ]
+        return graph.constant(True), [candidates.op("ReduceMax", [1]).op("Concat", older_totals, axis=1), choice]
 
-    _, choices = graph.loop(
-        advance,
-        [graph.op("Expand", 0.0, score[lane_start].op("Shape"))],
-        max_steps=vectors.largest(step_reached) + 1,
-        state_type=TensorProto.DOUBLE,
-    )
+    no_totals = graph.op("Expand", 0.0, score[lane_start].op("Shape"))
+    steps = vectors.largest(step_reached) + 1
+    _, choices = graph.loop(advance, [no_totals], max_steps=steps, state_type=TensorProto.DOUBLE)
     return choices.op("Reshape", [-1])[step_reached * vectors.size(lane_start) + lane]

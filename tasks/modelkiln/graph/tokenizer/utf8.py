@@ -28,10 +28,10 @@ def encoded_length(code: Value) -> Value:
 def encode(stream: Stream) -> tuple[Stream, Value]:
     """Spells out the text in bytes. Also returns the index of the symbol that each came from."""
     length = stream.is_text.choose(encoded_length(stream.code), 1)
-    source, place = vectors.repeat(length)
+    source, offset = vectors.repeat(length)
     stream, length = stream[source], length[source]
-    bits = stream.code // vectors.take([1, 2**6, 2**12, 2**18], length - place - 1)
-    byte = place.equals(0).choose(bits + vectors.take(_LEAD_MARKS, length), bits % 64 + 0x80)
+    bits = stream.code // vectors.take([1, 2**6, 2**12, 2**18], length - offset - 1)
+    byte = offset.equals(0).choose(bits + vectors.take(_LEAD_MARKS, length), bits % 64 + 0x80)
     return stream.with_code(byte), source
 
 
@@ -41,27 +41,16 @@ def _bytes(text: Value) -> Value:
     # The extension reads C strings, so NULs are taken out here and put back as numbers.
     padded_parts, counts = graph.multi_op("StringSplit", 2, text.op("StringConcat", "\0"), delimiter="\0")
     part_counts = counts - 1
-    prompt, place = vectors.repeat(part_counts)
-    parts = padded_parts.op("Reshape", [-1])[prompt * padded_parts.op("Shape")[1] + place]
-    terminator = (place + 1).equals(part_counts[prompt]).choose(_END_BYTE, 0)
+    prompt, offset = vectors.repeat(part_counts)
+    parts = padded_parts.op("Reshape", [-1])[prompt * padded_parts.op("Shape")[1] + offset]
+    terminator = (offset + 1).equals(part_counts[prompt]).choose(_END_BYTE, 0)
 
     with_room_for_terminator = parts.op("StringConcat", " ")
     byte_strings, _, _, part_starts = graph.multi_op(
-        "StringRegexSplitWithOffsets",
-        4,
-        with_room_for_terminator,
-        [r"(\C)"],
-        [r"\C"],
-        domain=EXTENSIONS_DOMAIN,
+        "StringRegexSplitWithOffsets", 4, with_room_for_terminator, [r"(\C)"], [r"\C"], domain=EXTENSIONS_DOMAIN
     )
-    byte = byte_strings.op(
-        "LabelEncoder",
-        domain=ML_DOMAIN,
-        keys_tensor=TensorProto(
-            data_type=TensorProto.STRING, dims=[256], string_data=[bytes([value]) for value in range(256)]
-        ),
-        values_int64s=list(range(256)),
-    )
+    every_byte = TensorProto(data_type=TensorProto.STRING, dims=[256], string_data=[bytes([n]) for n in range(256)])
+    byte = byte_strings.op("LabelEncoder", domain=ML_DOMAIN, keys_tensor=every_byte, values_int64s=list(range(256)))
     part_ends = part_starts[vectors.indices(terminator) + 1]
     return byte.op("ScatterElements", part_ends - 1, terminator)
 
@@ -73,9 +62,9 @@ def _code_points(byte: Value) -> Value:
     code = byte - vectors.take(_LEAD_MARKS, length)
     is_broken = byte < 0
     ahead = byte
-    for place in (1, 2, 3):
+    for offset in (1, 2, 3):
         ahead = vectors.following(ahead, 0)
-        is_needed = length > place
+        is_needed = length > offset
         code = is_needed.choose(code * 64 + ahead % 64, code)
         is_broken = is_broken | (is_needed & ~(ahead // 64).equals(0b10))
     code = (is_broken | (code >= PROMPT_END)).choose(_REPLACEMENT_CHARACTER, code)

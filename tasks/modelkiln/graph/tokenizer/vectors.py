@@ -29,10 +29,6 @@ def largest(vector: Value) -> Value:
     return vector.op("ReduceMax", keepdims=0)
 
 
-def any_true(mask: Value) -> Value:
-    return largest(mask.as_int()) > 0
-
-
 def true_indices(mask: Value) -> Value:
     return mask.op("NonZero").op("Reshape", [-1])
 
@@ -87,7 +83,7 @@ def visited(hop: Value, origin: Operand) -> Value:
 
     def double(_: Value, seen: Value, reach: Value) -> tuple[Value, list[Value]]:
         now_seen = seen.op("ScatterElements", reach, seen, reduction="max")
-        return any_true(now_seen > seen), [now_seen, reach[reach]]
+        return largest((now_seen > seen).as_int()) > 0, [now_seen, reach[reach]]
 
     return hop.graph.loop(double, [indices(hop).equals(origin).as_int(), hop])[0] > 0
 
