@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 
 __all__ = ["Engine", "KilnError", "build", "doit_config", "load", "outputs", "pipeline", "tasks"]
 
-_HOMES = {"build": "api", "load": "api", "pipeline": "api", "Engine": "runtime.engine"}
-_HOMES |= dict.fromkeys(("doit_config", "outputs", "tasks"), "cli.tasks")
+_MODULES = {"build": "api", "load": "api", "pipeline": "api", "Engine": "runtime.engine"}
+_MODULES |= dict.fromkeys(("doit_config", "outputs", "tasks"), "cli.tasks")
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that each process imports only the side that it needs.
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'modelkiln' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"modelkiln.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"modelkiln.{_MODULES[name]}"), name)

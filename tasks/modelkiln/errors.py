@@ -46,25 +46,25 @@ def explain(error: Exception) -> KilnError:
     """Returns any error that is not a bug as a KilnError, adding the cure to the system's own."""
     if not isinstance(error, OSError):
         return error if isinstance(error, KilnError) else KilnError(str(error))
-    place = str(error.filename2 or error.filename or "the output")
+    path = str(error.filename2 or error.filename or "the output")
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return KilnError(f"The disk is full: cannot write {place}. Free some space and run again.")
+        return KilnError(f"The disk is full: cannot write {path}. Free some space and run again.")
     if error.errno == errno.ENAMETOOLONG:
-        return KilnError(f"Cannot use {shortened(place)}: the name is too long for this system. Give a shorter one.")
+        return KilnError(f"Cannot use {shortened(path)}: the name is too long for this system. Give a shorter one.")
     if error.errno == errno.EFBIG:
-        return KilnError(f"Cannot write {place}: it is over the limit on a file's size. See `ulimit -f`.")
+        return KilnError(f"Cannot write {path}: it is over the limit on a file's size. See `ulimit -f`.")
     if sys.platform == "win32" and error.errno == errno.EACCES:
         # Windows gives this for both causes.
         return KilnError(
-            f"Cannot use {place}: another program has it open, or its permissions forbid that. Close that program or "
+            f"Cannot use {path}: another program has it open, or its permissions forbid that. Close that program or "
             "change the permissions, and run again."
         )
     if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
         return KilnError(
-            f"Cannot use {place}: {error.strerror}. Change its permissions, or write elsewhere with "
+            f"Cannot use {path}: {error.strerror}. Change its permissions, or write elsewhere with "
             "artifacts=FOLDER and MODELKILN_CACHE_DIR."
         )
-    return KilnError(f"Cannot use {place}: {error.strerror or error}. Check that path and run again.")
+    return KilnError(f"Cannot use {path}: {error.strerror or error}. Check that path and run again.")
 
 
 def once(function: Callable[[], T]) -> Callable[[], T]:

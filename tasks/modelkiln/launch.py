@@ -19,7 +19,7 @@ if sys.platform == "win32":
 
 REQUEST = "request.pickle"
 JOB_VARIABLE = "MODELKILN_WORKER_JOB"
-"""On Windows, it names the job object that a worker is to join."""
+"""On Windows, this variable names the job object that a worker is to join."""
 _FIRST_WINDOWS_ERROR = 0xC000_0000
 _WORKER_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 
@@ -43,8 +43,9 @@ def _listen(pipe: IO[bytes]) -> dict[str, Any] | None:
     for line in pipe:
         if not line.endswith(b"\n"):
             break
-        if "progress" in (message := json.loads(line)):
-            listener(progress.Update(*message["progress"]))
+        message = json.loads(line)
+        if "progress" in message:
+            listener(progress.Progress(*message["progress"]))
         elif "message" in message:
             listener(progress.Message(*message["message"]))
         else:
@@ -54,7 +55,7 @@ def _listen(pipe: IO[bytes]) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def _started(command: Sequence[str], log: IO[bytes], env: Mapping[str, str]) -> Iterator[subprocess.Popen[bytes]]:
-    """Starts a worker. When the block ends, that dies with all that it has started."""
+    """Starts a worker. When the block ends, the worker dies with all the processes that it has started."""
     job, pipe = f"modelkiln-{os.urandom(8).hex()}", subprocess.PIPE
     env = {**os.environ, **_WORKER_ENVIRONMENT, JOB_VARIABLE: job, **env}
     with contextlib.ExitStack() as stack:
@@ -72,11 +73,7 @@ def _started(command: Sequence[str], log: IO[bytes], env: Mapping[str, str]) -> 
 
 
 def run_worker(
-    module: str,
-    request: tuple[Any, ...],
-    folder: Path,
-    log: Path,
-    env: Mapping[str, str] | None = None,
+    module: str, request: tuple[Any, ...], folder: Path, log: Path, env: Mapping[str, str] | None = None
 ) -> dict[str, Any]:
     """Calls `run(request, folder)` of a module. What that prints goes to `log`."""
     import pickle
@@ -96,8 +93,7 @@ def run_worker(
     if child.returncode != 0 or reply is None:
         raise KilnError(f"The {name} process {describe_exit(child.returncode)}.{see_log}")
     if "error" in reply:
-        raise KilnError(
-            reply["error"] + (see_log if reply.get("unexpected") or name in ("trace", "compile", "ray") else "")
-        )
+        log_says_more = reply.get("unexpected") or name in ("trace", "compile", "ray")
+        raise KilnError(reply["error"] + see_log if log_says_more else reply["error"])
     result: dict[str, Any] = reply["result"]
     return result

@@ -56,18 +56,21 @@ def main() -> NoReturn:
     # At its usual threshold, the collector takes a tenth of the time that importing torch and diffusers does.
     gc.set_threshold(50_000)
     # The reply goes down a pipe, which works on a full disk. What libraries print goes to the log.
-    pipe, one_at_a_time = os.fdopen(os.dup(1), "w"), threading.Lock()
+    pipe = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)
+    one_at_a_time = threading.Lock()
 
     def send(message: dict[str, Any]) -> None:
         with one_at_a_time:
             print(json.dumps(message), file=pipe, flush=True)
 
-    with progress.sent_to(lambda event: send({"progress" if isinstance(event, progress.Update) else "message": event})):
+    with progress.sent_to(lambda sent: send({"message" if isinstance(sent, progress.Message) else "progress": sent})):
         send(_work(sys.argv[1], Path(sys.argv[2])))
     sys.stdout.flush()
     # Unloading torch takes a second and gains nothing.
     os._exit(0)
 
 
-main()
+# A process that multiprocessing spawns, as for `bench`, imports this module again.
+if __name__ == "__main__":
+    main()

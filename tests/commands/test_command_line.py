@@ -29,11 +29,11 @@ def planned(kiln, *arguments):
 def test_a_stage_takes_a_whole_model(two, stage):
     everything, theirs, ours = (planned(two, stage + model) for model in ("", ":anime", ":default"))
     assert {f"{stage}:anime/{name}_fp32" for name in NETWORKS} <= set(theirs)
-    assert (theirs, ours) == tuple([each for each in everything if ("anime" in each) == it] for it in (True, False))
+    assert (theirs, ours) == tuple([task for task in everything if ("anime" in task) == own] for own in (True, False))
 
 
 def test_calibrate_takes_whole_models_too(two):
-    assert [each for each in planned(two, "calibrate") if "calibrate" in each] == [
+    assert [task for task in planned(two, "calibrate") if "calibrate" in task] == [
         "calibrate:unet",
         "calibrate:anime/unet",
     ]

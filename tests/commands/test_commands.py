@@ -1,6 +1,8 @@
 """list, clean and the default task."""
 
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
@@ -106,3 +108,9 @@ def test_a_tokenizer_is_rebuilt_for_a_new_vocabulary_but_not_for_new_line_ends(k
     assert kiln.states("padding=false")["export:tokenizer"] == "stale"
     merges.write_text("#version: 0.2\nt h\n")
     assert kiln.run("export:tokenizer").ran == ["checkpoint:tokenizer", "export:tokenizer"]
+
+
+def test_a_process_that_a_worker_spawns_does_not_become_a_worker():
+    """multiprocessing imports its parent's main module, and `bench` would wait for ever."""
+    command = [sys.executable, "-c", "import modelkiln.worker"]
+    subprocess.run(command, stdin=subprocess.DEVNULL, start_new_session=True, check=True)

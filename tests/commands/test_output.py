@@ -16,7 +16,7 @@ from support.workspace import ENGINE, TASK, set_value
 
 
 def phases_of(events):
-    return [event.phase for event in events if isinstance(event, progress.Update)]
+    return [event.phase for event in events if isinstance(event, progress.Progress)]
 
 
 def in_a_terminal(kiln, *arguments, **environment):
@@ -88,14 +88,14 @@ def test_tensorrts_own_phases_are_passed_on(build, pipeline):
 def test_a_long_step_in_a_pipe_says_how_far_it_is(monkeypatch):
     monkeypatch.setattr(display, "PLAIN_INTERVAL", 0)
     with display.Display(stream := io.StringIO()).line("export:unet_fp16"):
-        progress.listener()(progress.Update("writing weights", 5 * 10**8, 17 * 10**8, 4e8))
+        progress.listener()(progress.Progress("writing weights", 5 * 10**8, 17 * 10**8, 4e8))
     assert re.fullmatch(
         r" +\(export:unet_fp16\) .* s: 500 MB of 1.7 GB, 400 MB/s, writing weights\n", stream.getvalue()
     )
 
 
 def test_a_download_of_unknown_size_still_has_bytes_and_a_rate():
-    assert display.describe(progress.Update("downloading", 10**6, 0, 2e6)) == "1.0 MB, 2.0 MB/s, downloading"
+    assert display.describe(progress.Progress("downloading", 10**6, 0, 2e6)) == "1.0 MB, 2.0 MB/s, downloading"
 
 
 def test_weights_are_counted_to_their_last_byte(build, pipeline, monkeypatch):

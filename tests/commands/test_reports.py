@@ -92,7 +92,7 @@ def test_inspect_agrees_with_the_graph(kiln):
 def test_inspect_gives_the_compilers_own_figures(kiln):
     kiln.run(TASK, *(rtx := ["backend=tensorrt-rtx", "target=sm89", "height=64", "width=64"]))
     engines = json.loads(kiln.run("inspect", "--json", "unet_fp16", *rtx).out)["engines"]
-    (stats,) = (each["stats"] for each in engines if each["stats"])
+    (stats,) = (engine["stats"] for engine in engines if engine["stats"])
     assert set(stats) == {"kernels", "fused_attention", "activation_bytes"}
     assert f"{stats['kernels']} kernels" in kiln.run("inspect", "unet_fp16", *rtx).out
 

@@ -32,7 +32,8 @@ def clean(task: Task, dry_run: bool, every_setting: bool) -> None:
     """Removes a task's files. `every_setting` takes in the engines for other sizes, devices and backends."""
     if not task.folder.is_dir():
         return
-    is_bundle, lock = task.stage == "bundle", task.folder / folders.LOCK
+    is_bundle = task.stage == "bundle"
+    lock = task.folder / folders.LOCK
     # The folder that `out` names is the user's: a lock there may be another program's, and the folder itself stays.
     is_in_artifacts = task.folder.parent == task.root
     has_built_here = (is_in_artifacts and lock.exists()) or (is_bundle and bundle_folders.is_ours(task.folder))

@@ -21,7 +21,7 @@ def _is_terminal(stream: TextIO) -> bool:
 
 
 def painter(stream: TextIO) -> Callable[[str, str], str]:
-    """Takes text and a colour. Not through rich, whose import would double a build with nothing to do."""
+    """Returns a function that colours text. Importing rich for that would double a build with nothing to do."""
     if _is_terminal(stream) and not os.environ.get("NO_COLOR"):
         if sys.platform == "win32":
             import colorama
@@ -31,7 +31,7 @@ def painter(stream: TextIO) -> Callable[[str, str], str]:
     return lambda text, colour: text
 
 
-def describe(update: progress.Update) -> str:
+def describe(update: progress.Progress) -> str:
     if not update.done:
         return update.phase
     of_total = f" of {human_size(update.total)}" if update.total else ""
@@ -54,8 +54,7 @@ class Display:
 
     def write(self, text: str, stream: TextIO | None = None) -> None:
         with self._redrawn():
-            (stream or self.stream).write(text)
-            (stream or self.stream).flush()
+            print(text, end="", file=stream or self.stream, flush=True)
 
     @contextlib.contextmanager
     def line(self, name: str, at_once: bool = False, tell: Callable[[str], None] | None = None) -> Iterator[None]:
@@ -67,9 +66,12 @@ class Display:
                 if is_open:
                     self._lines[id(line)] = line
 
-        def listen(event: progress.Update | progress.Message) -> None:
+        def listen(event: progress.Progress | progress.Message) -> None:
             if isinstance(event, progress.Message):
-                tell(event.text) if tell and not event.is_warning else self.write(f"{event}\n", sys.stderr)
+                if tell and not event.is_warning:
+                    tell(event.text)
+                else:
+                    self.write(f"{event}\n", sys.stderr)
                 return
             line.text = describe(event)
             if self._is_live and id(line) not in self._lines:
@@ -120,5 +122,5 @@ class Display:
             console=console, get_renderable=render, transient=True, redirect_stdout=False, redirect_stderr=False
         )
         self._live.start(refresh=True)
-        # A build that is killed must not leave the terminal without one.
+        # A build that is killed must not leave the terminal without a cursor.
         console.show_cursor()

@@ -7,6 +7,7 @@ from pathlib import Path
 from doit import loader
 from doit.cmd_base import ModuleTaskLoader
 from doit.doit_cmd import DoitMain
+from doit.plugin import PluginDict, PluginEntry
 
 from modelkiln import installed
 from modelkiln.cli import tables, words
@@ -22,6 +23,11 @@ class _Main(DoitMain):
     def print_version() -> None:
         print(f"modelkiln {installed.version('modelkiln')}")
 
+    def get_cmds(self) -> PluginDict:
+        """Returns doit's commands and ours. doit would search every installed package for more, which takes time."""
+        ours = {name: PluginEntry("COMMAND", name, path) for name, path in words.PLUGINS.items()}
+        return PluginDict({command.get_name(): command for command in self.DOIT_CMDS} | ours)
+
     def print_help(self) -> None:
         commands = self.get_cmds()
         rows = [[name, commands.get_plugin(name).doc_purpose] for name in words.COMMANDS]
@@ -34,14 +40,15 @@ def main() -> int:
 
 
 def _run() -> int | None:
-    here, typed = working_folder(), [word for word in sys.argv[1:] if word]
+    here = working_folder()
+    typed = [word for word in sys.argv[1:] if word]
     loader.initial_workdir = str(here)
     os.chdir(find_project(here))
     namespace = {
         "task_modelkiln": lambda: (yield from tasks(on_demand=True)),
         "DOIT_CONFIG": doit_config(remember=False),
     }
-    program = _Main(ModuleTaskLoader(namespace), config_filenames=(), extra_config={"COMMAND": words.PLUGINS})
+    program = _Main(ModuleTaskLoader(namespace), config_filenames=())
     if typed[:1] in (["--help"], ["-h"]) or typed == ["help"]:
         program.print_help()
         return 0

@@ -14,7 +14,7 @@ def _why_unknown(name: str, arguments: Sequence[str], options: Sequence[CmdOptio
     word = next(word for word in arguments if word[:1] == "-" and name in word).partition("=")[0]
     if (key := word.lstrip("-").replace("-", "_")) in command_line_keys():
         return f"{word} is not an option, but there is such a setting. Write it as {key}=VALUE."
-    known = [f"--{long}" for each in options for long in (each.long, each.inverse) if long]
+    known = [f"--{long}" for option in options for long in (option.long, option.inverse) if long]
     nearest = suggest(f"--{word.lstrip('-')}", [*known, "--help"], otherwise=())
     return f"`{command}` has no option {word}. {nearest or f'`{command} --help` lists its options.'}"
 
@@ -35,5 +35,6 @@ def check(parser: CmdParse, arguments: Sequence[str], command: str) -> None:
             if option.type is not bool:
                 option.str2type(value)
         except CmdParseError:
-            cure = suggest(value, option.choices) or f"Give a {'whole ' * (option.type is int)}number."
+            number = "whole number" if option.type is int else "number"
+            cure = suggest(value, option.choices) or f"Give a {number}."
             raise KilnError(f"{flag} cannot be {value!r}. {cure}") from None

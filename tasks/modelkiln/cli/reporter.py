@@ -4,7 +4,7 @@ import contextlib
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from doit.exceptions import UnmetDependency
@@ -21,9 +21,10 @@ from modelkiln.util.units import human_time
 class Reporter(ConsoleReporter):
     def __init__(self, outstream: Any, options: Any) -> None:
         super().__init__(outstream, options)
-        self._display, self._started = Display(outstream), time.monotonic()
+        self._display = Display(outstream)
+        self._started = time.monotonic()
         self._last_named = ""
-        self._noticed: set[str] = set()
+        self._told: set[str] = set()
         self._outcomes: dict[str, str] = {}
         self._asked_for: list[Task] = []
 
@@ -31,9 +32,8 @@ class Reporter(ConsoleReporter):
         for task in (tasks[name] for name in selected_tasks if name in tasks):
             if link := link_of(task):
                 self._started = link.session.invocation.started  # Planning may have downloaded, or surveyed a cluster.
-                self._asked_for += (
-                    [link.task] if link.task else [link.session.plan.tasks[name] for name in task.task_dep]
-                )
+                members = [link.task.name] if link.task else task.task_dep
+                self._asked_for += [link.session.plan.tasks[name] for name in members]
 
     def write(self, text: str) -> None:
         self._display.write(text)
@@ -50,13 +50,17 @@ class Reporter(ConsoleReporter):
         self.write(self._display.paint(f"{mark} {task.title()}", colour) + "\n")
         self._last_named = task.name
 
+    def _untold(self, lines: Sequence[str]) -> Iterator[str]:
+        for line in lines:
+            if line not in self._told:
+                self._told.add(line)
+                yield line
+
     def get_status(self, task: Any) -> None:
         if (link := link_of(task)) and link.task:
             link.reporter = self
-            for notice in link.task.notices():
-                if notice not in self._noticed:
-                    self._noticed.add(notice)
-                    self.write(tables.wrapped(notice) + "\n")
+            for notice in self._untold(link.task.notices()):
+                self.write(tables.wrapped(notice) + "\n")
 
     def execute_task(self, task: Any) -> None:
         with self._display.lock:
@@ -81,10 +85,8 @@ class Reporter(ConsoleReporter):
             for record in filter(None, map(scan.record, link.task.steps)):
                 for line in record.stats.get("summary", ()):
                     self._tell(task.name, line)
-            for warning in link.task.warnings(scan):
-                if warning not in self._noticed:
-                    self._noticed.add(warning)
-                    self._display.write(f"WARNING: {warning}\n", sys.stderr)
+            for warning in self._untold(link.task.warnings(scan)):
+                self._display.write(f"WARNING: {warning}\n", sys.stderr)
 
     def add_failure(self, task: Any, fail: Any) -> None:
         link = link_of(task)

@@ -24,7 +24,7 @@ class Invocation(NamedTuple):
     builds: bool
     started: float
     words: Collection[str] = ()
-    """These may name quantized artifacts, which a plan has only on request."""
+    """These words may name quantized artifacts, which a plan has only on request."""
     groups: Mapping[str, Group] = {}
     """These are the words that stand for one whole model."""
 
@@ -53,13 +53,13 @@ class Session:
 
 
 class Link:
-    """Stands for one of our tasks, or for a group of them."""
+    """Joins one of doit's tasks to the task of the plan, or the group of them, that it stands for."""
 
     def __init__(self, session: Session, task: Task | None, group: Group | None = None) -> None:
         self.session, self.task, self.group = session, task, group
         self.reason = ""
         self.restored: list[str] = []
-        """The shared cache supplied these before the task's turn came."""
+        """These lines say what the shared cache supplied before the task's turn came."""
         self.reporter: Any = None
 
     def reported(self, at_once: bool = False) -> contextlib.AbstractContextManager[None]:

@@ -4,6 +4,8 @@ import shutil
 import textwrap
 from collections.abc import Collection, Sequence
 
+from modelkiln.util.units import human_size
+
 
 def page_width() -> int:
     return shutil.get_terminal_size().columns
@@ -15,6 +17,10 @@ def wrapped(text: str, first: str = "", indent: str = "") -> str:
     return textwrap.fill(
         text, width, initial_indent=first, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
     )
+
+
+def size_cell(size: int) -> str:
+    return human_size(size) if size else "-"
 
 
 def widths(rows: Sequence[Sequence[str]]) -> list[int]:

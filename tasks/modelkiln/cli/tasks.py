@@ -37,15 +37,12 @@ _DATABASE = ".doit.db.sqlite3"
 class Checker(FileChangedChecker):
     """Tells doit whether a `file_dep` has changed. A kept mtime does not fool it, and it never reads gigabytes."""
 
-    def _state(self, dep: str) -> str:
+    def get_state(self, dep: str, current_state: Any) -> str:
         path = Path(dep)
         return digests.read_whole(path) if path.stat().st_size < 2**16 else str(memo.stamp(path))
 
     def check_modified(self, file_path: str, file_stat: Any, state: Any) -> bool:
-        return bool(state != self._state(file_path))
-
-    def get_state(self, dep: str, current_state: Any) -> str:
-        return self._state(dep)
+        return bool(state != self.get_state(file_path, state))
 
 
 def _why_due(link: Link, task: Task) -> str | None:
@@ -70,15 +67,14 @@ def _is_fresh(task: Any, link: Link, ours: Task) -> bool:
     return reason is None
 
 
-# doit asks for this once for each task, and working it out takes longer than reading a manifest.
+# doit asks for this signature once for each task, and working it out takes longer than reading a manifest.
 _is_fresh.__signature__ = inspect.signature(_is_fresh)  # type: ignore[attr-defined]
 
 
-def _build(link: Link, task: Task) -> bool:
+def _build(link: Link, task: Task) -> None:
     for line in link.restored:
         progress.info(line)
     link.session.plan.executor.run(task, link.session.force)
-    return True
 
 
 def _look_up(link: Link, task: Task) -> dict[str, list[str]]:
@@ -109,15 +105,14 @@ def as_doit_tasks(session: Session, task: Task) -> Iterator[dict[str, Any]]:
     }
     own = {"actions": [(_act, [_build, link, task])], "uptodate": [(_is_fresh, [link, task])], **common}
     if task.lookup_after:
-        own["calc_dep"] = [lookup := f"_lookup_{task.name}"]
+        lookup = f"_lookup_{task.name}"
+        own["calc_dep"] = [lookup]
         yield {"basename": lookup, "actions": [(_act, [_look_up, link, task])], **common}
     if not session.is_partial:
         # By these, doit orders the user's tasks and ours. A file_dep on weights.pb would make doit write it.
-        read = [file for earlier in task.lookup_after for file in earlier.outputs] or [
-            file
-            for step in task.steps
-            for file in (*(each for need in step.needs for each in need.outputs), *step.sources)
-        ]
+        read = [file for earlier in task.lookup_after for file in earlier.outputs]
+        for step in () if read else task.steps:
+            read += [*(file for need in step.needs for file in need.outputs), *step.sources]
         own |= {"file_dep": list(map(str, read)), "targets": list(map(str, task.outputs))}
         own["clean"] = [lambda dryrun: cleaning.clean(task, dryrun, every_setting=session.force)]
     yield {"basename": task.name, **own}
@@ -125,7 +120,8 @@ def as_doit_tasks(session: Session, task: Task) -> Iterator[dict[str, Any]]:
 
 def group_members(group: Group, plan: Plan) -> list[str]:
     """Returns the task that takes each component, at its default precision, as far as the group's stage."""
-    stage, lasts = group.stage, [last for last in plan.default_tasks if group.model in (None, last.model)]
+    stage = group.stage
+    lasts = [last for last in plan.default_tasks if group.model in (None, last.model)]
     if stage == CALIBRATE:
         needed = [task for task in with_chains(lasts) if group.has(task)]
         if not (found := needed or [task for task in plan.tasks.values() if group.has(task)]):
@@ -149,7 +145,8 @@ def as_doit_group(session: Session, name: str, group: Group) -> dict[str, Any]:
 
 
 def _invocation(ignore: Collection[str], also: Collection[str]) -> Invocation:
-    overrides, typed = {key: value for key, value in words.overrides().items() if key not in ignore}, sys.argv[1:]
+    overrides = {key: value for key, value in words.overrides().items() if key not in ignore}
+    typed = sys.argv[1:]
     asked = [names.canonical(word) for word in (*typed, *also) if "=" not in word]
     # Only a word that names no component has the settings read a second time.
     which_file = {key: value for key, value in overrides.items() if key == "config"}
@@ -172,10 +169,10 @@ def _planning() -> Iterator[None]:
 def outputs(name: str, ignore: Collection[str] = ()) -> list[Path]:
     """Returns the files that a task writes with the settings of this command line, for a dodo.py's `file_dep`."""
     with _planning():
-        invocation, model = _invocation(ignore, ()), names.model_of(names.completed(name)) or DEFAULT_MODEL
-        task = names.select_one(
-            name, Plan(invocation.project()._replace(refresh=False), [model], invocation.builds, [name])
-        )
+        invocation = _invocation(ignore, ())
+        model = names.model_of(names.completed(name)) or DEFAULT_MODEL
+        plan = Plan(invocation.project()._replace(refresh=False), [model], invocation.builds, [name])
+        task = names.select_one(name, plan)
         if task.problem and invocation.builds:
             raise task.problem
     return task.files
@@ -202,7 +199,7 @@ def tasks(
     with _planning():
         session = Session(_invocation(ignore, also), on_demand)
         groups = {stage: Group(stage) for stage in stage_names(of_models=False) if stage != CALIBRATE}
-        groups |= dict(session.invocation.groups)
+        groups |= session.invocation.groups
         found = [as_doit_group(session, name, group) for name, group in groups.items()]
         for task in () if session.is_partial else session.plan.tasks.values():
             found += as_doit_tasks(session, task)

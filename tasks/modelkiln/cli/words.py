@@ -22,10 +22,10 @@ COMMANDS = {
     "init": "init:Init",
     "tabcompletion": "completion:TabCompletion",
 }
-"""These are ours, in `modelkiln.cli.commands`."""
+"""These commands are modelkiln's own, each with its module and class in `modelkiln.cli.commands`."""
 ALL_COMMANDS = COMMANDS | {"forget": "doits:Forget", "ignore": "doits:Ignore", "help": "doits:Help"}
-PLUGINS = {name: f"modelkiln.cli.commands.{place}" for name, place in ALL_COMMANDS.items()}
-"""pyproject.toml lists the same for `doit`."""
+PLUGINS = {name: f"modelkiln.cli.commands.{path}" for name, path in ALL_COMMANDS.items()}
+"""pyproject.toml lists the same commands for `doit`."""
 _TAKE_A_VALUE = ("--format", "--settle", "--max-size", "--days", "-o", "--output")
 
 
@@ -40,7 +40,8 @@ def typed_in() -> Path:
 
 def shown(path: Path) -> str:
     """Returns a path relative to where the command was typed, if it is below there."""
-    return str(path.relative_to(here) if path.is_relative_to(here := typed_in()) else path)
+    here = typed_in()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
 def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:

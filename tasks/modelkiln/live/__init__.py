@@ -8,7 +8,7 @@ from modelkiln.errors import Pending, explain
 from modelkiln.util import progress
 
 
-def _to_log(event: progress.Update | progress.Message) -> None:
+def _to_log(event: progress.Progress | progress.Message) -> None:
     if isinstance(event, progress.Message):
         logging.getLogger("modelkiln").log(logging.WARNING if event.is_warning else logging.INFO, event.text)
 

@@ -1,10 +1,12 @@
 """Turns settings into a plan, which has a task for each stage of each artifact."""
 
 import functools
-from collections.abc import Callable, Collection, Iterable, Sequence
+import importlib
+from collections.abc import Collection, Iterable, Sequence
+from typing import get_args
 
 from modelkiln import plugins
-from modelkiln.backends.placement import Placement, place
+from modelkiln.backends.placement import place
 from modelkiln.builder.executor import Executor
 from modelkiln.builder.step import Step
 from modelkiln.builder.task import Task
@@ -13,41 +15,37 @@ from modelkiln.errors import KilnError
 from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.configs import ConfigResolver
 from modelkiln.sources.locate import Locator
-from modelkiln.stages import (
-    CALIBRATE,
-    CHAIN,
-    Stage,
-    bench,
-    bundle,
-    calibrate,
-    checkpoint,
-    compile,
-    export,
-    onnx_source,
-    optimize,
-    sample,
-    tokenizer,
-    trace,
-    verify,
-    verify_onnx,
-    verify_quantized,
-)
+from modelkiln.stages import CALIBRATE, CHAIN, Kind, Stage, calibrate
 from modelkiln.stages.artifact import Artifact, ModelContext
 from modelkiln.store.layout import CALIBRATION
 from modelkiln.util.dtypes import PRECISIONS
 from modelkiln.util.wildcards import matching
 
+_STAGE_MODULES = (
+    *("checkpoint", "trace", "export", "optimize", "tokenizer", "onnx_source", "compile", "calibrate"),
+    *("verify", "verify_quantized", "verify_onnx", "bench", "sample", "bundle"),
+)
+
 
 @functools.cache
 def all_stages() -> list[Stage]:
-    """Returns the stages in the order in which an artifact lists its tasks."""
-    modules = (checkpoint, trace, export, optimize, compile, calibrate, verify, verify_quantized, verify_onnx, bench)
-    stages = [*tokenizer.STAGES, *onnx_source.STAGES, *(module.STAGE for module in (*modules, sample, bundle))]
+    """Returns the stages, built-in and from plugins, in the order in which an artifact lists its tasks."""
+    modules = [importlib.import_module(f"modelkiln.stages.{name}") for name in _STAGE_MODULES]
+    stages = [stage for module in modules for stage in getattr(module, "STAGES", None) or [module.STAGE]]
+    of_artifacts = [kind for kind in get_args(Kind) if kind != "model"]
     for stage in plugins.declared("STAGE"):
         if any(other.name == stage.name for other in stages):
             raise KilnError(f"A plugin declares the stage {stage.name!r}, which exists already. Give it another name.")
+        if set(stage.kinds) != {"model"} and not set(stage.kinds).issubset(of_artifacts):
+            raise KilnError(f"The stage {stage.name!r} needs some of the kinds {of_artifacts}, or else only 'model'.")
         stages.append(stage)
     return stages
+
+
+@functools.cache
+def _stages_for(kind: Kind) -> list[Stage]:
+    """Returns the stages that everything of a kind has a task for. A calibration has one only on request."""
+    return [stage for stage in all_stages() if kind in stage.kinds and stage.name != CALIBRATE]
 
 
 @functools.cache
@@ -75,8 +73,8 @@ class Plan:
     def __init__(
         self, project: Project, only: Collection[str] | None = None, builds: bool = True, words: Iterable[str] = ()
     ) -> None:
-        """It has the quantized artifacts that any of these `words`, such as tasks' names, ask for."""
-        self.project, self.locator, self.builds = project, Locator(project, may_download=builds), builds
+        """The plan has the quantized artifacts that any of these `words`, such as tasks' names, ask for."""
+        self.project, self.builds = project, builds
         self._asked = {request for word in words for request in on_request(word)}
         cache = cluster = None
         if project.cache:
@@ -88,25 +86,26 @@ class Plan:
 
             cluster = Cluster(project.cluster, may_remember=not builds)
         self.executor = Executor(project.memory, cache, cluster)
-        resolver = ConfigResolver(cache if builds else None)
-        self.place: Callable[[str, str], Placement] = functools.cache(cluster.place if cluster else place)
+        locator, resolver = Locator(project, may_download=builds), ConfigResolver(cache if builds else None)
+        self.find_placement = functools.cache(cluster.place if cluster else place)
         wanted = {name for pattern in (["*"] if only is None else only) for name in matching(project.models, pattern)}
         while included := {other for name in wanted for other in project.models[name].bundle.include} - wanted:
             wanted |= included
         self.models = {
-            name: ModelContext(settings, project, self.locator, resolver, self.place)
+            name: ModelContext(settings, project, locator, resolver, self.find_placement)
             for name, settings in project.models.items()
             if name in wanted
         }
         self.tasks: dict[str, Task] = {}
-        self.last_task_of: dict[Artifact, Task] = {}
-        """It gives the last task of each artifact's chain."""
+        self._last_task_of: dict[Artifact, Task] = {}
         for model in self.models.values():
             model.included = {name: self.models[name] for name in model.settings.bundle.include}
             self._add_model(model)
 
     def _task_of(self, step: Step) -> Task:
-        return self.tasks[task_name(step.stage, step.folder.parent.name, step.folder.name)]
+        if step.is_bundle:  # Its folder may lie anywhere.
+            return next(task for task in self.tasks.values() if task.stage == step.stage and step in task.steps)
+        return self.tasks[task_name(step.stage, *step.folder.parts[-2:])]
 
     def _add(self, stage: Stage, model: ModelContext, artifact: Artifact | None, earlier: Sequence[Task]) -> Task:
         subject = artifact or model
@@ -124,14 +123,14 @@ class Plan:
     def _add_artifact(self, artifact: Artifact, earlier: Sequence[Task] = ()) -> list[Task]:
         """Adds a task for each stage of an artifact, and returns its chain."""
         chain = list(earlier)
-        for stage in all_stages():
-            if artifact.kind in stage.kinds and stage.name != CALIBRATE:
-                task = self._add(stage, artifact.context, artifact, tuple(chain))
-                task.is_on_request = artifact.kind == "quantized"
-                if stage.name in CHAIN:
-                    chain.append(task)
+        for stage in _stages_for(artifact.kind):
+            # A trace reads no weights, so it does not follow the checkpoint even when a fault leaves it with no steps.
+            task = self._add(stage, artifact.context, artifact, () if stage.name == "trace" else tuple(chain))
+            task.is_on_request = artifact.kind == "quantized"
+            if stage.name in CHAIN:
+                chain.append(task)
         if artifact.kind != "component":
-            self.last_task_of[artifact] = chain[-1]
+            self._last_task_of[artifact] = chain[-1]
         return chain
 
     def _add_model(self, model: ModelContext) -> None:
@@ -140,22 +139,22 @@ class Plan:
             chains[component] = self._add_artifact(model.artifact(component))
             for precision in PRECISIONS if kind == "component" else ():
                 self._add_artifact(model.artifact(component, precision), chains[component])
-        on_disk = set() if self.builds or not model.root.is_dir() else {path.name for path in model.root.iterdir()}
         for component, chain in chains.items():
-            self._add_quantized(model.artifact(component), chain, on_disk)
-        for stage in all_stages():
-            if "model" in stage.kinds and not (model.is_onnx and stage is sample.STAGE):
+            self._add_quantized(model.artifact(component), chain)
+        for stage in _stages_for("model"):
+            if not (model.is_onnx and stage.name == "sample"):
                 task = self._add(stage, model, None, ())
-                if stage is bundle.STAGE and model.settings.bundle.out:
+                if stage.name == "bundle" and model.settings.bundle.out:
                     task.folder = model.settings.bundle.out
 
-    def _add_quantized(self, component: Artifact, chain: Sequence[Task], on_disk: Collection[str]) -> None:
+    def _add_quantized(self, component: Artifact, chain: Sequence[Task]) -> None:
         """Adds the quantized artifacts that are named or set, and for a plan that only looks, those on disk."""
+        model = component.context
+        on_disk = () if self.builds else model.on_disk
         wanted = {*self._asked, component.build.quantization}
         wanted |= {name for name in schemes() if f"{component.name}_{name}" in on_disk}
         if component.name in on_disk and (component.folder / CALIBRATION).exists():
             wanted.add(CALIBRATE)
-        model = component.context
         possible = model.quantizations(component.name) if any(wanted) else []
         if any(schemes()[name].needs_calibration and {name, CALIBRATE} & wanted for name in possible):
             self._add(calibrate.STAGE, model, component, ()).is_on_request = True
@@ -163,18 +162,14 @@ class Plan:
             if name in wanted:
                 self._add_artifact(model.artifact(component.name, name), chain)
 
-    def checkpoint_of(self, task: Task) -> Task:
-        """Returns the first task of an artifact's chain, without working out any step."""
-        component = self.models[task.model].artifacts[task.artifact].component
-        return self.tasks[task_name("checkpoint", task.model, component)]
-
     def tasks_for(self, model: ModelContext, components: Collection[str]) -> list[Task]:
         """Returns the last task of each of these components, at its default precision."""
-        return [self.last_task_of[artifact] for name, artifact in model.defaults.items() if name in components]
+        return [self._last_task_of[artifact] for name, artifact in model.defaults.items() if name in components]
 
     @property
     def last_tasks(self) -> list[Task]:
-        return list(self.last_task_of.values())
+        """Returns the last task of each artifact's chain."""
+        return list(self._last_task_of.values())
 
     @property
     def default_tasks(self) -> list[Task]:

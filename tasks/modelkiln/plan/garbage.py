@@ -43,17 +43,18 @@ _CACHED_FILES = {
 _MEMO = re.compile(r"[0-9a-f]+-[0-9a-f]+\.\w+\.json")
 
 
-class Seen(NamedTuple):
+class FileState(NamedTuple):
     size: int
     changed: int
     inode: tuple[int, int]
 
 
 class Garbage(NamedTuple):
+    """Holds files that go together, with the state that each had when it was judged."""
+
     path: Path
     why: str
-    files: dict[Path, Seen]
-    """Each is as it was when it was judged."""
+    files: dict[Path, FileState]
     locked_by: Path
     """This folder's lock guards the files."""
     used_by: Path
@@ -62,11 +63,11 @@ class Garbage(NamedTuple):
 
     @property
     def size(self) -> int:
-        return sum(each.size for each in self.files.values())
+        return sum(state.size for state in self.files.values())
 
     @property
     def last_used(self) -> float:
-        return max((each.changed for each in self.files.values()), default=0) / 1e9
+        return max((state.changed for state in self.files.values()), default=0) / 1e9
 
     def is_in_use(self) -> bool:
         return in_use.is_in_use(self.used_by)
@@ -74,7 +75,7 @@ class Garbage(NamedTuple):
     def remove(self) -> bool:
         """Removes the files. Returns False if a build has come to use them, or has replaced them meanwhile."""
         with folders.locked_if_free(self.locked_by / folders.LOCK) as is_ours:
-            if not is_ours or self.is_in_use() or _stats(self.files) != self.files:
+            if not is_ours or self.is_in_use() or _states(self.files) != self.files:
                 return False
             if self.is_bundle:
                 bundle_folders.remove(self.locked_by)
@@ -84,12 +85,12 @@ class Garbage(NamedTuple):
         return True
 
 
-def _stats(files: Iterable[Path]) -> dict[Path, Seen]:
+def _states(files: Iterable[Path]) -> dict[Path, FileState]:
     found = {}
     for file in files:
         with contextlib.suppress(FileNotFoundError):
             status = file.lstat()
-            found[file] = Seen(status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
+            found[file] = FileState(status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
     return found
 
 
@@ -110,7 +111,7 @@ def stale_artifacts(plan: Plan) -> Iterator[Garbage]:
             files = record.intact_files(manifest.path_for(output))
             for path in (manifest.path_for(manifest.findings_beside(output, stage)) for stage in COMPARISONS):
                 files += found.intact_files(path) if (found := manifest.read(path)) else []
-            garbage = Garbage(output, f"stale: {why}", _stats(files), task.folder, task.folder.parent)
+            garbage = Garbage(output, f"stale: {why}", _states(files), task.folder, task.folder.parent)
             # A file that is not what the manifest described is a newer build's, or the user's own.
             is_intact = all(output.parent / name in files for name in record.outputs)
             if is_intact and manifest.read(manifest.path_for(output)) == record:
@@ -119,8 +120,8 @@ def stale_artifacts(plan: Plan) -> Iterator[Garbage]:
 
 def _manifests(folder: Path) -> Iterator[tuple[Path, manifest.Manifest]]:
     """Yields the manifests in the folder of one artifact."""
-    places = (path for depth in ("*", "[!.]*/*") for path in folder.glob(depth + manifest.SUFFIX))
-    return ((path, record) for path in places if (record := manifest.read(path)))
+    paths = (path for depth in ("*", "[!.]*/*") for path in folder.glob(depth + manifest.SUFFIX))
+    return ((path, record) for path in paths if (record := manifest.read(path)))
 
 
 def _may_be_a_bundle(folder: Path) -> bool:
@@ -145,11 +146,8 @@ def unnamed_models(project: Project) -> list[Path]:
 
 
 def _own_manifests(artifact: Path) -> list[tuple[Path, manifest.Manifest]]:
-    return [
-        (path, record)
-        for path, record in _manifests(artifact)
-        if lies_where_built(artifact, path, record) and not path.parent.is_symlink()
-    ]
+    not_linked = ((path, record) for path, record in _manifests(artifact) if not path.parent.is_symlink())
+    return [(path, record) for path, record in not_linked if lies_where_built(artifact, path, record)]
 
 
 def _artifacts(model: Path) -> Iterator[Path]:
@@ -171,7 +169,7 @@ def artifacts_of(model: Path) -> Iterator[Garbage]:
             files, _ = bundle_folders.sort_files(folder)
         else:
             files = [file for path, record in _own_manifests(folder) for file in record.intact_files(path)]
-        yield Garbage(folder, "the settings do not name its model", _stats(files), folder, model, is_bundle)
+        yield Garbage(folder, "the settings do not name its model", _states(files), folder, model, is_bundle)
 
 
 def keys_in_use(plan: Plan) -> set[str]:
@@ -195,25 +193,25 @@ def cache_entries() -> Iterator[Garbage]:
     for section in (*_SECTIONS_WITH_MANIFESTS, *_CACHED_FILES):
         for entry in cache_folder(section).glob("*"):
             if _ENTRY.fullmatch(entry.name) and not entry.is_symlink() and (files := _cached_files(section, entry)):
-                yield Garbage(entry, "cached", _stats(files), entry, cache_root())
+                yield Garbage(entry, "cached", _states(files), entry, cache_root())
 
 
 def remembered_digests(before: float) -> Iterator[Garbage]:
-    """Yields as one item all that were learnt before a time: each is small, and most are of files long gone."""
+    """Yields the memos from before a time as one item: each is small, and most are of files that are long gone."""
     folder = cache_folder("memo")
-    ours = _stats([file for file in folder.glob("*.json") if _MEMO.fullmatch(file.name)])
-    if files := [file for file, seen in ours.items() if seen.changed / 1e9 < before]:
-        yield Garbage(folder, "cached", _stats(files), folder, cache_root())
+    ours = _states([file for file in folder.glob("*.json") if _MEMO.fullmatch(file.name)])
+    if old := {file: state for file, state in ours.items() if state.changed / 1e9 < before}:
+        yield Garbage(folder, "cached", old, folder, cache_root())
 
 
-def files_kept(plan: Plan) -> dict[Path, Seen]:
+def files_kept(plan: Plan) -> dict[Path, FileState]:
     """Returns the files of the project's artifacts and of the user cache."""
-    records = (each for folder in plan.project.artifacts.glob("*/*") for each in _manifests(folder))
+    records = (found for folder in plan.project.artifacts.glob("*/*") for found in _manifests(folder))
     built = [path.parent / name for path, record in records for name in record.outputs]
     cached = [*cache_entries(), *remembered_digests(float("inf"))]
-    return _stats(built) | {file: seen for entry in cached for file, seen in entry.files.items()}
+    return _states(built) | {file: state for entry in cached for file, state in entry.files.items()}
 
 
-def space_taken(files: Iterable[Seen]) -> int:
+def space_taken(files: Iterable[FileState]) -> int:
     """Returns the bytes of some files, counting hard links to one file once."""
-    return sum({each.inode: each.size for each in files}.values())
+    return sum({state.inode: state.size for state in files}.values())

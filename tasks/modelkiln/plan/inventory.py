@@ -22,9 +22,9 @@ class BuiltEngine(NamedTuple):
     record: manifest.Manifest
     status: Status
     is_outdated: bool
-    """It is known to be from other weights, another graph or another compiler. A stale one may only be in doubt."""
+    """The engine is known to be from other weights, another graph or another compiler. Others are only in doubt."""
     weights: str | None
-    """This is the digest of the weights that it holds, or that are there for it to take."""
+    """This is the digest of the weights that the engine holds, or would take at run time."""
 
     @property
     def label(self) -> str:
@@ -39,16 +39,16 @@ class BuiltEngine(NamedTuple):
 
 def _change(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> str | None:
     """Says how an engine would be keyed otherwise today, with the sizes and options that it has."""
-    scan, model = plan.executor.scan, plan.models[task.model]
+    scan = plan.executor.scan
     if task.problem or (backend := all_backends().get(str(built.get("backend")))) is None:
         raise Pending(str(task.problem or "its backend is unknown"))
     if own := [step for step in task.steps if step.outputs[0] == path]:
         return scan.change(own[0])
     if reasons.is_from_earlier_release(built):
         return reasons.EARLIER_RELEASE
-    artifact = model.artifacts[task.artifact]
+    artifact = plan.models[task.model].artifacts[task.artifact]
     graph = graphs_of(artifact.at(backend.graph_precision(built, artifact.precision)))[0]
-    # With the other setting it has another graph, which says nothing of whether it is outdated.
+    # With the other runtime_weights an engine has another graph, which says nothing of whether it is outdated.
     is_other_kind = bool(built.get("runtime_weights")) != artifact.has_runtime_weights
     if is_other_kind:
         files = {"weights": graph.files(scan).weights.digest} if "weights" in built else {}
@@ -58,7 +58,7 @@ def _change(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> str |
     if optimized := scan.record(graph.optimize):
         now["version"] = backend.recipe_for(engine_kind(artifact, built, optimized))
     # Of an engine that cannot be built from here, only the model can be judged.
-    if not (placement := plan.place(backend.name, str(built.get("target")))).refusal:
+    if not (placement := plan.find_placement(backend.name, str(built.get("target")))).refusal:
         now["compiler version"] = placement.version
     if is_other_kind and now == built:
         raise Pending(f"it was built {'without' if artifact.has_runtime_weights else 'with'} runtime_weights")
@@ -69,7 +69,8 @@ def _weights(task: Task, engine: manifest.Manifest) -> str | None:
     if not engine.inputs.get("runtime_weights"):
         return engine.inputs.get("weights")
     exported = manifest.read(manifest.path_for(task.folder / WEIGHTS))
-    return tensors.get("digest") if exported and isinstance(tensors := exported.inputs.get("tensors"), dict) else None
+    tensors = exported.inputs.get("tensors") if exported else None
+    return tensors.get("digest") if isinstance(tensors, dict) else None
 
 
 def lies_where_built(artifact: Path, path: Path, record: manifest.Manifest) -> bool:
@@ -85,8 +86,9 @@ def lies_where_built(artifact: Path, path: Path, record: manifest.Manifest) -> b
 def built_engines(plan: Plan, task: Task, besides: Collection[Path] = ()) -> list[BuiltEngine]:
     """Returns the engines of a `compile` task's artifact."""
     engines = []
-    for place, record in manifest.find(task.folder, "compile", ["*/*"], besides):
-        if not (path := manifest.output_of(place)).is_file() or not lies_where_built(task.folder, place, record):
+    for manifest_path, record in manifest.find(task.folder, "compile", ["*/*"], besides):
+        path = manifest.output_of(manifest_path)
+        if not path.is_file() or not lies_where_built(task.folder, manifest_path, record):
             continue
         try:
             change = _change(plan, task, path, record.inputs)

@@ -51,12 +51,14 @@ def model_group(word: str, models: Callable[[], Mapping[str, ModelSettings]]) ->
     """Reads a word such as `compile:anime`. A component's name wins over a model's, unless a slash follows it."""
     if not (match := _of_artifact(word)) or "*" in word:
         return None
-    if match["model"] is not None:
+    if match["model"] is None:
+        name, component = match["artifact"], _component_of(match["artifact"])
+        if component in (*registry().components, ONNX_COMPONENT):
+            return None
+        if DEFAULT_MODEL in models() and component in models()[DEFAULT_MODEL].modules:
+            return None
+    else:
         name = "" if match["artifact"] else match["model"]
-    elif (component := _component_of(name := match["artifact"])) in (*registry().components, ONNX_COMPONENT) or (
-        DEFAULT_MODEL in models() and component in models()[DEFAULT_MODEL].modules
-    ):
-        return None
     return Group(match["stage"], name) if name and name in models() else None
 
 
@@ -66,9 +68,10 @@ def canonical(word: str) -> str:
         return word.removesuffix(f":{DEFAULT_MODEL}")
     if not _of_artifact(word) or word.endswith("/"):
         return word
-    stem, _, suffix = word.replace(f":{DEFAULT_MODEL}/", ":", 1).rpartition("_")
+    word = word.replace(f":{DEFAULT_MODEL}/", ":", 1)
+    stem, _, suffix = word.rpartition("_")
     precision = PRECISION_ALIASES.get(suffix.lower(), suffix.lower())
-    return f"{stem}_{precision}" if stem and precision in _suffixes() else word.replace(f":{DEFAULT_MODEL}/", ":", 1)
+    return f"{stem}_{precision}" if stem and precision in _suffixes() else word
 
 
 def completed(word: str) -> str:
@@ -87,7 +90,8 @@ def model_of(word: str) -> str | None:
 
 
 def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | None:
-    models, prefix = plan.project.models, "" if model == DEFAULT_MODEL else f"{model}/"
+    models = plan.project.models
+    prefix = "" if model == DEFAULT_MODEL else f"{model}/"
     if model not in models:
         if not prefix and _component_of(artifact) not in registry().components:
             return f"There is no model {artifact!r}. {suggest(artifact, models)}"
@@ -97,7 +101,7 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
     present = {task.artifact for task in plan.tasks.values() if task.model == model and task.stage == "checkpoint"}
     if (declared := registry().components.get(component)) and component not in present:
         has = {registry().components[name].part for name in present if name in registry().components}
-        part = next((each for each in (declared.part, *declared.needs) if each not in has), component)
+        part = next((part for part in (declared.part, *declared.needs) if part not in has), component)
         return (
             f"Model {model!r} has no {part}; it has {', '.join(sorted(present))}. "
             f"If its family takes one, set {part} to a path or hub id (or, for a single file, set base)."
@@ -108,31 +112,26 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
         return f"A calibration is of a whole component. Use {CALIBRATE}:{prefix}{component}."
     if component in present and on_request(f"{stage}:{artifact}") and stage != "checkpoint":
         if declared and declared.quantizations:
-            others = " or ".join(f"{component}_{each}" for each in declared.quantizations)
+            others = " or ".join(f"{component}_{name}" for name in declared.quantizations)
             return f"Only a denoiser's activations are calibrated and quantized. Build {others}."
-        return (
-            f"{component} cannot be quantized: only the families' denoisers and prompt encoders can. Build it in float."
-        )
+        only = "only the families' denoisers and prompt encoders can"
+        return f"{component} cannot be quantized: {only}. Build it in float."
     return None
 
 
 def _why_unknown(word: str, plan: Plan, known: Collection[str], others: Collection[str]) -> str:
-    stage = word.partition(":")[0]
-    groups = (
-        [f"{stage}:{name}" for name in plan.project.models] if _of_artifact(f"{stage}:") or _of_model(stage) else []
-    )
-    hint = (
-        suggest(word.replace("*", EXAMPLE_ARTIFACT.partition("_")[0], 1), [*known, *groups, *others], otherwise=())
-        or "`list` shows the tasks."
-    )
     if group := model_group(word, lambda: plan.project.models):
-        return (
-            f"{group.model!r} is a whole model, and this takes one artifact, such as {group.model}/{EXAMPLE_ARTIFACT}."
-        )
+        example = f"{group.model}/{EXAMPLE_ARTIFACT}"
+        return f"{group.model!r} is a whole model, and this takes one artifact, such as {example}."
+    stage, candidates = word.partition(":")[0], list(known)
+    if _of_artifact(f"{stage}:") or _of_model(stage):
+        candidates += [f"{stage}:{name}" for name in plan.project.models]
+    spelt_out = word.replace("*", EXAMPLE_ARTIFACT.partition("_")[0], 1)
+    hint = suggest(spelt_out, [*candidates, *others], otherwise=()) or "`list` shows the tasks."
     if "*" in word:
         return f"The pattern {word!r} matches no task. {hint}"
-    if (product := _of_model(word)) and (model := product["model"] or DEFAULT_MODEL) not in plan.project.models:
-        return f"There is no model {model!r}. {suggest(word, [f'{product[1]}:{name}' for name in plan.project.models])}"
+    if _of_model(word) and (model := model_of(word)) not in plan.project.models:
+        return f"There is no model {model!r}. {suggest(word, [f'{stage}:{name}' for name in plan.project.models])}"
     parts = _of_artifact(word)
     if parts and (absent := _what_is_absent(parts["stage"], parts["model"] or DEFAULT_MODEL, parts["artifact"], plan)):
         return absent
@@ -142,13 +141,10 @@ def _why_unknown(word: str, plan: Plan, known: Collection[str], others: Collecti
 
 
 def select(words: Sequence[str], plan: Plan, known: Collection[str], others: Collection[str] = ()) -> list[str]:
-    """Returns the tasks that these names and patterns stand for.
-
-    `others` are further words that may have been meant.
-    """
+    """Returns the tasks that these names and patterns stand for. A refusal may suggest one of `others` too."""
     selected = []
     for word in words:
-        matches = matching(known, word) if "*" in word else [word] * (word in known)
+        matches = matching(known, word) if "*" in word else [name for name in known if name == word]
         if word != "*" and not on_request(word):
             matches = [name for name in matches if not (name in plan.tasks and plan.tasks[name].is_on_request)]
         if not matches:

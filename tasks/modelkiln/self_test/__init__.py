@@ -21,15 +21,18 @@ from modelkiln.util.units import count
 NAME_WIDTH = 22
 
 
-class Outcome(NamedTuple):
+class Finding(NamedTuple):
+    """Holds one line of `doctor`'s report."""
+
     name: str
     text: str
     is_fault: bool = False
 
 
 def _placement(name: str, target: str) -> Placement:
-    """Finds where a backend can both build and run. Its refusal says why it cannot."""
-    found = attempt(backend := all_backends()[name], target)
+    """Finds where a backend can both build and run. The placement's refusal says why it cannot."""
+    backend = all_backends()[name]
+    found = attempt(backend, target)
     if found.refusal and backend.cpu_target and target == "auto":
         found = attempt(backend, backend.cpu_target)
     if not found.refusal and (reason := backend.why_not_runnable(found.toolchain())):
@@ -42,13 +45,12 @@ class SelfTest:
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         if other := next((name for name in settings if name not in ("backend", "target")), None):
-            raise KilnError(
-                f"The self-test builds its own models, so {other} cannot apply. Give only backend and target."
-            )
+            cure = "Give only backend and target."
+            raise KilnError(f"The self-test builds its own models, so {other} cannot apply. {cure}")
         given = Table(settings, "the command line", Path()).read_all(build_readers())
         names = list(all_backends()) if given.get("backend", "auto") == "auto" else [given["backend"]]
         self._placements = [_placement(name, target) for target in given.get("target", ["auto"]) for name in names]
-        if all(each.refusal for each in self._placements):
+        if all(placement.refusal for placement in self._placements):
             raise KilnError(f"There is nothing to test. {self._placements[0].refusal}")
         self._checks = self._failures = 0
 
@@ -60,41 +62,39 @@ class SelfTest:
         if not self._failures:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def sections(self) -> Iterator[tuple[str, Iterator[Outcome]]]:
-        for each in self._placements:
-            if each.refusal:
-                yield f"Self-test of {each.backend.name}", iter([Outcome("not run", str(each.refusal))])
+    def sections(self) -> Iterator[tuple[str, Iterator[Finding]]]:
+        for placement in self._placements:
+            title = f"Self-test of {placement.backend.name}"
+            if placement.refusal:
+                yield title, iter([Finding("not run", str(placement.refusal))])
             else:
-                yield f"Self-test of {each.backend.name} on {each.target.name}", map(self._noted, self._run(each))
+                yield f"{title} on {placement.target.name}", map(self._noted, self._run(placement))
 
-    def _noted(self, outcome: Outcome) -> Outcome:
+    def _noted(self, finding: Finding) -> Finding:
         self._checks += 1
-        self._failures += outcome.is_fault
-        return outcome._replace(text=outcome.text.replace(f"{self._folder}{os.sep}", ""))
+        self._failures += finding.is_fault
+        return finding._replace(text=finding.text.replace(f"{self._folder}{os.sep}", ""))
 
-    def _run(self, placement: Placement) -> Iterator[Outcome]:
+    def _run(self, placement: Placement) -> Iterator[Finding]:
         """Runs one backend's checks in a child process, and after a crash goes on with the next in a new one.
 
-        The child writes each check's name before it starts, and then its outcome.
+        The child writes each check's name before it starts, and then its finding.
         """
         name, done = placement.backend.name, 0
         environment = {**os.environ, "MODELKILN_CACHE_DIR": str(self._folder / "cache")}
         while True:
             command = [sys.executable, "-P", "-m", f"{__name__}.checks", name, placement.target.name, str(done)]
-            with (
-                (self._folder / f"{name}.log").open("ab") as log,
-                subprocess.Popen(
-                    command, cwd=self._folder, env=environment, stdout=subprocess.PIPE, stderr=log
-                ) as child,
-            ):
+            with (self._folder / f"{name}.log").open("ab") as log:
+                child = subprocess.Popen(command, cwd=self._folder, env=environment, stdout=subprocess.PIPE, stderr=log)
+            with child:
                 current = None
                 for message in map(json.loads, child.stdout or ()):
                     current = message if isinstance(message, str) else None
                     if not current:
                         done += 1
-                        yield Outcome(*message)
+                        yield Finding(*message)
             if child.returncode:
-                yield Outcome(current or "process", f"it {describe_exit(child.returncode)}. Log: {name}.log", True)
+                yield Finding(current or "process", f"it {describe_exit(child.returncode)}. Log: {name}.log", True)
             if not current:
                 return
             done += 1

@@ -19,9 +19,9 @@ from modelkiln.errors import KilnError
 from modelkiln.models import wide
 from modelkiln.runtime.engine import manifest_of
 from modelkiln.runtime.examples import cast_for
-from modelkiln.self_test import Outcome
+from modelkiln.self_test import Finding
 from modelkiln.self_test.harness import OTHER_SOURCE, SOURCE, Harness, write_project
-from modelkiln.stages.comparison import TOLERANCES
+from modelkiln.stages.comparing import TOLERANCES
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_json
 from modelkiln.util.arrays import to_torch
@@ -32,12 +32,14 @@ Check = Callable[[], str]
 
 def _misaligned(harness: Harness, **settings: Any) -> str:
     """Gives each input as a view that starts one value into its memory, as `timesteps[i : i + 1]` is."""
+
+    def view_of(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.flatten().repeat(2).roll(1)[1 : tensor.numel() + 1].view_as(tensor)
+
     engine = harness.load(_HALF, **settings)
     for inputs, _ in harness.expected(_HALF, **settings).cases:
-        tensors = {name: to_torch(each, engine.device) for name, each in cast_for(engine, inputs).items()}
-        views = {
-            name: each.flatten().repeat(2).roll(1)[1 : each.numel() + 1].view_as(each) for name, each in tensors.items()
-        }
+        tensors = {name: to_torch(values, engine.device) for name, values in cast_for(engine, inputs).items()}
+        views = {name: view_of(tensor) for name, tensor in tensors.items()}
         shifted, aligned = engine(**views), engine(**tensors)
         # Kernels that add up in any order need not repeat their last bits.
         if not all(torch.allclose(shifted[name], aligned[name], 1e-2, 1e-2) for name in aligned):
@@ -50,12 +52,14 @@ def _large_values(harness: Harness) -> str:
     return harness.expected(_HALF, gain=200).check(harness.load(_HALF))
 
 
+def _first_of_batch(tensors: dict[str, Any]) -> dict[str, Any]:
+    return {name: values[:1] for name, values in tensors.items()}
+
+
 def _cuda_graphs(harness: Harness) -> str:
     settings: dict[str, Any] = {"cuda_graphs": True, "batch": [1, 2, 2]}
     engine, expected = harness.load(_HALF, **settings), harness.expected(_HALF, **settings)
-    halves = [
-        ({n: v[:1] for n, v in given.items()}, {n: v[:1] for n, v in due.items()}) for given, due in expected.cases
-    ]
+    halves = [(_first_of_batch(inputs), _first_of_batch(results)) for inputs, results in expected.cases]
     return expected._replace(cases=[*expected.cases, *halves, *expected.cases]).check(engine)
 
 
@@ -78,7 +82,8 @@ def _runtime_weights(harness: Harness, **settings: Any) -> str:
     """Changes the weights and changes them back, with a call of another engine in between."""
     settings |= {"runtime_weights": True}
     engine, other = harness.load(_HALF, **settings), harness.load(_HALF, **settings)
-    found = (first := harness.expected(_HALF, **settings)).check(engine)
+    first = harness.expected(_HALF, **settings)
+    found = first.check(engine)
     for source in (OTHER_SOURCE, SOURCE):
         engine.set_weights(source=source)
         found = harness.expected(_HALF, source=source, **settings).check(engine)
@@ -103,7 +108,8 @@ def _pipeline(harness: Harness, **settings: Any) -> str:
 def _quantized(harness: Harness, quantization: str) -> str:
     """Calibrates on this machine's GPU if it has one, and runs `verify` for what it says of the engine."""
     lines = ["prompts = ['the', 'an']", "steps = 3", *(f"{axis} = {size}" for axis, size in wide.SIZES.items())]
-    (prompts := Path("calibration.toml")).write_text("\n".join(lines), encoding="utf-8")
+    prompts = Path("calibration.toml")
+    prompts.write_text("\n".join(lines), encoding="utf-8")
     settings: dict[str, Any] = {"calibration_prompts": prompts, "precision": "fp16", "tolerance": 1}
     (findings,) = api.build(f"verify:{wide.DENOISER}_{quantization}", **harness.settings, **settings)
     found = read_json(findings)
@@ -111,7 +117,7 @@ def _quantized(harness: Harness, quantization: str) -> str:
 
 
 def checks(harness: Harness) -> Iterator[tuple[str, Check]]:
-    """Yields those that apply to a backend, each under its name."""
+    """Yields the checks that apply to a backend, each under its name."""
     backend, compare = harness.backend, harness.compare
     has = {setting.name for setting in backend.settings()}
     for precision in backend.precisions:
@@ -150,11 +156,11 @@ def main(backend: str, target: str, first: str) -> None:
         for name, check in list(checks(Harness(all_backends()[backend], target)))[int(first) :]:
             print(json.dumps(name), file=replies)
             try:
-                outcome = Outcome(name, f"passed: {check()}")
+                finding = Finding(name, f"passed: {check()}")
             except Exception as error:
                 traceback.print_exc()
-                outcome = Outcome(name, str(error) if isinstance(error, KilnError) else repr(error), True)
-            print(json.dumps(outcome), file=replies)
+                finding = Finding(name, str(error) if isinstance(error, KilnError) else repr(error), True)
+            print(json.dumps(finding), file=replies)
 
 
 if __name__ == "__main__":

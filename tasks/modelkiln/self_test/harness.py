@@ -32,7 +32,7 @@ def _write_part(file: Path, config: Config, seed: int) -> None:
 
 
 def write_project() -> None:
-    """Writes it into the working folder, unless an earlier backend's process has."""
+    """Writes the project into the working folder, unless an earlier backend's process has."""
     if (settings := Path("modelkiln.toml")).exists():
         return
     for seed, source in enumerate((SOURCE, OTHER_SOURCE)):
@@ -76,18 +76,16 @@ class Harness(NamedTuple):
         return api.load(artifact, **self.settings, **settings)
 
     def expected(self, artifact: str, gain: float = 1, **settings: Any) -> Expected:
-        """Takes the reference and the tolerance that `verify` would. Two cases show a result that is left over.
+        """Returns two cases, with `verify`'s reference and tolerance, so that an engine's left-over result shows.
 
-        In the second, the first input is multiplied by `gain`.
+        In the second case, the first input is multiplied by `gain`.
         """
         with planned(f"verify:{artifact}", self.settings | settings, True) as (plan, task):
             plan.executor.build(task.after)
             request = cast(VerifyRequest, plan.executor.scan.action(task.steps[0]).request)
         asked, tolerances = request.comparison, request.tolerances
-        reference, first = (
-            Reference(asked.module, asked.reference.value, Path()),
-            example_inputs(asked.module, asked.sizes),
-        )
+        reference = Reference(asked.module, asked.reference.value, Path())
+        first = example_inputs(asked.module, asked.sizes)
         second = {name: np.flip(values).copy() if values.ndim > 2 else values for name, values in first.items()}
         second[next(iter(second))] *= gain
 

@@ -10,7 +10,7 @@ COMPARISONS = ("verify", "bench")
 """The findings of these stages lie beside the engine that they are about."""
 
 Kind = Literal["component", "float", "quantized", "tokenizer", "onnx", "model"]
-"""It says what a stage works on. A "component" is a network at no precision, and a "model" is no artifact."""
+"""A stage works on these kinds of artifact, or on a whole "model". A "component" is a network at no precision."""
 NETWORKS: Collection[Kind] = ("float", "quantized")
 
 
@@ -20,6 +20,6 @@ class Stage(NamedTuple):
     name: str
     kinds: Collection[Kind]
     steps: Callable[[Any], Any]
-    """It is given an `Artifact`, or the `ModelContext` for the kind "model". It returns a `Step` or a list of them."""
+    """This function returns a `Step` or a list of them, given an `Artifact` or, for a "model", its `ModelContext`."""
     notices: Callable[[Any], Sequence[str]] = lambda artifact: ()
-    """A user who asks for the task is told these."""
+    """This function returns the lines that a user who asks for the task is told."""

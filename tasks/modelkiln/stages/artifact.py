@@ -1,8 +1,9 @@
 """Defines what a stage is given: one artifact, in the context of its model. Neither knows of tasks."""
 
 import contextlib
+import os
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -18,6 +19,8 @@ from modelkiln.sources.model import OpenModel
 from modelkiln.stages import Kind
 
 T = TypeVar("T")
+Placer = Callable[[str, str], Placement]
+"""Finds where a backend builds for a target, given their names."""
 
 
 class _Memoized:
@@ -25,9 +28,9 @@ class _Memoized:
         self._results: dict[object, Callable[[], Any]] = {}
 
     def get(self, make: Callable[[Self], T]) -> T:
-        """Returns what a function, such as a stage's, makes of this object. That is the same result each time."""
+        """Returns what a function, such as a stage's, makes of this object. The function is called only once."""
         if make not in self._results:
-            self._results[make] = once(lambda: make(self))
+            self._results[make] = once(partial(make, self))
         result: T = self._results[make]()
         return result
 
@@ -72,37 +75,30 @@ class Artifact(_Memoized):
     @property
     def placements(self) -> list[Placement]:
         """Returns where its engines are compiled, with one placement for each target."""
-        placements = [self.context.place(self.build.backend, target) for target in self.build.target]
+        placements = [self.context.find_placement(self.build.backend, target) for target in self.build.target]
         return list({(placement.backend.name, placement.target.name): placement for placement in placements}.values())
 
 
 class ModelContext(_Memoized):
-    """Holds one model's settings and artifacts. Nothing but its index is read until a step is asked for."""
+    """Holds one model's settings and artifacts. Nothing but the model's index is read until a step is asked for."""
 
     def __init__(
-        self,
-        settings: ModelSettings,
-        project: Project,
-        locator: Locator,
-        resolver: ConfigResolver,
-        place: Callable[[str, str], Placement],
+        self, settings: ModelSettings, project: Project, locator: Locator, resolver: ConfigResolver, placer: Placer
     ) -> None:
         super().__init__()
-        self.settings, self.project, self.locator, self.place = settings, project, locator, place
+        self.settings, self.project, self.locator, self.find_placement = settings, project, locator, placer
         self.root = project.artifacts / settings.name
         self.open = once(lambda: OpenModel(settings, locator, resolver))
         self.included: dict[str, ModelContext] = {}
-        """Its bundle holds the weights of these other models too."""
+        """The model's bundle holds the weights of these other models too."""
         self.artifacts: dict[str, Artifact] = {}
         self.notices = list(locator.notices(settings.sources))
         self.is_onnx = bool(settings.source and settings.source.text.lower().endswith(".onnx"))
         self._declared = {} if self.is_onnx else self._declared_components()
-        self.components: dict[str, Kind] = {ONNX_COMPONENT: "onnx"}
-        if not self.is_onnx:
-            self.components = {
-                name: "tokenizer" if registry().is_tokenizer(name) else "component" for name in self._declared
-            }
-            self.components |= dict.fromkeys(settings.modules, "component")
+        self.components: dict[str, Kind] = {
+            name: "tokenizer" if registry().is_tokenizer(name) else "component" for name in self._declared
+        }
+        self.components |= {ONNX_COMPONENT: "onnx"} if self.is_onnx else dict.fromkeys(settings.modules, "component")
 
     def _declared_components(self) -> Mapping[str, Component]:
         try:
@@ -112,6 +108,11 @@ class ModelContext(_Memoized):
         if model.pipeline.notice:
             self.notices.insert(0, model.pipeline.notice)
         return model.components
+
+    @cached_property
+    def on_disk(self) -> set[str]:
+        """Returns the names in the model's folder, as they were when this was first asked."""
+        return set(os.listdir(self.root)) if self.root.is_dir() else set()  # noqa: PTH208
 
     def artifact(self, component: str, suffix: str = "") -> Artifact:
         name = f"{component}_{suffix}" if suffix else component

@@ -1,4 +1,4 @@
-"""Times an engine and PyTorch, each alone in a process."""
+"""Measures the time and memory of an engine beside PyTorch's, and writes them down."""
 
 import json
 from pathlib import Path
@@ -7,8 +7,8 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.stages import NETWORKS, Stage
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.comparing import Comparer
-from modelkiln.stages.compile import PlannedEngine, engine_path, engines
+from modelkiln.stages.comparing import Comparer, for_every_engine
+from modelkiln.stages.compile import PlannedEngine, engine_path
 from modelkiln.store import manifest
 from modelkiln.store.keys import File
 from modelkiln.util.units import human_size
@@ -29,17 +29,14 @@ def _with_embedded_weights(artifact: Artifact, engine: PlannedEngine, scan: Scan
 
 
 def bench(artifact: Artifact) -> list[Step]:
-    def step(comparer: Comparer) -> Step:
-        def action(scan: Scan) -> Action:
-            request = comparer.comparison(scan)
-            if artifact.has_runtime_weights:
-                request = request._replace(embedded=_with_embedded_weights(artifact, comparer.engine, scan))
-            return comparer.action(__name__, (), request, scan, takes_gpu=True)
+    def action(comparer: Comparer, scan: Scan) -> Action:
+        request = comparer.comparison(scan)
+        if artifact.has_runtime_weights:
+            request = request._replace(embedded=_with_embedded_weights(artifact, comparer.engine, scan))
+        return comparer.action(__name__, (), request, scan, takes_gpu=True)
 
-        # Nobody asks for a measurement in order to see the last one again.
-        return comparer.step(action)._replace(always_runs=True)
-
-    return [step(Comparer("bench", artifact, engine)) for engine in artifact.get(engines)]
+    # Nobody asks for a measurement in order to see the last one again.
+    return [step._replace(always_runs=True) for step in for_every_engine("bench", artifact, action)]
 
 
 def run(request: Comparison, folder: Path) -> Stats:

@@ -51,10 +51,8 @@ def checkpoint(artifact: Artifact) -> Step:
         request = _Request(architecture.name, spec.module.config, spec.prediction_type, tensors, tensors.summary.shapes)
         return Action(_write, VERSION, request)
 
-    sources = model.files_of(spec)
-    return Step(
-        "checkpoint", folder, [folder / CHECKPOINT], action, sources=sources, warnings=lambda: model.guesses(spec)
-    )
+    outputs, sources = [folder / CHECKPOINT], model.files_of(spec)
+    return Step("checkpoint", folder, outputs, action, sources=sources, warnings=lambda: model.guesses(spec))
 
 
 STAGE = Stage("checkpoint", ["component"], checkpoint, notices)

@@ -1,6 +1,7 @@
-"""Holds what `verify` and `bench` have in common: each sets one engine and its graph beside their original."""
+"""Holds what `verify` and `bench` have in common: each compares one engine and its graph with their original."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from modelkiln import installed
 from modelkiln.builder.scan import Scan
@@ -11,7 +12,7 @@ from modelkiln.sources.model import OpenModel
 from modelkiln.sources.parts import InFile
 from modelkiln.stages import versions
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.compile import PlannedEngine, why_lacks_types
+from modelkiln.stages.compile import PlannedEngine, engines, why_lacks_types
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.store.layout import OPTIMIZED_GRAPH
 from modelkiln.store.manifest import findings_beside
@@ -31,16 +32,17 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     part = model.part(spec.part)
     active = [lora for lora in model.loras(spec.part) if lora.scale(spec.part) and not lora.is_for_twin_of(spec.part)]
     loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale(spec.part)) for lora in active]
-    contents, is_difference = model.contents(spec), bool(part.metadata.difference_from)
+    contents = model.contents(spec)
+    is_difference = bool(part.metadata.difference_from)
     merged = contents.named if is_difference else MergeLoras(model.loras(spec.part), spec.part).changed(contents)
     has_no_loader = is_difference or not all(lora.is_for_the_libraries(spec.part) for lora in active)
     if model.embeddings(spec.part) and (table := model.components[spec.name].token_table):
         merged, has_no_loader = {table[1]: contents.named[table[1]], **merged}, True
-    weights, marked = part.for_the_library(), model.overrides(spec.part)
+    weights, overrides = part.for_the_library(), model.overrides(spec.part)
     if isinstance(weights, InFile):
-        weights = weights._replace(config={**weights.config, **marked})
+        weights = weights._replace(config={**weights.config, **overrides})
     else:
-        weights = weights._replace(overrides={**weights.overrides, **marked})
+        weights = weights._replace(overrides={**weights.overrides, **overrides})
     return ReferenceSource(model.family.name, spec.part, weights, attached, loras, merged, has_no_loader)
 
 
@@ -73,16 +75,23 @@ class Comparer:
         return Candidate(files, built, why_not_run, Flat(engine.run_options), self._output.name)
 
     def comparison(self, scan: Scan) -> Comparison:
-        spec, sizes = self.artifact.spec, Flat({axis: size.opt for axis, size in self.engine.graph.sizes.items()})
+        spec = self.artifact.spec
+        sizes = Flat({axis: size.opt for axis, size in self.engine.graph.sizes.items()})
         module = spec.module._replace(config=spec.full_config)
         return Comparison(self.candidate(scan), module, sizes, Unkeyed(_reference(self.artifact.model, spec)))
 
     def action(
         self, worker: str, code: Sequence[str], request: tuple[object, ...], scan: Scan, takes_gpu: bool = False
     ) -> Action:
-        """Returns an action that runs the PyTorch module too. With `takes_gpu`, it has the engine's GPU to itself."""
+        """Returns an action that runs the PyTorch module too. With `takes_gpu`, no other step shares the GPU."""
         network, placement = self.artifact.spec.module.network, self.engine.placement
         libraries = installed.versions("torch", "onnxruntime", *find_network(network).architecture.libraries)
         memory = BASE_MEMORY + (18 if self.artifact.quantization else 6) * self.engine.graph.export.disk(scan)
         resources = Resources(memory, placement.environment, placement.local_gpu_id if takes_gpu else None)
         return Action(worker, versions.of((*CODE, *code), network), request, libraries, resources)
+
+
+def for_every_engine(stage: str, artifact: Artifact, action: Callable[[Comparer, Scan], Action]) -> list[Step]:
+    """Returns a stage's step for each of an artifact's engines."""
+    comparers = [Comparer(stage, artifact, engine) for engine in artifact.get(engines)]
+    return [comparer.step(partial(action, comparer)) for comparer in comparers]

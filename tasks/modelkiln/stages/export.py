@@ -34,6 +34,8 @@ def _unchanged_output(step: Step, scan: Scan) -> Path:
 def export(artifact: Artifact) -> Step:
     model, spec, traced = artifact.model, artifact.spec, artifact.get(trace)
     component = artifact.context.artifact(artifact.component)
+    # A missing LoRA is found first, as the calibration would only add words to that message.
+    sources = weight_files(artifact)
     origin, calibrations, reused = None, [], []
     if artifact.quantization:
         # A build that quantizes nothing is spared this import.
@@ -67,7 +69,7 @@ def export(artifact: Artifact) -> Step:
         action,
         needs=[traced, *calibrations],
         after=[component.get(checkpoint)],
-        sources=[*weight_files(artifact), *reused],
+        sources=[*sources, *reused],
         disk=disk,
         # The onnx library refuses a data file that has a second hard link.
         reuse="copy",

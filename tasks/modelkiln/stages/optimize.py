@@ -8,6 +8,7 @@ from modelkiln import installed
 from modelkiln.backends.base import Shapes
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
+from modelkiln.errors import KilnError
 from modelkiln.graph import GraphFiles
 from modelkiln.models.spec import ComponentSpec
 from modelkiln.stages import NETWORKS, Stage
@@ -55,7 +56,11 @@ def optimize_after(earlier: Step, portable: bool) -> Step:
 def optimize(artifact: Artifact) -> Step:
     step = optimize_after(artifact.get(trace), portable=isinstance(artifact.spec.module.network, str))
     # The optimized graph refers to weights.pb, and whoever asks for it expects to be able to run it.
-    return step._replace(after=[artifact.get(export)])
+    try:
+        return step._replace(after=[artifact.get(export)])
+    except KilnError:
+        # A fault in the weights leaves the graph fresh. This step only names the task that will report the fault.
+        return step._replace(after=[step._replace(stage="export")])
 
 
 def run(request: OptimizeRequest, folder: Path) -> Stats:

@@ -8,8 +8,7 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.stages import Stage
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.comparing import Comparer
-from modelkiln.stages.compile import engines
+from modelkiln.stages.comparing import Comparer, for_every_engine
 from modelkiln.stages.trace import kept_in_fp32
 from modelkiln.util import progress
 from modelkiln.verify.comparison import Comparison, Tolerances
@@ -31,20 +30,18 @@ class VerifyRequest(NamedTuple):
     def of(cls, comparer: Comparer, scan: Scan, tolerance: float | None) -> "VerifyRequest":
         artifact = comparer.artifact
         tolerances = comparer.tolerances(artifact.precision, tolerance)
-        return cls(
-            comparer.comparison(scan), tolerances, artifact.component, artifact.precision, kept_in_fp32(artifact)
-        )
+        comparison = comparer.comparison(scan)
+        return cls(comparison, tolerances, artifact.component, artifact.precision, kept_in_fp32(artifact))
 
     def cure(self, overflow: Mapping[str, Any] | None) -> str:
         """Says what to do about a failure, given the first overflow of fp16 if there was one."""
-        if overflow and not overflow["module"]:
-            return (
-                f"fp16 overflows in the top module's own code, at {overflow['magnitude']:.3g}. Build in bf16 or fp32."
-            )
         if overflow:
+            magnitude = f"{overflow['magnitude']:.3g}"
+            if not overflow["module"]:
+                return f"fp16 overflows in the top module's own code, at {magnitude}. Build in bf16 or fp32."
             kept = ", ".join(f'"{pattern}"' for pattern in (*self.keep_fp32, overflow["keep_fp32"]))
             return (
-                f"fp16 overflows first in {overflow['module']}, at {overflow['magnitude']:.3g}. "
+                f"fp16 overflows first in {overflow['module']}, at {magnitude}. "
                 f"Set keep_fp32 = [{kept}] under [components.{self.component}], or build in bf16."
             )
         if self.precision == "fp32":
@@ -53,14 +50,11 @@ class VerifyRequest(NamedTuple):
 
 
 def verify(artifact: Artifact) -> list[Step]:
-    def step(comparer: Comparer) -> Step:
-        def action(scan: Scan) -> Action:
-            request = VerifyRequest.of(comparer, scan, artifact.build.tolerance)
-            return comparer.action(__name__, ("stages/verify.py",), request, scan)
+    def action(comparer: Comparer, scan: Scan) -> Action:
+        request = VerifyRequest.of(comparer, scan, artifact.build.tolerance)
+        return comparer.action(__name__, ("stages/verify.py",), request, scan)
 
-        return comparer.step(action)
-
-    return [step(Comparer("verify", artifact, engine)) for engine in artifact.get(engines)]
+    return for_every_engine("verify", artifact, action)
 
 
 def run(request: VerifyRequest, folder: Path) -> Stats:

@@ -1,4 +1,4 @@
-"""Compares what was made of an ONNX source with that file itself."""
+"""Compares the optimized graph and the engine of an ONNX source with that file itself."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,8 +9,7 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Resources, Stats, Step
 from modelkiln.stages import Stage, onnx_source
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.comparing import BASE_MEMORY, CODE, Comparer
-from modelkiln.stages.compile import engines
+from modelkiln.stages.comparing import BASE_MEMORY, CODE, Comparer, for_every_engine
 from modelkiln.store import code
 from modelkiln.util import progress
 from modelkiln.verify.comparison import Candidate, Tolerances
@@ -32,26 +31,25 @@ class OnnxVerifyRequest(NamedTuple):
 
 
 def verify(artifact: Artifact) -> list[Step]:
-    def step(comparer: Comparer) -> Step:
-        def action(scan: Scan) -> Action:
-            graph, (original, precision) = comparer.engine.graph, onnx_source.original(artifact, scan)
-            shapes = {name: opt for name, (_, opt, _) in graph.shapes(scan).items()}
-            tolerances = comparer.tolerances(precision or "fp32", artifact.build.tolerance)
-            request = OnnxVerifyRequest(original, comparer.candidate(scan), shapes, tolerances, precision)
-            version = code.digest(*CODE, "stages/verify_onnx.py")
-            resources = Resources(BASE_MEMORY + 4 * graph.export.disk(scan), comparer.engine.placement.environment)
-            return Action(__name__, version, request, installed.versions("onnxruntime"), resources)
+    def action(comparer: Comparer, scan: Scan) -> Action:
+        graph = comparer.engine.graph
+        original, precision = onnx_source.original(artifact, scan)
+        shapes = {name: opt for name, (_, opt, _) in graph.shapes(scan).items()}
+        tolerances = comparer.tolerances(precision or "fp32", artifact.build.tolerance)
+        request = OnnxVerifyRequest(original, comparer.candidate(scan), shapes, tolerances, precision)
+        version = code.digest(*CODE, "stages/verify_onnx.py")
+        resources = Resources(BASE_MEMORY + 4 * graph.export.disk(scan), comparer.engine.placement.environment)
+        return Action(__name__, version, request, installed.versions("onnxruntime"), resources)
 
-        return comparer.step(action)
-
-    return [step(Comparer("verify", artifact, engine)) for engine in artifact.get(engines)]
+    return for_every_engine("verify", artifact, action)
 
 
 def run(request: OnnxVerifyRequest, folder: Path) -> Stats:
     from modelkiln.verify import compare, onnx_file
 
     progress.phase("running the original")
-    candidate, (file, data_files) = request.candidate, request.original
+    candidate = request.candidate
+    file, data_files = request.original
     inputs, expected = onnx_file.results_of(file.path, data_files or {}, candidate.files.graph.path, request.shapes)
     found = compare.findings(candidate, inputs, expected, request.tolerances)
     heading = {**request.tolerances.heading(), "shapes": request.shapes}

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 class DType(NamedTuple):
     name: str
-    """NumPy, ml_dtypes and torch all call it this."""
+    """NumPy, ml_dtypes and torch all give the type this name."""
     size: int
     precision: str | None = None
-    """Users call it this, if an artifact can be built in it."""
+    """This is the type's name in the settings, if an artifact can be built in it."""
 
 
 DTYPES = {

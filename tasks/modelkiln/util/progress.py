@@ -11,7 +11,7 @@ from typing import NamedTuple
 _INTERVAL = 0.15
 
 
-class Update(NamedTuple):
+class Progress(NamedTuple):
     """Says how far a phase has come. Counts are in bytes, and `total` is 0 where it is not known."""
 
     phase: str
@@ -28,10 +28,10 @@ class Message(NamedTuple):
         return f"WARNING: {self.text}" if self.is_warning else self.text
 
 
-Listener = Callable[[Update | Message], None]
+Listener = Callable[[Progress | Message], None]
 
 
-def _print_messages(event: Update | Message) -> None:
+def _print_messages(event: Progress | Message) -> None:
     if isinstance(event, Message):
         print(event, file=sys.stderr)
 
@@ -40,7 +40,7 @@ _listener: ContextVar[Listener] = ContextVar("listener", default=_print_messages
 
 
 def listener() -> Listener:
-    """Returns this thread's listener. A thread that it starts does not inherit it."""
+    """Returns this thread's listener. A new thread does not inherit one."""
     return _listener.get()
 
 
@@ -54,7 +54,7 @@ def sent_to(receiver: Listener) -> Iterator[None]:
 
 
 def phase(name: str) -> None:
-    listener()(Update(name))
+    listener()(Progress(name))
 
 
 def info(text: str) -> None:
@@ -78,4 +78,4 @@ class Meter:
             self._done += count
             if (now := time.monotonic()) - self._reported >= _INTERVAL:
                 self._reported = now
-                self._listener(Update(self._name, self._done, self._total, self._done / (now - self._started)))
+                self._listener(Progress(self._name, self._done, self._total, self._done / (now - self._started)))

@@ -12,7 +12,7 @@ assert sys.platform == "win32"
 
 import msvcrt  # noqa: E402
 import winreg  # noqa: E402
-from ctypes import wintypes  # noqa: E402
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPVOID  # noqa: E402
 
 SHARING_VIOLATION = 32
 _GENERIC_READ, _DELETE, _READ_ATTRIBUTES = 0x8000_0000, 0x1_0000, 0x80
@@ -20,7 +20,7 @@ _SHARE_NOTHING, _SHARE_READ, _SHARE_WRITE, _SHARE_DELETE = 0, 1, 2, 4
 _SHARE_ALL = _SHARE_READ | _SHARE_WRITE | _SHARE_DELETE
 _OPEN_EXISTING = 3
 _BACKUP_SEMANTICS, _DELETE_ON_CLOSE = 0x0200_0000, 0x0400_0000
-_INVALID_HANDLE = wintypes.HANDLE(-1).value
+_INVALID_HANDLE = HANDLE(-1).value
 _FILE_BASIC_INFO = 0
 _TICKS_BEFORE_1970 = 116_444_736_000_000_000
 _JOB_ASSIGN_PROCESS = 1
@@ -35,14 +35,14 @@ class _FileBasicInfo(ctypes.Structure):
         ("LastAccessTime", ctypes.c_int64),
         ("LastWriteTime", ctypes.c_int64),
         ("ChangeTime", ctypes.c_int64),
-        ("FileAttributes", wintypes.DWORD),
+        ("FileAttributes", DWORD),
     )
 
 
 class _JobLimits(ctypes.Structure):
     """Has the layout of JOBOBJECT_EXTENDED_LIMIT_INFORMATION on 64-bit Windows."""
 
-    _fields_ = (("time_limits", ctypes.c_int64 * 2), ("LimitFlags", wintypes.DWORD), ("others", ctypes.c_int64 * 15))
+    _fields_ = (("time_limits", ctypes.c_int64 * 2), ("LimitFlags", DWORD), ("others", ctypes.c_int64 * 15))
 
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
@@ -61,20 +61,13 @@ def _function(name: str, result: Any, *arguments: Any) -> Any:
     return function
 
 
-_BOOL, _DWORD, _HANDLE, _POINTER, _TEXT = (
-    wintypes.BOOL,
-    wintypes.DWORD,
-    wintypes.HANDLE,
-    wintypes.LPVOID,
-    wintypes.LPCWSTR,
-)
-_close = _function("CloseHandle", _BOOL, _HANDLE)
-_create_file = _function("CreateFileW", _HANDLE, _TEXT, _DWORD, _DWORD, _POINTER, _DWORD, _DWORD, _HANDLE)
-_get_file_information = _function("GetFileInformationByHandleEx", _BOOL, _HANDLE, _DWORD, _POINTER, _DWORD)
-_create_job = _function("CreateJobObjectW", _HANDLE, _POINTER, _TEXT)
-_set_job_information = _function("SetInformationJobObject", _BOOL, _HANDLE, _DWORD, _POINTER, _DWORD)
-_open_job = _function("OpenJobObjectW", _HANDLE, _DWORD, _BOOL, _TEXT)
-_assign_to_job = _function("AssignProcessToJobObject", _BOOL, _HANDLE, _HANDLE)
+_close = _function("CloseHandle", BOOL, HANDLE)
+_create_file = _function("CreateFileW", HANDLE, LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE)
+_get_file_information = _function("GetFileInformationByHandleEx", BOOL, HANDLE, DWORD, LPVOID, DWORD)
+_create_job = _function("CreateJobObjectW", HANDLE, LPVOID, LPCWSTR)
+_set_job_information = _function("SetInformationJobObject", BOOL, HANDLE, DWORD, LPVOID, DWORD)
+_open_job = _function("OpenJobObjectW", HANDLE, DWORD, BOOL, LPCWSTR)
+_assign_to_job = _function("AssignProcessToJobObject", BOOL, HANDLE, HANDLE)
 
 
 def _open(path: str | os.PathLike[str], access: int, sharing: int, flags: int = 0) -> int:
@@ -92,7 +85,8 @@ def open_shared(path: str | os.PathLike[str]) -> int:
 
 def change_time(path: os.PathLike[str]) -> int:
     """Returns what `st_ctime_ns` is on other systems. On Windows, Python puts the time of creation there."""
-    handle, times = _open(path, _READ_ATTRIBUTES, _SHARE_ALL, _BACKUP_SEMANTICS), _FileBasicInfo()
+    times = _FileBasicInfo()
+    handle = _open(path, _READ_ATTRIBUTES, _SHARE_ALL, _BACKUP_SEMANTICS)
     try:
         _get_file_information(handle, _FILE_BASIC_INFO, ctypes.byref(times), ctypes.sizeof(times))
     finally:

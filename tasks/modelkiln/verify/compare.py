@@ -37,6 +37,7 @@ def compared(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any
 
 
 def judged(results: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
+    """Says whether results pass, by the relative L2 error of the worst of them."""
     for name, result in results.items():
         if result.shape != wanted[name].shape:
             why = f"{name} has shape {list(result.shape)}, not {list(wanted[name].shape)}"
@@ -51,7 +52,7 @@ def judged(results: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: flo
 
 
 def overflow(peaks: Mapping[str, float]) -> dict[str, Any] | None:
-    """Returns the first overflow, since all that follow may be its doing."""
+    """Returns the first node's module that overflows fp16, since that may cause all later overflows."""
     for node, peak in peaks.items():
         if _FP16_OVERFLOWS_AT <= peak < np.inf:
             module = node.rpartition("/")[0]
@@ -78,18 +79,13 @@ def report(
     found: Mapping[str, Any], heading: Mapping[str, Any], output: Path, truth: str, cure: Callable[[Any], str]
 ) -> dict[str, Any]:
     """Writes the findings, and returns the step's stats. `cure` says what to do about a failure, given any overflow."""
-    output.write_text(
-        json.dumps({"format": FORMAT, **heading, **found}, indent=1) + "\n", encoding="utf-8", newline="\n"
-    )
-    results, overflow = {name: found[name] for name in _COMPARED}, found["overflow"]
-    failures = [
-        f"The {_COMPARED[name]} does not match {truth}: {each['why']}. {cure(overflow)}"
-        for name, each in results.items()
-        if each["result"] == "failed"
-    ]
-    return {
-        **{name: {"result": each["result"], "why": each["why"]} for name, each in results.items()},
-        "overflow": overflow,
-        "summary": [f"{_COMPARED[name]}: {each['result']} ({each['why']})" for name, each in results.items()],
-        "failure": failures[0] if failures else None,
-    }
+    document = {"format": FORMAT, **heading, **found}
+    output.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8", newline="\n")
+    stats = {name: {"result": found[name]["result"], "why": found[name]["why"]} for name in _COMPARED}
+    summary, failure = [], None
+    for name, label in _COMPARED.items():
+        result, why = found[name]["result"], found[name]["why"]
+        summary.append(f"{label}: {result} ({why})")
+        if result == "failed" and not failure:
+            failure = f"The {label} does not match {truth}: {why}. {cure(found['overflow'])}"
+    return {**stats, "overflow": found["overflow"], "summary": summary, "failure": failure}

@@ -53,13 +53,13 @@ class Comparison(NamedTuple):
     sizes: Flat[int]
     reference: Unkeyed[ReferenceSource]
     embedded: File | None = None
-    """This engine has in it the weights that the candidate takes at run time."""
+    """`bench` also times this engine, which holds the weights that the candidate takes at run time."""
 
 
 class Tolerances(NamedTuple):
     tolerance: float
     engine_tolerance: float | None
-    """An engine that computes more coarsely than its graph has its own."""
+    """An engine that computes more coarsely than its graph, as with TF32, has a tolerance of its own."""
 
     @property
     def for_engine(self) -> float:

@@ -17,10 +17,6 @@ from modelkiln.weights.formats.index import format_of
 from modelkiln.weights.formats.pickles import state_dict_in
 
 
-def _ignore(*_: Any, **__: Any) -> None:
-    pass
-
-
 class _Unpickler(pickle.Unpickler):
     """Makes tensors and dictionaries, and something inert for any other name. `weights_only` would refuse those."""
 
@@ -39,7 +35,7 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) == ("torch.storage", "UntypedStorage"):
             return SimpleNamespace(dtype=torch.uint8)
         methods = ("__init__", "__call__", "__setstate__", "__setitem__", "append", "extend", "add")
-        return type("Inert", (dict,), dict.fromkeys(methods, _ignore) | {"__hash__": object.__hash__})
+        return type("Inert", (dict,), dict.fromkeys(methods, lambda *_, **__: None) | {"__hash__": object.__hash__})
 
 
 _PICKLE = SimpleNamespace(__name__="pickle", Unpickler=_Unpickler, load=lambda file, **_: _Unpickler(file).load())
@@ -70,7 +66,7 @@ def _readers(path: Path, files: contextlib.ExitStack) -> dict[str, Callable[[], 
         return {name: partial(opened.get_tensor, name) for name in opened.keys()}  # noqa: SIM118
     with open_files.open_shared(path) as file:
         state = state_dict_in(torch.load(file, "cpu", _PICKLE, weights_only=False, errors="replace"))
-    return {name: partial(state.pop, name) for name, each in state.items() if isinstance(each, torch.Tensor)}
+    return {name: partial(state.pop, name) for name, value in state.items() if isinstance(value, torch.Tensor)}
 
 
 def read_tensors(paths: Sequence[Path], names: Collection[str] | None = None) -> dict[str, torch.Tensor]:
@@ -78,11 +74,13 @@ def read_tensors(paths: Sequence[Path], names: Collection[str] | None = None) ->
     with contextlib.ExitStack() as files:
         readers = {name: read for path in paths for name, read in _readers(path, files).items()}
         formats = json.loads(read_metadata(paths[0]).get("_quantization_metadata", "{}")).get("layers", {})
-        is_marked, found = any(name.endswith("scaled_fp8") for name in readers), dict[str, Any]()
+        is_marked = any(name.endswith("scaled_fp8") for name in readers)
+        found: dict[str, torch.Tensor] = {}
         for name in names or list(readers):
             if name not in readers:
                 continue
-            tensor, (layer, _, role) = readers[name](), name.rpartition(".")
+            tensor = readers[name]()
+            layer, _, role = name.rpartition(".")
             scale = next((key for key in (f"{layer}.scale_weight", f"{layer}.weight_scale") if key in readers), None)
             if role == "weight" and scale and (is_marked or tensor.itemsize == 1):
                 if tensor.dtype == torch.uint8:

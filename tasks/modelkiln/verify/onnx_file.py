@@ -21,23 +21,21 @@ from modelkiln.util.wording import one_line
 def _session(path: Path, data_files: Mapping[str, File]) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # It would not follow the links of the hub's cache to these.
-    if data := {name: np.memmap(each.path, mode="c") for name, each in data_files.items() if each.path.stat().st_size}:
-        options.add_external_initializers_from_files_in_memory(
-            list(data), list(data.values()), list(map(len, data.values()))
-        )
+    # ONNX Runtime would not follow the links of the hub's cache to the data files.
+    if data := {name: np.memmap(file.path, mode="c") for name, file in data_files.items() if file.path.stat().st_size}:
+        contents = list(data.values())
+        options.add_external_initializers_from_files_in_memory(list(data), contents, list(map(len, contents)))
     model = ir.load(path, format="protobuf")
     for value in model.graph.initializers.values():
-        # It reads shapes and axes only from within the graph.
+        # ONNX Runtime reads shapes and axes only from within the graph.
         if isinstance(tensor := value.const_value, ir.ExternalTensor) and 0 < tensor.nbytes <= 1024:
             raw = data[str(tensor.location)][tensor.offset or 0 :][: tensor.nbytes].tobytes()
             proto = onnx.TensorProto(name=value.name, data_type=tensor.dtype, dims=tensor.shape.numpy(), raw_data=raw)
             value.const_value = ir.serde.deserialize_tensor(proto)
     common.InlinePass()(model)
     widen(model)
-    return onnxruntime.InferenceSession(
-        ir.to_proto(model).SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    serialized = ir.to_proto(model).SerializeToString()
+    return onnxruntime.InferenceSession(serialized, options, providers=["CPUExecutionProvider"])
 
 
 def _inputs(graph: Path, shapes: Mapping[str, Sequence[int]], is_positive: bool) -> dict[str, Any]:
@@ -46,9 +44,8 @@ def _inputs(graph: Path, shapes: Mapping[str, Sequence[int]], is_positive: bool)
         if "float" in dtype:
             values = random.uniform(0.5, 1.5, shapes[name]) if is_positive else random.standard_normal(shapes[name])
             # Both sides get the same rounded values.
-            inputs[name] = (
-                np.array(values).astype(numpy_dtype(dtype)).astype(np.float64 if dtype == "float64" else np.float32)
-            )
+            rounded = np.array(values).astype(numpy_dtype(dtype))
+            inputs[name] = rounded.astype(np.float64 if dtype == "float64" else np.float32)
         else:
             # Of whole numbers, only 0 and 1 are sure to be valid.
             inputs[name] = np.array(random.integers(int(is_positive), 2, shapes[name]), dtype)
@@ -63,9 +60,10 @@ def results_of(
     try:
         session = _session(path, data_files)
         for is_positive in (False, True):
-            results = session.run(None, inputs := _inputs(graph, shapes, is_positive))
-            if all(np.isfinite(each).all() for each in results):
-                return inputs, dict(zip((each.name for each in session.get_outputs()), results, strict=True))
+            inputs = _inputs(graph, shapes, is_positive)
+            results = session.run(None, inputs)
+            if all(np.isfinite(result).all() for result in results):
+                return inputs, dict(zip((output.name for output in session.get_outputs()), results, strict=True))
     except Exception as error:
         cause = one_line(error)
     raise KilnError(

@@ -18,80 +18,67 @@ from modelkiln.util.arrays import to_torch
 from modelkiln.verify.comparison import Comparison
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 3, 200
-Call = Callable[[], Any]
+Inference = Callable[[], Any]
+Prepare = Callable[[Comparison, dict[str, Any], str, Path], Inference]
+"""Loads a contender, given the request, the inputs, the device and a scratch folder."""
 
 
-def _ours(request: Comparison, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
+def _ours(request: Comparison, inputs: dict[str, Any], device: str, scratch: Path) -> Inference:
     candidate = request.candidate
     if path := candidate.runnable_engine:
         engine = open_engine(path, candidate.run_options)
     else:
         engine = open_graph(candidate.files.graph.path)
-    feed = {
-        name: each if device == "cpu" else to_torch(each, device) for name, each in cast_for(engine, inputs).items()
-    }
+    feed = cast_for(engine, inputs)
+    if device != "cpu":
+        feed = {name: to_torch(values, device) for name, values in feed.items()}
     return lambda: engine(**feed)
 
 
-def _embedded(request: Comparison, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
-    return _ours(
-        request._replace(candidate=request.candidate._replace(engine=request.embedded)), inputs, device, scratch
-    )
-
-
-def _pytorch(request: Comparison, inputs: dict[str, Any], device: str, scratch: Path) -> Call:
+def _pytorch(request: Comparison, inputs: dict[str, Any], device: str, scratch: Path) -> Inference:
     import torch
 
     from modelkiln.verify.reference import Reference
 
     module = Reference(request.module, request.reference.value, scratch)
-    types = {
-        name: dtype
-        for name, (dtype, _) in manifest_of(request.candidate.files.graph.path).stats["interface"]["inputs"].items()
-    }
+    interface = manifest_of(request.candidate.files.graph.path).stats["interface"]
+    types = {name: dtype for name, (dtype, _) in interface["inputs"].items()}
     # A CPU is slow in the narrow types, so there PyTorch has the advantage of fp32.
     narrow = next((getattr(torch, name) for name in types.values() if name.endswith("float16")), None)
     dtype = narrow if narrow and device != "cpu" else torch.float32
     module.model.to(device, dtype)
     tensors = {name: to_torch(value, device) for name, value in inputs.items()}
-    tensors = {
-        name: tensor.to(dtype) if types[name].endswith("float16") else tensor for name, tensor in tensors.items()
-    }
+    tensors |= {name: tensor.to(dtype) for name, tensor in tensors.items() if types[name].endswith("float16")}
     return lambda: module(tensors)
 
 
 def _memory(device: str) -> int:
     if device == "cpu":
         process = psutil.Process()
-        return sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
+        return sum(member.memory_info().rss for member in (process, *process.children(recursive=True)))
     import torch
 
     free, total = torch.cuda.mem_get_info(device)
     return int(total - free)
 
 
-def _finish(device: str) -> None:
+def _synchronize(device: str) -> None:
     if device != "cpu":
         import torch
 
         torch.cuda.synchronize(device)
 
 
-def _measure(
-    prepare: Callable[[Comparison, dict[str, Any], str, Path], Call],
-    request: Comparison,
-    device: str,
-    scratch: Path,
-) -> dict[str, Any]:
+def _measure(prepare: Prepare, request: Comparison, device: str, scratch: Path) -> dict[str, Any]:
     idle = 0 if device == "cpu" else _memory(device)
     call = prepare(request, example_inputs(request.module, request.sizes), device, scratch)
     call()  # The first call allocates and tunes.
     times: list[float] = []
     while len(times) < _FEWEST_RUNS or (sum(times) < _SECONDS and len(times) < _MOST_RUNS):
-        _finish(device)
+        _synchronize(device)
         started = time.perf_counter()
         call()
-        _finish(device)
+        _synchronize(device)
         times.append(time.perf_counter() - started)
     milliseconds = {"median_ms": 1e3 * statistics.median(times), "min_ms": 1e3 * min(times), "max_ms": 1e3 * max(times)}
     return {**milliseconds, "runs": len(times), "device": device, "memory_bytes": _memory(device) - idle}
@@ -104,15 +91,13 @@ def timings(request: Comparison, scratch: Path) -> dict[str, Any]:
         built = manifest_of(path).inputs
         name, device = built["backend"], all_backends()[built["backend"]].device(built)
         if request.embedded:
-            others[f"{name}, embedded weights"] = _embedded
+            embedded = request._replace(candidate=request.candidate._replace(engine=request.embedded))
+            others[f"{name}, embedded weights"] = (_ours, embedded)
         elif built.get("runtime_weights"):
             progress.info("build it once with runtime_weights=false, and that engine is measured beside this one")
     else:
         why = request.candidate.why_not_run
         progress.info(f"the engine cannot run here ({why}), so this measures the optimized ONNX on the CPU")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        contenders = {name: _ours, **others, "PyTorch": _pytorch}
-        return {
-            label: pool.submit(_measure, prepare, request, device, scratch).result()
-            for label, prepare in contenders.items()
-        }
+        contenders = {name: (_ours, request), **others, "PyTorch": (_pytorch, request)}
+        return {label: pool.submit(_measure, *setup, device, scratch).result() for label, setup in contenders.items()}

@@ -91,7 +91,7 @@ def monitor(trt: Any) -> Any:
 
     def report() -> None:
         phases = [f"{name} {done}/{steps}" if steps > 1 else name for name, (done, steps) in list(counts.items())]
-        listener(progress.Update(": ".join(phases[-2:]) or "building"))
+        listener(progress.Progress(": ".join(phases[-2:]) or "building"))
 
     class Monitor(trt.IProgressMonitor):
         def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:

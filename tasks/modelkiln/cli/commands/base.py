@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from doit.dependency import SqliteDB
 from doit.task import dict_to_task
 
 from modelkiln.builder.scan import Scan
@@ -43,10 +44,12 @@ def _keep_interrupts(unraisable: Any) -> None:
         threading.Timer(0.01, signal.raise_signal, [signal.SIGINT]).start()
 
 
-class Plain:
+class BaseCommand:
     """Gives each command its help, and turns its failures into one line."""
 
     name: str
+    bin_name: str
+    cmdparser: Any
 
     def parse_execute(self, arguments: list[str]) -> Any:
         # A plan is many small objects that all live to the end, so looking for garbage among them is wasted.
@@ -58,23 +61,29 @@ class Plain:
     def _parse_execute(self, arguments: list[str]) -> Any:
         if "--help" in arguments or "-h" in arguments:
             return print(self.help())  # type: ignore[attr-defined]
-        options.check(self.cmdparser, arguments, self.name)  # type: ignore[attr-defined]
-        # doit took it before a closed one was replaced.
+        options.check(self.cmdparser, arguments, self.name)
+        # doit took sys.stdout before a closed stream was replaced.
         self.outstream = sys.stdout
         return super().parse_execute(arguments)  # type: ignore[misc]
 
     def take_no_words(self, given: Sequence[str]) -> None:
         if given:
-            raise KilnError(
-                f"`{self.name}` takes no {given[0]!r}, only options and key=value settings. See its --help."
-            )
+            allowed = "only options and key=value settings"
+            raise KilnError(f"`{self.name}` takes no {given[0]!r}, {allowed}. See its --help.")
 
 
-class Planned(Plain):
+class PlanningCommand(BaseCommand):
     """Gives a command the plan. Where the dodo.py allows it, doit gets only the tasks that the command needs."""
 
     task_list: list[Any]
     sel_tasks: list[str] | None
+
+    def get_backends(self) -> Any:
+        """Returns the kinds of database. `modelkiln` keeps its own in memory, so it skips doit's search for more."""
+        if self.bin_name != "modelkiln":
+            return super().get_backends()  # type: ignore[misc]
+        self.cmdparser["backend"].choices = {"sqlite3": ""}
+        return {"sqlite3": SqliteDB}
 
     def execute(self, params: Any, args: list[str]) -> Any:
         Session.under_our_command = True
@@ -104,6 +113,10 @@ class Planned(Plain):
     def users_tasks(self) -> list[Any]:
         return [task for task in self.task_list if not link_of(task)]
 
+    def ours(self, task_names: Iterable[str]) -> list[Task]:
+        """Returns the plan's tasks of these names, leaving out groups and the user's own tasks."""
+        return [self.plan.tasks[name] for name in task_names if name in self.plan.tasks]
+
     def reading(self) -> contextlib.AbstractContextManager[None]:
         """Shows the progress of whatever may have to digest a new checkpoint, or ask a library."""
         return Display(sys.stderr).line("checking")
@@ -117,8 +130,8 @@ class Planned(Plain):
                 self._fill_group(task)
             self.session.is_partial = False
         for task in self.plan.tasks.values() if tasks is None else tasks:
-            for each in as_doit_tasks(self.session, task):
-                self._add(each)
+            for doit_task in as_doit_tasks(self.session, task):
+                self._add(doit_task)
 
     def _add(self, task: dict[str, Any]) -> None:
         self.task_list.append(dict_to_task({"name": task.pop("basename"), **task}))
@@ -131,7 +144,7 @@ class Planned(Plain):
         return {task.name: link.group for task in self.task_list if (link := link_of(task)) and link.group}
 
     def select(self, typed: Sequence[str]) -> list[str]:
-        # Made only here, as a dodo.py may have a task of this name.
+        # This group is made only here, as a dodo.py may have a task of this name.
         if CALIBRATE in typed and all(task.name != CALIBRATE for task in self.task_list):
             self._add(as_doit_group(self.session, CALIBRATE, names.Group(CALIBRATE)))
         known = [task.name for task in self.task_list if not (task.name[0] == "_" and link_of(task))]
@@ -148,7 +161,7 @@ class Planned(Plain):
 
         def before(name: str) -> list[str]:
             if (task := by_name.get(name)) is None:
-                return [each.name for each in self.plan.tasks[name].prerequisites] if name in self.plan.tasks else []
+                return [earlier.name for task in self.ours([name]) for earlier in task.prerequisites]
             self._fill_group(task)
             return [*task.task_dep, *(makers[file] for file in sorted(task.file_dep) if file in makers)]
 
@@ -166,7 +179,7 @@ class Planned(Plain):
 
     def needed_by(self, selected: Sequence[str]) -> list[Task]:
         """Returns ours among these tasks and all that they need, in an order that can run."""
-        ours = [self.plan.tasks[name] for name in self.in_order(selected) if name in self.plan.tasks]
+        ours = self.ours(self.in_order(selected))
         for key, models in self.plan.project.typed_weights.items():
             if ours and not any(task.model in models for task in ours):
                 raise KilnError(

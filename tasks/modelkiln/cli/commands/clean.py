@@ -7,10 +7,10 @@ from doit import cmd_clean
 
 from modelkiln.builder.task import with_chains
 from modelkiln.cli import cleaning
-from modelkiln.cli.commands.base import Planned
+from modelkiln.cli.commands.base import PlanningCommand
 
 
-class Clean(Planned, cmd_clean.Clean):
+class Clean(PlanningCommand, cmd_clean.Clean):
     doc_purpose = "remove what tasks have built"
     doc_description = "With no task named, removes everything that was built, for any settings."
 
@@ -27,8 +27,7 @@ class Clean(Planned, cmd_clean.Clean):
         groups = [group for name, group in self.groups().items() if name in pos_args]
         selected += [name for name, task in self.plan.tasks.items() if any(group.has(task) for group in groups)]
         if cleandep:
-            ours = [self.plan.tasks[name] for name in selected if name in self.plan.tasks]
-            selected += [task.name for task in with_chains(ours)]
+            selected += [task.name for task in with_chains(self.ours(selected))]
         if cleanall or not selected:
             self.sel_tasks = [*(self.sel_tasks or []), *self.plan.tasks]
             self.session.force = True

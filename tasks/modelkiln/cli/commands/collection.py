@@ -1,13 +1,12 @@
 """Implements `gc`, which frees disk space."""
 
 import time
-from collections.abc import Sequence
 
 from doit.cmd_base import DoitCmdBase
 
 from modelkiln.builder.caches.shared import SharedCache
 from modelkiln.builder.caches.storage import Unreachable
-from modelkiln.cli.commands.base import Planned, option
+from modelkiln.cli.commands.base import PlanningCommand, option
 from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
 from modelkiln.plan import garbage
@@ -18,10 +17,6 @@ from modelkiln.util.units import count, human_size, parse_size
 _DAY = 86_400
 
 
-def _oldest_first(items: Sequence[Garbage]) -> list[Garbage]:
-    return sorted(items, key=lambda item: item.last_used)
-
-
 def _tell_removed(name: str, size: int, why: str, dry_run: bool) -> None:
     print(f"{'would remove' if dry_run else 'removed'} {name} ({human_size(size)}, {why})", flush=True)
 
@@ -30,7 +25,7 @@ def _tell_freed(before: int, after: int, dry_run: bool) -> None:
     print(f"{'Would free' if dry_run else 'Freed'} {human_size(before - after)}, leaving {human_size(after)}.")
 
 
-class Gc(Planned, DoitCmdBase):
+class Gc(PlanningCommand, DoitCmdBase):
     doc_purpose = "free the space of stale engines and old cache entries"
     doc_description = (
         "With no --max-size, removes every stale engine and weights.pb, and the cache entries that have not been used "
@@ -47,7 +42,8 @@ class Gc(Planned, DoitCmdBase):
     def _candidates(self, has_budget: bool, old: float) -> list[Garbage]:
         cached = [entry for entry in garbage.cache_entries() if has_budget or entry.last_used < old]
         cached += garbage.remembered_digests(old)
-        return _oldest_first(list(garbage.stale_artifacts(self.plan))) + _oldest_first(cached)
+        kinds = (garbage.stale_artifacts(self.plan), cached)
+        return [item for kind in kinds for item in sorted(kind, key=lambda item: item.last_used)]
 
     def _collect_here(self, budget: int | None, old: float, unnamed: bool, dry_run: bool) -> None:
         with self.reading():
@@ -62,7 +58,7 @@ class Gc(Planned, DoitCmdBase):
             if item.is_in_use() or not (dry_run or item.remove()):
                 spared += 1
                 continue
-            kept = {file: seen for file, seen in kept.items() if file not in item.files}
+            kept = {file: state for file, state in kept.items() if file not in item.files}
             left = garbage.space_taken(kept.values())
             _tell_removed(shown(item.path), item.size, item.why, dry_run)
         for model in models if unnamed and not dry_run else ():
@@ -78,13 +74,15 @@ class Gc(Planned, DoitCmdBase):
 
     def _trim(self, cache: SharedCache, budget: int | None, old: float, dry_run: bool) -> None:
         with self.reading():
-            in_use, entries = garbage.keys_in_use(self.plan), sorted(cache.entries(), key=lambda each: each.written)
+            needed = garbage.keys_in_use(self.plan)
+            entries = sorted(cache.entries(), key=lambda entry: entry.written)
         used = left = sum(entry.size for entry in entries)
         for entry in entries:
-            if left <= budget if budget is not None else entry.written >= old:
+            is_enough = entry.written >= old if budget is None else left <= budget
+            if is_enough:
                 break
-            # One that is not whole may be on its way from another machine.
-            if entry.key not in in_use and (entry.is_whole or entry.written < time.time() - _DAY):
+            # An entry that is not whole may be on its way from another machine.
+            if entry.key not in needed and (entry.is_whole or entry.written < time.time() - _DAY):
                 if not dry_run:
                     cache.remove(entry)
                 left -= entry.size

@@ -10,7 +10,7 @@ from doit.cmd_base import Command
 
 from modelkiln.backends import all_backends
 from modelkiln.cli import words
-from modelkiln.cli.commands.base import Plain, option
+from modelkiln.cli.commands.base import BaseCommand, option
 from modelkiln.config.load import command_line_keys, find_project, load_project
 from modelkiln.config.settings import DEFAULT_MODEL
 from modelkiln.errors import KilnError
@@ -19,7 +19,7 @@ from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import CALIBRATE
 from modelkiln.util.dtypes import PRECISIONS
 
-# In the environment, since doit would take a `key=value` among the arguments for itself.
+# The line comes in the environment, since doit would take a `key=value` among the arguments for itself.
 _LINE = "MODELKILN_COMPLETE"
 _SCRIPTS = {
     "bash": """\
@@ -51,10 +51,8 @@ compdef _NAME_complete NAME
 
 
 def _task_names(earlier: list[str], as_artifacts: bool) -> list[str]:
-    settings = dict(word.split("=", 1) for word in earlier if "=" in word and word[0] != "-") | {
-        "refresh": "false",
-        "executor": "local",
-    }
+    settings = dict(word.split("=", 1) for word in earlier if "=" in word and word[0] != "-")
+    settings |= {"refresh": "false", "executor": "local"}
     with contextlib.suppress(KilnError, OSError):
         here = words.typed_in()
         plan = Plan(load_project(find_project(here), settings, here), builds=False, words=[CALIBRATE, *schemes()])
@@ -66,7 +64,7 @@ def _task_names(earlier: list[str], as_artifacts: bool) -> list[str]:
     return []
 
 
-class TabCompletion(Plain, Command):
+class TabCompletion(BaseCommand, Command):
     doc_purpose = "print the completion script for bash or zsh"
     doc_description = 'In ~/.bashrc: eval "$(modelkiln tabcompletion)". In ~/.zshrc, after compinit, add -s zsh.'
     cmd_options = (option("shell", str, "bash", "", short="s", choices=[(shell, "") for shell in _SCRIPTS]),)
@@ -78,8 +76,8 @@ class TabCompletion(Plain, Command):
     def _candidates(self, earlier: list[str], word: str) -> Iterator[str]:
         command = earlier[0] if earlier and earlier[0] in words.ALL_COMMANDS else "run"
         if word.startswith("-"):
-            yield from (f"--{each.long}" for each in self._command(command).get_options() if each.long)
-            yield from ("--help", *["--version"] * (not earlier))
+            yield from (f"--{known.long}" for known in self._command(command).get_options() if known.long)
+            yield from ["--help"] if earlier else ["--help", "--version"]
         elif "=" in word:
             choices = {"backend": ("auto", *all_backends()), "precision": PRECISIONS, "executor": ("local", "ray")}
             choices["quantization"] = schemes()
@@ -90,12 +88,9 @@ class TabCompletion(Plain, Command):
             return
         if command not in ("doctor", "gc"):
             tasks = _task_names(earlier, as_artifacts=command == "inspect")
-            # The stage first, or there would be hundreds.
-            stages = [
-                f"{stage}:"
-                for stage in sorted({stage.name for stage in all_stages()})
-                if any(name.startswith(f"{stage}:") for name in tasks)
-            ]
+            # The stage is completed first, or there would be hundreds of names.
+            stages = [f"{stage.name}:" for stage in all_stages()]
+            stages = [stage for stage in stages if any(name.startswith(stage) for name in tasks)]
             yield from tasks if ":" in word else [*stages, *(name for name in tasks if ":" not in name)]
         if word and earlier:
             yield from (f"{key}=" for key in command_line_keys())

@@ -5,7 +5,7 @@ import platform
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from doit.cmd_base import Command
 
@@ -16,24 +16,19 @@ from modelkiln.backends.placement import place
 from modelkiln.builder.caches.shared import SharedCache
 from modelkiln.builder.cluster.client import Cluster
 from modelkiln.cli import tables, words
-from modelkiln.cli.commands.base import Plain, option
+from modelkiln.cli.commands.base import BaseCommand, option
 from modelkiln.cli.display import painter
 from modelkiln.cli.failures import TASK_FAILED
 from modelkiln.config.load import find_project, load_project
 from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError
+from modelkiln.self_test import NAME_WIDTH, Finding, SelfTest
 from modelkiln.sources.hub.repository import hub_cache
 from modelkiln.store import folders, slots
 from modelkiln.store.cache import cache_root
 from modelkiln.util.units import human_size
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnx-ir", "onnxscript", "doit")
-
-
-class Finding(NamedTuple):
-    name: str
-    text: str
-    is_fault: bool = False
 
 
 def _torch_on(vendor: str) -> Finding:
@@ -51,13 +46,12 @@ def _machine() -> Iterator[Finding]:
     total, free = slots.machine_memory()
     memory = f"{human_size(min(free, total))} of {human_size(total)} of memory free"
     yield Finding("system", f"{platform.system()} {platform.machine()}, {memory}")
-    gpus = [*devices.nvidia_gpus(), *devices.amd_gpus()]
-    yield from (Finding("GPU", f"{gpu.model}, target={gpu.architecture}") for gpu in gpus)
-    if not gpus:
+    by_vendor = {"NVIDIA": devices.nvidia_gpus(), "AMD": devices.amd_gpus()}
+    for gpu in itertools.chain(*by_vendor.values()):
+        yield Finding("GPU", f"{gpu.model}, target={gpu.architecture}")
+    if not any(by_vendor.values()):
         yield Finding("GPU", "none found through nvidia-smi or AMD's kernel driver")
-    for vendor, found in (("NVIDIA", devices.nvidia_gpus()), ("AMD", devices.amd_gpus())):
-        if found:
-            yield _torch_on(vendor)
+    yield from (_torch_on(vendor) for vendor, gpus in by_vendor.items() if gpus)
     if devices.has_uncertain_order():
         order = "CUDA may number these GPUs otherwise than nvidia-smi. Set CUDA_DEVICE_ORDER=PCI_BUS_ID."
         yield Finding("order", order, True)
@@ -108,8 +102,10 @@ def _disks(project: Project | None) -> Iterator[Finding]:
 def _team(project: Project | None) -> Iterator[Finding]:
     try:
         if project and project.cache:
-            problem = (cache := SharedCache(project.cache)).probe()
-            state = f"cannot be read: {problem}" if problem else "answers" + "; read-only" * project.cache.read_only
+            cache = SharedCache(project.cache)
+            state = "answers; read-only" if project.cache.read_only else "answers"
+            if problem := cache.probe():
+                state = f"cannot be read: {problem}"
             yield Finding("shared cache", f"{cache.label} {state}", problem is not None)
         if project and project.cluster:
             for node in Cluster(project.cluster, may_remember=False).nodes():
@@ -120,7 +116,7 @@ def _team(project: Project | None) -> Iterator[Finding]:
 
 def _project(program: str) -> tuple[Project | None, list[Finding]]:
     try:
-        project = load_project(find_project(here := words.typed_in()), words.overrides(), here)
+        project = load_project(find_project(words.typed_in()), words.overrides(), words.typed_in())
     except KilnError as error:
         return None, [Finding("settings", str(error), True)]
     where = str(project.file) if project.file.exists() else f"none; `{program} init SOURCE` writes them"
@@ -133,7 +129,7 @@ def _show(title: str, findings: Iterable[Finding], width: int) -> int:
     print(paint(title, "bold"), flush=True)
     for finding in findings:
         start = f"  {finding.name}".ljust(width + 4)
-        text = tables.wrapped("PROBLEM: " * finding.is_fault + finding.text, start, " " * len(start))
+        text = tables.wrapped(f"PROBLEM: {finding.text}" if finding.is_fault else finding.text, start, " " * len(start))
         print(paint(text, "red") if finding.is_fault else text, flush=True)
         faults += finding.is_fault
     return faults
@@ -141,35 +137,28 @@ def _show(title: str, findings: Iterable[Finding], width: int) -> int:
 
 def _show_all(sections: Mapping[str, Iterable[Finding]]) -> int:
     listed = ((title, list(section)) for title, section in sections.items())
-    return sum(_show(title, found, max(len(each.name) for each in found)) for title, found in listed)
+    return sum(_show(title, found, max(len(finding.name) for finding in found)) for title, found in listed)
 
 
-def _self_test() -> int:
-    """Leaves out the project and the disks, so that the report names none of the user's files."""
-    from modelkiln.self_test import NAME_WIDTH, SelfTest
-
+def _self_test(sections: Mapping[str, Iterable[Finding]]) -> int:
+    """Runs the self-test. Its report leaves out the project and the disks, and so names none of the user's files."""
     with SelfTest(words.overrides()) as test:
-        faults = _show_all({"Machine": _machine(), "Compilers": _compilers(), "Libraries": _libraries()})
-        for title, outcomes in test.sections():
-            faults += _show(title, itertools.starmap(Finding, outcomes), NAME_WIDTH)
+        faults = _show_all(sections)
+        for title, findings in test.sections():
+            faults += _show(title, findings, NAME_WIDTH)
     print(test.summary())
     return faults
 
 
-class Doctor(Plain, Command):
+class Doctor(BaseCommand, Command):
     doc_purpose = "show GPUs, compilers and free disk, and what to install"
     cmd_options = (option("self_test", bool, False, "build and run small models on each backend, beside PyTorch"),)
 
     def execute(self, params: Any, args: list[str]) -> Any:
         self.take_no_words(args)
+        sections = {"Machine": _machine(), "Compilers": _compilers(), "Libraries": _libraries()}
         if params["self_test"]:
-            return TASK_FAILED if _self_test() else 0
+            return TASK_FAILED if _self_test(sections) else 0
         project, settings = _project(self.bin_name)
-        sections = {
-            "Machine": _machine(),
-            "Compilers": _compilers(),
-            "Libraries": _libraries(),
-            "Disk": _disks(project),
-            "Project": itertools.chain(settings, _team(project)),
-        }
+        sections |= {"Disk": _disks(project), "Project": itertools.chain(settings, _team(project))}
         return TASK_FAILED if _show_all(sections) else 0

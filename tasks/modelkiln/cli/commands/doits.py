@@ -2,16 +2,16 @@
 
 from doit import cmd_forget, cmd_help, cmd_ignore
 
-from modelkiln.cli.commands.base import Plain
+from modelkiln.cli.commands.base import BaseCommand
 
 
-class Forget(Plain, cmd_forget.Forget):
+class Forget(BaseCommand, cmd_forget.Forget):
     pass
 
 
-class Ignore(Plain, cmd_ignore.Ignore):
+class Ignore(BaseCommand, cmd_ignore.Ignore):
     pass
 
 
-class Help(Plain, cmd_help.Help):
+class Help(BaseCommand, cmd_help.Help):
     pass

@@ -10,7 +10,7 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Step
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.cli import tables
-from modelkiln.cli.commands.base import Planned, as_json, option
+from modelkiln.cli.commands.base import PlanningCommand, as_json, option
 from modelkiln.errors import KilnError, NotFetched, Pending
 from modelkiln.plan import Plan
 from modelkiln.store import folders
@@ -48,7 +48,7 @@ def _entry(task: Task, reason: str, scan: Scan) -> _Entry:
 def _table(entries: Sequence[_Entry]) -> Iterator[str]:
     rows = [["task", "disk", "last time"]]
     for entry in entries:
-        disk = "?" if entry.bytes is None else human_size(entry.bytes) if entry.bytes else "-"
+        disk = "?" if entry.bytes is None else tables.size_cell(entry.bytes)
         rows.append([entry.task, disk, "?" if entry.seconds is None else human_time(entry.seconds)])
     starts = tables.table(rows, right=(1, 2))
     indent = " " * (len(starts[0]) + 2)
@@ -64,13 +64,15 @@ def _totals(plan: Plan, entries: Sequence[_Entry], fresh: int) -> Iterator[str]:
         written = f"{'About' if is_known else 'At least'} {human_size(size)} to write"
     else:
         written = "Only small files to write" if is_known else "The size of what would be written is not known yet"
-    yield f"{written}; {human_size(free)} free." + " That may not fit, and `gc` may make room." * (size > free)
+    warning = " That may not fit, and `gc` may make room." if size > free else ""
+    yield f"{written}; {human_size(free)} free.{warning}"
     if timed := [entry.seconds for entry in entries if entry.seconds is not None]:
-        which = f"{len(timed)} of them" if len(timed) < len(entries) else "They" if len(timed) > 1 else "It"
+        all_of_them = "They" if len(timed) > 1 else "It"
+        which = f"{len(timed)} of them" if len(timed) < len(entries) else all_of_them
         yield f"{which} took {human_time(sum(timed))} last time."
 
 
-class Forecast(Planned, DoitCmdBase):
+class Forecast(PlanningCommand, DoitCmdBase):
     name = "plan"
     doc_purpose = "show what would run and why, with its disk and last time"
     doc_usage = "[TASK ...]"
@@ -89,14 +91,15 @@ class Forecast(Planned, DoitCmdBase):
                 yield _Entry(task.name, "doit does not find it up to date", None, None)
 
     def _execute(self, json: bool, check: bool) -> int:
-        needed = self.needed_by(selected := self.select(self.sel_tasks or []))
+        selected = self.select(self.sel_tasks or [])
+        needed = self.needed_by(selected)
         with self.reading():
             for task in with_chains(needed):
                 task.check()
             doubtful = [task for task in needed if task.lookup_after and task.why_due(self.scan)]
             names = {task.name for task in (*needed, *with_chains(doubtful))}
             needed = [task for task in with_chains(needed) if task.name in names]
-            # A task that lacks only its companions is fresh once the tasks before it have run.
+            # A task that lacks only its runtime_needs is fresh once the tasks before it have run.
             due = [task for task in needed if task.due_steps(self.scan)]
             entries = [_entry(task, reason, self.scan) for task in due if (reason := task.why_due(self.scan))]
         fresh = len(needed) - len(entries)

@@ -7,7 +7,7 @@ from doit.cmd_base import DoitCmdBase
 
 from modelkiln.builder.task import Task
 from modelkiln.cli import words
-from modelkiln.cli.commands.base import Planned, option
+from modelkiln.cli.commands.base import PlanningCommand, option
 from modelkiln.cli.graph import nodes_of, page, text
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError
@@ -16,7 +16,7 @@ _BY_SUFFIX = {".mmd": "mermaid", ".mermaid": "mermaid", ".dot": "dot", ".gv": "d
 _FORMATS = [(name, "") for name in dict.fromkeys(_BY_SUFFIX.values())]
 
 
-class Graph(Planned, DoitCmdBase):
+class Graph(PlanningCommand, DoitCmdBase):
     doc_purpose = "draw the tasks by state, as Mermaid, DOT or an HTML page"
     doc_usage = "[TASK ...]"
     doc_description = "With no task named, draws each component at its default precision, and all else that is built."
@@ -38,12 +38,13 @@ class Graph(Planned, DoitCmdBase):
 
     def _execute(self, format: str | None, output: str | None, pos_args: list[str]) -> Any:
         path = expand(output, words.typed_in()) if output else None
-        if (kind := format or (_BY_SUFFIX.get(path.suffix.lower()) if path else "mermaid")) is None:
+        implied = _BY_SUFFIX.get(path.suffix.lower()) if path else "mermaid"
+        if (kind := format or implied) is None:
             raise KilnError(f"{output} names no format. End it in .html, .dot or .mmd, or give --format.")
         with self.reading():
             nodes = nodes_of(self.needed_by(self.select(pos_args)) if pos_args else self._worth_drawing(), self.scan)
-            draw = {"mermaid": text.as_mermaid, "dot": text.as_dot, "html": lambda them: page.as_html(self.plan, them)}
-            drawing = draw[kind](nodes).encode(errors="replace")
+            as_text = text.as_dot if kind == "dot" else text.as_mermaid
+            drawing = (page.as_html(self.plan, nodes) if kind == "html" else as_text(nodes)).encode(errors="replace")
         if path is None:
             sys.stdout.buffer.write(drawing)
         else:

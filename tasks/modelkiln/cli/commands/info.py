@@ -7,7 +7,7 @@ from doit import cmd_info
 from modelkiln.builder.scan import FRESH, Scan, Status
 from modelkiln.builder.task import Task
 from modelkiln.cli import tables
-from modelkiln.cli.commands.base import Planned
+from modelkiln.cli.commands.base import PlanningCommand
 from modelkiln.cli.tasks import group_members
 from modelkiln.cli.words import shown
 from modelkiln.util.units import count
@@ -15,11 +15,11 @@ from modelkiln.util.units import count
 
 def _statuses(tasks: Sequence[Task], scan: Scan) -> dict[Task, Status]:
     """Returns the state of these tasks and of those before them. With a shared cache, a fresh engine needs few."""
-    chains = (
-        [*task.prerequisites, task] if task.lookup_after and task.status(scan) == FRESH else task.chain
-        for task in tasks
-    )
-    return {each: each.status(scan) for chain in chains for each in chain}
+    statuses: dict[Task, Status] = {}
+    for task in tasks:
+        is_spared = task.lookup_after and task.status(scan) == FRESH
+        statuses |= {other: other.status(scan) for other in ([*task.prerequisites, task] if is_spared else task.chain)}
+    return statuses
 
 
 def _explanation(tasks: Sequence[Task], statuses: Mapping[Task, Status]) -> Iterator[str]:
@@ -31,26 +31,28 @@ def _explanation(tasks: Sequence[Task], statuses: Mapping[Task, Status]) -> Iter
         listed = {*tasks, *due}
         total = count(len(statuses), "task")
         yield f"{len(due)} of {total} would run." if due else f"All {total} are fresh."
-    rows = [[task.name, each.state, each.reason * (task in due)] for task, each in statuses.items() if task in listed]
+    rows = [[task.name, state, why if task in due else ""] for task, (state, why) in statuses.items() if task in listed]
     yield from ("", *tables.table(rows, indent="  "), "")
 
 
-class Info(Planned, cmd_info.Info):
+class Info(PlanningCommand, cmd_info.Info):
     doc_purpose = "say whether tasks are fresh, and why not"
     doc_usage = "[TASK ...]"
 
     def _execute(self, hide_status: bool) -> int:
-        selected, groups, code = self.select(self.sel_tasks or []), self.groups(), 0
+        selected, groups = self.select(self.sel_tasks or []), self.groups()
+        code = 0
         with self.reading():
             members = (group_members(groups[name], self.plan) if name in groups else [name] for name in selected)
-            names = dict.fromkeys(name for each in members for name in each)
-            ours = [self.plan.tasks[name] for name in names if name in self.plan.tasks]
+            names = dict.fromkeys(name for group in members for name in group)
+            ours = self.ours(names)
             if ours and not hide_status:
                 statuses = _statuses(ours, self.scan)
                 print(*_explanation(ours, statuses), sep="\n")
                 code = int(any(status != FRESH for status in statuses.values()))
         for task in ours:
-            print(*(f"output: {shown(output)}\n" for output in task.outputs), sep="", end="")
+            for output in task.outputs:
+                print(f"output: {shown(output)}")
         for task in self.users_tasks:
             if task.name in names:
                 self.give_to_doit()

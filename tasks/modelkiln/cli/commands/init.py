@@ -9,7 +9,7 @@ from typing import Any
 from doit.cmd_base import Command
 
 from modelkiln.cli import words
-from modelkiln.cli.commands.base import Plain
+from modelkiln.cli.commands.base import BaseCommand
 from modelkiln.config.load import FILE_NAME, FORMAT, load_project
 from modelkiln.errors import KilnError
 from modelkiln.plan import Plan
@@ -39,7 +39,7 @@ def _next_steps(plan: Plan, program: str) -> str:
     return "\n".join([f"Wrote {FILE_NAME}. Next, one of:", *lines, f"  {program}"])
 
 
-class Init(Plain, Command):
+class Init(BaseCommand, Command):
     doc_purpose = f"write a commented {FILE_NAME} for a checkpoint"
     doc_usage = "[SOURCE] [key=value ...]"
     doc_description = "SOURCE is a hub id, a diffusers folder or a single file. It is checked, and no weights are read."
@@ -56,10 +56,9 @@ class Init(Plain, Command):
         source = _assignment("source", settings.pop("source")) if "source" in settings else '# source = "./my-model"'
         typed = "".join(_assignment(key, value) + "\n" for key, value in settings.items())
         template = Path(__file__).with_name("init.toml").read_text(encoding="utf-8")
+        text = template.format(format=FORMAT, source=source, typed=typed, program=self.bin_name)
         try:
-            folders.replace_text(
-                path, template.format(format=FORMAT, source=source, typed=typed, program=self.bin_name)
-            )
+            folders.replace_text(path, text)
         except UnicodeEncodeError:
             raise KilnError("A settings file is UTF-8, and that name is not. Rename it, or link to it.") from None
         for problem in dict.fromkeys(map(str, problems)):

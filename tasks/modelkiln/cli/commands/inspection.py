@@ -11,13 +11,13 @@ from doit.cmd_base import DoitCmdBase
 from modelkiln.backends.base import ENGINE_FIGURES
 from modelkiln.builder.task import Task
 from modelkiln.cli import tables
-from modelkiln.cli.commands.base import Planned, as_json, option
+from modelkiln.cli.commands.base import PlanningCommand, as_json, option
 from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
 from modelkiln.models import EXAMPLE_ARTIFACT, find_network, registry
 from modelkiln.plan import Plan, names
 from modelkiln.plan.inventory import BuiltEngine, built_engines
-from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS
+from modelkiln.stages import CALIBRATE
 from modelkiln.store import manifest
 from modelkiln.store.files import read_own_json
 from modelkiln.store.layout import LAYOUT, parse_layout
@@ -40,11 +40,13 @@ Report = dict[str, Any]
 def _source(plan: Plan, last: Task) -> Report:
     """Describes the source that the settings name now, as a manifest holds no path."""
     planned = plan.models[last.model]
-    if last.problem or not (artifact := planned.artifacts[last.artifact]).precision:
+    artifact = planned.artifacts[last.artifact]
+    if last.problem or not artifact.precision:
         return {"source": ", ".join(source.text for source in planned.settings.sources) or "the built-in miniature"}
     model, spec = artifact.model, artifact.spec
+    location = model.part(spec.part).location
     return {
-        "source": str(location := model.part(spec.part).location),
+        "source": str(location),
         "commit": location.tree.version(),
         "class": find_network(spec.module.network).architecture.name,
         "LoRAs": [f"{lora.location} × {lora.scale(spec.part):g}" for lora in model.loras(spec.part)],
@@ -67,32 +69,31 @@ def _engine(engine: BuiltEngine) -> Report:
 
 
 def _weights(chain: Sequence[Task]) -> list[Report]:
+    layouts = [task.folder / LAYOUT for task in chain if task.stage == "trace"]
     try:
-        slots = [
-            slot
-            for task in chain
-            if task.stage == "trace"
-            for slot in parse_layout(read_own_json(task.folder / LAYOUT))
-        ]
+        slots = [slot for layout in layouts for slot in parse_layout(read_own_json(layout))]
     except (KeyError, TypeError):
         return []
     return [{"name": slot.name, "dtype": slot.dtype, "shape": slot.shape, "bytes": slot.length} for slot in slots]
 
 
 def report_on(plan: Plan, last: Task) -> Report:
-    chain, stages = last.own_chain, {}
+    chain = last.own_chain
+    stages: Report = {}
     facts: Report = {}
     for task in chain:
-        stages[task.stage] = stage = {**task.status(plan.executor.scan)._asdict()}
+        stage = stages[task.stage] = task.status(plan.executor.scan)._asdict()
         path = task.steps[0].manifest_path if task.steps else next((path for path, _ in task.manifests_on_disk()), None)
         if path and (record := manifest.read(path)):
             stage |= {"key": record.key, "bytes": record.size, "seconds": record.seconds}
             stage |= {"written": time.strftime("%Y-%m-%d %H:%M", time.localtime(path.stat().st_mtime))}
-            facts |= record.inputs | record.stats if task.stage not in ("compile", CALIBRATE) else {}
+            if task.stage not in ("compile", CALIBRATE):
+                facts |= record.inputs | record.stats
     if not any("key" in stage for name, stage in stages.items() if name != "checkpoint"):
         last.check()
         raise KilnError(f"{last.artifact} has not been built, so there is nothing to inspect. Run {last.name} first.")
     passes = facts.get("passes") or [{"before": {"nodes": facts.get("nodes")}, "after": {"nodes": None}}]
+    settings = (*_SETTINGS, *registry().options, "sequence_length", "tracer")
     return {
         "artifact": f"{last.model}/{last.artifact}",
         **facts.get("interface", {"inputs": {}, "outputs": {}}),
@@ -101,12 +102,7 @@ def report_on(plan: Plan, last: Task) -> Report:
         "weights": _weights(chain),
         "engines": [_engine(engine) for engine in built_engines(plan, last)],
         "stages": stages,
-        "provenance": _source(plan, last)
-        | {
-            name: facts[name]
-            for name in (*_SETTINGS, *registry().options, "sequence_length", "tracer")
-            if name in facts
-        },
+        "provenance": _source(plan, last) | {name: facts[name] for name in settings if name in facts},
         "versions": {name: facts[name] for name in _VERSIONS if facts.get(name)},
     }
 
@@ -127,13 +123,13 @@ def _graph_lines(report: Report) -> list[str]:
 
 
 def _weight_lines(weights: Sequence[Report], every_one: bool) -> list[str]:
-    rows = [[each["name"], each["dtype"], _shape(each["shape"])] for each in weights] if every_one else []
-    totals = []
-    for dtype, number in Counter(each["dtype"] for each in weights).most_common():
-        own = [each for each in weights if each["dtype"] == dtype]
-        values, size = sum(math.prod(each["shape"]) for each in own), sum(each["bytes"] for each in own)
-        totals.append(f"  {count(number, 'tensor')} in {dtype}: {count(values, 'parameter')}, {human_size(size)}")
-    return tables.table(rows, indent="  ") + totals
+    rows = [[weight["name"], weight["dtype"], _shape(weight["shape"])] for weight in weights] if every_one else []
+    lines = tables.table(rows, indent="  ")
+    for dtype, number in Counter(weight["dtype"] for weight in weights).most_common():
+        values = sum(math.prod(weight["shape"]) for weight in weights if weight["dtype"] == dtype)
+        size = sum(weight["bytes"] for weight in weights if weight["dtype"] == dtype)
+        lines.append(f"  {count(number, 'tensor')} in {dtype}: {count(values, 'parameter')}, {human_size(size)}")
+    return lines
 
 
 def _engine_lines(engines: Sequence[Report], folder: str) -> Iterator[str]:
@@ -149,19 +145,13 @@ def _engine_lines(engines: Sequence[Report], folder: str) -> Iterator[str]:
 
 
 def _stage_lines(stages: Report) -> list[str]:
-    rows = [
-        [
-            name,
-            stage["state"],
-            human_size(stage["bytes"]),
-            human_time(stage["seconds"] or 0),
-            stage["written"],
-            f"key {stage['key'][:12]}",
-        ]
-        if "key" in stage
-        else [name, stage["state"], *[""] * 4]
-        for name, stage in stages.items()
-    ]
+    rows = []
+    for name, stage in stages.items():
+        cost = built = ["", ""]
+        if "key" in stage:
+            cost = [human_size(stage["bytes"]), human_time(stage["seconds"] or 0)]
+            built = [stage["written"], f"key {stage['key'][:12]}"]
+        rows.append([name, stage["state"], *cost, *built])
     return tables.table(rows, right=(2, 3), indent="  ")
 
 
@@ -169,10 +159,9 @@ def _as_text(report: Report, last: Task, every_weight: bool) -> Iterator[str]:
     def tensors(kind: str) -> list[str]:
         return tables.table([[name, dtype, _shape(dims)] for name, (dtype, dims) in report[kind].items()], indent="  ")
 
-    named = {
-        name: ", ".join(value) if isinstance(value, list) else value for name, value in report["provenance"].items()
-    }
-    provenance = tables.table([[name, str(value)] for name, value in named.items() if value], indent="  ")
+    given = {name: value for name, value in report["provenance"].items() if value}
+    rows = [[name, ", ".join(value) if isinstance(value, list) else str(value)] for name, value in given.items()]
+    provenance = tables.table(rows, indent="  ")
     if any(stage["state"] == "stale" for stage in report["stages"].values()):
         provenance.append("  The source is the one that the settings name now; a stale stage had another input.")
     sections = {
@@ -189,7 +178,7 @@ def _as_text(report: Report, last: Task, every_weight: bool) -> Iterator[str]:
         yield from ["", title, *lines] if lines else []
 
 
-class Inspect(Planned, DoitCmdBase):
+class Inspect(PlanningCommand, DoitCmdBase):
     doc_purpose = "show an artifact's tensors, graph, engines and provenance"
     doc_usage = "ARTIFACT"
     cmd_options = (
@@ -201,9 +190,9 @@ class Inspect(Planned, DoitCmdBase):
         if len(pos_args) != 1:
             raise KilnError(f"`inspect` takes one artifact, after any options, as in: inspect {EXAMPLE_ARTIFACT}")
         task = names.select_one(pos_args[0], self.plan)
-        lasts = [each for each in self.plan.last_tasks if (each.model, each.artifact) == (task.model, task.artifact)]
-        if not lasts or task.stage not in CHAIN + COMPARISONS:
+        lasts = {(last.model, last.artifact): last for last in self.plan.last_tasks}
+        if (last := lasts.get((task.model, task.artifact))) is None:
             raise KilnError(f"{task.name} is not of one artifact. Name one, such as {EXAMPLE_ARTIFACT}.")
         with self.reading():
-            report = report_on(self.plan, lasts[0])
-        return print(as_json(report) if json else "\n".join(_as_text(report, lasts[0], weights)))
+            report = report_on(self.plan, last)
+        return print(as_json(report) if json else "\n".join(_as_text(report, last, weights)))

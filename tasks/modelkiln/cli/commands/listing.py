@@ -1,6 +1,5 @@
 """Implements `list`, which shows a row for each artifact, with the engines that stand beside its own."""
 
-import fnmatch
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, get_args
@@ -10,18 +9,20 @@ from doit import cmd_list
 from modelkiln.builder.scan import Scan, State
 from modelkiln.builder.task import Task
 from modelkiln.cli import tables
-from modelkiln.cli.commands.base import Planned, as_json, option
+from modelkiln.cli.commands.base import PlanningCommand, as_json, option
 from modelkiln.cli.display import painter
 from modelkiln.cli.failures import BAD_INPUT, complain
 from modelkiln.errors import KilnError, suggest
-from modelkiln.plan import Plan, stage_names
+from modelkiln.plan import Plan, stage_names, task_name
 from modelkiln.plan.inventory import BuiltEngine, built_engines
 from modelkiln.plan.names import Group
 from modelkiln.stages import CALIBRATE, CHAIN
 from modelkiln.util.units import count, human_size
+from modelkiln.util.wildcards import matching
 
 _COLOURS = {"fresh": "green", "stale": "yellow"}
 _SHORT = {"checkpoint": "ckpt", "optimize": "opt", "missing": "none"}
+_HEADINGS = (*CHAIN, "size")
 _STATES = get_args(State)
 _MOST_ROWS = 20
 
@@ -34,7 +35,7 @@ class _Row(NamedTuple):
 
     @property
     def cells(self) -> list[str]:
-        return [self.last.name, *self.states, human_size(self.size) if self.size else "-"]
+        return [self.last.name, *self.states, tables.size_cell(self.size)]
 
 
 def _worth_showing(task: Task) -> bool:
@@ -51,11 +52,7 @@ def _other_engines(plan: Plan, task: Task) -> list[BuiltEngine]:
 def _as_json(plan: Plan, tasks: Sequence[Task]) -> str:
     rows = []
     for task in filter(_worth_showing, tasks):
-        row: dict[str, Any] = {
-            "task": task.name,
-            **task.status(plan.executor.scan)._asdict(),
-            "outputs": list(map(str, task.outputs)),
-        }
+        row = {"task": task.name, **task.status(plan.executor.scan)._asdict(), "outputs": list(map(str, task.outputs))}
         if runtime_needs := task.runtime_needs:
             row["used_with"] = list(map(str, runtime_needs))
         if others := _other_engines(plan, task):
@@ -67,11 +64,9 @@ def _as_json(plan: Plan, tasks: Sequence[Task]) -> str:
 def _rows(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task]) -> Iterator[_Row]:
     wanted = set(tasks)
     for last in plan.last_tasks:
-        if (
-            last not in hidden
-            and not wanted.isdisjoint(last.own_chain)
-            and any(map(_worth_showing, last.own_chain[1:]))
-        ):
+        if last in hidden or wanted.isdisjoint(last.own_chain):
+            continue
+        if any(map(_worth_showing, last.own_chain[1:])):
             by_stage = {task.stage: task.status(plan.executor.scan).state for task in last.own_chain}
             size = sum(task.size for task in last.own_chain if task.artifact == last.artifact)
             yield _Row(last, [by_stage.get(stage, "-") for stage in CHAIN], size, _other_engines(plan, last))
@@ -80,20 +75,21 @@ def _rows(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task]) -> Iterat
 def _unbuilt_precisions(plan: Plan) -> set[Task]:
     """Returns the last task of each artifact that is not at its default precision, and has no file."""
     others = set(plan.last_tasks) - set(plan.default_tasks)
-    present = {name: {each.name for each in model.root.glob("*")} for name, model in plan.models.items()}
-    return {last for last in others if last.artifact not in present[last.model] or not any(last.folder.glob("[!.]*"))}
+    on_disk = {last for last in others if last.artifact in plan.models[last.model].on_disk}
+    return others - {last for last in on_disk if any(last.folder.glob("[!.]*"))}
 
 
 class _Layout:
     """Lays the table out, with short words if the full ones do not fit and an overlong name on its own line."""
 
     def __init__(self, rows: Sequence[_Row], width: int, paint: Callable[[str, str], str]) -> None:
-        self.header, self._paint = ["task", *CHAIN, "size"], paint
+        self._paint = paint
         sizes = [["", *[""] * len(CHAIN), human_size(engine.record.size)] for row in rows for engine in row.engines]
-        cells = [self.header, *(row.cells for row in rows), *sizes]
+        cells = [["task", *_HEADINGS], *(row.cells for row in rows), *sizes]
         self._short = _SHORT if sum(tables.widths(cells)) + len(CHAIN) + 1 > width else {}
         self._widths = tables.widths([[self._short.get(cell, cell) for cell in row] for row in cells])
         self._widths[0] = max(4, min(self._widths[0], width - sum(self._widths[1:]) - len(CHAIN) - 1))
+        self.heading = self._line("task", _HEADINGS)
 
     def _line(self, name: str, cells: Sequence[str]) -> str:
         """Formats a row. `cells` are the last of the columns, and the name may reach over the others."""
@@ -104,9 +100,6 @@ class _Layout:
         start = name.ljust(room) if len(name) <= room else f"{name}\n{' ' * room}"
         return " ".join([start, *painted, cells[-1].rjust(widths[-1])])
 
-    def heading(self) -> str:
-        return self._line(self.header[0], self.header[1:])
-
     def lines(self, row: _Row) -> Iterator[str]:
         yield self._line(row.cells[0], row.cells[1:])
         for engine in row.engines:
@@ -115,20 +108,19 @@ class _Layout:
 
 
 def _as_table(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task], paint: Callable[[str, str], str]) -> str:
-    rows, width = list(_rows(plan, tasks, hidden)), tables.page_width()
+    rows = list(_rows(plan, tasks, hidden))
     if not rows:
         return ""
     notes = [notice for row in rows for task in row.last.own_chain for notice in task.notices()]
-    if unshown := sum(not plan.checkpoint_of(last).problem for last in hidden):
+    components = [(last.model, plan.models[last.model].artifacts[last.artifact].component) for last in hidden]
+    if unshown := sum(not plan.tasks[task_name("checkpoint", *component)].problem for component in components):
         notes.append(f"Not shown: {count(unshown, 'unbuilt artifact')} at other precisions. `list '*'` shows all.")
-    layout = _Layout(rows, width, paint)
-    groups = ["\n".join(line for row in own for line in layout.lines(row)) for _, own in groupby(rows, _model)]
-    wrapped = [tables.wrapped(note) for note in dict.fromkeys(notes)]
-    return f"{layout.heading()}\n" + "\n\n".join([*groups, *["\n".join(wrapped)] * bool(notes)]) + "\n"
-
-
-def _model(row: _Row) -> str:
-    return row.last.model
+    layout = _Layout(rows, tables.page_width(), paint)
+    by_model = groupby(rows, lambda row: row.last.model)
+    paragraphs = ["\n".join(line for row in own for line in layout.lines(row)) for _, own in by_model]
+    if notes:
+        paragraphs.append("\n".join(map(tables.wrapped, dict.fromkeys(notes))))
+    return f"{layout.heading}\n" + "\n\n".join(paragraphs) + "\n"
 
 
 def _filtered(tasks: Sequence[Task], word: str, scan: Scan) -> list[Task]:
@@ -137,34 +129,27 @@ def _filtered(tasks: Sequence[Task], word: str, scan: Scan) -> list[Task]:
     return [task for task in tasks if word.casefold() in f"{task.model}/{task.artifact}".casefold()]
 
 
-class List(Planned, cmd_list.List):
+class List(PlanningCommand, cmd_list.List):
     doc_purpose = "list each artifact, with the state of its stages"
     doc_usage = "[TASK | WORD ...]"
     doc_description = "A WORD, such as fp16, stale, or a component's or model's name, keeps only what has it."
     cmd_options = (*cmd_list.List.cmd_options, option("json", bool, False, "print every task as JSON"))
 
     def _is_filter(self, word: str) -> bool:
-        is_a_name = any(
-            fnmatch.fnmatchcase(name, word)
-            for name in (*stage_names(of_models=True), *(task.name for task in self.task_list))
-        )
+        is_a_name = matching([*stage_names(of_models=True), *(task.name for task in self.task_list)], word)
         return not is_a_name and ":" not in word and "*" not in word and word[:1] != "-"
 
     def _chosen(self, selected: Sequence[str], filters: Sequence[str], groups: Sequence[Group]) -> list[Task]:
         wanted = set(selected)
-        tasks = [
-            task for name, task in self.plan.tasks.items() if name in wanted or any(each.has(task) for each in groups)
-        ]
+        tasks = list(self.plan.tasks.values())
+        for word in filters:
+            if word not in _STATES and not _filtered(tasks, word, self.scan):
+                known = {*self.plan.models, *(name for model in self.plan.models.values() for name in model.components)}
+                nearest = suggest(word, [*sorted(known), *_STATES])
+                raise KilnError(f"No model or artifact has {word!r} in its name. {nearest}")
+        tasks = [task for task in tasks if task.name in wanted or any(group.has(task) for group in groups)]
+        # States come last, as they take work to find.
         for word in sorted(filters, key=lambda word: word in _STATES):
-            if word not in _STATES and not _filtered(list(self.plan.tasks.values()), word, self.scan):
-                known = {
-                    name
-                    for task in self.plan.last_tasks
-                    for name in (task.model, self.plan.checkpoint_of(task).artifact)
-                }
-                raise KilnError(
-                    f"No model or artifact has {word!r} in its name. {suggest(word, [*sorted(known), *_STATES])}"
-                )
             tasks = _filtered(tasks, word, self.scan)
         return tasks
 
@@ -183,13 +168,13 @@ class List(Planned, cmd_list.List):
                 return super()._execute(*doits, names) if names or not filters else 0
             is_long = len(self.plan.project.models) > 1 or len(self.plan.last_tasks) > _MOST_ROWS
             is_brief = is_long and not pos_args and not json
-            hidden, paint = _unbuilt_precisions(self.plan) if is_brief else set(), painter(self.outstream)
+            hidden = _unbuilt_precisions(self.plan) if is_brief else set()
             unshown = {(last.model, last.artifact) for last in hidden}
             tasks = [task for task in tasks if (task.model, task.artifact) not in unshown]
-            text = _as_json(self.plan, tasks) if json else _as_table(self.plan, tasks, hidden, paint)
+            text = _as_json(self.plan, tasks) if json else _as_table(self.plan, tasks, hidden, painter(self.outstream))
         self.outstream.write(text)
         wanted = set() if json or filters else set(selected)
-        if theirs := [t.name for t in self.users_tasks if not t.subtask_of and t.name in wanted]:
+        if theirs := [task.name for task in self.users_tasks if not task.subtask_of and task.name in wanted]:
             self.outstream.write("\n")
             super()._execute(*doits, theirs)
         problems = dict.fromkeys(str(task.problem) for task in tasks if task.stage in CHAIN and task.problem)

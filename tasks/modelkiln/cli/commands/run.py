@@ -9,7 +9,7 @@ from doit import cmd_run
 
 from modelkiln.builder.scan import FRESH
 from modelkiln.builder.task import Task, with_chains
-from modelkiln.cli.commands.base import Planned
+from modelkiln.cli.commands.base import PlanningCommand
 from modelkiln.cli.failures import TASK_FAILED, complain
 from modelkiln.cli.session import link_of
 from modelkiln.store import folders
@@ -27,7 +27,7 @@ def _own_words(words: Sequence[str], task_list: list[Any]) -> Iterator[str]:
             yield word
 
 
-class Run(Planned, cmd_run.Run):
+class Run(PlanningCommand, cmd_run.Run):
     doc_purpose = "bring tasks up to date; the word `run` may be left out"
 
     def _execute(self, outfile: Any, verbosity: Any, always: bool, continue_: bool, reporter: Any,
@@ -38,11 +38,13 @@ class Run(Planned, cmd_run.Run):
             self.give_to_doit()
         selected = self.select(list(_own_words(typed, self.task_list)))
         with self.reading():
-            chains = with_chains(needed := self.needed_by(selected))
+            needed = self.needed_by(selected)
+            chains = with_chains(needed)
             if single:
-                needed = [self.plan.tasks[name] for name in selected if name in self.plan.tasks]
-            for task in [] if continue_ else needed if single else chains:
-                task.check()
+                needed = self.ours(selected)
+            if not continue_:
+                for task in needed if single else chains:
+                    task.check()
         self.give_to_doit(chains)
         self.session.force = always
         for task in self.task_list if single else ():
@@ -67,8 +69,6 @@ class Run(Planned, cmd_run.Run):
             status = now.tasks[task.name].status(now.executor.scan) if task.name in now.tasks else None
             if status != FRESH:
                 why = f" ({status.reason})" if status else ""
-                return complain(
-                    f"Something changed during the build, so {task.name} is stale{why}. Run again.",
-                    TASK_FAILED,
-                )
+                message = f"Something changed during the build, so {task.name} is stale{why}. Run again."
+                return complain(message, TASK_FAILED)
         return 0

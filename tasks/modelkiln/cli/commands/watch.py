@@ -15,7 +15,7 @@ from doit.cmd_base import DoitCmdBase
 
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.cli import words
-from modelkiln.cli.commands.base import Planned, option
+from modelkiln.cli.commands.base import PlanningCommand, option
 from modelkiln.cli.session import Session
 from modelkiln.cli.tasks import group_members
 from modelkiln.errors import KilnError, explain
@@ -25,6 +25,7 @@ from modelkiln.sources.local_files import files_of
 from modelkiln.sources.locate import NotDownloaded
 from modelkiln.sources.training import saving
 from modelkiln.store import memo
+from modelkiln.util.wording import first_few
 
 # Polled, because a trainer on another machine causes no file events on this one.
 _POLL = 0.25
@@ -45,15 +46,14 @@ def _run_command() -> list[str]:
 
 
 def _build() -> bool:
-    with subprocess.Popen(
-        _run_command(), cwd=words.typed_in(), stdin=subprocess.DEVNULL, start_new_session=True
-    ) as build:
+    command = _run_command()
+    with subprocess.Popen(command, cwd=words.typed_in(), stdin=subprocess.DEVNULL, start_new_session=True) as build:
         try:
             return build.wait() == 0
         except KeyboardInterrupt:
-            # So that it clears its live lines.
+            # The build is given time to clear its live lines.
             with contextlib.suppress(subprocess.TimeoutExpired):
-                if sys.platform != "win32":  # There, it shares the console and has had the Ctrl-C too.
+                if sys.platform != "win32":  # On Windows, it shares the console and has had the Ctrl-C too.
                     build.send_signal(signal.SIGINT)
                 build.wait(2)
             build.kill()
@@ -84,7 +84,8 @@ class _Watcher:
     def _plan_again(self) -> str | None:
         """Follows the models that a build would now read, and says what it would only fail on."""
         try:
-            tasks = self._select(plan := self._invocation.plan(again=True))
+            plan = self._invocation.plan(again=True)
+            tasks = self._select(plan)
             self._models |= _models_of(tasks, plan)
             for task in tasks:
                 if task.problem and not isinstance(task.problem, NotDownloaded):
@@ -125,11 +126,11 @@ class _Watcher:
             gc.collect()  # Commands leave old plans to the end of the process, which this one may never reach.
             while (now := self.snapshot()) == seen:
                 time.sleep(_POLL)
-            changed = [file for file in {**now, **seen} if now.get(file) != seen.get(file)]
-            _log(f"Changed: {words.shown(changed[0])}" + f" and {len(changed) - 1} more" * (len(changed) > 1))
+            changed = [words.shown(file) for file in {**now, **seen} if now.get(file) != seen.get(file)]
+            _log(f"Changed: {first_few(changed, 1)}")
 
 
-class Watch(Planned, DoitCmdBase):
+class Watch(PlanningCommand, DoitCmdBase):
     doc_purpose = "build again whenever the weights or settings are saved"
     doc_usage = "[TASK ...]"
     cmd_options = (
@@ -140,8 +141,9 @@ class Watch(Planned, DoitCmdBase):
 
     def _selector(self, typed: Sequence[str]) -> Callable[[Plan], list[Task]]:
         """Returns a function that finds the tasks for these words in a later plan, which may have other models."""
-        reached = self.in_order(selected := self.select(typed))
-        self.needed_by(selected)  # It refuses settings that go to no model.
+        selected = self.select(typed)
+        reached = self.in_order(selected)
+        self.needed_by(selected)  # This refuses settings that go to no model.
         groups = [group for name, group in self.groups().items() if name in reached]
         users = [task.name for task in self.users_tasks if task.name in selected]
         named = [*typed, *self.in_order(users)]

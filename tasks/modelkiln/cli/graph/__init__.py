@@ -1,7 +1,7 @@
 """Describes the dependency graph as plain data, for the modules that draw it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task, with_chains
@@ -9,11 +9,10 @@ from modelkiln.store import manifest
 from modelkiln.util.units import human_size, human_time
 
 COLOURS = {"fresh": ("#d9f2e1", "#1a7f43"), "stale": ("#fdecc2", "#a86a00"), "missing": ("#f1f2f4", "#7b828c")}
-"""Each state's fill and outline."""
+"""These are each state's fill and outline."""
 
 
-@dataclass(frozen=True)
-class Node:
+class TaskNode(NamedTuple):
     id: str
     task: Task
     state: str
@@ -37,13 +36,10 @@ def _directly_before(task: Task) -> list[Task]:
     return [earlier for earlier in task.after if earlier not in implied]
 
 
-def nodes_of(tasks: Sequence[Task], scan: Scan) -> list[Node]:
+def nodes_of(tasks: Sequence[Task], scan: Scan) -> list[TaskNode]:
     """Returns a node for each of these tasks, and for all that they need."""
-    chain = {task.name: task for task in with_chains(tasks)}
-    ids = {name: f"n{number}" for number, name in enumerate(chain)}
+    ids = {task: f"n{number}" for number, task in enumerate(with_chains(tasks))}
     return [
-        Node(
-            ids[name], task, *task.status(scan), _cost(task), [ids[earlier.name] for earlier in _directly_before(task)]
-        )
-        for name, task in chain.items()
+        TaskNode(ids[task], task, *task.status(scan), _cost(task), [ids[other] for other in _directly_before(task)])
+        for task in ids
     ]
