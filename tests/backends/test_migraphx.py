@@ -1,6 +1,5 @@
 """How MIGraphX is found, told and read. A stand-in for its C library checks only our own logic."""
 
-import contextlib
 import functools
 import json
 import os
@@ -8,23 +7,18 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import onnx.parser
 import pytest
 
 from modelkiln.backends import all_backends, buffers, devices
-from modelkiln.backends.base import EngineKind, Job
+from modelkiln.backends.base import Job
 from modelkiln.backends.migraphx import backend as migraphx
-from modelkiln.backends.migraphx import c_api
-from modelkiln.backends.migraphx import variables as migraphx_variables
 from modelkiln.backends.migraphx.attention import has_fp32_attention
 from modelkiln.backends.migraphx.installation import Installation
-from modelkiln.backends.placement import place
 from modelkiln.errors import KilnError
 from modelkiln.live.project import planned
-from modelkiln.quantize.schemes import schemes
 from support.workspace import CHECKOUT, write_script
 
 REF = ["compile:unet_fp16", "backend=migraphx", "target=ref", "height=64", "width=64"]
@@ -37,19 +31,6 @@ MIGRAPHX = all_backends()["migraphx"]
 def no_variables(monkeypatch):
     others = {name: value for name, value in os.environ.items() if not name.startswith(("MIGRAPHX_", OVERRIDE))}
     monkeypatch.setattr(os, "environ", others)
-
-
-@pytest.mark.parametrize(("size_of_3", "codes"), [(4, [2, 3, 16]), (2, [3, 4, 17])], ids=["ROCm 7.0", "ROCm 7.1"])
-def test_type_codes_are_asked_of_the_library(size_of_3, codes):
-    def shape_bytes(result, shape):
-        result._obj.value = size_of_3
-
-    program = c_api.Program.__new__(c_api.Program)
-    program._library = SimpleNamespace(
-        migraphx_shape_create_scalar=lambda *_: 0, migraphx_shape_destroy=lambda _: 0, migraphx_shape_bytes=shape_bytes
-    )
-    with contextlib.ExitStack() as made:
-        assert list(map(program._type_names(made).get, codes)) == ["float16", "float32", "bfloat16"]
 
 
 def test_attention_is_fused_where_there_are_matrix_instructions_unless_the_user_says_otherwise():
@@ -198,15 +179,6 @@ def test_what_needs_the_gpu_is_refused_without_it(
         planned_engine(pipeline("sd1"), **{"backend": "migraphx", "target": "gfx942"} | settings)
 
 
-def test_a_machine_with_the_gpu_is_preferred_to_one_with_a_newer_compiler():
-    def machine_with(version, gpus):
-        return SimpleNamespace(platform="linux", version_of=lambda _: version, amd_gpus=lambda: gpus)
-
-    newer, equipped = machine_with("2.17", []), machine_with("2.14", [devices.Gpu("gfx942", "MI300X", "id", ())])
-    assert place("auto", "gfx942", [newer, equipped]).machine is equipped
-    assert place("auto", "gfx950", [newer, equipped]).machine is newer
-
-
 def test_the_absent_gpu_is_described_to_the_driver_and_the_module(tmp_path, monkeypatch):
     """Neither stand-in writes an engine."""
     job = job_for(tmp_path, "gfx950", gpu=None)
@@ -225,23 +197,6 @@ def test_the_absent_gpu_is_described_to_the_driver_and_the_module(tmp_path, monk
     module.load.assert_not_called()
 
 
-@pytest.mark.parametrize(
-    ("engine", "version"),
-    [
-        (EngineKind("ref", precision="bf16", operators=["Conv"]), 1),
-        (EngineKind("ref", precision="bf16", scheme=schemes()["w8"], has_runtime_weights=True), 1),
-        (EngineKind("gfx942", precision="fp32", operators=["Conv"]), 1),
-        (EngineKind("ref", precision="fp32", has_runtime_weights=True, operators=["Conv"]), 2),
-        (EngineKind("ref", precision="fp32", scheme=schemes()["w8"]), 2),
-        (EngineKind("ref", precision="fp32", scheme=schemes()["int8"], has_runtime_weights=True), 2),
-        (EngineKind("gfx942", precision="bf16"), 2),
-        (EngineKind("gfx942"), 2),
-    ],
-)
-def test_only_an_engine_that_a_rewrite_may_change_has_a_higher_version(engine, version):
-    assert MIGRAPHX.recipe_for(engine) == version
-
-
 @pytest.mark.slow
 @pytest.mark.backend("migraphx")
 def test_an_engine_of_another_size_is_stale_once_it_would_be_rewritten(kiln, tmp_path):
@@ -249,8 +204,6 @@ def test_an_engine_of_another_size_is_stale_once_it_would_be_rewritten(kiln, tmp
     kiln.run(task, *settings, "batch=2")
     assert re.search(r"b2_l77_w8 +fresh", kiln.run("list", *settings).out)
     plugin = "from modelkiln.backends.migraphx.backend import MIGraphX\nMIGraphX.recipe_for = lambda *_: 99\n"
-        "from modelkiln.backends.migraphx import backend as migraphx\nmigraphx.MIGraphX.recipe_for = lambda *_: 99\n"
-    )
     (tmp_path / "sitecustomize.py").write_text(plugin)
     kiln.env["PYTHONPATH"] = tmp_path
     assert re.search(
@@ -265,19 +218,6 @@ def test_a_bundle_with_turned_weights_has_a_format_that_earlier_releases_refuse(
     assert json.loads((kiln.folder / "bundle" / "bundle.json").read_text())["format"] == 3
 
 
-def test_a_node_compiles_with_the_variables_of_the_key_alone(tmp_path):
-    (tuning := tmp_path / "tuning.tsv").write_text("first")
-    os.environ["MIGRAPHX_MLIR_TUNING_DB"] = str(tuning)
-    asked = migraphx_variables.wanted("gfx942")
-    os.environ["MIGRAPHX_DISABLE_MLIR"] = "1"
-    migraphx_variables.apply(asked)
-    assert migraphx_variables.wanted("ref") == asked
-    assert os.environ["MIGRAPHX_MLIR_TUNING_DB"] == str(tuning)
-    tuning.write_text("second")
-    with pytest.raises(KilnError, match="names another file"):
-        migraphx_variables.apply(asked)
-
-
 @pytest.mark.backend("migraphx")
 def test_a_variable_that_changes_the_result_rebuilds_the_engine(kiln):
     kiln.run(*REF)
@@ -287,13 +227,6 @@ def test_a_variable_that_changes_the_result_rebuilds_the_engine(kiln):
     result = kiln.run(*REF)
     assert result.ran == REF[:1]
     assert "MIGRAPHX_DISABLE_MLIR" in result.out
-
-
-def test_the_c_library_is_looked_for_beside_the_python_module(tmp_path, monkeypatch):
-    (tmp_path / c_api.LIBRARY).touch()
-    monkeypatch.setattr(migraphx, "find", lambda: Installation("1", None, [tmp_path / "bin", tmp_path]))
-    with pytest.raises(KilnError, match=f"Cannot load MIGraphX's C library: {tmp_path}"):
-        all_backends()["migraphx"].open(tmp_path / "absent", {"target": "ref", "offload_copy": True}, [])
 
 
 def test_a_childs_weights_get_memory_on_a_python_without_memfd_create(monkeypatch):

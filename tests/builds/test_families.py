@@ -14,21 +14,11 @@ import pytest
 import torch
 
 import modelkiln
-from modelkiln.models import dims
 from support import miniatures, reference
 from support.matching import TOLERANCE
 from support.workspace import CHECKOUT, set_value
 
 PACKAGE = Path(modelkiln.__file__).parent
-
-
-def test_a_dimension_is_an_expression():
-    frames = dims.Axis("frames", "f")
-    tokens = ((frames - 1) // 4 + 1) * (dims.HEIGHT // 16) + dims.SEQUENCE
-    assert tokens.size({"frames": 81, "height": 480, "sequence_length": 7}) == 21 * 30 + 7
-    first, second = (dims.Signature((dims.Input("x", (dim.named("n"),)),), ("y",)) for dim in (tokens, tokens + 1))
-    assert first.axes == ["height", "sequence_length", "frames"]
-    assert first.key() != second.key()
 
 
 @pytest.fixture

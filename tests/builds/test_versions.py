@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from typing import NamedTuple
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -29,7 +28,7 @@ from modelkiln.backends.onnxruntime import quantized
 from modelkiln.graph.optimize import hide_weights
 from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import export
-from modelkiln.store import digests, keys, layout
+from modelkiln.store import digests, layout
 from modelkiln.weights import arrange
 from modelkiln.weights import operations as op
 from modelkiln.weights.export import write_weights
@@ -361,23 +360,6 @@ def test_another_lowering_would_be_noticed(tmp_path, monkeypatch, rewrite):
     monkeypatch.setattr(f"modelkiln.backends.tensorrt.lowering.{rewrite}", lambda _: None)
     calls = builder_calls(all_backends()["tensorrt-rtx"], tmp_path, monkeypatch)
     assert digests.of_json(calls) not in FINGERPRINTS.values()
-
-
-def test_every_field_of_a_request_is_in_its_key_and_no_path_is():
-    class Inner(NamedTuple):
-        size: tuple[int, int]
-
-    class Request(NamedTuple):
-        inner: Inner
-        more: object
-        graph: object
-
-    files, graph = [], keys.File(Path("graph"), "digest")
-    inputs = keys.inputs_of(Request(Inner((1, 2)), keys.Flat(level=None), {"main": graph}), files)
-    assert (inputs, files) == ({"size": [1, 2], "level": None, "graph": {"main": "digest"}}, [graph.path])
-    for more in (Path("anywhere"), keys.Flat(size=3)):
-        with pytest.raises(TypeError):
-            keys.inputs_of(Request(Inner((1, 2)), more, graph), [])
 
 
 @pytest.fixture

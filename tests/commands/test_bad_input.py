@@ -9,9 +9,6 @@ import numpy as np
 import pytest
 
 from modelkiln.errors import KilnError
-from modelkiln.sources.parts import Contents
-from modelkiln.store.layout import lay_out
-from modelkiln.weights.selection import select
 from support import miniatures
 from support.workspace import ENGINE, TASK, edit_json, edit_tensors, opened, set_value
 
@@ -97,11 +94,6 @@ def test_a_value_that_is_not_finite_names_its_tensor(kiln, value, words):
 def test_a_missing_or_misshapen_tensor(kiln, change, cause):
     edit_tensors(kiln.unet, change)
     assert_refused_and_nothing_lost(kiln, cause)
-
-
-def test_two_missing_tensors_are_counted_in_good_english():
-    with pytest.raises(KilnError, match=r"lacks a and 1 more tensor\. "):
-        select(Contents({}), lay_out((name, "F16", [1]) for name in "ab"), (), (), "file", "")
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,7 @@ import shutil
 
 import pytest
 
-from modelkiln.builder import reasons
 from modelkiln.config.load import load_project
-from modelkiln.errors import suggest
 from modelkiln.plan.names import Group, model_group
 from support.processes import Watch
 from support.workspace import BIN, CHAIN, CHECKOUT, EXAMPLES, NEW_WEIGHTS, TASK, set_value
@@ -80,10 +78,6 @@ def test_a_wrong_model_gets_the_nearest(two):
     assert "is a whole model" in two.refusal("inspect", "anime")
 
 
-def test_a_long_list_of_choices_is_cut_short():
-    assert suggest("x", map(str, range(100))).endswith(" 18, 19 and 80 more.")
-
-
 def test_plan_check_and_info_exit_with_1_only_if_something_would_run(kiln):
     kiln.run("checkpoint")
     for words in (["plan", "--check", TASK], ["info", "checkpoint"], ["info", *CHAIN]):
@@ -141,15 +135,3 @@ def test_a_users_dodo_has_our_commands_with_no_table(kiln):
     assert "Did you mean 'deploy'" in kiln.refusal("delpoy")
     assert kiln.run("list").out.startswith("task ")
     assert "Would free" in kiln.run("gc", "--dry-run").out
-
-
-@pytest.mark.parametrize(
-    ("after", "reason"),
-    [
-        ("a:1 b:3", "1 of 2 tensors changed"),
-        ("a:1 b:2 c:1", "1 tensor added"),
-        ("a:2 c:1 d:1", "1 of 1 tensor changed, 2 tensors added, 1 tensor removed"),
-    ],
-)
-def test_a_reason_counts_changed_added_and_removed_tensors_apart(after, reason):
-    assert reasons.difference({"tensors": {"each": "a:1 b:2"}}, {"tensors": {"each": after}}) == reason

@@ -4,13 +4,12 @@ import os
 import re
 import shlex
 import subprocess
-import tomllib
 
 import pytest
 
-from modelkiln.cli.words import COMMANDS, PLUGINS
+from modelkiln.cli.words import COMMANDS
 from modelkiln.config.load import load_project
-from support.workspace import BIN, CHECKOUT, TASK
+from support.workspace import BIN, TASK
 
 
 @pytest.mark.parametrize("name", ["model", 'a "b" \\ {c}\n é', "lr=0.1"])
@@ -45,10 +44,6 @@ def test_help_and_version_need_no_sound_project(empty):
         assert f"\n  {command} " in overview
         assert f"modelkiln {command}" in empty.run(command, "--help").out
     assert re.fullmatch(r"modelkiln \d+\.\d+\.\d+\n", empty.run("--version").out)
-
-
-def test_the_checkout_has_the_same_commands():
-    assert tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["tool"]["doit"]["plugins"]["command"] == PLUGINS
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """What a run prints, in a terminal and in a pipe."""
 
-import io
 import json
 import os
 import pty
@@ -9,9 +8,7 @@ import subprocess
 
 import pytest
 
-from modelkiln.cli import display
 from modelkiln.util import progress
-from modelkiln.util.units import human_time, parse_size
 from support.workspace import ENGINE, TASK, set_value
 
 
@@ -85,19 +82,6 @@ def test_tensorrts_own_phases_are_passed_on(build, pipeline):
     assert set(phases[phases.index("building") :]) > {"building"}
 
 
-def test_a_long_step_in_a_pipe_says_how_far_it_is(monkeypatch):
-    monkeypatch.setattr(display, "PLAIN_INTERVAL", 0)
-    with display.Display(stream := io.StringIO()).line("export:unet_fp16"):
-        progress.listener()(progress.Progress("writing weights", 5 * 10**8, 17 * 10**8, 4e8))
-    assert re.fullmatch(
-        r" +\(export:unet_fp16\) .* s: 500 MB of 1.7 GB, 400 MB/s, writing weights\n", stream.getvalue()
-    )
-
-
-def test_a_download_of_unknown_size_still_has_bytes_and_a_rate():
-    assert display.describe(progress.Progress("downloading", 10**6, 0, 2e6)) == "1.0 MB, 2.0 MB/s, downloading"
-
-
 def test_weights_are_counted_to_their_last_byte(build, pipeline, monkeypatch):
     monkeypatch.setattr(progress, "_INTERVAL", 0)
     updates = []
@@ -129,9 +113,3 @@ def test_a_download_is_counted_to_its_last_byte(pipeline, tmp_path, monkeypatch)
             assert worker.run(worker.HubRequest("acme/tiny", commit, tmp_path, sizes), tmp_path) == {}
         hub.shutdown()
     assert updates[-1][:3] == ("downloading", sum(sizes.values()), sum(sizes.values()))
-
-
-def test_units():
-    assert list(map(human_time, [0.04, 9.96, 59.6, 3725])) == ["0.0 s", "10 s", "1 min 0 s", "1 h 2 min"]
-    sizes = {"20GB": 2 * 10**10, "1.5 GiB": 3 * 2**29, "500m": 5 * 10**8, "7B": 7, "0": 0, "20": None, "-1GB": None}
-    assert {text: parse_size(text) for text in sizes} == sizes

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 
 from modelkiln.errors import KilnError
 from modelkiln.graph.wrapper import Wrapper
+from modelkiln.weights import export as weights
 from modelkiln.weights import loras
-from modelkiln.weights import write as weights
 from modelkiln.weights.formats import pickles
 from modelkiln.weights.formats.index import stored_tensors
 from support import cases, miniatures, originals, reference

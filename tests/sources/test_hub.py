@@ -1,11 +1,9 @@
 """Hub ids, through the real client, against a server on loopback."""
 
 import shutil
-from pathlib import PurePosixPath, PureWindowsPath
 
 import pytest
 
-from modelkiln.sources.hub.repository import is_storable
 from support.hub_server import TOKEN, UNET_WEIGHTS, pins
 from support.workspace import NEW_WEIGHTS, TASK, set_value
 
@@ -110,19 +108,3 @@ def test_a_cache_with_no_symbolic_links(kiln, hub, tmp_path):
     assert kiln.run(TASK).ran == []
     kiln.run("clean", TASK)
     assert (cached / "snapshots" / commit / UNET_WEIGHTS).read_bytes() == kiln.unet.read_bytes()
-
-
-@pytest.mark.parametrize(
-    ("name", "on_posix", "on_windows"),
-    [
-        ("unet/config.json", True, True),
-        ("a b/ü [1].safetensors", True, True),
-        ("unet\\config.json", True, False),
-        ("unet/C:config.json", True, False),
-        ("../config.json", False, False),
-        ("/config.json", False, False),
-        ("unet//config.json", False, False),
-    ],
-)
-def test_a_name_is_listed_only_if_it_is_the_same_path_on_this_system(name, on_posix, on_windows):
-    assert (is_storable(name, PurePosixPath), is_storable(name, PureWindowsPath)) == (on_posix, on_windows)

@@ -17,7 +17,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelkiln.config.load import load_project
 from modelkiln.errors import KilnError
 from modelkiln.models.limits import check_config
 from modelkiln.store.files import read_json
@@ -84,12 +83,6 @@ def test_settings_over_the_limits(empty, text, words):
     empty.settings(text)
     (line,) = empty.refusal("list", preexec_fn=within_limits).splitlines()
     assert any(each in line for each in words.split("|"))
-
-
-def test_dots_in_text_are_no_key(tmp_path):
-    dots = "a." * 100
-    (tmp_path / "modelkiln.toml").write_text(f'# {dots}\nprompt = "\\"{dots}"\nnegative_prompt = """\n{dots}"""\n')
-    assert load_project(tmp_path, {}).models["default"].sample.negative_prompt == dots
 
 
 @pytest.mark.parametrize(

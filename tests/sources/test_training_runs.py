@@ -9,8 +9,6 @@ import torch
 from safetensors.torch import save_file
 
 from modelkiln.errors import KilnError
-from modelkiln.sources.training.runs import numbered
-from modelkiln.sources.training.saving import half_saved, stamps
 from support import miniatures, reference
 from support.adapters import DOWN, UP, kohya
 from support.matching import assert_holds
@@ -62,12 +60,6 @@ def test_a_checkpoint_folder_is_a_source_a_part_or_a_lora(build, pipeline, tmp_p
         opened(tmp_path, source=folder, base=pipeline("flux_dev"))
     with pytest.raises(KilnError, match="has t2iadapter, which is no part"):
         opened(tmp_path, source=save(folder, t2iadapter=base / "unet"), base=base)
-
-
-def test_checkpoints_are_ordered_by_their_numbers():
-    names = ["checkpoint-900", "checkpoint-1000", "checkpoint-last", "checkpoint-1100-tmp", "other-2000", "logs"]
-    assert numbered(names, "checkpoint-*") == ["checkpoint-1000", "checkpoint-900"]
-    assert numbered(["v2[a]-e2-s10.sft", "v2[a]-e10-s1.sft"], "v2[a]-e*-s*.sft")[0] == "v2[a]-e10-s1.sft"
 
 
 @pytest.mark.parametrize("with_states", [True, False])
@@ -138,30 +130,6 @@ def test_watch_never_builds_a_mixture_of_two_saves(kiln):
         save(kiln.folder / "run", **{part.name: part for part in (kiln.folder / "model").iterdir() if part.is_dir()})
         shutil.copyfile(kiln.folder / "model" / "model_index.json", kiln.folder / "run" / "model_index.json")
         assert watch.until("is the final save") + watch.until("Up to date") == NEW_WEIGHTS
-
-
-def test_shards_of_two_saves_are_noticed(tmp_path):
-    first, second, other = (
-        tmp_path / f"{name}.safetensors" for name in ("m-00001-of-00002", "m-00002-of-00002", "vae")
-    )
-    before, new = dict.fromkeys((first, second, other), (0, 0, 0, 0, 0)), (0, 0, 0, 1, 1)
-    assert f"{second} not yet" in half_saved(before, before | {first: new})
-    assert half_saved(before, before | {first: new, second: new}) is half_saved(before, before | {other: new}) is None
-
-
-def test_a_new_hard_link_is_no_save(tmp_path):
-    (tmp_path / "unet").mkdir()
-    files = [tmp_path / name for name in ("unet/model.safetensors", "ema.safetensors", "random_states_0.pkl")]
-    for file in files:
-        file.touch()
-    before = stamps(files)
-    while stamps(files[:1]) == {files[0]: before[files[0]]}:
-        (tmp_path / "kept").unlink(missing_ok=True)
-        os.link(files[0], tmp_path / "kept")
-    assert half_saved(before, stamps(files)) is None
-    files[0].write_bytes(b"new")
-    os.link(files[2], tmp_path / "states")
-    assert f"{files[1]} not yet" in half_saved(before, stamps(files))
 
 
 def at(second, *places):

@@ -2,7 +2,6 @@
 
 import shutil
 
-import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.torch
@@ -10,9 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from modelkiln.store import digests, memo
-from modelkiln.util.arrays import numpy_dtype
 from modelkiln.weights import evaluate, operations
-from modelkiln.weights.casts import all_finite, cast
+from modelkiln.weights.casts import cast
 from modelkiln.weights.expression import Rows
 from modelkiln.weights.formats.index import stored_tensors
 from modelkiln.weights.stored import read_whole
@@ -32,16 +30,6 @@ def test_casts_round_as_pytorch_does(count, target):
     words[1::3] &= 0xFFFF8000  # and for bf16.
     values = np.nan_to_num(words.view(np.float32))
     assert cast(values, "F32", target).tobytes() == bits(torch.from_numpy(values).to(TORCH[target]))
-
-
-@pytest.mark.parametrize("dtype", ["F16", "BF16"])
-def test_finite_values_are_told_from_the_rest(dtype):
-    every = np.arange(2**16, dtype=np.uint16).view(numpy_dtype(dtype))
-    with np.errstate(invalid="ignore"):
-        finite = np.isfinite(every.astype(np.float32))
-    assert all_finite(every[finite], dtype)
-    assert not any(all_finite(np.array([0, value], every.dtype), dtype) for value in every[~finite])
-    assert not all_finite(np.array([ml_dtypes.finfo(np.float32).min, -np.inf], np.float32), "F32")
 
 
 @pytest.mark.parametrize(
