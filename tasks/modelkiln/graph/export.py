@@ -38,13 +38,11 @@ def _as_stored(weight: Any) -> tuple[str, str, list[int]]:
 def _attach(model: ir.Model, weights: list[ir.Value], at_run_time: bool) -> list[Slot]:
     """Gives each weight that the graph reads its slot in weights.pb, and returns those slots."""
     packed = pack(model, weights) if at_run_time else {weight: Packing() for weight in weights if weight.uses()}
-    used = list(packed)
-    tensors = list(map(_as_stored, used))
     slots = [
         slot._replace(parts=packing.parts, axes=packing.axes)
-        for slot, packing in zip(lay_out(tensors, at_run_time), packed.values(), strict=True)
+        for slot, packing in zip(lay_out(list(map(_as_stored, packed)), at_run_time), packed.values(), strict=True)
     ]
-    for weight, slot in zip(used, slots, strict=True):
+    for weight, slot in zip(packed, slots, strict=True):
         dtype, shape = ir.DataType(weight.dtype or 0), weight.shape or ir.Shape([])
         weight.const_value = ir.ExternalTensor(WEIGHTS, slot.offset, slot.length, dtype, shape=shape, name=slot.name)
         model.graph.register_initializer(weight)

@@ -81,21 +81,9 @@ def record(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
         output = recording.op("Identity", result)
         output.name, output.type, output.shape = name, result.value.type, result.value.shape
         outputs.append(output)
-    graph = ir.Graph(
-        graph_inputs,
-        outputs,
-        nodes=recording.nodes,
-        initializers=list(recording.constants.values()),
-        opset_imports={"": opset},
-    )
+    constants = list(recording.constants.values())
+    graph = ir.Graph(graph_inputs, outputs, nodes=recording.nodes, initializers=constants, opset_imports={"": opset})
     return ir.Model(graph, ir_version=10), weights
-
-
-def _dynamic_axes(signature: Signature) -> list[dict[int, Any]]:
-    return [
-        {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(declared.shape) if isinstance(dim, Dim)}
-        for declared in signature.inputs
-    ]
 
 
 def _name_dimensions(graph: ir.Graph, signature: Signature) -> None:
@@ -141,10 +129,14 @@ def export(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
     computed = {name: buffer for name, buffer in wrapper.model.named_buffers() if name not in stored}
     torch.nn.Module.to(wrapper, "meta")
     signature = wrapper.signature
+    dynamic_axes = tuple(
+        {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(declared.shape) if isinstance(dim, Dim)}
+        for declared in signature.inputs
+    )
     program = torch.onnx.export(
         wrapper.eval(),
         tuple(_example_inputs(wrapper, 0)),
-        dynamic_shapes=(tuple(_dynamic_axes(signature)),),
+        dynamic_shapes=(dynamic_axes,),
         input_names=[declared.name for declared in signature.inputs],
         output_names=list(signature.outputs),
         opset_version=opset,

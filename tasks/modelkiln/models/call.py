@@ -6,6 +6,7 @@ call from an engine.
 
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from modelkiln.errors import KilnError, suggest
@@ -162,3 +163,13 @@ class RunEngine(Protocol):
 
     def offer(self, name: str, method: Callable[..., Any]) -> None:
         """Replaces a method of every pipeline that the module is a part of."""
+
+
+def _answer_with(respond: Callable[..., Tensors], module: Any, run: RunEngine) -> None:
+    run.call.answer(module, partial(respond, module, run))
+
+
+def answering(respond: Callable[[Any, RunEngine, Tensors], Tensors]) -> Callable[[Any, RunEngine], None]:
+    """Makes a network's `stand_in` of a function that takes the module, its engine and one call's tensors by name."""
+    # A network's version follows the functions in a partial, and would not see one in a closure.
+    return partial(_answer_with, respond)

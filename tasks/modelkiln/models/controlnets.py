@@ -5,23 +5,27 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models.sampling import refuse
-from modelkiln.models.spec import Model, SampleSettings, Sampling, WeightlessPart, later_names
+from modelkiln.models.spec import Component, Model, Sampling, WeightlessPart
 from modelkiln.util.units import count
 
-MOST = 6
-"""A model has up to this many ControlNets."""
-_PARTS = ("controlnet", *later_names("controlnet", MOST))
+_PARTS = ("controlnet", *(f"controlnet_{number}" for number in range(2, 7)))
+"""A model has up to six ControlNets, under these names."""
+
+
+def components(first: Component) -> list[Component]:
+    """Returns the first ControlNet's component, and one for each later item where its setting is a list."""
+    return [first, *(first._replace(name=part, part=part, like=first.part, is_listed=True) for part in _PARTS[1:])]
 
 
 def parts_of(model: Model) -> tuple[str, ...]:
     return tuple(filter(model.has, _PARTS))
 
 
-def check_hint(model: Model, settings: SampleSettings) -> None:
-    if settings.has_hint and not model.has("controlnet"):
+def check_hint(model: Model) -> None:
+    if model.sample.has_hint and not model.has("controlnet"):
         raise KilnError(f'A hint needs a ControlNet, and model {model.name!r} has none. Set controlnet = "…".')
-    if not settings.has_hint:
-        refuse(model, settings, "is given no hint", "conditioning_scale")
+    if not model.sample.has_hint:
+        refuse(model, "is given no hint", "conditioning_scale")
 
 
 def check_fit(denoiser: str, pairs: Mapping[str, tuple[Any, Any]]) -> None:
@@ -43,17 +47,15 @@ def for_each_hint(name: str, given: Sequence[Any], hints: int) -> Any:
     return given[0] if hints == 1 else list(given) * (hints // len(given))
 
 
-def under_control(
-    plain: Sampling, model: Model, settings: SampleSettings, argument: str, joined_by: str, hints: int | None = None
-) -> Sampling:
+def under_control(plain: Sampling, model: Model, argument: str, joined_by: str, hints: int | None = None) -> Sampling:
     """Gives a pipeline its ControlNets, and the hints as this argument. `for_task` then chooses its class.
 
     The class `joined_by` runs several of them. There are as many `hints` as ControlNets, unless that says otherwise.
     """
-    parts, given = parts_of(model), settings.hint or ()
+    parts, given = parts_of(model), model.sample.hint or ()
     denoiser = f"{plain.denoiser}_controlled"
     needed = hints or len(parts)
-    scales = for_each_hint("conditioning_scale", settings.conditioning_scale or [1.0], needed)
+    scales = for_each_hint("conditioning_scale", model.sample.conditioning_scale or [1.0], needed)
     lacks = (
         f"Model {model.name!r} takes {count(needed, 'hint')}, and `hint` names {len(given)}. "
         "Give one picture for each ControlNet."

@@ -35,10 +35,6 @@ class OwnArchitecture(Architecture):
     def libraries(self) -> list[str]:
         return []
 
-    @property
-    def is_own(self) -> bool:
-        return True
-
     def load(self) -> Any:
         file = Path(self.module)
         _never_trust_bytecode()
@@ -70,5 +66,7 @@ class OwnArchitecture(Architecture):
 
 def network(module: OwnModule) -> Network:
     if isinstance(module.origin, Path):
-        return Network(module.name, OwnArchitecture(module.class_name, str(module.origin)), lambda *_: module.signature)
-    return Network(module.name, LibraryArchitecture.of(module.origin, module.class_name), lambda *_: module.signature)
+        architecture: Architecture = OwnArchitecture(module.class_name, str(module.origin), is_own=True)
+    else:
+        architecture = LibraryArchitecture.of(module.origin, module.class_name)
+    return Network(module.name, architecture, lambda *_: module.signature)

@@ -8,6 +8,7 @@ Config = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int]]
 
 DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "")
+VAE_PREFIXES = ("vae.", "first_stage_model.", "")
 VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 TOKENIZER_FILES = (

@@ -18,11 +18,7 @@ class LibraryArchitecture(Architecture):
 
     @classmethod
     def of(cls, library: str, name: str) -> "LibraryArchitecture":
-        return cls(name, library, f"{library}.{name}.config_class" if library == "transformers" else None)
-
-    @property
-    def is_own(self) -> bool:
-        return True
+        return cls(name, library, f"{library}.{name}.config_class" if library == "transformers" else None, is_own=True)
 
     def load(self) -> Any:
         library = importlib.import_module(self.module)
@@ -114,13 +110,10 @@ def _as_transformers_loads(model: Any, tensors: dict[str, Any]) -> dict[str, Any
 
 def as_the_library_loads(tensors: dict[str, Any], question: Config) -> dict[str, Any]:
     """Gives tensors the module's names, as a `FileFormat.convert` does. Only a worker may call this."""
-    from accelerate import init_empty_weights
-
     architecture = LibraryArchitecture.of(question["library"], question["class"])
     _require_config_of(architecture.load(), question["config"], question["arguments"])
     try:
-        with init_empty_weights(include_buffers=False):
-            model = architecture.instantiate(question["config"])
+        model = architecture.without_weights(question["config"])
     except Exception as error:
         raise KilnError(
             f"The class cannot be made from its config: {one_line(error)}. Correct `class` or `arguments`."

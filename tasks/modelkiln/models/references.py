@@ -5,8 +5,8 @@ from collections.abc import Callable
 from modelkiln.errors import KilnError
 from modelkiln.models import pictures
 from modelkiln.models.dims import HEIGHT, WIDTH, Axis, Dim, Limit, pixel_step
-from modelkiln.models.sampling import EDIT, FROM_TEXT, INPAINT, from_picture, paints
 from modelkiln.models.spec import Model, Sampling
+from modelkiln.models.tasks import EDIT, FROM_TEXT, INPAINT, from_picture, paints
 from modelkiln.util.values import Range
 
 COUNT = Axis("references", "r", lowest=0)
@@ -27,7 +27,7 @@ def default_sizes(model: Model, scaled: Callable[[int, int], tuple[int, int]]) -
         side.name: Range(min(lengths), lengths[0], max(lengths))
         for side, lengths in zip(SIDES, zip(*sizes, strict=True), strict=True)
     }
-    if paints(model.sample):
+    if paints(model):
         sides |= {drawn.name: sides[side.name] for drawn, side in zip((HEIGHT, WIDTH), SIDES, strict=True)}
     return {COUNT.name: len(sizes), **sides}
 
@@ -41,7 +41,7 @@ def inpainting(plain: Sampling, pipeline: str, model: Model) -> Sampling:
                 f"{pipeline} draws at its picture's size, and {drawn.name} is {sizes[drawn.name]} where {side.name} "
                 f"is {sizes[side.name]}. Make them equal."
             )
-    return from_picture(plain, pipeline, INPAINT, model, model.sample)
+    return from_picture(plain, pipeline, INPAINT, model)
 
 
 def are_taken(model: Model) -> bool:

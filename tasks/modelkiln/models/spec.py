@@ -94,16 +94,13 @@ class Architecture(NamedTuple):
     """Checkpoints hold all the class's buffers, so a module with no weights need not compute them."""
     load_into: Callable[[Any, dict[str, Any]], None] | None = None
     """For an attached part, it has the library load the stored tensors into the module that the part belongs to."""
+    is_own: bool = False
+    """The user declared it, or no library has its class, so nothing is known about its config's keys."""
 
     @property
     def libraries(self) -> list[str]:
         """Returns the libraries that define it. diffusers' safety checker is made of transformers' layers."""
         return [path.partition(".")[0] for path in (self.module, self.config_class) if path]
-
-    @property
-    def is_own(self) -> bool:
-        """Says whether the user declared it, so that nothing is known about its config's keys."""
-        return False
 
     def load(self) -> Any:
         """Imports the class, and torch with it."""
@@ -200,11 +197,6 @@ class Network(NamedTuple):
         return list(self.reference(model, module, inputs).values())
 
 
-def later_names(name: str, most: int) -> list[str]:
-    """Returns the names of the second and later items of a part that is given as a list."""
-    return [f"{name}_{number}" for number in range(2, most + 1)]
-
-
 class Component(NamedTuple):
     """Declares something that a user builds. One with no networks is a tokenizer."""
 
@@ -258,16 +250,8 @@ class Component(NamedTuple):
     def quantizations(self) -> list[str]:
         """Returns the quantizations that it can be built in."""
         ways = [network.quantizing for network in self.networks if network.quantizing]
-        return [
-            name
-            for name, scheme in schemes().items()
-            if any(way.is_denoiser or not scheme.needs_calibration for way in ways)
-        ]
-
-    def listed(self, most: int) -> tuple["Component", ...]:
-        """Returns the components for the second and later items, where this one's part is given as a list."""
-        names = later_names(self.name, most)
-        return tuple(self._replace(name=name, part=name, like=self.part, is_listed=True) for name in names)
+        is_denoiser = any(way.is_denoiser for way in ways)
+        return [name for name, scheme in schemes().items() if is_denoiser or (ways and not scheme.needs_calibration)]
 
 
 class WeightlessPart(NamedTuple):
@@ -343,7 +327,7 @@ class Family(NamedTuple):
     precision: str = "fp16"
     axes: tuple[Axis, ...] = ()
     """The family has these besides the common ones."""
-    sampling: Callable[[Model, SampleSettings], Sampling] | None = None
+    sampling: Callable[[Model], Sampling] | None = None
     single_files: SingleFiles = SingleFiles()
     usual: Callable[[str, Config, Model], Metadata] = lambda part, config, model: Metadata()
     """This function gives the keys of a part's inferred config that nothing else states."""

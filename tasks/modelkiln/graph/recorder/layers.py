@@ -34,15 +34,10 @@ def _conv(
     groups: int = 1,
 ) -> ir.Value:
     require(not isinstance(padding, str), "padding given by name")
-    return r.op(
-        "Conv",
-        *(x, weight, *([] if bias is None else [bias])),
-        kernel_shape=list(weight.shape[2:]),
-        strides=_per_axis(stride, x.ndim - 2),
-        pads=_per_axis(padding, x.ndim - 2) * 2,
-        dilations=_per_axis(dilation, x.ndim - 2),
-        group=groups,
-    )
+    operands = (x, weight) if bias is None else (x, weight, bias)
+    strides, pads, dilations = (_per_axis(value, x.ndim - 2) for value in (stride, padding, dilation))
+    geometry = {"kernel_shape": list(weight.shape[2:]), "strides": strides, "pads": pads * 2, "dilations": dilations}
+    return r.op("Conv", *operands, **geometry, group=groups)
 
 
 @translates("embedding")
@@ -151,14 +146,7 @@ def _interpolate(
         target = [None, torch.tensor([1.0, 1.0] + [2.0] * (x.ndim - 2))]
     else:
         target = [None, None, r.ints(result.shape)]
-    return r.op(
-        "Resize",
-        x,
-        *target,
-        mode="nearest",
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="floor",
-    )
+    return r.op("Resize", x, *target, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 def _mask_values(r: Recording, dtype: torch.dtype) -> tuple[ir.Value, ir.Value]:

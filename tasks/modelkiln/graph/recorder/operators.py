@@ -118,8 +118,8 @@ def _isinf(r: Recording, result: Traced, x: Traced) -> ir.Value:
 
 
 def _reduce(r: Recording, op_type: str, value: ir.Value, dim: Any, keepdim: bool) -> ir.Value:
-    axes = None if dim is None else r.ints([dim] if isinstance(dim, int) else dim)
-    return r.op(op_type, value, *([] if axes is None else [axes]), keepdims=int(keepdim))
+    axes = [] if dim is None else [r.ints([dim] if isinstance(dim, int) else dim)]
+    return r.op(op_type, value, *axes, keepdims=int(keepdim))
 
 
 @translates("mean")
@@ -200,9 +200,7 @@ def _expand(r: Recording, result: Traced, x: Traced, *_: Any) -> ir.Value:
 
 @translates("repeat")
 def _repeat(r: Recording, result: Traced, x: Traced, *_: Any) -> ir.Value:
-    pairs = [
-        (r.examples_of(old), r.examples_of(new)) for old, new in zip(x.shape, result.shape[-x.ndim :], strict=True)
-    ]
+    pairs = zip(map(r.examples_of, x.shape), map(r.examples_of, result.shape[-x.ndim :]), strict=True)
     require(all(old == new or set(old) == {1} for old, new in pairs), "a repeat() of an axis longer than 1")
     expanded: ir.Value = _expand(r, result, x)
     return expanded
@@ -282,18 +280,14 @@ def _arange(r: Recording, result: Traced, end: Size, *, dtype: Any = None, devic
     return steps if result.dtype == torch.int64 else r.cast(steps, result.dtype)
 
 
-def _filled(r: Recording, result: Traced, number: int) -> ir.Value:
-    return r.op("Expand", r.tensor(number, result.dtype), r.ints(result.shape))
-
-
 @translates("ones")
 def _ones(r: Recording, result: Traced, *_: Any, dtype: Any = None, device: Any = None) -> ir.Value:
-    return _filled(r, result, 1)
+    return r.op("Expand", r.tensor(1, result.dtype), r.ints(result.shape))
 
 
 @translates("zeros_like")
 def _zeros(r: Recording, result: Traced, x: Traced) -> ir.Value:
-    return _filled(r, result, 0)
+    return r.op("Expand", r.tensor(0, result.dtype), r.ints(result.shape))
 
 
 @translates("getitem")

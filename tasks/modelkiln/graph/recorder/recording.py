@@ -8,6 +8,7 @@ differs between them cannot be recorded.
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -98,14 +99,11 @@ class Size:
     ) -> None:
         self.recording, self.examples, self.name = recording, examples, name
         self._emit = emit
-        self._value: ir.Value | None = None
 
-    @property
+    @cached_property
     def value(self) -> ir.Value:
         """Returns a tensor of one int64, added to the graph when first needed."""
-        if self._value is None:
-            self._value = self._emit()
-        return self._value
+        return self._emit()
 
     def __index__(self) -> NoReturn:
         raise NotRecordable("a dynamic size was read as a Python number")

@@ -8,8 +8,9 @@ from modelkiln.models.call import Call
 from modelkiln.models.dims import BATCH, HEIGHT, WIDTH, Input, Signature, pixel_step
 from modelkiln.models.networks import unet
 from modelkiln.models.networks.autoencoder_kl import OLD_ATTENTION_NAMES
-from modelkiln.models.sampling import FROM_TEXT, choose_task, refuse, short_scheduler_name
-from modelkiln.models.spec import Architecture, Component, Config, Family, Model, Network, SampleSettings, Sampling
+from modelkiln.models.sampling import if_set, refuse, short_scheduler_name
+from modelkiln.models.spec import Architecture, Component, Config, Family, Model, Network, Sampling
+from modelkiln.models.tasks import FROM_TEXT, choose_task
 from modelkiln.util.wording import quoted
 
 # These pipelines neither scale the noise nor the model's input, as other schedulers need.
@@ -30,25 +31,20 @@ def _example_timesteps(random: Any, shape: list[int], config: Config, sizes: Any
     return examples.timesteps((config["num_train_timesteps"] or 1000) / 1000)(random, shape, config, sizes)
 
 
-def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    refuse(model, settings, "is unconditional", *_NEED_A_PROMPT)
-    choose_task(model, settings, FROM_TEXT)
+def _sampling(model: Model) -> Sampling:
+    refuse(model, "is unconditional", *_NEED_A_PROMPT)
+    choose_task(model, FROM_TEXT)
     model.require("unet")
-    pipeline = (
-        _PIPELINES.get(short_scheduler_name(settings.scheduler))
-        if settings.scheduler
-        else model.index.get("_class_name", "DDPMPipeline")
-    )
+    scheduler, stated = model.sample.scheduler, model.index.get("_class_name", "DDPMPipeline")
+    pipeline = _PIPELINES.get(short_scheduler_name(scheduler)) if scheduler else stated
     if pipeline is None:
-        raise KilnError(
-            f"An unconditional model cannot draw with the scheduler {quoted(settings.scheduler)}. Use ddpm or ddim."
-        )
+        raise KilnError(f"An unconditional model cannot draw with the scheduler {quoted(scheduler)}. Use ddpm or ddim.")
     sizes = model.spec("unet").opt_sizes
     return Sampling(
         pipeline,
         ("unet",),
         "unet",
-        {} if settings.steps is None else {"num_inference_steps": settings.steps},
+        if_set(num_inference_steps=model.sample.steps),
         # The pipelines take no size: they draw at the config's.
         configs={"unet": {"sample_size": [sizes["height"], sizes["width"]]}},
         needs_prompt=False,

@@ -7,18 +7,9 @@ from modelkiln.models.dims import Signature
 from modelkiln.models.families import stable_diffusion
 from modelkiln.models.families.stable_diffusion import pipelines, single_file
 from modelkiln.models.networks import autoencoder_kl, clip, unet
-from modelkiln.models.sampling import (
-    EDIT,
-    FROM_PICTURE,
-    INPAINT,
-    Pipelines,
-    choose_task,
-    for_task,
-    refuse,
-    refuse_idle_negative,
-    text_to_image_arguments,
-)
-from modelkiln.models.spec import Component, Config, Family, Model, SampleSettings, Sampling
+from modelkiln.models.sampling import refuse, refuse_idle_negative, text_to_image_arguments
+from modelkiln.models.spec import Component, Config, Family, Model, Sampling
+from modelkiln.models.tasks import EDIT, FROM_PICTURE, INPAINT, Pipelines, choose_task, for_task
 
 PIPELINES = Pipelines(
     "StableDiffusionXLPipeline", "StableDiffusionXLImg2ImgPipeline", "StableDiffusionXLInpaintPipeline"
@@ -39,29 +30,26 @@ VAE_COMPONENTS = tuple(
 
 
 def shared_clip_skip(model: Model) -> int | None:
-    skips: list[int | None] = [
-        model.spec(name).module.options["clip_skip"] for name in ("text_encoder", "text_encoder_2")
-    ]
-    if skips[1] not in (None, skips[0]):
+    first: int | None = model.spec("text_encoder").module.options["clip_skip"]
+    if model.spec("text_encoder_2").module.options["clip_skip"] not in (None, first):
         raise KilnError("The pipeline has one clip_skip for both text encoders. Give both the same.")
-    return skips[0]
+    return first
 
 
 def _stated(model: Model, *keys: str) -> dict[str, Any]:
     return {key: model.index[key] for key in keys if model.index.get(key) is not None}
 
 
-def _refining(model: Model, settings: SampleSettings, denoiser: str, task: str) -> Sampling:
+def _refining(model: Model, denoiser: str, task: str) -> Sampling:
     """Returns the pipeline of a refiner, which reads the second text encoder alone."""
     components = ("tokenizer_2", "text_encoder_2", denoiser, "vae_decoder")
     model.require(*components)
-    refuse(model, settings, "draws with a refiner", "hint", "conditioning_scale")
-    refuse_idle_negative(model, settings)
+    refuse_idle_negative(model)
     plain = Sampling(
         PIPELINES.text2img,
         components,
         denoiser,
-        text_to_image_arguments(model, denoiser, settings),
+        text_to_image_arguments(model, denoiser),
         options={"tokenizer": None, "text_encoder": None}
         | {"requires_aesthetics_score": True, "force_zeros_for_empty_prompt": False}
         | _stated(model, "add_watermarker"),
@@ -69,36 +57,35 @@ def _refining(model: Model, settings: SampleSettings, denoiser: str, task: str) 
         defaults={"clip_skip": model.spec("text_encoder_2").module.options["clip_skip"]},
         prompt_limits=pipelines.in_pieces(model, denoiser),
     )
-    sampling = for_task(plain, PIPELINES, model, settings, task)
+    sampling = for_task(plain, PIPELINES, model, task)
     return sampling if task == INPAINT else pipelines.at_the_pictures_size(sampling)
 
 
-def _then_refined(base: Sampling, task: str, model: Model, settings: SampleSettings) -> Sampling:
+def _then_refined(base: Sampling, task: str, model: Model) -> Sampling:
     """Has the refiner take the last steps of the base's run."""
-    if task == EDIT or (task == FROM_PICTURE and settings.has_hint):
+    if task == EDIT or (task == FROM_PICTURE and model.sample.has_hint):
         return base._replace(lacks=f"{base.pipeline} cannot leave its last steps to a refiner. Remove `refiner`.")
-    start = settings.refiner_start or _REFINER_START
-    unhinted = settings._replace(hint=None, controlled=False, conditioning_scale=None, strength=None)
-    second = _refining(model, unhinted, "refiner", INPAINT if task == INPAINT else FROM_PICTURE)
+    base = base._replace(takes=(*base.takes, "refiner_start"))
+    start = model.sample.refiner_start or _REFINER_START
+    second = _refining(model, "refiner", INPAINT if task == INPAINT else FROM_PICTURE)
+    # The base has applied the strength already.
+    arguments = {name: value for name, value in second.arguments.items() if name != "strength"}
     second = second._replace(
         components=tuple(name for name in second.components if name != "vae_encoder" or task == INPAINT),
-        arguments={**second.arguments, "denoising_start": start},
+        arguments={**arguments, "denoising_start": start},
         images={name: paths for name, paths in second.images.items() if name != "image"},
         scaled_to={},
     )
-    if start == 1:
-        return base._replace(takes=(*base.takes, "refiner_start"))
-    arguments = {**base.arguments, "denoising_end": start}
-    return base._replace(arguments=arguments, then=second, takes=(*base.takes, "refiner_start"))
+    return base._replace(arguments={**base.arguments, "denoising_end": start}, then=second) if start < 1 else base
 
 
-def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    tasks = pipelines.tasks_of(model)
-    if unet.is_refiner(model.config("unet")):
-        return _refining(model, settings, "unet", choose_task(model, settings, FROM_PICTURE, INPAINT))
-    task = choose_task(model, settings, *tasks, *([_REFINE] if model.has("refiner") else []))
-    if task == _REFINE:
-        return _refining(model, settings, "refiner", FROM_PICTURE)
+def _sampling(model: Model) -> Sampling:
+    tasks = (*pipelines.tasks_of(model), *([_REFINE] if model.has("refiner") else []))
+    is_refiner = unet.is_refiner(model.config("unet"))
+    task = choose_task(model, FROM_PICTURE, INPAINT) if is_refiner else choose_task(model, *tasks)
+    if is_refiner or task == _REFINE:
+        refuse(model, "draws with a refiner", "hint", "conditioning_scale")
+        return _refining(model, "unet", task) if is_refiner else _refining(model, "refiner", FROM_PICTURE)
     text = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
     model.require(*text)
     options = _stated(model, "force_zeros_for_empty_prompt", "add_watermarker")
@@ -109,12 +96,12 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
     plain = Sampling(PIPELINES.text2img, text, "unet", {}, defaults=defaults, options=options)
     if task == EDIT and model.has("ip_adapter"):
         raise KilnError("diffusers' pipeline for SDXL's InstructPix2Pix takes no IP-Adapter. Remove `ip_adapter`.")
-    sampling = pipelines.for_unet(plain, PIPELINES, _EDITOR, CONTROLLED_PIPELINES, task, model, settings)
+    sampling = pipelines.for_unet(plain, PIPELINES, _EDITOR, CONTROLLED_PIPELINES, task, model)
     if task == EDIT:
         # This one takes a size, and still draws at that of its picture.
         width, height = sampling.scaled_to["image"]
         sampling = sampling._replace(arguments={**sampling.arguments, "height": height, "width": width})
-    return _then_refined(sampling, task, model, settings) if model.has("refiner") else sampling
+    return _then_refined(sampling, task, model) if model.has("refiner") else sampling
 
 
 def _refiner_signature(config: Config, model: Model) -> Signature:

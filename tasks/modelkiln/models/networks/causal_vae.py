@@ -4,7 +4,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
-from modelkiln.models.files import Config, FileFormat, Shapes
+from modelkiln.models.files import VAE_PREFIXES, Config, DiffusersConverter, FileFormat, Shapes
 from modelkiln.models.shapes import count
 from modelkiln.models.spec import ModuleSpec
 
@@ -74,12 +74,6 @@ def _infer_original(shapes: Shapes) -> dict[str, Any]:
     return _infer({**shapes, **first_level, **{f"{new}.weight": shapes[f"{old}.weight"] for new, old in names.items()}})
 
 
-def _convert(tensors: dict[str, Any], _: Config) -> Any:
-    from diffusers.loaders.single_file_utils import convert_wan_vae_to_diffusers
-
-    return convert_wan_vae_to_diffusers(tensors)
-
-
 # diffusers' converter does not know the nested blocks of Wan 2.2's VAE.
 _NESTED = r"\.(up|down)samples\.(\d+)\.(?:up|down)samples\.(\d+)\."
 _IN_A_BLOCK = {"residual.0": "norm1", "residual.2": "conv1", "residual.3": "norm2", "residual.6": "conv2"}
@@ -91,6 +85,6 @@ _NESTED_NAMES = (
 
 
 def file_formats(class_name: str) -> tuple[FileFormat, ...]:
-    plain = FileFormat("vae", class_name, ("vae.", "first_stage_model.", ""), ("decoder.norm_out.gamma",), _infer)
-    markers = ("decoder.middle.0.residual.0.gamma",)
-    return plain, plain._replace(markers=markers, infer=_infer_original, convert=_convert, renames=_NESTED_NAMES)
+    plain = FileFormat("vae", class_name, VAE_PREFIXES, ("decoder.norm_out.gamma",), _infer)
+    markers, convert = ("decoder.middle.0.residual.0.gamma",), DiffusersConverter("AutoencoderKLWan")
+    return plain, plain._replace(markers=markers, infer=_infer_original, convert=convert, renames=_NESTED_NAMES)

@@ -1,6 +1,7 @@
 """Declares CLIP's networks: the text encoders, IP-Adapter's image encoder and the safety checker."""
 
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -48,19 +49,15 @@ def _text_signature(config: Config, pooled: str) -> Signature:
     )
 
 
-def _text_call(method: str | Callable[..., Any]) -> Callable[[Collection[str]], Call]:
+def _text_call(method: str | Callable[..., Any], names: Collection[str]) -> Call:
     """Returns the call of a text encoder, whose graph gives the hidden states of every layer."""
-
-    def call(names: Collection[str]) -> Call:
-        if "text_embeds" in names:
-            fields, result_class = ("text_embeds", "last_hidden_state"), "CLIPTextModelOutput"
-        else:
-            fields, result_class = ("last_hidden_state", "pooler_output"), "BaseModelOutputWithPooling"
-        layers = tuple(name for name in names if name.startswith("hidden_states."))
-        results = {**{name: name for name in fields}, "hidden_states": layers}
-        return Call(method, {}, {"output_hidden_states": True}, results, f"{_MODULE}.{result_class}")
-
-    return call
+    if "text_embeds" in names:
+        fields, result_class = ("text_embeds", "last_hidden_state"), "CLIPTextModelOutput"
+    else:
+        fields, result_class = ("last_hidden_state", "pooler_output"), "BaseModelOutputWithPooling"
+    layers = tuple(name for name in names if name.startswith("hidden_states."))
+    results = {**{name: name for name in fields}, "hidden_states": layers}
+    return Call(method, {}, {"output_hidden_states": True}, results, f"{_MODULE}.{result_class}")
 
 
 def _encode_for_sd(encoder: Any, clip_skip: int | None, **arguments: Any) -> Tensors:
@@ -165,7 +162,7 @@ TEXT = Network(
     "clip_text",
     _TEXT_MODEL,
     lambda config, _: _text_signature(config, "pooler_output"),
-    _text_call(_encode_for_sd),
+    partial(_text_call, _encode_for_sd),
     options=(values.Setting("clip_skip", values.whole(0, 64)),),
     why_refused=_too_few_layers,
     examples={"input_ids": _example_ids},
@@ -174,9 +171,9 @@ TEXT = Network(
     quantizing=Quantizing(("text_projection",), is_denoiser=False),
 )
 SDXL_TEXT = TEXT._replace(
-    name="clip_sdxl_text", call=_text_call(_encode_for_sdxl), stand_in=answer_from_engine, host_weights=()
+    name="clip_sdxl_text", call=partial(_text_call, _encode_for_sdxl), stand_in=answer_from_engine, host_weights=()
 )
-POOLED_TEXT = SDXL_TEXT._replace(name="clip_pooled_text", call=_text_call("__call__"), options=())
+POOLED_TEXT = SDXL_TEXT._replace(name="clip_pooled_text", call=partial(_text_call, "__call__"), options=())
 PROJECTED_TEXT = SDXL_TEXT._replace(
     name="clip_projected_text",
     architecture=_PROJECTED_TEXT_MODEL,

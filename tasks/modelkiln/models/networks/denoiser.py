@@ -9,12 +9,8 @@ from modelkiln.models.spec import Config, Quantizing
 CALL = Call(
     results={"sample": "out_hidden_states"}, result_class="diffusers.models.modeling_outputs.Transformer2DModelOutput"
 )
-QUANTIZING = Quantizing(
-    (
-        *("*embedder", "*_embed", "patch_embedding", "img_in", "txt_in", "*_stream_modulation*"),
-        *("norm_out", "proj_out", "all_final_layer", "controlnet_*", "input_hint_block"),
-    )
-)
+_EMBEDDERS = ("*embedder", "*_embed", "patch_embedding", "img_in", "txt_in", "*_stream_modulation*")
+QUANTIZING = Quantizing((*_EMBEDDERS, "norm_out", "proj_out", "all_final_layer", "controlnet_*", "input_hint_block"))
 """Only the blocks are quantized."""
 
 

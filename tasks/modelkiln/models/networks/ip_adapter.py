@@ -61,10 +61,6 @@ def _convert(tensors: dict[str, Any], _: Config) -> dict[str, Any]:
 class _Layers(Architecture):
     """Stands for the layers that diffusers adds to a UNet for one adapter. It has no class for them."""
 
-    @property
-    def is_own(self) -> bool:
-        return True
-
     def instantiate(self, config: Config) -> Any:
         from diffusers.models import attention_processor, embeddings
         from torch import nn
@@ -90,17 +86,12 @@ def _load_into(unet: Any, tensors: dict[str, Any]) -> None:
     unet._load_ip_adapter_weights(halves, low_cpu_mem_usage=False)
 
 
-ARCHITECTURE = _Layers("IPAdapter", "diffusers", load_into=_load_into)
-_FORMAT = FileFormat(
-    PART,
-    ARCHITECTURE.name,
-    ("",),
-    ("ip_adapter.1.to_k_ip.weight", "image_proj.proj.weight"),
-    _infer,
-    _convert,
-    is_usual=lambda shapes: False,
+ARCHITECTURE = _Layers("IPAdapter", "diffusers", load_into=_load_into, is_own=True)
+_FIRST_LAYER = "ip_adapter.1.to_k_ip.weight"
+FORMATS = tuple(
+    FileFormat(PART, ARCHITECTURE.name, ("",), (_FIRST_LAYER, marker), _infer, _convert, is_usual=lambda shapes: False)
+    for marker in ("image_proj.proj.weight", "image_proj.latents")
 )
-FORMATS = (_FORMAT, _FORMAT._replace(markers=("ip_adapter.1.to_k_ip.weight", "image_proj.latents")))
 
 
 def inputs(unet: Config, model: Model) -> tuple[Input, ...]:

@@ -14,6 +14,7 @@ from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, Module
 from modelkiln.util import units, values
 
 _LAYERS = "text_encoder_out_layers"
+_Q_NORM = "model.layers.0.self_attn.q_norm.weight"
 _QWEN3 = Architecture(
     "Qwen3Model",
     "transformers.models.qwen3.modeling_qwen3",
@@ -162,7 +163,7 @@ def decoder_config(shapes: Shapes, prefix: str, head_width: int = 128) -> dict[s
 
 
 def _qwen3_config(shapes: Shapes) -> dict[str, Any]:
-    (head_width,) = shapes["model.layers.0.self_attn.q_norm.weight"]
+    (head_width,) = shapes[_Q_NORM]
     return decoder_config(shapes, "model.", head_width) | {"head_dim": head_width, "rope_theta": 1e6}
 
 
@@ -179,13 +180,7 @@ def comfy_prefixes(*names: str) -> tuple[str, ...]:
     return (*(f"text_encoders.{name}.transformer." for name in names), "")
 
 
-QWEN3_FILE = FileFormat(
-    "text_encoder",
-    _QWEN3.name,
-    comfy_prefixes("qwen3_4b", "qwen3_8b"),
-    ("model.layers.0.self_attn.q_norm.weight",),
-    _qwen3_config,
-)
+QWEN3_FILE = FileFormat("text_encoder", _QWEN3.name, comfy_prefixes("qwen3_4b", "qwen3_8b"), (_Q_NORM,), _qwen3_config)
 MISTRAL_FILE = FileFormat(
     "text_encoder",
     _MISTRAL.name,

@@ -12,6 +12,8 @@ from modelkiln.models.networks.text import answer_from_engine, encoded
 from modelkiln.models.shapes import count, shape_of
 from modelkiln.models.spec import LEFTOVERS, Architecture, Network, Quantizing
 
+_RESULT = "last_hidden_state"
+
 
 def _look_up(buckets: Any, reach: int, distance: Any, **_: Any) -> Any:
     from torch.nn import functional
@@ -46,7 +48,7 @@ def _explicit_key_mask(_: Any, inputs: Tensors) -> None:
 
 
 def _masked_stand_in(module: Any, run: RunEngine) -> None:
-    run.call.answer(module, lambda inputs: {"last_hidden_state": encoded(module, run, inputs)})
+    run.call.answer(module, lambda inputs: {_RESULT: encoded(module, run, inputs)})
 
 
 def infer_config(shapes: Shapes) -> dict[str, Any]:
@@ -74,10 +76,8 @@ TEXT = Network(
         part_of=("T5ForConditionalGeneration", "T5WithLMHeadModel"),
         safe_to_ignore=(*LEFTOVERS, "decoder.*", "lm_head.*", "spiece_model"),
     ),
-    lambda config, _: Signature((Input("input_ids", (BATCH, SEQUENCE), "int32"),), ("last_hidden_state",)),
-    Call(
-        results={"last_hidden_state": "last_hidden_state"}, result_class="transformers.modeling_outputs.BaseModelOutput"
-    ),
+    lambda config, _: Signature((Input("input_ids", (BATCH, SEQUENCE), "int32"),), (_RESULT,)),
+    Call(results={_RESULT: _RESULT}, result_class="transformers.modeling_outputs.BaseModelOutput"),
     (_buckets_from_a_table,),
     lambda module: module.with_config(vocab_size=512, d_model=32, d_ff=32, num_heads=2, num_layers=2),
     # These layers give values of 3e5 in trained encoders; transformers keeps them in fp32 too.
@@ -96,7 +96,7 @@ UMT5_TEXT = TEXT._replace(
         config_class="transformers.models.umt5.configuration_umt5.UMT5Config",
         part_of=("UMT5ForConditionalGeneration",),
     ),
-    signature=lambda config, _: Signature(token_inputs(SEQUENCE), ("last_hidden_state",)),
+    signature=lambda config, _: Signature(token_inputs(SEQUENCE), (_RESULT,)),
     patches=(_buckets_from_a_table, _explicit_key_mask),
     examples={**TEXT.examples, "attention_mask": examples.masks},
     stand_in=_masked_stand_in,

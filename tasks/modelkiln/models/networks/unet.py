@@ -7,7 +7,7 @@ from typing import Any
 from modelkiln.errors import KilnError
 from modelkiln.models import controlnets, examples
 from modelkiln.models.call import Call, RunEngine, Tensors
-from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Dim, Input, Signature, Sizes, pixel_step
+from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, SIDES, WIDTH, Dim, Input, Signature, Sizes, pixel_step
 from modelkiln.models.networks import ip_adapter
 from modelkiln.models.networks.autoencoder_kl import latent_factor, latents
 from modelkiln.models.spec import Architecture, Component, Config, Model, ModuleSpec, Network, Quantizing
@@ -77,15 +77,13 @@ def _residual_channels(config: Config) -> list[tuple[int, int]]:
 
 
 def _residuals(config: Config, factor: int) -> tuple[Input, ...]:
-    def at_level(level: int) -> list[Dim]:
+    def halved(side: Dim, level: int) -> Dim:
         # With padding, each halving rounds up.
         rounding = 2**level - 1 if config["downsample_padding"] > 0 else 0
-        return [
-            ((dim + rounding) // 2**level).named(f"{dim.name}_{level}") if level else dim for dim in latents(factor)
-        ]
+        return ((side + rounding) // 2**level).named(f"{side.name}_{level}") if level else side
 
     return tuple(
-        Input(f"control_{index}", (BATCH, channels, *at_level(level)))
+        Input(f"control_{index}", (BATCH, channels, *(halved(side, level) for side in latents(factor))))
         for index, (channels, level) in enumerate(_residual_channels(config))
     )
 
@@ -178,11 +176,8 @@ def _control(controlnet: Any, **arguments: Any) -> Any:
 def default_sizes(model: Model, otherwise: int, factor: int | None = None) -> Sizes:
     """Returns the size that the UNet's config states, in pixels. `factor` is by default the VAE's."""
     stated, factor = model.config_if_sound("unet").get("sample_size"), factor or latent_factor(model)
-    height, width = stated if isinstance(stated, list) else (stated, stated)
-    return {
-        "height": int(height) * factor if height else otherwise,
-        "width": int(width) * factor if width else otherwise,
-    }
+    sides = stated if isinstance(stated, list) else (stated, stated)
+    return {name: int(side) * factor if side else otherwise for name, side in zip(SIDES, sides, strict=True)}
 
 
 def _inherited(config: Config, replaced: Config, is_own: bool) -> Config:
@@ -248,14 +243,9 @@ def _take_one_timestep(graph: Any) -> None:
     graph.node.insert(0, helper.make_node("Shape", ["sample"], ["batch_of_sample"], end=1))
 
 
-QUANTIZING = Quantizing(
-    (
-        *("conv_in", "conv_out", "*embedding", "time_proj", "*.time_emb_proj", "*.conv_shortcut", "*.skip_conv"),
-        *("encoder_hid_proj", "controlnet_*"),
-        # Calibration may run with no picture, and would then know nothing of these.
-        ip_adapter.PART,
-    )
-)
+_KEPT_FLOAT = ("conv_in", "conv_out", "*embedding", "time_proj", "*.time_emb_proj", "*.conv_shortcut", "*.skip_conv")
+# Calibration may run with no picture, and would then know nothing of the IP-Adapter's layers.
+QUANTIZING = Quantizing((*_KEPT_FLOAT, "encoder_hid_proj", "controlnet_*", ip_adapter.PART))
 CONTROLNET = Network(
     "controlnet",
     _CONTROLNET,
@@ -311,10 +301,8 @@ def _with_adapter(plain: Network) -> Network:
 
 
 _POOLING = values.Setting("global_pool_conditions", values.list_of(values.flag))
-_FIRST_CONTROLNET = Component("controlnet", "controlnet", (CONTROLNET,), overrides=(_POOLING,))
 COMPONENTS = (
     Component("unet", "unet", (UNET, _with_adapter(UNET)), inherit=_inherited),
-    _FIRST_CONTROLNET,
-    *_FIRST_CONTROLNET.listed(controlnets.MOST),
+    *controlnets.components(Component("controlnet", "controlnet", (CONTROLNET,), overrides=(_POOLING,))),
     Component("unet_controlled", "unet", (CONTROLLED, _with_adapter(CONTROLLED)), needs=("controlnet",)),
 )

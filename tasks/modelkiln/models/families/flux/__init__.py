@@ -5,21 +5,12 @@ import itertools
 from modelkiln.errors import KilnError
 from modelkiln.models import controlnets, references
 from modelkiln.models.dims import SEQUENCE
+from modelkiln.models.families import stable_diffusion
 from modelkiln.models.families.flux import original, transformer
 from modelkiln.models.networks import autoencoder_kl, clip, t5
-from modelkiln.models.sampling import (
-    EDIT,
-    INPAINT,
-    Pipelines,
-    choose_task,
-    for_task,
-    from_picture,
-    one_picture,
-    refuse,
-    text_to_image_arguments,
-    without_guidance,
-)
-from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
+from modelkiln.models.sampling import refuse, text_to_image_arguments, without_guidance
+from modelkiln.models.spec import Component, Family, Model, PromptLimits, Sampling
+from modelkiln.models.tasks import EDIT, INPAINT, Pipelines, choose_task, for_task, from_picture, one_picture
 from modelkiln.util.values import Range
 
 PIPELINES = Pipelines("FluxPipeline", "FluxImg2ImgPipeline", "FluxInpaintPipeline")
@@ -49,89 +40,70 @@ def _sizes(model: Model) -> dict[str, int | Range]:
     return {"height": 1024, "width": 1024, "sequence_length": length, **of_references}
 
 
-def _under_control(model: Model, settings: SampleSettings, plain: Sampling) -> Sampling:
+def _under_control(model: Model, plain: Sampling) -> Sampling:
     configs = [model.config(part) for part in controlnets.parts_of(model)]
     modes = [config["num_mode"] for config in configs]
     # A union model takes several hints by itself.
-    count = len(settings.hint) if settings.hint and modes[0] and len(configs) == 1 else len(configs)
-    sampling = controlnets.under_control(plain, model, settings, "control_image", _SEVERAL, count)
+    count = len(model.sample.hint) if model.sample.hint and modes[0] and len(configs) == 1 else len(configs)
+    sampling = controlnets.under_control(plain, model, "control_image", _SEVERAL, count)
     if configs[0]["conditioning_embedding_channels"] is None:
         sampling = sampling._replace(components=(*sampling.components, "vae_encoder"))
     if not any(modes):
         return sampling
-    if settings.control_mode is None:
+    if model.sample.control_mode is None:
         return sampling._replace(lacks=_NO_MODE)
-    chosen = controlnets.for_each_hint("control_mode", settings.control_mode, count)
+    chosen = controlnets.for_each_hint("control_mode", model.sample.control_mode, count)
     for mode, most in zip(chosen if count > 1 else [chosen], itertools.cycle(modes)):
         if most and mode >= most:
             raise KilnError(f"control_mode is {mode}, and this ControlNet's are 0 to {most - 1}. Give one of those.")
     return sampling._replace(arguments={**sampling.arguments, "control_mode": chosen}, takes=("control_mode",))
 
 
-def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    controlnets.check_hint(model, settings)
-    refuse(model, settings, "is FLUX.1", "negative_prompt")
+def _sampling(model: Model) -> Sampling:
+    controlnets.check_hint(model)
+    refuse(model, "is FLUX.1", "negative_prompt")
     components = ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2", "transformer", "vae_decoder")
     model.require(*components)
-    denoiser = "transformer_controlled" if settings.has_hint else "transformer"
+    denoiser = "transformer_controlled" if model.sample.has_hint else "transformer"
     config, length = model.config("transformer"), model.spec(denoiser).opt_sizes["sequence_length"]
-    arguments = text_to_image_arguments(model, denoiser, settings)
-    plain = Sampling(
-        PIPELINES.text2img,
-        components,
-        "transformer",
-        arguments,
-        defaults={"max_sequence_length": length},
-        prompt_limits=PromptLimits(may_cut=("tokenizer",)),
-    )
-    readers = [config, *(model.config(part) for part in controlnets.parts_of(model) if settings.has_hint)]
+    plain = Sampling(PIPELINES.text2img, components, "transformer", text_to_image_arguments(model, denoiser))
+    plain = plain._replace(defaults={"max_sequence_length": length}, prompt_limits=PromptLimits(may_cut=("tokenizer",)))
+    readers = [config, *(model.config(part) for part in controlnets.parts_of(model) if model.sample.has_hint)]
     if not any(reader["guidance_embeds"] for reader in readers):
-        plain = without_guidance(plain, model, settings)
+        plain = without_guidance(plain, model)
     if references.are_taken(model):
-        if (task := choose_task(model, settings, *references.tasks(model), INPAINT)) == INPAINT:
-            return references.inpainting(plain._replace(area_argument="max_area"), _KONTEXT[1], model)
-        picture = one_picture(settings, _KONTEXT[0])
-        return plain._replace(
-            pipeline=_KONTEXT[0],
-            components=(*components, "vae_encoder"),
-            images={"image": picture} if task == EDIT else {},
-            takes=("image",) if task == EDIT else (),
-            area_argument="max_area",
-        )
+        plain = plain._replace(area_argument="max_area")
+        if (task := choose_task(model, *references.tasks(model), INPAINT)) == INPAINT:
+            return references.inpainting(plain, _KONTEXT[1], model)
+        picture = one_picture(model, _KONTEXT[0])
+        plain = plain._replace(pipeline=_KONTEXT[0], components=(*components, "vae_encoder"))
+        return plain._replace(images={"image": picture}, takes=("image",)) if task == EDIT else plain
     latents = config["out_channels"] or config["in_channels"]
     # Fill reads the latents, those of the picture, and a mask of every pixel.
     if config["in_channels"] == 2 * latents + (2 * autoencoder_kl.latent_factor(model)) ** 2:
-        refuse(model, settings, "is FLUX.1 Fill", "hint")
-        return from_picture(plain, "FluxFillPipeline", choose_task(model, settings, INPAINT), model, settings)
+        refuse(model, "is FLUX.1 Fill", "hint")
+        return from_picture(plain, "FluxFillPipeline", choose_task(model, INPAINT), model)
     if config["in_channels"] != latents:
         raise KilnError(
             "This transformer is FLUX.1 Canny or Depth, which `sample` cannot draw with. "
             "Call its engines from your own code, through modelkiln.load()."
         )
-    task = choose_task(model, settings, *Pipelines._fields)
-    if settings.has_hint:
-        return for_task(_under_control(model, settings, plain), CONTROLLED_PIPELINES, model, settings, task)
-    return for_task(plain, PIPELINES, model, settings, task)
+    task = choose_task(model, *Pipelines._fields)
+    if model.sample.has_hint:
+        return for_task(_under_control(model, plain), CONTROLLED_PIPELINES, model, task)
+    return for_task(plain, PIPELINES, model, task)
 
 
-_CONTROLNET = Component("controlnet", "controlnet", (transformer.CONTROLNET,))
 FAMILY = Family(
     name="FLUX.1",
     pipelines=(*PIPELINES, "FluxFillPipeline", CONTROLLED_PIPELINES.text2img, *_KONTEXT),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", own_axes=(SEQUENCE.name,)),
         Component("tokenizer_2", "tokenizer_2", feeds="text_encoder_2"),
-        Component(
-            "text_encoder",
-            "text_encoder",
-            (clip.POOLED_TEXT,),
-            own_axes=(SEQUENCE.name,),
-            token_table=("clip_l", clip.TOKEN_TABLE),
-        ),
+        stable_diffusion.TEXT_ENCODER._replace(networks=(clip.POOLED_TEXT,), own_axes=(SEQUENCE.name,)),
         Component("text_encoder_2", "text_encoder_2", (t5.TEXT,)),
         Component("transformer", "transformer", (transformer.TRANSFORMER,)),
-        _CONTROLNET,
-        *_CONTROLNET.listed(controlnets.MOST),
+        *controlnets.components(Component("controlnet", "controlnet", (transformer.CONTROLNET,))),
         Component("transformer_controlled", "transformer", (transformer.CONTROLLED,), needs=("controlnet",)),
         *autoencoder_kl.COMPONENTS,
         clip.IMAGE_ENCODER,

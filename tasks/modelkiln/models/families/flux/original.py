@@ -122,13 +122,8 @@ _XLABS_NAMES = (
     (r"^pos_embed_input\.", "controlnet_x_embedder."),
     *((rf"^input_hint_block\.{2 * index}\.", f"input_hint_block.{name}.") for index, name in enumerate(_HINT_LAYERS)),
 )
-_CONTROLNET = FileFormat(
-    "controlnet",
-    "FluxControlNetModel",
-    ("",),
-    ("controlnet_x_embedder.weight", "time_text_embed.text_embedder.linear_1.weight"),
-    _infer_controlnet,
-)
+_CONTROLNET_MARKERS = ("controlnet_x_embedder.weight", "time_text_embed.text_embedder.linear_1.weight")
+_CONTROLNET = FileFormat("controlnet", "FluxControlNetModel", ("",), _CONTROLNET_MARKERS, _infer_controlnet)
 _ORIGINAL, _RENAMED = files.transformer_formats(
     "FluxTransformer2DModel",
     original_markers=("double_blocks.0.img_attn.qkv.weight",),

@@ -6,7 +6,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import controlnets, examples, references
-from modelkiln.models.call import Call, Patch, RunEngine, Tensors
+from modelkiln.models.call import Call, Patch, RunEngine, Tensors, answering
 from modelkiln.models.dims import BATCH, HEIGHT, SEQUENCE, WIDTH, Input, Signature, Sizes
 from modelkiln.models.networks import autoencoder_kl, denoiser
 from modelkiln.models.spec import Architecture, Config, Model, ModuleSpec, Network
@@ -33,7 +33,7 @@ def signature(config: Config, model: Model) -> Signature:
 
 
 @Patch
-def rope_in_fp32(transformer: Any, _: Tensors) -> None:
+def _rope_in_fp32(transformer: Any, _: Tensors) -> None:
     """Computes RoPE in fp32. diffusers asks for float64, which neither compiler has."""
     import torch
     from diffusers.models.embeddings import get_1d_rotary_pos_embed
@@ -55,9 +55,12 @@ def _timestep_in_fp32(transformer: Any, inputs: Tensors) -> None:
     """Keeps the timestep and the guidance in fp32. diffusers rounds them first, and bf16 turns 999 into 1000."""
 
     def unrounded(_: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (*(inputs[name] * 1000 for name in ("timestep", "guidance") if name in inputs), arguments[-1])
+        scaled = [inputs[name] * 1000 for name in ("timestep", "guidance") if name in inputs]
+        return (*scaled, *arguments[len(scaled) :])
 
-    transformer.time_text_embed.register_forward_pre_hook(unrounded)
+    # FLUX.2, which has no pooled text, has another name for this layer.
+    embedder = getattr(transformer, "time_text_embed", None) or transformer.time_guidance_embed
+    embedder.register_forward_pre_hook(unrounded)
 
 
 def shrink(module: ModuleSpec) -> ModuleSpec:
@@ -99,9 +102,8 @@ def _check_fit(controlnet: Config, model: Model) -> None:
     if not model.has("transformer"):
         return
     theirs = model.config("transformer")
-    pairs = {
-        key: (controlnet[key], theirs[key]) for key in ("in_channels", "joint_attention_dim", "pooled_projection_dim")
-    }
+    keys = ("in_channels", "joint_attention_dim", "pooled_projection_dim")
+    pairs = {key: (controlnet[key], theirs[key]) for key in keys}
     pairs["width"] = _width(controlnet), _width(theirs)
     # The transformer has inputs for the first one's residuals, to which those of the others are added.
     pairs["list of residuals"] = _residuals_in_brief(controlnet), _residuals_in_brief(model.config("controlnet"))
@@ -137,18 +139,15 @@ def _controlled_call(names: Collection[str]) -> Call:
     return denoiser.CALL._replace(arguments=_residual_lists(names), constants=constants)
 
 
-def _controlled_stand_in(module: Any, run: RunEngine) -> None:
+@answering
+def _controlled_stand_in(module: Any, run: RunEngine, inputs: Tensors) -> Tensors:
     residuals = [name for name in run.inputs if name.startswith(_RESIDUALS)]
-
-    def respond(inputs: Tensors) -> Tensors:
-        if not any(name in inputs for name in residuals):
-            # With zeros, a controlled transformer computes what the plain one does, whichever blocks they go to.
-            tokens = inputs["hidden_states"]
-            inputs |= dict.fromkeys(residuals, tokens.new_zeros(*tokens.shape[:2], _width(module.config)))
-            inputs |= run.call.constants
-        return run(inputs)
-
-    run.call.answer(module, respond)
+    if not any(name in inputs for name in residuals):
+        # With zeros, a controlled transformer computes what the plain one does, whichever blocks they go to.
+        tokens = inputs["hidden_states"]
+        inputs |= dict.fromkeys(residuals, tokens.new_zeros(*tokens.shape[:2], _width(module.config)))
+        inputs |= run.call.constants
+    return run(inputs)
 
 
 def _controlnet_stand_in(module: Any, run: RunEngine) -> None:
@@ -170,7 +169,7 @@ TRANSFORMER = Network(
     Architecture("FluxTransformer2DModel", "diffusers.models.transformers.transformer_flux"),
     signature,
     denoiser.CALL,
-    (rope_in_fp32, _timestep_in_fp32),
+    (_rope_in_fp32, _timestep_in_fp32),
     shrink,
     examples={
         "timestep": examples.timesteps(1 / 1000),

@@ -6,18 +6,9 @@ from modelkiln.models import references
 from modelkiln.models.families.flux2 import networks, original
 from modelkiln.models.networks import autoencoder_kl, language
 from modelkiln.models.pictures import PictureError
-from modelkiln.models.sampling import (
-    EDIT,
-    FROM_PICTURE,
-    FROM_TEXT,
-    INPAINT,
-    choose_task,
-    refuse,
-    refuse_hint,
-    text_to_image_arguments,
-    without_guidance,
-)
-from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+from modelkiln.models.sampling import refuse, text_to_image, without_guidance
+from modelkiln.models.spec import Component, Family, Model, Sampling
+from modelkiln.models.tasks import EDIT, FROM_PICTURE, FROM_TEXT, INPAINT, choose_task
 from modelkiln.util.values import Range
 
 _DEV, _KLEIN = "Flux2Pipeline", "Flux2KleinPipeline"
@@ -40,31 +31,23 @@ def _sizes(model: Model) -> dict[str, int | Range]:
     return {"height": 1024, "width": 1024, "sequence_length": 512, **of_references}
 
 
-def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    refuse_hint(model, settings)
-    refuse(model, settings, "is FLUX.2", "negative_prompt")
+def _sampling(model: Model) -> Sampling:
+    refuse(model, "is FLUX.2", "negative_prompt")
     encoder = ["vae_encoder"] if references.are_taken(model) else []
-    components = ("tokenizer", "text_encoder", "transformer", "vae_decoder", *encoder)
-    model.require(*components)
+    plain = text_to_image(_DEV, model, "tokenizer", "text_encoder", "transformer", "vae_decoder", *encoder)
     # Only dev takes its guidance as an input.
     is_dev, is_distilled = model.config("transformer")["guidance_embeds"], model.index.get("is_distilled", False)
     length = model.spec("transformer").opt_sizes["sequence_length"]
     tasks = [FROM_TEXT]
     if references.are_taken(model):
         tasks = [*references.tasks(model)] if is_dev else [*references.tasks(model), INPAINT]
-    task = choose_task(model, settings, *tasks)
-    plain = Sampling(
-        _DEV if is_dev else _KLEIN,
-        components,
-        "transformer",
-        text_to_image_arguments(model, "transformer", settings),
-        images={"image": settings.image or ()} if task == EDIT else {},
-        options={} if is_dev else {"is_distilled": is_distilled},
-        defaults={"max_sequence_length": length, **model.spec("text_encoder").module.options},
-        takes=("image",) if task == EDIT else (),
-    )
+    if (task := choose_task(model, *tasks)) == EDIT:
+        plain = plain._replace(images={"image": model.sample.image or ()}, takes=("image",))
+    plain = plain._replace(defaults={"max_sequence_length": length, **model.spec("text_encoder").module.options})
+    if not is_dev:
+        plain = plain._replace(pipeline=_KLEIN, options={"is_distilled": is_distilled})
     if is_distilled:
-        plain = without_guidance(plain, model, settings)
+        plain = without_guidance(plain, model)
     return references.inpainting(plain, "Flux2KleinInpaintPipeline", model) if task == INPAINT else plain
 
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelkiln.models.call import Call, Patch, RunEngine, Tensors
+from modelkiln.models.call import Call, RunEngine, Tensors, answering
 from modelkiln.models.families.flux import transformer as first
 from modelkiln.models.networks import autoencoder_kl
 from modelkiln.models.spec import Architecture, Config, Model, Network
@@ -12,22 +12,10 @@ _VAE = Architecture("AutoencoderKLFlux2", "diffusers.models.autoencoders.autoenc
 _STATISTICS = ("running_mean", "running_var")
 
 
-@Patch
-def _timestep_in_fp32(transformer: Any, inputs: Tensors) -> None:
-    """Keeps the timestep and the guidance in fp32. diffusers rounds them first, and bf16 turns 999 into 1000."""
-
-    def unrounded(*_: Any) -> tuple[Any, ...]:
-        return tuple(inputs[name] * 1000 if name in inputs else None for name in ("timestep", "guidance"))
-
-    transformer.time_guidance_embed.register_forward_pre_hook(unrounded)
-
-
-def _stand_in(module: Any, run: RunEngine) -> None:
-    def respond(inputs: Tensors) -> Tensors:
-        # The library reads only the first of a batch of positions.
-        return run(inputs | {name: inputs[name][0] for name in ("img_ids", "txt_ids") if inputs[name].ndim == 3})
-
-    run.call.answer(module, respond)
+@answering
+def _stand_in(module: Any, run: RunEngine, inputs: Tensors) -> Tensors:
+    # The library reads only the first of a batch of positions.
+    return run(inputs | {name: inputs[name][0] for name in ("img_ids", "txt_ids") if inputs[name].ndim == 3})
 
 
 def _decoder_signature(config: Config, model: Model) -> Any:
@@ -57,7 +45,6 @@ def _decoder_stand_in(module: Any, run: RunEngine) -> None:
 TRANSFORMER = first.TRANSFORMER._replace(
     name="flux2_transformer",
     architecture=Architecture("Flux2Transformer2DModel", "diffusers.models.transformers.transformer_flux2"),
-    patches=(first.rope_in_fp32, _timestep_in_fp32),
     stand_in=_stand_in,
 )
 DECODER = Network(

@@ -51,13 +51,8 @@ def _convert_vae(tensors: dict[str, Any], config: Config) -> Any:
     return DiffusersConverter("AutoencoderKL")(tensors, {"down_block_types": [None] * 4, **config}) | statistics
 
 
-_VAE = FileFormat(
-    "vae",
-    "AutoencoderKLFlux2",
-    ("vae.", "first_stage_model.", ""),
-    ("decoder.mid_block.resnets.0.conv1.weight", "bn.running_mean"),
-    _infer_vae,
-)
+_VAE_MARKERS = ("decoder.mid_block.resnets.0.conv1.weight", "bn.running_mean")
+_VAE = FileFormat("vae", "AutoencoderKLFlux2", files.VAE_PREFIXES, _VAE_MARKERS, _infer_vae)
 VAE_FORMATS = (
     _VAE,
     _VAE._replace(

@@ -6,23 +6,15 @@ from modelkiln.models import references
 from modelkiln.models.dims import SEQUENCE
 from modelkiln.models.families.qwen_image import encoders, original, vae
 from modelkiln.models.families.qwen_image.transformer import TRANSFORMER
-from modelkiln.models.sampling import (
-    EDIT,
-    INPAINT,
-    Pipelines,
-    choose_task,
-    for_task,
-    one_picture,
-    refuse_hint,
-    refuse_idle_negative,
-    text_to_image_arguments,
-)
-from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
+from modelkiln.models.sampling import text_to_image
+from modelkiln.models.spec import Component, Family, Model, PromptLimits, Sampling
+from modelkiln.models.tasks import EDIT, INPAINT, Pipelines, choose_task, for_task, one_picture
 from modelkiln.util import values
 
 PIPELINES = Pipelines("QwenImagePipeline", "QwenImageImg2ImgPipeline", "QwenImageInpaintPipeline")
 _EDIT, _EDIT_PLUS = "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
 _FIRST_EDITS = (_EDIT, "QwenImageEditInpaintPipeline")
+_ZERO_TIME = values.Setting("zero_cond_t", values.flag)
 _AROUND_A_PICTURE = 8
 """The prompt has up to this many tokens that name a picture and mark its ends."""
 
@@ -51,31 +43,29 @@ def _sizes(model: Model) -> dict[str, int | values.Range]:
     return sizes | references.default_sizes(model, scaled)
 
 
-def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    refuse_hint(model, settings)
-    refuse_idle_negative(model, settings)
+def _sampling(model: Model) -> Sampling:
     components = ("tokenizer", "text_encoder", "transformer", "vae_decoder")
-    model.require(*components)
-    arguments = text_to_image_arguments(model, "transformer", settings)
-    if settings.guidance is not None:
+    plain = text_to_image(PIPELINES.text2img, model, *components)
+    arguments = dict(plain.arguments)
+    if model.sample.guidance is not None:
         arguments["true_cfg_scale"] = arguments.pop("guidance_scale")
-    if settings.guidance is None or settings.guidance > 1:
+    if model.sample.guidance is None or model.sample.guidance > 1:
         # The pipelines guide only against a negative prompt. The model's authors give a space.
         arguments.setdefault("negative_prompt", " ")
-    plain = Sampling(PIPELINES.text2img, components, "transformer", arguments, ignores_guidance=True)
+    plain = plain._replace(arguments=arguments, ignores_guidance=True)
     if not references.are_taken(model):
         # The pipeline then cuts nothing that it has encoded, and the denoiser refuses what does not fit.
         uncut = {"max_sequence_length": encoders.LONGEST_PROMPT}
         plain = plain._replace(defaults=uncut, prompt_limits=PromptLimits(is_fixed=True))
-        return for_task(plain, PIPELINES, model, settings)
-    task = choose_task(model, settings, EDIT, *([INPAINT] if _is_first_edit(model) else []))
+        return for_task(plain, PIPELINES, model)
+    task = choose_task(model, EDIT, *([INPAINT] if _is_first_edit(model) else []))
     readers = ("processor", "vision_encoder", "vae_encoder")
     model.require(*readers)
     plain = plain._replace(components=components + readers)
     if task == INPAINT:
         return references.inpainting(plain, _FIRST_EDITS[1], model)
     pipeline = _EDIT if _is_first_edit(model) else _EDIT_PLUS
-    images = {"image": one_picture(settings, pipeline) if pipeline == _EDIT else settings.image or ()}
+    images = {"image": one_picture(model, pipeline) if pipeline == _EDIT else model.sample.image or ()}
     return plain._replace(pipeline=pipeline, images=images, takes=("image",))
 
 
@@ -87,9 +77,7 @@ FAMILY = Family(
         Component("processor", "processor", has_graph=False, read_files=encoders.read_processor),
         Component("text_encoder", "text_encoder", (encoders.TEXT,), own_axes=(SEQUENCE.name,)),
         Component("vision_encoder", "text_encoder", (encoders.VISION,), needs=("processor",)),
-        Component(
-            "transformer", "transformer", (TRANSFORMER,), overrides=(values.Setting("zero_cond_t", values.flag),)
-        ),
+        Component("transformer", "transformer", (TRANSFORMER,), overrides=(_ZERO_TIME,)),
         *vae.COMPONENTS,
     ),
     sizes=_sizes,

@@ -86,9 +86,8 @@ def _text_stand_in(module: Any, run: RunEngine) -> None:
         ids = tokens["input_ids"]
         embeds = torch.zeros(*ids.shape, config.text_config.hidden_size, device=ids.device)
         if pixel_values is not None:
-            embeds[ids == config.image_token_id] = torch.cat(
-                module.get_image_features(pixel_values, grids).pooler_output
-            )
+            features = module.get_image_features(pixel_values, grids).pooler_output
+            embeds[ids == config.image_token_id] = torch.cat(features)
         # As in transformers, a picture's tokens have rows and columns only if the caller says which tokens they are.
         positions = torch.arange(ids.shape[1], device=ids.device).expand(3, *ids.shape)
         if kinds is not None and grids is not None:
@@ -209,10 +208,8 @@ def read_processor(folder: Path) -> Any:
         def __init__(self, image_processor: Any = None, tokenizer: Any = None, **named: Any) -> None:
             super().__init__(image_processor, tokenizer, **named)
 
-    return Qwen2VLProcessor(
-        transformers.Qwen2VLImageProcessorPil.from_pretrained(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    )
+    image_processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+    return Qwen2VLProcessor(image_processor, transformers.AutoTokenizer.from_pretrained(folder))
 
 
 TEXT = Network(
@@ -253,10 +250,5 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
     return {"text_config": decoder | {"rms_norm_eps": 1e-6, "rope_parameters": rope}, "vision_config": tower}
 
 
-FILE_FORMAT = FileFormat(
-    "text_encoder",
-    _ARCHITECTURE.name,
-    language.comfy_prefixes("qwen25_7b"),
-    ("model.layers.0.self_attn.k_proj.bias",),
-    _infer,
-)
+_MARKERS = ("model.layers.0.self_attn.k_proj.bias",)
+FILE_FORMAT = FileFormat("text_encoder", _ARCHITECTURE.name, language.comfy_prefixes("qwen25_7b"), _MARKERS, _infer)

@@ -4,7 +4,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples, references
-from modelkiln.models.call import RunEngine, Tensors, whole_forward
+from modelkiln.models.call import RunEngine, Tensors, answering, whole_forward
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature, Sizes
 from modelkiln.models.networks import denoiser, text
 from modelkiln.models.spec import Architecture, Config, Model, Network
@@ -83,17 +83,15 @@ def _example_shapes(_: Any, shape: list[int], __: Config, sizes: Sizes) -> Any:
     return [[1, sizes[height] // _SIDE, sizes[width] // _SIDE] for height, width in sides]
 
 
-def _stand_in(module: Any, run: RunEngine) -> None:
-    def respond(inputs: Tensors) -> Tensors:
-        prompt, (shapes, *others) = inputs["encoder_hidden_states"], inputs["img_shapes"]
-        if any(other != shapes for other in others):
-            raise KilnError("The pictures of one batch must have the same sizes. Draw them one at a time.")
-        mask = prompt.new_ones(prompt.shape[:2]) if inputs.get(_MASK) is None else inputs[_MASK]
-        length = text.fitting_length(run, _MASK, prompt.shape[1])
-        padded = {"encoder_hidden_states": text.with_length(prompt, length), _MASK: text.with_length(mask, length)}
-        return run(inputs | padded | {"img_shapes": shapes if isinstance(shapes, list) else [shapes]})
-
-    run.call.answer(module, respond)
+@answering
+def _stand_in(module: Any, run: RunEngine, inputs: Tensors) -> Tensors:
+    prompt, (shapes, *others) = inputs["encoder_hidden_states"], inputs["img_shapes"]
+    if any(other != shapes for other in others):
+        raise KilnError("The pictures of one batch must have the same sizes. Draw them one at a time.")
+    mask = prompt.new_ones(prompt.shape[:2]) if inputs.get(_MASK) is None else inputs[_MASK]
+    length = text.fitting_length(run, _MASK, prompt.shape[1])
+    padded = {"encoder_hidden_states": text.with_length(prompt, length), _MASK: text.with_length(mask, length)}
+    return run(inputs | padded | {"img_shapes": shapes if isinstance(shapes, list) else [shapes]})
 
 
 TRANSFORMER = Network(

@@ -6,18 +6,9 @@ from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature, Sizes, pixe
 from modelkiln.models.families.sd3 import original
 from modelkiln.models.families.sdxl import shared_clip_skip
 from modelkiln.models.networks import autoencoder_kl, clip, denoiser, t5
-from modelkiln.models.sampling import Pipelines, for_task, refuse_hint, refuse_idle_negative, text_to_image
-from modelkiln.models.spec import (
-    Architecture,
-    Component,
-    Config,
-    Family,
-    Model,
-    Network,
-    PromptLimits,
-    SampleSettings,
-    Sampling,
-)
+from modelkiln.models.sampling import text_to_image
+from modelkiln.models.spec import Architecture, Component, Config, Family, Model, Network, PromptLimits, Sampling
+from modelkiln.models.tasks import Pipelines, for_task
 
 PIPELINES = Pipelines("StableDiffusion3Pipeline", "StableDiffusion3Img2ImgPipeline", "StableDiffusion3InpaintPipeline")
 _CLIP_TOKENS = 77
@@ -43,12 +34,10 @@ def _sizes(model: Model) -> Sizes:
     return {"height": side, "width": side, "sequence_length": 256}
 
 
-def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    refuse_hint(model, settings)
-    refuse_idle_negative(model, settings)
+def _sampling(model: Model) -> Sampling:
     has_t5, text = model.has("text_encoder_3"), ("tokenizer", "tokenizer_2", "text_encoder", "text_encoder_2")
     components = (*text, *(_T5 if has_t5 else ()), "transformer", "vae_decoder")
-    plain = text_to_image(PIPELINES.text2img, model, settings, *components)
+    plain = text_to_image(PIPELINES.text2img, model, *components)
     length = model.spec("transformer").opt_sizes["sequence_length"]
     plain = plain._replace(
         # Without T5, the pipeline gives the denoiser zeros in its place.
@@ -56,7 +45,7 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         defaults={"max_sequence_length": length, "clip_skip": shared_clip_skip(model)},
         prompt_limits=PromptLimits(may_cut=text[:2]) if has_t5 else PromptLimits(is_fixed=True),
     )
-    return for_task(plain, PIPELINES, model, settings)
+    return for_task(plain, PIPELINES, model)
 
 
 TRANSFORMER = Network(

@@ -4,15 +4,9 @@ from modelkiln.models import loras
 from modelkiln.models.families.stable_diffusion import lora_names, pipelines, single_file
 from modelkiln.models.files import LoraTarget
 from modelkiln.models.networks import autoencoder_kl, clip, unet
-from modelkiln.models.sampling import (
-    FROM_PICTURE,
-    FROM_TEXT,
-    Pipelines,
-    choose_task,
-    scheduler_name,
-    short_scheduler_name,
-)
-from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+from modelkiln.models.sampling import scheduler_name, short_scheduler_name
+from modelkiln.models.spec import Component, Family, Model, Sampling
+from modelkiln.models.tasks import FROM_PICTURE, FROM_TEXT, Pipelines, choose_task
 
 PIPELINES = Pipelines("StableDiffusionPipeline", "StableDiffusionImg2ImgPipeline", "StableDiffusionInpaintPipeline")
 _EDITOR = "StableDiffusionInstructPix2PixPipeline"
@@ -34,23 +28,23 @@ def _with_checker(plain: Sampling, model: Model) -> Sampling:
     return plain._replace(components=(*plain.components, "safety_checker"), options={"feature_extractor": processor})
 
 
-def _as_lcm(sampling: Sampling, task: str, model: Model, settings: SampleSettings) -> Sampling:
+def _as_lcm(sampling: Sampling, task: str, model: Model) -> Sampling:
     """Gives a latent consistency model its own pipeline or, where there is none, that pipeline's defaults."""
-    if task in LCM_PIPELINES and not settings.has_hint and short_scheduler_name(scheduler_name(model)) == "lcm":
+    if task in LCM_PIPELINES and not model.sample.has_hint and short_scheduler_name(scheduler_name(model)) == "lcm":
         return sampling._replace(pipeline=LCM_PIPELINES[task])
     return sampling._replace(defaults_from=LCM_PIPELINES[FROM_TEXT])
 
 
-def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    task = choose_task(model, settings, *pipelines.tasks_of(model))
+def _sampling(model: Model) -> Sampling:
+    task = choose_task(model, *pipelines.tasks_of(model))
     text = ("tokenizer", "text_encoder")
     model.require(*text)
     # diffusers takes 0 for a layer to pick, and gives the same result as with none.
     defaults = {"clip_skip": model.spec("text_encoder").module.options["clip_skip"] or None}
     plain = _with_checker(Sampling(PIPELINES.text2img, text, "unet", {}, defaults=defaults), model)
-    sampling = pipelines.for_unet(plain, PIPELINES, _EDITOR, CONTROLLED_PIPELINES, task, model, settings)
+    sampling = pipelines.for_unet(plain, PIPELINES, _EDITOR, CONTROLLED_PIPELINES, task, model)
     is_lcm = model.index.get("_class_name") in LCM_PIPELINES.values() and model.config("unet")["time_cond_proj_dim"]
-    return _as_lcm(sampling, task, model, settings) if is_lcm else sampling
+    return _as_lcm(sampling, task, model) if is_lcm else sampling
 
 
 FAMILY = Family(

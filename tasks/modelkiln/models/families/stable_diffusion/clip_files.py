@@ -87,6 +87,7 @@ def _unread(shapes: Shapes) -> list[str]:
 
 _OPEN_CLIP = ("transformer.resblocks.0.attn.in_proj_weight", "token_embedding.weight")
 _TOKENS = "text_model.embeddings.token_embedding.weight"
+_ONLY_ENCODER = ("conditioner.embedders.0.model.",)
 _FIRST = FileFormat(
     "text_encoder",
     "CLIPTextModel",
@@ -118,12 +119,8 @@ FORMATS = (
     _FIRST_OPEN._replace(prefixes=("cond_stage_model.model.",)),
     _SECOND_OPEN._replace(prefixes=("conditioner.embedders.1.model.",)),
     # SD-Turbo has its only encoder where SDXL's refiner has its own.
-    _FIRST_OPEN._replace(
-        prefixes=("conditioner.embedders.0.model.",), is_usual=lambda shapes: _width(shapes) == _SD2_WIDTH
-    ),
-    _SECOND_OPEN._replace(
-        prefixes=("conditioner.embedders.0.model.",), is_usual=lambda shapes: _width(shapes) != _SD2_WIDTH
-    ),
+    _FIRST_OPEN._replace(prefixes=_ONLY_ENCODER, is_usual=lambda shapes: _width(shapes) == _SD2_WIDTH),
+    _SECOND_OPEN._replace(prefixes=_ONLY_ENCODER, is_usual=lambda shapes: _width(shapes) != _SD2_WIDTH),
     _FIRST_OPEN._replace(prefixes=("",), is_usual=lambda shapes: _width(shapes) != _BIG_G_WIDTH),
     _SECOND_OPEN._replace(prefixes=("",), is_usual=_LONE_SECOND.is_usual),
     _SECOND,

@@ -8,8 +8,9 @@ from modelkiln.models.dims import Sizes
 from modelkiln.models.families.wan import original, vae
 from modelkiln.models.families.wan.transformer import FRAMES, TEXT_BESIDE_A_PICTURE, TRANSFORMER, has_frame_times, is_5b
 from modelkiln.models.networks import clip, t5
-from modelkiln.models.sampling import choose_task, one_picture, refuse_hint, refuse_idle_negative, text_to_image
-from modelkiln.models.spec import Component, Family, Model, PromptLimits, SampleSettings, Sampling
+from modelkiln.models.sampling import text_to_image
+from modelkiln.models.spec import Component, Family, Model, PromptLimits, Sampling
+from modelkiln.models.tasks import choose_task, one_picture
 
 _FROM_TEXT, _FROM_PICTURE = "WanPipeline", "WanImageToVideoPipeline"
 
@@ -32,11 +33,9 @@ def _denoisers(model: Model) -> tuple[str, ...]:
     return ("transformer",)
 
 
-def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    refuse_hint(model, settings)
-    refuse_idle_negative(model, settings)
+def _sampling(model: Model) -> Sampling:
     components = ("tokenizer", "text_encoder", *_denoisers(model), "vae_decoder")
-    sampling = text_to_image(_FROM_TEXT, model, settings, *components)
+    sampling = text_to_image(_FROM_TEXT, model, *components)
     if model.config("vae")["latents_mean"] is None:
         raise KilnError("Nothing gives the mean of this VAE's latents. Set base to a model that has the same VAE.")
     config, sizes = model.config("transformer"), model.spec("transformer").opt_sizes
@@ -52,11 +51,11 @@ def _sampling(model: Model, settings: SampleSettings) -> Sampling:
         tasks = ["img2video"]
     else:
         tasks = ["text2video", "img2video"] if by_frame else ["text2video"]
-    if choose_task(model, settings, *tasks) == "text2video":
+    if choose_task(model, *tasks) == "text2video":
         return sampling
     readers = ("vae_encoder", *(("image_processor", "image_encoder") if config["image_dim"] else ()))
     model.require(*readers)
-    images = {"image": one_picture(settings, _FROM_PICTURE)}
+    images = {"image": one_picture(model, _FROM_PICTURE)}
     return sampling._replace(pipeline=_FROM_PICTURE, components=components + readers, images=images, takes=("image",))
 
 

@@ -58,10 +58,8 @@ _FIRST = files.transformer_formats(
 )
 # Nothing in a file says which of Wan 2.2's two transformers it holds.
 _SECOND = tuple(first._replace(part="transformer_2", is_usual=lambda shapes: False) for first in _FIRST)
-FILES = SingleFiles(
-    (*_FIRST, *_SECOND, *t5.UMT5_FORMATS, *causal_vae.file_formats("AutoencoderKLWan")),
-    lambda parts: "transformer" in parts,
-)
+_FORMATS = (*_FIRST, *_SECOND, *t5.UMT5_FORMATS, *causal_vae.file_formats("AutoencoderKLWan"))
+FILES = SingleFiles(_FORMATS, lambda parts: "transformer" in parts)
 _LORAS = LoraTarget(
     "transformer", _ROOTS, loras.loader_of("WanPipeline"), _NAMES, has_twin=True, inputs=("patch_embedding",)
 )

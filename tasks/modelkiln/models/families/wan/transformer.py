@@ -4,7 +4,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
-from modelkiln.models.call import Patch, RunEngine, Tensors
+from modelkiln.models.call import Patch, RunEngine, Tensors, answering
 from modelkiln.models.dims import BATCH, SEQUENCE, Axis, Dim, Input, Limit, Signature, pixel_step
 from modelkiln.models.families.wan.vae import CHUNK
 from modelkiln.models.networks import autoencoder_kl, causal_vae, denoiser
@@ -55,9 +55,8 @@ def _signature(config: Config, model: Model) -> Signature:
         *picture,
     )
     positions = config["rope_max_seq_len"]
-    limits = pixel_step(2 * factor, most=2 * factor * positions) | {
-        FRAMES.name: Limit(CHUNK, 1, (positions - 1) * CHUNK + 1)
-    }
+    limits = pixel_step(2 * factor, most=2 * factor * positions)
+    limits[FRAMES.name] = Limit(CHUNK, 1, (positions - 1) * CHUNK + 1)
     return Signature(inputs, ("out_hidden_states",), limits)
 
 
@@ -96,16 +95,14 @@ def _shrink(module: ModuleSpec) -> ModuleSpec:
     return module.with_config(num_attention_heads=2, num_layers=2, ffn_dim=32, added_kv_proj_dim=picture_width)
 
 
-def _stand_in(module: Any, run: RunEngine) -> None:
-    def respond(inputs: Tensors) -> Tensors:
-        if inputs["timestep"].ndim < 2:
-            return run(inputs)
-        frames = inputs["timestep"].unflatten(1, (inputs["hidden_states"].shape[2], -1))
-        if (frames != frames[:, :, :1]).any():
-            raise KilnError("The engine takes one timestep for each frame. Give all the tokens of a frame the same.")
-        return run(inputs | {"timestep": frames[:, :, 0]})
-
-    run.call.answer(module, respond)
+@answering
+def _stand_in(module: Any, run: RunEngine, inputs: Tensors) -> Tensors:
+    if inputs["timestep"].ndim < 2:
+        return run(inputs)
+    frames = inputs["timestep"].unflatten(1, (inputs["hidden_states"].shape[2], -1))
+    if (frames != frames[:, :, :1]).any():
+        raise KilnError("The engine takes one timestep for each frame. Give all the tokens of a frame the same.")
+    return run(inputs | {"timestep": frames[:, :, 0]})
 
 
 def _example_timesteps(random: Any, shape: list[int], *others: Any) -> Any:

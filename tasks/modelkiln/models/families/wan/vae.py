@@ -18,7 +18,6 @@ from modelkiln.models.networks import autoencoder_kl, causal_vae
 from modelkiln.models.spec import Architecture, Component, Config, Model, ModuleSpec, Network
 
 CHUNK = 4
-_MODULE = "diffusers.models.autoencoders.autoencoder_kl_wan"
 
 
 class _Cache(NamedTuple):
@@ -34,9 +33,8 @@ def _in_blocks(first: int, width: int, count: int, factor: int) -> list[_Cache]:
 
 def _decoder_caches(config: Config) -> list[_Cache]:
     """Lists what each convolution reads, in the order in which they run."""
-    widths = [
-        (config["decoder_base_dim"] or config["base_dim"]) * multiple for multiple in reversed(config["dim_mult"])
-    ]
+    base = config["decoder_base_dim"] or config["base_dim"]
+    widths = [base * multiple for multiple in reversed(config["dim_mult"])]
     factor, channels = causal_vae.spatial_factor(config), widths[0]
     caches = [_Cache(config["z_dim"], factor), *_in_blocks(channels, channels, 2, factor)]
     for width, is_temporal in itertools.zip_longest(widths, reversed(config["temperal_downsample"])):
@@ -235,7 +233,7 @@ def _encoder_stand_in(module: Any, run: RunEngine) -> None:
 
 DECODER = Network(
     "wan_vae_decoder",
-    Architecture("AutoencoderKLWan", _MODULE),
+    Architecture("AutoencoderKLWan", "diffusers.models.autoencoders.autoencoder_kl_wan"),
     _decoder_signature,
     Call(_decode),
     (_decoder_caches_as_inputs,),

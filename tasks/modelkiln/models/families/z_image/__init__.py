@@ -4,19 +4,18 @@ from modelkiln.models.families import flux
 from modelkiln.models.families.z_image import original
 from modelkiln.models.families.z_image.transformer import TRANSFORMER
 from modelkiln.models.networks import autoencoder_kl, language
-from modelkiln.models.sampling import Pipelines, for_task, refuse_hint, refuse_idle_negative, text_to_image
-from modelkiln.models.spec import Component, Family, Model, SampleSettings, Sampling
+from modelkiln.models.sampling import text_to_image
+from modelkiln.models.spec import Component, Family, Model, Sampling
+from modelkiln.models.tasks import Pipelines, for_task
 
 PIPELINES = Pipelines("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline")
 
 
-def _sampling(model: Model, settings: SampleSettings) -> Sampling:
-    refuse_hint(model, settings)
-    refuse_idle_negative(model, settings, unguided=0)
+def _sampling(model: Model) -> Sampling:
     components = ("tokenizer", "text_encoder", "transformer", "vae_decoder")
-    plain = text_to_image(PIPELINES.text2img, model, settings, *components)
+    plain = text_to_image(PIPELINES.text2img, model, *components, unguided=0)
     longest = {"max_sequence_length": model.spec("transformer").sizes["sequence_length"].max}
-    return for_task(plain._replace(defaults=longest), PIPELINES, model, settings)
+    return for_task(plain._replace(defaults=longest), PIPELINES, model)
 
 
 FAMILY = Family(

@@ -4,7 +4,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
-from modelkiln.models.call import RunEngine, Tensors, whole_forward
+from modelkiln.models.call import RunEngine, Tensors, answering, whole_forward
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature, pixel_step
 from modelkiln.models.networks import autoencoder_kl, denoiser, text
 from modelkiln.models.spec import Architecture, Config, Model, ModuleSpec, Network
@@ -90,17 +90,15 @@ def _shrink(module: ModuleSpec) -> ModuleSpec:
     return module.with_config(dim=2 * sum(module.config["axes_dims"]), n_heads=2, n_kv_heads=2, **depths)
 
 
-def _stand_in(module: Any, run: RunEngine) -> None:
+@answering
+def _stand_in(module: Any, run: RunEngine, inputs: Tensors) -> Tensors:
     import torch
 
-    def respond(inputs: Tensors) -> Tensors:
-        lengths = [len(prompt) for prompt in inputs["cap_feats"]]
-        length = text.fitting_length(run, "cap_feats", max(lengths))
-        prompts = torch.cat([text.with_length(prompt[None], length) for prompt in inputs["cap_feats"]])
-        results = run(inputs | {"x": torch.stack(inputs["x"]), "cap_feats": prompts, "cap_lengths": lengths})
-        return {"out_x": list(results["out_x"])}
-
-    run.call.answer(module, respond)
+    lengths = [len(prompt) for prompt in inputs["cap_feats"]]
+    length = text.fitting_length(run, "cap_feats", max(lengths))
+    prompts = torch.cat([text.with_length(prompt[None], length) for prompt in inputs["cap_feats"]])
+    results = run(inputs | {"x": torch.stack(inputs["x"]), "cap_feats": prompts, "cap_lengths": lengths})
+    return {"out_x": list(results["out_x"])}
 
 
 TRANSFORMER = Network(
