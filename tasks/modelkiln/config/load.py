@@ -27,7 +27,6 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.models import registry
 from modelkiln.models.dims import SIDES
 from modelkiln.models.sample_settings import PICTURES, SampleSettings
-from modelkiln.models.sample_settings import READERS as SAMPLE_READERS
 from modelkiln.quantize.schemes import schemes
 from modelkiln.store.path_limits import refuse_device_name
 from modelkiln.util import values
@@ -41,7 +40,7 @@ _MODEL_NAME = re.compile(r"\w[\w.+ -]{0,99}(?<![. ])")
 
 
 def _common_keys() -> list[str]:
-    return [*build_settings(), *SAMPLE_READERS, *settings_of(BundleSettings), *weight_keys()]
+    return [*build_settings(), *settings_of(SampleSettings), *settings_of(BundleSettings), *weight_keys()]
 
 
 def _model_keys() -> list[str]:
@@ -81,7 +80,7 @@ def read_building(table: Table) -> dict[str, Any]:
 
 
 def read_sample(table: Table) -> dict[str, Any]:
-    found = table.read_all(SAMPLE_READERS)
+    found = table.settings(settings_of(SampleSettings))
     return found | {key: tuple(str(expand(path, table.base)) for path in found[key]) for key in found.keys() & PICTURES}
 
 
@@ -121,14 +120,13 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
     general = _overridden(read_building(top), read_building(own))
     shared, private = _components(top, tables.all_modules), _components(own, weights["modules"])
     typed = read_building(command_line)
-    builds = dict.fromkeys(
-        (*registry().components, ONNX_COMPONENT, *weights["modules"]), Build.of(_overridden(general, typed))
-    )
+    usual = Build.of(_overridden(general, typed))
+    builds = dict.fromkeys((*registry().components, ONNX_COMPONENT, *weights["modules"]), usual)
     for component in {*shared, *private}:
         specific = _overridden(shared.get(component, {}), private.get(component, {}))
         for_this_model = specific if tables.has_one_model else private.get(component, {})
-        must_apply = frozenset(() if has_other_source else for_this_model)
-        builds[component] = Build.of(_overridden(general, specific, typed), frozenset(specific), must_apply)
+        build = Build.of(_overridden(general, specific, typed), frozenset(specific))
+        builds[component] = build if has_other_source else build._replace(must_apply=frozenset(for_this_model))
     sample = read_sample(top) | read_sample(own) | read_sample(command_line)
     written = {*own.entries, *(top.entries if tables.has_one_model else ())}
     keys = frozenset(written & {"precision"} if has_other_source else written)

@@ -5,13 +5,13 @@ the setting may be written. Reading it, listing it and refusing it where it has 
 """
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from modelkiln.backends import all_backends
 from modelkiln.models import registry
-from modelkiln.models.dims import SIDES
+from modelkiln.models.dims import SEQUENCE, SIDES
 from modelkiln.models.spec import OwnModule, SampleSettings
 from modelkiln.quantize.schemes import schemes
 from modelkiln.util import values
@@ -46,7 +46,7 @@ class Build(NamedTuple):
     """These are the settings that networks and backends declare."""
     from_own_table: frozenset[str]
     """These settings came from a `components` table."""
-    must_apply: frozenset[str]
+    must_apply: frozenset[str] = frozenset()
     """Of those, these are in a table that no other model reads, so they must apply to this component."""
     backend: Annotated[str, _backend, Scope.ENGINE] = "auto"
     target: Annotated[tuple[str, ...], values.targets, Scope.ENGINE] = ("auto",)
@@ -65,12 +65,7 @@ class Build(NamedTuple):
     shapes: Annotated[Mapping[str, Any] | None, values.shapes, Scope.ONNX] = None
 
     @classmethod
-    def of(
-        cls,
-        given: Mapping[str, Any],
-        from_own_table: frozenset[str] = frozenset(),
-        must_apply: frozenset[str] = frozenset(),
-    ) -> "Build":
+    def of(cls, given: Mapping[str, Any], from_own_table: frozenset[str] = frozenset()) -> "Build":
         sizes = {name: size for name, size in given.items() if name in registry().axes}
         if SIZES in given:
             sizes |= given[SIZES][0]
@@ -78,16 +73,16 @@ class Build(NamedTuple):
                 from_own_table |= set(SIDES)
         common = {name: value for name, value in given.items() if name in settings_of(Build)}
         options = {name: value for name, value in given.items() if name not in sizes and name not in common}
-        return cls(sizes, options, from_own_table, must_apply, **common)
+        return cls(sizes, options, from_own_table, **common)
 
     def value_of(self, setting: Setting) -> Any:
         if setting.name in settings_of(Build):
             return getattr(self, setting.name)
         return self.sizes.get(setting.name) or self.options.get(setting.name, setting.default)
 
-    def with_sizes(self, sizes: Mapping[str, Range], keeping: Collection[str]) -> "Build":
-        """Returns the build with other sizes. Of its own, only those of the axes in `keeping` stay."""
-        kept = {axis: size for axis, size in self.sizes.items() if axis in keeping}
+    def with_sizes(self, sizes: Mapping[str, Range]) -> "Build":
+        """Returns the build with other sizes. The length of a prompt changes what is drawn, and so it stays."""
+        kept = {axis: size for axis, size in self.sizes.items() if axis == SEQUENCE.name}
         options = {name: value for name, value in self.options.items() if name != SIZES}
         own = self.from_own_table & kept.keys()
         return self._replace(sizes={**kept, **sizes}, options=options, from_own_table=frozenset(own))
@@ -102,10 +97,6 @@ def build_settings() -> dict[str, Setting]:
         # Backends may differ in a setting's default, and `compile` refuses one that the chosen backend lacks.
         rows += [Setting(option.name, option.read, scope=Scope.ENGINE) for option in backend.settings()]
     return {row.name: row for row in rows}
-
-
-def build_readers() -> dict[str, Callable[[Any], Any]]:
-    return {name: setting.read for name, setting in build_settings().items()}
 
 
 class Source(NamedTuple):

@@ -59,9 +59,6 @@ class Table(NamedTuple):
         except ValueError as expected:
             raise KilnError(f"{self.place}: {key} = {quoted(self.entries[key])}: {expected}") from None
 
-    def read_all(self, readers: Mapping[str, Callable[[Any], Any]]) -> dict[str, Any]:
-        return {key: self.read(key, readers[key]) for key in self.entries if key in readers}
-
     def settings(self, declared: Mapping[str, values.Setting]) -> dict[str, Any]:
         """Reads those of the `declared` settings that the table has."""
         found = {key: self.read(key, declared[key].read) for key in self.entries if key in declared}

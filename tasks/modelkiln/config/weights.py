@@ -40,10 +40,8 @@ def read_loras(table: Table) -> tuple[LoraSettings, ...]:
     listed = table.entries["loras"]
     if isinstance(listed, str):
         pattern = _LORA_WORD.format("|".join(registry().parts))
-        matches = [re.fullmatch(pattern, item) for item in listed.split(",") if item]
-        listed = [
-            {key: text for key, text in match.groupdict().items() if text is not None} for match in matches if match
-        ]
+        groups = [match.groupdict() for item in listed.split(",") if item and (match := re.fullmatch(pattern, item))]
+        listed = [{key: text for key, text in group.items() if text is not None} for group in groups]
     items = listed if isinstance(listed, list) else [listed]
     return tuple(_item(table, "loras", item, LoraSettings) for item in items)
 

@@ -50,6 +50,20 @@ def _relevant(config: Config) -> dict[str, Any]:
     return {key: value for key, value in sorted(config.items()) if key[:1] != "_" and key not in NOT_IN_GRAPH}
 
 
+def _filled_in(architecture: Architecture, config: Config, answer: dict[str, Any]) -> Resolved:
+    if "error" in answer:
+        raise KilnError(answer["error"])
+    defaults, relevant = answer["full"], _relevant(config)
+    essential = {key: value for key, value in relevant.items() if key in answer["keys"]}
+    if architecture.config_class:
+        full = defaults | {key: value for key, value in config.items() if key not in relevant}
+    else:
+        full = defaults | dict(config)
+        essential = {key: value for key, value in essential.items() if (key, value) not in defaults.items()}
+    full.pop("_name_or_path", None)
+    return Resolved(full, essential)
+
+
 class ConfigResolver:
     """Looks for an answer in this process, the user cache and the shared cache, and then asks a worker."""
 
@@ -92,24 +106,9 @@ class ConfigResolver:
         # Many models have the same config.
         seen = (architecture, repr(config))
         if seen not in self._resolved:
-            self._resolved[seen] = self._resolve(architecture, config, likely_next)
+            question = Question.about(architecture, config)
+            key = digests.of_json(question.inputs())
+            if not self._recall(key):
+                self._ask([question, *likely_next()])
+            self._resolved[seen] = _filled_in(architecture, config, self._answers[key])
         return self._resolved[seen]
-
-    def _resolve(
-        self, architecture: Architecture, config: Config, likely_next: Callable[[], Iterable[Question]]
-    ) -> Resolved:
-        question = Question.about(architecture, config)
-        key = digests.of_json(question.inputs())
-        if not self._recall(key):
-            self._ask([question, *likely_next()])
-        if "error" in (answer := self._answers[key]):
-            raise KilnError(answer["error"])
-        defaults, relevant = answer["full"], _relevant(config)
-        essential = {key: value for key, value in relevant.items() if key in answer["keys"]}
-        if architecture.config_class:
-            full = defaults | {key: value for key, value in config.items() if key not in relevant}
-        else:
-            full = defaults | dict(config)
-            essential = {key: value for key, value in essential.items() if (key, value) not in defaults.items()}
-        full.pop("_name_or_path", None)
-        return Resolved(full, essential)

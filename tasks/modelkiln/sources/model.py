@@ -20,9 +20,7 @@ from modelkiln.sources.configs import ConfigResolver, Question, Resolved
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.opening import open_pipeline
 from modelkiln.sources.parts import Contents, Part
-from modelkiln.sources.pipeline import prediction_type_in, scheduler_in
-from modelkiln.sources.schedules import schedule_of
-from modelkiln.store.files import read_json
+from modelkiln.sources.schedules import prediction_type_of, schedule_of, scheduler_in
 from modelkiln.store.keys import Flat
 from modelkiln.util.units import count
 from modelkiln.util.values import Range
@@ -73,7 +71,6 @@ class OpenModel:
             raise KilnError(f"Model {self.name!r} has no part that takes textual inversion. Remove `embeddings`.")
         self._all_embeddings = once(lambda: self._read_embeddings(locator))
         self.stored_scheduler = functools.cache(lambda: scheduler_in(self.pipeline.location))
-        self._stored_prediction_type = functools.cache(lambda: prediction_type_in(self.pipeline.location))
         self._configs: dict[str, Resolved] = {}
         self._specs: dict[str, list[ComponentSpec]] = {}
 
@@ -81,8 +78,7 @@ class OpenModel:
         """Returns the same model with other settings for `sample`, and with these sizes or else the family's own."""
         other, builds = copy.copy(self), self.settings.builds
         if sizes is not None:
-            # The length of a prompt changes what is drawn, and so is a part of the model.
-            builds = {name: build.with_sizes(sizes, keeping=[SEQUENCE.name]) for name, build in builds.items()}
+            builds = {name: build.with_sizes(sizes) for name, build in builds.items()}
         other.sample, other._specs = sample, {}
         other.settings = self.settings._replace(sample=sample, builds=builds)
         vars(other).pop("_default_sizes", None)
@@ -90,7 +86,7 @@ class OpenModel:
 
     @functools.cached_property
     def index(self) -> Config:
-        index, keys = self.pipeline.read_index(), self.family.denoiser_keys
+        index, keys = self.pipeline.model_index, self.family.denoiser_keys
         for name in self.settings.parts.keys() & DENOISERS if index and keys else ():
             with contextlib.suppress(KilnError, OSError):  # It is reported when it is built.
                 if (own := self.part(name).metadata.pipeline_index).get("_class_name") in self.family.pipelines:
@@ -103,7 +99,7 @@ class OpenModel:
 
     def document(self, path: str) -> Config | None:
         file = self.pipeline.location and self.pipeline.location / path
-        return read_json(file.fetched()) if file and file.path.name in file.parent.names() else None
+        return file.parent.json(file.path.name) if file else None
 
     def part(self, name: str) -> Part:
         if name not in self.pipeline.parts:
@@ -220,7 +216,7 @@ class OpenModel:
     def files_of(self, spec: ComponentSpec) -> list[Path]:
         """Returns the files that a component's `contents` are read from."""
         stored = [file for part in self.parts_of(spec) for file in part.files]
-        return stored + [each.file for each in self.embeddings(spec.part)]
+        return stored + [embedding.file for embedding in self.embeddings(spec.part)]
 
     def _added_to(self, name: str) -> list[str]:
         if (other := self.part(name).metadata.difference_from) and not self.has(other):
@@ -253,7 +249,7 @@ class OpenModel:
         own: str | None = self.part(name).metadata.scheduler.get("prediction_type")
         if self._by_part[name].like:
             return own
-        return self.settings.prediction_type or own or self._stored_prediction_type()
+        return self.settings.prediction_type or own or prediction_type_of(self.stored_scheduler)
 
     def _is_prediction_unknown(self, spec: ComponentSpec) -> bool:
         """Says whether denoisers like this one differ in what they predict, and nothing tells about this one."""
@@ -275,9 +271,8 @@ class OpenModel:
         if "prediction_type" in found:
             found["prediction_type"] += f" It is taken to be {spec.prediction_type}, which no engine depends on."
         settled = {*self.settings.overrides, *(["prediction_type"] if self.settings.prediction_type else [])}
-        return [
-            f"{part.location}: {text} Set {name} to settle that." for name, text in found.items() if name not in settled
-        ]
+        unsettled = (name for name in found if name not in settled)
+        return [f"{part.location}: {found[name]} Set {name} to settle that." for name in unsettled]
 
     @functools.cached_property
     def _default_sizes(self) -> dict[str, int | Range]:
@@ -326,10 +321,8 @@ class OpenModel:
         with self._reading(component):
             signature = network.signature(full, self)
             attached = {part: self._resolved(part).essential for part in network.attached}
-            sizes = {
-                axis: self._size(component, axis, signature.limit(axis), network.default_batch)
-                for axis in signature.axes
-            }
+            limits = {axis: signature.limit(axis) for axis in signature.axes}
+            sizes = {axis: self._size(component, axis, limit, network.default_batch) for axis, limit in limits.items()}
             precision = build.precision or component.precision or self.family.precision
             if component.overflows_fp16(full) and precision == "fp16" and "precision" not in build.from_own_table:
                 precision = "fp32"
@@ -346,7 +339,7 @@ class OpenModel:
                 variants.append(variant)
         for axis, size in (pair for variant in variants for pair in variant.items()):
             for value in set(size):
-                _check_size(component.name, axis, value, signature.limit(axis))
+                _check_size(component.name, axis, value, limits[axis])
         options = Flat[Any]({option.name: build.options.get(option.name, option.default) for option in network.options})
         own = self.settings.modules.get(component.name)
         module = ModuleSpec(own.module if own else network.name, essential, attached, signature, options)

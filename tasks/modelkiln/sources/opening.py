@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 
 from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
@@ -14,16 +14,8 @@ from modelkiln.models.spec import Family
 from modelkiln.sources import folder
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.parts import ConfigOrigin, OwnPart, Part
-from modelkiln.sources.pipeline import (
-    Openers,
-    Pipeline,
-    lone_folder,
-    open_folder,
-    open_subfolder,
-    prediction_type_in,
-    scheduler_in,
-    whole_pipeline,
-)
+from modelkiln.sources.pipeline import Openers, Pipeline, lone_folder, open_folder, open_subfolder, whole_pipeline
+from modelkiln.sources.schedules import prediction_type_of, scheduler_in
 from modelkiln.sources.training.runs import EMA_SUFFIX, trained_parts
 from modelkiln.sources.trees import Location, Unavailable
 from modelkiln.store.layout import INDEX
@@ -39,8 +31,9 @@ def _with_its_scheduler(name: str, part: Part) -> Part:
     if (name in DENOISERS or _predicts(name)) and not part.location.is_file():
         is_subfolder = part.location.path.resolve().name.removesuffix(EMA_SUFFIX) == name
         above = part.location.enclosing if is_subfolder and INDEX not in part.location.names() else part.location
-        if INDEX in above.names() and (stated := prediction_type_in(above)):
-            scheduler = scheduler_in(above) or {}
+        read_scheduler = cache(partial(scheduler_in, above))
+        if INDEX in above.names() and (stated := prediction_type_of(read_scheduler)):
+            scheduler = read_scheduler() or {}
             if _predicts(name):
                 scheduler["prediction_type"] = stated
             part.metadata = Metadata(scheduler=scheduler, pipeline_index=above.json(INDEX) or {})
@@ -101,7 +94,7 @@ class _Sources:
             raise KilnError(
                 f"variant chooses among a folder's files, and {location} is a single file. Remove `variant`."
             )
-        file = SingleFile(self._locator.on_disk(location), wanted, within.family if within else None)
+        file = SingleFile(self._locator.on_disk(location), wanted, within.family if within else None, self._model.ema)
         # A file that may be of any family must not take its config from a base that is there for other models.
         is_shared = within and file.family is registry().loose and "base" not in self._model.must_apply
         base, pipeline = self._base(within.family if within and is_shared else file.family, str(location))
@@ -130,12 +123,12 @@ class _Sources:
 
             def predicts(metadata: Metadata) -> str | None:
                 own = self._model.prediction_type or metadata.scheduler.get("prediction_type")
-                usual = prediction_type_in((within or pipeline).location)
+                usual = prediction_type_of(partial(scheduler_in, (within or pipeline).location))
                 if config is None:
                     return own or usual
                 return own if own != usual else None
 
-            return file.open(name, config, origin, predicts, self._model.ema)
+            return file.open(name, config, origin, predicts)
 
         # A file that is named for one part must have that part itself.
         others = {} if wanted else pipeline.parts

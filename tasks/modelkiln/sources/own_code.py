@@ -15,16 +15,13 @@ from modelkiln.errors import KilnError
 from modelkiln.store import answers, code, digests
 from modelkiln.store.keys import File
 
+_distributions = functools.cache(importlib.metadata.packages_distributions)
+
 
 class Code(NamedTuple):
     files: dict[str, File]
     libraries: dict[str, str]
     """Each installed package that the files import is listed with its version."""
-
-
-@functools.cache
-def _distributions() -> dict[str, list[str]]:
-    return dict(importlib.metadata.packages_distributions())
 
 
 def _package_paths(name: str, folder: Path) -> list[Path]:

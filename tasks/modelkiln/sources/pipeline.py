@@ -10,43 +10,12 @@ from modelkiln.models.spec import Family
 from modelkiln.sources import folder
 from modelkiln.sources.parts import Part
 from modelkiln.sources.training.runs import EMA_SUFFIX
-from modelkiln.sources.trees import Location, Unavailable
+from modelkiln.sources.trees import Location
 from modelkiln.store.files import read_json
-from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
+from modelkiln.store.layout import INDEX
 from modelkiln.util.wording import quoted, shortened
 
 Openers = Mapping[str, Callable[[], Part]]
-
-
-def scheduler_in(location: Location | None) -> dict[str, Any] | None:
-    """Returns a pipeline's scheduler config as diffusers reads it, with the class that the pipeline's index names."""
-    if location is None:
-        return None
-    for directory in (location / "scheduler", location):
-        if (config := directory.json(SCHEDULER_CONFIG)) is not None:
-            break
-    else:
-        return None
-    match config.pop("_use_default_values", None):
-        case list(unset):
-            config = {key: value for key, value in config.items() if key not in unset}
-    match (location.json(INDEX) or {}).get("scheduler"):
-        case ["diffusers", str(class_name)]:
-            config["_class_name"] = class_name
-    return config
-
-
-def prediction_type_in(location: Location | None) -> str | None:
-    """Returns what a pipeline's scheduler states, if it has a sound one."""
-    try:
-        scheduler = scheduler_in(location)
-    except Unavailable:
-        raise
-    except KilnError:
-        return None
-    if scheduler is None:
-        return None
-    return stated if isinstance(stated := scheduler.get("prediction_type"), str) else "epsilon"
 
 
 class Pipeline(NamedTuple):
@@ -55,10 +24,8 @@ class Pipeline(NamedTuple):
     """Each part is opened by itself, so that a damaged part stops only what needs it."""
     location: Location | None = None
     """This folder has the model_index.json and the scheduler."""
+    model_index: Mapping[str, Any] = {}
     notice: str | None = None
-
-    def read_index(self) -> dict[str, Any]:
-        return read_json((self.location / INDEX).fetched()) if self.location else {}
 
 
 def open_folder(name: str, location: Location, variant: str | None, listed_class: str | None = None) -> Part:
@@ -101,16 +68,13 @@ def whole_pipeline(location: Location, variant: str | None, ema: bool = False) -
     family = next((known for known in registry().families if index.get("_class_name") in known.pipelines), None)
     if family is None:
         raise _unknown_pipeline(location / INDEX, index.get("_class_name"))
-    classes = {
-        name: str(entry[1])
-        for name in family.parts
-        if isinstance(entry := index.get(name), list) and len(entry) == 2 and entry[1]
-    }
+    entries = {name: entry for name in family.parts if isinstance(entry := index.get(name), list)}
+    classes = {name: str(entry[1]) for name, entry in entries.items() if len(entry) == 2 and entry[1]}
     # The oldest pipelines have one network, whose files lie beside the index.
     is_flat = len(classes) == 1 and not classes.keys() & location.names() and "config.json" in location.names()
     open_part = open_folder if is_flat else partial(open_subfolder, ema=ema)
     parts = {name: partial(open_part, name, location, variant, listed_class=listed) for name, listed in classes.items()}
-    return Pipeline(family, parts, location)
+    return Pipeline(family, parts, location, index)
 
 
 def lone_folder(location: Location, variant: str | None) -> Pipeline:

@@ -65,9 +65,9 @@ class FilePart(Part):
 class SingleFile:
     """Finds a file's family and parts, and serves as the `SourceFile` from which their metadata is read."""
 
-    def __init__(self, location: Location, wanted: str | None = None, within: Family | None = None) -> None:
+    def __init__(self, location: Location, wanted: str | None, within: Family | None, ema: bool) -> None:
         """The user may have named the file as a `wanted` part `within` a family, whose formats then come first."""
-        self.location, self.path, self._wanted = location, location.path, wanted
+        self.location, self.path, self._wanted, self._ema = location, location.path, wanted, ema
         formats = within.single_files.formats if within else ()
         self._preferred = tuple(file_format for file_format in formats if file_format.part == wanted)
         header = header_of(location.path)
@@ -145,12 +145,7 @@ class SingleFile:
         return names
 
     def open(
-        self,
-        part: str,
-        stated: Config | None,
-        origin: ConfigOrigin,
-        predicts: Callable[[Metadata], str | None],
-        ema: bool,
+        self, part: str, stated: Config | None, origin: ConfigOrigin, predicts: Callable[[Metadata], str | None]
     ) -> Part:
         """Opens a part with the config that is `stated` for it, or else the one that its shapes imply.
 
@@ -167,7 +162,7 @@ class SingleFile:
                 f"The {part} in {self.location} is incomplete or not of a standard kind: {_why_no_config(error)}. "
                 'If diffusers runs it, set base = "a diffusers folder or hub id" that has its config.'
             ) from None
-        is_ema = bool(ema and file_format.ema_name)
+        is_ema = bool(self._ema and file_format.ema_name)
         opened = FilePart(self.location, found._replace(names=self._ema_names(found)) if is_ema else found, config)
         opened.is_ema, opened.metadata, opened.config_origin = is_ema, metadata, origin
         return opened

@@ -115,11 +115,8 @@ def find(
     """Returns the manifests of one stage in an artifact's folder, without those of a build that is under way."""
     # Unlike pathlib's, this glob leaves out hidden folders.
     paths = sorted(folder / name for depth in depths for name in glob.glob(depth + SUFFIX, root_dir=folder))  # noqa: PTH207
-    return [
-        (path, found)
-        for path in paths
-        if output_of(path) not in besides and (found := read(path)) and found.stage == stage
-    ]
+    wanted = (path for path in paths if output_of(path) not in besides)
+    return [(path, found) for path in wanted if (found := read(path)) and found.stage == stage]
 
 
 def is_digest(value: Any) -> bool:

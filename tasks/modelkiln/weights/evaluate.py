@@ -141,11 +141,7 @@ class _Evaluation:
     def scaled(self, source: Tensor, number: float, by: Tensor | None) -> RowReader:
         factors = number * (self.matrix(by).astype(np.float64) if by else np.ones((1, 1)))
         factors = np.broadcast_to(factors.astype(np.float32), (_row_count(source), 1))
-
-        def rows(start: int, stop: int) -> Any:
-            return np.multiply(block := self.open(source)(start, stop), factors[start:stop], out=block)
-
-        return rows
+        return lambda start, stop: np.multiply(block := self.open(source)(start, stop), factors[start:stop], out=block)
 
     def added(self, source: Tensor, other: Tensor) -> RowReader:
         def rows(start: int, stop: int) -> Any:

@@ -60,52 +60,31 @@ class Held(NamedTuple):
     read: Callable[[], Any]
 
 
-class Reshaped(NamedTuple):
-    source: "Tensor"
-    shape: Sequence[int]
+class Reshaped:
+    """Stands for a tensor's values, in their order, under another shape."""
 
-    @property
-    def dtype(self) -> str:
-        return self.source.dtype
-
-    @property
-    def digest(self) -> str:
-        return self.source.digest
+    def __init__(self, source: "Tensor", shape: Sequence[int]) -> None:
+        self.source, self.shape = source, shape
+        self.dtype: str = source.dtype
+        self.digest: str = source.digest
 
 
-class Rows(NamedTuple):
+class Rows:
     """Joins some ranges of a tensor's rows, in the order given."""
 
-    source: "Tensor"
-    ranges: Sequence[Sequence[int]]
-
-    @property
-    def dtype(self) -> str:
-        return self.source.dtype
-
-    @property
-    def shape(self) -> Sequence[int]:
-        return [sum(stop - start for start, stop in self.ranges), *self.source.shape[1:]]
-
-    @property
-    def digest(self) -> str:
-        return _digest(self, self.source.digest, self.source.shape, self.ranges)
+    def __init__(self, source: "Tensor", ranges: Sequence[Sequence[int]]) -> None:
+        self.source, self.ranges = source, ranges
+        self.dtype: str = source.dtype
+        self.shape: Sequence[int] = [sum(stop - start for start, stop in ranges), *source.shape[1:]]
+        self.digest: str = _digest(self, source.digest, source.shape, ranges)
 
 
-class Transposed(NamedTuple):
-    source: "Tensor"
-
-    @property
-    def dtype(self) -> str:
-        return self.source.dtype
-
-    @property
-    def shape(self) -> Sequence[int]:
-        return self.source.shape[::-1]
-
-    @property
-    def digest(self) -> str:
-        return _digest(self, self.source.digest, self.source.shape)
+class Transposed:
+    def __init__(self, source: "Tensor") -> None:
+        self.source = source
+        self.dtype: str = source.dtype
+        self.shape: Sequence[int] = source.shape[::-1]
+        self.digest: str = _digest(self, source.digest, source.shape)
 
 
 class Computed(NamedTuple):

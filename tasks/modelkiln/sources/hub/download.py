@@ -83,22 +83,19 @@ def _download(repo: str, commit: str, cache: Path, files: dict[str, int], waits:
         def update(self, n: int = 1) -> None:
             meter.advance(n if self.counts else 0)
 
-    def download_once(name: str) -> None:
-        path = huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=Bar)
-        if commit not in Path(path).parts:
-            raise WrongAnswer(f"it sends {name} of another commit than {commit}")
-
     def download(name: str) -> None:
-        for pause in _PAUSES:
+        for pause in (*_PAUSES, None):
             try:
-                return download_once(name)
+                path = huggingface_hub.hf_hub_download(repo, name, revision=commit, cache_dir=cache, tqdm_class=Bar)
+                break
             except errors.HfHubHTTPError as error:
                 # The library retries every request but a transfer that the server fails to start.
-                if error.response.status_code < 500 or not raised_in(error, "http_get"):
+                if pause is None or error.response.status_code < 500 or not raised_in(error, "http_get"):
                     raise
                 waits.announce(f"answered HTTP {error.response.status_code}", pause)
                 time.sleep(pause)
-        return download_once(name)
+        if commit not in Path(path).parts:
+            raise WrongAnswer(f"it sends {name} of another commit than {commit}")
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(download, files))

@@ -92,11 +92,8 @@ class HubTree(ListedTree):
     def fetch_index(self, relative: str) -> None:
         """Downloads the configs in and just below a folder. With no hub, only one that is read has to be cached."""
         prefix = f"{relative}/" if relative else ""
-        wanted = [
-            self.root / name
-            for name in self.files
-            if name.startswith(prefix) and name.removeprefix(prefix).count("/") < 2 and is_index_file(name)
-        ]
+        nearby = (name for name in self.files if name.startswith(prefix) and name.removeprefix(prefix).count("/") < 2)
+        wanted = [self.root / name for name in nearby if is_index_file(name)]
         if not self._failure and (absent := self._absent(wanted)):
             self._download(absent)
 

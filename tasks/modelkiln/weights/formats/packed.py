@@ -79,10 +79,10 @@ def checked(path: Path, header: Header) -> Header:
 
 def _scales(tensors: Mapping[str, Entry | Stored]) -> tuple[dict[str, str], set[str]]:
     """Returns the name of each scaled weight's scale, and the names of all that is there only for the scaling."""
-    scales, marks = dict[str, str](), [name for name in tensors if name.endswith((_MARKER, *_SCALES))]
-    extras = {name for name in marks if name.rpartition(".")[2] == _MARKER}
+    scales, candidates = dict[str, str](), [name for name in tensors if name.endswith((_MARKER, *_SCALES))]
+    extras = {name for name in candidates if name.rpartition(".")[2] == _MARKER}
     is_marked = bool(extras)
-    for name in marks:
+    for name in candidates:
         layer = name.rpartition(".")[0]
         weight = tensors.get(f"{layer}.weight") if name.endswith(_SCALES) else None
         # Beside a wide weight in an unmarked file, it may be a parameter like any other.
@@ -108,9 +108,8 @@ def dequantized(stored: Mapping[str, Stored]) -> dict[str, Tensor]:
     }
     for name, scale in ((name, stored[scale_name]) for name, scale_name in scales.items()):
         if found[name].dtype not in FLOATS or scale.dtype not in FLOATS:
-            raise _refusal(
-                scale.file, "scaled integers", f"{name} is {found[name].dtype} and its scale is {scale.dtype}"
-            )
+            sign = f"{name} is {found[name].dtype} and its scale is {scale.dtype}"
+            raise _refusal(scale.file, "scaled integers", sign)
         try:
             found[name] = operations.scaled(found[name], 1, scale)
         except ValueError:

@@ -39,11 +39,8 @@ def _read(file: Location, family: Family) -> list[LoraLayer]:
             f"{shortened(bundled)} in {file} is an embedding, and {family.name} takes no textual inversion. "
             f"{keys.WITHOUT_EMBEDDINGS}"
         )
-    roles = {
-        key: keys.split(key)
-        for key in tensors
-        if not key.startswith(keys.EMBEDDINGS) and not keys.is_spare(key, tensors)
-    }
+    of_layers = (key for key in tensors if not key.startswith(keys.EMBEDDINGS) and not keys.is_spare(key, tensors))
+    roles = {key: keys.split(key) for key in of_layers}
     if not any(found and found[1] not in keys.WHOLE for found in roles.values()):
         what = f"{file} has no tensors"
         if tensors:
