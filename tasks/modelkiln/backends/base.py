@@ -15,15 +15,8 @@ from modelkiln.util.values import Setting
 
 EXHAUSTIVE_TUNE = Setting("exhaustive_tune", values.flag, False)
 LOW_VRAM = Setting("low_vram", values.flag, False)
-ENGINE_FIGURES = (
-    "kernels",
-    "fused_attention",
-    "quantized_kernels",
-    "activation_bytes",
-    "int8_products",
-    "float_products",
-    "quantized_bytes",
-)
+_QUANTIZED_FIGURES = ("int8_products", "float_products", "quantized_bytes")
+ENGINE_FIGURES = ("kernels", "fused_attention", "quantized_kernels", "activation_bytes", *_QUANTIZED_FIGURES)
 """An engine's manifest has those of these that its compiler reports."""
 Stats = dict[str, Any]
 Shapes = dict[str, list[list[int]]]
@@ -191,11 +184,9 @@ class Backend(ABC):
         return None
 
     def why_not_runnable(self, built: Mapping[str, Any]) -> str | None:
-        if (version := self.version()) != built["compiler version"]:
-            return (
-                f"it was built with {self.name} {built['compiler version']}, and this machine has {version or 'none'}"
-            )
-        return None
+        if (version := self.version()) == built["compiler version"]:
+            return None
+        return f"it was built with {self.name} {built['compiler version']}, and this machine has {version or 'none'}"
 
     def device(self, built: Mapping[str, Any]) -> str:
         """Returns torch's name for the device on which an engine computes."""

@@ -27,14 +27,10 @@ class Gpu(NamedTuple):
 def _visible(gpus: list[Gpu], variable: str, slices: Mapping[str, Gpu] = {}) -> list[Gpu]:
     if variable not in os.environ:
         return gpus
-    chosen = []
+    chosen, by_number = [], {str(index): gpu for index, gpu in enumerate(gpus)}
     for word in os.environ[variable].replace(" ", "").split(","):
-        matches = [
-            gpu
-            for index, gpu in enumerate(gpus)
-            if word == str(index) or (word[:4] == "GPU-" and gpu.identity.startswith(word))
-        ]
-        if not (gpu := slices.get(word) or next(iter(matches), None)):
+        by_identity = (gpu for gpu in gpus if word[:4] == "GPU-" and gpu.identity.startswith(word))
+        if not (gpu := slices.get(word) or by_number.get(word) or next(by_identity, None)):
             break  # As in the vendors' runtimes, an invalid entry ends the list.
         chosen.append(gpu)
     return chosen

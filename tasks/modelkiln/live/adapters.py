@@ -53,9 +53,8 @@ def _saved(tensors: Mapping[str, Any]) -> Location:
     if not all(isinstance(name, str) and is_tensor(tensor) for name, tensor in tensors.items()):
         raise KilnError("A LoRA's state dict must give torch tensors by name. Give that, or the LoRA's file.")
     file = Location(_Copy("the state dict"), "lora.safetensors")
-    safetensors.torch.save_file(
-        {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}, file.path
-    )
+    on_host = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    safetensors.torch.save_file(on_host, file.path)
     return file
 
 
@@ -221,7 +220,6 @@ class Adapters:
         return list(dict.fromkeys(name for own in self._scales.values() for name in own))
 
     def get_list_adapters(self) -> dict[str, list[str]]:
-        found = {
-            part: [name for name, adapter in self._loaded.items() if part in adapter.parts] for part in self._engines
-        }
+        loaded = self._loaded.items()
+        found = {part: [name for name, adapter in loaded if part in adapter.parts] for part in self._engines}
         return {part: names for part, names in found.items() if names}

@@ -1,6 +1,5 @@
 """Implements an engine's `set_weights` and `set_loras`."""
 
-import os
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from modelkiln.live.changes import StagedWeights, commit, held_tensors, unread
 from modelkiln.live.origins import Origin
 from modelkiln.quantize.expressions import Quantize
 from modelkiln.runtime import bundles
+from modelkiln.runtime.engine import Folder
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
 from modelkiln.sources.parts import Contents
 from modelkiln.sources.trees import Location
@@ -86,7 +86,7 @@ class LiveWeights:
         self._loaded_by = origin.request
 
     def set_weights(
-        self, model: str | None, bundle: str | os.PathLike[str] | None, build: bool | None, settings: Mapping[str, Any]
+        self, model: str | None, bundle: Folder | None, build: bool | None, settings: Mapping[str, Any]
     ) -> None:
         now = self.state.origin if build is None else self.state.origin._replace(may_build=build)
         with reported():

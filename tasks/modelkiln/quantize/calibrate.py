@@ -40,9 +40,8 @@ class _Statistics(Observer):
             rows = x.movedim(channels, -1).reshape(-1, weight.shape[1])
             largest = self.largest.setdefault(name, torch.zeros(2, rows.shape[1], device=rows.device))
             largest[self._pictures % 2] = largest[self._pictures % 2].maximum(rows.abs().amax(0))
-            self.squares[name] = (
-                self.squares.get(name, 0) + torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32) ** 2
-            )
+            norms = torch.linalg.vector_norm(rows, dim=0, dtype=torch.float32)
+            self.squares[name] = self.squares.get(name, 0) + norms**2
             self.rows[name] += len(rows)
 
     def attention(self, name: str, operands: list[Any]) -> None:
@@ -96,7 +95,6 @@ def write_calibration(request: Denoising, path: Path) -> dict[str, Any]:
     described = {FORMAT_KEY: str(CALIBRATION_FORMAT), CLASS_KEY: find_network(request.module.network).architecture.name}
     save_file(ranges, path, described)
     pictures = sum(len(runs.draws) for runs in request.prompts)
-    summary = (
-        f"{count(len(seen.largest), 'layer')}, over {count(network.calls, 'call')} for {count(pictures, 'picture')}"
-    )
-    return {"calls": network.calls, "device": network.device, "summary": [f"{summary}, on {network.device}"]}
+    layers, calls = count(len(seen.largest), "layer"), count(network.calls, "call")
+    summary = f"{layers}, over {calls} for {count(pictures, 'picture')}, on {network.device}"
+    return {"calls": network.calls, "device": network.device, "summary": [summary]}

@@ -88,10 +88,6 @@ def _unpatched_afterwards(module: torch.nn.Module) -> Iterator[None]:
         vars(layer).update(attributes)
 
 
-def best_device() -> str:
-    return "cuda:0" if torch.cuda.is_available() else "cpu"
-
-
 def _has_bf16(device: str) -> bool:
     return device != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
 
@@ -165,7 +161,7 @@ class FloatRunner:
 
 def denoise(request: Denoising, observer: Observer, shapes: Shapes) -> FloatRunner:
     """Draws every prompt, with the observed network held to these shapes. Returns that network."""
-    device = best_device()
+    device = "cuda:0" if torch.cuda.is_available() else "cpu"
     total, numbers = sum(len(runs.draws) for runs in request.prompts), itertools.count(1)
     observed = FloatRunner(FloatNetwork(request.module, request.tensors), device, observer)
     engines = {name: FloatRunner(network, device).as_engine(name, {}) for name, network in request.others.items()}

@@ -6,7 +6,7 @@ Each layer's own error is weighed by the gradient of the results there, so one b
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,13 +48,10 @@ class _Losses(Observer):
             result.requires_grad_().register_hook(weigh)
 
 
-class Weighed(NamedTuple):
-    shares: dict[str, float]
-    """This gives each quantized layer's share of the squared error, the largest first."""
-    input_shapes: dict[str, list[int]]
-
-
-def weigh_layers(network: FloatNetwork, layout: Path, cases: Sequence[Mapping[str, Any]]) -> Weighed:
+def weigh_layers(
+    network: FloatNetwork, layout: Path, cases: Sequence[Mapping[str, Any]]
+) -> tuple[dict[str, float], dict[str, list[int]]]:
+    """Returns each quantized layer's share of the squared error, the largest first, and the shape of its input."""
     losses = _Losses(layout)
     runner, random = FloatRunner(network, "cpu", losses), torch.Generator().manual_seed(0)
     for inputs in cases:
@@ -63,4 +60,4 @@ def weigh_layers(network: FloatNetwork, layout: Path, cases: Sequence[Mapping[st
         torch.autograd.backward(results, list(probes))
     total = sum(losses.found.values()) or 1
     ordered = sorted(losses.found.items(), key=lambda item: -item[1])
-    return Weighed({name: loss / total for name, loss in ordered}, losses.input_shapes)
+    return {name: loss / total for name, loss in ordered}, losses.input_shapes

@@ -82,11 +82,8 @@ class Rewriter:
     def add_attention(self, softmax: Any, name: str) -> None:
         """Quantizes an attention that has no mask, if it will still be one kernel."""
         last, scores = only_user(softmax.outputs[0], "MatMul"), made_by(softmax.inputs[0], "MatMul")
-        scalings, result = [made_by(side, "Mul") for side in scores.inputs], last.outputs[0]
-        operands, shape = (
-            [*(scaling.inputs[0] for scaling in scalings), last.inputs[1]],
-            list(last.inputs[1].shape or ()),
-        )
+        scalings, shape = [made_by(side, "Mul") for side in scores.inputs], list(last.inputs[1].shape or ())
+        operands = [*(scaling.inputs[0] for scaling in scalings), last.inputs[1]]
         is_fused = len(shape) == 4 and shape[1] != 1 and shape[3] in _FUSED_HEADS
         if not is_fused or (dtype := last.inputs[1].dtype) == ir.DataType.FLOAT:
             raise NoMatch
@@ -99,7 +96,7 @@ class Rewriter:
         shares = write.like(softmax, write("Mul", write.like(scores, query, key), gains["scores"]), dtype=dtype)
         shares.type = ir.TensorType(dtype)
         mixed = write.like(last, self._rounded(write, shares, None), value)
-        write.replace(result, write("Mul", mixed, gains["result"]))
+        write.replace(last.outputs[0], write("Mul", mixed, gains["result"]))
         self.attention.append(attention)
 
 

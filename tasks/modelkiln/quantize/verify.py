@@ -51,9 +51,7 @@ def _results(engine: Engine, cases: Sequence[Case]) -> Case:
 def in_pytorch(asked: Comparison, cases: Sequence[Case], scratch: Path) -> tuple[Case, bool]:
     """Returns the float model's results, and whether it was given weights that modelkiln has merged."""
     reference = Reference(asked.module, asked.reference.value, scratch)
-    outputs = (reference({name: torch.tensor(values) for name, values in case.items()}) for case in cases)
-    expected = _joined([{name: result.numpy() for name, result in results.items()} for results in outputs])
-    return expected, reference.has_our_merge
+    return _joined([reference.results(case) for case in cases]), reference.has_our_merge
 
 
 def findings(

@@ -9,6 +9,9 @@ from modelkiln.models.spec import Config, Family, Model, PromptLimits, Sampling
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.layout import Region
 
+Vocabulary = Callable[[str], Mapping[str, File]]
+"""Gives the files of each of a sampling's components that is no network."""
+
 
 class Built(NamedTuple):
     """Says where the files of one network are."""
@@ -38,7 +41,7 @@ class Member(NamedTuple):
 
 
 class CallRules(NamedTuple):
-    """Says what the calls of a model's pipelines get beyond diffusers' own. `Sampling` explains most of the fields."""
+    """Says what the calls of a model's pipelines get beyond diffusers' own. Most of the fields are `Sampling`'s."""
 
     defaults: Mapping[str, Any]
     defaults_from: str | None
@@ -58,15 +61,8 @@ class CallRules(NamedTuple):
         usual = family.sizes(model)
         is_usual = sizes == [{side: usual.get(side) for side in SIDES}]
         has_range = any(built[side].min != built[side].max for side in SIDES if sizes)
-        return cls(
-            sampling.defaults,
-            sampling.defaults_from,
-            sampling.area_argument,
-            sampling.ignores_guidance,
-            sampling.prompt_limits,
-            sizes,
-            is_usual or has_range,
-        )
+        shared = {name: value for name, value in sampling._asdict().items() if name in cls._fields}
+        return cls(**shared, sizes=sizes, follows_picture=is_usual or has_range)
 
 
 class Assembly(NamedTuple):
@@ -86,14 +82,8 @@ class Assembly(NamedTuple):
 
     @classmethod
     def of(
-        cls,
-        family: Family,
-        model: Model,
-        sampling: Sampling,
-        networks: Mapping[str, Built],
-        vocabulary: Callable[[str], Mapping[str, File]],
+        cls, family: Family, model: Model, sampling: Sampling, networks: Mapping[str, Built], vocabulary: Vocabulary
     ) -> "Assembly":
-        """`vocabulary` gives the files of each of the sampling's components that is none of the `networks`."""
         members = Flat[Member]()
         for name, built in networks.items():
             spec = model.spec(name)

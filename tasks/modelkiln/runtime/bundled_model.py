@@ -46,8 +46,7 @@ class BundledModel:
 
     @property
     def _components(self) -> dict[str, Config]:
-        entries = self._bundle.components.items()
-        return {name: entry for name, entry in entries if entry.get("network") or entry["is_tokenizer"]}
+        return self._networks | {name: own for name, own in self._bundle.components.items() if own["is_tokenizer"]}
 
     @property
     def index(self) -> Config:

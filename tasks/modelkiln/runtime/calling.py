@@ -17,11 +17,8 @@ from modelkiln.util.arrays import numpy_dtype, to_torch
 
 def _is_unset(value: Any) -> bool:
     # A LoRA's scale of 1 is how its engine was built.
-    return (
-        value is None
-        or value is False
-        or (isinstance(value, dict) and value.keys() <= {"scale"} and value.get("scale", 1) == 1)
-    )
+    is_plain_scale = isinstance(value, dict) and value.keys() <= {"scale"} and value.get("scale", 1) == 1
+    return value is None or value is False or is_plain_scale
 
 
 def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str] = ()) -> dict[str, torch.Tensor]:
@@ -55,9 +52,9 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
             piece = tensors[name].expand(count, *tensors[name].shape[1:])[start : start + rows]
             feed[name] = torch.cat([piece, *[piece[-1:]] * (fewest - rows)]) if rows < fewest else piece
         pieces.append({name: result[:rows] for name, result in engine(**feed).items()})
-    results = (
-        pieces[0] if len(pieces) == 1 else {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]}
-    )
+    results = pieces[0]
+    if len(pieces) > 1:
+        results = {name: torch.cat([piece[name] for piece in pieces]) for name in results}
     floats = {name: results[name].float() for name in engine.outputs if name not in as_is}
     # A sum is finite only if its terms are. One look at all of them waits for a GPU once.
     is_in_doubt = floats and not torch.stack([result.sum() for result in floats.values()]).isfinite().all()
@@ -73,9 +70,8 @@ def _host_weights(built: Built) -> dict[str, torch.Tensor]:
     found = {}
     for region in built.host_weights:
         assert built.weights
-        values = np.fromfile(
-            built.weights.path, numpy_dtype(region.dtype), math.prod(region.shape), offset=region.offset
-        )
+        dtype, size = numpy_dtype(region.dtype), math.prod(region.shape)
+        values = np.fromfile(built.weights.path, dtype, size, offset=region.offset)
         found[region.name] = to_torch(values.reshape(region.shape), "cpu")
     return found
 

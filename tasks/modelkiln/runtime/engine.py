@@ -19,6 +19,8 @@ from modelkiln.store import manifest
 from modelkiln.util.arrays import is_tensor, to_numpy, to_torch
 from modelkiln.util.units import count
 
+Folder = str | os.PathLike[str]
+
 
 def _span(low: int | None, high: int | None) -> str:
     if low is None:
@@ -48,7 +50,7 @@ class Changer(Protocol):
     """Changes an engine's runtime weights. That takes the code that reads checkpoints, which `load` supplies."""
 
     def set_weights(
-        self, model: str | None, bundle: str | os.PathLike[str] | None, build: bool | None, settings: Mapping[str, Any]
+        self, model: str | None, bundle: Folder | None, build: bool | None, settings: Mapping[str, Any]
     ) -> None: ...
 
     def set_loras(self, loras: Sequence[Any]) -> None: ...
@@ -102,12 +104,7 @@ class Engine:
         return self.changer()
 
     def set_weights(
-        self,
-        model: str | None = None,
-        *,
-        bundle: str | os.PathLike[str] | None = None,
-        build: bool | None = None,
-        **settings: Any,
+        self, model: str | None = None, *, bundle: Folder | None = None, build: bool | None = None, **settings: Any
     ) -> None:
         """Takes the current weights of a model of the project, by default its own, or of a model in a bundle."""
         self._changing("set_weights").set_weights(model, bundle, build, settings)

@@ -18,14 +18,8 @@ from modelkiln.runtime.schedulers import make_scheduler, read_keys
 from modelkiln.store import digests
 from modelkiln.store.keys import File
 
-_TOKENIZER_KEYS = (
-    "model_max_length",
-    "padding_side",
-    "truncation_side",
-    "pad_token_id",
-    "bos_token_id",
-    "eos_token_id",
-)
+_TOKENIZER_KEYS = ("model_max_length", "padding_side", "truncation_side", "chat_template")
+_SPECIAL_TOKENS = ("pad_token_id", "bos_token_id", "eos_token_id")
 _STATE = ("padding", "truncation", "decoder")
 """Each call sets the first two of these parts of a tokenizer, and encoding does not use the last."""
 _tokenizers: dict[str, dict[str, Any]] = {}
@@ -50,7 +44,7 @@ def _behaviour(reader: Any) -> dict[str, Any]:
     if not hasattr(reader, "backend_tokenizer"):
         return {key: value for key, value in reader.to_dict().items() if "processor" not in key}
     backend = json.loads(reader.backend_tokenizer.to_str())
-    found = {key: getattr(reader, key) for key in (*_TOKENIZER_KEYS, "chat_template")}
+    found = {key: getattr(reader, key) for key in (*_TOKENIZER_KEYS, *_SPECIAL_TOKENS)}
     found["vocabulary"] = digests.of_json(backend.pop("model"))
     return found | {key: digests.of_json(value) for key, value in backend.items() if key not in _STATE}
 
@@ -82,8 +76,7 @@ def _options(assembly: Assembly) -> dict[str, Any]:
 def _configs(ours: Config, theirs: Config, read: Collection[str]) -> tuple[Config, Config]:
     """Returns the keys of two configs of one graph that can change a picture. Both have their defaults filled in."""
     keys = [key for key in ours if key in theirs and key[0] != "_" and (key in read or key not in NOT_IN_GRAPH)]
-    first, second = ({key: config[key] or None for key in keys} for config in (ours, theirs))
-    return first, second
+    return {key: ours[key] or None for key in keys}, {key: theirs[key] or None for key in keys}
 
 
 def _pairs(

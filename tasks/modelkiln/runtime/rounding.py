@@ -22,7 +22,7 @@ def _widened(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     return ir.tensor(tensor.numpy().astype(np.float32)) if tensor.dtype in _NARROW else tensor
 
 
-def _results(model: ir.Model) -> list[ir.Value]:
+def _results(model: ir.Model) -> list[Any]:
     return [value for node in model.graph.all_nodes() for value in node.outputs]
 
 
@@ -49,7 +49,7 @@ def widen(model: ir.Model) -> None:
                 graph.insert_before(graph[0], cast)
 
 
-def _round(node: ir.Node, result: ir.Value, dtype: ir.DataType) -> None:
+def _round(result: Any, dtype: ir.DataType) -> None:
     narrow = ir.node("Cast", [None], {"to": dtype})
     wide = ir.node("Cast", narrow.outputs, {"to": _FLOAT})
     rounded = wide.outputs[0]
@@ -57,15 +57,15 @@ def _round(node: ir.Node, result: ir.Value, dtype: ir.DataType) -> None:
     narrow.replace_input_with(0, result)
     rounded.type, rounded.shape, rounded.name = result.type, result.shape, result.name
     result.name, narrow.outputs[0].name = f"{rounded.name} exact", f"{rounded.name} narrow"
-    node.append([narrow, wide])
+    result.producer().append([narrow, wide])
 
 
-def _watch(graph: ir.Graph, node: ir.Node, result: ir.Value) -> None:
+def _watch(graph: ir.Graph, result: Any) -> None:
     size = ir.node("Abs", [result])
     peak = ir.node("ReduceMax", size.outputs, {"keepdims": 0})
     size.outputs[0].name, peak.outputs[0].name = (f"{result.name} {what}" for what in ("size", "peak"))
     peak.outputs[0].type = ir.TensorType(_FLOAT)
-    graph.insert_after(node, [size, peak])
+    graph.insert_after(result.producer(), [size, peak])
     graph.outputs.append(peak.outputs[0])
 
 
@@ -89,27 +89,19 @@ class RoundingRunner:
         graph = model.graph
         self._types = [output.dtype.numpy() if output.dtype else None for output in graph.outputs]
         self._widened = {value.name for value in graph.inputs if value.dtype in _NARROW}
-        narrow = [
-            (node, value, value.dtype)
-            for node in graph.all_nodes()
-            for value in node.outputs
-            if isinstance(value.type, ir.TensorType) and value.dtype in _NARROW
-        ]
-        if narrow and (
-            untyped := next((value for value in _results(model) if value.dtype is None and value.uses()), None)
-        ):
-            raise ValueError(f"the type of {untyped.name} is unknown")
-        watched = [
-            (node, value)
-            for node, value, dtype in narrow
-            if watch and dtype == ir.DataType.FLOAT16 and node.graph is graph and not _may_overflow(node)
-        ]
+        tensors = [value for value in _results(model) if isinstance(value.type, ir.TensorType)]
+        narrow = {value: value.dtype for value in tensors if value.dtype in _NARROW}
+        untyped = [value for value in _results(model) if value.dtype is None and value.uses()]
+        if narrow and untyped:
+            raise ValueError(f"the type of {untyped[0].name} is unknown")
+        halves = [value for value in narrow if value.dtype == ir.DataType.FLOAT16 and value.producer().graph is graph]
+        watched = [value for value in halves if watch and not _may_overflow(value.producer())]
         widen(model)
-        for node, value, dtype in narrow:
-            _round(node, value, dtype)
-        for node, value in watched:
-            _watch(graph, node, value)
-        self._watched = [str(node.name) for node, _ in watched]
+        for value, dtype in narrow.items():
+            _round(value, dtype)
+        for value in watched:
+            _watch(graph, value)
+        self._watched = [str(value.producer().name) for value in watched]
         self.peaks: dict[str, float] = {}
 
         options = onnxruntime.SessionOptions()

@@ -24,10 +24,6 @@ _ZERO_SNR = "rescale_betas_zero_snr"
 _FLOW_SIGMAS = {"use_flow_sigmas": True, "prediction_type": "flow_prediction"}
 
 
-def _classes() -> dict[str, str]:
-    return {short_scheduler_name(name): name for name in dir(diffusers) if name.endswith("Scheduler")}
-
-
 def _defaults(class_name: str) -> dict[str, Any]:
     parameters = inspect.signature(getattr(diffusers, class_name).__init__).parameters
     return {name: parameter.default for name, parameter in parameters.items() if name != "self"}
@@ -47,12 +43,12 @@ def _kind(config: Config) -> str:
 
 def _class_named(asked: str, kind: str) -> str:
     """Returns the class of this name or, for a short name, the one that is for this kind of schedule."""
-    classes, short = _classes(), short_scheduler_name(asked)
+    classes = {short_scheduler_name(name): name for name in dir(diffusers) if name.endswith("Scheduler")}
     if asked in classes.values():
         return asked
     for prefix in (_PREFIXES[kind], ""):
         for suffix in ("", "discrete", "multistep"):
-            if found := classes.get(prefix + short + suffix):
+            if found := classes.get(prefix + short_scheduler_name(asked) + suffix):
                 return found
     hint = suggest(asked, classes.values(), otherwise=()) or "Name one of its classes, such as EulerDiscreteScheduler."
     raise KilnError(f"diffusers has no scheduler {quoted(asked)}. {hint}")

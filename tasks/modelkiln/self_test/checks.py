@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
-import numpy as np
 import torch
 
 from modelkiln import api
@@ -25,6 +24,7 @@ from modelkiln.stages.comparing import TOLERANCES
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_json
 from modelkiln.util.arrays import to_torch
+from modelkiln.verify.compare import judged
 
 _HALF = f"{wide.DENOISER}_fp16"
 Check = Callable[[], str]
@@ -92,17 +92,16 @@ def _runtime_weights(harness: Harness, **settings: Any) -> str:
 
 
 def _pipeline(harness: Harness, **settings: Any) -> str:
-    def picture(pipeline: Any) -> Any:
+    def drawn(pipeline: Any) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(0)
-        return pipeline("the", **wide.SIZES, num_inference_steps=2, generator=generator, output_type="np").images
+        result = pipeline("the", **wide.SIZES, num_inference_steps=2, generator=generator, output_type="np")
+        return {"the picture": result.images}
 
     ours = api.pipeline(**harness.settings, precision="fp32", **settings)
-    actual, expected = picture(ours), picture(diffusers.DiffusionPipeline.from_pretrained(SOURCE))
-    error, tolerance = np.linalg.norm(actual - expected) / np.linalg.norm(expected), TOLERANCES["fp32"]
-    found = f"relative L2 error {error:.1e} in the picture, against a tolerance of {tolerance:g}"
-    if not error <= tolerance:
-        raise KilnError(f"It does not match diffusers: {found}.")
-    return f"{found}, with tensors on {ours.device}"
+    found = judged(drawn(ours), drawn(diffusers.DiffusionPipeline.from_pretrained(SOURCE)), TOLERANCES["fp32"])
+    if found["result"] != "passed":
+        raise KilnError(f"It does not match diffusers: {found['why']}.")
+    return f"{found['why']}, with tensors on {ours.device}"
 
 
 def _quantized(harness: Harness, quantization: str) -> str:

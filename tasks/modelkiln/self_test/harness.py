@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import numpy as np
-import torch
 from safetensors.numpy import save_file
 
 from modelkiln import api
@@ -83,18 +82,13 @@ class Harness(NamedTuple):
         with planned(f"verify:{artifact}", self.settings | settings, True) as (plan, task):
             plan.executor.build(task.after)
             request = cast(VerifyRequest, plan.executor.scan.action(task.steps[0]).request)
-        asked, tolerances = request.comparison, request.tolerances
+        asked = request.comparison
         reference = Reference(asked.module, asked.reference.value, Path())
         first = example_inputs(asked.module, asked.sizes)
         second = {name: np.flip(values).copy() if values.ndim > 2 else values for name, values in first.items()}
         second[next(iter(second))] *= gain
-
-        def results_of(inputs: dict[str, Any]) -> dict[str, Any]:
-            results = reference({name: torch.tensor(values) for name, values in inputs.items()})
-            return {name: result.numpy() for name, result in results.items()}
-
-        cases = [(inputs, results_of(inputs)) for inputs in (first, second)]
-        return Expected(cases, tolerances.for_engine)
+        cases = [(inputs, reference.results(inputs)) for inputs in (first, second)]
+        return Expected(cases, request.tolerances.for_engine)
 
     def compare(self, artifact: str, **settings: Any) -> str:
         return self.expected(artifact, **settings).check(self.load(artifact, **settings))

@@ -53,11 +53,8 @@ def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
     widths = {name.removeprefix("text_model."): weight.shape[1:2] for name, weight in model.named_parameters()}
     pattern = r"(?:base_model\.model\.)?(?:text_model\.)?(.+?)(?:\.processor(\.to_\w+?))?[._]lora[._](?:A|down)\b.*"
     matches = ((re.fullmatch(pattern, key), tensor) for key, tensor in tensors.items())
-    layers = ((match[1] + (match[2] or ""), tensor) for match, tensor in matches if match)
-    return any(
-        tensor.shape[1:2] in (widths.get(f"{layer}.weight"), widths.get(f"{layer}.base_layer.weight"))
-        for layer, tensor in layers
-    )
+    shapes = [(match[1] + (match[2] or ""), tensor.shape[1:2]) for match, tensor in matches if match]
+    return any(width == widths.get(layer + end) for layer, width in shapes for end in (".weight", ".base_layer.weight"))
 
 
 def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -> None:
@@ -123,3 +120,8 @@ class Reference:
     def __call__(self, inputs: dict[str, torch.Tensor]) -> Mapping[str, torch.Tensor]:
         with torch.no_grad():
             return self._network.reference(self.model, self._module, inputs)
+
+    def results(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes and gives NumPy arrays. The module gets copies, as it may change its inputs in place."""
+        results = self({name: torch.tensor(values) for name, values in inputs.items()})
+        return {name: result.numpy() for name, result in results.items()}

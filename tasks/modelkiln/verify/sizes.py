@@ -143,11 +143,8 @@ class _Comparison:
             return self._shape_difference(sizes, [list(output.shape) for output in expected])
         state = model.state_dict()
         slots = {slot.name: slot for slot in parse_layout(read_json(self._graph.with_name(LAYOUT)))}
-        weights = {
-            value.name: _laid_out(slots[str(value.name)], state)
-            for value in graph.graph.inputs
-            if value.name not in inputs
-        }
+        names = [str(value.name) for value in graph.graph.inputs if value.name not in inputs]
+        weights = {name: _laid_out(slots[name], state) for name in names}
         try:
             actual = session.run(None, inputs | weights)
         except Exception as error:
@@ -165,9 +162,9 @@ class _Comparison:
         shapes, values = None, 0
         with contextlib.suppress(Exception):  # It may need data. If it refuses these sizes, the real call says so.
             shapes, values = self._dry_run(sizes)
-        return (
-            self._shape_difference(sizes, shapes) if shapes and values > MAX_VALUES else self._value_difference(sizes)
-        )
+        if shapes and values > MAX_VALUES:
+            return self._shape_difference(sizes, shapes)
+        return self._value_difference(sizes)
 
 
 def _at(sizes: Sizes) -> str:
@@ -184,9 +181,8 @@ def _frozen(sizes: Sizes, difference: str) -> KilnError:
 
 def _probes(signature: Signature) -> list[Sizes]:
     steps = {axis: signature.limit(axis).step for axis in signature.axes}
-    return [
-        {axis: -(-_PROBES[axis][n] // step) * step for axis, step in steps.items()} for n in range(3 if steps else 1)
-    ]
+    probes = range(3 if steps else 1)
+    return [{axis: -(-_PROBES[axis][probe] // step) * step for axis, step in steps.items()} for probe in probes]
 
 
 def require_general(module: ModuleSpec, precision: str, graph: Path) -> None:

@@ -120,12 +120,8 @@ def _compile_with_module(job: Job) -> None:
             getattr(migraphx, f"quantize_{precision}")(program)
         progress.phase("compiling")
         # By keyword: the order of these arguments differs between ROCm releases.
-        program.compile(
-            migraphx.get_target("ref" if job.target == "ref" else "gpu", **absent_gpu),
-            offload_copy=job.options["offload_copy"],
-            fast_math=job.options["fast_math"],
-            exhaustive_tune=job.options["exhaustive_tune"],
-        )
+        options = {name: job.options[name] for name in ("offload_copy", "fast_math", "exhaustive_tune")}
+        program.compile(migraphx.get_target("ref" if job.target == "ref" else "gpu", **absent_gpu), **options)
         progress.phase("writing the engine")
         if absent_gpu:
             # The check below would need the GPU.

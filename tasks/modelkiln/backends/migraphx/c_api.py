@@ -169,9 +169,8 @@ class GpuProgram(Program):
         address, dtype = self._get("argument_buffer", argument).value or 0, getattr(torch, name)
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if 0 <= (offset := address - storage.data_ptr()) < storage.nbytes():
-                return torch.empty(0, dtype=dtype, device=self.device).set_(
-                    storage, offset // dtype.itemsize, lengths, strides
-                )
+                result = torch.empty(0, dtype=dtype, device=self.device)
+                return result.set_(storage, offset // dtype.itemsize, lengths, strides)
         raise KilnError("MIGraphX left a result in memory of its own. Build the engine with offload_copy = true.")
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
@@ -197,13 +196,9 @@ class ProgramInChild:
     def __init__(self, wrapper: Sequence[str], library: str, engine: Path, environment: Mapping[str, str]) -> None:
         self._memory = buffers.memory_file()
         weakref.finalize(self, os.close, self._memory)
-        self._child = subprocess.Popen(
-            [*wrapper, sys.executable, "-P", "-m", __name__, library, str(engine), str(self._memory)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            pass_fds=[self._memory],
-            env={**os.environ, **environment},
-        )
+        command = [*wrapper, sys.executable, "-P", "-m", __name__, library, str(engine), str(self._memory)]
+        variables, pipe = {**os.environ, **environment}, subprocess.PIPE
+        self._child = subprocess.Popen(command, stdin=pipe, stdout=pipe, pass_fds=[self._memory], env=variables)
         weakref.finalize(self, _stop, self._child)
         # Until the child has read the file, a build could put another in its place.
         if not self._child.stdout or not self._child.stdout.read(1):

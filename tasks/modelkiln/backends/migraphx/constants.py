@@ -12,14 +12,8 @@ from modelkiln.graph.patterns import Writer
 
 # MIGraphX takes a constant for 1 if all its values are within 20 epsilons of 1, and drops the multiplication.
 _TAKEN_FOR_ONE = {ir.DataType.FLOAT16: 20 * 2.0**-10, ir.DataType.BFLOAT16: 20 * 2.0**-7}
-_FACTORS = {
-    "Mul": (0, 1),
-    "Div": (1,),
-    "DequantizeLinear": (1,),
-    "GroupNormalization": (1,),
-    "InstanceNormalization": (1,),
-    "LayerNormalization": (1,),
-}
+_NORMS = ("GroupNormalization", "InstanceNormalization", "LayerNormalization")
+_FACTORS = {"Mul": (0, 1), **dict.fromkeys(("Div", "DequantizeLinear", *_NORMS), (1,))}
 _SAME_VALUES = ("Cast", "Expand", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 
 

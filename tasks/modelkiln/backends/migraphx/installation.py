@@ -37,8 +37,8 @@ def _stamps(paths: list[str]) -> list[list[int]]:
     return [list(memo.stamp(Path(path))) for path in paths]
 
 
-def _probe(command: list[str], program: str) -> tuple[str, list[Path]] | None:
-    """Returns the version that `command` prints, and the folders of the program and its MIGraphX libraries.
+def _probe(command: list[str], program: str) -> Installation | None:
+    """Returns the version that `command` prints and the folders of the program and its libraries, with no driver.
 
     That takes longer than a whole build with nothing to do, so it is remembered for as long as the program and the
     MIGraphX libraries that it loaded stay the same.
@@ -47,7 +47,7 @@ def _probe(command: list[str], program: str) -> tuple[str, list[Path]] | None:
     with contextlib.suppress(OSError, ValueError, TypeError):
         version, files, stamps = read_own_json(entry)
         if _stamps(files) == stamps:
-            return version, [Path(file).parent for file in files]
+            return Installation(version, None, [Path(file).parent for file in files])
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, errors="replace", timeout=120,
@@ -64,7 +64,7 @@ def _probe(command: list[str], program: str) -> tuple[str, list[Path]] | None:
         with contextlib.suppress(OSError):
             entry.parent.mkdir(parents=True, exist_ok=True)
             entry.write_text(json.dumps([version, files, _stamps(files)]), encoding="utf-8")
-    return version, [Path(file).parent for file in files]
+    return Installation(version, None, [Path(file).parent for file in files])
 
 
 @functools.cache
@@ -73,17 +73,13 @@ def find() -> Installation | None:
         return None
     module = importlib.util.find_spec("migraphx")
     if module and module.origin and (probed := _probe([sys.executable, "-P", "-c", _MODULE_PROBE], module.origin)):
-        return Installation(probed[0], None, probed[1])
+        return probed
     return find_driver()
 
 
 def find_driver() -> Installation | None:
     named = os.environ.get(DRIVER_VARIABLE)
-    in_rocm = rocm() / "bin" / "migraphx-driver"
-    found = (
-        shutil.which(Path(named).expanduser()) if named else shutil.which("migraphx-driver") or shutil.which(in_rocm)
-    )
-    driver = found and str(Path(found).absolute())
-    if driver and (probed := _probe([driver, "--version"], driver)):
-        return Installation(probed[0], driver, probed[1])
-    return None
+    names = [Path(named).expanduser()] if named else [Path("migraphx-driver"), rocm() / "bin" / "migraphx-driver"]
+    driver = next((str(Path(found).absolute()) for found in map(shutil.which, names) if found), None)
+    probed = _probe([driver, "--version"], driver) if driver else None
+    return probed._replace(driver=driver) if probed else None

@@ -52,7 +52,7 @@ def _require_narrow_weights(program: list[Instruction], graph: ir.Graph) -> None
             codes += tensor.nbytes if tensor.dtype in (ir.DataType.INT8, ir.DataType.INT4) and tensor.size > 1 else 0
             floats += tensor.nbytes if tensor.dtype.is_floating_point() else 0
     literals = [literal for literal in program if literal.operator == "@literal"]
-    lost = codes - sum(literal.elements for literal in literals if literal.type in _CODES and literal.elements > 1)
+    lost = codes - figures(literals)["quantized_bytes"]
     gained = sum(literal.elements * _FLOAT_BYTES.get(literal.type, 0) for literal in literals) - floats
     # Codes may also go because nothing needs them, and then no floats take their place.
     if 0 < lost <= gained:

@@ -5,7 +5,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from modelkiln.graph.patterns import NoMatch, made_by
+from modelkiln.graph.patterns import NoMatch, made_by, rewrite_each
 
 _HEADS_FIRST, _HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
 
@@ -32,7 +32,8 @@ def _match(last: ir.Node) -> tuple[list[Any], int, float]:
     return [query, key, value], heads, left * right
 
 
-def _fused(operands: list[Any], heads: int, scale: float) -> list[ir.Node]:
+def _fuse(last: Any) -> None:
+    operands, heads, scale = _match(last)
     nodes: list[ir.Node] = []
 
     def add(op_type: str, inputs: list[Any], domain: str = "", **attributes: Any) -> ir.Value:
@@ -43,16 +44,11 @@ def _fused(operands: list[Any], heads: int, scale: float) -> list[ir.Node]:
     result = add("MultiHeadAttention", flat, "com.microsoft", num_heads=heads, scale=scale)
     split = add("Reshape", [result, add("Constant", [], value_ints=[0, 0, heads, -1])])
     add("Transpose", [split], perm=_HEADS_FIRST)
-    return nodes
+    last.graph.opset_imports["com.microsoft"] = 1
+    ir.convenience.replace_nodes_and_values(last.graph, last, [last], nodes, last.outputs, nodes[-1].outputs)
 
 
 def fuse_attention(model: ir.Model) -> None:
-    for last in [node for node in model.graph if node.op_type == "MatMul"]:
-        try:
-            nodes = _fused(*_match(last))
-        except NoMatch:
-            continue
-        ir.convenience.replace_nodes_and_values(model.graph, last, [last], nodes, last.outputs, nodes[-1].outputs)
-        model.opset_imports["com.microsoft"] = 1
+    rewrite_each(model, "MatMul", _fuse)
     for clean_up in (common.RemoveUnusedNodesPass(), common.NameFixPass()):
         clean_up(model)

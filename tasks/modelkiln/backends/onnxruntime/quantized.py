@@ -9,16 +9,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from modelkiln.graph.patterns import (
-    TO_CHANNELS_FIRST,
-    TO_CHANNELS_LAST,
-    NoMatch,
-    Writer,
-    constant,
-    made_by,
-    only_user,
-    rewrite_each,
-)
+from modelkiln.graph import patterns
+from modelkiln.graph.patterns import NoMatch, Writer, constant, made_by, only_user, rewrite_each
 
 _FLOAT, _BYTE = ir.DataType.FLOAT, ir.DataType.UINT8
 # Both operands are moved into uint8. Without VNNI, the product of uint8 and int8 saturates at 16 bits.
@@ -39,13 +31,12 @@ def _pixel_indices(write: Writer, padded: Any, convolution: Any, kernel: list[in
 
 def _patches(write: Writer, codes: Any, convolution: Any, shape: list[int], known: dict[object, Any]) -> Any:
     """Returns the codes that each pixel of the result is made of, as [batch, rows, columns, taps × channels]."""
-    given, pixels = convolution.attributes, write("Transpose", codes, perm=TO_CHANNELS_LAST)
+    given, pixels = convolution.attributes, write("Transpose", codes, perm=patterns.TO_CHANNELS_LAST)
     top, left, bottom, right = pads = given.get_ints("pads", [0] * 4)
     if not any(pads) and {*shape[2:], *given.get_ints("strides", ())} == {1}:
         return pixels
-    padded = write(
-        "Pad", pixels, write.constant([0, top, left, 0, 0, bottom, right, 0]), write.constant(_MIDDLE, _BYTE)
-    )
+    margins = write.constant([0, top, left, 0, 0, bottom, right, 0])
+    padded = write("Pad", pixels, margins, write.constant(_MIDDLE, _BYTE))
     sides = [getattr(dim, "value", dim) for dim in (convolution.inputs[0].shape or [None] * 4)[2:]]
     key = convolution if None in sides else str([sides, shape[2:], *given.values()])
     if key not in known:
@@ -71,15 +62,14 @@ def _integer_product(known: dict[object, Any], node: Any) -> None:
     middle, step = write.constant(_MIDDLE, _BYTE), write.constant(constant(step), _FLOAT)
     codes = write("QuantizeLinear", write("Cast", quantizing.inputs[0], to=_FLOAT), step, middle)
     matrix = write("Transpose", weight, perm=[2, 3, 1, 0] if is_conv else [1, 0])
-    matrix = write(
-        "BitwiseXor", write("Cast", write("Reshape", matrix, write.constant([-1, shape[0]])), to=_BYTE), middle
-    )
+    matrix = write("Reshape", matrix, write.constant([-1, shape[0]]))
+    matrix = write("BitwiseXor", write("Cast", matrix, to=_BYTE), middle)
     rows = _patches(write, codes, node, shape, known) if is_conv else codes
     operands = rows, matrix, step, write("Mul", gain, step), middle, write.constant([_MIDDLE] * shape[0], _BYTE), *bias
     product = write("MatMulIntegerToFloat", *operands)
     product.producer().domain, product.type = "com.microsoft", ir.TensorType(_FLOAT)
     node.graph.opset_imports["com.microsoft"] = 1
-    product = write("Transpose", product, perm=TO_CHANNELS_FIRST) if is_conv else product
+    product = write("Transpose", product, perm=patterns.TO_CHANNELS_FIRST) if is_conv else product
     write.replace(ending[-1].outputs[0], write("Cast", product, to=node.inputs[0].dtype))
 
 

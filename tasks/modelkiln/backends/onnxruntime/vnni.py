@@ -20,9 +20,8 @@ probe (uint8[8, 64] a, int8[64, 64] b) => (int32[8, 64] y) { y = MatMulInteger(a
 @functools.cache
 def has_exact_signed_products() -> bool:
     """Says whether this CPU multiplies uint8 by int8 with no saturation, as one with VNNI does."""
-    session = onnxruntime.InferenceSession(
-        parser.parse_model(_PROBE).SerializeToString(), None, ["CPUExecutionProvider"]
-    )
+    probe = parser.parse_model(_PROBE).SerializeToString()
+    session = onnxruntime.InferenceSession(probe, None, ["CPUExecutionProvider"])
     (result,) = session.run(None, {"a": np.full((8, 64), 255, np.uint8), "b": np.full((64, 64), 127, np.int8)})
     return bool((result == 64 * 255 * 127).all())
 
@@ -38,7 +37,6 @@ def with_signed_weights(engine: Path) -> bytes:
             nodes.append(helper.make_node("Cast", [flipped], [signed], to=onnx.TensorProto.INT8))
             node.input[1], node.input[5] = signed, ""
         nodes.append(node)
-    model.graph.CopyFrom(
-        helper.make_graph(nodes, "engine", model.graph.input, model.graph.output, model.graph.initializer)
-    )
+    graph = model.graph
+    graph.CopyFrom(helper.make_graph(nodes, "engine", graph.input, graph.output, graph.initializer))
     return bytes(model.SerializeToString())

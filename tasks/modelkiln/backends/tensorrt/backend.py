@@ -70,9 +70,8 @@ class TensorRT(Backend):
         return installed.version("tensorrt", "tensorrt-cu13", "tensorrt-cu12")
 
     def target(self, asked: str, machine: Machine = HERE) -> Target:
-        gpu = devices.require(
-            machine.nvidia_gpus(), asked, self.name, "NVIDIA", "backend=tensorrt-rtx, which needs none"
-        )
+        instead = "backend=tensorrt-rtx, which needs none"
+        gpu = devices.require(machine.nvidia_gpus(), asked, self.name, "NVIDIA", instead)
         return Target(gpu.architecture, gpu)
 
     def check(self, options: Mapping[str, Any], target: str, machine: Machine) -> None:

@@ -21,10 +21,8 @@ def _one_after(write: Writer, anchor: Any, dtype: ir.DataType) -> Any:
 def _widening(product: Any) -> Any:
     """Returns the DequantizeLinear of a layer whose weights alone are quantized, if it is a kernel of its own."""
     node, source = product.inputs[1].producer(), product.inputs[0].producer()
-    if product.op_type == "MatMul" and node and node.op_type == "Transpose":
-        node = node.inputs[0].producer()
-    elif product.op_type == "MatMul":
-        return None
+    if product.op_type == "MatMul":
+        node = node.inputs[0].producer() if node and node.op_type == "Transpose" else None
     if not node or node.op_type != "DequantizeLinear" or (source and source.op_type == "DequantizeLinear"):
         return None
     return node if product.op_type == "Conv" or node.inputs[0].is_graph_input() else None

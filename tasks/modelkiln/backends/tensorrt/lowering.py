@@ -12,16 +12,8 @@ from onnx_ir.passes import common
 
 from modelkiln.backends.tensorrt.dequantizing import widen_late
 from modelkiln.backends.tensorrt.tokens import FUSED_HEADS, is_fusable, put_tokens_first
-from modelkiln.graph.patterns import (
-    TO_CHANNELS_FIRST,
-    TO_CHANNELS_LAST,
-    NoMatch,
-    Writer,
-    constant,
-    made_by,
-    only_user,
-    rewrite_each,
-)
+from modelkiln.graph import patterns
+from modelkiln.graph.patterns import NoMatch, Writer, constant, made_by, only_user, rewrite_each
 
 _FLOAT, _HALF, _BF16 = ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 
@@ -60,9 +52,8 @@ def _distinct(value: Any, write: Writer) -> Any:
 def _widen_twice(mean: ir.Node) -> None:
     """Gives an RMS norm's mean a cast of its own. TensorRT would store a shared one's result, at twice the size."""
     square = made_by(mean.inputs[0], "Mul")
-    if (source := made_by(square.inputs[0], "Cast").inputs[0]).dtype not in (_HALF, _BF16):
-        raise NoMatch
-    if square.inputs[0] is not square.inputs[1]:
+    source = made_by(square.inputs[0], "Cast").inputs[0]
+    if source.dtype not in (_HALF, _BF16) or square.inputs[0] is not square.inputs[1]:
         raise NoMatch
     write = Writer(square)
     wide = write.cast(_distinct(source, write), square.inputs[0].dtype)
@@ -121,7 +112,7 @@ def _square_kernel(convolution: Any) -> Any:
     if weight.shape[1:] != (weight.shape[0], 1, 1):
         raise NoMatch
     # A runtime weight has its channels last, which for one pixel are the same bytes.
-    return made_by(weight, "Transpose", TO_CHANNELS_FIRST).inputs[0] if weight.producer() else weight
+    return made_by(weight, "Transpose", patterns.TO_CHANNELS_FIRST).inputs[0] if weight.producer() else weight
 
 
 def _project_tokens(convolution: Any) -> None:
@@ -135,14 +126,14 @@ def _project_tokens(convolution: Any) -> None:
         return write("Add", write("MatMul", tokens, matrix, like=tokens), convolution.inputs[2], like=tokens)
 
     if [node.op_type for node in convolution.outputs[0].consumers()] == ["Transpose"]:
-        turning = only_user(convolution.outputs[0], "Transpose", TO_CHANNELS_LAST)
+        turning = only_user(convolution.outputs[0], "Transpose", patterns.TO_CHANNELS_LAST)
         flattening = only_user(turning.outputs[0], "Reshape")
         if list(constant(flattening.inputs[1])) != [0, -1, width]:
             raise NoMatch
         write = Writer(flattening)
         tokens = write.like(flattening, write.like(turning, convolution.inputs[0]), flattening.inputs[1])
         return write.replace(flattening.outputs[0], projected(write, tokens))
-    turning = made_by(convolution.inputs[0], "Transpose", TO_CHANNELS_FIRST)
+    turning = made_by(convolution.inputs[0], "Transpose", patterns.TO_CHANNELS_FIRST)
     folding, write = made_by(turning.inputs[0], "Reshape"), Writer(convolution)
     if (tokens := folding.inputs[0]).shape is None or tokens.shape[2:] != (width,):
         raise NoMatch

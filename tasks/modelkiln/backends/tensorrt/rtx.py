@@ -38,16 +38,14 @@ class TensorRTRTX(TensorRT):
             asked = next((name for name in present if name in self.architectures), "portable")
         for architecture in asked.split("+"):
             if asked != "portable" and architecture not in self.architectures:
+                # sm90 is no misspelling of sm80, whose plans would not run on that GPU.
+                is_real = re.fullmatch(TensorRT.targets, architecture)
+                hint = "" if is_real else suggest(architecture, (*self.architectures, "portable"), otherwise=())
                 raise KilnError(
                     f"tensorrt-rtx has no target {architecture!r}. It builds for {', '.join(self.architectures)} "
-                    f"and 'portable'; other NVIDIA GPUs need backend=tensorrt. {self._hint(architecture)}".rstrip()
+                    f"and 'portable'; other NVIDIA GPUs need backend=tensorrt. {hint}".rstrip()
                 )
         return Target(asked)
-
-    def _hint(self, target: str) -> str:
-        # sm90 is no misspelling of sm80, whose plans would not run on that GPU.
-        is_real = re.fullmatch(TensorRT.targets, target)
-        return "" if is_real else suggest(target, (*self.architectures, "portable"), otherwise=())
 
     def fits(self, architecture: str, built: Mapping[str, Any]) -> bool:
         return architecture in self.architectures and super().fits(architecture, built)
