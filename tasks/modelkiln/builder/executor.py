@@ -4,7 +4,7 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,6 +20,7 @@ from modelkiln.errors import KilnError, NotFetched, Pending
 from modelkiln.store import answers, bundle_folders, folders, in_use, memo, open_files, slots
 from modelkiln.store.cache import cache_root
 from modelkiln.util import progress, threads
+from modelkiln.util.ordering import depth_first
 
 if TYPE_CHECKING:
     from modelkiln.builder.caches.shared import SharedCache
@@ -112,31 +113,25 @@ class Executor:
     def build(self, tasks: Sequence[Task]) -> dict[str, str]:
         """Brings tasks up to date as doit would, one at a time. Returns the reason for each one that ran."""
         ran: dict[str, str] = {}
-        seen: set[Task] = set()
         warnings: dict[str, None] = {}
 
-        def visit(task: Task) -> None:
-            if task in seen:
-                return
-            seen.add(task)
-            for earlier in task.prerequisites:
-                visit(earlier)
+        def before(task: Task) -> Iterator[Task]:
+            yield from task.prerequisites
             if task.lookup_after:
                 for line in self.look_up(task):
                     progress.info(f"{task.name}: {line}")
-                for earlier in task.after if task.why_due(self.scan) else ():
-                    visit(earlier)
-            if reason := task.why_due(self.scan):
-                progress.info(f"{task.name}: {reason}")
-                ran[task.name] = reason
-                self.run(task)
-            warnings.update(dict.fromkeys(task.warnings(self.scan)))
+                if task.why_due(self.scan):
+                    yield from task.after
 
         for task in with_chains(tasks):
             task.check()
         try:
-            for task in tasks:
-                visit(task)
+            for task in depth_first(tasks, before):
+                if reason := task.why_due(self.scan):
+                    progress.info(f"{task.name}: {reason}")
+                    ran[task.name] = reason
+                    self.run(task)
+                warnings.update(dict.fromkeys(task.warnings(self.scan)))
         finally:
             for warning in warnings:
                 progress.warn(warning)
@@ -322,8 +317,7 @@ class Executor:
         attempt = _Attempt(step)
         if not any(remote.can_do(node, attempt.action) for node in self._cluster.usable_nodes()):
             return None
-        needs = [record for earlier in step.needs if (record := attempt.scan.record(earlier))]
-        node = remote.send(step, attempt.action, needs, self._shared, self._cluster)
+        node = remote.send(step, attempt.scan, self._shared, self._cluster)
         if Scan().action(step).key != attempt.action.key:
             raise KilnError("Its inputs changed while it was being built. Run again.")
         if not self._restore(step, [self._shared], force) and _is_due(step, force):

@@ -6,6 +6,7 @@ from typing import Any
 
 from modelkiln.store.manifest import Inputs, is_digest
 from modelkiln.util.units import count
+from modelkiln.util.wording import first_few
 
 _ABSENT = object()
 _MOST_CHANGES, _LONGEST_VALUE = 4, 40
@@ -57,6 +58,4 @@ def _changes(old: Inputs, new: Inputs, prefix: str = "") -> Iterator[str]:
 
 def difference(old: Inputs, new: Inputs) -> str:
     """Says how two sets of inputs differ, given that they do."""
-    changes = list(_changes(old, new)) or ["its key changed"]
-    more = len(changes) - _MOST_CHANGES
-    return ", ".join(changes[:_MOST_CHANGES]) + (f" and {more} more" if more > 0 else "")
+    return first_few(list(_changes(old, new)), _MOST_CHANGES) or "its key changed"

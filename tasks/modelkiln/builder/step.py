@@ -115,9 +115,6 @@ class Step(NamedTuple):
         names = {output.name for output in self.outputs}
         return (record.stage, record.key, set(record.outputs)) == (self.stage, key, names)
 
-    def own_files(self) -> list[Path]:
-        return [*self.outputs, self.manifest_path, self.log]
-
     def graphs(self) -> list["Step"]:
         """Returns the shared steps before it, in their order."""
         earlier = (step for need in self.needs for step in (*need.graphs(), need))

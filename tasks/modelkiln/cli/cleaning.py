@@ -19,7 +19,7 @@ def _sort_files(task: Task, every_setting: bool, has_built_here: bool) -> tuple[
         records |= {path: record for path, record in on_disk if lies_where_built(task.folder, path, record)}
     # A step that failed has left only its log.
     ours = [step.log for step in task.steps if has_built_here and is_plain_file(step.log.parent, step.log.name)]
-    named = [file for step in task.steps for file in step.own_files()]
+    named = [file for step in task.steps for file in (*step.outputs, step.manifest_path, step.log)]
     for path, record in records.items():
         if record and record.stage == task.stage:
             ours += record.intact_files(path)

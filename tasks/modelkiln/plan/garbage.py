@@ -20,6 +20,8 @@ from modelkiln.store.layout import BUNDLE
 
 _ENTRY = re.compile(r"[0-9a-f]{32}")
 _SECTIONS_WITH_MANIFESTS = ("graphs", "engines")
+_CONFIGS = ("*/config.json", "*/scheduler_config.json", "*/tokenizer_config.json")
+_WEIGHTS = ("*/model.safetensors", "*/diffusion_pytorch_model.safetensors")
 # What we write into an entry of each other section.
 _CACHED_FILES = {
     "answers": (answers.FILE_NAME, "log"),
@@ -28,17 +30,7 @@ _CACHED_FILES = {
     "clusters": ("nodes.json", "ray.log"),
     "timings": ("timing.cache",),
     "kernels": ("runtime.cache",),
-    "miniature": (
-        "model_index.json",
-        "seed.log",
-        "*/config.json",
-        "*/scheduler_config.json",
-        "*/tokenizer_config.json",
-        "*/model.safetensors",
-        "*/diffusion_pytorch_model.safetensors",
-        "*/vocab.json",
-        "*/merges.txt",
-    ),
+    "miniature": ("model_index.json", "seed.log", *_CONFIGS, *_WEIGHTS, "*/vocab.json", "*/merges.txt"),
 }
 _MEMO = re.compile(r"[0-9a-f]+-[0-9a-f]+\.\w+\.json")
 

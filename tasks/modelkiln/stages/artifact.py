@@ -10,8 +10,8 @@ from typing import Any, Self, TypeVar
 from modelkiln.backends.placement import Placement
 from modelkiln.config.settings import ONNX_COMPONENT, ModelSettings, Project
 from modelkiln.errors import KilnError, once
-from modelkiln.models import registry
-from modelkiln.models.spec import Component, ComponentSpec
+from modelkiln.models import find_network, registry
+from modelkiln.models.spec import Component, ComponentSpec, Network
 from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.configs import ConfigResolver
 from modelkiln.sources.locate import Locator
@@ -71,6 +71,14 @@ class Artifact(_Memoized):
     @property
     def spec(self) -> ComponentSpec:
         return self.model.spec(self.component)
+
+    @property
+    def declared(self) -> Component:
+        return self.model.components[self.component]
+
+    @property
+    def network(self) -> Network:
+        return find_network(self.spec.module.network)
 
     @property
     def placements(self) -> list[Placement]:

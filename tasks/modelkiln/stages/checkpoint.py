@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Stats, Step
-from modelkiln.models import find_network
 from modelkiln.models.spec import Config
 from modelkiln.stages import Stage
 from modelkiln.stages.artifact import Artifact
@@ -47,7 +46,7 @@ def checkpoint(artifact: Artifact) -> Step:
     model, spec, folder = artifact.model, artifact.spec, artifact.folder
 
     def action(_: Scan) -> Action:
-        tensors, architecture = model.tensors(spec), find_network(spec.module.network).architecture
+        tensors, architecture = model.tensors(spec), artifact.network.architecture
         request = _Request(architecture.name, spec.module.config, spec.prediction_type, tensors, tensors.summary.shapes)
         return Action(_write, VERSION, request)
 

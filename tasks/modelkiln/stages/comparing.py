@@ -6,7 +6,6 @@ from functools import partial
 from modelkiln import installed
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Resources, Step
-from modelkiln.models import find_network
 from modelkiln.models.spec import ComponentSpec
 from modelkiln.sources.model import OpenModel
 from modelkiln.sources.parts import InFile
@@ -47,17 +46,14 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
 
 
 class Comparer:
-    """Makes one stage's step for one engine. If the backend lacks the artifact's types, only the graph is judged."""
+    """Holds what a stage compares for one engine. If the backend lacks the types, only the graph is judged."""
 
     def __init__(self, stage: str, artifact: Artifact, engine: PlannedEngine) -> None:
-        self._stage, self.artifact, self.engine = stage, artifact, engine
+        self.artifact, self.engine = artifact, engine
         self._has_engine = not why_lacks_types(artifact, engine.placement)
         judged = engine.step.outputs[0] if self._has_engine else artifact.folder / OPTIMIZED_GRAPH
-        self._output = findings_beside(judged, stage)
-
-    def step(self, action: Callable[[Scan], Action]) -> Step:
-        needs = self.engine.steps if self._has_engine else self.engine.graph.steps
-        return Step(self._stage, self.artifact.folder, [self._output], action, needs)
+        self.output = findings_beside(judged, stage)
+        self.needs = engine.steps if self._has_engine else engine.graph.steps
 
     def tolerances(self, precision: str, given: float | None) -> Tolerances:
         if given:
@@ -67,12 +63,12 @@ class Comparer:
         return Tolerances(usual, max(usual, TF32_TOLERANCE) if options.get("tf32") else None)
 
     def candidate(self, scan: Scan) -> Candidate:
-        engine, files = self.engine, self.engine.graph.files(scan)
+        engine, backend, files = self.engine, self.engine.placement.backend, self.engine.graph.files(scan)
         if self._has_engine:
-            built, why_not_run = scan.output(engine.step), engine.why_not_runnable(scan)
+            built, why_not_run = scan.output(engine.step), backend.why_not_runnable(scan.action(engine.step).inputs)
         else:
-            built, why_not_run = None, f"{engine.placement.backend.name} builds no {self.artifact.suffix} engine"
-        return Candidate(files, built, why_not_run, Flat(engine.run_options), self._output.name)
+            built, why_not_run = None, f"{backend.name} builds no {self.artifact.suffix} engine"
+        return Candidate(files, built, why_not_run, Flat(engine.run_options), self.output.name)
 
     def comparison(self, scan: Scan) -> Comparison:
         spec = self.artifact.spec
@@ -85,7 +81,7 @@ class Comparer:
     ) -> Action:
         """Returns an action that runs the PyTorch module too. With `takes_gpu`, no other step shares the GPU."""
         network, placement = self.artifact.spec.module.network, self.engine.placement
-        libraries = installed.versions("torch", "onnxruntime", *find_network(network).architecture.libraries)
+        libraries = installed.versions("torch", "onnxruntime", *self.artifact.network.architecture.libraries)
         memory = BASE_MEMORY + (18 if self.artifact.quantization else 6) * self.engine.graph.export.disk(scan)
         resources = Resources(memory, placement.environment, placement.local_gpu_id if takes_gpu else None)
         return Action(worker, versions.of((*CODE, *code), network), request, libraries, resources)
@@ -93,5 +89,5 @@ class Comparer:
 
 def for_every_engine(stage: str, artifact: Artifact, action: Callable[[Comparer, Scan], Action]) -> list[Step]:
     """Returns a stage's step for each of an artifact's engines."""
-    comparers = [Comparer(stage, artifact, engine) for engine in artifact.get(engines)]
-    return [comparer.step(partial(action, comparer)) for comparer in comparers]
+    folder, comparers = artifact.folder, [Comparer(stage, artifact, engine) for engine in artifact.get(engines)]
+    return [Step(stage, folder, [comparer.output], partial(action, comparer), comparer.needs) for comparer in comparers]

@@ -54,20 +54,6 @@ class PlannedEngine(NamedTuple):
         """Returns the steps that it takes to run the engine."""
         return [*self.graph.steps, self.step]
 
-    def why_not_runnable(self, scan: Scan) -> str | None:
-        return self.placement.backend.why_not_runnable(scan.action(self.step).inputs)
-
-
-def _file_name(backend: Backend, sizes: Mapping[str, str], precision: str, others: dict[str, Any]) -> str:
-    """Names an engine by its sizes and precision, and by a digest of any `others` that are not at their defaults."""
-    words = ["model", *(registry().axes[axis].letter + size for axis, size in sizes.items()), precision]
-    for name, word in {"runtime_weights": "rw", "untuned": "untuned", EXHAUSTIVE_TUNE.name: "exh"}.items():
-        if others.pop(name, False):
-            words.append(word)
-    if others:
-        words.append(digests.of_json(others)[:8])
-    return "_".join(filter(None, words)) + backend.suffix
-
 
 def _check_ranges(backend: Backend, ranges: Mapping[str, Sequence[Any]]) -> None:
     for name, (smallest, _, largest) in ranges.items():
@@ -153,28 +139,25 @@ def compile_steps(artifact: Artifact) -> list[Step]:
 
 
 def engine_path(artifact: Artifact, placement: Placement, graph: PlannedGraph, runtime_weights: bool) -> Path:
-    backend = placement.backend
+    """Names an engine by its sizes and precision, and by a digest of any options that are not at their defaults."""
+    backend, target = placement.backend, placement.target
     options = backend.resolve_options(artifact.build.options, artifact.precision)
     others = {option.name: options[option.name] for option in backend.options if options[option.name] != option.default}
     others |= {"shapes": graph.shapes_setting} if backend.sized and graph.shapes_setting else {}
-    sizes = {axis: str(size) for axis, size in graph.sizes.items() if backend.sized}
-    others |= {"runtime_weights": runtime_weights, "untuned": not placement.target.is_tuned}
-    name = _file_name(backend, sizes, artifact.suffix, others)
-    return artifact.folder / f"{backend.name}-{placement.target.name}" / name
+    sizes = [registry().axes[axis].letter + str(size) for axis, size in graph.sizes.items() if backend.sized]
+    flags = {"rw": runtime_weights, "untuned": not target.is_tuned, "exh": others.pop(EXHAUSTIVE_TUNE.name, False)}
+    words = ["model", *sizes, artifact.suffix, *(word for word, is_set in flags.items() if is_set)]
+    if others:
+        words.append(digests.of_json(others)[:8])
+    return artifact.folder / f"{backend.name}-{target.name}" / ("_".join(filter(None, words)) + backend.suffix)
 
 
 def engine_kind(artifact: Artifact, built: Mapping[str, Any], optimized: manifest.Manifest) -> EngineKind:
     """Describes an engine of an artifact. `built` holds its toolchain, shapes and options, as its key does."""
-    return EngineKind(
-        str(built.get("target")),
-        built.get("compiler version"),
-        artifact.precision,
-        schemes().get(artifact.suffix),
-        bool(built.get("runtime_weights")),
-        optimized.stats.get("operators", ()),
-        built.get("shapes", {}),
-        built,
-    )
+    target, version = str(built.get("target")), built.get("compiler version")
+    scheme, is_weightless = schemes().get(artifact.suffix), bool(built.get("runtime_weights"))
+    operators, shapes = optimized.stats.get("operators", ()), built.get("shapes", {})
+    return EngineKind(target, version, artifact.precision, scheme, is_weightless, operators, shapes, built)
 
 
 def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> PlannedEngine:
@@ -197,9 +180,8 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         _check_ranges(backend, shapes)
         optimized = scan.record(graph.optimize)
         assert optimized
-        memory = (
-            _MEMORY_WITHOUT_WEIGHTS if is_weightless else _BASE_MEMORY + backend.memory_per_weight_byte * disk(scan)
-        )
+        base_memory = _MEMORY_WITHOUT_WEIGHTS if is_weightless else _BASE_MEMORY
+        memory = base_memory + backend.memory_per_weight_byte * disk(scan)
         resources = Resources(memory, placement.environment, placement.local_gpu_id)
         variables = Flat(backend.variables(target.name))
         remote = Remote(placement, needs_gpu=target.gpu is not None or backend.refits(options))
@@ -230,6 +212,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
     except KilnError as error:
         refusal = error
     described_sizes = ", ".join(f"{axis} = {size}" for axis, size in graph.sizes.items())
+    on_target = {"target": target.name, **sizes, **options, "runtime_weights": is_weightless or None}
     step = Step(
         "compile",
         artifact.folder,
@@ -238,10 +221,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         [graph.optimize] if is_weightless else [graph.export, graph.optimize],
         refusal=refusal,
         shared_as="engine",
-        variant=[
-            {"backend": backend.name},
-            {"target": target.name, **sizes, **options, "runtime_weights": is_weightless or None},
-        ],
+        variant=[{"backend": backend.name}, on_target],
         disk=disk,
         # With a hit in the shared cache, `export` does not get to say these.
         warnings=lambda: [*graph.export.warnings(), *filter(None, [placement.misfit])],

@@ -8,7 +8,7 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Step
 from modelkiln.config.prompts import Prompts, read_prompts
 from modelkiln.errors import KilnError
-from modelkiln.models import find_network, prompts
+from modelkiln.models import prompts
 from modelkiln.models.sample_settings import PICTURES
 from modelkiln.models.sampling import AFTER_DENOISING
 from modelkiln.models.spec import SampleSettings, Sampling
@@ -88,19 +88,15 @@ class PipelineRuns:
         """The component's inputs may depend on the weights of these."""
 
     def _may_come_first(self, other: Artifact) -> bool:
-        ours, theirs = (find_network(network.spec.module.network).quantizing for network in (self._artifact, other))
+        ours, theirs = self._artifact.network.quantizing, other.network.quantizing
         is_too_late = ours and not ours.is_denoiser and theirs and theirs.is_denoiser
         return not is_too_late and bool(self.pictures or other.component not in AFTER_DENOISING)
 
     @property
-    def extended_tokenizers(self) -> list[Artifact]:
-        """Returns the tokenizers whose files a step must write first, as embeddings add to them."""
-        return [tokenizer for tokenizer in self.tokenizers if added_tokens(tokenizer)]
-
-    @property
     def needs(self) -> list[Step]:
         traces = [network.get(trace) for network in (self._artifact, *self.others)]
-        return [*traces, *(tokenizer.get(export_tokenizer) for tokenizer in self.extended_tokenizers)]
+        # If embeddings add to a tokenizer, a step must write its files first.
+        return traces + [tokenizer.get(export_tokenizer) for tokenizer in self.tokenizers if added_tokens(tokenizer)]
 
     @property
     def checkpoints(self) -> list[Step]:

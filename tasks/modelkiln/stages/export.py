@@ -62,18 +62,9 @@ def export(artifact: Artifact) -> Step:
             size = 1 if artifact.quantization else PRECISIONS[artifact.precision].size
             return size * sum(math.prod(tensor.shape) for tensor in model.tensors(spec).by_name.values())
 
-    return Step(
-        "export",
-        artifact.folder,
-        [artifact.folder / WEIGHTS],
-        action,
-        needs=[traced, *calibrations],
-        after=[component.get(checkpoint)],
-        sources=[*sources, *reused],
-        disk=disk,
-        # The onnx library refuses a data file that has a second hard link.
-        reuse="copy",
-    )
+    outputs, needs, after = [artifact.folder / WEIGHTS], [traced, *calibrations], [component.get(checkpoint)]
+    # The onnx library refuses a data file that has a second hard link.
+    return Step("export", artifact.folder, outputs, action, needs, sources + reused, after, disk=disk, reuse="copy")
 
 
 STAGE = Stage("export", NETWORKS, export)

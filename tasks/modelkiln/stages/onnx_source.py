@@ -60,10 +60,8 @@ def checkpoint(artifact: Artifact) -> Step:
     refusal = None
     if location.path.resolve().is_relative_to(folder.resolve()):
         refusal = KilnError(f"{location} lies where its own outputs go. Move it out of {folder}.")
-    outputs = [folder / CHECKPOINT]
-    return Step(
-        "checkpoint", folder, outputs, lambda _: _action(location, None), sources=[location.path], refusal=refusal
-    )
+    outputs, sources = [folder / CHECKPOINT], [location.path]
+    return Step("checkpoint", folder, outputs, lambda _: _action(location, None), sources=sources, refusal=refusal)
 
 
 def _description(artifact: Artifact, scan: Scan) -> Any:

@@ -111,9 +111,8 @@ def _component_graph(artifact: Artifact, spec: ComponentSpec) -> PlannedGraph:
     def files(scan: Scan) -> GraphFiles:
         request = scan.action(exported).request
         assert isinstance(request, ExportRequest)
-        return GraphFiles(
-            File(exported.outputs[0], request.tensors.summary.digest), EXPORT_VERSION, scan.output(optimized)
-        )
+        weights = File(exported.outputs[0], request.tensors.summary.digest)
+        return GraphFiles(weights, EXPORT_VERSION, scan.output(optimized))
 
     def shapes(_: Scan) -> Shapes:
         corners = [{axis: size[corner] for axis, size in spec.sizes.items()} for corner in range(3)]

@@ -33,11 +33,11 @@ class OwnCode(NamedTuple):
     reads_key: str | None
 
 
-def own_code(module: OwnModule, arguments: Mapping[str, object], last: Manifest | None) -> OwnCode:
+def own_code(module: ModuleSpec, last: Manifest | None) -> OwnCode:
     """Returns what a trace is keyed on. If the worker finds that the module reads more, the step runs again."""
-    if not isinstance(file := module.origin, Path):
+    if not isinstance(module.network, OwnModule) or not isinstance(file := module.network.origin, Path):
         return OwnCode(Flat(), {}, None)
-    (files, libraries), key = code_of(file), reads_key(file, module.class_name, arguments)
+    (files, libraries), key = code_of(file), reads_key(file, module.network.class_name, module.config)
     if (others := other_reads(file, key)) is None and last and OTHER_READS in last.inputs:
         raise NotFetched("the files that the module reads are not known here", lambda: answers.keep(key, []))
     found = Flat[Mapping[str, File]]({"the module's code": files})

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Literal
 
 from modelkiln.errors import KilnError
-from modelkiln.models import find_network
 from modelkiln.quantize import ranges
 from modelkiln.quantize.expressions import Quantize, plugin_code
 from modelkiln.quantize.layout import Layout, QuantizeRequest
@@ -43,7 +42,7 @@ def reused_file(artifact: Artifact) -> Path:
 
 def quantize_request(artifact: Artifact) -> QuantizeRequest:
     model, spec, scheme = artifact.model, artifact.spec, schemes()[artifact.suffix]
-    way = find_network(spec.module.network).quantizing
+    way = artifact.network.quantizing
     assert way
     kept, only = list(way.keep_float), None
     if scheme.has_activations:
@@ -55,9 +54,9 @@ def quantize_request(artifact: Artifact) -> QuantizeRequest:
 
 def weight_steps(artifact: Artifact, layout: Layout, calibration: Path | None = None) -> list[WeightStep]:
     """Returns the steps that quantize an artifact's float weights."""
-    spec, scheme = artifact.spec, schemes()[artifact.suffix]
+    scheme = schemes()[artifact.suffix]
     quantize = Quantize(layout, plugin_code(scheme))
     if not scheme.needs_calibration:
         return [quantize]
-    class_name = find_network(spec.module.network).architecture.name
-    return [ranges.AddGains(layout, scheme.name, calibration or artifact.model.part(spec.part), class_name), quantize]
+    source = calibration or artifact.model.part(artifact.spec.part)
+    return [ranges.AddGains(layout, scheme.name, source, artifact.network.architecture.name), quantize]

@@ -47,7 +47,7 @@ def _content(path: Path) -> str:
 
 
 def part_of(artifact: Artifact) -> Part:
-    return artifact.model.part(artifact.model.components[artifact.component].part)
+    return artifact.model.part(artifact.declared.part)
 
 
 def vocabulary_files(part: Part) -> Flat[File]:
@@ -55,9 +55,8 @@ def vocabulary_files(part: Part) -> Flat[File]:
     for file in part.files:
         require_file(file)
     version = code.digest("stages/tokenizer.py", "store/files.py")
-    return Flat(
-        {file.name: File(file, memo.remembered(file, "content", _content, version=version)) for file in part.files}
-    )
+    contents = {file: memo.remembered(file, "content", _content, version=version) for file in part.files}
+    return Flat({file.name: File(file, digest) for file, digest in contents.items()})
 
 
 def _action(worker: Callable[[VocabularyRequest, Path], Stats], part: Part) -> Callable[[Scan], Action]:
@@ -92,8 +91,7 @@ def _own_files(part: Part, earlier: Step) -> Step:
 
 
 def _encoder_of(tokenizer: Artifact) -> Component | None:
-    components = tokenizer.model.components
-    return components.get(components[tokenizer.component].feeds or "")
+    return tokenizer.model.components.get(tokenizer.declared.feeds or "")
 
 
 def added_tokens(artifact: Artifact) -> dict[str, int]:
@@ -114,9 +112,8 @@ def _require_loras(artifact: Artifact) -> None:
 
 def export_tokenizer(artifact: Artifact) -> Step:
     part, build, earlier = part_of(artifact), artifact.build, artifact.get(vocabulary)
-    component = artifact.model.components[artifact.component]
-    unused.check_tokenizer(build, component)
-    if not component.has_graph:
+    unused.check_tokenizer(build, artifact.declared)
+    if not artifact.declared.has_graph:
         return _own_files(part, earlier)
     length, added = artifact.model.token_count(artifact.component), added_tokens(artifact)
 

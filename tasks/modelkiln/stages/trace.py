@@ -8,14 +8,14 @@ from modelkiln import installed
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
 from modelkiln.errors import KilnError
-from modelkiln.models import find_network
+from modelkiln.models import registry
 from modelkiln.models.spec import ModuleSpec, OwnModule
 from modelkiln.quantize.layout import QuantizeRequest
 from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.own_code import code_of
 from modelkiln.stages import NETWORKS, Stage, versions
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.own_module import OwnCode, knows_reads, own_code
+from modelkiln.stages.own_module import knows_reads, own_code
 from modelkiln.store import digests, manifest
 from modelkiln.store.keys import File, Flat, Unkeyed
 from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS
@@ -47,19 +47,17 @@ def kept_in_fp32(artifact: Artifact) -> list[str]:
         return []
     if artifact.build.keep_fp32 is not None:
         return sorted(artifact.build.keep_fp32)
-    network = find_network(artifact.spec.module.network)
+    network = artifact.network
     return sorted(network.keep_fp32 + (network.keep_fp32_in_fp16 if artifact.precision == "fp16" else ()))
 
 
 def trace(artifact: Artifact) -> Step:
     spec, precision, folder = artifact.spec, artifact.precision, artifact.folder
-    module, network = spec.module, find_network(spec.module.network)
+    module, network = spec.module, artifact.network
     least_opset = schemes()[artifact.quantization].opset if artifact.quantization else 18
 
     def action(scan: Scan) -> Action:
-        files, imported, reads_key = OwnCode(Flat(), {}, None)
-        if isinstance(module.network, OwnModule):
-            files, imported, reads_key = own_code(module.network, module.config, scan.record(step))
+        files, imported, reads_key = own_code(module, scan.record(step))
         # ONNX defines bf16 convolutions only from opset 22.
         opset = artifact.build.opset or max(22 if precision == "bf16" else 0, least_opset)
         kept, at_run_time = kept_in_fp32(artifact), artifact.build.runtime_weights
@@ -72,7 +70,8 @@ def trace(artifact: Artifact) -> Step:
         libraries = [name for architecture in architectures for name in architecture.libraries]
         found = {**imported, **installed.versions("torch", *libraries, "onnx-ir", "onnxscript")}
         has_plugin_scheme = request.quantize and request.quantize.plugin_code
-        remote = Remote() if versions.is_built_in(module.network) and not has_plugin_scheme else None
+        is_built_in = isinstance(module.network, str) and module.network in registry().built_in
+        remote = Remote() if is_built_in and not has_plugin_scheme else None
         version = versions.of(_OWN_CODE if network.architecture.is_own else _CODE, module.network)
         return Action(__name__, version, request, found, _RESOURCES, remote)
 
@@ -91,16 +90,9 @@ def trace(artifact: Artifact) -> Step:
         why = f"a quantized graph needs an opset of {least_opset} or more. Raise opset, or remove it."
     origin = module.network.origin if isinstance(module.network, OwnModule) else None
     code = code_of(origin).files if isinstance(origin, Path) else {}
-    step = Step(
-        "trace",
-        folder,
-        [folder / GRAPH, folder / LAYOUT],
-        action,
-        sources=[file.path for file in code.values()],
-        refusal=KilnError(f"Cannot build {spec.name}: {why}") if why else None,
-        shared_as="graph",
-        displaced=displaced,
-    )
+    outputs, sources = [folder / GRAPH, folder / LAYOUT], [file.path for file in code.values()]
+    refusal = KilnError(f"Cannot build {spec.name}: {why}") if why else None
+    step = Step("trace", folder, outputs, action, (), sources, refusal=refusal, shared_as="graph", displaced=displaced)
     return step
 
 

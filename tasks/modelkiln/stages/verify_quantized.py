@@ -13,8 +13,7 @@ from modelkiln.errors import KilnError
 from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import Stage
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.comparing import TOLERANCES, Comparer
-from modelkiln.stages.compile import engines
+from modelkiln.stages.comparing import TOLERANCES, Comparer, for_every_engine
 from modelkiln.stages.trace import trace
 from modelkiln.stages.verify import OUR_MERGE, VerifyRequest
 from modelkiln.store.keys import File
@@ -57,26 +56,18 @@ def verify(artifact: Artifact) -> list[Step]:
     except KilnError as error:
         runs, why_seeded = None, str(error)
 
-    def step(comparer: Comparer) -> Step:
-        def action(scan: Scan) -> Action:
-            request = QuantizedVerifyRequest(
-                VerifyRequest.of(comparer, scan, tolerance=None),
-                artifact.suffix,
-                build.keep_float,
-                build.tolerance or round(schemes()[artifact.suffix].tolerance + TOLERANCES[artifact.precision], 2),
-                scan.output(traced, LAYOUT),
-                {"run": runs.request(scan) if runs else alone(artifact, scan)},
-                comparer.engine.graph.shapes(scan),
-                why_seeded,
-            )
-            return comparer.action(__name__, ("stages/verify*.py", "quantize/*.py"), request, scan, takes_gpu=True)
+    def action(comparer: Comparer, scan: Scan) -> Action:
+        common, layout = VerifyRequest.of(comparer, scan, tolerance=None), scan.output(traced, LAYOUT)
+        tolerance = build.tolerance or round(schemes()[artifact.suffix].tolerance + TOLERANCES[artifact.precision], 2)
+        denoising, shapes = runs.request(scan) if runs else alone(artifact, scan), comparer.engine.graph.shapes(scan)
+        request = QuantizedVerifyRequest(
+            common, artifact.suffix, build.keep_float, tolerance, layout, {"run": denoising}, shapes, why_seeded
+        )
+        return comparer.action(__name__, ("stages/verify*.py", "quantize/*.py"), request, scan, takes_gpu=True)
 
-        plain = comparer.step(action)
-        if not runs:
-            return plain._replace(needs=[*plain.needs, traced])
-        return plain._replace(needs=[*plain.needs, *runs.needs], after=runs.checkpoints)
-
-    return [step(Comparer("verify", artifact, engine)) for engine in artifact.get(engines)]
+    steps = for_every_engine("verify", artifact, action)
+    needs, after = (runs.needs, runs.checkpoints) if runs else ([traced], [])
+    return [step._replace(needs=[*step.needs, *needs], after=after) for step in steps]
 
 
 def run(request: QuantizedVerifyRequest, folder: Path) -> Stats:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkiln.models import find_network, registry
+from modelkiln.models import find_network
 from modelkiln.models.spec import OwnModule
 from modelkiln.store import code, digests
 
@@ -20,10 +20,6 @@ def _with_imports(name: str, found: dict[str, Path]) -> dict[str, Path]:
             if imported.startswith("modelkiln.models."):
                 _with_imports(imported, found)
     return found
-
-
-def is_built_in(network: str | OwnModule) -> bool:
-    return isinstance(network, str) and network in registry().built_in
 
 
 @functools.cache

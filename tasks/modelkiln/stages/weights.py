@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from modelkiln.builder.scan import Scan
-from modelkiln.models import find_network
 from modelkiln.quantize.layout import Layout
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.trace import trace
@@ -24,7 +23,7 @@ def layout_of(artifact: Artifact, scan: Scan) -> Layout:
 
 def host_regions(artifact: Artifact, scan: Scan) -> list[Region]:
     """Returns where in weights.pb the tensors lie that a pipeline computes with itself."""
-    names = find_network(artifact.spec.module.network).host_weights
+    names = artifact.network.host_weights
     return [region for region in layout_of(artifact, scan).regions if region.name in names] if names else []
 
 

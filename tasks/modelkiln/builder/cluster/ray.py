@@ -53,9 +53,8 @@ def _connect(address: str, patience: float) -> Any:
 
 def _start(ray: Any, function: Any, nodes: Collection[str], *arguments: Any, **resources: float) -> Any:
     # One call for each process, so that nothing is remembered of the machine. Retries are the caller's.
-    task = ray.remote(
-        max_calls=1, max_retries=0, label_selector={"ray.io/node-id": f"in({','.join(nodes)})"}, **resources
-    )
+    on_nodes = {"ray.io/node-id": f"in({','.join(nodes)})"}
+    task = ray.remote(max_calls=1, max_retries=0, label_selector=on_nodes, **resources)
     return task(function).remote(*arguments)
 
 

@@ -1,14 +1,12 @@
 """Sends an action to a node of the cluster. Its input files and its outputs travel through the shared cache."""
 
-from collections.abc import Sequence
-
 from modelkiln.backends.placement import attempt
 from modelkiln.builder.caches.shared import SharedCache
 from modelkiln.builder.cluster.client import Cluster
 from modelkiln.builder.cluster.nodes import ClusterNode, RemoteJob
+from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Step
 from modelkiln.errors import KilnError
-from modelkiln.store.manifest import Manifest
 
 
 def can_do(node: ClusterNode, action: Action) -> bool:
@@ -21,8 +19,9 @@ def can_do(node: ClusterNode, action: Action) -> bool:
     return theirs.refusal is None and theirs.toolchain() == ours.toolchain()
 
 
-def send(step: Step, action: Action, needs: Sequence[Manifest], cache: SharedCache, cluster: Cluster) -> str:
+def send(step: Step, scan: Scan, cache: SharedCache, cluster: Cluster) -> str:
     """Returns the name of the node that has put the step's outputs into the cache."""
+    action, needs = scan.action(step), [record for earlier in step.needs if (record := scan.record(earlier))]
     assert action.remote and isinstance(action.worker, str)
 
     def upload(replace: bool) -> None:
@@ -35,16 +34,9 @@ def send(step: Step, action: Action, needs: Sequence[Manifest], cache: SharedCac
             )
 
     upload(replace=False)
+    outputs, memory, needs_gpu = [file.name for file in step.outputs], action.resources.memory, action.remote.needs_gpu
     job = RemoteJob(
-        step.stage,
-        action.worker,
-        action.request,
-        action.inputs,
-        needs,
-        [output.name for output in step.outputs],
-        action.resources.memory,
-        action.remote.needs_gpu,
-        cache.settings,
+        step.stage, action.worker, action.request, action.inputs, needs, outputs, memory, needs_gpu, cache.settings
     )
     node = cluster.run(job, step.label, lambda node: can_do(node, action), lambda: upload(replace=True), step.log)
     cache.forget(action.key)

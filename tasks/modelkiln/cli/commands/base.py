@@ -24,6 +24,7 @@ from modelkiln.cli.tasks import as_doit_group, as_doit_tasks, group_members
 from modelkiln.errors import KilnError
 from modelkiln.plan import Plan, names
 from modelkiln.stages import CALIBRATE
+from modelkiln.util.ordering import depth_first
 
 
 def as_json(value: Any) -> str:
@@ -157,7 +158,6 @@ class PlanningCommand(BaseCommand):
             self.give_to_doit()
         by_name = {task.name: task for task in self.task_list}
         makers = {target: task.name for task in self.task_list for target in task.targets}
-        seen, ordered = set(), []
 
         def before(name: str) -> list[str]:
             if (task := by_name.get(name)) is None:
@@ -165,17 +165,8 @@ class PlanningCommand(BaseCommand):
             self._fill_group(task)
             return [*task.task_dep, *(makers[file] for file in sorted(task.file_dep) if file in makers)]
 
-        def visit(name: str) -> None:
-            if name not in seen:
-                seen.add(name)
-                for earlier in before(name):
-                    visit(earlier)
-                ordered.append(name)
-
         with self.reading():
-            for name in selected:
-                visit(name)
-        return ordered
+            return list(depth_first(selected, before))
 
     def needed_by(self, selected: Sequence[str]) -> list[Task]:
         """Returns ours among these tasks and all that they need, in an order that can run."""

@@ -14,7 +14,7 @@ from modelkiln.cli import tables
 from modelkiln.cli.commands.base import PlanningCommand, as_json, option
 from modelkiln.cli.words import shown
 from modelkiln.errors import KilnError
-from modelkiln.models import EXAMPLE_ARTIFACT, find_network, registry
+from modelkiln.models import EXAMPLE_ARTIFACT, registry
 from modelkiln.plan import Plan, names
 from modelkiln.plan.inventory import BuiltEngine, built_engines
 from modelkiln.stages import CALIBRATE
@@ -48,7 +48,7 @@ def _source(plan: Plan, last: Task) -> Report:
     return {
         "source": str(location),
         "commit": location.tree.version(),
-        "class": find_network(spec.module.network).architecture.name,
+        "class": artifact.network.architecture.name,
         "LoRAs": [f"{lora.location} × {lora.scale(spec.part):g}" for lora in model.loras(spec.part)],
     }
 

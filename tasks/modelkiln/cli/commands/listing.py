@@ -29,13 +29,8 @@ _MOST_ROWS = 20
 
 class _Row(NamedTuple):
     last: Task
-    states: list[str]
-    size: int
+    cells: list[str]
     engines: list[BuiltEngine]
-
-    @property
-    def cells(self) -> list[str]:
-        return [self.last.name, *self.states, tables.size_cell(self.size)]
 
 
 def _worth_showing(task: Task) -> bool:
@@ -69,7 +64,8 @@ def _rows(plan: Plan, tasks: Sequence[Task], hidden: Collection[Task]) -> Iterat
         if any(map(_worth_showing, last.own_chain[1:])):
             by_stage = {task.stage: task.status(plan.executor.scan).state for task in last.own_chain}
             size = sum(task.size for task in last.own_chain if task.artifact == last.artifact)
-            yield _Row(last, [by_stage.get(stage, "-") for stage in CHAIN], size, _other_engines(plan, last))
+            cells = [last.name, *(by_stage.get(stage, "-") for stage in CHAIN), tables.size_cell(size)]
+            yield _Row(last, cells, _other_engines(plan, last))
 
 
 def _unbuilt_precisions(plan: Plan) -> set[Task]:

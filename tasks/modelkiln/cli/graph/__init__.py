@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task, with_chains
-from modelkiln.store import manifest
 from modelkiln.util.units import human_size, human_time
 
 COLOURS = {"fresh": ("#d9f2e1", "#1a7f43"), "stale": ("#fdecc2", "#a86a00"), "missing": ("#f1f2f4", "#7b828c")}
@@ -25,8 +24,8 @@ class TaskNode(NamedTuple):
         return ", ".join(filter(None, [self.state, self.cost]))
 
 
-def _cost(task: Task) -> str:
-    times = [record.seconds for step in task.steps if (record := manifest.read(step.manifest_path))]
+def _cost(task: Task, scan: Scan) -> str:
+    times = [record.seconds for step in task.steps if (record := scan.record(step))]
     return f"{human_size(size)}, {human_time(sum(filter(None, times)))}" if (size := task.size) else ""
 
 
@@ -39,7 +38,5 @@ def _directly_before(task: Task) -> list[Task]:
 def nodes_of(tasks: Sequence[Task], scan: Scan) -> list[TaskNode]:
     """Returns a node for each of these tasks, and for all that they need."""
     ids = {task: f"n{number}" for number, task in enumerate(with_chains(tasks))}
-    return [
-        TaskNode(ids[task], task, *task.status(scan), _cost(task), [ids[other] for other in _directly_before(task)])
-        for task in ids
-    ]
+    after = {task: [ids[other] for other in _directly_before(task)] for task in ids}
+    return [TaskNode(ids[task], task, *task.status(scan), _cost(task, scan), after[task]) for task in ids]

@@ -46,10 +46,6 @@ def _manifest(step: Step) -> Callable[[Scan], File]:
     return lambda scan: File(step.manifest_path, scan.action(step).key)
 
 
-def _has_graph(tokenizer: Artifact) -> bool:
-    return tokenizer.model.components[tokenizer.component].has_graph
-
-
 def _vocabulary(tokenizer: Artifact, name: str) -> Callable[[Scan], File]:
     return lambda scan: final_vocabulary(tokenizer, scan)[name]
 
@@ -58,7 +54,7 @@ def _own_files(artifact: Artifact, with_graph: bool) -> Files:
     """Returns the files that another model of the same architecture would have its own of."""
     if artifact.kind == "tokenizer":
         files = {name: _vocabulary(artifact, name) for name in vocabulary_names(artifact)}
-        return files | ({GRAPH: _output(artifact.get(export_tokenizer))} if _has_graph(artifact) else {})
+        return files | ({GRAPH: _output(artifact.get(export_tokenizer))} if artifact.declared.has_graph else {})
     graph = artifact.get(compile.engines)[0].graph
     files = {WEIGHTS: _output(graph.export, WEIGHTS)} if with_graph or graph.layout else {}
     if graph.layout:
@@ -105,7 +101,7 @@ class BundleContents:
         self.model = None if context.is_onnx else context.open()
         artifacts, settings = context.defaults, context.settings.bundle
         tokenizers = [artifact for artifact in artifacts.values() if artifact.kind == "tokenizer"]
-        self.tokenizers = {tokenizer.component: _has_graph(tokenizer) for tokenizer in tokenizers}
+        self.tokenizers = {tokenizer.component: tokenizer.declared.has_graph for tokenizer in tokenizers}
         self.engines = {name: artifacts[name].get(compile.engines) for name in artifacts if name not in self.tokenizers}
         self.layout = layout = LAYOUTS[settings.layout](self.engines, self.tokenizers)
         self.others = context.included
@@ -204,8 +200,5 @@ class BundleContents:
         warnings = self.layout.warnings()
         if model and (lack := why_incomplete(model)):
             warnings.insert(0, lack)
-        included = IncludedPipelines(self.context, self.others.values(), scan)
-        served = self.layout.triton_models(files, scan)
-        return BundleRequest(
-            {BUNDLE: document, **configs}, files, graphs, excerpts, served, warnings, Unkeyed(included)
-        )
+        served, included = self.layout.triton_models(files, scan), IncludedPipelines(self.context, scan)
+        return BundleRequest({BUNDLE: document} | configs, files, graphs, excerpts, served, warnings, Unkeyed(included))

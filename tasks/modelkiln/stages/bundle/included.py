@@ -1,11 +1,11 @@
 """Describes the pipelines of a bundle's models, so that the bundle can refuse what `set_weights` would."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
-from modelkiln.models.spec import SampleSettings
+from modelkiln.models.spec import SampleSettings, Sampling
 from modelkiln.runtime.assembly import UNBUILT, Assembly
 from modelkiln.stages.artifact import ModelContext
 from modelkiln.stages.drawing import drawing
@@ -32,16 +32,14 @@ class IncludedPipeline(NamedTuple):
 
 def _pipelines(context: ModelContext, settings: SampleSettings, networks: list[str], scan: Scan) -> list[Assembly]:
     """Returns the pipelines that a model draws with. Each has these networks too, which another task may need."""
-    model, found = context.open().drawing(settings), []
-    for sampling in drawing(context, model).passes:
+    model = context.open().drawing(settings)
+
+    def assembly(sampling: Sampling) -> Assembly:
         names = [name for name in sampling.components if model.components[name].networks] + networks
-        built = dict.fromkeys(names, UNBUILT)
-        found.append(
-            Assembly.of(
-                model.family, model, sampling, built, lambda name: final_vocabulary(context.defaults[name], scan)
-            )
-        )
-    return found
+        built, artifacts = dict.fromkeys(names, UNBUILT), context.defaults
+        return Assembly.of(model.family, model, sampling, built, lambda name: final_vocabulary(artifacts[name], scan))
+
+    return list(map(assembly, drawing(context, model).passes))
 
 
 def _unlike_pipelines(main: ModelContext, other: ModelContext, scan: Scan) -> list[IncludedPipeline]:
@@ -65,11 +63,11 @@ def _unlike_pipelines(main: ModelContext, other: ModelContext, scan: Scan) -> li
 class IncludedPipelines:
     """Works the pipelines out only as they are sent to the worker, which spares a build with nothing to do."""
 
-    def __init__(self, main: ModelContext, others: Iterable[ModelContext], scan: Scan) -> None:
-        self._main, self._others, self._scan = main, list(others), scan
+    def __init__(self, main: ModelContext, scan: Scan) -> None:
+        self._main, self._scan = main, scan
 
     def __iter__(self) -> Iterator[IncludedPipeline]:
-        for other in self._others:
+        for other in self._main.included.values():
             yield from _unlike_pipelines(self._main, other, self._scan)
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -103,14 +103,11 @@ class Triton(Optimum):
             if has_graph
         }
         for component, engine in self.all_engines():
-            backend = engine.placement.backend
-            found[self.model_name(component, engine)] = TritonModel(
-                str(backend.triton_backend),
-                engine.step.outputs[0].name,
-                scan.output(engine.graph.optimize),
-                scan.action(engine.step).inputs["shapes"],
-                backend.targets != OnnxRuntime.targets,
-            )
+            backend, step = engine.placement.backend, engine.step
+            graph, shapes = scan.output(engine.graph.optimize), scan.action(step).inputs["shapes"]
+            is_on_gpu = backend.targets != OnnxRuntime.targets
+            served = TritonModel(str(backend.triton_backend), step.outputs[0].name, graph, shapes, is_on_gpu)
+            found[self.model_name(component, engine)] = served
         return found
 
     def warnings(self) -> list[str]:
