@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Self
 
 from modelkiln.backends import all_backends
 from modelkiln.backends.placement import Placement, attempt
-from modelkiln.config.settings import build_readers
+from modelkiln.config.settings import build_settings
 from modelkiln.config.table import Table
 from modelkiln.errors import KilnError
 from modelkiln.launch import describe_exit
@@ -47,7 +47,7 @@ class SelfTest:
         if other := next((name for name in settings if name not in ("backend", "target")), None):
             cure = "Give only backend and target."
             raise KilnError(f"The self-test builds its own models, so {other} cannot apply. {cure}")
-        given = Table(settings, "the command line", Path()).read_all(build_readers())
+        given = Table(settings, "the command line", Path()).settings(build_settings())
         names = list(all_backends()) if given.get("backend", "auto") == "auto" else [given["backend"]]
         self._placements = [_placement(name, target) for target in given.get("target", ["auto"]) for name in names]
         if all(placement.refusal for placement in self._placements):

@@ -58,8 +58,6 @@ def verify(artifact: Artifact) -> list[Step]:
 
 
 def run(request: VerifyRequest, folder: Path) -> Stats:
-    import torch
-
     from modelkiln.runtime.examples import example_inputs
     from modelkiln.verify import compare
     from modelkiln.verify.reference import Reference
@@ -67,11 +65,8 @@ def run(request: VerifyRequest, folder: Path) -> Stats:
     asked, tolerances = request.comparison, request.tolerances
     inputs = example_inputs(asked.module, asked.sizes)
     progress.phase("running PyTorch")
-    # Copies, as a module may change its inputs in place.
-    tensors = {name: torch.tensor(values) for name, values in inputs.items()}
     reference = Reference(asked.module, asked.reference.value, folder)
-    expected = {name: result.numpy() for name, result in reference(tensors).items()}
-    has_our_merge = reference.has_our_merge
+    expected, has_our_merge = reference.results(inputs), reference.has_our_merge
     del reference
 
     found = compare.findings(asked.candidate, inputs, expected, tolerances)
