@@ -209,7 +209,7 @@ def test_a_reader_of_the_staged_bundle_starts_again_when_that_is_put_in_place(bu
 
     old = denoised(served := bundle())
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(bundle_folders, "_place", interrupt)
+        patch.setattr(bundle_folders, "_install_file", interrupt)
         bundle(source=pipeline("ddpm", 1))
     assert (new := denoised(served)) != old
     monkeypatch.setattr("modelkiln.runtime.bundles.open_sizes", after_the_next_build)

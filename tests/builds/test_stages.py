@@ -7,7 +7,7 @@ import pytest
 
 from modelkiln.config.load import load_project
 from modelkiln.plan import Plan
-from support.workspace import CHECKOUT, ENGINE, NEW_WEIGHTS, set_value
+from support.workspace import CHAIN, CHECKOUT, ENGINE, NEW_WEIGHTS, set_value
 
 
 def planned(folder, *words, **settings):
@@ -57,3 +57,8 @@ def test_a_stage_from_outside_is_one_file(kiln):
     assert task in kiln.run("graph", "--format", "html", task).out
     kiln.run("clean", task)
     assert not sums.exists()
+
+
+@pytest.mark.parametrize(("task", "weights"), [("optimize:unet_fp16", "false"), ("compile:unet_fp16", "true")])
+def test_the_stages_run_in_their_order(kiln, task, weights):
+    assert kiln.run(task, f"runtime_weights={weights}", "artifacts=new").ran == CHAIN[: CHAIN.index(task) + 1]

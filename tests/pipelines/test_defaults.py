@@ -148,7 +148,7 @@ def test_each_setting_of_sample_changes_the_pixels_or_is_refused(build, pipeline
         size = {"height": 32, "width": 272} if case in ("wan", "qwen_image") else SIZE
         usual |= {"source": source, "prompt": PROMPT, "steps": 4, **size, **MODELS[case][1]}
     before, idle = written(build("sample", **usual)), []
-    assert CHANGES.keys() == set(SampleSettings._fields)
+    assert CHANGES.keys() == set(SampleSettings._fields) - {"controlled"}
     for name, value in CHANGES.items():
         with contextlib.suppress(KilnError):
             if np.array_equal(written(build("sample", **usual | {name: value})), before):

@@ -340,9 +340,9 @@ def test_a_picture_with_no_mask_gives_its_size_and_among_sizes_takes_the_likest(
 @pytest.mark.parametrize(
     ("name", "settings", "words"),
     [
-        ("sd2", {"task": "edit"}, "has no task 'edit'. Choose from: text2img, img2img, inpaint."),
-        ("sd2", {"task": "inpant"}, "has no task 'inpant'. Did you mean 'inpaint'?"),
-        ("sd2", {"task": "x" * 999}, f"has no task '{'x' * 97}...{'x' * 98}'. Choose"),
+        ("sd2", {"task": "edit"}, "has no workflow 'edit'. Choose from: text2img, img2img, inpaint."),
+        ("sd2", {"task": "inpant"}, "has no workflow 'inpant'. Did you mean 'inpaint'?"),
+        ("sd2", {"task": "x" * 999}, f"has no workflow '{'x' * 97}...{'x' * 98}'. Choose"),
         ("sd2", {"task": "text2img", "image": "c.png"}, "image can have no effect"),
         ("sd2", {"task": "inpaint", "image": "c.png"}, "Add image=FILE.png mask=FILE.png"),
         ("sd2", {"mask": "mask.png"}, "Add image=FILE.png mask=FILE.png"),
@@ -363,7 +363,7 @@ def test_a_picture_with_no_mask_gives_its_size_and_among_sizes_takes_the_likest(
         ("sdxl", {"shift_factor": 0.5}, "shift_factor can have no effect"),
         ("flux_xlabs", {"negative_prompt": "a"}, "negative_prompt can have no effect"),
         ("sdxl", {"refiner_start": 0.5}, "refiner_start can have no effect"),
-        ("sdxl", {"task": "refine"}, "has no task 'refine'"),
+        ("sdxl", {"task": "refine"}, "has no workflow 'refine'"),
         ("ddpm", {"vae_tiling": True, "prompt": None}, "vae_tiling can have no effect"),
         ("wan", {"task": "inpaint"}, "Choose from: text2video."),
         ("kontext", {"task": "inpaint"}, "height is 64 where reference_height is 1024. Make them equal."),

@@ -66,10 +66,12 @@ class Task:
             return ()
         return [task for task in self.chain if not task.after and not any(step.shared_as for step in task.steps)]
 
-    @property
+    @cached_property
     def prerequisites(self) -> Sequence["Task"]:
         """Returns the tasks that come directly before it whatever the shared cache has."""
-        return self.lookup_after or self.after
+        # doit starts the nearest tasks first, so naming these again would take them out of the stages' order.
+        implied = {further for earlier in self.after for further in earlier.prerequisites}
+        return self.lookup_after or [*self.after[:1], *(task for task in self.after[1:] if task not in implied)]
 
     @cached_property
     def chain(self) -> list["Task"]:

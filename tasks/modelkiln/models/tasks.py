@@ -28,7 +28,7 @@ def choose_task(model: Model, *tasks: str) -> str:
     if found := next((task for task in (asked, *_ALIKE.get(asked, ())) if task in tasks), None):
         return found
     if model.sample.task:
-        raise KilnError(f"Model {model.name!r} has no task {quoted(asked)}. {suggest(asked, tasks)}")
+        raise KilnError(f"Model {model.name!r} has no workflow {quoted(asked)}. {suggest(asked, tasks)}")
     return tasks[0]
 
 
