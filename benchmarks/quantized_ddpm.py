@@ -22,7 +22,7 @@ from onnxruntime import quantization
 from PIL import Image, ImageDraw
 
 import modelkiln
-from modelkiln.backends.onnxruntime.fusion import fuse_attention
+from modelkiln.backends.onnxruntime.lowering import fuse_attention
 from scale import IS_MINIATURE, pause, scratch_folder, sized
 
 STEPS = sized(20, 2)

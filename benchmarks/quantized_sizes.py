@@ -16,7 +16,7 @@ import checkpoints
 import modelkiln
 from measure import measure
 from modelkiln.backends.base import ENGINE_FIGURES
-from modelkiln.models.prompts import FOR_CALIBRATION
+from modelkiln.config.prompts import CALIBRATION_PROMPTS
 from modelkiln.runtime.engine import open_graph
 from project import BIN, manifest_of
 from scale import IS_MINIATURE, scratch_folder, sized
@@ -46,7 +46,9 @@ def t5() -> None:
     source = _t5_source()
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     model = transformers.T5EncoderModel.from_pretrained(source)
-    ids = tokenizer(list(FOR_CALIBRATION), padding="max_length", max_length=77, truncation=True, return_tensors="pt")
+    ids = tokenizer(
+        list(CALIBRATION_PROMPTS), padding="max_length", max_length=77, truncation=True, return_tensors="pt"
+    )
     with torch.no_grad():
         expected = model(ids.input_ids)[0].numpy()
     for precision in sized(("fp32", "fp16", "bf16"), ("fp16",)):

@@ -6,9 +6,8 @@ from typing import NamedTuple
 
 import pytest
 
+from modelkiln.builder.caches.local import TwinCache, UserCache
 from modelkiln.builder.caches.shared import SharedCache
-from modelkiln.builder.caches.twin import TwinCache
-from modelkiln.builder.caches.user import UserCache
 from modelkiln.builder.executor import Executor
 from modelkiln.builder.step import Action, Step
 from modelkiln.builder.task import Task

@@ -12,7 +12,7 @@ from modelkiln.builder.executor import _Attempt
 from modelkiln.errors import KilnError
 from modelkiln.live.project import planned
 from modelkiln.store import copies, digests
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 from support import reference
 from support.adapters import in_blocks, kohya, pairs
 from support.workspace import flip_last_byte, manifest, set_value

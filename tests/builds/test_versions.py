@@ -24,7 +24,7 @@ from modelkiln.backends.base import EngineKind, Job
 from modelkiln.backends.migraphx import backend as migraphx
 from modelkiln.backends.migraphx import lowering
 from modelkiln.backends.migraphx.installation import Installation
-from modelkiln.backends.onnxruntime import quantized
+from modelkiln.backends.onnxruntime import lowering as onnxruntime_lowering
 from modelkiln.graph.optimize import hide_weights
 from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import export
@@ -308,7 +308,7 @@ def test_a_plan_has_a_higher_version_only_if_it_is_built_differently(
 
 def test_onnxruntime_lowers_int8_as_its_version_did(tmp_path):
     quantized_layers.write_artifact(tmp_path, "int8")
-    quantized.lower(model := ir.load(tmp_path / "model.onnx"))
+    onnxruntime_lowering.lower(model := ir.load(tmp_path / "model.onnx"))
     found = digests.of_json([str([node.op_type, *node.attributes.values()]) for node in model.graph])
     version = all_backends()["onnxruntime"].recipe_version
     assert found == FINGERPRINTS.get(("onnxruntime's int8", version)), "Raise onnxruntime's recipe_version."

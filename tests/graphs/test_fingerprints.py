@@ -19,8 +19,7 @@ import pytest
 from filelock import FileLock
 from safetensors.numpy import save_file
 
-from modelkiln.backends.devices import Gpu
-from modelkiln.backends.machines import HERE
+from modelkiln.backends.devices import HERE, Gpu
 from modelkiln.builder.scan import Scan
 from modelkiln.config.load import load_project
 from modelkiln.models import find_network

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import modelkiln
 from modelkiln import KilnError
-from modelkiln.backends.onnxruntime import quantized
+from modelkiln.backends.onnxruntime import lowering
 from modelkiln.models import registry
 from modelkiln.quantize.layout import is_kept
 from support import drawing, miniatures, original_transformers, originals, reference
@@ -208,14 +208,14 @@ def test_verify_names_the_layer_that_loses_most_and_its_cure_works(build, pipeli
 
 def test_verify_notices_an_engine_that_computes_something_else(build, compiled_here, pipeline, tmp_path, monkeypatch):
     # The padding of each convolution is then one code above zero, which the whole network would not show.
-    patches = quantized._patches
+    patches = lowering._patches
 
     def wrong(*arguments):
         with monkeypatch.context() as inner:
-            inner.setattr(quantized, "_MIDDLE", 129)
+            inner.setattr(lowering, "_MIDDLE", 129)
             return patches(*arguments)
 
-    monkeypatch.setattr(quantized, "_patches", wrong)
+    monkeypatch.setattr(lowering, "_patches", wrong)
     with pytest.raises(KilnError, match=r"does not compute what its graph says: .* in \S+conv\d?, against"):
         build("verify:unet_int8", source=pipeline("sd2"), **few_prompts(tmp_path))
 

@@ -5,8 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from modelkiln.backends.devices import Gpu
-from modelkiln.backends.machines import HERE, Machine
+from modelkiln.backends.devices import HERE, Gpu, Machine
 from modelkiln.errors import KilnError
 from modelkiln.quantize.schemes import Scheme, schemes
 from modelkiln.store.layout import Slot

@@ -13,7 +13,7 @@ from modelkiln.errors import KilnError
 from modelkiln.store.layout import Slot, total_size
 from modelkiln.util.arrays import is_tensor, numpy_dtype, to_torch
 from modelkiln.util.dtypes import DTYPES
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 
 _MFD_CLOEXEC = 1
 

@@ -1,4 +1,4 @@
-"""Finds the GPUs that this process may use, without loading a GPU library."""
+"""Describes a machine: its system, and the GPUs that this process may use. It loads no GPU library."""
 
 import functools
 import itertools
@@ -6,12 +6,17 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from modelkiln.errors import KilnError
 from modelkiln.util.wording import quoted
+
+if TYPE_CHECKING:
+    from modelkiln.backends.base import Backend
+
 
 KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 
@@ -130,3 +135,23 @@ def require(gpus: list[Gpu], asked: str, backend: str, vendor: str, alternative:
 
 def describe(gpus: list[Gpu]) -> str:
     return ", ".join(dict.fromkeys(gpu.architecture for gpu in gpus)) or "none"
+
+
+class Machine:
+    @functools.cached_property
+    def platform(self) -> str:
+        """Returns the system and the kind of CPU, since a TensorRT plan is for one of each."""
+        machine = os.uname().machine if hasattr(os, "uname") else os.environ.get("PROCESSOR_ARCHITECTURE", "")
+        return f"{sys.platform}-{machine.lower()}"
+
+    def nvidia_gpus(self) -> list[Gpu]:
+        return nvidia_gpus()
+
+    def amd_gpus(self) -> list[Gpu]:
+        return amd_gpus()
+
+    def version_of(self, backend: "Backend") -> str | None:
+        return backend.version()
+
+
+HERE = Machine()

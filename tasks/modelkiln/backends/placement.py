@@ -1,13 +1,14 @@
-"""Decides which compiler builds for a target, and on which machine."""
+"""Matches engines with machines: which compiler builds for a target and where, and what can run here."""
 
+import itertools
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from modelkiln import installed
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Backend, Target
-from modelkiln.backends.machines import HERE, Machine
+from modelkiln.backends.devices import HERE, Machine
 from modelkiln.errors import KilnError, suggest
 from modelkiln.util import gpu_names
 from modelkiln.util.wording import quoted
@@ -114,3 +115,21 @@ def place(named: str, asked: str, machines: Sequence[Machine] = (HERE,)) -> Plac
             return chosen._replace(misfit=_misfit(chosen, named != "auto")) if is_for_here else chosen
         refused += attempts
     return next((placement for placement in refused if placement.version), refused[-1])
+
+
+T = TypeVar("T")
+
+
+def why_not_runnable(built: Mapping[str, Any]) -> str | None:
+    """Says why an engine cannot run here. `built` is what its manifest gives as its inputs."""
+    if backend := all_backends().get(built["backend"]):
+        return backend.why_not_runnable(built)
+    return f"it was built with the backend {built['backend']}, whose plugin is not installed"
+
+
+def first_runnable(engines: Sequence[T], built: Callable[[T], Mapping[str, Any]]) -> tuple[list[T], str | None]:
+    """Returns the engines of the first target that can run here, or else the first target's and why they cannot."""
+    keys = list(map(built, engines))
+    chosen = next((key for key in keys if not why_not_runnable(key)), keys[0])
+    alike = [(key["backend"], key["target"]) == (chosen["backend"], chosen["target"]) for key in keys]
+    return list(itertools.compress(engines, alike)), why_not_runnable(chosen)

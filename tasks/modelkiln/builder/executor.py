@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelkiln import launch
-from modelkiln.builder.caches import Cache, Candidate
-from modelkiln.builder.caches.twin import TwinCache
-from modelkiln.builder.caches.user import UserCache
+from modelkiln.builder.caches import Cache, Hit
+from modelkiln.builder.caches.local import TwinCache, UserCache
 from modelkiln.builder.scan import FRESH, Scan
 from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.builder.task import Task, with_chains
@@ -92,8 +91,8 @@ def _key(step: Step) -> str:
     return _Attempt(step, reads_needs=False).action.key
 
 
-def _take(candidate: Candidate, key: str, attempt: _Attempt, staging: Path) -> Stats | None:
-    if attempt.action.key != key or (record := candidate.fetch(staging)) is None:
+def _take(hit: Hit, key: str, attempt: _Attempt, staging: Path) -> Stats | None:
+    if attempt.action.key != key or (record := hit.fetch(staging)) is None:
         return None
     return {**record.stats, "cached": True, "digests": {name: file["digest"] for name, file in record.outputs.items()}}
 
@@ -213,9 +212,9 @@ class Executor:
         self._occupy(step)
         if caches := [cache for cache in caches if cache.serves(step)]:
             key = _key(step)
-            for candidate in (found for cache in caches for found in cache.find(step, key)):
-                if self._renew(step, partial(_take, candidate, key), force, reads_needs=False):
-                    return f"{step.label} taken from {candidate.origin}"
+            for hit in (found for cache in caches for found in cache.find(step, key)):
+                if self._renew(step, partial(_take, hit, key), force, reads_needs=False):
+                    return f"{step.label} taken from {hit.origin}"
         return None
 
     def _check(self, step: Step) -> bool:

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from modelkiln.store.manifest import Inputs, is_digest
-from modelkiln.util.units import count
-from modelkiln.util.wording import first_few
+from modelkiln.util.wording import count, first_few
 
 _ABSENT = object()
 _MOST_CHANGES, _LONGEST_VALUE = 4, 40

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from modelkiln.util import progress
-from modelkiln.util.units import human_size, human_time
+from modelkiln.util.wording import human_size, human_time
 
 PLAIN_INTERVAL = 20
 """Where nothing can be redrawn, this many seconds pass between two lines about one step's progress."""

@@ -15,7 +15,7 @@ from modelkiln.cli import tables
 from modelkiln.cli.display import Display
 from modelkiln.cli.session import link_of
 from modelkiln.cli.words import shown
-from modelkiln.util.units import human_time
+from modelkiln.util.wording import human_time
 
 
 class Reporter(ConsoleReporter):

@@ -4,7 +4,7 @@ import shutil
 import textwrap
 from collections.abc import Collection, Sequence
 
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 
 
 def page_width() -> int:

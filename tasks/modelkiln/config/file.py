@@ -7,8 +7,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.store.files import MAX_DEPTH, TOO_DEEP, TOO_LONG, why_too_large
-from modelkiln.util.units import human_size
-from modelkiln.util.wording import shortened
+from modelkiln.util.wording import human_size, shortened
 
 MAX_BYTES = 1_000_000
 _STRING_OR_COMMENT = r"""(?sx)

@@ -1,4 +1,4 @@
-"""Reads the file that `calibration_prompts` names: a prompt on each line, or TOML that also says how to draw."""
+"""Gives the prompts that calibration and `verify` draw with: our own, or those of the `calibration_prompts` file."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,6 +13,28 @@ from modelkiln.models.dims import BATCH
 from modelkiln.models.sample_settings import FOR_CALIBRATION
 from modelkiln.util import values
 from modelkiln.util.values import Range
+
+CALIBRATION_PROMPTS = (
+    "a portrait of an old fisherman in a yellow raincoat, overcast light, 85mm photograph",
+    "a red fox running through deep snow",
+    "a crowded night market in the rain, neon signs reflected in puddles, people with umbrellas, steaming food stalls",
+    "an apple",
+    "a watercolour of a village on a hillside, loose brush strokes on white paper",
+    'a shop window with a painted sign that reads "Fresh Bread Daily"',
+    "an anime girl with silver hair on a rooftop at sunset, cel shading, vivid colours",
+    "a black cat in a dark room, lit only by one candle",
+    "a white sneaker on a plain white background, studio product photograph",
+    "an aerial view of a desert canyon at noon",
+    "a cutaway diagram of a steam engine, with labels, fine ink lines",
+    "a macro photograph of a dragonfly covered in dew",
+    "a vast spaceship above a ringed planet, concept art, dramatic lighting, intricate detail",
+    "three children playing football on a beach while a dog chases the ball, the camera following them from the side "
+    "as waves break behind them and gulls rise from the wet sand, late afternoon, warm backlight, shallow depth of "
+    "field, long shadows, the grain of old film",
+    "a flat geometric pattern in orange and teal",
+    "an oil painting of a medieval banquet, heavy shadows, gold and crimson",
+)
+VERIFYING_PROMPT = "a lighthouse on a rocky coast at dawn, with a small sailing boat in the foreground"
 
 
 class Prompts(NamedTuple):

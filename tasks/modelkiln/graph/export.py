@@ -13,7 +13,7 @@ from onnx_ir.passes import common
 
 from modelkiln.errors import KilnError
 from modelkiln.graph import tracers
-from modelkiln.graph.own.branches import refusing_choices_by_size
+from modelkiln.graph.own import refusing_choices_by_size
 from modelkiln.graph.packing import Packing, pack, shape_of
 from modelkiln.graph.recorder.recording import NotRecordable, onnx_type
 from modelkiln.graph.wrapper import Wrapper

@@ -9,7 +9,7 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.errors import KilnError
-from modelkiln.graph.recorder import layers, rotations  # noqa: F401 (they register their translations)
+from modelkiln.graph.recorder import layers  # noqa: F401 (it registers its translations)
 from modelkiln.graph.recorder.recording import Recording, Size, Traced
 from modelkiln.graph.wrapper import Wrapper, replace_tensors
 from modelkiln.models.dims import Dim, Signature

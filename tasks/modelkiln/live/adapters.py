@@ -24,7 +24,7 @@ from modelkiln.store import copies
 from modelkiln.store.files import require_file
 from modelkiln.util import values
 from modelkiln.util.arrays import is_tensor
-from modelkiln.util.units import count
+from modelkiln.util.wording import count
 
 _MERGE_THEM = "With loras=…, modelkiln.pipeline() merges LoRAs as it builds."
 Scales = Mapping[str, Mapping[str, float]]

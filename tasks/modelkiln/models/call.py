@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from modelkiln.errors import KilnError, suggest
-from modelkiln.util.units import count
+from modelkiln.util.wording import count
 
 Tensors = dict[str, Any]
 Nesting = Any

@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln.errors import KilnError
 from modelkiln.models.sampling import refuse
 from modelkiln.models.spec import Component, Model, Sampling, WeightlessPart
-from modelkiln.util.units import count
+from modelkiln.util.wording import count
 
 _PARTS = ("controlnet", *(f"controlnet_{number}" for number in range(2, 7)))
 """A model has up to six ControlNets, under these names."""

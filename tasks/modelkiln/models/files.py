@@ -1,5 +1,6 @@
 """Defines the vocabulary in which a family declares its single files and its LoRAs."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -143,3 +144,15 @@ def class_in(config: Config) -> str | None:
     if not stated and isinstance(architectures, list) and architectures:
         stated = architectures[0]
     return stated if stated and isinstance(stated, str) else None
+
+
+def count(shapes: Shapes, pattern: str) -> int:
+    """Counts the tensors whose names are the pattern with 0, 1, 2 and so on in it."""
+    return next(index for index in itertools.count() if pattern.format(index) not in shapes)
+
+
+def shape_of(shapes: Shapes, *endings: str) -> Sequence[int]:
+    """Returns the shape of the first tensor that has either name: the original one or diffusers'."""
+    if not (found := [shape for name, shape in shapes.items() if name.endswith(endings)]):
+        raise KeyError(endings[0])
+    return found[0]

@@ -21,10 +21,8 @@ from modelkiln.store.layout import CALIBRATION
 from modelkiln.util.dtypes import PRECISIONS
 from modelkiln.util.wildcards import matching
 
-_STAGE_MODULES = (
-    *("checkpoint", "trace", "export", "optimize", "tokenizer", "onnx_source", "compile", "calibrate"),
-    *("verify", "verify_quantized", "verify_onnx", "bench", "sample", "bundle"),
-)
+_CHAIN_MODULES = ("checkpoint", "trace", "export", "optimize", "tokenizer", "onnx_source", "compile")
+_STAGE_MODULES = (*_CHAIN_MODULES, "calibrate", "verify", "bench", "sample", "bundle")
 
 
 @functools.cache

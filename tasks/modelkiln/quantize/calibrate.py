@@ -15,7 +15,7 @@ from modelkiln.quantize.eager import Observer, denoise
 from modelkiln.quantize.layout import OPERANDS
 from modelkiln.quantize.ranges import CLASS_KEY, FORMAT_KEY, range_name
 from modelkiln.store.layout import CALIBRATION_FORMAT
-from modelkiln.util.units import count
+from modelkiln.util.wording import count
 
 # These are SmoothQuant's. Nearer to 1, every channel would fill the range, and another prompt would be clipped.
 _STRENGTHS = (0.3, 0.5, 0.65, 0.8)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from modelkiln.backends import all_backends
+from modelkiln.backends.placement import first_runnable
 from modelkiln.errors import KilnError, suggest
 from modelkiln.runtime import old_bundles
 from modelkiln.runtime.engine import Engine, manifest_of, no_graph, open_sizes, open_tokenizer
-from modelkiln.runtime.targets import first_runnable
 from modelkiln.store import bundle_folders, manifest, memo
 from modelkiln.store.files import read_json
 from modelkiln.store.keys import File

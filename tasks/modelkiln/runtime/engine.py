@@ -11,13 +11,13 @@ import numpy as np
 
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import LOW_VRAM, Binding, Runner
+from modelkiln.backends.placement import first_runnable, why_not_runnable
 from modelkiln.errors import KilnError, suggest
 from modelkiln.runtime.low_vram import LowVramRunner
-from modelkiln.runtime.targets import first_runnable, why_not_runnable
 from modelkiln.runtime.weights import BoundWeights
 from modelkiln.store import manifest
 from modelkiln.util.arrays import is_tensor, to_numpy, to_torch
-from modelkiln.util.units import count
+from modelkiln.util.wording import count
 
 Folder = str | os.PathLike[str]
 

@@ -16,7 +16,7 @@ from modelkiln.config.settings import build_settings
 from modelkiln.config.table import Table
 from modelkiln.errors import KilnError
 from modelkiln.launch import describe_exit
-from modelkiln.util.units import count
+from modelkiln.util.wording import count
 
 NAME_WIDTH = 22
 

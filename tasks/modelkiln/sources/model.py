@@ -22,8 +22,8 @@ from modelkiln.sources.opening import open_pipeline
 from modelkiln.sources.parts import Contents, Part
 from modelkiln.sources.schedules import prediction_type_of, schedule_of, scheduler_in
 from modelkiln.store.keys import Flat
-from modelkiln.util.units import count
 from modelkiln.util.values import Range
+from modelkiln.util.wording import count
 from modelkiln.weights import embeddings
 from modelkiln.weights.embeddings import Embedding
 from modelkiln.weights.loras import Lora, files_in

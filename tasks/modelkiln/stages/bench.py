@@ -11,7 +11,7 @@ from modelkiln.stages.comparing import Comparer, for_every_engine
 from modelkiln.stages.compile import PlannedEngine, engine_path
 from modelkiln.store import manifest
 from modelkiln.store.keys import File
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 from modelkiln.verify.comparison import Comparison
 
 FORMAT = 1

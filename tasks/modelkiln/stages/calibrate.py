@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from modelkiln import installed
-from modelkiln.backends.machines import HERE
+from modelkiln.backends.devices import HERE
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Resources, Stats, Step
 from modelkiln.errors import KilnError

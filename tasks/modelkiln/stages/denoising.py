@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Step
+from modelkiln.config import prompts
 from modelkiln.config.prompts import Prompts, read_prompts
 from modelkiln.errors import KilnError
-from modelkiln.models import prompts
 from modelkiln.models.sample_settings import PICTURES
 from modelkiln.models.sampling import AFTER_DENOISING
 from modelkiln.models.spec import SampleSettings, Sampling
@@ -56,7 +56,7 @@ def _plan(model: OpenModel, artifact: Artifact, asked: Prompts, is_verifying: bo
         raise refusal
     if asked.prompts and not drawn.sampling.needs_prompt:
         raise KilnError("The model is unconditional, so prompts can have no effect. Remove them.")
-    texts = [prompts.FOR_VERIFYING] if is_verifying else asked.prompts or prompts.FOR_CALIBRATION
+    texts = [prompts.VERIFYING_PROMPT] if is_verifying else asked.prompts or prompts.CALIBRATION_PROMPTS
     draws = [(seed, text if drawn.sampling.needs_prompt else None) for seed, text in enumerate(texts, sample["seed"])]
     return _Planned(drawn, drawn.passes[: calling[0] + 1], draws)
 

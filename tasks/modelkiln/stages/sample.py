@@ -1,22 +1,55 @@
 """Draws a picture or a video with diffusers' own pipeline, through what was built."""
 
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from modelkiln import installed
+from modelkiln.backends.placement import first_runnable
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Resources, Stats, Step
+from modelkiln.models.sample_settings import PICTURES, SampleSettings
 from modelkiln.models.spec import Sampling
 from modelkiln.runtime.assembly import Assembly, Built, PipelineCall
-from modelkiln.runtime.targets import first_runnable
+from modelkiln.sources.trees import ListedTree, Location
 from modelkiln.stages import Stage, versions
 from modelkiln.stages.artifact import Artifact, ModelContext
 from modelkiln.stages.compile import PlannedEngine, engines
 from modelkiln.stages.drawing import Drawing, own_drawing, pipeline_call, why_not_drawn
-from modelkiln.stages.sample_names import stem_of
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary
 from modelkiln.stages.weights import host_regions
+from modelkiln.store import digests
+
+
+def _files(location: Location, files: Sequence[Path]) -> list[str]:
+    """Identifies files by their content or, if they may not have been fetched yet, by their names in their commit."""
+    if isinstance(location.tree, ListedTree):
+        return [file.relative_to(location.tree.root.parent).as_posix() for file in files]
+    return [digests.of_file(file) for file in files]
+
+
+def _weights(artifact: Artifact) -> list[object]:
+    """Identifies a network's weights, before anything is fetched or built."""
+    model, spec = artifact.model, artifact.spec
+    parts, found = model.parts_of(spec), list[object]([artifact.name])
+    # A single file's tensors have no names until a converter has run.
+    if any(isinstance(part.location.tree, ListedTree) or part.location.is_file() for part in parts):
+        found += [[_files(part.location, part.files), part.is_ema] for part in parts]
+        found += [digests.of_file(embedding.file) for embedding in model.embeddings(spec.part)]
+    else:
+        found.append(model.tensors(spec).summary.digest)
+    return found + [[_files(lora.location, lora.files), lora.settings[1:]] for lora in model.loras(spec.part)]
+
+
+def stem_of(settings: SampleSettings, sizes: object, networks: Iterable[Artifact]) -> str:
+    """Returns a picture's name: the words of its prompt, and a digest of its settings, pictures and weights."""
+    given = {name: value for name, value in settings._asdict().items() if settings.is_set(name)}
+    for name in given.keys() & PICTURES:
+        given[name] = [digests.of_file(Path(path)) for path in given[name]]
+    words = "-".join(re.findall(r"[a-z0-9]+", (settings.prompt or "").lower()))[:40] or "picture"
+    return f"{words}-{digests.of_json([given, sizes, [_weights(network) for network in networks]])[:8]}"
+
 
 _CODE = ("runtime/*.py",)
 _BASE_MEMORY = 1_500_000_000

@@ -26,7 +26,7 @@ _CODE = (
     *(f"quantize/{name}.py" for name in ("layout", "rewrite", "schemes")),
     *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "verify/patches.py"),
 )
-_OWN_CODE = (*_CODE, "graph/own/*.py", "stages/own_module.py", "verify/sizes.py")
+_OWN_CODE = (*_CODE, "graph/own.py", "stages/own_module.py", "verify/sizes.py")
 _RESOURCES = Resources(memory=1_200_000_000)
 
 
@@ -114,10 +114,10 @@ def run(request: TraceRequest, folder: Path) -> Stats:
         if module.network.patches:
             require_faithful(module, versions.of(_CODE, request.module.network))
         return stats
-    from modelkiln.graph.own import reads
+    from modelkiln.graph import own
     from modelkiln.verify import sizes
 
-    with reads.noted() as read:
+    with own.noted() as read:
         module = wrapped()
         if not knows_reads(request.own_code, request.reads_key.value, read, is_final=False):
             return {"again": True}

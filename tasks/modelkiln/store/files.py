@@ -6,7 +6,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.store.open_files import open_unbuffered
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 
 MAX_JSON_BYTES, MAX_JSON_VALUES, MAX_DEPTH = 100_000_000, 4_000_000, 32
 MAX_YAML_BYTES = 100_000

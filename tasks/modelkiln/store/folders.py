@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.errors import KilnError
 from modelkiln.store import digests, manifest, open_files
 from modelkiln.store.manifest import Inputs, Manifest
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 
 if TYPE_CHECKING:
     import filelock

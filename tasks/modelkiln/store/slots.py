@@ -11,7 +11,7 @@ from modelkiln.store import digests
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.folders import is_locked, locked, locked_once
 from modelkiln.util import progress
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 _RESERVATION = re.compile(r"memory-([0-9]+)-[0-9a-f]{16}")

@@ -15,8 +15,7 @@ from modelkiln.sources.trees import Location
 from modelkiln.store import memo
 from modelkiln.store.files import require_file
 from modelkiln.util.dtypes import FLOATS
-from modelkiln.util.units import count
-from modelkiln.util.wording import quoted, shortened
+from modelkiln.util.wording import count, quoted, shortened
 from modelkiln.weights import operations
 from modelkiln.weights.expression import Reshaped, Rows, Tensor
 from modelkiln.weights.formats.index import header_of, readers_version, stored_tensors

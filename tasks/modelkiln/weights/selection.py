@@ -12,9 +12,8 @@ from modelkiln.quantize.layout import Layout
 from modelkiln.sources.parts import Contents
 from modelkiln.store.layout import Region
 from modelkiln.util.dtypes import FLOATS
-from modelkiln.util.units import count
 from modelkiln.util.wildcards import matching
-from modelkiln.util.wording import shortened
+from modelkiln.util.wording import count, shortened
 from modelkiln.weights.expression import Tensor, origin
 from modelkiln.weights.formats.packed import UNQUANTIZED
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from modelkiln.backends import devices
 from modelkiln.backends.base import EXHAUSTIVE_TUNE, LOW_VRAM, Backend, EngineKind, Job, Runner, Stats, Target
-from modelkiln.backends.machines import HERE, Machine
+from modelkiln.backends.devices import HERE, Machine
 from modelkiln.backends.migraphx import variables
 from modelkiln.backends.migraphx.installation import DRIVER_VARIABLE, find, find_driver, rocm
 from modelkiln.errors import KilnError

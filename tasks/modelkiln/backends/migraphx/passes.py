@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from modelkiln.backends.base import Stats
 from modelkiln.errors import KilnError
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 
 PASSES = ("normalize_ops", "simplify_qdq", "rewrite_quantization", "propagate_constant", "dead_code_elimination")
 """Of the GPU target's passes, in its order, these decide what stays quantized. The others take most of its time."""

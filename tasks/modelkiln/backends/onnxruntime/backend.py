@@ -6,7 +6,7 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.backends.base import Backend, Job, Runner, Stats, Target
-from modelkiln.backends.machines import HERE, Machine
+from modelkiln.backends.devices import HERE, Machine
 from modelkiln.errors import KilnError
 
 DISTRIBUTIONS = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-directml", "onnxruntime-migraphx", "onnxruntime-rocm")
@@ -91,8 +91,7 @@ class OnnxRuntime(Backend):
         import onnx_ir as ir
         import onnxruntime
 
-        from modelkiln.backends.onnxruntime.fusion import fuse_attention
-        from modelkiln.backends.onnxruntime.quantized import lower
+        from modelkiln.backends.onnxruntime.lowering import fuse_attention, lower
 
         model = ir.load(job.graph)
         if job.is_traced:

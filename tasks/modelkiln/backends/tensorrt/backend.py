@@ -8,7 +8,7 @@ from typing import Any
 from modelkiln import installed
 from modelkiln.backends import devices
 from modelkiln.backends.base import EXHAUSTIVE_TUNE, LOW_VRAM, Backend, EngineKind, Job, Runner, Shapes, Stats, Target
-from modelkiln.backends.machines import HERE, Machine
+from modelkiln.backends.devices import HERE, Machine
 from modelkiln.backends.tensorrt import files
 from modelkiln.backends.tensorrt.log import Log, monitor
 from modelkiln.errors import KilnError

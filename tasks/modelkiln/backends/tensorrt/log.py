@@ -7,7 +7,7 @@ from typing import Any
 from modelkiln.backends.base import Stats
 from modelkiln.errors import KilnError
 from modelkiln.util import progress
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 
 _LAYER = re.compile(r"^Name: (.*?), LayerType: (\w+)", re.MULTILINE)
 _QUANTIZED_PRODUCT = re.compile(

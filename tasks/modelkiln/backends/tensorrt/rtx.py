@@ -6,7 +6,7 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.backends.base import Job, Shapes, Target
-from modelkiln.backends.machines import HERE, Machine
+from modelkiln.backends.devices import HERE, Machine
 from modelkiln.backends.tensorrt import files
 from modelkiln.backends.tensorrt.backend import COMMON_OPTIONS, TensorRT, has_range
 from modelkiln.backends.tensorrt.log import Log

@@ -9,7 +9,7 @@ from modelkiln.builder.step import Step
 from modelkiln.store.manifest import Manifest
 
 
-class Candidate(NamedTuple):
+class Hit(NamedTuple):
     """Stands for outputs that a cache may have."""
 
     fetch: Callable[[Path], Manifest | None]
@@ -21,7 +21,7 @@ class Cache(Protocol):
     def serves(self, step: Step) -> bool:
         """Says whether the cache is for steps of this kind. It is asked nothing else about the others."""
 
-    def find(self, step: Step, key: str) -> Iterable[Candidate]: ...
+    def find(self, step: Step, key: str) -> Iterable[Hit]: ...
 
     def reserved(self, step: Step, key: str) -> contextlib.AbstractContextManager[None]:
         """Keeps other builds from making the same outputs in the block. They wait, and then find them."""

@@ -15,15 +15,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from modelkiln.builder.caches import Cache, Candidate
+from modelkiln.builder.caches import Cache, Hit
 from modelkiln.builder.caches.storage import Storage, Unreachable
 from modelkiln.builder.step import Step
 from modelkiln.config.settings import CacheSettings
 from modelkiln.store import digests, folders, manifest, memo
 from modelkiln.store.manifest import Manifest
 from modelkiln.util import progress
-from modelkiln.util.units import human_size
-from modelkiln.util.wording import without_secrets
+from modelkiln.util.wording import human_size, without_secrets
 
 FORMAT = 1
 _ENTRY = "entry.json"
@@ -70,8 +69,8 @@ class SharedCache(Cache):
     def serves(self, step: Step) -> bool:
         return step.shared_as is not None
 
-    def find(self, step: Step, key: str) -> Iterator[Candidate]:
-        yield Candidate(partial(self.get, step.stage, key, [output.name for output in step.outputs]))
+    def find(self, step: Step, key: str) -> Iterator[Hit]:
+        yield Hit(partial(self.get, step.stage, key, [output.name for output in step.outputs]))
 
     def store(self, step: Step, replace: bool) -> None:
         """Stores a step with the graphs that it came from: without those, nobody else could work out its key."""

@@ -18,8 +18,7 @@ from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_own_json
 from modelkiln.util import progress
-from modelkiln.util.units import count
-from modelkiln.util.wording import is_url, without_secrets
+from modelkiln.util.wording import count, is_url, without_secrets
 
 _ATTEMPTS = 4
 

@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from modelkiln import installed
 from modelkiln.backends import all_backends, devices
 from modelkiln.backends.base import Backend
-from modelkiln.backends.devices import Gpu
-from modelkiln.backends.machines import HERE, Machine
+from modelkiln.backends.devices import HERE, Gpu, Machine
 from modelkiln.config.settings import CacheSettings
 from modelkiln.store import code
 from modelkiln.store.manifest import Inputs, Manifest

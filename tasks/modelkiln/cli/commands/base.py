@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import gc
+import getopt
 import json
 import signal
 import sys
@@ -11,20 +12,53 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
+from doit.cmdparse import CmdOption, CmdParse, CmdParseError
 from doit.dependency import SqliteDB
 from doit.task import dict_to_task
 
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.task import Task
-from modelkiln.cli import options, words
+from modelkiln.cli import words
 from modelkiln.cli.display import Display
 from modelkiln.cli.failures import guarded
 from modelkiln.cli.session import Session, link_of
 from modelkiln.cli.tasks import as_doit_group, as_doit_tasks, group_members
-from modelkiln.errors import KilnError
+from modelkiln.config.load import command_line_keys
+from modelkiln.errors import KilnError, suggest
 from modelkiln.plan import Plan, names
 from modelkiln.stages import CALIBRATE
 from modelkiln.util.ordering import depth_first
+
+
+def _why_unknown(name: str, arguments: Sequence[str], options: Sequence[CmdOption], command: str) -> str:
+    # Given -check, getopt reports only the first letter that it does not know.
+    word = next(word for word in arguments if word[:1] == "-" and name in word).partition("=")[0]
+    if (key := word.lstrip("-").replace("-", "_")) in command_line_keys():
+        return f"{word} is not an option, but there is such a setting. Write it as {key}=VALUE."
+    known = [f"--{long}" for option in options for long in (option.long, option.inverse) if long]
+    nearest = suggest(f"--{word.lstrip('-')}", [*known, "--help"], otherwise=())
+    return f"`{command}` has no option {word}. {nearest or f'`{command} --help` lists its options.'}"
+
+
+def check(parser: CmdParse, arguments: Sequence[str], command: str) -> None:
+    """Refuses an option that a command does not have, or a value that an option cannot take."""
+    try:
+        given, _ = getopt.getopt(list(arguments), parser.get_short(), parser.get_long())
+    except getopt.GetoptError as error:
+        flag = f"-{error.opt}" if len(error.opt) == 1 else f"--{error.opt}"
+        if (found := parser.get_option(flag)[0]) is None:
+            raise KilnError(_why_unknown(error.opt, arguments, parser.options, command)) from None
+        fault = "takes no value" if found.type is bool else "needs a value after it"
+        raise KilnError(f"{flag} {fault}. See `{command} --help`.") from None
+    for flag, value in given:
+        option = parser.get_option(flag)[0]
+        try:
+            if option.type is not bool:
+                option.str2type(value)
+        except CmdParseError:
+            number = "whole number" if option.type is int else "number"
+            cure = suggest(value, option.choices) or f"Give a {number}."
+            raise KilnError(f"{flag} cannot be {value!r}. {cure}") from None
 
 
 def as_json(value: Any) -> str:
@@ -62,7 +96,7 @@ class BaseCommand:
     def _parse_execute(self, arguments: list[str]) -> Any:
         if "--help" in arguments or "-h" in arguments:
             return print(self.help())  # type: ignore[attr-defined]
-        options.check(self.cmdparser, arguments, self.name)
+        check(self.cmdparser, arguments, self.name)
         # doit took sys.stdout before a closed stream was replaced.
         self.outstream = sys.stdout
         return super().parse_execute(arguments)  # type: ignore[misc]

@@ -26,7 +26,7 @@ from modelkiln.self_test import NAME_WIDTH, Finding, SelfTest
 from modelkiln.sources.hub.repository import hub_cache
 from modelkiln.store import folders, slots
 from modelkiln.store.cache import cache_root
-from modelkiln.util.units import human_size
+from modelkiln.util.wording import human_size
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnx-ir", "onnxscript", "doit")
 

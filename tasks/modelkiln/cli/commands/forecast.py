@@ -14,7 +14,7 @@ from modelkiln.cli.commands.base import PlanningCommand, as_json, option
 from modelkiln.errors import KilnError, NotFetched, Pending
 from modelkiln.plan import Plan
 from modelkiln.store import folders
-from modelkiln.util.units import count, human_size, human_time
+from modelkiln.util.wording import count, human_size, human_time
 
 
 class _Entry(NamedTuple):

@@ -6,9 +6,9 @@ from typing import Any
 from doit.cmd_base import DoitCmdBase
 
 from modelkiln.builder.task import Task
-from modelkiln.cli import words
+from modelkiln.cli import graph, words
 from modelkiln.cli.commands.base import PlanningCommand, option
-from modelkiln.cli.graph import nodes_of, page, text
+from modelkiln.cli.graph import nodes_of, page
 from modelkiln.config.table import expand
 from modelkiln.errors import KilnError
 
@@ -43,7 +43,7 @@ class Graph(PlanningCommand, DoitCmdBase):
             raise KilnError(f"{output} names no format. End it in .html, .dot or .mmd, or give --format.")
         with self.reading():
             nodes = nodes_of(self.needed_by(self.select(pos_args)) if pos_args else self._worth_drawing(), self.scan)
-            as_text = text.as_dot if kind == "dot" else text.as_mermaid
+            as_text = graph.as_dot if kind == "dot" else graph.as_mermaid
             drawing = (page.as_html(self.plan, nodes) if kind == "html" else as_text(nodes)).encode(errors="replace")
         if path is None:
             sys.stdout.buffer.write(drawing)

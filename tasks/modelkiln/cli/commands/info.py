@@ -10,7 +10,7 @@ from modelkiln.cli import tables
 from modelkiln.cli.commands.base import PlanningCommand
 from modelkiln.cli.tasks import group_members
 from modelkiln.cli.words import shown
-from modelkiln.util.units import count
+from modelkiln.util.wording import count
 
 
 def _statuses(tasks: Sequence[Task], scan: Scan) -> dict[Task, Status]:

@@ -21,7 +21,7 @@ from modelkiln.stages import CALIBRATE
 from modelkiln.store import manifest
 from modelkiln.store.files import read_own_json
 from modelkiln.store.layout import LAYOUT, parse_layout
-from modelkiln.util.units import count, human_size, human_time
+from modelkiln.util.wording import count, human_size, human_time
 
 _VERSIONS = ("torch", "diffusers", "transformers", "tokenizers", "onnx", "onnxscript", "onnxruntime-extensions")
 _SETTINGS = ("precision", "opset", "keep_fp32", "runtime_weights", "calibration", "quantized_layers", "fp8_attention")

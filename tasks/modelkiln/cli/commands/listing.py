@@ -17,8 +17,8 @@ from modelkiln.plan import Plan, stage_names, task_name
 from modelkiln.plan.inventory import BuiltEngine, built_engines
 from modelkiln.plan.names import Group
 from modelkiln.stages import CALIBRATE, CHAIN
-from modelkiln.util.units import count, human_size
 from modelkiln.util.wildcards import matching
+from modelkiln.util.wording import count, human_size
 
 _COLOURS = {"fresh": "green", "stale": "yellow"}
 _SHORT = {"checkpoint": "ckpt", "optimize": "opt", "missing": "none"}

@@ -12,7 +12,7 @@ from modelkiln.plan import Plan, all_stages
 from modelkiln.plan.inventory import built_engines
 from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS
 from modelkiln.store import manifest
-from modelkiln.util.units import human_size, human_time
+from modelkiln.util.wording import human_size, human_time
 
 _WIDTH, _HEIGHT, _COLUMN, _ROW = 168, 50, 196, 60
 _MOST_PICTURES = 6

@@ -19,7 +19,7 @@ from onnx_ir import tensor_adapters
 # Filled by `operators`: the name of a torch function → what adds its nodes.
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 
-# Filled by `rotations`, for calls that take or give complex numbers. The graph has each as a last axis of two reals.
+# Filled by `layers`, for calls that take or give complex numbers. The graph has each as a last axis of two reals.
 COMPLEX_TRANSLATIONS: dict[str, Callable[..., Any]] = {}
 _NEEDS_NO_DATA = {"dim", "is_floating_point", "is_complex", "element_size", "is_contiguous"}
 

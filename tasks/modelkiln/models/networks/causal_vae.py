@@ -4,8 +4,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.models import examples
-from modelkiln.models.files import VAE_PREFIXES, Config, DiffusersConverter, FileFormat, Shapes
-from modelkiln.models.shapes import count
+from modelkiln.models.files import VAE_PREFIXES, Config, DiffusersConverter, FileFormat, Shapes, count
 from modelkiln.models.spec import ModuleSpec
 
 UNCLAMPED = "unclamped_sample"

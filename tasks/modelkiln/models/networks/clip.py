@@ -11,7 +11,7 @@ from modelkiln.models.dims import BATCH, SEQUENCE, Input, Limit, Signature
 from modelkiln.models.networks.text import Layers, answer_from_engine
 from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, ModuleSpec, Network, Quantizing
 from modelkiln.util import progress, values
-from modelkiln.util.units import count
+from modelkiln.util.wording import count
 
 _MODULE = "transformers.models.clip.modeling_clip"
 _CONFIGS = "transformers.models.clip.configuration_clip"

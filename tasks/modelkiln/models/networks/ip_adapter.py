@@ -9,8 +9,7 @@ from typing import Any
 from modelkiln.errors import KilnError
 from modelkiln.models.call import Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, Input
-from modelkiln.models.files import FileFormat, Shapes
-from modelkiln.models.shapes import count
+from modelkiln.models.files import FileFormat, Shapes, count
 from modelkiln.models.spec import Architecture, Config, Model
 from modelkiln.util.wording import one_line
 

@@ -7,11 +7,10 @@ from typing import Any
 from modelkiln.models import examples
 from modelkiln.models.call import Call, Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, SEQUENCE, Dim, Input, Limit, Signature
-from modelkiln.models.files import FileFormat, Shapes
+from modelkiln.models.files import FileFormat, Shapes, count
 from modelkiln.models.networks import text
-from modelkiln.models.shapes import count
 from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, ModuleSpec, Network, Quantizing
-from modelkiln.util import units, values
+from modelkiln.util import values, wording
 
 _LAYERS = "text_encoder_out_layers"
 _Q_NORM = "model.layers.0.self_attn.q_norm.weight"
@@ -113,7 +112,7 @@ def _stand_in(module: Any, run: RunEngine) -> None:
 def _too_few_layers(config: Config, options: Mapping[str, Any]) -> str | None:
     highest, layers = max(options.get(_LAYERS, [0])), _text_config(config)["num_hidden_layers"]
     if highest > layers:
-        return f"{_LAYERS} has {highest}, but it has {units.count(layers, 'layer')}. Give numbers from 0 to {layers}."
+        return f"{_LAYERS} has {highest}, but it has {wording.count(layers, 'layer')}. Give numbers from 0 to {layers}."
     return None
 
 

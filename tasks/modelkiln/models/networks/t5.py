@@ -6,10 +6,9 @@ from typing import Any
 from modelkiln.models import examples
 from modelkiln.models.call import Call, Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature
-from modelkiln.models.files import FileFormat, Shapes
+from modelkiln.models.files import FileFormat, Shapes, count, shape_of
 from modelkiln.models.networks.language import token_inputs
 from modelkiln.models.networks.text import answer_from_engine, encoded
-from modelkiln.models.shapes import count, shape_of
 from modelkiln.models.spec import LEFTOVERS, Architecture, Network, Quantizing
 
 _RESULT = "last_hidden_state"

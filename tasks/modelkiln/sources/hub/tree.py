@@ -13,8 +13,7 @@ from modelkiln.sources.hub.repository import Failure, Repository
 from modelkiln.sources.trees import ListedTree, Unavailable
 from modelkiln.store import folders
 from modelkiln.util import progress
-from modelkiln.util.units import count, human_size
-from modelkiln.util.wording import first_few
+from modelkiln.util.wording import count, first_few, human_size
 
 # Planning reads these files. The rest is fetched when a component needs it.
 INDEX_FILES = ("model_index.json", "*config.json", "*.index.json", "*.index.*.json")

@@ -15,8 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 from modelkiln.errors import KilnError
 from modelkiln.store import open_files
 from modelkiln.util.dtypes import CODES, DTYPES
-from modelkiln.util.units import human_size
-from modelkiln.util.wording import shortened
+from modelkiln.util.wording import human_size, shortened
 from modelkiln.weights.expression import MAX_RANK, Entry, Header
 from modelkiln.weights.formats import unpickle
 from modelkiln.weights.formats.unpickle import Name, Unsupported

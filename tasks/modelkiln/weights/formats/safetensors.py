@@ -11,8 +11,7 @@ from typing import Any
 from modelkiln.errors import KilnError
 from modelkiln.store import open_files
 from modelkiln.util.dtypes import DTYPES
-from modelkiln.util.units import count, human_size
-from modelkiln.util.wording import quoted
+from modelkiln.util.wording import count, human_size, quoted
 from modelkiln.weights.expression import MAX_RANK, Entry, Header
 
 MAX_HEADER_BYTES = 16_000_000

@@ -5,9 +5,17 @@ from typing import Any
 
 from modelkiln.models import files, loras
 from modelkiln.models.families.stable_diffusion.single_file import SHARED_FORMATS
-from modelkiln.models.files import Config, DiffusersConverter, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models.files import (
+    Config,
+    DiffusersConverter,
+    FileFormat,
+    LoraTarget,
+    Shapes,
+    SingleFiles,
+    count,
+    shape_of,
+)
 from modelkiln.models.networks import t5
-from modelkiln.models.shapes import count, shape_of
 
 # A fused layer stands for several, in the order of its rows.
 DOUBLE: dict[str, tuple[str, ...]] = {

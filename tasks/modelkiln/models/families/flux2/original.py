@@ -5,9 +5,8 @@ from typing import Any
 from modelkiln.models import files, loras
 from modelkiln.models.families.flux import original as first
 from modelkiln.models.families.stable_diffusion import single_file
-from modelkiln.models.files import Config, DiffusersConverter, FileFormat, LoraTarget, Shapes, SingleFiles
+from modelkiln.models.files import Config, DiffusersConverter, FileFormat, LoraTarget, Shapes, SingleFiles, shape_of
 from modelkiln.models.networks import language
-from modelkiln.models.shapes import shape_of
 
 _DOUBLE = first.DOUBLE | {
     f"{side}_mlp_{number}": (f"{module}_linear_{end}",)

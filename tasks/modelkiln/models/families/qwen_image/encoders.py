@@ -10,9 +10,8 @@ from modelkiln.errors import KilnError
 from modelkiln.models import examples
 from modelkiln.models.call import Call, RunEngine, whole_forward
 from modelkiln.models.dims import BATCH, SEQUENCE, Axis, Dim, Input, Limit, Signature
-from modelkiln.models.files import FileFormat, Shapes
+from modelkiln.models.files import FileFormat, Shapes, count
 from modelkiln.models.networks import language, text
-from modelkiln.models.shapes import count
 from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, ModuleSpec, Network, Quantizing
 
 VISION_TOKENS = Axis("vision_tokens", "v", trial_steps=50)

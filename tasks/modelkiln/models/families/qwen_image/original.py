@@ -4,8 +4,7 @@ from typing import Any
 
 from modelkiln.models import loras
 from modelkiln.models.families.qwen_image import encoders, vae
-from modelkiln.models.files import DENOISER_PREFIXES, FileFormat, LoraTarget, Metadata, Shapes, SingleFiles
-from modelkiln.models.shapes import count
+from modelkiln.models.files import DENOISER_PREFIXES, FileFormat, LoraTarget, Metadata, Shapes, SingleFiles, count
 
 # ComfyUI's files have an empty tensor of this name where the config has `zero_cond_t`.
 _ZERO_TIME = "__index_timestep_zero__"

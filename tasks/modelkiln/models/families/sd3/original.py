@@ -6,9 +6,8 @@ from typing import Any
 from modelkiln.models import files, loras
 from modelkiln.models.families.stable_diffusion import clip_files
 from modelkiln.models.families.stable_diffusion.single_file import VAE_FORMATS
-from modelkiln.models.files import Config, LoraTarget, Shapes, SingleFiles
+from modelkiln.models.files import Config, LoraTarget, Shapes, SingleFiles, count, shape_of
 from modelkiln.models.networks import t5
-from modelkiln.models.shapes import count, shape_of
 
 _HEAD_WIDTH = 64
 _IN_A_BLOCK = {

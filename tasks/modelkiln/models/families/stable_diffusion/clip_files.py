@@ -4,8 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from modelkiln.models.families.stable_diffusion.unet_shapes import HEAD_WIDTH
-from modelkiln.models.files import Config, FileFormat, Shapes
-from modelkiln.models.shapes import shape_of
+from modelkiln.models.files import Config, FileFormat, Shapes, shape_of
 
 # SD 2.x has OpenCLIP's ViT-H, and stops before the last of its 24 layers. SDXL's second encoder is its ViT-bigG.
 _SD2_WIDTH, _SD2_LAYERS, _BIG_G_WIDTH = 1024, 23, 1280

@@ -9,8 +9,7 @@ from typing import Any
 
 from modelkiln.models.call import Tensors
 from modelkiln.models.families.stable_diffusion import clip_files, metadata, unet_shapes
-from modelkiln.models.files import DENOISER_PREFIXES, Config, DiffusersConverter, FileFormat, Shapes, SingleFiles
-from modelkiln.models.shapes import count
+from modelkiln.models.files import DENOISER_PREFIXES, Config, DiffusersConverter, FileFormat, Shapes, SingleFiles, count
 
 
 def vae(shapes: Shapes) -> dict[str, Any]:

@@ -5,8 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from modelkiln.models.files import Config, Shapes
-from modelkiln.models.shapes import count
+from modelkiln.models.files import Config, Shapes, count
 
 HEAD_WIDTH = 64
 _WITH_ATTENTION, _LONE_RESNET = "UNetMidBlock2DCrossAttn", "UNetMidBlock2D"

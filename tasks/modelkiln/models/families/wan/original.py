@@ -3,9 +3,8 @@
 from typing import Any
 
 from modelkiln.models import files, loras
-from modelkiln.models.files import LoraTarget, Shapes, SingleFiles
+from modelkiln.models.files import LoraTarget, Shapes, SingleFiles, count, shape_of
 from modelkiln.models.networks import causal_vae, t5
-from modelkiln.models.shapes import count, shape_of
 
 _HEAD_WIDTH = 128
 _PROJECTIONS = {"q": "to_q", "k": "to_k", "v": "to_v", "o": "to_out_0", "k_img": "add_k_proj", "v_img": "add_v_proj"}

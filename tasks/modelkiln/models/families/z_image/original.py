@@ -5,9 +5,8 @@ from typing import Any
 
 from modelkiln.models import files, loras
 from modelkiln.models.families.stable_diffusion.single_file import VAE_FORMATS
-from modelkiln.models.files import Config, LoraTarget, Shapes, SingleFiles
+from modelkiln.models.files import Config, LoraTarget, Shapes, SingleFiles, count, shape_of
 from modelkiln.models.networks import language
-from modelkiln.models.shapes import count, shape_of
 
 _ATTENTION = {"qkv": ("to_q", "to_k", "to_v"), "out": ("to_out_0",), "q_norm": ("norm_q",), "k_norm": ("norm_k",)}
 _ENDS = ("x_embedder", "final_layer")

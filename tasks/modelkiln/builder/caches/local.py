@@ -1,15 +1,36 @@
-"""Keeps graphs and weightless engines in the user cache, where every checkpoint of one architecture finds them."""
+"""Holds the caches on this machine: the project's other models, and the user cache."""
 
 import contextlib
+import glob
 import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from modelkiln.builder.caches import Cache, Candidate
+from modelkiln.builder.caches import Cache, Hit
 from modelkiln.builder.step import Step
 from modelkiln.store import copies, digests, folders, manifest, slots
 from modelkiln.store.cache import cache_folder
+
+
+class TwinCache(Cache):
+    """Takes a step's outputs from a twin: another model of the project that has built the very same ones."""
+
+    def serves(self, step: Step) -> bool:
+        return step.reuse is not None
+
+    def find(self, step: Step, key: str) -> Iterator[Hit]:
+        own_model = step.folder.parent
+        inside = step.manifest_path.relative_to(own_model)
+        for name in sorted(glob.glob("*", root_dir=own_model.parent)):  # noqa: PTH207 (it leaves out hidden folders)
+            path = own_model.parent / name / inside
+            if name != own_model.name and (record := manifest.read(path)) and step.is_described_by(record, key):
+                fetch = partial(copies.clone_outputs, record, path.parent, may_link=step.reuse == "link")
+                yield Hit(fetch, f"model {name!r}, which has the same")
+
+    def reserved(self, step: Step, key: str) -> contextlib.AbstractContextManager[None]:
+        waiting = f"waiting for another build, which is making the same {step.outputs[0].name}"
+        return slots.alone([str(step.folder.parents[1].resolve()), key], waiting)
 
 
 def _entry(step: Step, key: str) -> Path:
@@ -18,13 +39,15 @@ def _entry(step: Step, key: str) -> Path:
 
 
 class UserCache(Cache):
+    """Keeps graphs and weightless engines where every checkpoint of one architecture finds them."""
+
     def serves(self, step: Step) -> bool:
         return step.is_in_user_cache
 
-    def find(self, step: Step, key: str) -> Iterator[Candidate]:
+    def find(self, step: Step, key: str) -> Iterator[Hit]:
         if (record := manifest.read(entry := _entry(step, key))) and step.is_described_by(record, key):
             os.utime(entry)  # `gc` goes by this time.
-            yield Candidate(partial(copies.clone_outputs, record, entry.parent))
+            yield Hit(partial(copies.clone_outputs, record, entry.parent))
 
     def reserved(self, step: Step, key: str) -> contextlib.AbstractContextManager[None]:
         return slots.alone([step.stage, key], f"waiting for another build of the same {step.shared_as}")

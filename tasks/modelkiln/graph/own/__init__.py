@@ -1,1 +1,0 @@
-"""Guards the tracing of a user's own module, whose code nobody has tested with an exporter."""
