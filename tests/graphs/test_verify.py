@@ -10,8 +10,7 @@ from safetensors.torch import save_file
 
 from modelkiln.errors import KilnError
 from modelkiln.graph.wrapper import Wrapper
-from modelkiln.weights import export as weights
-from modelkiln.weights import loras
+from modelkiln.weights import arrange, loras
 from modelkiln.weights.formats import pickles
 from modelkiln.weights.formats.index import stored_tensors
 from support import cases, miniatures, originals, reference
@@ -45,15 +44,11 @@ def test_records_statistics_and_a_new_tolerance_recompiles_nothing(kiln):
 
 
 def test_fails_on_two_swapped_tensors(build, pipeline, monkeypatch):
-    write = weights._write
+    arranged = arrange.arranged
     names = [f"mid_block.resnets.0.{layer}.bias" for layer in ("norm1", "norm2")]
     swapped = dict(zip(names, reversed(names), strict=True))
     stored = stored_tensors(miniatures.weights_file(pipeline("sd1") / "unet"))
-    monkeypatch.setattr(
-        weights,
-        "_write",
-        lambda path, slot, _, meter: write(path, slot, stored[swapped.get(slot.name, slot.name)], meter),
-    )
+    monkeypatch.setattr(arrange, "arranged", lambda slot, _: arranged(slot, stored[swapped.get(slot.name, slot.name)]))
     with pytest.raises(KilnError, match="optimized ONNX does not match PyTorch"):
         build("verify:unet_fp32", source=pipeline("sd1"), **SMALL)
 
