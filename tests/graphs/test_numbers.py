@@ -204,7 +204,7 @@ def test_what_cannot_be_recorded_goes_through_pytorchs_exporter(build, tmp_path,
     modelkiln.build("trace:vae_decoder_fp32", vae=folder)
     step = build("optimize:vae_decoder_fp32", vae=folder)
     assert manifest(graphs(step)[0])["stats"]["tracer"] == "torch.onnx.export"
-    assert "because silu has no translation" in caplog.text
+    assert "because there is no translation for silu (" in caplog.text
     assert_matches(step, reference.load(folder), "fp32")
 
 

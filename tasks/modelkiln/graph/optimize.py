@@ -1,5 +1,6 @@
 """Simplifies a graph while its weights stay opaque, so that the result is right for any checkpoint."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import onnx_ir as ir
 
 from modelkiln.errors import KilnError
 from modelkiln.graph.passes import PASSES
-from modelkiln.store.layout import OPTIMIZED_GRAPH
+from modelkiln.store.layout import GUARDS, OPTIMIZED_GRAPH
 from modelkiln.util import progress
 
 # What the ONNX parsers of TensorRT and of MIGraphX both take.
@@ -19,7 +20,7 @@ PORTABLE_OPERATORS = frozenset(
     InstanceNormalization IsInf IsNaN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max
     MaxPool Min Mod Mul Neg Not Or PRelu Pad Pow QuantizeLinear Range Reciprocal ReduceL2 ReduceMax ReduceMean
     ReduceMin ReduceProd ReduceSum Relu Reshape Resize Round ScatterElements ScatterND Shape Sigmoid Sign Sin
-    Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh Tile Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
+    Slice Softmax Softplus Split Sqrt Squeeze Sub Tanh Tile TopK Transpose Trilu Unsqueeze Where""".split()  # noqa: SIM905
 )
 
 
@@ -48,7 +49,7 @@ def _describe(value: ir.Value) -> list[Any]:
     return [dtype, [dim if isinstance(dim, int) else dim.value for dim in value.shape or ()]]
 
 
-def write_optimized(graph: Path, portable: bool, folder: Path) -> dict[str, Any]:
+def write_optimized(graph: Path, portable: bool, folder: Path, output: str = OPTIMIZED_GRAPH) -> dict[str, Any]:
     """Runs the passes, writes the optimized graph into a folder, and returns the step's stats."""
     model = ir.load(graph)
     weights = hide_weights(model.graph)
@@ -75,10 +76,12 @@ def write_optimized(graph: Path, portable: bool, folder: Path) -> dict[str, Any]
             f"The graph needs {', '.join(sorted(unportable))}, which TensorRT or MIGraphX would refuse. "
             "Set opset to 18, 19 or 20; if it is, please report this model's config."
         )
-    ir.save(model, folder / OPTIMIZED_GRAPH)
+    ir.save(model, folder / output)
     interface = {
         "inputs": {value.name: _describe(value) for value in model.graph.inputs},
         "outputs": {value.name: _describe(value) for value in model.graph.outputs},
     }
+    if GUARDS in model.metadata_props:
+        interface[GUARDS] = json.loads(model.metadata_props[GUARDS])
     operators = Counter(node.op_type for node in model.graph.all_nodes())
     return {"passes": history, "operators": dict(operators.most_common()), "interface": interface}

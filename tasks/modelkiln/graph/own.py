@@ -14,6 +14,7 @@ import torch
 
 from modelkiln import installed
 from modelkiln.errors import KilnError
+from modelkiln.graph.recorder.sizes import NotRecordable
 
 _NOT_FILES = ("/proc/", "/sys/", "/dev/", "/etc/")
 
@@ -58,6 +59,19 @@ def noted() -> Iterator[set[Path]]:
         is_on = False  # A hook cannot be removed.
 
 
+def _choice_at(frame: FrameType) -> str | None:
+    """Returns the place of a line of the user's that compares sizes, unless it only checks them."""
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    is_check = linecache.getline(file, line).lstrip().startswith("assert")
+    return f"{file}, line {line}" if installed.is_users(file) and not is_check else None
+
+
+def refuse_choice_by_size(caller: FrameType) -> None:
+    """Tells the recorder that it cannot follow a comparison of the user's, which the exporter may then explain."""
+    if place := _choice_at(caller):
+        raise NotRecordable(f"{place}, compares a size that can vary")
+
+
 @contextlib.contextmanager
 def refusing_choices_by_size() -> Iterator[None]:
     """Refuses a module that chooses by a size that can vary, since a graph keeps one side of an `if`."""
@@ -67,11 +81,8 @@ def refusing_choices_by_size() -> Iterator[None]:
         original = getattr(kind, method)
 
         def choose(value: Any) -> Any:
-            caller = sys._getframe(1)
-            file, line = caller.f_code.co_filename, caller.f_lineno
-            is_check = linecache.getline(file, line).lstrip().startswith("assert")
-            if installed.is_users(file) and not is_check and value.node.expr.free_symbols:
-                branches.append(f"{file}, line {line}")
+            if (place := _choice_at(sys._getframe(1))) and value.node.expr.free_symbols:
+                branches.append(place)
             return original(value)
 
         return mock.patch.object(kind, method, choose)

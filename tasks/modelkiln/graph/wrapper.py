@@ -2,7 +2,7 @@
 
 import fnmatch
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,11 @@ from modelkiln.util.dtypes import PRECISIONS
 from modelkiln.util.wildcards import matching
 from modelkiln.util.wording import one_line, quoted
 
+_WITH_WEIGHTS = {functional.linear} | {
+    getattr(functional, f"{kind}{rank}d") for kind in ("conv", "conv_transpose") for rank in (1, 2, 3)
+}
+_PRODUCTS = {torch.matmul, torch.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__}
+
 
 class _MixedPrecision(TorchFunctionMode):
     """Lets fp32 values, which modules kept in fp32 give, flow on until a layer with weights reads them."""
@@ -28,8 +33,10 @@ class _MixedPrecision(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
-        if function in (functional.linear, functional.conv2d, functional.conv3d):
+        if function in _WITH_WEIGHTS and len(args) > 1:
             return function(args[0].to(args[1].dtype), *args[1:], **kwargs)
+        if function in _PRODUCTS and args[0].dtype != args[1].dtype:
+            return function(args[0].float(), args[1].float(), **kwargs)
         if function in (functional.layer_norm, functional.group_norm, functional.rms_norm):
             weight = kwargs.get("weight")
             if weight is not None and weight.dtype != args[0].dtype:
@@ -54,7 +61,7 @@ def _widen(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return tuple(map(wide, args)), {name: wide(item) for name, item in kwargs.items()}
 
 
-def _without_weights(architecture: Architecture, config: Config) -> Any:
+def without_weights(architecture: Architecture, config: Config) -> Any:
     counter = itertools.count()
 
     def count(*_: Any) -> None:
@@ -74,19 +81,6 @@ def _without_weights(architecture: Architecture, config: Config) -> Any:
         ) from error
 
 
-def replace_tensors(model: Any, make: Callable[[str, Any], Any]) -> None:
-    """Replaces each parameter and buffer with `make(name, tensor)`. Tied ones stay tied."""
-    made: dict[int, Any] = {}
-    # Holding the originals keeps their ids from being used again.
-    originals = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    for name, tensor in originals:
-        if id(tensor) not in made:
-            made[id(tensor)] = make(name, tensor)
-        path, _, attribute = name.rpartition(".")
-        owner = model.get_submodule(path)
-        (owner._parameters if attribute in owner._parameters else owner._buffers)[attribute] = made[id(tensor)]
-
-
 class Wrapper(torch.nn.Module):
     """Holds a network's module with no weights, and calls it with the signature's inputs in their order."""
 
@@ -96,15 +90,15 @@ class Wrapper(torch.nn.Module):
         self.spec, self.signature = module, module.signature
         self.dtype: torch.dtype = getattr(torch, PRECISIONS[precision].name)
         self.upcast_attention = bool(module.config.get("upcast_attention"))
-        self.model = _without_weights(self.network.architecture, module.config)
+        self.model = without_weights(self.network.architecture, module.config)
         for part, architecture in self.network.attached.items():
-            self.model.add_module(part, _without_weights(architecture, module.attached[part]))
+            self.model.add_module(part, without_weights(architecture, module.attached[part]))
         if hasattr(self.model, "tie_weights"):
             self.model.tie_weights()
         frequencies = self._rotary_frequencies()
         torch.nn.Module.to(self.model.requires_grad_(False), self.dtype)
         for owner, name, values in frequencies:
-            setattr(owner, name, values.float())
+            setattr(owner, name, values if values.is_complex() else values.float())
         for pattern in keep_fp32:
             self._keep_in_fp32(pattern)
 
@@ -114,7 +108,8 @@ class Wrapper(torch.nn.Module):
             (owner, name, values)
             for owner in (self.model.modules() if self.network.architecture.libraries else ())
             for name, values in owner.named_buffers(recurse=False)
-            if "freq" in name and name in owner._non_persistent_buffers_set and values.is_floating_point()
+            if name in owner._non_persistent_buffers_set
+            and (values.is_complex() or ("freq" in name and values.is_floating_point()))
         ]
 
     def _keep_in_fp32(self, pattern: str) -> None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from modelkiln import plugins
 from modelkiln.errors import KilnError
 from modelkiln.models.dims import COMMON_AXES, Axis
-from modelkiln.models.spec import Component, Family, Network, OwnModule
+from modelkiln.models.spec import Component, Family, ModuleSpec, Network, NetworkName, ObservedNetwork, OwnModule
 from modelkiln.util.values import Setting
 
 EXAMPLE_ARTIFACT = "unet_fp16"
@@ -74,12 +74,24 @@ def registry() -> Registry:
     )
 
 
-def find_network(network: str | OwnModule) -> Network:
+def find_network(network: NetworkName) -> Network:
     if isinstance(network, str):
         return registry().networks[network]
-    from modelkiln.models import custom
+    from modelkiln.models import custom, observed
 
-    return custom.network(network)
+    return custom.network(network) if isinstance(network, OwnModule) else observed.network(network)
+
+
+def for_each_call(module: ModuleSpec) -> list[ModuleSpec]:
+    """Returns a module's spec for each of its graphs. Only a network that was observed can have several."""
+    if not isinstance(network := module.network, ObservedNetwork):
+        return [module]
+    from modelkiln.models.observed import signature
+
+    return [
+        module._replace(network=network._replace(index=index), signature=signature(call))
+        for index, call in enumerate(network.calls)
+    ]
 
 
 def find_family(name: str) -> Family:

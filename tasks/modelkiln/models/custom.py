@@ -10,8 +10,9 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
+from modelkiln.models.call import Call
 from modelkiln.models.library import LibraryArchitecture
-from modelkiln.models.spec import Architecture, Config, Network, OwnModule
+from modelkiln.models.spec import Architecture, Config, Network, OwnModule, Quantizing
 from modelkiln.util.wording import one_line, quoted
 
 
@@ -69,4 +70,7 @@ def network(module: OwnModule) -> Network:
         architecture: Architecture = OwnArchitecture(module.class_name, str(module.origin), is_own=True)
     else:
         architecture = LibraryArchitecture.of(module.origin, module.class_name)
-    return Network(module.name, architecture, lambda *_: module.signature)
+    call = Call(module.method, constants=module.constants)
+    return Network(
+        module.name, architecture, lambda *_: module.signature, call, quantizing=Quantizing(is_denoiser=False)
+    )

@@ -1,4 +1,4 @@
-"""Lets a class of transformers or diffusers be a user's module, made and loaded as its library would."""
+"""Makes and loads any class of transformers or diffusers as its library would."""
 
 import copy
 import importlib
@@ -14,7 +14,7 @@ LIBRARIES = ("transformers", "diffusers")
 
 
 class LibraryArchitecture(Architecture):
-    """Names a class of transformers or diffusers. Its `module` is the library's name."""
+    """Names a class of transformers or diffusers. Its `module` is the library, or one of diffusers' pipelines."""
 
     @classmethod
     def of(cls, library: str, name: str) -> "LibraryArchitecture":
@@ -26,8 +26,7 @@ class LibraryArchitecture(Architecture):
             hint = suggest(self.name, dir(library), otherwise=()) or "Correct the module's `class`."
             raise KilnError(f"{self.module} has no class {quoted(self.name)}. {hint}")
         found = getattr(library, self.name)
-        base = getattr(library, "PreTrainedModel" if self.config_class else "ModelMixin")
-        if not (isinstance(found, type) and issubclass(found, base)):
+        if not {"PreTrainedModel", "ModelMixin"} & {base.__name__ for base in getattr(found, "__mro__", ())[1:]}:
             raise KilnError(
                 f"{self.module}.{self.name} is not the class of one model. Name that class, as the `architectures` or "
                 "`_class_name` of its config.json does."
@@ -35,7 +34,9 @@ class LibraryArchitecture(Architecture):
         return found
 
     def instantiate(self, config: Config) -> Any:
-        return super().instantiate(_tower_in(config, self.load()) or config)
+        # Some of diffusers' pipelines define models of transformers' kind.
+        like = self._replace(config_class=getattr(self.load(), "config_class", None))
+        return Architecture.instantiate(like, _tower_in(config, self.load()) or config)
 
 
 def _tower_in(config: Config, model_class: Any) -> Config | None:
@@ -118,7 +119,7 @@ def as_the_library_loads(tensors: dict[str, Any], question: Config) -> dict[str,
         raise KilnError(
             f"The class cannot be made from its config: {one_line(error)}. Correct `class` or `arguments`."
         ) from error
-    if not architecture.config_class:
+    if not hasattr(model, "config_class"):
         model._fix_state_dict_keys_on_load(tensors)
         return {name: None if _is_discarded(name, model) else tensor for name, tensor in tensors.items()}
     found = _as_transformers_loads(model, tensors)

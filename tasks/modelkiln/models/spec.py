@@ -367,16 +367,71 @@ class OwnModule(NamedTuple):
     """The class is in this Python file, or in the library of this name."""
     class_name: str
     signature: Signature
+    method: str = "__call__"
+    constants: Mapping[str, Any] = {}
 
     def key(self) -> str:
         library = "" if isinstance(self.origin, Path) else f"{self.origin}."
-        return f"{self.name} ({library}{self.class_name})"
+        call = "" if self.method == "__call__" and not self.constants else f".{self.method} with {self.constants}"
+        return f"{self.name} ({library}{self.class_name}{call})"
+
+
+class ObservedCall(NamedTuple):
+    """Records one way in which a pipeline was seen to call a network, and so one graph. Every field is JSON."""
+
+    method: str
+    """This is the method's dotted name, which may lead through the module's layers."""
+    arguments: Any
+    results: Any
+    """This and `arguments` are templates, as `nesting` makes them."""
+    constants: Mapping[str, int | float]
+    """The graph is made for these values of the templates' numbers."""
+    attributes: Mapping[str, Any]
+    """The pipeline had set these on the module."""
+    inputs: Mapping[str, Sequence[Any]]
+    """Each has its kind, its type unless that is the artifact's precision, and its sizes or their names."""
+    outputs: Mapping[str, str]
+    """These are the results that the pipeline used, each with its kind."""
+    batched: Sequence[str]
+    """The first axis of these inputs is the batch."""
+    examples: Sequence[Mapping[str, Any]]
+    """Each has the `sizes` of the named dimensions, and the digests of those inputs' `values` that are known."""
+    profiles: Sequence[Mapping[str, Sequence[int]]] = ()
+    """There is an engine for each. It gives the min, opt and max of the dimensions, and of the settings behind them."""
+    trial: Sequence[Any] | None = None
+    """These are the fields of the same call at a small size, where this one's graph has only one size."""
+
+
+class ObservedNetwork(NamedTuple):
+    """Declares a network by the calls that a pipeline was seen to make of it, and chooses one of those."""
+
+    name: str
+    library: str
+    class_name: str
+    calls: Sequence[ObservedCall]
+    facts: Mapping[str, Any]
+    """These are what the library's class says of itself, such as the layers that it keeps in fp32."""
+    digest: str
+    values: Path = Path()
+    """This file has the values of the calls' examples."""
+    index: int = 0
+
+    @property
+    def call(self) -> ObservedCall:
+        return self.calls[self.index]
+
+    def key(self) -> str:
+        return f"{self.name} ({self.class_name}, call {self.index + 1} of {self.digest})"
+
+
+NetworkName = str | OwnModule | ObservedNetwork
+"""This is what `find_network` takes."""
 
 
 class ModuleSpec(NamedTuple):
     """Holds all that it takes to make a module with no weights, and to call it."""
 
-    network: str | OwnModule
+    network: NetworkName
     config: Config
     attached: Mapping[str, Config]
     signature: Signature

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from modelkiln.backends.base import Shapes
 from modelkiln.errors import KilnError
-from modelkiln.graph.wrapper import Wrapper, replace_tensors
+from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models import find_network
 from modelkiln.models.dims import Dim
 from modelkiln.quantize.denoising import Denoising, FloatNetwork
@@ -26,6 +26,7 @@ from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.pipeline import around
 from modelkiln.util import progress
 from modelkiln.util.arrays import to_torch
+from modelkiln.util.modules import replace_tensors
 from modelkiln.weights.evaluate import whole
 from modelkiln.weights.expression import origin
 

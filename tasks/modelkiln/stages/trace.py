@@ -1,6 +1,7 @@
 """Makes a component's graph and the layout of its weights, from its config alone."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,8 +9,8 @@ from modelkiln import installed
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
 from modelkiln.errors import KilnError
-from modelkiln.models import registry
-from modelkiln.models.spec import ModuleSpec, OwnModule
+from modelkiln.models import find_network, for_each_call, registry
+from modelkiln.models.spec import ModuleSpec, ObservedNetwork, OwnModule
 from modelkiln.quantize.layout import QuantizeRequest
 from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.own_code import code_of
@@ -18,15 +19,17 @@ from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.own_module import knows_reads, own_code
 from modelkiln.store import digests, manifest
 from modelkiln.store.keys import File, Flat, Unkeyed
-from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS
+from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS, of_call
 from modelkiln.util import progress
 
 _CODE = (
     *(f"graph/{name}.py" for name in ("export", "packing", "patterns", "tracers", "wrapper", "recorder/*")),
     *(f"quantize/{name}.py" for name in ("layout", "rewrite", "schemes")),
     *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "verify/patches.py"),
+    *("util/formulas.py", "util/modules.py"),
 )
 _OWN_CODE = (*_CODE, "graph/own.py", "stages/own_module.py", "verify/sizes.py")
+_OBSERVED_CODE = (*_CODE, "verify/observed.py", "observe/valueless.py")
 _RESOURCES = Resources(memory=1_200_000_000)
 
 
@@ -54,6 +57,7 @@ def kept_in_fp32(artifact: Artifact) -> list[str]:
 def trace(artifact: Artifact) -> Step:
     spec, precision, folder = artifact.spec, artifact.precision, artifact.folder
     module, network = spec.module, artifact.network
+    calls = range(len(for_each_call(module)))
     least_opset = schemes()[artifact.quantization].opset if artifact.quantization else 18
 
     def action(scan: Scan) -> Action:
@@ -72,7 +76,8 @@ def trace(artifact: Artifact) -> Step:
         has_plugin_scheme = request.quantize and request.quantize.plugin_code
         is_built_in = isinstance(module.network, str) and module.network in registry().built_in
         remote = Remote() if is_built_in and not has_plugin_scheme else None
-        version = versions.of(_OWN_CODE if network.architecture.is_own else _CODE, module.network)
+        patterns = {OwnModule: _OWN_CODE, ObservedNetwork: _OBSERVED_CODE}.get(type(module.network), _CODE)
+        version = versions.of(patterns, module.network)
         return Action(__name__, version, request, found, _RESOURCES, remote)
 
     def displaced(staging: Path) -> list[Path]:
@@ -83,45 +88,51 @@ def trace(artifact: Artifact) -> Step:
         weights = manifest.read(manifest.path_for(folder / WEIGHTS))
         if weights and weights.inputs.get("layout") == layout and not weights.damage(folder):
             return []
-        return [folder / WEIGHTS, folder / OPTIMIZED_GRAPH]
+        return [folder / WEIGHTS, *(folder / of_call(OPTIMIZED_GRAPH, index) for index in calls)]
 
     why = network.why_refused(spec.full_config, module.options)
     if (artifact.build.opset or least_opset) < least_opset:
         why = f"a quantized graph needs an opset of {least_opset} or more. Raise opset, or remove it."
     origin = module.network.origin if isinstance(module.network, OwnModule) else None
     code = code_of(origin).files if isinstance(origin, Path) else {}
-    outputs, sources = [folder / GRAPH, folder / LAYOUT], [file.path for file in code.values()]
+    outputs = [*(folder / of_call(GRAPH, index) for index in calls), folder / LAYOUT]
+    sources = [file.path for file in code.values()]
     refusal = KilnError(f"Cannot build {spec.name}: {why}") if why else None
     step = Step("trace", folder, outputs, action, (), sources, refusal=refusal, shared_as="graph", displaced=displaced)
     return step
 
 
 def run(request: TraceRequest, folder: Path) -> Stats:
-    from modelkiln.graph.export import write_graph
+    from modelkiln.graph.export import write_graphs
     from modelkiln.graph.wrapper import Wrapper
 
-    def wrapped() -> Wrapper:
-        return Wrapper(request.module, request.precision, request.keep_fp32)
-
-    def write(module: Wrapper) -> Stats:
-        return write_graph(module, wrapped, request.opset, request.quantize, request.runtime_weights, folder)
+    network, modules = request.module.network, for_each_call(request.module)
+    makers = [partial(Wrapper, module, request.precision, request.keep_fp32) for module in modules]
+    write = partial(write_graphs, makers, request.opset, request.quantize, request.runtime_weights, folder)
 
     progress.phase("tracing")
-    if not isinstance(request.module.network, OwnModule):
+    if isinstance(network, str):
         from modelkiln.verify.patches import require_faithful
 
-        stats = write(module := wrapped())
-        if module.network.patches:
-            require_faithful(module, versions.of(_CODE, request.module.network))
+        stats = write()
+        if find_network(network).patches:
+            require_faithful(request.module, versions.of(_CODE, network))
         return stats
+    if isinstance(network, ObservedNetwork):
+        from modelkiln.verify.observed import compare
+
+        findings = [compare(module, versions.of(_OBSERVED_CODE, network)) for module in modules]
+        warnings = dict.fromkeys(found["warning"] for found in findings if "warning" in found)
+        stats = write([{"has_independent_rows": found.get("has_independent_rows")} for found in findings])
+        return stats | ({"warning": " ".join(warnings)} if warnings else {})
     from modelkiln.graph import own
     from modelkiln.verify import sizes
 
     with own.noted() as read:
-        module = wrapped()
+        makers[0]()
         if not knows_reads(request.own_code, request.reads_key.value, read, is_final=False):
             return {"again": True}
-        stats = write(module)
+        stats = write()
         if not knows_reads(request.own_code, request.reads_key.value, read, is_final=True):
             return {"again": True}
     progress.phase("comparing the graph with the module")

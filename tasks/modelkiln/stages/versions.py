@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.models import find_network
-from modelkiln.models.spec import OwnModule
+from modelkiln.models.spec import NetworkName
 from modelkiln.store import code, digests
 
 _NOT_PLUGINS = {"modelkiln", *sys.stdlib_module_names}
@@ -47,11 +47,11 @@ def _as_data(value: Any, modules: set[str]) -> Any:
 
 @functools.cache
 def _declaration(network: str | None) -> str:
-    """Digests a network's data, and the code of every function that it holds. None stands for a user's module."""
+    """Digests a network's data, and the code of every function that it holds. None stands for one of no family."""
     if network is None:
-        from modelkiln.models import custom
+        from modelkiln.models import custom, observed
 
-        return code.digest(*_declared_in(custom.__name__))
+        return code.digest(*_declared_in(custom.__name__), *_declared_in(observed.__name__))
     modules: set[str] = set()
     data = _as_data(find_network(network), modules)
     # The rest of this package is in a version only where its stage names it.
@@ -61,7 +61,7 @@ def _declaration(network: str | None) -> str:
     return digests.of_json([data, sorted(code.digest(file) for file in files)])
 
 
-def of(patterns: tuple[str, ...], *networks: str | OwnModule) -> str:
+def of(patterns: tuple[str, ...], *networks: NetworkName) -> str:
     """Digests some files of this package, with the declarations of these networks and all that they import."""
     declarations = {_declaration(network if isinstance(network, str) else None) for network in networks}
     return digests.of_json([code.digest(*patterns), *sorted(declarations)])

@@ -9,6 +9,8 @@ from modelkiln.util.dtypes import DTYPES
 GRAPH = "model.onnx"
 OPTIMIZED_GRAPH = "model.opt.onnx"
 WEIGHTS = "weights.pb"
+GUARDS = "guards"
+"""This names a graph's note of what it relies on, and the output that says whether its inputs still allow that."""
 LAYOUT = "layout.json"
 SAVED_VOCABULARY = ("tokenizer.json", "tokenizer_config.json")
 """transformers saves a tokenizer as these."""
@@ -47,6 +49,11 @@ class Region(NamedTuple):
     offset: int
     length: int
     axes: Sequence[int] | None
+
+
+def of_call(name: str, index: int) -> str:
+    """Returns the name of a graph's file, for a network that has a graph for each of several calls."""
+    return name.replace(".", f".{index + 1}.", 1) if index else name
 
 
 def lay_out(tensors: Iterable[tuple[str, str, Sequence[int]]], as_inputs: bool = False) -> list[Slot]:

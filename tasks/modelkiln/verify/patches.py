@@ -11,13 +11,14 @@ import torch
 
 from modelkiln import installed
 from modelkiln.errors import KilnError
-from modelkiln.graph.wrapper import Wrapper, replace_tensors
-from modelkiln.models import registry
+from modelkiln.graph.wrapper import Wrapper
+from modelkiln.models import find_network, registry
 from modelkiln.models.spec import ModuleSpec
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.sources.seed import seeded_values
 from modelkiln.store import answers, digests
 from modelkiln.util import progress
+from modelkiln.util.modules import replace_tensors
 from modelkiln.util.wording import one_line
 
 TOLERANCE = 1e-4
@@ -73,16 +74,16 @@ def _difference(traced: Wrapper) -> str | None:
     return next((f"{name} is off by {off:.2%}" for name, off in found.items() if not off <= TOLERANCE), None)
 
 
-def require_faithful(traced: Wrapper, code_version: str) -> None:
+def require_faithful(module: ModuleSpec, code_version: str) -> None:
     """Refuses a network whose patches change its results. A success is remembered for these versions of all code."""
-    module, architecture = traced.spec, traced.network.architecture
+    architecture = find_network(module.network).architecture
     versions = installed.versions(*architecture.libraries, "torch")
     graph = [module.config, module.attached, module.signature.key(), dict(module.options)]
     key = digests.of_json(["patches", code_version, versions, graph])
     if answers.recall(key):
         return
     progress.phase("comparing the patches with the library")
-    if difference := _difference(traced):
+    if difference := _difference(traced := Wrapper(module, "fp32", ())):
         library, names = architecture.libraries[0], ", ".join(patch.name for patch in traced.network.patches)
         raise KilnError(
             f"{architecture.name} with modelkiln's patches ({names}) does not compute what it does in {library} "

@@ -1,1 +1,1 @@
-"""Traces a module by writing an ONNX node for each torch call."""
+"""Records a module's calls of torch functions as an ONNX graph."""

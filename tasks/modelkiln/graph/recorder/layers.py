@@ -1,18 +1,17 @@
-"""Gives the ONNX nodes for torch.nn.functional and for RoPE. See `operators` for the conventions."""
+"""Gives the ONNX nodes for the layers of torch.nn.functional."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
+from unittest import mock
 
 import onnx_ir as ir
 import torch
+from torch.nn import functional
 
-from modelkiln.graph.recorder.operators import narrow, require, translates
-from modelkiln.graph.recorder.recording import COMPLEX_TRANSLATIONS, Recording, Traced
-
-
-def _per_axis(value: Any, count: int = 2) -> list[int]:
-    return [value] * count if isinstance(value, int) else list(value)
+from modelkiln.graph.recorder.recording import DECOMPOSITIONS, Recording
+from modelkiln.graph.recorder.traced import Traced
+from modelkiln.graph.recorder.translating import decomposes, is_always, narrow, per_axis, require, translates
 
 
 @translates("linear")
@@ -21,7 +20,7 @@ def _linear(r: Recording, result: Traced, x: Traced, weight: Traced, bias: Any =
     return product if bias is None else r.op("Add", product, bias)
 
 
-@translates("conv2d", "conv3d")
+@translates("conv1d", "conv2d", "conv3d")
 def _conv(
     r: Recording,
     result: Traced,
@@ -33,11 +32,37 @@ def _conv(
     dilation: Any = 1,
     groups: int = 1,
 ) -> ir.Value:
-    require(not isinstance(padding, str), "padding given by name")
     operands = (x, weight) if bias is None else (x, weight, bias)
-    strides, pads, dilations = (_per_axis(value, x.ndim - 2) for value in (stride, padding, dilation))
-    geometry = {"kernel_shape": list(weight.shape[2:]), "strides": strides, "pads": pads * 2, "dilations": dilations}
+    require(x.ndim == weight.ndim, "a convolution with no batch")
+    strides, dilations = (per_axis(value, x.ndim - 2) for value in (stride, dilation))
+    if isinstance(padding, str):
+        reach = [
+            step * (size - 1) * (padding == "same") for step, size in zip(dilations, weight.shape[2:], strict=True)
+        ]
+        pads = [total // 2 for total in reach] + [total - total // 2 for total in reach]
+    else:
+        pads = per_axis(padding, x.ndim - 2) * 2
+    geometry = {"kernel_shape": list(weight.shape[2:]), "strides": strides, "pads": pads, "dilations": dilations}
     return r.op("Conv", *operands, **geometry, group=groups)
+
+
+@translates("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def _transposed_conv(
+    r: Recording,
+    result: Traced,
+    x: Traced,
+    weight: Traced,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> ir.Value:
+    given = {"strides": stride, "pads": padding, "output_padding": output_padding, "dilations": dilation}
+    geometry = {name: per_axis(value, x.ndim - 2) for name, value in given.items()}
+    geometry |= {"pads": geometry["pads"] * 2, "kernel_shape": list(weight.shape[2:])}
+    return r.op("ConvTranspose", x, weight, *([] if bias is None else [bias]), **geometry, group=groups)
 
 
 @translates("embedding")
@@ -61,7 +86,8 @@ def _layer_norm(
 def _group_norm(
     r: Recording, result: Traced, x: Traced, groups: int, weight: Traced, bias: Traced, eps: float
 ) -> ir.Value:
-    require(weight is not None and bias is not None, "a group norm with no weights")
+    weight = torch.ones(x.shape[1]) if weight is None else weight
+    bias = torch.zeros(x.shape[1]) if bias is None else bias
     wide = r.tensor(x, torch.float32)
     grouped = r.op("Reshape", wide, r.ints([0, groups, -1]))
     normal = r.op("InstanceNormalization", grouped, torch.ones(groups), torch.zeros(groups), epsilon=eps)
@@ -73,7 +99,7 @@ def _group_norm(
 
 @translates("rms_norm")
 def _rms_norm(r: Recording, result: Traced, x: Traced, shape: Sequence[int], weight: Any, eps: Any) -> ir.Value:
-    require(eps is not None, "an RMS norm with no epsilon")
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
     wide = r.tensor(x, torch.float32)
     mean = r.op("ReduceMean", r.op("Mul", wide, wide), r.ints(range(-len(shape), 0)), keepdims=1)
     normal = r.op("Div", wide, r.op("Sqrt", r.op("Add", mean, float(eps))))
@@ -100,12 +126,67 @@ def _mish(r: Recording, result: Traced, x: Traced, inplace: bool = False) -> ir.
     return narrow(r, r.op("Mul", wide, r.op("Tanh", r.op("Softplus", wide))), result.dtype)
 
 
-@translates("avg_pool2d")
-def _average_pool(
-    r: Recording, result: Traced, x: Traced, kernel_size: Any, stride: Any = None, *more: Any
-) -> ir.Value:
-    require(more in ((), (0, False, True, None)), "pooling with padding, or that rounds up")
-    return r.op("AveragePool", x, kernel_shape=_per_axis(kernel_size), strides=_per_axis(stride or kernel_size))
+@decomposes("batch_norm")
+def _batch_norm(
+    x: Any, mean: Any, variance: Any, weight: Any, bias: Any, training: bool, momentum: Any, eps: float
+) -> Any:
+    require(not training, "a batch norm that is training")
+    scale = torch.rsqrt(variance.float() + eps) * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    per_channel = (..., *[None] * (x.ndim - 2))
+    return (x * scale[per_channel] + shift[per_channel]).to(x.dtype)
+
+
+@decomposes("instance_norm")
+def _instance_norm(x: Any, weight: Any, bias: Any, use_input_stats: bool, eps: float, **for_training: Any) -> Any:
+    require(use_input_stats, "an instance norm with stored statistics")
+    return functional.group_norm(x, x.shape[1], weight, bias, eps)
+
+
+@decomposes("weight_norm")
+def _weight_norm(direction: Any, length: Any, dim: int = 0) -> Any:
+    axes = [axis for axis in range(direction.ndim) if axis != dim]
+    return direction * (length / direction.float().norm(2, axes, keepdim=True)).to(direction.dtype)
+
+
+@decomposes("dropout", "dropout1d", "dropout2d", "dropout3d")
+def _dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    require(not (training and p), "dropout that is training")
+    return x
+
+
+def _gated(x: Any, dim: int = -1) -> Any:
+    values, gates = x.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+DECOMPOSITIONS |= {
+    "glu": _gated,
+    "relu6": lambda x, inplace=False: x.clamp(0, 6),
+    "hardtanh": lambda x, min_val=-1, max_val=1, inplace=False: x.clamp(min_val, max_val),
+    "hardsigmoid": lambda x, inplace=False: (x / 6 + 0.5).clamp(0, 1),
+    "hardswish": lambda x, inplace=False: x * functional.hardsigmoid(x),
+    "prelu": lambda x, weight: torch.where(x < 0, x * weight[(..., *[None] * (x.ndim - 2))], x),
+    "log_sigmoid": lambda x: -functional.softplus(-x),
+}
+
+
+@translates("leaky_relu")
+def _leaky_relu(r: Recording, result: Traced, x: Traced, negative_slope: float = 0.01, inplace: bool = False) -> Any:
+    return r.op("LeakyRelu", x, alpha=float(negative_slope))
+
+
+@translates("elu")
+def _elu(r: Recording, result: Traced, x: Traced, alpha: float = 1, inplace: bool = False) -> ir.Value:
+    return narrow(r, r.op("Elu", r.tensor(x, torch.float32), alpha=float(alpha)), result.dtype)
+
+
+@translates("softplus")
+def _softplus(r: Recording, result: Traced, x: Traced, beta: float = 1, threshold: float = 20) -> ir.Value:
+    wide = r.tensor(x, torch.float32)
+    scaled = r.op("Mul", wide, float(beta))
+    smooth = r.op("Div", r.op("Softplus", scaled), float(beta))
+    return narrow(r, r.op("Where", r.op("Greater", scaled, float(threshold)), wide, smooth), result.dtype)
 
 
 @translates("relu")
@@ -126,27 +207,6 @@ def _gelu(r: Recording, result: Traced, x: Traced, approximate: str = "none") ->
     cubic = r.op("Add", wide, times(r.op("Pow", wide, 3.0), 0.044715, torch.float32))
     gate = r.op("Tanh", times(cubic, math.sqrt(2 / math.pi), torch.float32))
     return narrow(r, r.op("Mul", times(wide, 0.5, torch.float32), r.op("Add", gate, 1.0)), x.dtype)
-
-
-@translates("pad")
-def _pad(r: Recording, result: Traced, x: Traced, pad: Sequence[int], mode: str, value: Any) -> ir.Value:
-    require(mode == "constant" and not value, "padding with anything but zeros")
-    untouched = [0] * (x.ndim - len(pad) // 2)
-    return r.op("Pad", x, r.ints([*untouched, *pad[-2::-2], *untouched, *pad[::-2]]), mode="constant")
-
-
-@translates("interpolate")
-def _interpolate(
-    r: Recording, result: Traced, x: Traced, size: Any, scale_factor: Any, mode: str, **for_other_modes: Any
-) -> ir.Value:
-    # At twice the size, both ways of finding the nearest pixel agree.
-    doubles = scale_factor in (2, (2, 2)) and mode in ("nearest", "nearest-exact")
-    require(doubles or (mode == "nearest" and scale_factor is None), "resizing other than to the nearest pixel")
-    if size is None:
-        target = [None, torch.tensor([1.0, 1.0] + [2.0] * (x.ndim - 2))]
-    else:
-        target = [None, None, r.ints(result.shape)]
-    return r.op("Resize", x, *target, mode="nearest", coordinate_transformation_mode="asymmetric", nearest_mode="floor")
 
 
 def _mask_values(r: Recording, dtype: torch.dtype) -> tuple[ir.Value, ir.Value]:
@@ -190,51 +250,14 @@ def _attention(
         scores = r.op("Add", scores, r.op("Where", is_later, hidden, shown))
     attended = r.op("MatMul", r.op("Softmax", scores, axis=-1), value)
     # PyTorch gives zeros for a query that may see no key, as padding before a causal prompt is. A mask that all
-    # queries share leaves them some key in every network here.
-    if is_boolean and attn_mask.shape[-2] != 1:
+    # queries share leaves them some key in every family's network.
+    if is_boolean and not (r.is_studied and is_always(attn_mask.shape[-2], 1)):
         return r.op("Where", attn_mask.any(-1, keepdim=True), attended, r.tensor(0.0, query.dtype))
     return attended
 
 
-def _paired(r: Recording, *halves: Any) -> ir.Value:
-    return r.op("Concat", *(r.op("Unsqueeze", half, r.ints([-1])) for half in halves), axis=-1)
-
-
-def _polar(r: Recording, result: Traced, length: Any, angle: Traced) -> ir.Value:
-    require(result.dtype == torch.complex64, "a complex number of doubles")
-    return _paired(r, *(r.op("Mul", length, r.op(part, angle)) for part in ("Cos", "Sin")))
-
-
-def _product(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
-    is_plain = all(isinstance(side, Traced) and side.dtype == torch.complex64 for side in (left, right))
-    require(is_plain, "a product of a complex number and another kind")
-    (a, b), (c, d) = ([r.op("Gather", side, index, axis=-1) for index in (0, 1)] for side in (left, right))
-    real = r.op("Sub", r.op("Mul", a, c), r.op("Mul", b, d))
-    return _paired(r, real, r.op("Add", r.op("Mul", a, d), r.op("Mul", b, c)))
-
-
-COMPLEX_TRANSLATIONS |= {
-    "polar": _polar,
-    "mul": _product,
-    "unsqueeze": lambda r, result, x, dim: r.op("Unsqueeze", x, r.ints([dim % result.ndim])),
-    "view_as_complex": lambda r, result, x: r.op("Identity", x),
-    "view_as_real": lambda r, result, x: r.op("Identity", x),
-}
-
-
-@translates("empty_like")
-def _empty(r: Recording, result: Traced, x: Traced) -> None:
-    result.lanes = [None, None]
-
-
-@translates("setitem")
-def _fill_lane(r: Recording, _: None, x: Traced, index: Any, value: Any) -> None:
-    lanes = [(Ellipsis, slice(start, None, 2)) for start in (0, 1)]
-    is_lane = isinstance(index, tuple) and not any(isinstance(item, torch.Tensor) for item in index) and index in lanes
-    require(x.lanes and is_lane and isinstance(value, Traced), "an assignment to part of a tensor")
-    require(value.shape == (*x.shape[:-1], x.shape[-1] / 2), "an assignment that broadcasts")
-    assert x.lanes
-    x.lanes[lanes.index(index)] = r.tensor(value, x.dtype)
-    if None not in x.lanes:
-        x.bind(r.op("Reshape", _paired(r, *x.lanes), r.ints([0] * (x.ndim - 1) + [x.shape[-1]])))
-        x.lanes = None
+@decomposes("multi_head_attention_forward")
+def _multi_head_attention(*args: Any, **kwargs: Any) -> Any:
+    """Runs PyTorch's own code, in which each call is then recorded."""
+    with mock.patch.object(functional, "has_torch_function", return_value=False):
+        return functional.multi_head_attention_forward(*args, **kwargs)

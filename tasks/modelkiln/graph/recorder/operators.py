@@ -1,78 +1,153 @@
-"""Gives the ONNX nodes for each torch function that reshapes, indexes or works element by element.
+"""Gives the ONNX nodes for the torch functions that work element by element."""
 
-A translation takes the recording, the result (whose type and shape are already known), and the call's
-own arguments. An argument that it does not name makes the call unrecordable, so none is ever ignored.
-"""
-
-from collections.abc import Callable, Sequence
+import math
 from typing import Any
 
 import onnx_ir as ir
 import torch
 
-from modelkiln.graph.recorder.recording import TRANSLATIONS, NotRecordable, Recording, Size, Traced
+from modelkiln.graph.recorder.recording import DECOMPOSITIONS, TRANSLATIONS, Function, Recording
+from modelkiln.graph.recorder.sizes import Size
+from modelkiln.graph.recorder.traced import Traced
+from modelkiln.graph.recorder.translating import decomposes, narrow, require, translates
 
-_END = 2**63 - 1
-Translation = Callable[..., Any]
-
-
-def translates(*names: str) -> Callable[[Translation], Translation]:
-    def register(translation: Translation) -> Translation:
-        TRANSLATIONS.update(dict.fromkeys(names, translation))
-        return translation
-
-    return register
+_FOR_BOOLEANS = {"Add": "Or", "Mul": "And", "Max": "Or", "Min": "And"}
 
 
-def require(condition: Any, what: str) -> None:
-    if not condition:
-        raise NotRecordable(f"{what} has no translation")
-
-
-def _unary(op_type: str) -> Translation:
+def _unary(op_type: str) -> Function:
     return lambda r, result, x: r.op(op_type, r.tensor(x, result.dtype))
 
 
-def _binary(op_type: str, swap: bool = False) -> Translation:
-    def translate(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
-        pair = (right, left) if swap else (left, right)
-        return r.op(op_type, *(r.tensor(side, result.dtype) for side in pair))
+def _rounding(op_type: str) -> Function:
+    def translate(r: Recording, result: Traced, x: Traced) -> ir.Value:
+        return narrow(r, r.op(op_type, r.tensor(x, torch.float32)), x.dtype) if x.is_floating_point() else x.value
 
     return translate
 
 
-def _comparison(op_type: str) -> Translation:
+def _binary(op_type: str, swap: bool = False) -> Function:
+    def translate(r: Recording, result: Traced, left: Any, other: Any) -> ir.Value:
+        pair = (other, left) if swap else (left, other)
+        chosen = _FOR_BOOLEANS[op_type] if result.dtype == torch.bool else op_type
+        return r.op(chosen, *(r.tensor(side, result.dtype) for side in pair))
+
+    return translate
+
+
+def _comparison(op_type: str) -> Function:
     def translate(r: Recording, result: Traced, *pair: Any) -> ir.Value:
         dtype = torch.result_type(*(s.examples[0] if isinstance(s, Size | Traced) else s for s in pair))
-        return r.op(op_type, *(r.tensor(side, dtype) for side in pair))
+        # Few runtimes compare booleans.
+        return r.op(op_type, *(r.tensor(side, torch.int32 if dtype == torch.bool else dtype) for side in pair))
+
+    return translate
+
+
+def _logical(op_type: str) -> Function:
+    def translate(r: Recording, result: Traced, *sides: Any) -> ir.Value:
+        require(result.dtype == torch.bool, f"a bitwise {op_type.lower()} of numbers")
+        return r.op(op_type, *(r.tensor(side, torch.bool) for side in sides))
 
     return translate
 
 
 TRANSLATIONS |= {
-    name.lower(): _unary(name) for name in ("Abs", "Cos", "Exp", "Log", "Neg", "Sigmoid", "Sin", "Sqrt", "Tanh")
+    name.lower(): _unary(name)
+    for name in ("Abs", "Cos", "Erf", "Exp", "Log", "Neg", "Reciprocal", "Sigmoid", "Sign", "Sin", "Sqrt", "Tanh")
 }
+TRANSLATIONS |= {name.lower(): _rounding(name) for name in ("Ceil", "Floor", "Round")}
 TRANSLATIONS |= {name.lower(): _binary(name) for name in ("Add", "Sub", "Mul", "Div", "MatMul")}
 TRANSLATIONS |= {"radd": _binary("Add"), "rmul": _binary("Mul"), "rsub": _binary("Sub", swap=True)}
-TRANSLATIONS |= {"truediv": _binary("Div"), "mm": _binary("MatMul"), "bmm": _binary("MatMul")}
+TRANSLATIONS |= {"truediv": _binary("Div"), "true_divide": _binary("Div"), "multiply": _binary("Mul")}
+TRANSLATIONS |= {"rtruediv": _binary("Div", swap=True), "rdiv": _binary("Div", swap=True)}
+TRANSLATIONS |= {"mm": _binary("MatMul"), "bmm": _binary("MatMul"), "rmatmul": _binary("MatMul", swap=True)}
+TRANSLATIONS |= {"maximum": _binary("Max"), "minimum": _binary("Min")}
 TRANSLATIONS |= {"eq": _comparison("Equal"), "gt": _comparison("Greater"), "lt": _comparison("Less")}
 TRANSLATIONS |= {"ge": _comparison("GreaterOrEqual"), "le": _comparison("LessOrEqual")}
+TRANSLATIONS |= {
+    prefix + name.lower(): _logical(name)
+    for name in ("And", "Or", "Not")
+    for prefix in ("", "r", "logical_", "bitwise_")
+}
+TRANSLATIONS["invert"] = _logical("Not")
+
+DECOMPOSITIONS |= {
+    "detach": lambda x: x,
+    "cpu": lambda x: x,
+    "pos": lambda x: x,
+    "requires_grad": lambda x, requires_grad=True: x,
+    "ne": lambda x, other: ~(x == other),
+    "xor": lambda x, other: x != other if x.dtype == torch.bool else NotImplemented,
+    "logical_xor": lambda x, other: x.bool() != other.bool(),
+    "isnan": lambda x: x != x,
+    "isfinite": lambda x: x.abs() < math.inf,
+    "square": lambda x: x * x,
+    "log1p": lambda x: torch.log(x.float() + 1).to(x.dtype),
+    "expm1": lambda x: (torch.exp(x.float()) - 1).to(x.dtype),
+    "log2": lambda x: torch.log(x) / math.log(2),
+    "log10": lambda x: torch.log(x) / math.log(10),
+    "tan": lambda x: torch.sin(x) / torch.cos(x),
+    "trunc": lambda x: torch.sign(x) * x.abs().floor(),
+    "clamp_min": lambda x, min: x.clamp(min=min),
+    "clamp_max": lambda x, max: x.clamp(max=max),
+    "rpow": lambda x, base: torch.pow(base, x),
+    "lerp": lambda x, end, weight: x + weight * (end - x),
+    "addcmul": lambda x, tensor1, tensor2, value=1: x + value * (tensor1 * tensor2),
+    "masked_fill": lambda x, mask, value: torch.where(mask, value, x).to(x.dtype),
+}
 
 
-def narrow(r: Recording, value: ir.Value, dtype: torch.dtype) -> ir.Value:
-    """Brings back a value that was computed in fp32, as PyTorch's own kernel computes it."""
-    return value if dtype == torch.float32 else r.cast(value, dtype)
+@decomposes("add")
+def _add(x: Any, other: Any, alpha: Any = None) -> Any:
+    return NotImplemented if alpha is None else x + other * alpha
 
 
-@translates("and")
-def _and(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
-    require(result.dtype == torch.bool, "`&` of numbers")
-    return r.op("And", left, right)
+@decomposes("div")
+def _divide(x: Any, other: Any, **options: Any) -> Any:
+    if not options:
+        return NotImplemented
+    if options["rounding_mode"] == "trunc":
+        return torch.sign(x) * torch.sign(torch.as_tensor(other)) * (abs(x) // abs(other))
+    return x // other if options["rounding_mode"] else x / other
 
 
-@translates("floordiv")
+@decomposes("mod", "remainder")
+def _remainder(x: Any, other: Any) -> Any:
+    return x - x // other * other
+
+
+@decomposes("nan_to_num")
+def _nan_to_num(x: Any, nan: float | None = None, posinf: float | None = None, neginf: float | None = None) -> Any:
+    limits = torch.finfo(x.dtype)
+    x = torch.where(x.isnan(), nan or 0.0, x)
+    x = torch.where(x == math.inf, limits.max if posinf is None else posinf, x)
+    return torch.where(x == -math.inf, limits.min if neginf is None else neginf, x)
+
+
+@decomposes("addmm", "baddbmm")
+def _add_product(x: Any, left: Any, right: Any, beta: float = 1, alpha: float = 1) -> Any:
+    product = (left if alpha == 1 else left * alpha) @ right
+    # With a beta of 0, the first operand may hold anything.
+    return product + x * beta if beta else product
+
+
+@decomposes("item")
+def _item(x: Traced) -> Any:
+    return x.recording.reader.number(x)
+
+
+@decomposes("tolist")
+def _to_list(x: Traced) -> Any:
+    if x.ndim and not x.is_floating_point() and isinstance(count := x.numel(), int) and count <= 8:
+        return [row.tolist() for row in x]  # Each may be a size.
+    return x.recording.reader.read(x).tolist() if x.ndim else x.item()
+
+
+@translates("floordiv", "floor_divide")
 def _floor_divide(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
-    require(not result.is_floating_point(), "`//` of fractions")
+    if result.is_floating_point():
+        quotient = r.op("Div", r.tensor(left, torch.float32), r.tensor(right, torch.float32))
+        return narrow(r, r.op("Floor", quotient), result.dtype)
     dividend, divisor = (r.tensor(side, result.dtype) for side in (left, right))
     # ONNX rounds towards zero, and Python down.
     quotient = r.op("Div", dividend, divisor)
@@ -82,9 +157,10 @@ def _floor_divide(r: Recording, result: Traced, left: Any, right: Any) -> ir.Val
 
 
 @translates("pow")
-def _pow(r: Recording, result: Traced, x: Traced, exponent: Any) -> ir.Value:
+def _pow(r: Recording, result: Traced, x: Any, exponent: Any) -> ir.Value:
     # MIGraphX has no Pow for bf16.
-    return narrow(r, r.op("Pow", r.tensor(x, torch.float32), r.tensor(exponent, torch.float32)), result.dtype)
+    power = r.op("Pow", r.tensor(x, torch.float32), r.tensor(exponent, torch.float32))
+    return narrow(r, power if result.is_floating_point() else r.op("Round", power), result.dtype)
 
 
 @translates("rsqrt")
@@ -92,7 +168,9 @@ def _rsqrt(r: Recording, result: Traced, x: Traced) -> ir.Value:
     return r.op("Reciprocal", r.op("Sqrt", r.tensor(x, result.dtype)))
 
 
-@translates("to", "type", "type_as", "float", "half", "bfloat16", "int", "long", "bool", "contiguous", "clone")
+@translates(
+    "to", "type", "type_as", "float", "double", "half", "bfloat16", "int", "long", "bool", "contiguous", "clone"
+)
 def _convert(r: Recording, result: Traced, x: Traced, *_: Any, **__: Any) -> ir.Value:
     return r.tensor(x, result.dtype)
 
@@ -106,213 +184,30 @@ def _clamp(r: Recording, result: Traced, x: Traced, min: Any = None, max: Any = 
     return value
 
 
+@decomposes("where")
+def _where_true(first: Any, *others: Any, **named: Any) -> Any:
+    if not others and not named:
+        return first.nonzero(as_tuple=True)
+    # As a method, it is given the condition second.
+    return NotImplemented if first.dtype == torch.bool else torch.where(others[0], first, *others[1:], **named)
+
+
 @translates("where")
-def _where(r: Recording, result: Traced, condition: Traced, yes: Any, no: Any) -> ir.Value:
-    return r.op("Where", condition, r.tensor(yes, result.dtype), r.tensor(no, result.dtype))
+def _where(r: Recording, result: Traced, condition: Traced, input: Any, other: Any) -> ir.Value:
+    yes, no = r.tensor(input, result.dtype), r.tensor(other, result.dtype)
+    if result.dtype == torch.bool:  # ONNX Runtime has no Where for booleans.
+        return r.op("Or", r.op("And", condition, yes), r.op("And", r.op("Not", condition), no))
+    return r.op("Where", condition, yes, no)
 
 
 @translates("isinf")
 def _isinf(r: Recording, result: Traced, x: Traced) -> ir.Value:
     # IsInf takes fp16 only from opset 20.
-    return r.op("Greater", r.op("Abs", x), r.tensor(torch.finfo(x.dtype).max, x.dtype))
-
-
-def _reduce(r: Recording, op_type: str, value: ir.Value, dim: Any, keepdim: bool) -> ir.Value:
-    axes = [] if dim is None else [r.ints([dim] if isinstance(dim, int) else dim)]
-    return r.op(op_type, value, *axes, keepdims=int(keepdim))
-
-
-@translates("mean")
-def _mean(r: Recording, result: Traced, x: Traced, dim: Any = None, keepdim: bool = False) -> ir.Value:
-    return narrow(r, _reduce(r, "ReduceMean", r.tensor(x, torch.float32), dim, keepdim), result.dtype)
-
-
-@translates("sum")
-def _sum(r: Recording, result: Traced, x: Traced, dim: int, keepdim: bool = False) -> ir.Value:
-    require(not x.is_floating_point(), "sum() of fractions")
-    return r.cast(_reduce(r, "ReduceSum", r.tensor(x, torch.int32), dim, keepdim), result.dtype)
-
-
-@translates("amax")
-def _amax(r: Recording, result: Traced, x: Traced, dim: Any, keepdim: bool = False) -> ir.Value:
-    return _reduce(r, "ReduceMax", x.value, dim, keepdim)
-
-
-@translates("index_select")
-def _select(r: Recording, result: Traced, x: Traced, dim: int, index: Any) -> ir.Value:
-    return r.op("Gather", x, index, axis=dim)
-
-
-@translates("einsum")
-def _einsum(r: Recording, result: Traced, equation: str, x: Traced) -> ir.Value:
-    before, _, after = equation.partition("->")
-    require(before.isalpha() and sorted(set(before)) == sorted(before) == sorted(after), "an einsum() that sums")
-    return r.op("Transpose", x, perm=[before.index(axis) for axis in after])
-
-
-@translates("any")
-def _any(r: Recording, result: Traced, x: Traced, dim: Any = None, keepdim: bool = False) -> ir.Value:
-    require(x.dtype == torch.bool, "any() of numbers")
-    dim = list(range(x.ndim)) if dim is None else dim
-    return r.op("Greater", _reduce(r, "ReduceMax", r.tensor(x, torch.float32), dim, keepdim), 0.0)
-
-
-@translates("argmax")
-def _argmax(r: Recording, result: Traced, x: Traced, dim: int) -> ir.Value:
-    # TensorRT's ArgMax takes floats, and which of several equal values it names is not defined. PyTorch
-    # names the first, which is how CLIP finds the end token among padding made of end tokens.
-    require(x.dtype == torch.int32, "argmax() of anything but token ids")
-    values, length = r.tensor(x, torch.float32), x.shape[dim]
-    is_largest = r.op("Equal", values, _reduce(r, "ReduceMax", values, dim, True))
-    indices = r.cast(r.op("Range", 0, length, 1), torch.float32)
-    require(dim % x.ndim == x.ndim - 1, "argmax() along an inner axis")
-    candidates = r.op("Where", is_largest, indices, r.tensor(length, torch.float32))
-    return r.cast(_reduce(r, "ReduceMin", candidates, dim, False), torch.int64)
-
-
-@translates("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze")
-def _reshape(r: Recording, result: Traced, x: Traced, *_: Any, **__: Any) -> ir.Value:
-    """Spells the new shape with ONNX's 0 (keep) and -1 (the rest) where it can, so that it is a constant."""
-    require(result.dtype == x.dtype, "a view as another type")
-    old = x.shape
-    target = [
-        0 if isinstance(size, Size) and axis < len(old) and old[axis] is size else size
-        for axis, size in enumerate(result.shape)
-    ]
-    dynamic = [size for size in target if isinstance(size, Size)]
-    if len(dynamic) > 1:
-        dynamic = [size for size in dynamic if any(size is new for new in result.new_sizes)]
-    if len(dynamic) == 1:
-        target = [-1 if size is dynamic[0] else size for size in target]
-    return r.op("Reshape", x, r.ints(target))
-
-
-@translates("expand")
-def _expand(r: Recording, result: Traced, x: Traced, *_: Any) -> ir.Value:
-    old = (1,) * (result.ndim - x.ndim) + x.shape
-    target = [
-        size if r.examples_of(size) != r.examples_of(before) else 1
-        for size, before in zip(result.shape, old, strict=True)
-    ]
-    same = result.ndim == x.ndim and not any(isinstance(size, Size) or size != 1 for size in target)
-    return x.value if same else r.op("Expand", x, r.ints(target))
-
-
-@translates("repeat")
-def _repeat(r: Recording, result: Traced, x: Traced, *_: Any) -> ir.Value:
-    pairs = zip(map(r.examples_of, x.shape), map(r.examples_of, result.shape[-x.ndim :]), strict=True)
-    require(all(old == new or set(old) == {1} for old, new in pairs), "a repeat() of an axis longer than 1")
-    expanded: ir.Value = _expand(r, result, x)
-    return expanded
-
-
-@translates("permute")
-def _permute(r: Recording, result: Traced, x: Traced, *dims: Any) -> ir.Value:
-    order = dims if isinstance(dims[0], int) else dims[0]
-    return r.op("Transpose", x, perm=[axis % x.ndim for axis in order])
-
-
-@translates("transpose", "t")
-def _transpose(r: Recording, result: Traced, x: Traced, dim0: int = 0, dim1: int = -1) -> ir.Value:
-    order = list(range(x.ndim))
-    order[dim0], order[dim1] = order[dim1], order[dim0]
-    return r.op("Transpose", x, perm=order)
-
-
-@translates("cat", "concat")
-def _cat(r: Recording, result: Traced, tensors: Sequence[Any], dim: int = 0) -> ir.Value:
-    return r.op("Concat", *(r.tensor(tensor, result.dtype) for tensor in tensors), axis=dim)
-
-
-@translates("stack")
-def _stack(r: Recording, result: Traced, tensors: Sequence[Any], dim: int = 0) -> ir.Value:
-    axis = dim % result.ndim
-    pieces = [r.op("Unsqueeze", r.tensor(tensor, result.dtype), r.ints([axis])) for tensor in tensors]
-    return r.op("Concat", *pieces, axis=axis)
-
-
-def _slice(r: Recording, value: ir.Value, axis: int, start: Any, stop: Any, step: int = 1) -> ir.Value:
-    steps = [r.ints([step])] if step != 1 else []
-    return r.op("Slice", value, r.ints([start]), r.ints([stop]), r.ints([axis]), *steps)
-
-
-@translates("chunk", "split", "split_with_sizes")
-def _split(r: Recording, pieces: list[Traced], x: Traced, _: Any, dim: int = 0) -> list[ir.Value]:
-    values, start = [], 0
-    for piece in pieces:
-        stop = start + piece.shape[dim]
-        values.append(_slice(r, x.value, dim % x.ndim, start, stop))
-        start = stop
-    return values
-
-
-@translates("unbind")
-def _unbind(r: Recording, pieces: list[Traced], x: Traced, dim: int = 0) -> list[ir.Value]:
-    return [r.op("Gather", x, index, axis=dim % x.ndim) for index in range(len(pieces))]
-
-
-@translates("flip")
-def _flip(r: Recording, result: Traced, x: Traced, dims: Sequence[int]) -> ir.Value:
-    value = x.value
-    for axis in dims:
-        require(isinstance(x.shape[axis], int), "flip() along a dynamic axis")
-        value = r.op("Gather", value, list(reversed(range(x.shape[axis]))), axis=axis)
-    return value
-
-
-@translates("repeat_interleave")
-def _repeat_interleave(
-    r: Recording, result: Traced, x: Traced, repeats: int, dim: int, output_size: Any = None
-) -> ir.Value:
-    require(isinstance(repeats, int) and isinstance(x.shape[dim], int), "a dynamic repeat_interleave()")
-    return r.op("Gather", x, torch.arange(x.shape[dim]).repeat_interleave(repeats), axis=dim)
+    dtype = torch.float32 if x.dtype == torch.float64 else x.dtype
+    return r.op("Greater", r.op("Abs", x), r.tensor(torch.finfo(dtype).max, dtype))
 
 
 @translates("outer")
 def _outer(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
     column = r.op("Unsqueeze", r.tensor(left, result.dtype), r.ints([1]))
     return r.op("Mul", column, r.tensor(right, result.dtype))
-
-
-@translates("arange")
-def _arange(r: Recording, result: Traced, end: Size, *, dtype: Any = None, device: Any = None) -> ir.Value:
-    steps = r.op("Range", 0, end, 1)
-    return steps if result.dtype == torch.int64 else r.cast(steps, result.dtype)
-
-
-@translates("ones")
-def _ones(r: Recording, result: Traced, *_: Any, dtype: Any = None, device: Any = None) -> ir.Value:
-    return r.op("Expand", r.tensor(1, result.dtype), r.ints(result.shape))
-
-
-@translates("zeros_like")
-def _zeros(r: Recording, result: Traced, x: Traced) -> ir.Value:
-    return r.op("Expand", r.tensor(0, result.dtype), r.ints(result.shape))
-
-
-@translates("getitem")
-def _index(r: Recording, result: Traced, x: Traced, index: Any) -> ir.Value:
-    items = list(index) if isinstance(index, tuple) else [index]
-    if len(items) == 2 and x.ndim == 3 and all(isinstance(i, Traced) and i.ndim == 1 for i in items):
-        require(all(item.dtype == torch.int64 for item in items), "a mask as an index")
-        rows = r.op("Add", r.op("Mul", items[0], x.shape[1]), items[1])
-        return r.op("Gather", r.op("Reshape", x, r.ints([-1, x.shape[2]])), rows, axis=0)
-
-    skipped = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
-    value, axis = r.tensor(x), 0
-    for item in items:
-        if item is Ellipsis:
-            axis += skipped
-        elif item is None:
-            value = r.op("Unsqueeze", value, r.ints([axis]))
-            axis += 1
-        elif isinstance(item, slice):
-            if any(part is not None for part in (item.start, item.stop, item.step)):
-                start = 0 if item.start is None else item.start
-                stop = _END if item.stop is None else item.stop
-                value = _slice(r, value, axis, start, stop, item.step or 1)
-            axis += 1
-        else:
-            require(type(item) is int, "indexing by a tensor")
-            value = r.op("Gather", value, item, axis=axis)
-    return value

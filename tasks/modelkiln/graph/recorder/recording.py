@@ -5,206 +5,112 @@ sizes in lockstep instead: a dimension that differs between the examples is dyna
 differs between them cannot be recorded.
 """
 
-import math
-import operator
+import contextlib
 from collections.abc import Callable, Sequence
-from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
 from onnx_ir import tensor_adapters
+from torch.overrides import TorchFunctionMode
 
-# Filled by `operators`: the name of a torch function → what adds its nodes.
-TRANSLATIONS: dict[str, Callable[..., Any]] = {}
+from modelkiln.graph.recorder.sizes import NotRecordable, Size, explained, formula_of
+from modelkiln.graph.recorder.traced import NARROWED, Traced, View, mapped, onnx_type, operands
+from modelkiln.graph.recorder.values import Reader
+from modelkiln.util.formulas import Formula
+from modelkiln.util.wording import count, first_few
 
-# Filled by `layers`, for calls that take or give complex numbers. The graph has each as a last axis of two reals.
-COMPLEX_TRANSLATIONS: dict[str, Callable[..., Any]] = {}
-_NEEDS_NO_DATA = {"dim", "is_floating_point", "is_complex", "element_size", "is_contiguous"}
+Function = Callable[..., Any]
+TRANSLATIONS: dict[str, Function] = {}
+"""Each of these adds the nodes for the torch function of its name."""
+COMPLEX_TRANSLATIONS: dict[str, Function] = {}
+"""These are for calls that take or give complex numbers. The graph has each as a last axis of two reals."""
+DECOMPOSITIONS: dict[str, Function] = {}
+"""Each of these computes its torch function from simpler ones, or returns NotImplemented to have it translated."""
+COMPLEX_DECOMPOSITIONS: dict[str, Function] = {}
 
-
-class NotRecordable(Exception):
-    """Says that the module did something that only PyTorch's own exporter can follow."""
-
-
-def onnx_type(dtype: torch.dtype) -> ir.DataType:
-    return tensor_adapters.from_torch_dtype(dtype)
-
-
-def _map(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, list | tuple):
-        mapped = [_map(function, item) for item in tree]
-        return mapped if isinstance(tree, list) else tuple(mapped)
-    if isinstance(tree, dict):
-        return {key: _map(function, item) for key, item in tree.items()}
-    if isinstance(tree, slice):
-        return slice(*_map(function, (tree.start, tree.stop, tree.step)))
-    return function(tree)
+_NEEDS_NO_DATA = {"__get__", "dim", "ndimension", "is_floating_point", "is_complex", "element_size", "is_contiguous"}
+_RANDOM = {"bernoulli", "multinomial", "normal", "rand", "randint", "randn", "randperm", "uniform"}
+_IN_PLACE = {f"__i{name}__": name for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "and", "or")}
 
 
-def _dispatch(_: type, function: Any, __: Any, args: Any = (), kwargs: Any = None) -> Any:
-    if function.__name__ == "__get__" or function.__name__ in _NEEDS_NO_DATA:
-        with torch._C.DisableTorchFunctionSubclass():
-            return function(*args, **kwargs or {})
-    found: list[Size | Traced] = []
-    _map(lambda item: found.append(item) if isinstance(item, Size | Traced) else None, (args, kwargs))
-    return found[0].recording.call(function, args, kwargs or {})
+class Untranslated(NotRecordable):
+    """Says that a call has no translation. The recording goes on, so as to find the others."""
 
 
-def _arithmetic(function: Callable[[Any, Any], Any], op_type: str, swap: bool = False) -> Any:
-    def method(self: "Size", other: Any) -> Any:
-        if not isinstance(other, int | float | Size):
-            return NotImplemented
-        recording, pair = self.recording, (other, self) if swap else (self, other)
-        left, right = (recording.examples_of(side) for side in pair)
-        examples = tuple(map(function, left, right))
-        if op_type == "Div" and len(set(right)) == len(set(examples)) == 1:
-            raise NotRecordable("a size is rounded so coarsely that the examples cannot show how it varies")
+class _Mode(TorchFunctionMode):
+    """Brings a recording the calls that no `Traced` is an argument of, such as `torch.zeros` of a dynamic size."""
 
-        def emit() -> ir.Value:
-            # Others may decide a branch, but ONNX would not compute them as Python does.
-            if isinstance(examples[0], float) or (op_type in ("Div", "Mod") and min(*left, *right) < 0):
-                raise NotRecordable("a size that is not a whole positive number is needed in the graph")
-            return recording.op(op_type, *(recording.ints([side]) for side in pair))  # type: ignore[list-item]
+    def __init__(self, recording: "Recording") -> None:
+        super().__init__()
+        self._recording = recording
 
-        return recording.size(examples, emit)
-
-    return method
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._recording.dispatch(function, args, kwargs or {})
 
 
-def _comparison(function: Callable[[int, int], bool]) -> Any:
-    def method(self: "Size", other: Any) -> Any:
-        if not isinstance(other, int | float | Size):
-            return NotImplemented
-        answers = set(map(function, self.examples, self.recording.examples_of(other)))
-        if len(answers) > 1:
-            raise NotRecordable("a branch depends on an input's size")
-        return answers.pop()
-
-    return method
-
-
-def _taking_a_list(function: Any) -> Any:
-    return lambda self, *sizes, shape=None: function(
-        self, shape or (sizes if isinstance(sizes[0], int | Size) else sizes[0])
-    )
+def _form(item: Any) -> Any:
+    if isinstance(item, list | tuple):
+        return tuple(map(_form, item))
+    if isinstance(item, Traced):
+        return item.form
+    if isinstance(item, torch.Tensor):
+        return item.dtype, item.shape, item.stride()
+    if isinstance(item, slice):
+        return slice, _form((item.start, item.stop, item.step))
+    return (Size, item.is_fraction, item.examples) if isinstance(item, Size) else (type(item), item)
 
 
-class Size:
-    """Stands for a dynamic dimension, with its value in each example."""
-
-    def __init__(
-        self, recording: "Recording", examples: tuple[int, ...], emit: Callable[[], ir.Value], name: str
-    ) -> None:
-        self.recording, self.examples, self.name = recording, examples, name
-        self._emit = emit
-
-    @cached_property
-    def value(self) -> ir.Value:
-        """Returns a tensor of one int64, added to the graph when first needed."""
-        return self._emit()
-
-    def __index__(self) -> NoReturn:
-        raise NotRecordable("a dynamic size was read as a Python number")
-
-    def __bool__(self) -> bool:
-        return bool(self != 0)
-
-    def __hash__(self) -> int:
-        return hash(self.examples)
-
-    __int__ = __float__ = __index__
-    __torch_function__: Any = classmethod(_dispatch)
-    __add__ = __radd__ = _arithmetic(operator.add, "Add")
-    __mul__ = __rmul__ = _arithmetic(operator.mul, "Mul")
-    __sub__, __rsub__ = _arithmetic(operator.sub, "Sub"), _arithmetic(operator.sub, "Sub", swap=True)
-    __floordiv__, __mod__ = _arithmetic(operator.floordiv, "Div"), _arithmetic(operator.mod, "Mod")
-    __truediv__ = _arithmetic(operator.truediv, "Div")
-    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
-    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
-    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
-
-
-class Traced(torch.Tensor):
-    """Stands for a value of the graph. It claims to be on the CPU, so that constants made beside it are real."""
-
-    recording: "Recording"
-    examples: list[torch.Tensor]
-    sizes: tuple[int | Size, ...]
-    new_sizes: list[Size]
-    """These were first seen in this tensor, so they cannot be used to compute it."""
-    _value: ir.Value
-    _seen_version: int | None = None
-    lanes: list[ir.Value | None] | None = None
-    """An empty tensor is being filled with these, at alternate indices of its last axis."""
-
-    def __new__(cls, recording: "Recording", examples: list[torch.Tensor]) -> "Traced":
-        self: Traced = torch.Tensor._make_wrapper_subclass(cls, examples[0].shape, dtype=examples[0].dtype)
-        self.recording, self.examples, known = recording, examples, len(recording.sizes)
-        self.sizes = tuple(
-            recording.size(sizes, lambda axis=axis: recording.measure(self, axis))  # type: ignore[misc]
-            for axis, sizes in enumerate(zip(*(example.shape for example in examples), strict=True))
-        )
-        self.new_sizes = list(recording.sizes.values())[known:] if len(recording.sizes) > known else []
-        return self
-
-    @property
-    def value(self) -> ir.Value:
-        if self._seen_version is None:
-            raise NotRecordable("a tensor is needed before it has been computed")
-        if self.examples[0]._version != self._seen_version:
-            raise NotRecordable("a tensor was changed in place through a view")
-        return self._value
-
-    def bind(self, value: ir.Value) -> "Traced":
-        self._value, self._seen_version = value, self.examples[0]._version
-        value.dtype, sizes = onnx_type(self.dtype), self.sizes
-        if self.dtype.is_complex:
-            value.dtype, sizes = onnx_type(self.dtype.to_real()), (*sizes, 2)
-        value.shape = ir.Shape([size.name if isinstance(size, Size) else size for size in sizes])
-        return self
-
-    @property
-    def shape(self) -> tuple[int | Size, ...]:
-        return self.sizes
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.sizes if dim is None else self.sizes[dim]
-
-    def numel(self) -> Any:
-        return math.prod(self.sizes)
-
-    # PyTorch's parser takes a leading Size for the whole list of sizes.
-    view, reshape, expand = map(_taking_a_list, (torch.Tensor.view, torch.Tensor.reshape, torch.Tensor.expand))
-
-    def __repr__(self) -> str:
-        return f"Traced({self._value})"
-
-    __torch_function__: Any = classmethod(_dispatch)
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, *_: Any, **__: Any) -> NoReturn:
-        raise NotRecordable(f"{function} needs a tensor's data")
+def _is_in_place(name: str, kwargs: dict[str, Any]) -> bool:
+    is_method = name.endswith("_") and not name.endswith("__")
+    return is_method or name in _IN_PLACE or name == "__setitem__" or bool(kwargs.get("inplace"))
 
 
 class Recording:
     """Holds the graph so far."""
 
-    def __init__(self, example_count: int) -> None:
+    def __init__(self, example_count: int, is_studied: bool = True, is_guarded: bool = False) -> None:
         self.example_count = example_count
+        self.is_studied = is_studied
+        """The module is a family's, so it is known what it can be given."""
+        self.is_guarded = is_guarded
+        """The graph's engines will check its `assumptions`."""
         self.nodes: list[ir.Node] = []
         self.constants: dict[tuple[Any, ...], ir.Value] = {}
         self.scope: list[str] = []
-        self.sizes: dict[tuple[int, ...], Size] = {}
+        self.sizes: dict[tuple[Any, ...], Size] = {}
+        self.measured: dict[ir.Value, Size] = {}
+        self.assumptions: dict[Formula, None] = {}
+        self.on_comparison: Callable[[Any], None] = lambda caller: None
+        self.mode, self.reader = _Mode(self), Reader(self)
+        self._gaps: dict[str, list[str]] = {}
+        self._results: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
+        # By id, each beside its tensor, which keeps the id from being used again.
+        self._promoted: dict[int, tuple[Any, Traced]] = {}
+        self._constant_views: dict[int, tuple[Any, Any, Any]] = {}
 
-    def size(self, examples: tuple[int, ...], emit: Callable[[], ir.Value]) -> int | Size:
+    @property
+    def module(self) -> str:
+        """Returns the name of the module that is running."""
+        return self.scope[-1] if self.scope else ""
+
+    def size(self, examples: tuple[Any, ...], emit: Callable[[], ir.Value], formula: Formula | None = None) -> Any:
         """Returns a number if the examples agree, and otherwise the one `Size` that has these values."""
-        if len(set(examples)) == 1:
-            return examples[0]
-        if examples not in self.sizes:
-            self.sizes[examples] = Size(self, examples, emit, f"size_{len(self.sizes)}")
-        return self.sizes[examples]
+        found, key = examples[0], (isinstance(examples[0], float), *examples)
+        if len(set(examples)) > 1:
+            if key not in self.sizes:
+                if formula is None and self.is_guarded and self.nodes:
+                    formula = explained(examples, list(self.sizes.values()))
+                self.sizes[key] = Size(self, examples, emit, f"size_{len(self.sizes)}", formula)
+            found = self.sizes[key]
+        if formula is not None and (other := formula_of("eq", found)) and other[1] != formula:
+            self.assume((*other, formula))
+        return found
+
+    def assume(self, condition: Formula | None) -> None:
+        if condition is not None:
+            self.assumptions[condition] = None
 
     def examples_of(self, size: Any) -> tuple[Any, ...]:
         return size.examples if isinstance(size, Size) else (size,) * self.example_count
@@ -215,7 +121,7 @@ class Recording:
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         """Adds a node with one output, which it returns."""
         values = [None if item is None else self.tensor(item) for item in inputs]
-        name = f"{self.scope[-1] if self.scope else ''}/{op_type}_{len(self.nodes)}"
+        name = f"{self.module}/{op_type}_{len(self.nodes)}"
         node = ir.node(op_type, values, attributes, name=name)
         node.outputs[0].name = f"{name}:0"
         self.nodes.append(node)
@@ -226,12 +132,24 @@ class Recording:
         if isinstance(item, ir.Value):
             return item
         if isinstance(item, Traced):
-            return item.value if dtype in (None, item.dtype) else self.cast(item.value, dtype)
+            is_right = dtype is None or onnx_type(dtype) == onnx_type(item.dtype)
+            return item.value if is_right else self.cast(item.value, dtype)
         if isinstance(item, Size):
             scalar = self.op("Squeeze", item.value, self.ints([0]))
-            return scalar if dtype in (None, torch.int64) else self.cast(scalar, dtype)
-        array = tensor_adapters.TorchTensor(torch.as_tensor(item, dtype=dtype).contiguous()).numpy()
-        return self._constant(array)
+            is_right = dtype in (None, torch.float32 if item.is_fraction else torch.int64)
+            return scalar if is_right else self.cast(scalar, dtype)
+        values = torch.as_tensor(item, dtype=dtype).detach()
+        values = values.to(NARROWED.get(values.dtype, values.dtype)).resolve_conj()
+        values = torch.view_as_real(values) if values.is_complex() else values
+        return self._constant(tensor_adapters.TorchTensor(values.contiguous()).numpy())
+
+    def traced(self, item: Any, dtype: torch.dtype | None = None) -> Traced:
+        """Returns a constant, a number or a size as a tensor of the graph."""
+        if isinstance(item, Traced):
+            return item
+        like = torch.as_tensor(item.examples[0] if isinstance(item, Size) else item, dtype=dtype)
+        examples = [torch.empty_like(like, device="meta") for _ in range(self.example_count)]
+        return Traced(self, examples).bind(self.op("Identity", self.tensor(item, like.dtype)))
 
     def cast(self, value: ir.Value, dtype: torch.dtype) -> ir.Value:
         return self.op("Cast", value, to=onnx_type(dtype))
@@ -243,6 +161,12 @@ class Recording:
         pieces = [item.value if isinstance(item, Size) else self.ints([item]) for item in items]
         return pieces[0] if len(pieces) == 1 else self.op("Concat", *pieces, axis=0)
 
+    def fraction(self, item: Any) -> ir.Value:
+        """Returns a size or a number as a tensor of one float32."""
+        if not isinstance(item, Size):
+            return self._constant(np.array([item], np.float32))
+        return item.value if item.is_fraction else self.cast(item.value, torch.float32)
+
     def _constant(self, array: Any) -> ir.Value:
         key = (array.dtype, array.shape, array.tobytes())
         if key not in self.constants:
@@ -250,39 +174,118 @@ class Recording:
             self.constants[key] = ir.val(name, const_value=ir.tensor(array.copy(), name=name))
         return self.constants[key]
 
-    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Runs a torch function on each example, which gives the result's shape, and then adds its nodes."""
+    def gaps(self) -> str | None:
+        """Lists every call that has had no translation, with its modules."""
+        found = [
+            f"{what} ({count(len(modules), 'call')}, in {first_few(list(dict.fromkeys(modules)), 2)})"
+            for what, modules in self._gaps.items()
+        ]
+        return f"there is no translation for {'; '.join(found)}" if found else None
+
+    def _promote(self, constant: Any) -> Any:
+        """Returns the tensor of the graph that takes a constant's place, once values of the graph go into that."""
+        if id(constant) not in self._promoted:
+            if id(constant) in self._constant_views:
+                _, base, index = self._constant_views[id(constant)]
+                self._promoted[id(constant)] = constant, self._promote(base)[index]
+            else:
+                self._promoted[id(constant)] = constant, self.traced(constant)
+                if constant._base is not None:
+                    self._promoted.setdefault(id(constant._base), (constant._base, None))  # type: ignore[arg-type]
+        if self._promoted[id(constant)][1] is None:
+            raise NotRecordable("a constant was changed in place through a view")
+        return self._promoted[id(constant)][1]
+
+    def _current(self, item: Any) -> Any:
+        if not isinstance(item, torch.Tensor) or isinstance(item, Traced):
+            return item
+        if id(item) not in self._promoted and id(item._base) in self._promoted and id(item) not in self._constant_views:
+            raise NotRecordable("a constant was changed in place through a view")
+        return self._promote(item) if id(item) in self._promoted or id(item._base) in self._promoted else item
+
+    def dispatch(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Runs a torch function on constants, and records one that is given anything else."""
         name = function.__name__
-        first = args[0] if args else None
-        before = first._seen_version if isinstance(first, Traced) else None
-        results = [self._run_example(index, function, args, kwargs) for index in range(self.example_count)]
-        mutated = isinstance(first, Traced) and before not in (None, first.examples[0]._version)
-        if isinstance(first, Traced) and results[0] is first.examples[0] and not mutated:
-            return first
+        if name in _NEEDS_NO_DATA:
+            with torch._C.DisableTorchFunction():
+                return function(*args, **kwargs)
+        if name.removesuffix("_").removesuffix("_like") in _RANDOM:
+            raise NotRecordable(f"it draws random numbers with {name}")
+        if self._promoted:
+            args, kwargs = mapped(self._current, (args, kwargs))
+        if not any(isinstance(item, Size | Traced) for item in operands((args, kwargs))):
+            result = function(*args, **kwargs)
+            if name == "__getitem__" and result._base is not None:
+                self._constant_views[id(result)] = result, *args
+            return result
+        if not args and "input" in kwargs:
+            args, kwargs = [kwargs["input"]], {key: value for key, value in kwargs.items() if key != "input"}
+        kwargs = {{"axis": "dim", "keepdims": "keepdim"}.get(key, key): value for key, value in kwargs.items()}
+        if _is_in_place(name, kwargs) and not isinstance(args[0], Traced):
+            args = [self._promote(args[0]), *args[1:]]
+        return self._call(function, args, kwargs)
 
-        is_complex = any(isinstance(operand, torch.Tensor) and operand.is_complex() for operand in (*args, results[0]))
-        table = COMPLEX_TRANSLATIONS if is_complex else TRANSLATIONS
-        translate = table.get(name.strip("_")) or table.get(name.strip("_").removeprefix("i"))
-        if translate is None:
-            raise NotRecordable(f"{name} has no translation")
-        if results[0] is None:  # An assignment binds its target itself.
-            return self._translate(translate, None, args, kwargs)
-        if isinstance(results[0], torch.Tensor):
-            if mutated:
-                assert isinstance(first, Traced)
-                first._seen_version = first.examples[0]._version
-            result = first if isinstance(first, Traced) and mutated else Traced(self, results)
-            value = self._translate(translate, result, args, kwargs)
-            return result if value is None else result.bind(value)
-        pieces = [Traced(self, list(examples)) for examples in zip(*results, strict=True)]
-        values = self._translate(translate, pieces, args, kwargs)
-        return tuple(piece.bind(value) for piece, value in zip(pieces, values, strict=True))
-
-    def _translate(self, translate: Any, result: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name, is_in_place = function.__name__, _is_in_place(function.__name__, kwargs)
+        name = _IN_PLACE.get(name) or name.strip("_")
+        is_complex = any(isinstance(item, torch.Tensor) and item.is_complex() for item in operands((args, kwargs)))
+        if decompose := (COMPLEX_DECOMPOSITIONS if is_complex else DECOMPOSITIONS).get(name):
+            with self.mode, contextlib.suppress(Untranslated):
+                result = decompose(*args, **kwargs)
+                if result is not NotImplemented:
+                    return args[0].copy_(result) if is_in_place and result is not None else result
+        if is_in_place:
+            if function.__name__ in ("squeeze_", "unsqueeze_", "transpose_", "t_", "resize_"):
+                raise NotRecordable(f"{function.__name__} changes a tensor's shape in place")
+            self._before_change(args[0], (args, kwargs))
         try:
-            return translate(self, result, *args, **kwargs)
-        except TypeError as error:
-            raise NotRecordable(f"an argument has no translation: {error}") from error
+            results = self._run(function, args, kwargs, is_in_place)
+        except (RuntimeError, NotImplementedError, TypeError) as error:
+            if "meta" not in str(error).lower() and "data-dependent" not in str(error):
+                raise
+            return self._with_values(function, args, kwargs)
+        return self._record(name, results, View(args[0] if args else None, function, args[1:], kwargs, None), args)
+
+    def _before_change(self, target: Traced, arguments: Any) -> None:
+        for item in operands(arguments):
+            if isinstance(item, Traced) and item.seen_version is not None:
+                _ = item.value
+        target.before_change()
+
+    def _with_values(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Calls a function whose result's shape depends on values: those of its other integers, or else of all."""
+
+        def is_index(item: Any) -> bool:
+            return isinstance(item, Traced) and not item.is_floating_point() and not item.is_complex()
+
+        def known(item: Any) -> Any:
+            if isinstance(item, Traced):
+                return self.reader.read(item) if item.ndim else self.reader.number(item)
+            return item.item() if isinstance(item, torch.Tensor) and not item.ndim else item
+
+        def known_index(item: Any) -> Any:
+            return known(item) if is_index(item) or not isinstance(item, Traced) else item
+
+        others = operands((args[1:], kwargs))
+        with self.mode:
+            if any(is_index(item) or (type(item) is torch.Tensor and not item.ndim) for item in others):
+                return function(args[0], *mapped(known_index, tuple(args[1:])), **mapped(known_index, kwargs))
+            if not any(isinstance(item, Traced) for item in operands((args, kwargs))):
+                raise NotRecordable(f"{function.__name__} needs a dynamic size as a number")
+            args, kwargs = mapped(lambda x: self.reader.read(x) if isinstance(x, Traced) else x, (args, kwargs))
+            return function(*args, **kwargs)
+
+    def _run(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any], is_in_place: bool) -> list[Any]:
+        """Runs a torch function on each example, which gives the result's shape. Blocks repeat the same calls."""
+        key = function, _form(args), _form(list(kwargs.items()))
+        if key in self._results:
+            return [torch.empty_strided(*form, dtype=dtype, device="meta") for dtype, *form in self._results[key]]
+        results = [self._run_example(index, function, args, kwargs) for index in range(self.example_count)]
+        given = {id(example) for item in operands(args) if isinstance(item, Traced) for example in item.examples}
+        is_new = all(type(one) is torch.Tensor and one._base is None and id(one) not in given for one in results)
+        if is_new and not is_in_place:
+            self._results[key] = [(result.dtype, result.shape, result.stride()) for result in results]
+        return results
 
     def _run_example(self, index: int, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         def example(item: Any) -> Any:
@@ -290,7 +293,61 @@ class Recording:
                 return item.examples[index]
             if isinstance(item, torch.Tensor):
                 return item.to("meta")
-            return torch.device("meta") if isinstance(item, torch.device) else item
+            is_device = isinstance(item, torch.device) or (isinstance(item, str) and item == "cpu")
+            return torch.device("meta") if is_device else item
 
-        result = function(*_map(example, tuple(args)), **_map(example, kwargs))
-        return _map(lambda item: item.to("meta") if isinstance(item, torch.Tensor) else item, result)
+        with torch._C.DisableTorchFunction():
+            kwargs = mapped(example, kwargs)
+            if not any(isinstance(item, torch.Tensor) for item in operands((args, kwargs))):
+                kwargs["device"] = "meta"
+            result = function(*mapped(example, tuple(args)), **kwargs)
+            return mapped(lambda item: item.to("meta") if isinstance(item, torch.Tensor) else item, result)
+
+    def _record(self, name: str, results: list[Any], call: View, args: Sequence[Any]) -> Any:
+        """Adds the nodes for a call that has given these results, and returns what stands for them."""
+        first, kwargs = call.base, call.kwargs
+        is_changed = _is_in_place(call.function.__name__, kwargs)
+        if isinstance(first, Traced) and results[0] is first.examples[0] and not is_changed:
+            return first
+        is_complex = any(isinstance(item, torch.Tensor) and item.is_complex() for item in (*args, results[0]))
+        translate = (COMPLEX_TRANSLATIONS if is_complex else TRANSLATIONS).get(name)
+
+        def values(result: Any) -> Any:
+            try:
+                if translate is None:
+                    raise Untranslated(f"{name} of complex numbers" if is_complex else name)
+                return translate(self, result, *args, **kwargs)
+            except (Untranslated, TypeError) as gap:
+                what = str(gap) if isinstance(gap, Untranslated) else f"{name} with these arguments ({gap})"
+                self._gaps.setdefault(what, []).append(self.module or "the top module")
+                return mapped(lambda _: ir.Value(name=f"the result of {name}"), result)
+
+        if is_changed:
+            # The translation reads its operands as they were, though some may share the data that has just changed.
+            seen = [(item, item.seen_version) for item in operands((args, kwargs)) if isinstance(item, Traced)]
+            for item, version in seen:
+                item.seen_version = None if version is None else item.examples[0]._version
+            value = values(first)
+            for item, version in seen:
+                item.seen_version = version
+            if value is not None:
+                first.bind(value)
+            return None if results[0] is None else first
+        if isinstance(results[0], torch.Tensor):
+            result = self._result(results, call)
+            value = values(result)
+            return result if value is None else result.bind(value)
+        if not isinstance(results[0], list | tuple):
+            raise NotRecordable(f"it calls {name}")
+        if len(set(map(len, results))) > 1:
+            raise NotRecordable(f"the number of pieces that {name} gives depends on an input's size")
+        pieces = [self._result(list(one), call._replace(piece=at)) for at, one in enumerate(zip(*results, strict=True))]
+        return tuple(piece.bind(value) for piece, value in zip(pieces, values(pieces), strict=True))
+
+    def _result(self, examples: list[torch.Tensor], call: View) -> Traced:
+        result = Traced(self, examples)
+        if isinstance(call.base, Traced) and any(example._base is not None for example in examples):
+            base = call.base.examples[0]
+            if examples[0]._base is (base if base._base is None else base._base):
+                result.view_of = call
+        return result
