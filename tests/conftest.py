@@ -110,6 +110,14 @@ def pipeline(made_once):
     return lambda name, seed=0: made_once(f"{name}-{seed}", lambda f: miniatures.write_pipeline(f, name, seed))
 
 
+@pytest.fixture(scope="session")
+def any_pipeline(made_once):
+    """The folder of a miniature that has no family, which a test must not change."""
+    from support import any_pipelines
+
+    return lambda name, seed=0: made_once(f"any-{name}-{seed}", lambda f: any_pipelines.write(f, name, seed))
+
+
 def on_the_hub(repo):
     import huggingface_hub
 

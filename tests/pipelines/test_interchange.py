@@ -12,7 +12,7 @@ import modelkiln
 from modelkiln import KilnError
 from modelkiln.models import registry
 from modelkiln.runtime import interchange
-from modelkiln.runtime.pipeline import read_tokenizer
+from modelkiln.runtime.tokenizers import read_tokenizer
 from modelkiln.store.keys import File
 from support import miniatures
 from support.drawing import LAYERS, ORT, assert_same_picture, drawn, theirs, with_scheduler

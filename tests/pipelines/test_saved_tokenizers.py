@@ -7,7 +7,7 @@ import transformers
 
 from modelkiln.models import registry
 from modelkiln.runtime import interchange
-from modelkiln.runtime.pipeline import read_tokenizer
+from modelkiln.runtime.tokenizers import read_tokenizer
 from modelkiln.store.keys import File
 from support.vocabularies import write_clip, write_t5
 

@@ -22,7 +22,7 @@ _TORCH = [*_ONNX, "diffusers.models.unets", "diffusers.models.autoencoders", "tr
 # Each server has its libraries, and the last names of its workers' modules. Any other worker starts as usual.
 _SERVERS = {
     "onnx": (_ONNX, "optimize compile"),
-    "torch": (_TORCH, "defaults configs seed convert trace own_module verify calibrate sample"),
+    "torch": (_TORCH, "defaults configs observe seed convert trace own_module verify calibrate sample"),
 }
 _AS_FOR_A_WORKER = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 

@@ -94,8 +94,18 @@ def _overridden(*tables: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _components(table: Table, modules: Collection[str]) -> dict[str, dict[str, Any]]:
-    tables = table.table("components").only((*registry().components, *modules), "component", "docs/models.md")
+def _components(table: Table, modules: Collection[str], unlisted: dict[str, str] | None) -> dict[str, dict[str, Any]]:
+    """Reads the `components` tables. A name that only the model's source can have goes into `unlisted`, if given."""
+    tables = table.table("components")
+    for name, entries in tables.entries.items():
+        try:
+            tables._replace(entries={name: entries}).only(
+                (*registry().components, *modules), "component", "docs/models.md"
+            )
+        except KilnError as refusal:
+            if unlisted is None:
+                raise
+            unlisted[name] = str(refusal)
     return {name: read_building(_only(tables.table(name), build_settings())) for name in tables.entries}
 
 
@@ -118,7 +128,9 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
     # The file was written for its own source, and the command line can change a precision but unset nothing.
     has_other_source = is_named and "source" in command_line.entries
     general = _overridden(read_building(top), read_building(own))
-    shared, private = _components(top, tables.all_modules), _components(own, weights["modules"])
+    unlisted: dict[str, str] | None = {} if weights["source"] else None
+    shared = _components(top, tables.all_modules, unlisted if tables.has_one_model else None)
+    private = _components(own, weights["modules"], unlisted)
     typed = read_building(command_line)
     usual = Build.of(_overridden(general, typed))
     builds = dict.fromkeys((*registry().components, ONNX_COMPONENT, *weights["modules"]), usual)
@@ -132,7 +144,9 @@ def _model(name: str, own: Table, tables: _Tables, is_named: bool) -> ModelSetti
     keys = frozenset(written & {"precision"} if has_other_source else written)
     if tables.has_one_model or (is_named and tables.names_one_model):
         keys |= frozenset(command_line.entries)
-    return ModelSettings(name, builds=builds, sample=SampleSettings(**sample), must_apply=keys, **weights)
+    return ModelSettings(
+        name, builds=builds, sample=SampleSettings(**sample), must_apply=keys, unlisted=unlisted or {}, **weights
+    )
 
 
 def _bundle(name: str, tables: Sequence[tuple[Table, bool]], models: Collection[str]) -> BundleSettings:

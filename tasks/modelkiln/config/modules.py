@@ -1,16 +1,18 @@
 """Reads [modules.NAME]: a PyTorch module of the user's own, built as a component."""
 
-import itertools
-import json
+import ast
 import math
+import operator
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from modelkiln.config.settings import ONNX_COMPONENT, ModuleSettings
 from modelkiln.config.table import Table, expand
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
-from modelkiln.models.dims import COMMON_AXES, Dim, Input, Signature, pixel_step
+from modelkiln.models.any_pipeline import FRAMES
+from modelkiln.models.dims import COMMON_AXES, SIDES, Axis, Dim, Input, Limit, Signature, pixel_step
 from modelkiln.models.library import LIBRARIES
 from modelkiln.models.spec import OwnModule
 from modelkiln.store.path_limits import refuse_device_name
@@ -26,7 +28,9 @@ _REQUIRED = {
 }
 _TAKEN = (ONNX_COMPONENT, "sample", "bundle", "scheduler")
 _NAME = r"(?!tokenizer)[a-z][a-z0-9_]{0,59}"
-_SIZE = r"batch|sequence_length|(height|width)(/[1-9][0-9]{0,3})?"
+_AXES, _LONGEST_SIZE = (*COMMON_AXES, FRAMES), 100
+_SPELT = {"/": "over", "*": "times", "+": "plus", "-": "minus"}
+_Limits = list[tuple[str, Limit]]
 _dtype = values.one_of(("float32", "int32", "int64", "bool"))
 
 
@@ -40,39 +44,87 @@ def _class(value: Any) -> tuple[str, str]:
     return file, name
 
 
-def _arguments(value: Any) -> dict[str, Any]:
+def _method(value: Any) -> str:
+    if not all(name.isidentifier() for name in values.text(value).split(".")):
+        raise ValueError('expected the name of a method, such as "decode".')
+    return "__call__" if value == "forward" else str(value)
+
+
+def _expression(node: ast.expr, limits: _Limits) -> Any:
+    """Returns the dimension that a piece of Python stands for, and notes what it needs of the sizes that it divides."""
+    match node:
+        case ast.Constant(value=int(number)) if 0 < number < 2**31 and number is not True:
+            return number
+        case ast.Name(id=name) if name in _AXES:
+            return registry().axes[name]
+        case ast.BinOp(op=ast.Add() | ast.Sub() | ast.Mult() | ast.Div()):
+            left, right = _expression(node.left, limits), _expression(node.right, limits)
+            if isinstance(node.op, ast.Div) and isinstance(right, int) and right < 10_000 and isinstance(left, Dim):
+                limits.append(_divisible(node.left, right))
+                return left // right
+            if isinstance(node.op, ast.Add | ast.Mult) and isinstance(left, int):
+                left, right = right, left
+            if isinstance(left, Dim) and not isinstance(node.op, ast.Div):
+                return {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}[type(node.op)](
+                    left, right
+                )
+    raise ValueError
+
+
+def _divisible(node: ast.expr, divisor: int) -> tuple[str, Limit]:
+    """Returns the axis whose sizes make a dividend a multiple of its divisor, and those sizes."""
+    match node:
+        case ast.Name(id=axis):
+            return axis, Limit(divisor)
+        case ast.BinOp(left=ast.Name(id=axis), op=ast.Sub(), right=ast.Constant(value=int(offset))):
+            return axis, Limit(divisor, offset % divisor)
+        case ast.BinOp(op=ast.Mult()):  # As in height/32*width/32.
+            return _divisible(node.right, divisor)
+    raise ValueError
+
+
+def _dim(size: Any, limits: _Limits) -> int | Dim:
     try:
-        if isinstance(value, dict):
-            return dict(json.loads(json.dumps(value, allow_nan=False)))
-    except (TypeError, ValueError):
-        pass
-    raise ValueError("expected a table of text, finite numbers, flags and lists, such as { width = 64 }.")
+        if not (type(size) is int or (isinstance(size, str) and len(size) <= _LONGEST_SIZE)):
+            raise ValueError
+        dim: int | Dim = _expression(ast.parse(str(size).strip(), mode="eval").body, limits)
+    except (SyntaxError, ValueError):
+        raise ValueError(
+            f"{quoted(size)} is not a size. Give a number, one of {', '.join(_AXES)}, or an expression such as "
+            '"height/8", "height/32*width/32" or "(frames-1)/4+1".'
+        ) from None
+    if isinstance(dim, Axis | int):
+        return dim
+    words = re.findall(r"\w+|[-+*/]", size)
+    return dim.named("_".join(_SPELT.get(word, word) for word in words))
 
 
-def _dim(size: int | str) -> int | Dim:
-    if isinstance(size, int):
-        return size
-    axis, _, divisor = size.partition("/")
-    return (COMMON_AXES[axis] // int(divisor)).named(f"{axis}_over_{divisor}") if divisor else COMMON_AXES[axis]
-
-
-def _input(name: str, value: Any) -> tuple[Input, list[int]]:
-    """Returns an input, and the numbers by which its sizes are divided."""
+def _input(name: str, value: Any) -> tuple[Input, _Limits]:
+    """Returns an input, and what its divisions need of the axes."""
     entry = value if isinstance(value, dict) else {"shape": value}
-    shape = entry.get("shape")
+    shape, limits = entry.get("shape"), _Limits()
     if not name.isidentifier() or not isinstance(shape, list) or entry.keys() - {"shape", "dtype"}:
         raise ValueError(f"expected each argument of forward() with its shape, such as {_REQUIRED['inputs']}.")
-    for size in shape:
-        if not (re.fullmatch(_SIZE, size) if isinstance(size, str) else type(size) is int and 0 < size < 2**31):
-            raise ValueError(
-                f"{quoted(size)} is not a size. Give a number, one of {', '.join(COMMON_AXES)}, or a fraction such as "
-                '"height/8".'
-            )
-    divisors = [int(str(size).partition("/")[2] or 1) for size in shape]
-    return Input(name, tuple(map(_dim, shape)), _dtype(entry["dtype"]) if "dtype" in entry else None), divisors
+    dims = tuple(_dim(size, limits) for size in shape)
+    return Input(name, dims, _dtype(entry["dtype"]) if "dtype" in entry else None), limits
 
 
-def _inputs(value: Any) -> list[tuple[Input, list[int]]]:
+def _limits(needed: Sequence[tuple[str, Limit]], size_step: int, table: Table) -> dict[str, Limit]:
+    """Returns the sizes that suit every division. Heights and widths get one step."""
+    found = pixel_step(
+        math.lcm(size_step, *(limit.step for axis, limit in needed if axis in SIDES and not limit.offset))
+    )
+    for axis, limit in needed:
+        other = found.get(axis, Limit())
+        step = math.lcm(other.step, limit.step)
+        offsets = (size for size in range(limit.offset, step, limit.step) if size % other.step == other.offset)
+        if (offset := next(offsets, None)) is None:
+            raise KilnError(f"{table.place}: no {axis} suits all the divisions in `inputs`. Correct them.")
+        found[axis] = Limit(step, offset)
+    return found
+
+
+def _inputs(value: Any) -> list[tuple[Input, _Limits]]:
     if not isinstance(value, dict) or not value:
         raise ValueError(f"expected a table, such as {_REQUIRED['inputs']}.")
     return [_input(name, entry) for name, entry in value.items()]
@@ -88,22 +140,30 @@ def _module(name: str, table: Table) -> ModuleSettings:
             "and not the name of a built-in component or a precision."
         )
     refuse_device_name(name, table.place)
-    table.only((*_REQUIRED, "arguments", "size_step"), "key")
+    table.only((*_REQUIRED, "arguments", "constants", "method", "size_step"), "key")
     for key, example in _REQUIRED.items():
         if key not in table.entries:
             raise KilnError(f"{table.place}: {key} is missing. Add it, as in {key} = {example}.")
     file, class_name = table.read("class", _class)
-    inputs, divisors = zip(*table.read("inputs", _inputs), strict=True)
+    inputs, needed = zip(*table.read("inputs", _inputs), strict=True)
     outputs = table.read("outputs", values.words)
     if not outputs or {tensor.name for tensor in inputs} & set(outputs):
         raise KilnError(
             f"{table.place}: outputs = {quoted(list(outputs))}: give each a name that no input has, "
             "such as out_sample for a key `sample`."
         )
-    step = math.lcm(table.read("size_step", values.whole(1, 1024)) or 1, *itertools.chain(*divisors))
+    size_step, constants = (
+        table.read("size_step", values.whole(1, 1024)) or 1,
+        table.read("constants", values.json_table),
+    )
+    if twice := next((tensor.name for tensor in inputs if tensor.name in (constants or ())), None):
+        raise KilnError(f"{table.place}: {twice} is in both `inputs` and `constants`. Remove one.")
+    signature = Signature(inputs, outputs, _limits([pair for own in needed for pair in own], size_step, table))
     origin = file if file in LIBRARIES else expand(file, table.base)
-    module = OwnModule(name, origin, class_name, Signature(inputs, outputs, pixel_step(step)))
-    return ModuleSettings(module, table.source("source"), table.read("arguments", _arguments) or {})
+    module = OwnModule(
+        name, origin, class_name, signature, table.read("method", _method) or "__call__", constants or {}
+    )
+    return ModuleSettings(module, table.source("source"), table.read("arguments", values.json_table) or {})
 
 
 def read_modules(tables: Table) -> dict[str, ModuleSettings]:

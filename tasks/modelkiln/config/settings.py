@@ -11,6 +11,7 @@ from typing import Annotated, Any, NamedTuple
 
 from modelkiln.backends import all_backends
 from modelkiln.models import registry
+from modelkiln.models.any_pipeline import ARGUMENTS, PICTURES
 from modelkiln.models.dims import SEQUENCE, SIDES
 from modelkiln.models.spec import OwnModule, SampleSettings
 from modelkiln.quantize.schemes import schemes
@@ -36,6 +37,16 @@ def _precision(value: Any) -> str:
 
 def _quantization(value: Any) -> str | None:
     return values.one_of(list(schemes()))(value) if values.text_or_none(value) else None
+
+
+def _call(value: Any) -> dict[str, Any]:
+    settings = {name: setting for setting, name in ARGUMENTS.items() if setting in (*registry().axes, *PICTURES)}
+    for name in (arguments := values.json_table(value)):
+        if name in (*SIDES, *settings):
+            raise ValueError(f"{name} has a setting of its own. Set {settings.get(name, name)} outside this table.")
+        if name in ("generator", "output", "output_type", "return_dict"):
+            raise ValueError(f"{name} changes no engine. Give it in the pipeline's call.")
+    return arguments
 
 
 class Build(NamedTuple):
@@ -145,7 +156,7 @@ class ModelSettings(NamedTuple):
     source: Source | None
     parts: Mapping[str, Source]
     builds: Mapping[str, Build]
-    """Each component has an entry."""
+    """Each component of any family has an entry."""
     modules: Mapping[str, ModuleSettings]
     sample: SampleSettings
     must_apply: frozenset[str]
@@ -160,6 +171,13 @@ class ModelSettings(NamedTuple):
     prediction_type: Annotated[str | None, values.prediction_type] = None
     overrides: Mapping[str, Any] = {}
     """These settings take the place of the keys of the same names in its parts' configs."""
+    call: Annotated[Mapping[str, Any], _call] = {}
+    in_pytorch: Annotated[tuple[str, ...], values.words] = ()
+    unlisted: Mapping[str, str] = {}
+    """These `components` tables name no component of any family. Each has its refusal, should the model lack it too."""
+
+    def build_of(self, component: str) -> Build:
+        return self.builds.get(component, self.builds[ONNX_COMPONENT])
 
     @property
     def sources(self) -> list[Source]:

@@ -55,11 +55,21 @@ def check_network(build: Build, component: Component, network: Network, axes: Co
     _check_quantization(build, build.must_apply & {"quantization"}, [component], component.name)
 
 
+def _refuse_unlisted(settings: ModelSettings, components: Collection[str]) -> None:
+    if unknown := next((name for name in settings.unlisted if name not in components), None):
+        raise KilnError(settings.unlisted[unknown])
+
+
 def check_model(settings: ModelSettings, family: Family, components: Collection[Component]) -> None:
+    _refuse_unlisted(settings, {component.name for component in components})
     networks = [network for component in components for network in component.networks]
     build, what = settings.builds[ONNX_COMPONENT], f"model {settings.name!r}"
     # Sizes say what pictures are wanted, which is as true of a model that has only some of the parts.
     applicable = _of_networks(networks).union(COMMON_AXES, [SIZES], (axis.name for axis in family.axes))
+    applicable |= {axis for module in settings.modules.values() for axis in module.module.signature.axes}
+    for name in ("call", "in_pytorch") if not family.record else ():
+        if name in settings.must_apply and getattr(settings, name):
+            raise KilnError(f"{name} is for pipelines of no family, and {what} is {family.name}. Remove it.")
     if any(component.has_graph and not component.networks for component in components):
         applicable |= _OF_TOKENIZERS
     _refuse_unused(settings.must_apply, build, applicable, what)
@@ -75,6 +85,7 @@ def check_model(settings: ModelSettings, family: Family, components: Collection[
 
 def check_onnx_source(settings: ModelSettings, what: str) -> None:
     assert settings.source
+    _refuse_unlisted(settings, ())
     if settings.parts or settings.removed or settings.loras or settings.embeddings or settings.modules:
         raise KilnError(
             f"{what} is an ONNX file, which takes no parts, modules, embeddings or LoRAs. Remove those settings."

@@ -9,7 +9,7 @@ from modelkiln.errors import KilnError
 from modelkiln.live import origins
 from modelkiln.live.project import open_fresh, planned
 from modelkiln.live.weights import LiveWeights
-from modelkiln.models import EXAMPLE_ARTIFACT, registry
+from modelkiln.models import EXAMPLE_ARTIFACT
 from modelkiln.plan import Plan
 from modelkiln.runtime.engine import Engine, no_graph, open_first_runnable, open_tokenizer
 from modelkiln.stages.artifact import Artifact
@@ -28,7 +28,7 @@ def _changeable(engine: Engine, artifact: Artifact, settings: Mapping[str, Any],
 
 def engine(name: str, settings: Mapping[str, Any], may_build: bool) -> Engine:
     with planned(name, settings, may_build) as (plan, task):
-        is_tokenizer = task.stage == "export" and registry().is_tokenizer(task.artifact)
+        is_tokenizer = task.stage == "export" and plan.models[task.model].components.get(task.artifact) == "tokenizer"
         if is_tokenizer and not task.problem and not plan.models[task.model].open().components[task.artifact].has_graph:
             raise no_graph(task.artifact, f"the folder that modelkiln.build({name!r}) writes")
         if task.stage != "compile" and not is_tokenizer:

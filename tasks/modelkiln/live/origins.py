@@ -10,7 +10,7 @@ from modelkiln.config.settings import LoraSettings, Project, Source
 from modelkiln.config.weights import weight_keys
 from modelkiln.errors import KilnError
 from modelkiln.live.project import open_fresh, planned
-from modelkiln.models import find_family, find_network
+from modelkiln.models import find_family, find_network, with_modules
 from modelkiln.models.spec import Config, Family
 from modelkiln.plan import task_name
 from modelkiln.runtime import bundles
@@ -109,7 +109,11 @@ def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool
 
 
 def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool, here: Path) -> Origin:
-    family, own = find_family(bundle.document["family"]), bundle.components[component]
+    family, own = find_family(bundle.document["family"], bundle.record), bundle.components[component]
+    parts = [entry["part"] for entry in bundle.components.values()]
+    networks = {name: entry for name, entry in bundle.components.items() if not entry["is_tokenizer"]}
+    modules = [name for name, entry in networks.items() if not entry["network"] and entry["part"] not in family.parts]
+    family = with_modules(family, modules, parts)
     safe = find_network(own["network"]).architecture.safe_to_ignore if own["network"] else ()
     project = Project(here / FILE_NAME, here, {})
     origin = Origin(own["artifact"], family, own["part"], bundle.document["configs"], safe, project, may_build)

@@ -37,7 +37,7 @@ def changeable(assembly: Assembly, make_changeable: Callable[[Engine, str], Engi
     def call(method: str, /, *args: Any, **kwargs: Any) -> Any:
         return getattr(adapters(), method)(*args, **kwargs)
 
-    if hasattr(made.pipeline, _LORA_METHODS[0]):
+    if assembly.record or hasattr(made.pipeline, _LORA_METHODS[0]):
         offer(made.pipeline, {method: functools.partial(call, method) for method in _LORA_METHODS})
     return made
 

@@ -2,8 +2,9 @@
 
 import functools
 import importlib
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from modelkiln import plugins
 from modelkiln.errors import KilnError
@@ -94,5 +95,20 @@ def for_each_call(module: ModuleSpec) -> list[ModuleSpec]:
     ]
 
 
-def find_family(name: str) -> Family:
+def with_modules(family: Family, modules: Collection[str], parts: Collection[str]) -> Family:
+    """Returns a family whose LoRAs can change a user's own modules too, for a model that has these parts."""
+    if not modules:
+        return family
+    from modelkiln.models.loras import by_own_names
+
+    own = family.loras if any(target.part in parts for target in family.loras) else ()
+    return family._replace(loras=(*own, *map(by_own_names, modules)))
+
+
+def find_family(name: str, record: Mapping[str, Any] | None = None) -> Family:
+    """Returns the family of this name, or the one that the record of an observation declares."""
+    if record:
+        from modelkiln.models.any_pipeline import family_of
+
+        return family_of(record)
     return next(family for family in (*registry().families, registry().loose) if family.name == name)

@@ -82,7 +82,12 @@ class Call(NamedTuple):
         others = dict(inputs)
         arguments = {**_nest(self.arguments, others), **others, **self.constants}
         if isinstance(self.method, str):
-            result = operator.attrgetter(self.method)(module)(**arguments)
+            try:
+                method = operator.attrgetter(self.method)(module)
+            except AttributeError:
+                hint = suggest(self.method, dir(module), otherwise=()) or "Correct `method`."
+                raise KilnError(f"{type(module).__name__} has no method {self.method!r}. {hint}") from None
+            result = method(**arguments)
         else:
             result = self.method(module, **arguments)
         return _in_order(_flatten(self.results, result) if self.results else result, outputs)

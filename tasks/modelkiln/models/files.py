@@ -136,6 +136,8 @@ class LoraTarget(NamedTuple):
     """Another part may have the very same layers, so that only the `part` of a LoRA says which it is for."""
     inputs: tuple[str, ...] = ()
     """These modules have more input channels in some models than a LoRA was trained with, as for inpainting."""
+    has_own_names: bool = False
+    """Keys name its layers as its module does, after the part's name or after none. With no `roots`, any may."""
 
 
 def class_in(config: Config) -> str | None:

@@ -59,6 +59,21 @@ def _in_text_encoder(layer: str, _: Any) -> list[str]:
 
 
 load_as_sd_does = loader_of("StableDiffusionXLPipeline")
+
+
+def _load_by_own_names(model: Any, part: str, tensors: dict[str, Any], name: str, metadata: Any) -> None:
+    if hasattr(model, "load_lora_adapter"):
+        model.load_lora_adapter(tensors, prefix=part, adapter_name=name, metadata=metadata)
+    else:
+        load_as_sd_does(model, part, tensors, name, metadata)
+
+
+def by_own_names(part: str, roots: Sequence[str] = ()) -> LoraTarget:
+    """Returns the target for a part of no family, whose LoRAs are in diffusers' and PEFT's names."""
+    flat = tuple(root.replace(".", "_") for root in roots)
+    return LoraTarget(part, flat, _load_by_own_names, reads_text=part.startswith("text_encoder"), has_own_names=True)
+
+
 _CLIP = ("text_model", "encoder_layers", "embeddings", "final_layer_norm", "text_projection")
 T5_ROOTS = ("encoder_block", "encoder_final_layer_norm", "encoder_embed_tokens", "shared")
 _FIRST = LoraTarget(

@@ -16,6 +16,8 @@ from modelkiln.store import digests, open_files
 
 TENSOR, SCALAR, COMPLEX, NUMBER, SIZE = "tensor", "scalar", "complex", "number", "size"
 """These are the kinds of a graph's inputs. A `SIZE` is the length of its input, which holds nothing."""
+CODERS = {"decode": "decoder", "encode": "encoder"}
+"""Each of these methods is a component of its own, whose name ends in that word."""
 RESULT = "out"
 """The names of a graph's outputs begin with this."""
 

@@ -311,8 +311,12 @@ class Sampling(NamedTuple):
     prompt_limits: PromptLimits = PromptLimits()
     takes: tuple[str, ...] = ()
     """The pipeline uses these of the settings that are `FOR_SOME_PIPELINES`."""
-    frame_rate: int | None = None
+    frame_rate: float | None = None
     """A pipeline that makes a video means it to be played at this many frames a second."""
+    sample_rate: int | None = None
+    """A pipeline that makes sound gives this many samples for a second of it."""
+    products: tuple[str, ...] | None = None
+    """A pipeline that was observed was seen to return these, of pictures, video and sound."""
 
 
 class Family(NamedTuple):
@@ -338,6 +342,8 @@ class Family(NamedTuple):
     """These keys of model_index.json say how to run the denoiser, so one from another pipeline brings them along."""
     not_in_bundle_index: tuple[str, ...] = ("safety_checker", "feature_extractor")
     """optimum runs no safety checker, and would look for its picture processor."""
+    record: Mapping[str, Any] | None = None
+    """A family that was not written by hand is declared from this record of its pipeline's observation."""
 
     def only_attaches(self, part: str) -> bool:
         """Says whether a part is in no graph but another part's."""
@@ -396,6 +402,8 @@ class ObservedCall(NamedTuple):
     """The first axis of these inputs is the batch."""
     examples: Sequence[Mapping[str, Any]]
     """Each has the `sizes` of the named dimensions, and the digests of those inputs' `values` that are known."""
+    bounds: Mapping[str, Sequence[int]] = {}
+    """Each dimension but the batch has the least and the most that it was seen to be, and its step."""
     profiles: Sequence[Mapping[str, Sequence[int]]] = ()
     """There is an engine for each. It gives the min, opt and max of the dimensions, and of the settings behind them."""
     trial: Sequence[Any] | None = None

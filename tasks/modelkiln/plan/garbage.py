@@ -9,6 +9,7 @@ from typing import NamedTuple
 from modelkiln.builder.task import Task
 from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError, Pending
+from modelkiln.observe import VALUES
 from modelkiln.plan import Plan
 from modelkiln.plan.inventory import built_engines, lies_where_built
 from modelkiln.sources.local_files import files_of
@@ -24,7 +25,7 @@ _CONFIGS = ("*/config.json", "*/scheduler_config.json", "*/tokenizer_config.json
 _WEIGHTS = ("*/model.safetensors", "*/diffusion_pytorch_model.safetensors")
 # What we write into an entry of each other section.
 _CACHED_FILES = {
-    "answers": (answers.FILE_NAME, "log"),
+    "answers": (answers.FILE_NAME, "log", VALUES),
     "conversions": ("plan.json", "convert.log"),  # Only earlier releases write these.
     "hub": ("[0-9a-f]" * 40 + ".json", "hub.log"),
     "clusters": ("nodes.json", "ray.log"),

@@ -99,6 +99,8 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
         return f"There is no model {model!r}. {cure}"
     component = _component_of(artifact)
     present = {task.artifact for task in plan.tasks.values() if task.model == model and task.stage == "checkpoint"}
+    if model in plan.models and (why := plan.models[model].why_no_engine(component)):
+        return why
     if (declared := registry().components.get(component)) and component not in present:
         has = {registry().components[name].part for name in present if name in registry().components}
         part = next((part for part in (declared.part, *declared.needs) if part not in has), component)
@@ -111,10 +113,10 @@ def _what_is_absent(stage: str, model: str, artifact: str, plan: Plan) -> str | 
     if stage == CALIBRATE and component in present and component != artifact:
         return f"A calibration is of a whole component. Use {CALIBRATE}:{prefix}{component}."
     if component in present and on_request(f"{stage}:{artifact}") and stage != "checkpoint":
-        if declared and declared.quantizations:
-            others = " or ".join(f"{component}_{name}" for name in declared.quantizations)
+        if possible := plan.models[model].quantizations(component):
+            others = " or ".join(f"{component}_{name}" for name in possible)
             return f"Only a denoiser's activations are calibrated and quantized. Build {others}."
-        only = "only the families' denoisers and prompt encoders can"
+        only = "only denoisers, prompt encoders and your own modules can"
         return f"{component} cannot be quantized: {only}. Build it in float."
     return None
 

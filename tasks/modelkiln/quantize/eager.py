@@ -4,6 +4,7 @@ The modules are those that `trace` records, with the weights that `export` would
 """
 
 import contextlib
+import copy
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -18,12 +19,13 @@ from torch.overrides import TorchFunctionMode
 from modelkiln.backends.base import Shapes
 from modelkiln.errors import KilnError
 from modelkiln.graph.wrapper import Wrapper
-from modelkiln.models import find_network
-from modelkiln.models.dims import Dim
+from modelkiln.models import find_network, for_each_call
+from modelkiln.models.spec import ModuleSpec
 from modelkiln.quantize.denoising import Denoising, FloatNetwork
 from modelkiln.runtime.drawing import drawer
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.pipeline import around
+from modelkiln.store.layout import GUARDS
 from modelkiln.util import progress
 from modelkiln.util.arrays import to_torch
 from modelkiln.util.modules import replace_tensors
@@ -138,26 +140,43 @@ class FloatRunner:
         replace_tensors(wrapper.model, loaded)
         return wrapper
 
-    def forward(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+    def forward(self, inputs: Mapping[str, Any], spec: ModuleSpec | None = None) -> tuple[Any, ...]:
+        """Makes the network's call, or the one of another `spec` for the same module."""
         module = self.module
-        self.calls += 1
-        self._observer.call(inputs)
+        if spec is None or spec.network == module.spec.network:
+            self.calls += 1
+            self._observer.call(inputs)
+        else:
+            module = copy.copy(module)
+            module.network, module.spec, module.signature = find_network(spec.network), spec, spec.signature
         with _unpatched_afterwards(module), torch.device(self.device), _Watching(self._names, self._observer):
             return module(*(to_torch(inputs[tensor.name], self.device) for tensor in module.signature.inputs))  # type: ignore[no-any-return]
 
+    def as_engine(self, name: str, shapes: Shapes) -> Engine:
+        """Returns an engine with a graph for each of the network's calls. The `shapes` are those of its own."""
+        floats, engines = "bfloat16" if self.is_narrow else "float32", []
+        for number, spec in enumerate(for_each_call(self._network.module)):
+            inputs = {
+                tensor.name: [tensor.dtype or floats, [getattr(dim, "name", dim) for dim in tensor.shape]]
+                for tensor in spec.signature.inputs
+            }
+            guards = {"call": number, "has_independent_rows": True}
+            interface = {"inputs": inputs, "outputs": spec.signature.outputs, GUARDS: guards}
+            own_shapes = shapes if spec.network == self._network.module.network else {}
+            engines.append(Engine(Path(name), interface, (_Graph(self, spec), own_shapes)))
+        engines[0].read_weight = lambda weight: self.module.model.state_dict()[weight]
+        return engines[0].with_graphs(engines[1:])
+
+
+class _Graph:
+    """Runs one of a network's calls, as a backend's runner does."""
+
+    def __init__(self, runner: FloatRunner, spec: ModuleSpec) -> None:
+        self.device, self._runner, self._spec = runner.device, runner, spec
+
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         with torch.no_grad():
-            return list(self.forward(inputs))
-
-    def as_engine(self, name: str, shapes: Shapes) -> Engine:
-        signature, floats = self._network.module.signature, "bfloat16" if self.is_narrow else "float32"
-        inputs = {
-            tensor.name: [tensor.dtype or floats, [dim.name if isinstance(dim, Dim) else dim for dim in tensor.shape]]
-            for tensor in signature.inputs
-        }
-        engine = Engine(Path(name), {"inputs": inputs, "outputs": signature.outputs}, (self, shapes))
-        engine.read_weight = lambda weight: self.module.model.state_dict()[weight]
-        return engine
+            return list(self._runner.forward(inputs, self._spec))
 
 
 def denoise(request: Denoising, observer: Observer, shapes: Shapes) -> FloatRunner:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from modelkiln.models.dims import SIDES
 from modelkiln.models.sampling import Size, drawn_sizes, scheduler_name
-from modelkiln.models.spec import Config, Family, Model, PromptLimits, Sampling
+from modelkiln.models.spec import Config, Family, Model, NetworkName, PromptLimits, Sampling
 from modelkiln.store.keys import File, Flat
 from modelkiln.store.layout import Region
 
@@ -17,7 +17,7 @@ class Built(NamedTuple):
     """Says where the files of one network are."""
 
     files: Sequence[File]
-    """These are its engines, one for each size. Where those cannot run, this is the optimized graph."""
+    """These are its engines, one for each size and graph. Where those cannot run, these are the optimized graphs."""
     weights: File | None
     """The engines, the graph or the stand-in read this file."""
     host_weights: Sequence[Region]
@@ -32,7 +32,7 @@ UNBUILT = Built((), None, (), {})
 class Member(NamedTuple):
     """Describes one network of a pipeline."""
 
-    network: str
+    network: NetworkName
     part: str
     config: Config
     attached: Mapping[str, Config]
@@ -79,6 +79,8 @@ class Assembly(NamedTuple):
     pipeline_options: Mapping[str, Any]
     roles: Mapping[str, str]
     rules: CallRules
+    record: Mapping[str, Any] | None = None
+    """A pipeline of no family is made as this record of its observation says."""
 
     @classmethod
     def of(
@@ -88,7 +90,7 @@ class Assembly(NamedTuple):
         for name, built in networks.items():
             spec = model.spec(name)
             config, module = {**spec.full_config, **sampling.configs.get(name, {})}, spec.module
-            members[name] = Member(str(module.network), spec.part, config, module.attached, module.options, built)
+            members[name] = Member(module.network, spec.part, config, module.attached, module.options, built)
         tokenizers = Flat({name: vocabulary(name) for name in sampling.components if name not in members})
         # Solvers scale latents in different ways, so a denoiser that takes over from the first keeps its solver.
         scheduler = scheduler_name(model)
@@ -103,6 +105,7 @@ class Assembly(NamedTuple):
             sampling.options,
             sampling.roles,
             CallRules.of(family, model, sampling),
+            family.record,
         )
 
 

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 
 from modelkiln.errors import KilnError
-from modelkiln.models import registry
+from modelkiln.models import find_family, registry
+from modelkiln.models.any_pipeline import network_in
 from modelkiln.models.dims import Signature
 from modelkiln.models.sampling import sampling_of
 from modelkiln.models.spec import ComponentSpec, Config, ModuleSpec, SampleSettings
@@ -34,15 +35,16 @@ class BundledModel:
         if bundle.document["layout"] == "triton":
             raise KilnError(f"{bundle.folder} is laid out for Triton. For a pipeline, bundle without layout=triton.")
         old_bundles.add_model(bundle, self)
-        families = {family.name: family for family in registry().families}
-        if bundle.document.get("family") not in families or not self.index:
+        name, self._record = bundle.document.get("family"), bundle.record
+        if not self._record and not (self.index and any(family.name == name for family in registry().families)):
             raise KilnError(f"{bundle.folder} has no {INDEX} of a known pipeline. {_SET_BASE}")
-        self.family = families[bundle.document["family"]]
+        self.family = find_family(str(name), self._record)
 
     @property
     def _networks(self) -> dict[str, Config]:
         """Returns the entries of the family's networks. A user's own module names none, and is in no pipeline."""
-        return {name: entry for name, entry in self._bundle.components.items() if entry.get("network")}
+        observed = (self._bundle.record or {}).get("components", ())
+        return {name: own for name, own in self._bundle.components.items() if own.get("network") or name in observed}
 
     @property
     def _components(self) -> dict[str, Config]:
@@ -91,7 +93,8 @@ class BundledModel:
 
     def specs(self, component: str) -> Sequence[ComponentSpec]:
         entry, config = self._networks[component], self._config(component)
-        module = ModuleSpec(entry["network"], config, entry["attached"], Signature((), ()), Flat(entry["options"]))
+        network = entry["network"] or network_in(self._record or {}, component)
+        module = ModuleSpec(network, config, entry["attached"], Signature((), ()), Flat(entry["options"]))
         variants = [{axis: Range(*size) for axis, size in sizes.items()} for sizes in entry["sizes"]]
         variants = [chosen for wanted in self._choice.sizes for chosen in _narrowed(variants, wanted)] or variants
         part, precision = entry["part"], entry["precision"]
@@ -113,7 +116,7 @@ class BundledModel:
     def assembly(self) -> tuple[Assembly, list[str]]:
         """Returns the pipeline that the settings ask for, and the bundle's files that it reads."""
         bundle, sampling = self._bundle, sampling_of(self.family, self)
-        if self.scheduler_config() is None:
+        if self.scheduler_config() is None and not self._record:
             raise KilnError(f"{bundle.folder} has no scheduler. {_SET_BASE}")
         names = [name for name in dict.fromkeys((*sampling.components, *sampling.spare)) if name in self._networks]
         bundle.require_effect(names, self._choice, "engines")

@@ -82,6 +82,11 @@ class Bundle:
         elif model not in (None, "default", self.name):
             raise KilnError(f"{folder} has no model {model!r}. {suggest(str(model), [self.name, *others])}")
 
+    @property
+    def record(self) -> Mapping[str, Any] | None:
+        """Returns the record of the pipeline's observation, if it is of no family."""
+        return self.document.get("observed")
+
     def _listed(self, name: str) -> str:
         if name not in self._record.outputs:
             raise KilnError(f"The manifest of the bundle in {self.folder} does not list {name}. Copy the bundle again.")

@@ -1,7 +1,7 @@
 """Runs an engine on what a pipeline gives, which is fp32 and of any batch."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ def _is_unset(value: Any) -> bool:
 
 
 def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str] = ()) -> dict[str, torch.Tensor]:
-    """Splits a batch that is too large for the engine, and pads one that is too small."""
+    """Runs a family's engine on a call's arguments, and refuses any that is not one of its inputs."""
     if extra := [name for name, value in inputs.items() if name not in engine.inputs and not _is_unset(value)]:
         raise KilnError(
             f"The pipeline gave {extra[0]}, for which {engine.path} has no input. Leave out what causes it. A hint "
@@ -33,28 +33,40 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
             f"The pipeline gave no {absent[0]}, which {engine.path} needs. Give it in the call, or make the pipeline "
             "without the setting that added that input."
         )
-    first = next(iter(engine.inputs))
-    count, fewest, most = len(inputs[first]), engine.inputs[first].min[0] or 1, engine.inputs[first].max[0]
+    batched = [name for name, dims in engine.dims.items() if dims[:1] == [BATCH.name]]
+    device, tensors = inputs[next(iter(engine.inputs))].device, {}
+    for name, accepted in engine.inputs.items():
+        tensor = torch.as_tensor(inputs[name]).to(device)
+        tensors[name] = tensor.reshape(-1) if len(accepted.min) == 1 else tensor
+    return run_in_batches(engine, tensors, batched, as_is)
+
+
+def _in_pieces(engine: Engine, tensors: dict[str, Any], batched: Sequence[str]) -> dict[str, torch.Tensor]:
+    """Splits a batch that is too large for the engine, and pads one that is too small."""
+    accepted, pieces = engine.inputs[batched[0]], []
+    count, fewest, most = len(tensors[batched[0]]), accepted.min[0] or 1, accepted.max[0]
     if not count:
         raise KilnError(
             "The pipeline gave an empty batch, as it does when `strength` leaves it no step. "
             "Raise `strength` or `num_inference_steps`."
         )
-    batched = [name for name, dims in engine.dims.items() if dims[:1] == [BATCH.name]]
-    tensors = {}
-    for name, accepted in engine.inputs.items():
-        tensor = torch.as_tensor(inputs[name]).to(inputs[first].device, getattr(torch, accepted.dtype))
-        tensors[name] = tensor.reshape(-1) if len(accepted.min) == 1 else tensor
-    pieces = []
     for start in range(0, count, most or count):
         rows, feed = min(most or count, count - start), dict(tensors)
         for name in batched:
             piece = tensors[name].expand(count, *tensors[name].shape[1:])[start : start + rows]
             feed[name] = torch.cat([piece, *[piece[-1:]] * (fewest - rows)]) if rows < fewest else piece
         pieces.append({name: result[:rows] for name, result in engine(**feed).items()})
-    results = pieces[0]
-    if len(pieces) > 1:
-        results = {name: torch.cat([piece[name] for piece in pieces]) for name in results}
+    return {name: torch.cat([piece[name] for piece in pieces]) for name in pieces[0]} if pieces[1:] else pieces[0]
+
+
+def run_in_batches(
+    engine: Engine, inputs: dict[str, Any], batched: Sequence[str], as_is: Collection[str] | None = None
+) -> dict[str, torch.Tensor]:
+    """Returns an engine's results in fp32, but for those to be left `as_is`: by default, all that are no floats."""
+    tensors = {name: inputs[name].to(getattr(torch, accepted.dtype)) for name, accepted in engine.inputs.items()}
+    results = _in_pieces(engine, tensors, batched) if batched else engine(**tensors)
+    if as_is is None:
+        as_is = [name for name, result in results.items() if not result.is_floating_point()]
     floats = {name: results[name].float() for name in engine.outputs if name not in as_is}
     # A sum is finite only if its terms are. One look at all of them waits for a GPU once.
     is_in_doubt = floats and not torch.stack([result.sum() for result in floats.values()]).isfinite().all()
@@ -66,14 +78,26 @@ def run_any_batch(engine: Engine, inputs: dict[str, Any], as_is: Collection[str]
     return results | floats
 
 
-def _host_weights(built: Built) -> dict[str, torch.Tensor]:
-    found = {}
-    for region in built.host_weights:
-        assert built.weights
-        dtype, size = numpy_dtype(region.dtype), math.prod(region.shape)
-        values = np.fromfile(built.weights.path, dtype, size, offset=region.offset)
-        found[region.name] = to_torch(values.reshape(region.shape), "cpu")
-    return found
+class HostWeights:
+    """Holds the few weights of a network that a pipeline computes with itself."""
+
+    def __init__(self, engine: Engine, built: Built) -> None:
+        self._engine, self._stored = engine, {}
+        for region in built.host_weights:
+            assert built.weights
+            dtype, size = numpy_dtype(region.dtype), math.prod(region.shape)
+            values = np.fromfile(built.weights.path, dtype, size, offset=region.offset)
+            self._stored[region.name] = to_torch(values.reshape(region.shape), "cpu")
+
+    def read(self, name: str) -> Any:
+        """Returns a weight's current values, in fp32."""
+        if read := self._engine.read_weight:
+            return to_torch(read(name), self._engine.device).float()
+        if name not in self._stored:
+            raise KilnError(
+                f"This call reads the weight {name}, which a bundle of the first release lacks. Bundle the model again."
+            )
+        return self._stored[name].float()
 
 
 class Caller:
@@ -83,7 +107,7 @@ class Caller:
         self._engine, self.options, self.attached = engine, member.graph_options, member.attached
         self.inputs: Collection[str] = engine.inputs.keys()
         self.call = find_network(member.network).call_for([*engine.inputs, *engine.outputs])
-        self._offered, self._weights = offered, _host_weights(member.built)
+        self._offered, self._weights = offered, HostWeights(engine, member.built)
         self._constants: tuple[object, dict[str, torch.Tensor]] | None = None
 
     def __call__(self, inputs: dict[str, Any], as_is: Collection[str] = ()) -> dict[str, Any]:
@@ -103,13 +127,7 @@ class Caller:
         return self._constants[1][name]
 
     def weight(self, name: str) -> Any:
-        if read := self._engine.read_weight:
-            return to_torch(read(name), self._engine.device).float()
-        if name not in self._weights:
-            raise KilnError(
-                f"This call reads the weight {name}, which a bundle of the first release lacks. Bundle the model again."
-            )
-        return self._weights[name].float()
+        return self._weights.read(name)
 
     def offer(self, name: str, method: Callable[..., Any]) -> None:
         self._offered[name] = method

@@ -16,9 +16,12 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.runtime.low_vram import LowVramRunner
 from modelkiln.runtime.weights import BoundWeights
 from modelkiln.store import manifest
+from modelkiln.store.layout import GUARDS
+from modelkiln.util import formulas
 from modelkiln.util.arrays import is_tensor, to_numpy, to_torch
 from modelkiln.util.wording import count
 
+_BUILD_FOR_IT = "Build for this call, by adding its size to `sizes` or its arguments to the model's [call] table."
 Folder = str | os.PathLike[str]
 
 
@@ -87,10 +90,22 @@ class Engine:
         """This function gives the current values of one weight, where they are at hand."""
         self.changer: Callable[[], Changer] | None = None
         """This gives the same object at each call, and may import its code at the first."""
-        self.outputs: list[str] = list(interface["outputs"])
+        self.guards: Mapping[str, Any] = interface.get(GUARDS, {})
+        """These say what the graph relies on besides its inputs' shapes."""
+        self.outputs: list[str] = [name for name in interface["outputs"] if not (name == GUARDS and self.guards)]
+        self._other_graphs: dict[int, Engine] = {}
         self.sizes = [_accepted(interface, shapes) for _, shapes in sizes]
         self.inputs = {name: _spanning([accepted[name] for accepted in self.sizes]) for name in interface["inputs"]}
         self.dims = {name: dims for name, (_, dims) in interface["inputs"].items()}
+
+    @property
+    def graphs(self) -> dict[int, "Engine"]:
+        """Returns by its number the engine of each of a network's graphs, of which this is the first."""
+        return {self.guards.get("call", 0): self, **self._other_graphs}
+
+    def with_graphs(self, others: Sequence["Engine"]) -> "Engine":
+        self._other_graphs = {number: engine for other in others for number, engine in other.graphs.items()}
+        return self
 
     def __repr__(self) -> str:
         return f"Engine({', '.join(f'{name}: {accepted}' for name, accepted in self.inputs.items())})"
@@ -145,6 +160,21 @@ class Engine:
                 other, wanted = first.setdefault(dim, (name, size)) if isinstance(dim, str) else (name, size)
                 if size != wanted:
                     raise KilnError(f"{dim} is {wanted} in {other} and {size} in {name}. Make them equal.")
+        sizes = {dim: size for dim, (_, size) in first.items()}
+        for condition in self.guards.get("sizes", ()):
+            if not formulas.evaluate(condition, sizes):
+                raise KilnError(
+                    f"The graph of {self.path} is right only where {formulas.spelt(condition)}, and this call has "
+                    f"{', '.join(f'{dim} = {size}' for dim, size in sizes.items())}. {_BUILD_FOR_IT}"
+                )
+
+    def _check_values(self, holds: Any) -> None:
+        if not holds.all():
+            module = self.guards["values"][holds.tolist().index(0)] or "the top module"
+            raise KilnError(
+                f"The graph of {self.path} is right only for the values that {module} read of its inputs when it was "
+                f"traced, and this call has others. {_BUILD_FOR_IT}"
+            )
 
     def _by_name(self, in_order: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
         """Returns a call's arguments by name, and refuses all but one for each input."""
@@ -175,6 +205,8 @@ class Engine:
         else:
             results = runner({name: to_torch(v, self.device).contiguous() for name, v in values.items()})
         results = [to_numpy(result) if torch_device is None else to_torch(result, torch_device) for result in results]
+        if self.guards.get("values"):
+            self._check_values(results.pop())
         return dict(zip(self.outputs, results, strict=True))
 
 
@@ -191,7 +223,7 @@ def open_engine(path: Path, settings: Mapping[str, Any] = {}) -> Engine:
 
 def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path | None = None) -> Engine:
     """Opens as one the engines of one target. Runtime weights are in the folder above theirs, or in `weights`."""
-    sizes = []
+    graphs: dict[int, tuple[Path, Mapping[str, Any], list[Any]]] = {}
     for path in paths:
         record = manifest_of(path)
         if reason := why_not_runnable(record.inputs):
@@ -203,13 +235,15 @@ def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path
         built = record.inputs | backend.chosen_run_options(settings)
         backend.check_run(built)
         load = partial(backend.open, built=record.stats | built, outputs=list(interface["outputs"]))
+        sizes = graphs.setdefault(interface.get(GUARDS, {}).get("call", 0), (path, interface, []))[2]
         sizes.append((LowVramRunner(path, load) if built.get(LOW_VRAM.name) else load(path), built["shapes"]))
-    engine = Engine(paths[0], interface, *sizes)
+    engines = [Engine(path, interface, *sizes) for path, interface, sizes in graphs.values()]
     if built.get("runtime_weights"):
-        runners = [cast(Binding, runner) for runner, _ in sizes]
-        engine.bound = BoundWeights(runners, weights or paths[0].parents[1], record.inputs)
-        engine.read_weight = engine.bound.read
-    return engine
+        runners = [cast(Binding, runner) for *_, sizes in graphs.values() for runner, _ in sizes]
+        bound = BoundWeights(runners, weights or paths[0].parents[1], manifest_of(paths[0]).inputs)
+        for engine in engines:
+            engine.bound, engine.read_weight = bound, bound.read
+    return engines[0].with_graphs(engines[1:])
 
 
 def open_first_runnable(paths: Sequence[Path], settings: Mapping[str, Any]) -> Engine:

@@ -23,7 +23,7 @@ _MODULE_METHODS = (*_CONFIG_METHODS, "extra_repr", "register_forward_hook", "reg
 _PIPELINE_METHODS = (
     *_CONFIG_METHODS,
     *"""to components device dtype name_or_path parameters register_modules register_to_config progress_bar
-    set_progress_bar_config maybe_convert_prompt maybe_free_model_hooks lora_scale""".split(),  # noqa: SIM905
+    set_progress_bar_config maybe_convert_prompt maybe_free_model_hooks lora_scale numpy_to_pil""".split(),  # noqa: SIM905
 )
 _OLD_ARGUMENTS = ("callback", "callback_steps")
 """The pipelines that have `**kwargs` take these from there, and drop the rest."""
@@ -85,13 +85,38 @@ def _device_in(owner: str, asked: Collection[Any]) -> torch.device | None:
         raise KilnError(f"torch cannot use the device {devices[0]!r}: {cause}. Leave `to` out.") from None
 
 
+def _placed(owner: str, device: torch.device) -> dict[str, Any]:
+    """Returns the members of a module whose engine stays where it is, and that is float32 to its pipeline."""
+    home = device
+
+    def to(self: Any, *arguments: Any, **named: Any) -> Any:
+        nonlocal device
+        asked = _device_in(owner, (*arguments, named.get("device"), named.get("dtype"))) or device
+        if asked != device and asked.type != home.type:
+            progress.warn(f"The pipeline's tensors go to {asked}. The engine of its {owner} stays on {home}.")
+        device = asked
+        return self
+
+    members = {"device": property(lambda _: device), "dtype": torch.float32, "to": to}
+    # diffusers looks for a cache's state with these.
+    return members | {
+        "_reset_stateful_cache": lambda self: None,
+        "cache_context": lambda *_, **__: contextlib.nullcontext(),
+    }
+
+
+def stay_in_float32(module: Any, device: torch.device) -> None:
+    """Has a module that keeps its layers, and has no weights in them, say where its engine is."""
+    module.__class__ = _subclass(type(module), _placed(type(module).__name__, device))
+
+
 def guard_module(module: Any, device: torch.device, allowed: Collection[str] = ()) -> None:
     """Takes its layers from a module that answers from an engine.
 
     What a stand-in has set on it stays, as do the methods and attributes that match the `allowed` patterns.
     """
     original: Any = type(module)
-    owner, home = original.__name__, device
+    owner = original.__name__
     layers = {*module._modules, *module._parameters, *module._buffers}
     for table in (module._modules, module._parameters, module._buffers):
         table.clear()
@@ -106,25 +131,16 @@ def guard_module(module: Any, device: torch.device, allowed: Collection[str] = (
             _refuse(owner, f"{name} = …")
         original.__setattr__(self, name, value)
 
-    def to(self: Any, *arguments: Any, **named: Any) -> Any:
-        nonlocal device
-        asked = _device_in(owner, (*arguments, named.get("device"), named.get("dtype"))) or device
-        if asked != device and asked.type != home.type:
-            progress.warn(f"The pipeline's tensors go to {asked}. The engine of its {owner} stays on {home}.")
-        device = asked
-        return self
-
     def register_to_config(self: Any, **changes: Any) -> None:
         for name in changes.keys() - NOT_IN_GRAPH:
             _refuse(owner, f"config.{name} = …")
         original.register_to_config(self, **changes)
 
     members = _refusals(original, original.__mro__, (*_MODULE_METHODS, *kept))
-    members |= {"device": property(lambda _: device), "dtype": torch.float32, "to": to, "eval": lambda self: self}
+    members |= _placed(owner, device) | {"eval": lambda self: self}
     members |= {"__getattr__": get, "__setattr__": put, "register_to_config": register_to_config}
-    # diffusers looks among these for its offloading hooks, and for a cache's state.
-    members |= {"modules": lambda self: iter([self]), "_reset_stateful_cache": lambda self: None}
-    members["cache_context"] = lambda *_, **__: contextlib.nullcontext()
+    # diffusers looks among these for its offloading hooks.
+    members["modules"] = lambda self: iter([self])
     module.__class__ = _subclass(original, members)
 
 
@@ -153,6 +169,12 @@ def _by_name(signature: inspect.Signature, positional: Sequence[Any], named: Map
     return dict(**given, **named)
 
 
+def _refuse_unknown(original: type, given: Collection[str], known: Collection[str]) -> None:
+    if unknown := next((name for name in given if name not in known), None):
+        hint = suggest(unknown, known, otherwise=()) or "Leave it out."
+        raise KilnError(f"{original.__name__} has no argument `{unknown}`. {hint}")
+
+
 def _guarded_call(original: type, rules: CallRules) -> Callable[..., Any]:
     signature = inspect.signature(original.__call__)
     parameters = signature.parameters
@@ -162,12 +184,21 @@ def _guarded_call(original: type, rules: CallRules) -> Callable[..., Any]:
 
     @functools.wraps(original.__call__)
     def call(self: Any, *positional: Any, **named: Any) -> Any:
-        if unknown := next((name for name in named if name not in known), None):
-            hint = suggest(unknown, known, otherwise=()) or "Leave it out."
-            raise KilnError(f"{original.__name__} has no argument `{unknown}`. {hint}")
+        _refuse_unknown(original, named, known)
         given = _by_name(signature, positional, named)
         with schedulers.explained(self):
             return original.__call__(self, **for_call(given, parameters, rules))
+
+    return call
+
+
+def _guarded_modular_call(original: Any, known: Collection[str], rules: CallRules) -> Callable[..., Any]:
+    parameters = {name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=0) for name in known}
+
+    @functools.wraps(original.__call__)
+    def call(self: Any, state: Any = None, output: Any = None, **named: Any) -> Any:
+        _refuse_unknown(original, named, known)
+        return original.__call__(self, state, output, **for_call(named, parameters, rules))
 
     return call
 
@@ -189,9 +220,17 @@ def guard_pipeline(pipeline: Any, additions: Additions) -> None:
     """Refuses what a pipeline inherits for changing its modules, and arguments that its calls would swallow."""
     original = getattr(type(pipeline), "_unguarded", type(pipeline))
     # Its own methods work through the modules, which have their own guards.
-    members = _refusals(original, original.__mro__[1:], (*_PIPELINE_METHODS, *vars(original)))
+    own = [base for base in original.__mro__ if issubclass(base, diffusers.DiffusionPipeline)][:-1]
+    if own:
+        members = _refusals(original, original.__mro__[1:], (*_PIPELINE_METHODS, *(n for c in own for n in vars(c))))
+        members["__call__"] = _guarded_call(original, additions.rules)
+    else:
+        loaders = [base for base in original.__mro__ if base.__module__.startswith("diffusers.loaders")]
+        known = [name for given in pipeline.blocks.inputs if (name := given.name or given.kwargs_type)]
+        members = _refusals(original, loaders, _PIPELINE_METHODS)
+        members["__call__"] = _guarded_modular_call(original, known, additions.rules)
     members |= {name: staticmethod(method) for name, method in additions.methods.items()}
-    members |= {"__call__": _guarded_call(original, additions.rules), "_unguarded": original, "_additions": additions}
+    members |= {"_unguarded": original, "_additions": additions}
     if encoding := next((name for name in _ENCODING_METHODS if hasattr(original, name)), None):
         members[encoding] = _guarded_encoding(getattr(original, encoding), additions.rules)
     pipeline.__class__ = _subclass(original, members)

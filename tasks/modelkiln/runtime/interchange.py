@@ -13,8 +13,9 @@ import transformers
 from modelkiln.models import find_family, find_network
 from modelkiln.models.spec import NOT_IN_GRAPH, Config, WeightlessPart
 from modelkiln.runtime.assembly import Assembly
-from modelkiln.runtime.pipeline import make_part, read_tokenizer
+from modelkiln.runtime.pipeline import make_part
 from modelkiln.runtime.schedulers import make_scheduler, read_keys
+from modelkiln.runtime.tokenizers import read_tokenizer
 from modelkiln.store import digests
 from modelkiln.store.keys import File
 
@@ -99,12 +100,25 @@ def _pairs(
             yield name, _tokenizer(ours, name, tokenizers.get(name)), _tokenizer(theirs, name)
 
 
+def _observed_pairs(ours: Assembly, theirs: Assembly) -> Iterator[tuple[str, Mapping[str, Any], Mapping[str, Any]]]:
+    """Yields what two pipelines of no family are made of. Nothing is known of what their files mean."""
+
+    def made_of(one: Assembly) -> dict[str, Any]:
+        record = one.record or {}
+        found = {"class": one.pipeline, "options": record.get("options"), "call": record.get("defaults")}
+        found |= {f"config of its {part}": entry for part, entry in record.get("parts", {}).items()}
+        return found | {name: _digest(files) for name, files in one.tokenizers.items()}
+
+    yield "pipeline", made_of(ours), made_of(theirs)
+    yield "scheduler", ours.scheduler_config, theirs.scheduler_config
+
+
 def difference(ours: Assembly, theirs: Assembly, tokenizers: Mapping[str, Any] = {}) -> str | None:
     """Completes "That model has…" with the first thing besides weights and engines that would change its pictures.
 
     `tokenizers` has those of our own that are open already.
     """
-    for what, first, second in _pairs(ours, theirs, tokenizers):
+    for what, first, second in _observed_pairs(ours, theirs) if ours.record else _pairs(ours, theirs, tokenizers):
         for key in sorted(first.keys() | second.keys(), key=lambda key: (key != "class", key)):
             mine, other = first.get(key), second.get(key)
             if mine != other:

@@ -5,28 +5,24 @@ that it looks for. To the pipeline, everything is fp32 on the engines' device.
 """
 
 import pkgutil
-import shutil
-import tempfile
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import diffusers
 import torch
-import transformers
 
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network
-from modelkiln.models.files import TOKENIZER_FILES
-from modelkiln.models.spec import Component, WeightlessPart
+from modelkiln.models.any_pipeline import in_pytorch_notice
+from modelkiln.models.spec import WeightlessPart
 from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.runtime.calling import Caller
 from modelkiln.runtime.engine import Engine, manifest_of, open_graph, open_sizes
-from modelkiln.runtime.guards import Additions, guard_joined, guard_module, guard_new_pipelines
+from modelkiln.runtime.guards import Additions, guard_joined, guard_module, guard_new_pipelines, guard_pipeline
+from modelkiln.runtime.prompts import refuse_to_cut
 from modelkiln.runtime.schedulers import make_scheduler
-from modelkiln.store.keys import File
+from modelkiln.runtime.tokenizers import read_tokenizer
 from modelkiln.util import progress
-from modelkiln.util.wording import one_line
 
 
 class Assembled(NamedTuple):
@@ -56,21 +52,6 @@ def _stand_in(
     return module
 
 
-def read_tokenizer(component: Component, files: Mapping[str, File]) -> Any:
-    """Opens a copy of these files, as transformers would read whatever else lies in their folder."""
-    with tempfile.TemporaryDirectory(prefix="modelkiln-tokenizer-") as copy:
-        for name in files.keys() & TOKENIZER_FILES:
-            shutil.copyfile(files[name].path, Path(copy, name))
-        try:
-            return (component.read_files or transformers.AutoTokenizer.from_pretrained)(Path(copy))
-        except Exception as error:
-            folder = str(next(iter(files.values())).path.parent)
-            cause = one_line(str(error).replace(copy, folder))
-            raise KilnError(
-                f"transformers cannot read the tokenizer in {folder} ({cause}). Download it again."
-            ) from error
-
-
 def make_part(made: WeightlessPart, parts: dict[str, Any]) -> Any:
     """Makes a part that has no weights. Any parts that it joins are taken out of `parts`."""
     kind = pkgutil.resolve_name(made.class_path)
@@ -89,13 +70,20 @@ def _key(member: Member) -> Mapping[str, Any]:
 def _opened(member: Member) -> Engine:
     built, paths = member.built, [file.path for file in member.built.files]
     if built.why_not_run:
-        return open_graph(paths[0])
+        first, *others = map(open_graph, paths)
+        return first.with_graphs(others)
     return open_sizes(paths, built.run_options, built.weights and built.weights.path.parent)
+
+
+def _scheduler(assembly: Assembly) -> Any:
+    return make_scheduler(assembly.scheduler_config, assembly.scheduler) if assembly.scheduler_config else None
 
 
 def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) -> Assembled:
     """Makes the pipeline, and tells which of its networks run without their engines."""
-    members, scheduler = assembly.networks, make_scheduler(assembly.scheduler_config, assembly.scheduler)
+    members, scheduler = assembly.networks, _scheduler(assembly)
+    for part, why in assembly.record["in_pytorch"].items() if assembly.record else ():
+        tell(in_pytorch_notice(part, why))
     for reason in filter(None, dict.fromkeys(member.built.why_not_run for member in members.values())):
         names = ", ".join(name for name, member in members.items() if member.built.why_not_run == reason)
         tell(f"using the optimized ONNX for {names}, as the engine cannot run here: {reason}")
@@ -108,11 +96,35 @@ def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) ->
     return Assembled(around(engines, assembly, scheduler), engines)
 
 
+def _around_observed(engines: Mapping[str, Engine], assembly: Assembly, scheduler: Any, device: torch.device) -> Any:
+    from modelkiln.runtime import any_pipeline, stand_ins
+
+    record = assembly.record or {}
+    parts, limits = {"scheduler": scheduler} if scheduler else {}, assembly.rules.prompt_limits
+    for part, (library, class_name, config) in record["parts"].items():
+        if part in record["in_pytorch"]:
+            parts[part] = any_pipeline.load_network(library, class_name, assembly.tokenizers[part]).to(device)
+        elif config is None:
+            parts[part] = any_pipeline.read_part(library, class_name, assembly.tokenizers[part])
+            if limits and part not in limits.may_cut:
+                refuse_to_cut(parts[part], limits)
+        else:
+            own = {name: member for name, member in assembly.networks.items() if member.part == part}
+            parts[part] = stand_ins.stand_in(record, part, own, engines, device)
+    additions = Additions(assembly.rules._replace(prompt_limits=None), {})
+    parts[assembly.networks[assembly.denoiser].part]._additions = additions
+    guard_new_pipelines()
+    guard_pipeline(pipeline := any_pipeline.make_pipeline(assembly.pipeline, record["options"], parts), additions)
+    return pipeline
+
+
 def around(engines: Mapping[str, Engine], assembly: Assembly, scheduler: Any = None) -> Any:
     """Makes the pipeline of engines that are open already."""
     members = assembly.networks
-    parts = {"scheduler": scheduler or make_scheduler(assembly.scheduler_config, assembly.scheduler)}
+    parts = {"scheduler": scheduler or _scheduler(assembly)}
     device = torch.device(next((engine.device for engine in engines.values() if engine.device != "cpu"), "cpu"))
+    if assembly.record:
+        return _around_observed(engines, assembly, parts["scheduler"], device)
     additions = Additions(assembly.rules, {})
     for part in dict.fromkeys(member.part for member in members.values()):
         own = {name: member for name, member in members.items() if member.part == part}

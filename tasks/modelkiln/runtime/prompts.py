@@ -21,6 +21,7 @@ class _Reading:
         self.limit = 0  # These of them fit.
         self.special = 0  # These of them mark its start and its end.
         self.piece: int | None = None
+        self.on_cut: Callable[[], object] = lambda: None
 
 
 @functools.cache
@@ -40,6 +41,7 @@ def _observed(tokenizer_class: type) -> type:
             tokens, limit = max(map(len, whole.input_ids)), named.get("max_length") or self.model_max_length
             if tokens > max(limit, reading.tokens):
                 reading.tokens, reading.limit, reading.special = tokens, limit, special
+                reading.on_cut()
         elif reading.tokens:
             # diffusers would see from the uncut ids that something is missing, and warn of it.
             named |= {"truncation": True, "max_length": reading.limit, "padding": "max_length"}
@@ -70,6 +72,21 @@ def _piece_count(reading: _Reading, limits: PromptLimits) -> int:
                 return length // reading.limit
         cure, most = f"Shorten it, or set sequence_length = {needed}", lengths.max
     raise KilnError(f"The prompt comes to {reading.tokens} tokens, which do not fit in {most}. {cure}.")
+
+
+def refuse_to_cut(part: Any, limits: PromptLimits) -> None:
+    """Has a tokenizer, or a processor's, refuse a prompt that it would cut short."""
+
+    def refuse() -> None:
+        try:
+            _piece_count(reading, limits)
+        finally:
+            reading.tokens = 0
+
+    if isinstance(tokenizer := getattr(part, "tokenizer", part), transformers.PreTrainedTokenizerBase):
+        tokenizer_class: Any = type(tokenizer)
+        tokenizer.__class__, tokenizer.reading = _observed(tokenizer_class), (reading := _Reading())
+        reading.on_cut = refuse
 
 
 def _joined(pieces: tuple[Any, ...]) -> Any:

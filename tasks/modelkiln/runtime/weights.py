@@ -80,6 +80,9 @@ class BoundWeights:
         self._runners, first = runners, runners[0].bind(self.file.slots)
         others = [runner.bind(self.file.slots, first) for runner in runners[1:]]
         self._copies = [first, *(arrays for arrays in others if arrays is not first)]
+        # The pipeline reads these, and no graph does.
+        if unbound := [slot for slot in self.file.slots if not any(slot.name in arrays for arrays in self._copies)]:
+            self._copies.append({slot.name: np.empty(slot.shape, numpy_dtype(slot.dtype)) for slot in unbound})
         self._slots = {name: slot for slot in self.file.slots for name in slot.parts or [slot.name]}
         self.digests: dict[str, str | None] = {}
         self.is_whole = True
@@ -102,4 +105,4 @@ class BoundWeights:
 
     def read(self, name: str) -> Any:
         """Returns the current values of a tensor that has a slot to itself."""
-        return self._copies[0][name]
+        return next(arrays[name] for arrays in self._copies if name in arrays)

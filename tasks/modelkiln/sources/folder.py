@@ -29,7 +29,7 @@ def weight_files(folder: Location) -> list[str]:
     return list(filter(is_weights, folder.names()))
 
 
-def _choose_weights(folder: Location, variant: str | None) -> tuple[str | None, str]:
+def choose_weights(folder: Location, variant: str | None) -> tuple[str | None, str]:
     """Returns the variant, and the name of its file or shard index."""
     candidates = []
     for name in folder.names():
@@ -87,7 +87,7 @@ def network_part(folder: Location, variant: str | None, listed_class: str | None
         method = shortened(str(quantized.get("quant_method", "bitsandbytes")))
         raise KilnError(f"{folder} is quantized with {method}, which cannot be built. {UNQUANTIZED}")
     class_name = listed_class or class_in(config)
-    chosen, name = _choose_weights(folder, variant)
+    chosen, name = choose_weights(folder, variant)
     if name.endswith(".json"):
         part: Part = ShardedPart(folder, class_name, config, _shards(folder / name))
     else:

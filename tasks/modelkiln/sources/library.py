@@ -1,7 +1,7 @@
-"""Opens the folder of a model whose class is transformers' or diffusers', as a user's module."""
+"""Opens the folder of a model whose class is transformers' or diffusers', and that no family has."""
 
-from modelkiln.config.settings import ModuleSettings
 from modelkiln.errors import KilnError
+from modelkiln.models.files import Config
 from modelkiln.models.library import as_the_library_loads
 from modelkiln.sources import folder
 from modelkiln.sources.convert import Conversion, ConvertRequest, version_of
@@ -13,33 +13,43 @@ _PROVENANCE = ("_name_or_path", "_diffusers_version", "transformers_version", "d
 
 
 class LibraryPart(Part):
-    def __init__(self, location: Location, settings: ModuleSettings) -> None:
-        module = settings.module
+    def __init__(
+        self, location: Location, library: str, class_name: str, variant: str | None, arguments: Config | None = None
+    ) -> None:
+        """A user's module has `arguments`, which override keys of its config."""
         if location.is_file():
-            raise KilnError(
-                f"{module.origin} loads a folder with a config.json, and {location} is a file. Name its folder."
-            )
-        self._library, self._arguments = str(module.origin), settings.arguments
-        self._stored = folder.network_part(location, settings.source.variant)
+            raise KilnError(f"{library} loads a folder with a config.json, and {location} is a file. Name its folder.")
+        self.library, self.listed_class, self._arguments = library, class_name, arguments or {}
+        self._stored = folder.network_part(location, variant)
         config = {key: value for key, value in self._stored.config.items() if key not in _PROVENANCE}
         super().__init__(location, None, {**config, **self._arguments}, self._stored.files)
-        self.config_origin = "arguments"
+        self.config_origin = "own" if arguments is None else "arguments"
         self._question = {
-            "library": self._library,
-            "class": module.class_name,
+            "library": library,
+            "class": class_name,
             "config": self.config,
             "arguments": sorted(self._arguments),
         }
         self._conversions: dict[str, Conversion] = {}
 
+    def as_files(self) -> Part:
+        """Returns all that the library loads it from, for a network that stays in PyTorch."""
+        index = folder.choose_weights(self.location, self._stored.variant)[1]
+        files = dict.fromkeys([self.location.path / "config.json", self.location.path / index, *self.files])
+        return Part(self.location, self.listed_class, {}, list(files))
+
     def reading_key(self) -> object:
-        return [self._stored.reading_key(), self._question, version_of(as_the_library_loads, self._library)]
+        return [
+            self._stored.reading_key(),
+            self._question,
+            version_of(as_the_library_loads, self.library.partition(".")[0]),
+        ]
 
     def read(self) -> Contents:
         stored = self._stored.read()
         shapes = {name: tensor.shape for name, tensor in sorted(stored.named.items())}
         request = ConvertRequest(as_the_library_loads, shapes, self._question)
-        new = Conversion(request, self._library, f"{self.location} as the class {self._question['class']}")
+        new = Conversion(request, self.library.partition(".")[0], f"{self.location} as the class {self.listed_class}")
         found = self._conversions.setdefault(new.key, new).applied_to(stored.named)
         # A tied tensor may be stored under each of its names.
         left = {name: tensor for name, tensor in found.unnamed.items() if not is_copy(tensor, found.named.get(name))}

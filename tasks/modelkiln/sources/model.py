@@ -10,7 +10,7 @@ from typing import Any
 from modelkiln.config import unused
 from modelkiln.config.settings import SIZES, ModelSettings
 from modelkiln.errors import KilnError, once
-from modelkiln.models import find_network, registry
+from modelkiln.models import find_network, registry, with_modules
 from modelkiln.models.dims import BATCH, SEQUENCE, Limit
 from modelkiln.models.files import Metadata
 from modelkiln.models.pictures import PictureError
@@ -18,8 +18,8 @@ from modelkiln.models.sampling import DENOISERS
 from modelkiln.models.spec import Architecture, Component, ComponentSpec, Config, ModuleSpec, Network, SampleSettings
 from modelkiln.sources.configs import ConfigResolver, Question, Resolved
 from modelkiln.sources.locate import Locator
-from modelkiln.sources.opening import open_pipeline
 from modelkiln.sources.parts import Contents, Part
+from modelkiln.sources.pipeline import Pipeline
 from modelkiln.sources.schedules import prediction_type_of, schedule_of, scheduler_in
 from modelkiln.store.keys import Flat
 from modelkiln.util.values import Range
@@ -49,16 +49,16 @@ def _check_size(component: str, axis: str, value: int, limit: Limit) -> None:
 class OpenModel:
     """Opens each part when it is first needed. This is the `Model` that declarations are given."""
 
-    def __init__(self, settings: ModelSettings, locator: Locator, resolver: ConfigResolver) -> None:
+    def __init__(self, settings: ModelSettings, pipeline: Pipeline, locator: Locator, resolver: ConfigResolver) -> None:
         self.name, self.sample, self.settings, self._resolver = settings.name, settings.sample, settings, resolver
-        self.pipeline = open_pipeline(settings, locator)
-        self.family = self.pipeline.family
+        self.pipeline = pipeline
+        self.family = with_modules(pipeline.family, settings.modules, pipeline.parts)
         modules = [Component(name, name, (find_network(own.module),)) for name, own in settings.modules.items()]
         self._by_part = self.family.parts | {module.part: module for module in modules}
         present = [known for known in self.family.components if all(map(self.has, (known.part, *known.needs)))]
         self.components = {component.name: component for component in (*present, *modules)}
         unused.check_model(settings, self.family, self.components.values())
-        if settings.loras and self.family.loras and not any(self.has(target.part) for target in self.family.loras):
+        if settings.loras and self.family.loras and not any(t.part in pipeline.parts for t in self.family.loras):
             raise KilnError(f"Model {self.name!r} has no part that a LoRA can change. Remove `loras`.")
         self._all_loras = once(
             lambda: [
@@ -193,7 +193,7 @@ class OpenModel:
             return {}
 
     def given_size(self, component: str, axis: str) -> Range | None:
-        return self.settings.builds[component].sizes.get(axis)
+        return self.settings.build_of(component).sizes.get(axis)
 
     def has_axis(self, axis: str) -> bool:
         return axis in self._default_sizes
@@ -279,11 +279,13 @@ class OpenModel:
         return {**_USUAL_SIZES, **self.family.sizes(self)}
 
     def _size(self, component: Component, axis: str, limit: Limit, default_batch: int = 1) -> Range:
-        build = self.settings.builds[component.name]
+        build = self.settings.build_of(component.name)
         if axis in build.from_own_table:
             return build.sizes[axis]
         if axis in component.own_axes and limit.max:
             return Range.fixed(limit.max)
+        if axis not in (*build.sizes, *self._default_sizes, BATCH.name):
+            raise KilnError(f"its inputs depend on {axis}, which has no default. Set {axis}.")
         size = build.sizes.get(axis) or (default_batch if axis == BATCH.name else self._default_sizes[axis])
         size = size if isinstance(size, Range) else Range.fixed(size)
         if axis != SEQUENCE.name:
@@ -316,7 +318,7 @@ class OpenModel:
             ) from None
 
     def _resolve(self, component: Component) -> list[ComponentSpec]:
-        network, build = self._network(component), self.settings.builds[component.name]
+        network, build = self._network(component), self.settings.build_of(component.name)
         full, essential = self._resolved(component.part)
         with self._reading(component):
             signature = network.signature(full, self)

@@ -8,13 +8,22 @@ from itertools import pairwise
 from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
 from modelkiln.errors import KilnError, once
 from modelkiln.models import other_files, registry
+from modelkiln.models.any_pipeline import CONTROLNET, UNOBSERVED
 from modelkiln.models.files import Config, Metadata, class_in
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.models.spec import Family
 from modelkiln.sources import folder
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.parts import ConfigOrigin, OwnPart, Part
-from modelkiln.sources.pipeline import Openers, Pipeline, lone_folder, open_folder, open_subfolder, whole_pipeline
+from modelkiln.sources.pipeline import (
+    Openers,
+    Pipeline,
+    index_in,
+    lone_folder,
+    open_folder,
+    open_subfolder,
+    whole_pipeline,
+)
 from modelkiln.sources.schedules import prediction_type_of, scheduler_in
 from modelkiln.sources.training.runs import EMA_SUFFIX, trained_parts
 from modelkiln.sources.trees import Location, Unavailable
@@ -71,7 +80,7 @@ class _Sources:
         base = self._locator.locate(self._model.base) if self._model.base else None
         if base and INDEX in base.names():
             whole = whole_pipeline(base, None)
-            if family in (whole.family, registry().loose):
+            if family is whole.family or (family is registry().loose and whole.family is not UNOBSERVED):
                 # A base may be configs and tokenizers alone.
                 kept = [
                     name for name in whole.parts if registry().is_tokenizer(name) or folder.has_weights(base / name)
@@ -152,14 +161,14 @@ class _Sources:
     def source(self, source: Source) -> Pipeline:
         location = self._locator.locate(source)
         names = location.names()
-        if INDEX not in names and "config.json" not in names:
+        if not index_in(location) and "config.json" not in names:
             trained = self._trained_parts(location, source)
             return trained or self._single_file(folder.sole_file(location), source, None, None)
         if "base" in self._model.must_apply and not self._model.parts:
             raise KilnError(
                 f"base completes a single file or a trainer's checkpoint, and {location} is neither. Remove `base`."
             )
-        if INDEX in names:
+        if index_in(location):
             return whole_pipeline(location, source.variant, self._model.ema)
         pipeline = lone_folder(location, source.variant)
         for name, open_part in pipeline.parts.items():
@@ -203,10 +212,10 @@ class _Sources:
 
     def own_part(self, module: ModuleSettings) -> Part:
         location = self._locator.locate(module.source)
-        if isinstance(module.module.origin, str):
+        if isinstance(library := module.module.origin, str):
             from modelkiln.sources.library import LibraryPart
 
-            return LibraryPart(location, module)
+            return LibraryPart(location, library, module.module.class_name, module.source.variant, module.arguments)
         file = folder.sole_file(location)
         return OwnPart(file, None, module.arguments, [file.path])
 
@@ -278,10 +287,25 @@ def _check_module_names(model: ModelSettings, family: Family, parts: Openers) ->
         )
 
 
+def _is_to_be_observed(pipeline: Pipeline, model: ModelSettings) -> bool:
+    """Says whether a pipeline has no family, or is whole and is given a ControlNet that its family does not take."""
+    is_beyond_family = CONTROLNET in model.parts and CONTROLNET not in pipeline.family.parts
+    is_whole = pipeline.location and not model.base and pipeline.family.loras
+    return pipeline.family is UNOBSERVED or bool(is_beyond_family and is_whole)
+
+
 def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     """Returns a model's family, and what opens each of its parts."""
     sources = _Sources(model, locator)
     pipeline = sources.source(model.source) if model.source else _without_a_source(model)
+    modules = {name: once(partial(sources.own_part, module)) for name, module in model.modules.items()}
+    if _is_to_be_observed(pipeline, model):
+        from modelkiln.sources import any_pipeline
+
+        found = any_pipeline.opened(pipeline, model, locator)
+        if model.ema:
+            _require_ema({})
+        return found._replace(parts={**modules, **found.parts})
     replacements: Openers = {
         name: partial(sources.replacement, name, source, pipeline) for name, source in model.parts.items()
     }
@@ -297,5 +321,4 @@ def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     if model.ema:
         _require_ema(parts)
     _check_module_names(model, family, parts)
-    parts |= {name: once(partial(sources.own_part, module)) for name, module in model.modules.items()}
-    return pipeline._replace(family=family, parts=parts)
+    return pipeline._replace(family=family, parts=parts | modules)

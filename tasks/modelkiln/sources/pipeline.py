@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
+from modelkiln.models.any_pipeline import UNOBSERVED
 from modelkiln.models.spec import Family
 from modelkiln.sources import folder
 from modelkiln.sources.parts import Part
 from modelkiln.sources.training.runs import EMA_SUFFIX
 from modelkiln.sources.trees import Location
 from modelkiln.store.files import read_json
-from modelkiln.store.layout import INDEX
-from modelkiln.util.wording import quoted, shortened
+from modelkiln.store.layout import INDEX, MODULAR_INDEX
+from modelkiln.util.wording import shortened
 
 Openers = Mapping[str, Callable[[], Part]]
 
@@ -45,30 +46,17 @@ def open_subfolder(name: str, above: Location, variant: str | None, ema: bool, l
     return part
 
 
-def _unknown_pipeline(index: Location, stated: object) -> KilnError:
-    import difflib
-
-    families = registry().families
-    if isinstance(stated, str):
-        # The word that they all end in would make any two names seem alike.
-        known = {name.removesuffix("Pipeline"): name for family in families for name in family.pipelines}
-        found = f"names the pipeline class {quoted(stated)}, which modelkiln does not know."
-        if nearest := difflib.get_close_matches(stated.removesuffix("Pipeline"), known, n=1):
-            found += f" The nearest that it knows is {known[nearest[0]]}."
-    else:
-        found = "names no pipeline class under `_class_name`."
-    return KilnError(
-        f"{index} {found} The families that can be built are {', '.join(family.name for family in families)}: see "
-        "docs/models.md. The networks of any other model can be built as [modules.NAME]."
-    )
+def index_in(location: Location) -> str | None:
+    """Returns the name of a pipeline's index, if a folder has one."""
+    return next((name for name in (INDEX, MODULAR_INDEX) if name in location.names()), None)
 
 
 def whole_pipeline(location: Location, variant: str | None, ema: bool = False) -> Pipeline:
-    index = read_json((location / INDEX).fetched())
-    family = next((known for known in registry().families if index.get("_class_name") in known.pipelines), None)
-    if family is None:
-        raise _unknown_pipeline(location / INDEX, index.get("_class_name"))
-    entries = {name: entry for name in family.parts if isinstance(entry := index.get(name), list)}
+    index = read_json((location / (index_in(location) or INDEX)).fetched())
+    family = next((known for known in registry().families if index.get("_class_name") in known.pipelines), UNOBSERVED)
+    # A family can take a part from a pipeline that has none.
+    names = registry().parts if family is UNOBSERVED else family.parts
+    entries = {name: entry for name in names if isinstance(entry := index.get(name), list)}
     classes = {name: str(entry[1]) for name, entry in entries.items() if len(entry) == 2 and entry[1]}
     # The oldest pipelines have one network, whose files lie beside the index.
     is_flat = len(classes) == 1 and not classes.keys() & location.names() and "config.json" in location.names()
@@ -85,6 +73,6 @@ def lone_folder(location: Location, variant: str | None) -> Pipeline:
                 return Pipeline(registry().loose, {name: lambda: part})
     found = f"a model of the class {shortened(part.class_name)}" if part.class_name else "an unknown kind of model"
     raise KilnError(
-        f"{location} holds {found}, which is no part of a known pipeline. Set source to a model that docs/models.md "
-        "lists, or declare it as a module with [modules.NAME], as docs/extending.md shows."
+        f"{location} holds {found}, which is no part of a known family. Set source to its whole pipeline, or declare "
+        "it as a module with [modules.NAME], as docs/extending.md shows."
     )

@@ -11,16 +11,26 @@ from modelkiln.backends.placement import Placement
 from modelkiln.config.settings import ONNX_COMPONENT, ModelSettings, Project
 from modelkiln.errors import KilnError, once
 from modelkiln.models import find_network, registry
+from modelkiln.models.any_pipeline import UNOBSERVED, in_pytorch_notice
 from modelkiln.models.spec import Component, ComponentSpec, Network
 from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.configs import ConfigResolver
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.model import OpenModel
+from modelkiln.sources.opening import open_pipeline
 from modelkiln.stages import Kind
 
 T = TypeVar("T")
 Placer = Callable[[str, str], Placement]
 """Finds where a backend builds for a target, given their names."""
+
+
+def _open_model(settings: ModelSettings, locator: Locator, resolver: ConfigResolver) -> OpenModel:
+    if (pipeline := open_pipeline(settings, locator)).family is not UNOBSERVED:
+        return OpenModel(settings, pipeline, locator, resolver)
+    from modelkiln.sources.observed import ObservedModel
+
+    return ObservedModel(settings, pipeline, locator, resolver)
 
 
 class _Memoized:
@@ -43,7 +53,7 @@ class Artifact(_Memoized):
         self.context, self.component, self.suffix = context, component, suffix
         self.name = f"{component}_{suffix}" if suffix else component
         self.quantization = suffix if suffix in schemes() else None
-        self.build = context.settings.builds[component]
+        self.build = context.settings.build_of(component)
         self.kind: Kind = context.components[component]
         if suffix:
             self.kind = "quantized" if self.quantization else "float"
@@ -96,7 +106,7 @@ class ModelContext(_Memoized):
         super().__init__()
         self.settings, self.project, self.locator, self.find_placement = settings, project, locator, placer
         self.root = project.artifacts / settings.name
-        self.open = once(lambda: OpenModel(settings, locator, resolver))
+        self.open = once(lambda: _open_model(settings, locator, resolver))
         self.included: dict[str, ModelContext] = {}
         """The model's bundle holds the weights of these other models too."""
         self.artifacts: dict[str, Artifact] = {}
@@ -104,7 +114,7 @@ class ModelContext(_Memoized):
         self.is_onnx = bool(settings.source and settings.source.text.lower().endswith(".onnx"))
         self._declared = {} if self.is_onnx else self._declared_components()
         self.components: dict[str, Kind] = {
-            name: "tokenizer" if registry().is_tokenizer(name) else "component" for name in self._declared
+            name: "component" if component.networks else "tokenizer" for name, component in self._declared.items()
         }
         self.components |= {ONNX_COMPONENT: "onnx"} if self.is_onnx else dict.fromkeys(settings.modules, "component")
 
@@ -131,9 +141,19 @@ class ModelContext(_Memoized):
     def quantizations(self, component: str) -> list[str]:
         """Returns the quantizations that a component can be built in."""
         modules = self.settings.modules
-        if component in modules or component not in self._declared:
+        if component not in self._declared:
             return []
         return [name for name in self._declared[component].quantizations if f"{component}_{name}" not in modules]
+
+    def why_no_engine(self, component: str) -> str | None:
+        """Says that a component is of a network that stays in PyTorch, or why the model cannot be opened at all."""
+        try:
+            record = None if self.is_onnx else self.open().family.record
+        except KilnError as error:
+            return str(error)
+        parts = record["in_pytorch"] if record else {}
+        part = next((part for part in parts if component in (part, f"{part}_decoder", f"{part}_encoder")), None)
+        return part and f"{in_pytorch_notice(part, parts[part])} `bundle` ships its files."
 
     def in_float(self, component: str) -> Artifact:
         """Returns a network's artifact at its default precision."""
@@ -142,7 +162,7 @@ class ModelContext(_Memoized):
     def _default(self, component: str) -> Artifact:
         if self.components[component] != "component":
             return self.artifact(component)
-        quantization = self.settings.builds[component].quantization
+        quantization = self.settings.build_of(component).quantization
         if quantization and quantization in self.quantizations(component):
             return self.artifact(component, quantization)
         return self.in_float(component)

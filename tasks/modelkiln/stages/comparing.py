@@ -13,7 +13,6 @@ from modelkiln.stages import versions
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import PlannedEngine, engines, why_lacks_types
 from modelkiln.store.keys import Flat, Unkeyed
-from modelkiln.store.layout import OPTIMIZED_GRAPH
 from modelkiln.store.manifest import findings_beside
 from modelkiln.verify.comparison import Candidate, Comparison, LoraFile, ReferenceSource, Tolerances
 from modelkiln.weights.recipe import MergeLoras
@@ -42,7 +41,8 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
         weights = weights._replace(config={**weights.config, **overrides})
     else:
         weights = weights._replace(overrides={**weights.overrides, **overrides})
-    return ReferenceSource(model.family.name, spec.part, weights, attached, loras, merged, has_no_loader)
+    family = model.family.name if isinstance(spec.module.network, str) else None
+    return ReferenceSource(family, spec.part, weights, attached, loras, merged, has_no_loader)
 
 
 class Comparer:
@@ -51,7 +51,7 @@ class Comparer:
     def __init__(self, stage: str, artifact: Artifact, engine: PlannedEngine) -> None:
         self.artifact, self.engine = artifact, engine
         self._has_engine = not why_lacks_types(artifact, engine.placement)
-        judged = engine.step.outputs[0] if self._has_engine else artifact.folder / OPTIMIZED_GRAPH
+        judged = engine.step.outputs[0] if self._has_engine else artifact.folder / engine.graph.optimize.outputs[0].name
         self.output = findings_beside(judged, stage)
         self.needs = engine.steps if self._has_engine else engine.graph.steps
 
@@ -73,7 +73,7 @@ class Comparer:
     def comparison(self, scan: Scan) -> Comparison:
         spec = self.artifact.spec
         sizes = Flat({axis: size.opt for axis, size in self.engine.graph.sizes.items()})
-        module = spec.module._replace(config=spec.full_config)
+        module = (self.engine.graph.module or spec.module)._replace(config=spec.full_config)
         return Comparison(self.candidate(scan), module, sizes, Unkeyed(_reference(self.artifact.model, spec)))
 
     def action(

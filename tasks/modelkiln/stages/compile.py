@@ -63,6 +63,17 @@ def _check_ranges(backend: Backend, ranges: Mapping[str, Sequence[Any]]) -> None
             )
 
 
+def _check_fixed(backend: Backend, component: str, sizes: Mapping[str, Sequence[int]]) -> None:
+    """Refuses a network that a pipeline was seen to give many shapes, for a backend that takes one."""
+    for name, (smallest, _, largest) in sizes.items():
+        if smallest != largest and not backend.has_profiles:
+            raise KilnError(
+                f"{backend.name} builds an engine for one shape, and the pipeline gives {component} a {name} from "
+                f"{smallest} to {largest}, as it does not pad its prompts. Choose another backend for {component}, "
+                "or add it to in_pytorch."
+            )
+
+
 def why_lacks_types(artifact: Artifact, placement: Placement) -> str | None:
     """Says which of an artifact's types a target cannot compute in, and what to build instead."""
     backend, target = placement.backend, placement.target.name
@@ -126,12 +137,14 @@ def graphs_of(artifact: Artifact) -> list[PlannedGraph]:
 
 
 def engines(artifact: Artifact) -> list[PlannedEngine]:
-    """Returns an engine for each target, and for each size unless one engine takes them all."""
-    return [
-        _engine(artifact, placement, graph)
-        for placement in artifact.placements
-        for graph in graphs_of(source_of(artifact, placement))[: None if placement.backend.sized else 1]
-    ]
+    """Returns an engine for each target and graph, and for each size unless one engine takes them all."""
+    found = []
+    for placement in artifact.placements:
+        graphs = graphs_of(source_of(artifact, placement))
+        if not placement.backend.sized:
+            graphs = [graph for at, graph in enumerate(graphs) if all(one.call != graph.call for one in graphs[:at])]
+        found += [_engine(artifact, placement, graph) for graph in graphs]
+    return found
 
 
 def compile_steps(artifact: Artifact) -> list[Step]:
@@ -144,7 +157,9 @@ def engine_path(artifact: Artifact, placement: Placement, graph: PlannedGraph, r
     options = backend.resolve_options(artifact.build.options, artifact.precision)
     others = {option.name: options[option.name] for option in backend.options if options[option.name] != option.default}
     others |= {"shapes": graph.shapes_setting} if backend.sized and graph.shapes_setting else {}
-    sizes = [registry().axes[axis].letter + str(size) for axis, size in graph.sizes.items() if backend.sized]
+    axes = registry().axes if backend.sized else {}
+    sizes = [axes[axis].letter + str(size) for axis, size in graph.sizes.items() if axis in axes]
+    sizes += [f"{word}{number + 1}" for word, number in (("call", graph.call), ("shape", graph.shape)) if number]
     flags = {"rw": runtime_weights, "untuned": not target.is_tuned, "exh": others.pop(EXHAUSTIVE_TUNE.name, False)}
     words = ["model", *sizes, artifact.suffix, *(word for word, is_set in flags.items() if is_set)]
     if others:
@@ -208,7 +223,8 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         _check(artifact, placement)
         backend.check(options, target.name, placement.machine)
         backend.check_run(options | run_options)
-        _check_ranges(backend, ranges)
+        _check_ranges(backend, {axis: size for axis, size in ranges.items() if axis in registry().axes})
+        _check_fixed(backend, artifact.component, ranges)
     except KilnError as error:
         refusal = error
     described_sizes = ", ".join(f"{axis} = {size}" for axis, size in graph.sizes.items())

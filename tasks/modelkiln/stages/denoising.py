@@ -90,7 +90,9 @@ class PipelineRuns:
     def _may_come_first(self, other: Artifact) -> bool:
         ours, theirs = self._artifact.network.quantizing, other.network.quantizing
         is_too_late = ours and not ours.is_denoiser and theirs and theirs.is_denoiser
-        return not is_too_late and bool(self.pictures or other.component not in AFTER_DENOISING)
+        # A pipeline of no family may read a VAE's statistics at any time.
+        is_read = other.model.family.record and other.network.host_weights
+        return not is_too_late and bool(self.pictures or is_read or other.component not in AFTER_DENOISING)
 
     @property
     def needs(self) -> list[Step]:

@@ -34,7 +34,7 @@ class Drawing(NamedTuple):
 
 def drawing(context: ModelContext, model: OpenModel) -> Drawing:
     sampling = sampling_of(model.family, model)
-    if model.scheduler_config() is None:
+    if model.scheduler_config() is None and not model.family.record:
         raise KilnError(
             "The model has no scheduler/scheduler_config.json, which a picture needs. Restore that file, or set "
             'base = "a diffusers folder or hub id" to take it from there.'
@@ -55,6 +55,12 @@ def why_not_drawn(sampling: Sampling, settings: SampleSettings) -> KilnError | N
     for name in PICTURES:
         if absent := next((path for path in getattr(settings, name) or () if not Path(path).is_file()), None):
             return KilnError(f"{absent} is not a file. Give the path of a picture, as in {name}=FILE.png.")
+    if sampling.products is not None and not (
+        "pictures" in sampling.products or sampling.frame_rate or sampling.sample_rate
+    ):
+        return KilnError(
+            f"{sampling.pipeline} returns no picture, video or sound. Call it through modelkiln.pipeline()."
+        )
     if sampling.lacks:
         return KilnError(sampling.lacks)
     if not all(sampling.images.values()):

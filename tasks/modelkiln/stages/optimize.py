@@ -1,5 +1,6 @@
 """Makes a simpler graph over the same weights.pb, and describes the two for the stages that follow."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,15 +11,16 @@ from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
 from modelkiln.errors import KilnError
 from modelkiln.graph import GraphFiles
-from modelkiln.models.spec import ComponentSpec
+from modelkiln.models import for_each_call, registry
+from modelkiln.models.spec import ComponentSpec, ModuleSpec, ObservedNetwork, OwnModule
 from modelkiln.stages import NETWORKS, Stage
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.export import VERSION as EXPORT_VERSION
 from modelkiln.stages.export import export
 from modelkiln.stages.trace import trace
 from modelkiln.store import code
-from modelkiln.store.keys import File
-from modelkiln.store.layout import LAYOUT, OPTIMIZED_GRAPH
+from modelkiln.store.keys import File, Unkeyed
+from modelkiln.store.layout import LAYOUT, OPTIMIZED_GRAPH, of_call
 from modelkiln.util.values import Range
 from modelkiln.weights.export import ExportRequest
 
@@ -28,6 +30,7 @@ _RESOURCES = Resources(memory=600_000_000)
 class OptimizeRequest(NamedTuple):
     graph: File
     portable: bool
+    output: Unkeyed[str]
 
 
 class GraphAlone(NamedTuple):
@@ -39,34 +42,38 @@ class GraphAlone(NamedTuple):
     runtime_weights: bool = True
 
 
-def optimize_after(earlier: Step, portable: bool) -> Step:
+def optimize_after(earlier: Step, portable: bool, index: int = 0) -> Step:
     """Follows the step that writes the graph. A graph that is not ours need not be `portable` to every compiler."""
+    output = of_call(OPTIMIZED_GRAPH, index)
 
     def action(scan: Scan) -> Action:
         libraries = installed.versions("onnx", "onnx-ir", "onnxscript")
         # The graph of an ONNX source is stored with its weights, which are not worth sending to a node.
         remote = Remote() if earlier.shared_as else None
-        request = OptimizeRequest(scan.output(earlier), portable)
+        request = OptimizeRequest(scan.output(earlier, earlier.outputs[index].name), portable, Unkeyed(output))
         version = code.digest("graph/optimize.py", "graph/passes.py")
         return Action(__name__, version, request, libraries, _RESOURCES, remote)
 
-    return Step("optimize", earlier.folder, [earlier.folder / OPTIMIZED_GRAPH], action, [earlier], shared_as="graph")
+    return Step("optimize", earlier.folder, [earlier.folder / output], action, [earlier], shared_as="graph")
 
 
-def optimize(artifact: Artifact) -> Step:
-    step = optimize_after(artifact.get(trace), portable=isinstance(artifact.spec.module.network, str))
+def optimize(artifact: Artifact) -> list[Step]:
+    module, traced = artifact.spec.module, artifact.get(trace)
+    is_portable = not isinstance(module.network, OwnModule)
+    steps = [optimize_after(traced, is_portable, index) for index in range(len(for_each_call(module)))]
     # The optimized graph refers to weights.pb, and whoever asks for it expects to be able to run it.
     try:
-        return step._replace(after=[artifact.get(export)])
+        exported = artifact.get(export)
     except KilnError:
         # A fault in the weights leaves the graph fresh. This step only names the task that will report the fault.
-        return step._replace(after=[step._replace(stage="export")])
+        exported = steps[0]._replace(stage="export")
+    return [step._replace(after=[exported]) for step in steps]
 
 
 def run(request: OptimizeRequest, folder: Path) -> Stats:
     from modelkiln.graph.optimize import write_optimized
 
-    return write_optimized(request.graph.path, request.portable, folder)
+    return write_optimized(request.graph.path, request.portable, folder, request.output.value)
 
 
 STAGE = Stage("optimize", NETWORKS, optimize)
@@ -83,6 +90,11 @@ class PlannedGraph(NamedTuple):
     shapes_setting: Mapping[str, Any] | None = None
     layout: Step | None = None
     """With runtime weights, this is the step that writes layout.json."""
+    module: ModuleSpec | None = None
+    call: int = 0
+    """The graph is for this one of its network's calls."""
+    shape: int = 0
+    """A pipeline makes that call with several shapes at these sizes, of which its engine is for this one."""
 
     @property
     def steps(self) -> list[Step]:
@@ -101,12 +113,19 @@ class PlannedGraph(NamedTuple):
 
 
 def component_graphs(artifact: Artifact) -> list[PlannedGraph]:
-    """Returns the component's graph at each of its `sizes`."""
-    return [_component_graph(artifact, spec) for spec in artifact.model.specs(artifact.component)]
+    """Returns each of the component's graphs at each of its `sizes`."""
+    graphs, seen = [], Counter[object]()
+    for spec in artifact.model.specs(artifact.component):
+        graph = _component_graph(artifact, spec)
+        name = graph.call, *(size for axis, size in spec.sizes.items() if axis in registry().axes)
+        graphs.append(graph._replace(shape=seen[name]))
+        seen[name] += 1
+    return graphs
 
 
 def _component_graph(artifact: Artifact, spec: ComponentSpec) -> PlannedGraph:
-    exported, optimized = artifact.get(export), artifact.get(optimize)
+    call = spec.module.network.index if isinstance(spec.module.network, ObservedNetwork) else 0
+    exported, optimized = artifact.get(export), artifact.get(optimize)[call]
 
     def files(scan: Scan) -> GraphFiles:
         request = scan.action(exported).request
@@ -119,4 +138,4 @@ def _component_graph(artifact: Artifact, spec: ComponentSpec) -> PlannedGraph:
         return {tensor.name: [tensor.sized(corner) for corner in corners] for tensor in spec.module.signature.inputs}
 
     layout = artifact.get(trace) if artifact.build.runtime_weights else None
-    return PlannedGraph(exported, optimized, spec.sizes, files, shapes, layout=layout)
+    return PlannedGraph(exported, optimized, spec.sizes, files, shapes, layout=layout, module=spec.module, call=call)

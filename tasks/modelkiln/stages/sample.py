@@ -1,4 +1,4 @@
-"""Draws a picture or a video with diffusers' own pipeline, through what was built."""
+"""Makes a picture, a video or a sound with diffusers' own pipeline, through what was built."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -61,7 +61,8 @@ class SampleRequest(NamedTuple):
     """Each of these is given the latents of the one before."""
     seed: int
     output: str
-    frame_rate: int | None
+    frame_rate: float | None
+    sample_rate: int | None
 
 
 def _runnable(artifact: Artifact, scan: Scan) -> tuple[list[PlannedEngine], str | None]:
@@ -73,9 +74,9 @@ def _built(artifact: Artifact, scan: Scan) -> Built:
     chosen, why_not = _runnable(artifact, scan)
     first = chosen[0]
     files, host = first.graph.files(scan), host_regions(first.source, scan)
-    opened = [files.graph] if why_not else [scan.output(engine.step) for engine in chosen]
+    opened = [engine.graph.files(scan).graph if why_not else scan.output(engine.step) for engine in chosen]
     weights = files.weights if why_not or host or first.step.runtime_needs else None
-    return Built(opened, weights, host, first.run_options, why_not)
+    return Built(list(dict.fromkeys(opened)), weights, host, first.run_options, why_not)
 
 
 def assembly_of(drawn: Drawing, sampling: Sampling, scan: Scan, spare: Collection[str] = ()) -> Assembly:
@@ -100,8 +101,10 @@ def sample(context: ModelContext) -> Step:
     refusal = why_not_drawn(sampling, model.sample)
 
     def paths() -> list[Path]:
-        stem = "picture" if refusal else stem_of(model.sample, model.spec(sampling.denoiser).opt_sizes, networks)
-        return [folder / f"{stem}{suffix}" for suffix in ((".mp4", ".png") if sampling.frame_rate else (".png",))]
+        sizes = model.spec(sampling.denoiser).opt_sizes | dict(model.settings.call)
+        stem = "picture" if refusal else stem_of(model.sample, sizes, networks)
+        suffixes = (".mp4", ".png") if sampling.frame_rate else (".wav",) if sampling.sample_rate else (".png",)
+        return [folder / f"{stem}{suffix}" for suffix in suffixes]
 
     outputs = paths()
 
@@ -109,7 +112,9 @@ def sample(context: ModelContext) -> Step:
         # The name has the weights in it, and a user's own task may have trained them since the plan was made.
         outputs[:] = paths()
         calls = [pipeline_call(assembly_of(drawn, drawn_pass, scan), drawn_pass) for drawn_pass in drawn.passes]
-        request = SampleRequest(calls[0], calls[1:], model.sample.seed, outputs[-1].name, sampling.frame_rate)
+        request = SampleRequest(
+            calls[0], calls[1:], model.sample.seed, outputs[-1].name, sampling.frame_rate, sampling.sample_rate
+        )
         memory = _BASE_MEMORY + 3 * sum(network.get(engines)[0].graph.export.disk(scan) for network in networks)
         resources = Resources(memory, _runnable(context.defaults[sampling.denoiser], scan)[0][0].placement.environment)
         version = versions.of(_CODE, *(member.network for call in calls for member in call.assembly.networks.values()))
@@ -123,7 +128,9 @@ def sample(context: ModelContext) -> Step:
 def run(request: SampleRequest, folder: Path) -> Stats:
     from modelkiln.runtime.drawing import write_sample
 
-    write_sample([request.call, *request.then], request.seed, request.frame_rate, folder / request.output)
+    write_sample(
+        [request.call, *request.then], request.seed, request.frame_rate, request.sample_rate, folder / request.output
+    )
     return {}
 
 

@@ -11,6 +11,7 @@ from modelkiln.builder.step import Action, Resources, Stats, Step
 from modelkiln.config import unused
 from modelkiln.errors import KilnError
 from modelkiln.models.spec import Component
+from modelkiln.sources.folder import WEIGHT_SUFFIXES
 from modelkiln.sources.parts import Part
 from modelkiln.stages import Stage
 from modelkiln.stages.artifact import Artifact
@@ -39,6 +40,8 @@ class TokenizerRequest(NamedTuple):
 
 def _content(path: Path) -> str:
     """Returns a digest that reformatting does not change."""
+    if path.name.endswith(WEIGHT_SUFFIXES):  # A network that stays in PyTorch is shipped as a tokenizer is.
+        return digests.read_whole(path)
     try:
         is_json = path.suffix == ".json"
         return digests.of_json(read_json(path) if is_json else path.read_text(encoding="utf-8-sig").splitlines())

@@ -81,14 +81,22 @@ def trace(artifact: Artifact) -> Step:
         return Action(__name__, version, request, found, _RESOURCES, remote)
 
     def displaced(staging: Path) -> list[Path]:
+        last = manifest.read(step.manifest_path)
+        names = [of_call(GRAPH, index) for index in range(len(last.outputs) - 1 if last else 1)]
+        # A network may have had more calls.
+        gone = [folder / name for name in names[len(calls) :]]
         # No graph may ever sit beside a weights.pb of another layout.
         layout = digests.read_whole(staging / LAYOUT)
         if (folder / LAYOUT).is_file() and digests.read_whole(folder / LAYOUT) == layout:
-            return []
+            return gone
         weights = manifest.read(manifest.path_for(folder / WEIGHTS))
         if weights and weights.inputs.get("layout") == layout and not weights.damage(folder):
-            return []
-        return [folder / WEIGHTS, *(folder / of_call(OPTIMIZED_GRAPH, index) for index in calls)]
+            return gone
+        optimized = [path.name for path in folder.glob(OPTIMIZED_GRAPH.replace(".", ".*", 1))]
+        ours = [
+            folder / name for name in optimized if name == OPTIMIZED_GRAPH or manifest.path_for(folder / name).exists()
+        ]
+        return [folder / WEIGHTS, *ours, *gone]
 
     why = network.why_refused(spec.full_config, module.options)
     if (artifact.build.opset or least_opset) < least_opset:

@@ -129,6 +129,7 @@ def verify_quantized(artifact: Artifact) -> list[Step]:
         common, layout = VerifyRequest.of(comparer, scan, tolerance=None), scan.output(traced, LAYOUT)
         tolerance = build.tolerance or round(schemes()[artifact.suffix].tolerance + TOLERANCES[artifact.precision], 2)
         denoising, shapes = runs.request(scan) if runs else alone(artifact, scan), comparer.engine.graph.shapes(scan)
+        denoising = denoising._replace(module=comparer.engine.graph.module or denoising.module)
         request = QuantizedVerifyRequest(
             common, artifact.suffix, build.keep_float, tolerance, layout, {"run": denoising}, shapes, why_seeded
         )

@@ -16,6 +16,7 @@ SAVED_VOCABULARY = ("tokenizer.json", "tokenizer_config.json")
 """transformers saves a tokenizer as these."""
 HOST_WEIGHTS, TRITON_CONFIG = "host.pb", "config.pbtxt"
 INDEX, SCHEDULER_CONFIG = "model_index.json", "scheduler_config.json"
+MODULAR_INDEX = "modular_model_index.json"
 CHECKPOINT, CHECKPOINT_FORMAT = "checkpoint.json", 1
 CALIBRATION, CALIBRATION_FORMAT = "calibration.safetensors", 1
 BUNDLE, BUNDLE_FORMAT = "bundle.json", 3

@@ -1,11 +1,11 @@
 """Changes and watches PyTorch modules. Importing this imports no torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 NOT_PLAIN = "<an object>"
-# diffusers keeps the state of its caches in the first. The others are a module's own bookkeeping.
-_UNWATCHED = ("_diffusers_hook", "_is_hf_initialized", "_internal_dict")
+# The first has what a pipeline's calls get, and the second a config that says no more about the layers.
+_UNWATCHED = ("_additions", "_internal_dict")
 _ABSENT = object()
 
 
@@ -54,13 +54,10 @@ class Watch:
                         found[f"{path}.{name}".lstrip(".")] = value if is_plain else NOT_PLAIN
         return found
 
-    def accept(self, but: dict[str, Any]) -> list[Any]:
-        """Takes the changes for the module's own from now on, but for some earlier ones. Returns their values."""
-        accepted = []
+    def accept(self, but: Collection[str]) -> None:
+        """Takes what has changed for the module's own doing, but for these attributes."""
         for path, layer, before in self._layers:
             if not _is_same(vars(layer), before):
                 for name, value in _attributes(layer).items():
-                    if f"{path}.{name}".lstrip(".") not in but and not _is_same(value, before.get(name, _ABSENT)):
+                    if f"{path}.{name}".lstrip(".") not in but:
                         before[name] = value
-                        accepted.append(value)
-        return accepted

@@ -5,6 +5,7 @@ Each reader raises ValueError with what it expected.
 
 import enum
 import functools
+import json
 import math
 import os
 import re
@@ -128,6 +129,15 @@ def _items(value: Any) -> list[Any]:
         bare = bare[1:-1] if bare.startswith("[") and bare.endswith("]") else bare
         return [item.strip().strip("\"'") for item in bare.split(",") if item.strip()]
     return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def json_table(value: Any) -> dict[str, Any]:
+    try:
+        if isinstance(value, dict):
+            return dict(json.loads(json.dumps(value, allow_nan=False)))
+    except (TypeError, ValueError):
+        pass
+    raise ValueError("expected a table of text, finite numbers, flags and lists, such as { width = 64 }.")
 
 
 def words(value: Any) -> tuple[str, ...]:

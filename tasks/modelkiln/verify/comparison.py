@@ -20,7 +20,8 @@ class LoraFile(NamedTuple):
 class ReferenceSource(NamedTuple):
     """Tells the libraries how to load the weights that a graph has."""
 
-    family: str
+    family: str | None
+    """A network of no family takes LoRAs in its own names."""
     part: str
     weights: InFolder | InFile
     attached: Mapping[str, InFolder | InFile]

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 
 from modelkiln.models import find_family, find_network
+from modelkiln.models.loras import by_own_names
 from modelkiln.models.spec import Architecture, ModuleSpec, returning_by_name
 from modelkiln.sources.parts import InFile, InFolder
 from modelkiln.verify.comparison import LoraFile, ReferenceSource
@@ -60,7 +61,8 @@ def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
 def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -> None:
     """Hands the library the whole file, so that it is the library that decides which keys are this part's."""
     tensors = {key: tensor for key, tensor in read_tensors([lora.path]).items() if not key.startswith(EMBEDDINGS)}
-    target = next(target for target in find_family(source.family).loras if target.part == source.part)
+    targets = find_family(source.family).loras if source.family else [by_own_names(source.part)]
+    target = next(target for target in targets if target.part == source.part)
     if lora.is_peft_folder:
         import peft
 

@@ -33,6 +33,7 @@ MAX_VALUES = 400_000_000
 """Where a call's weights and results have more values than this, only shapes are compared."""
 # They lie on both sides of the traced example, and mix odd and even.
 _PROBES = {"batch": (3, 4, 3), "height": (40, 107, 136), "width": (57, 48, 141), "sequence_length": (7, 40, 64)}
+_PROBES["frames"] = (4, 9, 17)
 
 
 class _ModuleFails(Exception):
@@ -180,9 +181,11 @@ def _frozen(sizes: Sizes, difference: str) -> KilnError:
 
 
 def _probes(signature: Signature) -> list[Sizes]:
-    steps = {axis: signature.limit(axis).step for axis in signature.axes}
-    probes = range(3 if steps else 1)
-    return [{axis: -(-_PROBES[axis][probe] // step) * step for axis, step in steps.items()} for probe in probes]
+    limits = {axis: signature.limit(axis) for axis in signature.axes}
+    return [
+        {axis: -(-_PROBES[axis][probe] // limit.step) * limit.step + limit.offset for axis, limit in limits.items()}
+        for probe in range(3 if limits else 1)
+    ]
 
 
 def require_general(module: ModuleSpec, precision: str, graph: Path) -> None:

@@ -16,7 +16,7 @@ from modelkiln.util import progress
 from modelkiln.util.wording import count, first_few, human_size
 
 # Planning reads these files. The rest is fetched when a component needs it.
-INDEX_FILES = ("model_index.json", "*config.json", "*.index.json", "*.index.*.json")
+INDEX_FILES = ("*model_index.json", "*config.json", "*.index.json", "*.index.*.json")
 
 
 def is_index_file(name: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Step
 from modelkiln.errors import KilnError
-from modelkiln.models.spec import OwnModule
+from modelkiln.models.spec import NetworkName
 from modelkiln.stages import compile
 from modelkiln.stages.artifact import Artifact, ModelContext
 from modelkiln.stages.bundle.included import IncludedPipeline, IncludedPipelines
@@ -16,7 +16,7 @@ from modelkiln.stages.bundle.record import configs_of, how_it_is_called, provena
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
 from modelkiln.stages.weights import host_regions
 from modelkiln.store.keys import File, Unkeyed
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, LAYOUT, WEIGHTS, Region
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, LAYOUT, WEIGHTS, Region, of_call
 
 _OTHER_MODELS = "models"
 Files = dict[str, Callable[[Scan], File]]
@@ -28,7 +28,7 @@ class BundleRequest(NamedTuple):
 
     configs: Mapping[str, Any]
     files: Mapping[str, File]
-    graphs: Mapping[str, tuple[str | OwnModule | None, File]]
+    graphs: Mapping[str, tuple[NetworkName | None, File]]
     """Each is given with its network. That of an ONNX source has none."""
     excerpts: Mapping[str, tuple[File, Sequence[Region]]]
     """Each has the bytes of these regions in that file, one after another."""
@@ -68,7 +68,7 @@ def _found(files: Files, scan: Scan) -> dict[str, File]:
 
 def _require_alike(ours: ModelContext, other: ModelContext) -> None:
     names = ours.settings.name, other.settings.name
-    if ours.is_onnx or other.is_onnx or ours.open().family is not other.open().family:
+    if ours.is_onnx or other.is_onnx or ours.open().family.name != other.open().family.name:
         raise KilnError(
             f"Models {names[0]!r} and {names[1]!r} are not of one family, so they share no engines. "
             f"Take {names[1]!r} out of `include`, and bundle it by itself."
@@ -105,6 +105,11 @@ class BundleContents:
         self.engines = {name: artifacts[name].get(compile.engines) for name in artifacts if name not in self.tokenizers}
         self.layout = layout = LAYOUTS[settings.layout](self.engines, self.tokenizers)
         self.others = context.included
+        if self.model and self.model.family.record and not layout.has_host_weights:
+            raise KilnError(
+                f"Triton would not check the guards that the engines of {self.model.family.name} rely on. "
+                "Remove layout=triton."
+            )
         if self.others and not layout.takes_other_models:
             raise KilnError("A model of Triton's has one set of weights. Remove `include`, or remove layout=triton.")
         for other in self.others.values():
@@ -112,7 +117,13 @@ class BundleContents:
         self.has_graphs = layout.has_graphs and not settings.engines_only
         configs = configs_of(self.model) if self.model else {}
         self.configs = {layout.path(path): config for path, config in configs.items()}
-        self.graphs = {f"{name}/{GRAPH}": name for name in self.engines if self.has_graphs}
+        with_graphs = self.engines.items() if self.has_graphs else ()
+        # Where targets compile graphs of different precisions, the first target's stands.
+        self.graphs = {
+            f"{name}/{of_call(GRAPH, engine.graph.call)}": (name, engine.graph.optimize)
+            for name, own in with_graphs
+            for engine in reversed(own)
+        }
         self._files = {
             layout.path(f"{name}/{file_name}"): find
             for name, artifact in artifacts.items()
@@ -183,15 +194,17 @@ class BundleContents:
         document["components"] = {name: self._entry(name, scan) for name in self.context.defaults}
         if model:
             document["family"] = model.family.name
+            if record := model.family.record:
+                document |= {"observed": record, "in_pytorch": record["in_pytorch"]}
             if any(own[0].graph.layout for own in self.engines.values()):
                 # It takes these to find the layers that a LoRA's keys name.
                 document["configs"] = {target.part: model.config_if_sound(target.part) for target in model.family.loras}
         if self.others:
             document["models"] = self._add_others(configs, files, scan)
         graphs = {}
-        for path, name in self.graphs.items():
+        for path, (name, optimize) in self.graphs.items():
             network = model.spec(name).module.network if model else None
-            graphs[path] = network, scan.output(self.engines[name][0].graph.optimize)
+            graphs[path] = network, scan.output(optimize)
         excerpts = {
             f"{name}/{HOST_WEIGHTS}": (scan.output(own[0].graph.export), regions)
             for name, own in self.engines.items()
@@ -200,5 +213,6 @@ class BundleContents:
         warnings = self.layout.warnings()
         if model and (lack := why_incomplete(model)):
             warnings.insert(0, lack)
+        warnings += [model.pipeline.notice] if model and model.family.record and model.pipeline.notice else []
         served, included = self.layout.triton_models(files, scan), IncludedPipelines(self.context, scan)
         return BundleRequest({BUNDLE: document} | configs, files, graphs, excerpts, served, warnings, Unkeyed(included))

@@ -47,7 +47,7 @@ def why_incomplete(model: OpenModel) -> str | None:
         lacking.append("scheduler")
     if not model.index:
         lacking.append(INDEX)
-    if not model.family.pipelines or not lacking:
+    if not model.family.pipelines or model.family.record or not lacking:
         return None
     return (
         f"The bundle has no {' and no '.join(lacking)}, so it cannot draw a picture by itself. "

@@ -83,7 +83,33 @@ def _words(words: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile(rf"(?<![^_])(?<!text_)(?:{'|'.join(sorted(words, key=len, reverse=True))})(?![^_])")
 
 
-def address_of(spelt: str, targets: tuple[LoraTarget, ...]) -> LayerAddress:
+def _in(target: LoraTarget, layer: str) -> str | None:
+    """Returns a layer's name as a part of no family has it, if it may be one of that part's."""
+    # transformers no longer has the prefix that older LoRAs give CLIP's layers.
+    for name in (layer, layer.removeprefix("text_model_")):
+        if not target.roots or any(f"{name}_".startswith(f"{root}_") for root in target.roots):
+            return name.removeprefix("text_model_")
+    return None
+
+
+def address_of(spelt: str, targets: tuple[LoraTarget, ...], named: str | None = None) -> LayerAddress:
+    """Finds a layer. `named` is the part that the settings say the LoRA is for."""
+    name = _INSERTED.sub("", flatten(spelt)).removeprefix("base_model_model_")
+    plain = sorted((target for target in targets if target.has_own_names), key=lambda target: -len(target.part))
+    for target in plain:
+        if name.startswith(f"{target.part}_") and (layer := _in(target, name.removeprefix(f"{target.part}_"))):
+            return LayerAddress(layer, (target,))
+    # A part whose layers are not known must not take the keys that are wrong for another.
+    possible = [target for target in plain if target.roots or target.part == named or len(targets) == 1]
+    owners = tuple(target for target in possible if _in(target, name))
+    of_family = tuple(target for target in targets if not target.has_own_names)
+    is_named = any(target.part == named for target in owners)
+    if of_family and not is_named:
+        return _address_in_family(spelt, of_family)
+    return LayerAddress(name.removeprefix("text_model_"), owners)
+
+
+def _address_in_family(spelt: str, targets: tuple[LoraTarget, ...]) -> LayerAddress:
     name = re.sub(r"_to_out$", "_to_out_0", _INSERTED.sub("", flatten(spelt)).replace("_processor_", "_"))
     root = _words(sum((target.roots for target in targets), ())).search(name)
     prefix, layer = (name[: root.start()], name[root.start() :]) if root else (name, "")

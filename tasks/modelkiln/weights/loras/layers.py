@@ -29,7 +29,7 @@ class LoraLayer(NamedTuple):
         return KilnError(f"{shortened(origin(self.tensors[first]).name)} in {self.file} {why}. {cure}")
 
 
-def _read(file: Location, family: Family) -> list[LoraLayer]:
+def _read(file: Location, family: Family, named: str | None) -> list[LoraLayer]:
     tensors = dequantized(stored_tensors(file.path))
     if other := keys.other_kind(tensors):
         raise KilnError(f"{shortened(other[0])} in {file} belongs to {other[1]}, which is not supported. {_MERGE_IT}")
@@ -53,7 +53,7 @@ def _read(file: Location, family: Family) -> list[LoraLayer]:
             raise KilnError(f"{shortened(key)} in {file} is not a key of a LoRA. {_MERGE_IT}")
         spelt, role = found
         if spelt not in layers:
-            layers[spelt] = LoraLayer(file, spelt, keys.address_of(spelt, family.loras), {})
+            layers[spelt] = LoraLayer(file, spelt, keys.address_of(spelt, family.loras, named), {})
         if (first := layers[spelt].tensors.setdefault(role, tensor)) is not tensor:
             raise KilnError(
                 f"{shortened(key)} in {file} is for the same layer as {shortened(origin(first).name)}. "
@@ -72,9 +72,10 @@ def _has_width(layer: LoraLayer, width: int | None) -> bool:
 def _owner(layers: Sequence[LoraLayer], config_of: Callable[[str], Config], named: str | None) -> LoraTarget:
     """Finds the part for layers whose keys name none, as when PEFT has saved the LoRA of one part by itself."""
     file, possible = layers[0].file, layers[0].address.targets
-    if chosen := next((target for target in possible if target.part == named and config_of(target.part)), None):
+    present = [target for target in possible if target.has_own_names or config_of(target.part)]
+    if chosen := next((target for target in present if target.part == named), None):
         return chosen
-    widths = {target.part: target.width(config) for target in possible if (config := config_of(target.part))}
+    widths = {target.part: target.width(config_of(target.part)) for target in present}
     misfits = {part: sum(not _has_width(layer, width) for layer in layers) for part, width in widths.items()}
     best = [part for part, count in misfits.items() if count == min(misfits.values())]
     if file.path.parent.name in best:
@@ -91,15 +92,18 @@ def _owner(layers: Sequence[LoraLayer], config_of: Callable[[str], Config], name
 def by_part(
     file: Location, family: Family, config_of: Callable[[str], Config], named: str | None
 ) -> Mapping[str, Sequence[LoraLayer]]:
-    layers = _read(file, family)
+    layers = _read(file, family, named)
     undecided = [layer for layer in layers if len(layer.address.targets) > 1]
-    owner = [_owner(undecided, config_of, named)] if undecided else []
+    # With no prefix, the layers that only one part has say which the others are in.
+    decided = {layer.address.targets for layer in layers if len(layer.address.targets) == 1}
+    sole = [target for (target,) in decided if len(decided) == 1 and target.has_own_names]
+    owner = [_owner(undecided, config_of, named or (sole[0].part if sole else None))] if undecided else []
     found: dict[str, list[LoraLayer]] = {}
     for layer in layers:
         if not layer.address.targets:
             raise layer.refusal(f"matches no layer of {family.name}")
         (target,) = owner if len(layer.address.targets) > 1 else layer.address.targets
-        if target.part not in family.parts:
+        if target.part not in family.parts and not target.has_own_names:
             raise layer.refusal(f"is for the {target.part}, which {family.name} does not have")
         found.setdefault(target.part, []).append(layer)
     if named and named not in found:

@@ -1,0 +1,150 @@
+"""Opens a model whose pipeline has no family. Observing that takes seconds, so the record is remembered."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from modelkiln import installed, launch
+from modelkiln.config import unused
+from modelkiln.config.settings import ONNX_COMPONENT, SIZES, ModelSettings
+from modelkiln.errors import KilnError
+from modelkiln.models import for_each_call, observed, pictures
+from modelkiln.models.any_pipeline import FRAMES, PICTURES, Record, family_of, in_pytorch_notice, network_in
+from modelkiln.models.dims import BATCH, SEQUENCE, SIDES
+from modelkiln.models.limits import check_config
+from modelkiln.models.spec import Component, ComponentSpec, ModuleSpec, ObservedNetwork, SampleSettings
+from modelkiln.observe import VALUES, ObserveRequest, PartRequest
+from modelkiln.sources.any_pipeline import SCHEDULER, FilesPart, options_in
+from modelkiln.sources.configs import ConfigResolver
+from modelkiln.sources.library import LibraryPart
+from modelkiln.sources.locate import Locator
+from modelkiln.sources.model import OpenModel
+from modelkiln.sources.parts import Part
+from modelkiln.sources.pipeline import Pipeline
+from modelkiln.sources.schedules import scheduler_in
+from modelkiln.store import answers, code, digests, folders, keys, open_files
+from modelkiln.store.keys import File, Flat
+from modelkiln.util import progress
+from modelkiln.util.values import Range
+
+_CODE = (
+    *("observe/*.py", "graph/recorder/*.py", "graph/tracers.py", "graph/wrapper.py", "util/modules.py"),
+    *(f"models/{name}.py" for name in ("any_pipeline", "library", "nesting", "observed", "spec")),
+    *(f"runtime/{name}.py" for name in ("any_pipeline", "schedulers", "tokenizers")),
+)
+
+
+def _part_request(part: Part) -> PartRequest:
+    assert isinstance(part, LibraryPart | FilesPart)
+    if isinstance(part, LibraryPart):
+        try:
+            check_config(part.config)
+        except KilnError as error:
+            raise KilnError(f"Cannot read {part.location}: {error}") from None
+        return PartRequest(part.library, part.listed_class, part.config, {})
+    if part.location.tree.awaits(part.files):
+        part.location.tree.fetch(part.files)
+    files = {file.name: File(file, digests.of_file(file)) for file in part.files}
+    return PartRequest(part.library, str(part.class_name), None, files)
+
+
+def _scheduler_config(pipeline: Pipeline) -> dict[str, Any] | None:
+    if SCHEDULER not in pipeline.parts:
+        return None
+    part = pipeline.parts[SCHEDULER]()
+    return (scheduler_in(part.location) or {}) | {"_class_name": part.class_name}
+
+
+def _request(settings: ModelSettings, pipeline: Pipeline) -> ObserveRequest:
+    build, sample = settings.builds[ONNX_COMPONENT], settings.sample
+    sizes = {axis: build.sizes[axis] for axis in (*SIDES, FRAMES) if axis in build.sizes}
+    variants = list({str(sides): sizes | dict(sides) for sides in build.options.get(SIZES, [{}])}.values())
+    length, scheduler = build.sizes.get(SEQUENCE.name), _scheduler_config(pipeline)
+    # A pipeline scales a mask and a hint to the size that it draws at.
+    given = {name: [] for setting, name in PICTURES.items() if getattr(sample, setting)}
+    given |= {PICTURES["image"]: list(map(pictures.size_of, sample.image))} if sample.image else {}
+    own = [name for name in pipeline.parts if name != SCHEDULER and name not in settings.modules]
+    return ObserveRequest(
+        str(pipeline.model_index["_class_name"]),
+        options_in(pipeline.model_index),
+        {name: _part_request(pipeline.parts[name]()) for name in own},
+        scheduler,
+        scheduler and (sample.scheduler or scheduler["_class_name"]),
+        sample.task,
+        variants,
+        length and length.max,
+        sorted(settings.must_apply & {*SIDES, FRAMES, SEQUENCE.name}),
+        given,
+        settings.call,
+        sorted(settings.in_pytorch),
+    )
+
+
+def _observation(request: ObserveRequest) -> tuple[Record, Any]:
+    """Returns the record of a pipeline, and the file that has the values of its examples."""
+    libraries = installed.versions("torch", "diffusers", "transformers")
+    key = digests.of_json([keys.inputs_of(request, []), libraries, code.digest(*_CODE)])
+    values = answers.path_of(key).with_name(VALUES)
+
+    def recalled() -> Record | None:
+        record: Record | None = answers.recall(key)
+        return record if record and values.is_file() and values.stat().st_size == record["bytes"] else None
+
+    if not (record := recalled()):
+        with folders.claimed(values.parent) as staging:
+            if not (record := recalled()):  # Another process may have held the folder for the same purpose.
+                progress.info(f"observing {request.pipeline}")
+                found = launch.run_worker("modelkiln.observe.observe", request, staging, values.with_name("log"))
+                record = found | {"bytes": (staging / VALUES).stat().st_size}
+                folders.sync(staging / VALUES)
+                open_files.replace(staging / VALUES, values)
+        answers.keep(key, record)
+    return record, values
+
+
+class ObservedModel(OpenModel):
+    def __init__(self, settings: ModelSettings, pipeline: Pipeline, locator: Locator, resolver: ConfigResolver) -> None:
+        self._record, self._values = _observation(_request(settings, pipeline))
+        parts = dict(pipeline.parts)
+        for name in self._record["in_pytorch"]:
+            whole = parts[name]()
+            assert isinstance(whole, LibraryPart)
+            parts[name] = whole.as_files
+        notices = " ".join(in_pytorch_notice(*pair) for pair in self._record["in_pytorch"].items())
+        family = family_of(self._record)
+        if clash := family.parts.keys() & settings.modules.keys():
+            raise KilnError(
+                f"{min(clash)!r} cannot name a module, as {family.name} has a part of that name. Rename it."
+            )
+        super().__init__(settings, pipeline._replace(family=family, parts=parts, notice=notices), locator, resolver)
+        self.stored_scheduler = lambda: _scheduler_config(pipeline)  # type: ignore[assignment]
+
+    def drawing(self, sample: SampleSettings, sizes: Mapping[str, Range] | None = None) -> OpenModel:
+        if sizes:
+            raise KilnError(f"{self.family.name} is run only at the sizes that it is built for. Remove {min(sizes)}.")
+        other = copy.copy(self)
+        other.sample, other.settings = sample, self.settings._replace(sample=sample)
+        return other
+
+    def scheduler_config(self, denoiser: str | None = None) -> dict[str, Any] | None:
+        return self.stored_scheduler()
+
+    def _resolve(self, component: Component) -> list[ComponentSpec]:
+        if component.name in self.settings.modules:
+            return super()._resolve(component)
+        build, config = self.settings.build_of(component.name), self.config(component.part)
+        network = network_in(self._record, component.name, self._values)
+        first, specs = ModuleSpec(network, config, {}, observed.signature(network.call), Flat()), []
+        for module in for_each_call(first):
+            assert isinstance(module.network, ObservedNetwork)
+            for profile in module.network.call.profiles:
+                sizes = {axis: Range(*size) for axis, size in profile.items()}
+                if BATCH.name in sizes.keys() & build.sizes.keys():
+                    sizes[BATCH.name] = build.sizes[BATCH.name]
+                precision = build.precision or self.family.precision
+                specs.append(ComponentSpec(component.name, component.part, module, config, sizes, precision, None))
+        has_batch = any(BATCH.name in spec.sizes for spec in specs)
+        unused.check_network(build, component, component.networks[0], [BATCH.name] if has_batch else [])
+        if component.name == self._record["denoiser"] and BATCH.name in self.settings.must_apply and not has_batch:
+            raise KilnError(f"batch can have no effect on {component.name}, whose graph has one batch size. Remove it.")
+        return specs

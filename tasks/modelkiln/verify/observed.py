@@ -1,0 +1,235 @@
+"""Compares the graph of a call that was observed with the library's own call, before any engine is built from it.
+
+Both get seeded weights. A large network is compared at a shrunken depth, which leaves its code paths the same.
+"""
+
+import functools
+import re
+import traceback
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime
+import torch
+
+from modelkiln import installed
+from modelkiln.errors import KilnError
+from modelkiln.graph import tracers
+from modelkiln.graph.wrapper import Wrapper
+from modelkiln.models import observed
+from modelkiln.models.spec import Config, ModuleSpec, ObservedCall, ObservedNetwork
+from modelkiln.observe.valueless import Valueless, WithoutNoise
+from modelkiln.runtime.examples import example_inputs
+from modelkiln.sources.seed import seeded_values
+from modelkiln.store import answers, digests
+from modelkiln.util import progress
+from modelkiln.util.modules import replace_tensors
+from modelkiln.util.wording import one_line
+
+TOLERANCE = 1e-3
+"""This bounds the relative L2 error of each output, unless rounding alone moves that by a tenth as much."""
+MOST_WORK = 4_000_000_000
+"""A call that computes more values than this would take minutes on a CPU."""
+_QUICK_WORK, _MOST_EXAMPLES = 300_000_000, 3
+_SMALL_NETWORK, _LARGE_TENSOR, _SLACK = 50_000_000, 2**22, 2**16
+_DEPTH, _OPSET = 2, 18
+_COUNTS_BLOCKS = re.compile(r"(num|n)_\w*(layers|blocks)$|(^|_)depth$")
+
+
+def _shrunken_configs(config: Config) -> Iterator[tuple[tuple[str, ...], int]]:
+    """Yields the path of each key that counts more blocks than are needed, with that count."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from (((key, *path), count) for path, count in _shrunken_configs(value))
+        elif type(value) is int and value > _DEPTH and _COUNTS_BLOCKS.search(key):
+            yield (key,), value
+
+
+def _shrunk(config: Config, path: tuple[str, ...], count: int) -> Config:
+    if len(path) > 1:
+        return {**config, path[0]: _shrunk(config[path[0]], path[1:], count)}
+    # Such a list says of each block what kind it is.
+    kinds = {key: value for key, value in config.items() if isinstance(value, list) and len(value) == count}
+    return {**config, **{key: [value[0], value[-1]] for key, value in kinds.items()}, path[0]: _DEPTH}
+
+
+class _Trial:
+    """Holds a network and one of its calls."""
+
+    def __init__(self, module: ModuleSpec, call: ObservedCall) -> None:
+        assert isinstance(module.network, ObservedNetwork)
+        self._network, self.call = module.network._replace(calls=[call], index=0), call
+        self.module = module._replace(network=self._network, signature=observed.signature(call))
+
+    def wrapper(self, make: Any = None) -> Wrapper:
+        wrapper = Wrapper(self.module, "fp32", ())
+        if make:
+            stored = wrapper.model.state_dict().keys()
+            replace_tensors(wrapper.model, lambda name, tensor: make(name, tensor) if name in stored else tensor)
+        return wrapper
+
+    def inputs(self, example: Mapping[str, Any]) -> dict[str, Any]:
+        known = observed.stored_values(self._network.values, example["values"])
+        return example_inputs(self.module, example["sizes"]) | known
+
+    def dry_run(self, example: Mapping[str, Any]) -> tuple[list[str], int]:
+        """Returns the names of the results, and how many values a real call would compute."""
+        inputs = {
+            name: torch.tensor(values)
+            for name, values in observed.stored_values(self._network.values, example["values"]).items()
+        }
+        for tensor in self.module.signature.inputs:
+            like = torch.empty(
+                tensor.sized(example["sizes"]), dtype=getattr(torch, tensor.dtype or "float32"), device="meta"
+            )
+            inputs.setdefault(tensor.name, Valueless(like))
+        model, before = self.wrapper(lambda _, tensor: Valueless(tensor)).model, Valueless.work
+        with torch.no_grad(), WithoutNoise():
+            return list(observed.results_of(self.call, model, inputs)), Valueless.work - before
+
+    def shrunken(self, example: Mapping[str, Any]) -> "_Trial":
+        """Returns the same with fewer blocks, as far as the call still works. It has fewer hidden states to give."""
+        trial = self
+        if sum(weight.numel() for weight in self.wrapper().model.parameters()) <= _SMALL_NETWORK:
+            return self
+        for path, count in _shrunken_configs(self.module.config):
+            smaller = _Trial(trial.module._replace(config=_shrunk(trial.module.config, path, count)), self.call)
+            try:
+                names, _ = smaller.dry_run(example)
+            except Exception:
+                traceback.print_exc()
+                continue
+            stems = {name.rstrip("0123456789"): kind for name, kind in self.call.outputs.items() if name not in names}
+            outputs = {name: self.call.outputs.get(name) or stems.get(name.rstrip("0123456789")) for name in names}
+            trial = _Trial(
+                smaller.module, self.call._replace(outputs={name: kind for name, kind in outputs.items() if kind})
+            )
+        return trial
+
+
+@functools.lru_cache(maxsize=32)
+def _noise(shape: tuple[int, ...]) -> Any:
+    values = np.random.default_rng(0).standard_normal(np.prod(shape) + _SLACK, np.float32)
+    return np.multiply(values, np.float32(np.prod(shape[1:]) ** -0.5), out=values)
+
+
+def _seeded(name: str, tensor: Any, ids: Any) -> Any:
+    """Returns a weight's values. Large ones of one shape overlap in memory, and a vocabulary has only these rows."""
+    shape = tuple(tensor.shape)
+    if tensor.numel() < _LARGE_TENSOR or not tensor.is_floating_point():
+        return torch.as_tensor(seeded_values(name, shape, 0)).to(tensor.dtype)
+    if len(shape) == 2 and shape[0] > 2**15 and ids.size:
+        table, rows = np.zeros(shape, np.float32), ids[(ids >= 0) & (ids < shape[0])]
+        table[rows] = seeded_values(name, (len(rows), shape[1]), 0)
+        return torch.from_numpy(table)
+    start = zlib.crc32(name.encode()) % (_SLACK // 16) * 16
+    return torch.from_numpy(_noise(shape)[start : start + tensor.numel()].reshape(shape))
+
+
+def _error(actual: Any, expected: Any) -> float:
+    actual, expected = (
+        np.nan_to_num(np.asarray(array, np.float64), posinf=0, neginf=0) for array in (actual, expected)
+    )
+    return float(np.linalg.norm(actual - expected) / (np.linalg.norm(expected) or 1))
+
+
+class _Comparison:
+    def __init__(self, trial: _Trial, cases: list[dict[str, Any]]) -> None:
+        self._trial = trial
+        ids = [values.ravel() for case in cases for values in case.values() if values.dtype.kind == "i"]
+        self._wrapper = trial.wrapper(functools.partial(_seeded, ids=np.unique(np.concatenate([[], *ids])).astype(int)))
+        model, weights = tracers.record(trial.wrapper(), _OPSET)
+        model.graph.inputs.extend(used := [weight for weight in weights if weight.uses()])
+        state = self._wrapper.model.state_dict()
+        self._weights = {weight.name: state[weight.name].numpy() for weight in used}
+        options = onnxruntime.SessionOptions()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.enable_cpu_mem_arena, options.log_severity_level = False, 3
+        self._session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString(), options)
+
+    def _library(self, inputs: Mapping[str, Any], noise: float = 0) -> dict[str, Any]:
+        tensors = {name: torch.tensor(values) for name, values in inputs.items()}
+        for name, (_, dtype, _) in self._trial.call.inputs.items():
+            if noise and dtype in (None, "float32"):
+                tensors[name] *= 1 + noise * torch.randn(
+                    tensors[name].shape, generator=torch.Generator().manual_seed(0)
+                )
+        with torch.no_grad():
+            results = self._wrapper.network.reference(self._wrapper.model, self._trial.module, tensors)
+        return {name: result.numpy() for name, result in results.items()}
+
+    def difference(self, inputs: Mapping[str, Any]) -> str | None:
+        expected = self._library(inputs)
+        for (name, theirs), ours in zip(
+            expected.items(), self._session.run(None, {**inputs, **self._weights}), strict=False
+        ):
+            if ours.shape != theirs.shape:
+                return f"{name} has shape {list(ours.shape)}, not {list(theirs.shape)}"
+            off = _error(ours, theirs)
+            if off > TOLERANCE and off > 10 * _error(self._library(inputs, 1e-7)[name], theirs):
+                return f"{name} is off by {off:.2%}"
+        return None
+
+    def has_independent_rows(self, inputs: Mapping[str, Any]) -> bool:
+        """Says whether the library gives each row of a batch what it would give that row by itself."""
+        batched = self._trial.call.batched
+        doubled = dict(inputs)
+        for name in batched:
+            # Only activations are sure to stay valid when they are changed.
+            others = inputs[name] * (1 if self._trial.call.inputs[name][1] else -2)
+            doubled[name] = np.concatenate([others.astype(inputs[name].dtype), inputs[name]])
+        last = {name: values[-1:] if name in batched else values for name, values in inputs.items()}
+        together, alone = self._library(doubled), self._library(last)
+        return all(_error(alone[name], together[name][-1:]) < TOLERANCE for name in alone)
+
+
+def _findings(module: ModuleSpec, name: str) -> dict[str, Any]:
+    assert isinstance(module.network, ObservedNetwork)
+    call = module.network.call
+    for candidate in (call, *([ObservedCall(*call.trial)] if call.trial else ())):
+        trial = _Trial(module, candidate)
+        examples = sorted(
+            candidate.examples,
+            key=lambda one: sum(np.prod(x.sized(one["sizes"])) for x in trial.module.signature.inputs),
+        )
+        trial = trial.shrunken(examples[0])
+        if (work := trial.dry_run(examples[0])[1]) <= (_QUICK_WORK if candidate.trial else MOST_WORK):
+            break
+    else:
+        return {"warning": f"{name} is too large to be compared with the library as it is traced. Run `verify` on it."}
+    distinct = list({str(example["sizes"]): example for example in examples}.values()) if work < _QUICK_WORK else []
+    cheap = [example for example in distinct[1:_MOST_EXAMPLES] if trial.dry_run(example)[1] < _QUICK_WORK]
+    cases = list(map(trial.inputs, [examples[0], *(cheap or examples[1:2] if distinct else ())]))
+    comparison = _Comparison(trial, cases)
+    if difference := next(filter(None, map(comparison.difference, cases)), None):
+        return {"difference": difference}
+    return {"has_independent_rows": bool(candidate.batched) and comparison.has_independent_rows(cases[0])}
+
+
+def compare(module: ModuleSpec, code_version: str) -> dict[str, Any]:
+    """Refuses a call whose graph is wrong, and else says what is known of it. That is remembered for all precisions."""
+    network = module.network
+    assert isinstance(network, ObservedNetwork)
+    key = digests.of_json(["observed", code_version, installed.versions("torch"), module.config, network.key()])
+    if (found := answers.recall(key)) is None:
+        progress.phase("comparing the graph with the library")
+        try:
+            found = _findings(module, network.name)
+        except (KilnError, MemoryError):
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            found = {"difference": f"comparing them fails with {type(error).__name__}: {one_line(error)}"}
+        finally:
+            _noise.cache_clear()
+        if "difference" in found:
+            raise KilnError(
+                f"The graph of {network.class_name} does not compute what {network.library} does: "
+                f"{found['difference']}. Please report this. Unless it is the denoiser, add {network.name} to "
+                "in_pytorch."
+            )
+        answers.keep(key, found)
+    return dict(found)
