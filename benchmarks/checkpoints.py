@@ -49,8 +49,12 @@ def seeded_sd15(folder: Path, seed: int = 0) -> Path:
 def sparse_part(published: str, folder: Path) -> int:
     """Writes a published config beside a file of bf16 with its real header, and holes for data. Returns its size."""
     config = descriptions.config_of(published)
+    return write_sparse(config, stored_shapes(config), folder)
+
+
+def write_sparse(config: dict, shapes: dict, folder: Path) -> int:
     header, end = {}, 0
-    for name, shape in stored_shapes(config).items():
+    for name, shape in shapes.items():
         start, end = end, end + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
     folder.mkdir(parents=True)

@@ -44,7 +44,7 @@ CASES = {
 EMBEDDED = "Wan 2.1 1.3B"
 _PARTS = {"vision_encoder": "text_encoder", "vae_decoder": "vae", "vae_encoder": "vae"}
 # A task would write weights.pb first, which these two steps do not read.
-_STEP_ALONE = """
+STEP_ALONE = """
 import pathlib, sys
 from modelkiln.builder.task import Task
 from modelkiln.config.load import load_project
@@ -97,7 +97,7 @@ def run(name: str, project: Path, export_up_to: float) -> None:
     traced = build(f"trace:{artifact}")
     assert _stats(folder, "model.onnx")["tracer"] == "recorder"
     optimized, compiled = (
-        measure([sys.executable, "-c", _STEP_ALONE, f"{stage}:{artifact}"], project, sync=False)
+        measure([sys.executable, "-c", STEP_ALONE, f"{stage}:{artifact}"], project, sync=False)
         for stage in ("optimize", "compile")
     )
     fits = size <= min(export_up_to * 1e9, shutil.disk_usage(project).free - 5e9)

@@ -9,6 +9,8 @@ A result that is in the folder already is not worked out again.
 import json
 import multiprocessing
 import os
+import pkgutil
+import re
 import shutil
 import signal
 import sys
@@ -47,7 +49,7 @@ from scale import IS_MINIATURE
 KINDS = ("transformers", "autoencoders")
 STEPS = ("onnx", "plan", "mxr")
 TOLERANCE = 1e-4
-SECONDS = 120
+SECONDS = int(os.environ.get("SWEEP_SECONDS", 120))
 """MIGraphX's `ref` computes one value at a time, so a step that takes longer than this is given up."""
 MINIATURE = {
     "class": "DiTTransformer2DModel",
@@ -63,7 +65,11 @@ MINIATURE = {
 
 def arguments(value: Any, noise: Callable[[Any], Any]) -> Any:
     if isinstance(value, list):
-        return [arguments(item, noise) for item in value]
+        # JSON has made lists of the tuples of sizes.
+        items = [arguments(item, noise) for item in value]
+        return tuple(items) if all(isinstance(item, int) for item in items) else items
+    if isinstance(value, str) and (path := re.fullmatch(r"<([\w.]+) object at \w+>", value)):
+        return pkgutil.resolve_name(path[1])(num_layers=64)
     if not isinstance(value, dict):
         return value
     if "tensor" not in value:
@@ -79,6 +85,8 @@ def arguments(value: Any, noise: Callable[[Any], Any]) -> Any:
 class Model:
     def __init__(self, row: dict[str, Any], folder: Path) -> None:
         self.folder, part = folder, PartRequest("diffusers", row["class"], row["config"], {})
+        if list(row["call"]) == ["sample"]:  # One picture or video takes an autoencoder long enough.
+            row["call"]["sample"]["tensor"]["shape"][0] = 1
         network = watched("model", part)
         with torch.no_grad(), WithoutNoise():
             network.module(**arguments(row["call"], Valueless))
@@ -174,6 +182,8 @@ def main(scratch: Path, only: list[str]) -> None:
     os.environ["MODELKILN_CACHE_DIR"] = str(scratch / "cache")
     lines = [] if IS_MINIATURE else (PUBLISHED / "small-configs.jsonl").read_text(encoding="utf-8").splitlines()
     rows = [row for row in map(json.loads, lines) if row["kind"] in KINDS and row["class"] in (only or [row["class"]])]
+    # This imports, once for all forks, what the libraries only import when they need it.
+    Model(MINIATURE, scratch)
     passed, counts, notes = defaultdict(int), defaultdict(int), []
     for row in rows or [MINIATURE]:
         counts[row["kind"]] += 1

@@ -213,7 +213,7 @@ MINIATURES = {
             _class("LuminaNextDiT2DModel", sample_size=4, hidden_size=32, num_layers=1, num_attention_heads=2)
             | {"num_kv_heads": 1, "multiple_of": 16, "cross_attention_dim": WIDTH},
         ),
-        _SHORT | {"call": {"clean_caption": False}},
+        _SHORT | {"call": {"clean_caption": False, "negative_prompt": "blurred"}},
     ),
     "bria": Miniature(
         "BriaPipeline",
@@ -224,7 +224,7 @@ MINIATURES = {
         "OvisImagePipeline",
         _with(
             _DECODER | {"architectures": ["Qwen3Model"]},
-            _class("OvisImageTransformer2DModel", _LIKE_FLUX),
+            _class("OvisImageTransformer2DModel", _LIKE_FLUX, out_channels=16),
             _SHIFTED_VAE,
         ),
     ),
@@ -288,16 +288,8 @@ MINIATURES = {
             "text_encoder": T5,
             "unet": _class("Kandinsky3UNet", time_embedding_dim=8, groups=2, attention_head_dim=8, layers_per_block=3)
             | {"block_out_channels": [32, 32], "cross_attention_dim": 8, "encoder_hid_dim": WIDTH},
-            "movq": _class(
-                "VQModel", {key: VAE[key] for key in ("block_out_channels", "down_block_types", "up_block_types")}
-            )
-            | {
-                "norm_num_groups": 4,
-                "latent_channels": 4,
-                "vq_embed_dim": 4,
-                "num_vq_embeddings": 8,
-                "norm_type": "spatial",
-            },
+            "movq": _class("VQModel", {key: VAE[key] for key in ("down_block_types", "up_block_types")})
+            | {"block_out_channels": [32] * 4, "latent_channels": 4, "num_vq_embeddings": 8, "norm_type": "spatial"},
             "scheduler": DDIM,
         },
         {"height": 64, "width": 128},
@@ -320,6 +312,20 @@ MINIATURES = {
         is_modular=True,
     ),
 }
+
+
+# Its attention selects the prompt's tokens by their mask.
+MOCHI = Miniature(
+    "MochiPipeline",
+    _with(
+        T5,
+        _class("MochiTransformer3DModel", _HEADS, num_layers=2, pooled_projection_dim=16, text_embed_dim=WIDTH),
+        _class("AutoencoderKLMochi", layers_per_block=[1] * 5)
+        | dict.fromkeys(("encoder_block_out_channels", "decoder_block_out_channels"), (32,) * 4),
+    ),
+    _SHORT | {"frames": 7},
+)
+ALL = MINIATURES | {"mochi": MOCHI}
 
 
 def seeded(config, seed=0):
@@ -352,7 +358,7 @@ def _tokenizer(encoder):
 
 
 def write(folder, name, seed=0):
-    pipeline, configs, _, options, is_modular = MINIATURES[name]
+    pipeline, configs, _, options, is_modular = ALL[name]
     parts = {part: seeded(config, seed) for part, config in configs.items()}
     parts |= {
         part.replace("text_encoder", "tokenizer"): _tokenizer(parts[part]) for part in configs if "text_encoder" in part
@@ -371,7 +377,7 @@ def write(folder, name, seed=0):
 def settings(name):
     """Returns the settings that a miniature is built with."""
     size = {} if name in ("dit", "stable_audio") else {"height": 32, "width": 48}
-    return size | MINIATURES[name].settings
+    return size | ALL[name].settings
 
 
 def theirs(folder):

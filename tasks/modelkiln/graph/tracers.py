@@ -5,7 +5,7 @@ import contextlib
 import json
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -129,7 +129,9 @@ def note(model: ir.Model, **facts: Any) -> None:
         model.metadata_props[GUARDS] = json.dumps(json.loads(model.metadata_props.get(GUARDS, "{}")) | facts)
 
 
-def record(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
+def record(
+    wrapper: Wrapper, opset: int, choose: Callable[[Any], bool] | None = None
+) -> tuple[ir.Model, list[ir.Value]]:
     """Traces with the recorder. Returns the model, and the weights that are yet to be attached to it."""
     network = wrapper.spec.network
     if isinstance(network, ObservedNetwork):
@@ -141,6 +143,7 @@ def record(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
     graph_inputs = [traced.value for traced in inputs]
     if isinstance(network, ObservedNetwork):
         _give_values(network, recording, graph_inputs)
+        recording.choose = choose or ((lambda _: False) if network.call.has_idle_branches else recording.choose)
     elif isinstance(network, OwnModule):
         recording.on_comparison = own.refuse_choice_by_size
     weights = _trace_tensors(wrapper.model, recording)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models import find_network
 from modelkiln.models.limits import MAX_TENSORS
-from modelkiln.models.spec import Architecture, Config, ModuleSpec
+from modelkiln.models.spec import Architecture, Config, ModuleSpec, ObservedNetwork
 from modelkiln.util.dtypes import PRECISIONS
 from modelkiln.util.wildcards import matching
 from modelkiln.util.wording import one_line, quoted
@@ -125,9 +125,15 @@ class Wrapper(torch.nn.Module):
         if not (names := matching(modules, pattern)) and not tables:
             hint = suggest(pattern, modules, otherwise=dict(self.model.named_children()))
             raise KilnError(f"keep_fp32: {quoted(pattern)} matches no module of {type(self.model).__name__}. {hint}")
+        # A library keeps only such layers' weights in fp32, and its code says what they compute in and give.
+        is_the_librarys = isinstance(self.spec.network, ObservedNetwork) and pattern in (
+            *self.network.keep_fp32,
+            *self.network.keep_fp32_in_fp16,
+        )
         for name in names:
             torch.nn.Module.to(modules[name], torch.float32)
-            modules[name].register_forward_pre_hook(_widen, with_kwargs=True)
+            if not is_the_librarys:
+                modules[name].register_forward_pre_hook(_widen, with_kwargs=True)
 
     def input_dtype(self, declared: str | None) -> torch.dtype:
         return getattr(torch, declared) if declared else self.dtype

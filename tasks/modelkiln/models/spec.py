@@ -408,6 +408,8 @@ class ObservedCall(NamedTuple):
     """There is an engine for each. It gives the min, opt and max of the dimensions, and of the settings behind them."""
     trial: Sequence[Any] | None = None
     """These are the fields of the same call at a small size, where this one's graph has only one size."""
+    has_idle_branches: bool = False
+    """The examples take different sides of some branches, all of which were found to give the same graph."""
 
 
 class ObservedNetwork(NamedTuple):

@@ -195,7 +195,7 @@ def graphs_of(
     sightings: Sequence[Sighting],
     variants: Variants,
     values: dict[str, Any],
-    record: Callable[[ObservedCall], None],
+    record: Callable[[ObservedCall], ObservedCall],
     is_denoiser: bool = False,
 ) -> list[ObservedCall]:
     """Returns a call for each graph that a network needs, and adds their examples to `values`.
@@ -216,13 +216,12 @@ def graphs_of(
                 continue
             tried.append(examples)
             try:
-                for call in calls:
-                    record(call)
+                recorded = list(map(record, calls))
             except NotRecordable as error:
                 print(f"{alike[0].method} cannot be {len(calls)} graphs of these examples: {error}")
                 failure = error
             else:
-                found, failure = found + calls, None
+                found, failure = found + recorded, None
                 break
         if failure:
             raise failure

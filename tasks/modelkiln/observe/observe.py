@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import onnx_ir as ir
 import safetensors.numpy
 import torch
 
@@ -34,7 +35,7 @@ from modelkiln.store.keys import Flat
 from modelkiln.util import progress
 from modelkiln.util.wording import quoted
 
-_OPSET = 18
+_OPSET, _MOST_BRANCHES = 18, 2
 _SAMPLE_RATES = ("output_sampling_rate", "sampling_rate", "sample_rate")
 _USUAL_FRAME_RATE = 16
 
@@ -92,17 +93,33 @@ class Recorder:
     def __init__(self, variants: Variants, folder: Path) -> None:
         self._variants, self._file, self._values = variants, folder / VALUES, dict[str, Any]()
 
-    def _record(self, name: str, part: PartRequest, call: ObservedCall) -> None:
+    def _record(self, name: str, part: PartRequest, call: ObservedCall) -> ObservedCall:
+        """Traces a call, along both sides of each branch on which its examples disagree."""
         self.save([call])
         network = ObservedNetwork(name, part.library, part.class_name, [call], {}, "", self._file)
         module = ModuleSpec(network, part.config or {}, {}, observed.signature(call), Flat())
-        try:
-            _, weights = tracers.record(Wrapper(module, "fp32", ()), _OPSET)
-        except NotRecordable:
-            traceback.print_exc()
-            raise
-        if odd := next((weight for weight in weights if weight.uses() and not weight.dtype.is_floating_point()), None):  # type: ignore[union-attr]
-            raise NotRecordable(f"it reads {odd.name}, which is stored and is not of a floating type")
+        waiting, graphs = [dict[Any, bool]()], []
+        for sides in waiting:
+
+            def choose(place: Any, sides: dict[Any, bool] = sides) -> bool:
+                if place not in sides:
+                    if len(sides) == _MOST_BRANCHES:
+                        raise NotRecordable("a branch depends on an input's size")
+                    waiting.append(sides | {place: True})
+                return sides.setdefault(place, False)
+
+            try:
+                model, weights = tracers.record(Wrapper(module, "fp32", ()), _OPSET, choose)
+            except NotRecordable:
+                traceback.print_exc()
+                raise
+            for weight in weights:
+                if weight.uses() and not ir.DataType(weight.dtype or 0).is_floating_point():
+                    raise NotRecordable(f"it reads {weight.name}, which is stored and is not of a floating type")
+            graphs.append(digests.of_bytes(ir.to_proto(model).graph.SerializeToString()) if waiting[1:] else "")
+            if graphs[-1] != graphs[0]:
+                raise NotRecordable("a branch depends on an input's size")
+        return call._replace(has_idle_branches=len(graphs) > 1)
 
     def calls(
         self, name: str, part: PartRequest, sightings: Sequence[Sighting], is_denoiser: bool

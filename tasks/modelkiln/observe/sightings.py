@@ -136,6 +136,12 @@ class Watched:
         Watched._depth += 1
         try:
             result = call()
+        except Exception as error:
+            if "flex_attention" not in str(error):
+                raise
+            raise KilnError(
+                f"The {self.part} uses flex attention, which can be neither observed nor made a graph. Use another model."
+            ) from error
         finally:
             Watched._depth -= 1
         self._watch.accept(but=attributes)

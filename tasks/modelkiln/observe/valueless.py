@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 _NOISE = (torch.randn, torch.randn_like, torch.rand, torch.rand_like)
 _FILLED = (torch.zeros, torch.ones, torch.empty, torch.full)
-_MOST_REAL_VALUES = 2**24
+_MOST_REAL_VALUES, _PRODUCTS_FOR_A_VALUE = 2**24, 100
 _NOT_A_USE = ("dtype", "device", "is_sparse", "requires_grad")
 
 
@@ -39,12 +39,25 @@ def _on(device: str, make: Callable[..., Any], function: Any, args: Any, kwargs:
     return function(*tree_map(moved, args), **tree_map(moved, kwargs))
 
 
+def _work(function: Any, args: Any, forms: Any) -> int:
+    """Estimates a call's time on a CPU, counting each value that it writes as 1."""
+    values = sum(math.prod(form.shape) for form in tree_leaves(forms) if isinstance(form, _Form))
+    name = function.overloadpacket.__name__
+    if "attention" in name:
+        return math.prod(args[0].shape[:-1]) * args[1].shape[-2] * 4
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        return int(values * (1 + args[-1].shape[-2] / _PRODUCTS_FOR_A_VALUE))
+    if name == "convolution":
+        return int(values * (1 + math.prod(args[1].shape[1:]) / _PRODUCTS_FOR_A_VALUE))
+    return 0 if function.is_view else values
+
+
 class Valueless(torch.Tensor):
     """Stands for a weight, for noise, or for anything that is computed from those. Code that reads it sees zeros."""
 
     on_use: Callable[[], None] | None = None
     work: ClassVar[int] = 0
-    """This counts the values that real tensors would have had to compute."""
+    """This adds up the work that real tensors would have been."""
     _forms: ClassVar[dict[Any, Any]] = {}
 
     def __new__(cls, like: Any) -> "Valueless":
@@ -78,6 +91,9 @@ class Valueless(torch.Tensor):
         for item in (one for given in args for one in (given if isinstance(given, list | tuple) else [given])):
             if isinstance(item, Valueless) and item.on_use:
                 item.on_use()
+        if torch.Tag.inplace_view in function.tags:
+            with torch._C._DisableTorchDispatch():
+                return function(*args, **kwargs)
         if function._schema.is_mutable and not function.name().startswith(
             ("aten::native_batch", "aten::_native_batch")
         ):
@@ -94,10 +110,7 @@ class Valueless(torch.Tensor):
             forms = tree_map(lambda item: _Form(item) if isinstance(item, torch.Tensor) else item, result)
             if key:
                 Valueless._forms[key] = forms
-        if not function.is_view:
-            Valueless.work += sum(math.prod(form.shape) for form in tree_leaves(forms) if isinstance(form, _Form))
-        if "attention" in function.name():
-            Valueless.work += math.prod(args[0].shape[:-1]) * args[1].shape[-2]
+        Valueless.work += _work(function, args, forms)
         if isinstance(forms, _Form):
             return Valueless(forms)
         return tree_map(lambda form: Valueless(form) if isinstance(form, _Form) else form, forms)

@@ -120,11 +120,15 @@ class ObservedModel(OpenModel):
         self.stored_scheduler = lambda: _scheduler_config(pipeline)  # type: ignore[assignment]
 
     def drawing(self, sample: SampleSettings, sizes: Mapping[str, Range] | None = None) -> OpenModel:
-        if sizes:
-            raise KilnError(f"{self.family.name} is run only at the sizes that it is built for. Remove {min(sizes)}.")
+        built = self._record["sizes"][0]
+        if other_size := next((axis for axis, size in (sizes or {}).items() if list(size) != built.get(axis)), None):
+            raise KilnError(f"{self.family.name} is run only at the sizes that it is built for. Remove {other_size}.")
         other = copy.copy(self)
         other.sample, other.settings = sample, self.settings._replace(sample=sample)
         return other
+
+    def has_axis(self, axis: str) -> bool:
+        return axis in self._record["sizes"][0]
 
     def scheduler_config(self, denoiser: str | None = None) -> dict[str, Any] | None:
         return self.stored_scheduler()

@@ -29,8 +29,8 @@ _CODE = (
     *("util/formulas.py", "util/modules.py"),
 )
 _OWN_CODE = (*_CODE, "graph/own.py", "stages/own_module.py", "verify/sizes.py")
-_OBSERVED_CODE = (*_CODE, "verify/observed.py", "observe/valueless.py")
-_RESOURCES = Resources(memory=1_200_000_000)
+_OBSERVED_CODE = (*_CODE, "verify/observed.py", "verify/shrinking.py", "observe/valueless.py")
+_RESOURCES, _COMPARING = Resources(memory=1_200_000_000), Resources(memory=3_000_000_000)
 
 
 class TraceRequest(NamedTuple):
@@ -78,7 +78,8 @@ def trace(artifact: Artifact) -> Step:
         remote = Remote() if is_built_in and not has_plugin_scheme else None
         patterns = {OwnModule: _OWN_CODE, ObservedNetwork: _OBSERVED_CODE}.get(type(module.network), _CODE)
         version = versions.of(patterns, module.network)
-        return Action(__name__, version, request, found, _RESOURCES, remote)
+        resources = _COMPARING if isinstance(module.network, ObservedNetwork) else _RESOURCES
+        return Action(__name__, version, request, found, resources, remote)
 
     def displaced(staging: Path) -> list[Path]:
         last = manifest.read(step.manifest_path)

@@ -1,13 +1,13 @@
 """Compares the graph of a call that was observed with the library's own call, before any engine is built from it.
 
-Both get seeded weights. A large network is compared at a shrunken depth, which leaves its code paths the same.
+Both get seeded weights. A large network is compared with fewer and narrower blocks, which run the same code.
 """
 
 import functools
-import re
+import string
 import traceback
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from modelkiln.errors import KilnError
 from modelkiln.graph import tracers
 from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models import observed
-from modelkiln.models.spec import Config, ModuleSpec, ObservedCall, ObservedNetwork
+from modelkiln.models.spec import ModuleSpec, ObservedCall, ObservedNetwork
 from modelkiln.observe.valueless import Valueless, WithoutNoise
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.sources.seed import seeded_values
@@ -28,32 +28,16 @@ from modelkiln.store import answers, digests
 from modelkiln.util import progress
 from modelkiln.util.modules import replace_tensors
 from modelkiln.util.wording import one_line
+from modelkiln.verify import shrinking
+from modelkiln.verify.patches import full_config
 
 TOLERANCE = 1e-3
 """This bounds the relative L2 error of each output, unless rounding alone moves that by a tenth as much."""
-MOST_WORK = 4_000_000_000
-"""A call that computes more values than this would take minutes on a CPU."""
-_QUICK_WORK, _MOST_EXAMPLES = 300_000_000, 3
+MOST_WORK = 3_000_000_000
+"""A call that is more `Valueless.work` than this would take a CPU over ten seconds each time."""
+_QUICK_WORK, _MOST_EXAMPLES = 200_000_000, 3
 _SMALL_NETWORK, _LARGE_TENSOR, _SLACK = 50_000_000, 2**22, 2**16
-_DEPTH, _OPSET = 2, 18
-_COUNTS_BLOCKS = re.compile(r"(num|n)_\w*(layers|blocks)$|(^|_)depth$")
-
-
-def _shrunken_configs(config: Config) -> Iterator[tuple[tuple[str, ...], int]]:
-    """Yields the path of each key that counts more blocks than are needed, with that count."""
-    for key, value in config.items():
-        if isinstance(value, dict):
-            yield from (((key, *path), count) for path, count in _shrunken_configs(value))
-        elif type(value) is int and value > _DEPTH and _COUNTS_BLOCKS.search(key):
-            yield (key,), value
-
-
-def _shrunk(config: Config, path: tuple[str, ...], count: int) -> Config:
-    if len(path) > 1:
-        return {**config, path[0]: _shrunk(config[path[0]], path[1:], count)}
-    # Such a list says of each block what kind it is.
-    kinds = {key: value for key, value in config.items() if isinstance(value, list) and len(value) == count}
-    return {**config, **{key: [value[0], value[-1]] for key, value in kinds.items()}, path[0]: _DEPTH}
+_OPSET = 18
 
 
 class _Trial:
@@ -76,38 +60,42 @@ class _Trial:
         return example_inputs(self.module, example["sizes"]) | known
 
     def dry_run(self, example: Mapping[str, Any]) -> tuple[list[str], int]:
-        """Returns the names of the results, and how many values a real call would compute."""
-        inputs = {
-            name: torch.tensor(values)
-            for name, values in observed.stored_values(self._network.values, example["values"]).items()
-        }
+        """Returns the names of the results, and the work that a real call would be."""
+        known = observed.stored_values(self._network.values, example["values"])
+        inputs = {name: torch.tensor(values) for name, values in known.items()}
         for tensor in self.module.signature.inputs:
-            like = torch.empty(
-                tensor.sized(example["sizes"]), dtype=getattr(torch, tensor.dtype or "float32"), device="meta"
+            dtype = getattr(torch, tensor.dtype or "float32")
+            inputs.setdefault(
+                tensor.name, Valueless(torch.empty(tensor.sized(example["sizes"]), dtype=dtype, device="meta"))
             )
-            inputs.setdefault(tensor.name, Valueless(like))
         model, before = self.wrapper(lambda _, tensor: Valueless(tensor)).model, Valueless.work
         with torch.no_grad(), WithoutNoise():
             return list(observed.results_of(self.call, model, inputs)), Valueless.work - before
 
-    def shrunken(self, example: Mapping[str, Any]) -> "_Trial":
-        """Returns the same with fewer blocks, as far as the call still works. It has fewer hidden states to give."""
-        trial = self
-        if sum(weight.numel() for weight in self.wrapper().model.parameters()) <= _SMALL_NETWORK:
-            return self
-        for path, count in _shrunken_configs(self.module.config):
-            smaller = _Trial(trial.module._replace(config=_shrunk(trial.module.config, path, count)), self.call)
-            try:
-                names, _ = smaller.dry_run(example)
-            except Exception:
-                traceback.print_exc()
-                continue
-            stems = {name.rstrip("0123456789"): kind for name, kind in self.call.outputs.items() if name not in names}
-            outputs = {name: self.call.outputs.get(name) or stems.get(name.rstrip("0123456789")) for name in names}
-            trial = _Trial(
-                smaller.module, self.call._replace(outputs={name: kind for name, kind in outputs.items() if kind})
-            )
-        return trial
+    def shrunken(self, example: Mapping[str, Any]) -> tuple["_Trial", int]:
+        """Returns the same at a size that is quick to run, as far as the call still works, and its work."""
+        model, work = self.wrapper().model, self.dry_run(example)[1]
+        if sum(weight.numel() for weight in model.parameters()) <= _SMALL_NETWORK and work <= _QUICK_WORK:
+            return self, work
+        trial = _Trial(self.module._replace(config=full_config(model)), self.call)
+        for depth in (2, 1):
+            for change in shrinking.changes(trial.module.config, depth) if depth == 2 or work > _QUICK_WORK else ():
+                if (module := trial.module._replace(config=change(trial.module.config))) == trial.module:
+                    continue
+                try:
+                    names, less = _Trial(module, self.call).dry_run(example)
+                except Exception as error:
+                    print(f"A smaller config fails with {type(error).__name__}: {one_line(error)}")
+                    continue
+                if less < work:
+                    trial, work = _Trial(module, self.call._replace(outputs=self._outputs_among(names))), less
+        return trial, work
+
+    def _outputs_among(self, names: list[str]) -> dict[str, str]:
+        """Returns the call's outputs for fewer blocks, which give all their hidden states in place of later ones."""
+        lost = {name.rstrip(string.digits): kind for name, kind in self.call.outputs.items() if name not in names}
+        kinds = {name: self.call.outputs.get(name) or lost.get(name.rstrip(string.digits)) for name in names}
+        return {name: kind for name, kind in kinds.items() if kind}
 
 
 @functools.lru_cache(maxsize=32)
@@ -162,7 +150,7 @@ class _Comparison:
         return {name: result.numpy() for name, result in results.items()}
 
     def difference(self, inputs: Mapping[str, Any]) -> str | None:
-        expected = self._library(inputs)
+        self._last = inputs, (expected := self._library(inputs))
         for (name, theirs), ours in zip(
             expected.items(), self._session.run(None, {**inputs, **self._weights}), strict=False
         ):
@@ -173,17 +161,16 @@ class _Comparison:
                 return f"{name} is off by {off:.2%}"
         return None
 
-    def has_independent_rows(self, inputs: Mapping[str, Any]) -> bool:
-        """Says whether the library gives each row of a batch what it would give that row by itself."""
-        batched = self._trial.call.batched
-        doubled = dict(inputs)
-        for name in batched:
+    def has_independent_rows(self) -> bool:
+        """Says whether the library gives the last row of a batch that was compared the same beside other rows."""
+        (inputs, expected), call = self._last, self._trial.call
+        changed = dict(inputs)
+        for name in call.batched:
             # Only activations are sure to stay valid when they are changed.
-            others = inputs[name] * (1 if self._trial.call.inputs[name][1] else -2)
-            doubled[name] = np.concatenate([others.astype(inputs[name].dtype), inputs[name]])
-        last = {name: values[-1:] if name in batched else values for name, values in inputs.items()}
-        together, alone = self._library(doubled), self._library(last)
-        return all(_error(alone[name], together[name][-1:]) < TOLERANCE for name in alone)
+            other = inputs[name][-1:] if call.inputs[name][1] else -2 * inputs[name][-1:]
+            changed[name] = np.concatenate([other, inputs[name]]) if len(inputs[name]) == 1 else inputs[name][-1:]
+        found = self._library(changed)
+        return all(_error(found[name][-1:], expected[name][-1:]) < TOLERANCE for name in expected)
 
 
 def _findings(module: ModuleSpec, name: str) -> dict[str, Any]:
@@ -195,8 +182,8 @@ def _findings(module: ModuleSpec, name: str) -> dict[str, Any]:
             candidate.examples,
             key=lambda one: sum(np.prod(x.sized(one["sizes"])) for x in trial.module.signature.inputs),
         )
-        trial = trial.shrunken(examples[0])
-        if (work := trial.dry_run(examples[0])[1]) <= (_QUICK_WORK if candidate.trial else MOST_WORK):
+        trial, work = trial.shrunken(examples[0])
+        if work <= (_QUICK_WORK if candidate.trial else MOST_WORK):
             break
     else:
         return {"warning": f"{name} is too large to be compared with the library as it is traced. Run `verify` on it."}
@@ -204,9 +191,9 @@ def _findings(module: ModuleSpec, name: str) -> dict[str, Any]:
     cheap = [example for example in distinct[1:_MOST_EXAMPLES] if trial.dry_run(example)[1] < _QUICK_WORK]
     cases = list(map(trial.inputs, [examples[0], *(cheap or examples[1:2] if distinct else ())]))
     comparison = _Comparison(trial, cases)
-    if difference := next(filter(None, map(comparison.difference, cases)), None):
+    if difference := next(filter(None, map(comparison.difference, reversed(cases))), None):
         return {"difference": difference}
-    return {"has_independent_rows": bool(candidate.batched) and comparison.has_independent_rows(cases[0])}
+    return {"has_independent_rows": bool(candidate.batched) and comparison.has_independent_rows()}
 
 
 def compare(module: ModuleSpec, code_version: str) -> dict[str, Any]:

@@ -25,11 +25,14 @@ TOLERANCE = 1e-4
 """This bounds the relative L2 error of each output."""
 
 
+def full_config(model: Any) -> dict[str, Any]:
+    """Returns a module's own config, which has the defaults filled in."""
+    config = model.config.to_dict() if hasattr(model, "config_class") else model.config
+    return {key: value for key, value in config.items() if not key.startswith("_")}
+
+
 def _shrunken(traced: Wrapper) -> ModuleSpec:
-    # The module's own config has the defaults filled in.
-    config = traced.model.config.to_dict() if traced.network.architecture.config_class else traced.model.config
-    public = {key: value for key, value in config.items() if not key.startswith("_")}
-    return traced.network.shrink(traced.spec._replace(config=public))
+    return traced.network.shrink(traced.spec._replace(config=full_config(traced.model)))
 
 
 def _trial_inputs(module: ModuleSpec) -> dict[str, Any]:

@@ -102,6 +102,15 @@ def _bf16_attention(softmax: ir.Node) -> None:
     write.replace(result, write.cast(value, result.dtype))
 
 
+def _widen_transposed(convolution: Any) -> None:
+    """Computes a transposed convolution in fp32, as TensorRT has none for bf16."""
+    if convolution.inputs[0].dtype != _BF16:
+        raise NoMatch
+    write = Writer(convolution)
+    wide = [write("Cast", value, like=value, dtype=_FLOAT, to=_FLOAT) for value in convolution.inputs]
+    write.replace(convolution.outputs[0], write("Cast", write.like(convolution, *wide, dtype=_FLOAT), to=_BF16))
+
+
 def _square_kernel(convolution: Any) -> Any:
     """Returns the weight, as it is stored, of a convolution that multiplies each pixel by one square matrix."""
     weight, attributes = convolution.inputs[1], convolution.attributes
@@ -160,6 +169,7 @@ def _separate_widths(graph: ir.Graph) -> None:
 
 
 def lower(model: ir.Model, narrow_norms: bool, has_bf16: bool) -> None:
+    rewrite_each(model, "ConvTranspose", _widen_transposed)
     if narrow_norms:
         rewrite_each(model, "InstanceNormalization", _narrow_group_norm)
     if has_bf16:

@@ -27,7 +27,7 @@ def _polar(r: Recording, result: Traced, length: Any, angle: Traced) -> ir.Value
 
 
 def _product(r: Recording, result: Traced, left: Any, right: Any) -> ir.Value:
-    sides = [side if side.is_complex() else torch.complex(side, torch.zeros_like(side)) for side in (left, right)]
+    sides = [side if side.is_complex() else side.to(torch.complex64) for side in (left, right)]
     (a, b), (c, d) = ([r.op("Gather", side, index, axis=-1) for index in (0, 1)] for side in sides)
     real = r.op("Sub", r.op("Mul", a, c), r.op("Mul", b, d))
     return paired(r, real, r.op("Add", r.op("Mul", a, d), r.op("Mul", b, c)))
@@ -44,9 +44,9 @@ def _convert(r: Recording, result: Traced, x: Traced, *_: Any, **__: Any) -> ir.
 COMPLEX_TRANSLATIONS |= {
     "polar": _polar,
     "mul": _product,
-    "complex": lambda r, result, real, imag: paired(r, real, imag),
+    "complex": lambda r, result, real, imag: paired(r, *(r.tensor(part, torch.float32) for part in (real, imag))),
     "unsqueeze": lambda r, result, x, dim: r.op("Unsqueeze", x, r.ints([dim % result.ndim])),
-    "view_as_complex": lambda r, result, x: r.op("Identity", x),
+    "view_as_complex": lambda r, result, x: r.op("Identity", r.tensor(x, torch.float32)),
     "view_as_real": lambda r, result, x: r.op("Identity", x),
     "copy": lambda r, result, x, value: r.op("Expand", value, r.ints([*result.shape, 2])),
     **dict.fromkeys(("to", "type", "type_as", "contiguous", "clone", "float"), _convert),

@@ -1,5 +1,6 @@
 """Gives the ONNX nodes for reading and writing parts of a tensor."""
 
+import contextlib
 import math
 from typing import Any
 
@@ -7,7 +8,7 @@ import onnx_ir as ir
 import torch
 
 from modelkiln.graph.recorder.recording import DECOMPOSITIONS, Recording
-from modelkiln.graph.recorder.sizes import Size
+from modelkiln.graph.recorder.sizes import NotRecordable, Size
 from modelkiln.graph.recorder.traced import Traced, mapped
 from modelkiln.graph.recorder.translating import END, decomposes, is_always, recording_of, require, sliced, translates
 
@@ -224,6 +225,17 @@ def _scatter_tensor(x: Any, dim: int, index: Any, src: Any = None, value: Any = 
     if isinstance(src, torch.Tensor):
         return NotImplemented
     return x.scatter(dim, index, torch.full_like(index, value if src is None else src, dtype=x.dtype))
+
+
+@decomposes("scatter_add")
+def _scatter_add(x: Any, dim: int, index: Any, src: Any) -> Any:
+    """Adds by reading and writing, if no place is named twice. TensorRT has no scatter that sums."""
+    turns = torch.arange(index.shape[dim])[(..., *[None] * (index.ndim - 1 - dim % index.ndim))].expand(index.shape)
+    last_turns = torch.zeros(x.shape, dtype=torch.int64).scatter(dim, index, turns).gather(dim, index)
+    with contextlib.suppress(NotRecordable):
+        if (last_turns == turns).all():
+            return x.scatter(dim, index, x.gather(dim, index) + src[tuple(map(slice, index.shape))])
+    return NotImplemented
 
 
 def _scattering(**attributes: Any) -> Any:

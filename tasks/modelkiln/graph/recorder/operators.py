@@ -86,6 +86,7 @@ DECOMPOSITIONS |= {
     "expm1": lambda x: (torch.exp(x.float()) - 1).to(x.dtype),
     "log2": lambda x: torch.log(x) / math.log(2),
     "log10": lambda x: torch.log(x) / math.log(10),
+    "atanh": lambda x: (torch.log((1 + x.float()) / (1 - x.float())) / 2).to(x.dtype),
     "tan": lambda x: torch.sin(x) / torch.cos(x),
     "trunc": lambda x: torch.sign(x) * x.abs().floor(),
     "clamp_min": lambda x, min: x.clamp(min=min),

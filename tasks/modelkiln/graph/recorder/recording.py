@@ -31,6 +31,8 @@ DECOMPOSITIONS: dict[str, Function] = {}
 COMPLEX_DECOMPOSITIONS: dict[str, Function] = {}
 
 _NEEDS_NO_DATA = {"__get__", "dim", "ndimension", "is_floating_point", "is_complex", "element_size", "is_contiguous"}
+# A `Traced` answers these itself.
+_NEEDS_NO_DATA |= {"size", "numel", "nelement", "__len__"}
 _RANDOM = {"bernoulli", "multinomial", "normal", "rand", "randint", "randn", "randperm", "uniform"}
 _IN_PLACE = {f"__i{name}__": name for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "pow", "and", "or")}
 
@@ -48,6 +50,10 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._recording.dispatch(function, args, kwargs or {})
+
+
+def _refuse_to_choose(_: Any) -> bool:
+    raise NotRecordable("a branch depends on an input's size")
 
 
 def _form(item: Any) -> Any:
@@ -83,6 +89,8 @@ class Recording:
         self.measured: dict[ir.Value, Size] = {}
         self.assumptions: dict[Formula, None] = {}
         self.on_comparison: Callable[[Any], None] = lambda caller: None
+        self.choose: Callable[[Any], bool] = _refuse_to_choose
+        """This decides a comparison that differs between the examples, given the place in the code that makes it."""
         self.mode, self.reader = _Mode(self), Reader(self)
         self._gaps: dict[str, list[str]] = {}
         self._results: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}
@@ -307,6 +315,8 @@ class Recording:
         """Adds the nodes for a call that has given these results, and returns what stands for them."""
         first, kwargs = call.base, call.kwargs
         is_changed = _is_in_place(call.function.__name__, kwargs)
+        if results[0] is NotImplemented:  # A tensor was compared with something else.
+            return NotImplemented
         if isinstance(first, Traced) and results[0] is first.examples[0] and not is_changed:
             return first
         is_complex = any(isinstance(item, torch.Tensor) and item.is_complex() for item in (*args, results[0]))

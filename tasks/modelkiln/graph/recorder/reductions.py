@@ -134,6 +134,44 @@ def _norm(x: Any, p: Any = 2, dim: Any = None, keepdim: bool = False, out: None 
     return length.to(dtype or x.dtype)
 
 
+@decomposes("cdist")
+def _distances(x: Any, other: Any, p: float = 2, compute_mode: str = "") -> Any:
+    require(p == 2, f"the distance {p}")
+    x, other = x.float(), other.float()
+    squares = (x * x).sum(-1, keepdim=True) + (other * other).sum(-1)[..., None, :] - 2 * x @ other.mT
+    return squares.clamp(min=0).sqrt()
+
+
+@decomposes("argsort")
+def _argsort(x: Any, dim: int = -1, descending: bool = False, stable: bool = False) -> Any:
+    """Ranks each value by counting those before it, which keeps equal ones in order as TopK need not."""
+    values = x.movedim(dim, -1).float() * (-1 if descending else 1)
+    places = torch.arange(values.shape[-1])
+    one, other = values[..., None], values[..., None, :]
+    ranks = ((other < one) | ((other == one) & (places < places[:, None]))).sum(-1)
+    return ((ranks[..., None, :] == places[:, None]) * places).sum(-1).movedim(-1, dim)
+
+
+@decomposes("linalg_qr")
+def _qr(x: Any, mode: str = "reduced") -> Any:
+    """Reflects one column at a time, with the signs that LAPACK chooses."""
+    rows, columns = x.shape[-2:]
+    require(
+        mode == "reduced" and isinstance(columns, int) and columns <= 64 and columns < rows, "such a QR decomposition"
+    )
+    upper, mirrors, places = x, [], torch.arange(rows)[:, None]
+    for at in range(columns):
+        column = upper[..., at : at + 1] * (places >= at)
+        length = column.norm(dim=-2, keepdim=True)
+        normal = column + (places == at) * torch.where(column[..., at : at + 1, :] < 0, -length, length)
+        mirrors.append(normal := normal / normal.norm(dim=-2, keepdim=True))
+        upper = upper - 2 * normal * (normal * upper).sum(-2, keepdim=True)
+    basis = torch.eye(rows, columns)
+    for normal in reversed(mirrors):
+        basis = basis - 2 * normal * (normal * basis).sum(-2, keepdim=True)
+    return torch.return_types.linalg_qr((basis, upper[..., :columns, :].triu()))
+
+
 @decomposes("einsum")
 def _einsum_of_a_list(equation: str, *tensors: Any) -> Any:
     return torch.einsum(equation, *tensors[0]) if isinstance(tensors[0], list | tuple) else NotImplemented

@@ -123,10 +123,13 @@ def _repeat(x: Any, *repeats: Any) -> Any:
     counts, sizes = (([1] * rank + list(given))[-rank:] for given in (listed(repeats), x.shape))
     if all(is_always(count, 1) or is_always(size, 1) for count, size in zip(counts, sizes, strict=True)):
         return NotImplemented
-    # Tile is slow or missing for some types, so each axis gets one before it that is expanded.
-    apart = x.reshape([axis for size in sizes for axis in (1, size)])
-    copies = apart.expand([axis for count in counts for axis in (count, -1)])
-    return copies.reshape([count * size for count, size in zip(counts, sizes, strict=True)])
+    # Tile is slow or missing for some types, so each axis in turn gets one before it that is expanded.
+    x = x.reshape(sizes)
+    for axis, count in enumerate(counts):
+        if not is_always(count, 1):
+            copies = x.unsqueeze(axis).expand([count if at == axis else -1 for at in range(rank + 1)])
+            x = copies.flatten(axis, axis + 1)
+    return x
 
 
 @decomposes("repeat_interleave")
@@ -304,6 +307,7 @@ DECOMPOSITIONS |= {
     "triu": _triangle(torch.ge),
     "select": lambda x, dim, index: x[(slice(None),) * (dim % x.ndim) + (index,)],
     "eye": lambda n, dtype=None, device=None: (torch.arange(n)[:, None] == torch.arange(n)).to(dtype or torch.float32),
+    "diag_embed": lambda x: x[..., None] * torch.eye(x.shape[-1], dtype=x.dtype),
     "new_tensor": lambda x, data, dtype=None, device=None: torch.tensor(data, dtype=dtype or x.dtype),
     "one_hot": lambda x, num_classes: (x[..., None] == torch.arange(num_classes)).long(),
 }

@@ -56,20 +56,24 @@ def _arithmetic(name: str, swap: bool = False) -> Any:
 
 
 def _comparison(name: str) -> Any:
-    def method(self: "Size", other: Any) -> Any:
+    def method(self: "Size", other: Any, depth: int = 1) -> Any:
         if not isinstance(other, int | float | Size):
             return NotImplemented
         if other is self:
             return getattr(operator, name)(0, 0)
         answers = set(map(getattr(operator, name), self.examples, self.recording.examples_of(other)))
+        caller = sys._getframe(depth)
         if len(answers) > 1:
-            raise NotRecordable("a branch depends on an input's size")
+            return self.recording.choose((caller.f_code, caller.f_lasti))
         answer = answers.pop()
-        self.recording.on_comparison(sys._getframe(1))
+        self.recording.on_comparison(caller)
         self.recording.assume(formula_of(name if answer else OPPOSITES[name], self, other))
         return answer
 
     return method
+
+
+_is_unequal = _comparison("ne")
 
 
 class Size(torch.SymInt):
@@ -98,8 +102,7 @@ class Size(torch.SymInt):
         raise NotRecordable("a dynamic size was read as a Python number")
 
     def __bool__(self) -> bool:
-        self.recording.on_comparison(sys._getframe(1))
-        return bool(self != 0)
+        return bool(_is_unequal(self, 0, depth=2))
 
     def __hash__(self) -> int:
         return hash(self.examples)
@@ -139,7 +142,7 @@ class Size(torch.SymInt):
     __truediv__, __rtruediv__ = _arithmetic("truediv"), _arithmetic("truediv", swap=True)
     __mod__, __rmod__ = _arithmetic("mod"), _arithmetic("mod", swap=True)
     __pow__ = _arithmetic("pow")
-    __eq__, __ne__ = _comparison("eq"), _comparison("ne")
+    __eq__, __ne__ = _comparison("eq"), _is_unequal
     __lt__, __le__ = _comparison("lt"), _comparison("le")
     __gt__, __ge__ = _comparison("gt"), _comparison("ge")
 

@@ -54,6 +54,8 @@ class Reader:
         return [np.asarray(evaluator.run([wanted.name], feed)[0]) for feed in examples], is_variable
 
     def _guard(self, tensor: Traced, expected: Any) -> None:
+        if not self._recording.is_guarded:
+            raise NotRecordable("it reads values that depend on an input's size")
         if tensor.value not in self.guards:
             with self._recording.mode:
                 holds = (tensor == expected).all().reshape(1).int()
