@@ -14,7 +14,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import descriptions
-from modelkiln.sources.seed import seeded_tensors, seeded_values, stored_shapes
+from modelkiln.sources.seed import seeded_tensors, stored_shapes
+from modelkiln.util.seeding import seeded_values
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 

@@ -32,24 +32,23 @@ from modelkiln.graph import export  # noqa: F401 (each fork would import it agai
 from modelkiln.graph.optimize import write_optimized
 from modelkiln.graph.recorder.sizes import NotRecordable
 from modelkiln.models import nesting, observed
-from modelkiln.models.spec import ModuleSpec, ObservedNetwork
+from modelkiln.models.spec import ObservedNetwork
 from modelkiln.observe import VALUES, PartRequest
 from modelkiln.observe.observe import Recorder, watched
 from modelkiln.observe.valueless import Valueless, WithoutNoise
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.rounding import RoundingRunner
-from modelkiln.sources.seed import seeded_values
 from modelkiln.stages import trace
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS, parse_layout
 from modelkiln.util.arrays import numpy_dtype
-from modelkiln.verify import observed as comparing  # noqa: F401
+from modelkiln.util.seeding import seeded_values
 from scale import IS_MINIATURE
 
 KINDS = ("transformers", "autoencoders")
 STEPS = ("onnx", "plan", "mxr")
 TOLERANCE = 1e-4
-SECONDS = int(os.environ.get("SWEEP_SECONDS", 120))
+SECONDS = {"onnx": 300, "plan": 300, "mxr": 30}
 """MIGraphX's `ref` computes one value at a time, so a step that takes longer than this is given up."""
 MINIATURE = {
     "class": "DiTTransformer2DModel",
@@ -90,11 +89,11 @@ class Model:
         network = watched("model", part)
         with torch.no_grad(), WithoutNoise():
             network.module(**arguments(row["call"], Valueless))
-        recorder = Recorder([{}], folder)
-        (self.call,) = recorder.calls("model", part, network.sightings, is_denoiser=True)
+        recorder = Recorder({"model": part}, [{}], folder)
+        (self.call,) = recorder.calls(network, network.sightings, is_denoiser=True)
         recorder.save([self.call])
         found = ObservedNetwork("model", "diffusers", row["class"], [self.call], {}, str(time.time()), folder / VALUES)
-        self.spec = ModuleSpec(found, row["config"], {}, observed.signature(self.call), Flat())
+        self.spec = observed.module_of(found, row["config"])
 
         torch.manual_seed(0)
         self.module = getattr(diffusers, row["class"]).from_config(row["config"]).eval()
@@ -168,11 +167,11 @@ def attempt(row: dict[str, Any], step: str, result: Path) -> None:
 def outcome_of(row: dict[str, Any], step: str, scratch: Path) -> str:
     if not (result := scratch / f"{row['class']}.{step}.txt").exists():
         (process := multiprocessing.get_context("fork").Process(target=attempt, args=(row, step, result))).start()
-        process.join(SECONDS)
+        process.join(SECONDS[step])
         if is_slow := process.is_alive():
             os.killpg(process.pid, signal.SIGKILL)
         if not result.exists():
-            result.write_text(f"no: over {SECONDS} s" if is_slow else "no: it crashes", encoding="utf-8")
+            result.write_text(f"no: over {SECONDS[step]} s" if is_slow else "no: it crashes", encoding="utf-8")
         shutil.rmtree(result.with_suffix(".files"), ignore_errors=True)
     return result.read_text(encoding="utf-8")
 
@@ -195,7 +194,9 @@ def main(scratch: Path, only: list[str]) -> None:
             if outcome.startswith("no") and step == "onnx":
                 break
     print(
-        "| Classes | Tried | Match PyTorch in ONNX Runtime | Build a `.plan` | Run as an `.mxr` |\n|---|---|---|---|---|"
+        "| Classes | Tried | Match PyTorch in ONNX Runtime | Build a `.plan` | Run as an `.mxr` |",
+        "|---" * 5 + "|",
+        sep="\n",
     )
     for kind, count in counts.items():
         print(f"| {kind.capitalize()} | {count} | {' | '.join(str(passed[kind, step]) for step in STEPS)} |")

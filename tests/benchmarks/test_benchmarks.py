@@ -151,6 +151,18 @@ RUNS = [
         network_row("Wan 2.1 1.3B, embedded"),
     ),
     run(["video_memory.py"], [], row("# frames of #×#", "# frames")),
+    run(
+        ["observing.py"],
+        [pytest.mark.backend("tensorrt-rtx")],
+        "| Observing | # s | # MB | # billion parameters |",
+        "| `compile:transformer_bf16` | # s | # MB | # of # attentions fused |",
+        "| Nothing to do | # s | # MB | #× a model of a family |",
+    ),
+    run(
+        ["sweep.py"],
+        [pytest.mark.backend(name) for name in ("tensorrt-rtx", "migraphx")],
+        "| Transformers | 1 | 1 | 1 | 1 |",
+    ),
 ]
 # The sections start these scripts.
 PEERS = {"bare_rtx.py", "peer_export.py", "usual_script.py"}

@@ -24,8 +24,8 @@ from modelkiln.builder.scan import Scan
 from modelkiln.config.load import load_project
 from modelkiln.models import find_network
 from modelkiln.plan import Plan
-from modelkiln.sources.seed import seeded_values
 from modelkiln.store import digests
+from modelkiln.util.seeding import seeded_values
 from support import cases, miniatures, reference
 from support.adapters import in_blocks, kohya, pairs
 from support.drawing import write_ip_adapter

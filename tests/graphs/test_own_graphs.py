@@ -10,11 +10,14 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+import modelkiln
 from modelkiln.errors import KilnError
 from modelkiln.runtime.engine import open_engine
 from modelkiln.verify import sizes
 from support import reference
+from support.adapters import pairs, spelt
 from support.matching import TOLERANCE, record, suggested
+from support.workspace import manifest
 
 SOURCE = """\
 import torch
@@ -62,11 +65,120 @@ def assert_right(engine, file, height, width):
     assert reference.relative_error(open_engine(engine)(x.numpy())["y"], expected) < TOLERANCE["fp32"]
 
 
+# The recorder has no translation for atan, so these go through the exporter.
 FROZEN = {
-    "split": "return torch.cat([each - each.mean() for each in x.split(32, 2)], 2)",
-    "adaptive pooling": "return F.adaptive_avg_pool2d(x, 7)",
-    "area": "return F.interpolate(x, size=(16, 16), mode='area')",
+    "split": "return torch.cat([piece - piece.mean() for piece in x.split(32, 2)], 2)",
+    "adaptive pooling": "return F.adaptive_avg_pool2d(x.atan(), 7)",
+    "area": "return F.interpolate(x.atan(), size=(16, 16), mode='area')",
 }
+RECORDED = {
+    "adaptive pooling": "return F.adaptive_avg_pool2d(x, 7)",
+    "a view with a dynamic batch": "return x.view(x.shape[0], -1, 2).squeeze(1)",
+    "masked_fill on booleans": "return x * (x > 0).masked_fill(x < -0.1, True)",
+}
+
+
+@pytest.mark.usefixtures("compiled_here")
+@pytest.mark.parametrize("kind", RECORDED)
+def test_the_recorder_traces_it_for_any_size(build, tmp_path, kind):
+    file = write(tmp_path, RECORDED[kind])
+    step = build(TASK, height=20, width=30)
+    assert manifest(step.folder / "model.onnx")["stats"]["tracer"] == "recorder"
+    assert_right(step.outputs[0], file, 50, 9)
+
+
+@pytest.mark.slow
+def test_a_failure_lists_all_that_each_tracer_lacks(build, tmp_path):
+    write(tmp_path, "return torch.linalg.eigvalsh(self.head(x).cummax(1)[0][:, :, :3, :3]).lgamma()")
+    with pytest.raises(KilnError, match=r"cummax \(1 call.*linalg_eigvalsh.*lgamma.*Nor can torch\.onnx\.export: \w+"):
+        build("trace:net_fp32")
+
+
+TOKENS = """\
+import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 64))
+
+    def mix(self, tokens, video, gain, mode):
+        return self.blocks(tokens) * gain + getattr(video, mode)((2, 3, 4))[:, None]
+"""
+TOKEN_SETTINGS = """\
+backend = "onnxruntime"
+height = 64
+width = 96
+frames = 9
+[modules.net]
+class = "{file}:Net"
+source = "net.safetensors"
+method = "mix"
+constants = {{ gain = 0.5, mode = "mean" }}
+inputs = {{ tokens = ["batch", "height/32*width/32", 64], video = ["batch", 64, "(frames-1)/4+1", "height/8", 2] }}
+outputs = ["y"]
+"""
+
+
+@pytest.fixture
+def tokens_module(tmp_path, compiled_here, monkeypatch):
+    (file := tmp_path / f"tokens_{uuid.uuid4().hex}.py").write_text(TOKENS)
+    (tmp_path / "modelkiln.toml").write_text(TOKEN_SETTINGS.format(file=file.name))
+    torch.manual_seed(0)
+    save_file(
+        (module := runpy.run_path(file)["Net"]().requires_grad_(False)).state_dict(), tmp_path / "net.safetensors"
+    )
+    monkeypatch.chdir(tmp_path)
+    return module
+
+
+def error_of(engine, module):
+    tokens, video = torch.randn(2, 6, 64), torch.randn(2, 64, 3, 8, 2)
+    return reference.relative_error(engine(tokens, video)["y"].numpy(), module.mix(tokens, video, 0.5, "mean").numpy())
+
+
+def test_a_method_with_constants_and_expressions(build, tokens_module):
+    assert error_of(modelkiln.load("net_fp32"), tokens_module) < TOLERANCE["fp32"]
+    step = build("optimize:net_fp32")
+    assert [tensor.sized(step.spec.opt_sizes) for tensor in step.spec.module.signature.inputs] == [
+        [1, 6, 64],
+        [1, 64, 3, 8, 2],
+    ]
+    for setting, words in [({"frames": 8}, "not a multiple of 4 plus 1"), ({"width": 48}, "not a multiple of 32")]:
+        with pytest.raises(KilnError, match=words):
+            modelkiln.build("net_fp32", **setting)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ('"mix"', '"mixx"', "has no method 'mixx'. Did you mean 'mix'"),
+        ("gain = 0.5", "gain = 0.5, video = 1", "video is in both `inputs` and `constants`"),
+        ("frames = 9", "", "depend on frames, which has no default"),
+        *(
+            ('"height/8"', f'"{size}"', "is not a size")
+            for size in ("height/0", "8/height", "height**2", "exit()", "2*3")
+        ),
+        ('"height/8"', '"(height-1)/8"', "no height suits all the divisions"),
+    ],
+)
+def test_a_wrong_call_is_refused(build, tokens_module, tmp_path, old, new, words):
+    (file := tmp_path / "modelkiln.toml").write_text(file.read_text().replace(old, new))
+    with pytest.raises(KilnError, match=words):
+        modelkiln.build("trace:net_fp32")
+
+
+def test_loras_and_quantization(build, tokens_module):
+    ((_, down, up),) = layers = list(pairs(tokens_module, lambda name: name == "blocks.2"))
+    save_file(spelt("net.{}.lora_{}.weight", layers), "labelled.safetensors")
+    save_file(spelt("base_model.model.{}.lora_{}.weight", layers), "peft.safetensors")
+    assert 1e-4 < error_of(modelkiln.load("net_w8"), tokens_module) < 2e-2
+    live = modelkiln.load("net_fp32", runtime_weights=True)
+    live.set_loras([("peft.safetensors", 2)])
+    tokens_module.blocks[2].weight += 2 * up @ down
+    for engine in (live, modelkiln.load("net_fp32", loras="labelled.safetensors:2")):
+        assert error_of(engine, tokens_module) < TOLERANCE["fp32"]
+    assert record(build("verify:net_w8", loras="labelled.safetensors:2"))["onnx"]["result"] == "passed"
 
 
 @pytest.mark.parametrize(

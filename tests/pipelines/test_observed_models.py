@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import modelkiln
 from modelkiln import KilnError
+from modelkiln.backends.onnxruntime.backend import OnnxRuntime
 from modelkiln.graph.recorder.recording import TRANSLATIONS
 from support import any_pipelines, miniatures
 from support.adapters import pairs, shake, spelt
@@ -31,6 +32,12 @@ slow = pytest.mark.slow
 @pytest.fixture
 def in_the_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def profiles(sized_engines, monkeypatch):
+    """Has ONNX Runtime's engines take only the range that they were built for, as TensorRT's do."""
+    monkeypatch.setattr(OnnxRuntime, "has_profiles", True)
 
 
 @pytest.fixture
@@ -66,7 +73,7 @@ def test_a_call_that_was_not_built_for_is_refused(model):
     for arguments, words in [
         ({"height": 512, "width": 512}, r"shape \[1, 1024, 16\] for hidden_states, which it was not built for.*sizes="),
         ({"max_sequence_length": 40}, "for input_ids, which it was not built for.*sequence_length="),
-        ({"joint_attention_kwargs": {"scale": 0.5}}, r"a dict of 1 as joint_attention_kwargs.*\[call\]"),
+        ({"joint_attention_kwargs": {"gain": 0.5}}, r"a dict of 1 as joint_attention_kwargs.*\[call\]"),
         ({"prompt": "cat " * 60}, "do not fit in 48.*sequence_length"),
         ({"steps": 3}, "has no argument `steps`"),
     ]:
@@ -99,10 +106,10 @@ def test_new_weights_and_sizes_redo_only_what_changed(build, model, tmp_path, mo
 @slow
 @pytest.mark.parametrize("runtime_weights", [False, True])
 def test_a_graph_for_each_size_where_the_trace_cannot_follow(
-    build, model, any_pipeline, tmp_path, sized_engines, runtime_weights
+    build, model, any_pipeline, tmp_path, profiles, runtime_weights
 ):
-    """PixArt keeps its positions for one size, and computes those of any other."""
-    settings = model("pixart", sizes="32x32,48x32", runtime_weights=runtime_weights)
+    """Lumina scales its attention by the logarithm of its length."""
+    settings = model("lumina", sizes="32x32,48x32", runtime_weights=runtime_weights)
     build("bundle", out=tmp_path / "shipped", **settings)
     folder = tmp_path / "artifacts" / "default" / "transformer_fp32"
     assert sorted(file.name for file in folder.glob("*.onnx")) == [
@@ -114,8 +121,8 @@ def test_a_graph_for_each_size_where_the_trace_cannot_follow(
     assert len(engines(folder)) == 2
     assert len(list(folder.glob("*.pb"))) == 1
     pipe, call = modelkiln.pipeline(bundle=tmp_path / "shipped"), settings["call"]
-    assert_same(pipe, any_pipeline("pixart"), **call)
-    assert_same(pipe, any_pipeline("pixart"), ["a", "b", "c"], width=32, **call)
+    assert_same(pipe, any_pipeline("lumina"), **call)
+    assert_same(pipe, any_pipeline("lumina"), ["a red fox", "b", "c"], width=32, **call)
     with pytest.raises(KilnError, match="not built for"):
         made(pipe, prompt=PROMPT, height=64, width=64)
     build("verify:transformer_fp32", **settings)
@@ -125,17 +132,27 @@ def test_a_graph_for_each_size_where_the_trace_cannot_follow(
 
 
 @slow
-def test_a_range_takes_the_sizes_in_between(model, any_pipeline, sized_engines):
+def test_a_shortcut_for_one_size_needs_no_graph_of_its_own(model, any_pipeline):
+    """PixArt keeps its positions for 32x32, and computes those of any other size."""
+    settings = model("pixart", sizes="32x32,48x32")
+    pipe = modelkiln.pipeline(**settings)
+    assert list(pipe.transformer.engine.graphs) == [0]
+    for width in (32, 48):
+        assert_same(pipe, any_pipeline("pixart"), width=width, **settings["call"])
+
+
+@slow
+def test_a_range_takes_the_sizes_in_between(model, any_pipeline, profiles):
     pipe = modelkiln.pipeline(**model("ltx", height=[32, 64, 128], frames=[9, 9, 25]))
     assert_same(pipe, any_pipeline("ltx"), height=96, width=64, num_frames=17)
 
 
 @slow
-def test_an_unpadded_prompt_of_any_length_needs_no_new_engine(build, model, any_pipeline, sized_engines):
+def test_an_unpadded_prompt_of_any_length_needs_no_new_engine(model, any_pipeline, profiles):
     settings = model("cogview4")
     pipe = modelkiln.pipeline(**settings)
     for prompt in ("a", "seventeen letters", "x" * 48):
-        assert_same(pipe, any_pipeline("cogview4"), prompt, **settings["call"])
+        assert_same(pipe, any_pipeline("cogview4"), prompt, negative_prompt="y" * (49 - len(prompt)))
 
 
 @slow
@@ -219,10 +236,12 @@ def test_sample_makes_a_sound(build, model, any_pipeline):
 
 
 @slow
-def test_another_workflow_of_a_bundle(build, model, any_pipeline, tmp_path):
-    build("bundle", out=tmp_path / "shipped", **model("chroma"))
-    reference = diffusers.ChromaImg2ImgPipeline.from_pretrained(any_pipeline("chroma"))
-    assert_same(modelkiln.pipeline(bundle="shipped", task="img2img"), reference, image=picture(), strength=0.7)
+def test_a_workflow_chooses_another_of_diffusers_pipelines(build, model, any_pipeline, tmp_path):
+    build("bundle", out=tmp_path / "shipped", **model("kandinsky3", task="img2img"))
+    ours = modelkiln.pipeline(bundle="shipped")
+    reference = diffusers.Kandinsky3Img2ImgPipeline.from_pretrained(any_pipeline("kandinsky3"))
+    arguments = {"prompt": PROMPT, "image": picture(64, 128), "strength": 0.7}
+    assert decibels(made(ours, **arguments), made(reference, **arguments)) >= 60
 
 
 def write_lora(pipe, file):
@@ -316,6 +335,11 @@ def test_migraphx_runs_a_pipeline_and_refuses_an_unpadded_one(build, model, any_
 
 CONTROLNETS = {
     "sd3": ("StableDiffusion3ControlNetPipeline", miniatures.newer.SD3 | {"_class_name": "SD3ControlNetModel"}),
+    "z_image": (
+        "ZImageControlNetPipeline",
+        miniatures.newer.Z_IMAGE
+        | {"_class_name": "ZImageControlNetModel", "control_layers_places": [0], "control_in_dim": 16},
+    ),
     "qwen_image": (
         "QwenImageControlNetPipeline",
         miniatures.newer.QWEN_IMAGE | {"_class_name": "QwenImageControlNetModel"},
@@ -385,7 +409,7 @@ def test_a_checkpoints_code_is_never_run(model, tmp_path, changes, words):
 
 def test_a_denoiser_of_no_family_asks_for_its_pipeline(any_pipeline):
     for setting in ("source", "transformer"):
-        with pytest.raises(KilnError, match="ChromaTransformer2DModel.* whole pipeline"):
+        with pytest.raises(KilnError, match=r"ChromaTransformer2DModel.* whole pipeline"):
             modelkiln.build("compile:transformer_fp32", **{setting: any_pipeline("chroma") / "transformer"})
 
 

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ import transformers
 from PIL import Image
 
 from modelkiln.models import miniature
-from modelkiln.sources.seed import seeded_values
+from modelkiln.util.seeding import seeded_values
 from support import miniature_transformers as newer
 from support import miniatures, vocabularies
 
@@ -76,9 +77,9 @@ COG |= {"text_embed_dim": WIDTH, "sample_width": 4, "sample_height": 4, "sample_
 class Miniature(NamedTuple):
     pipeline: str
     parts: dict
-    settings: dict = {}
+    settings: Mapping = {}
     """These are modelkiln's settings, besides a height of 32 and a width of 48 if the pipeline takes a size."""
-    options: dict = {}
+    options: Mapping = {}
     is_modular: bool = False
 
 
@@ -398,6 +399,7 @@ def picture(height=32, width=48, seed=0):
 
 def made(pipe, **arguments):
     """Returns what a pipeline makes in three steps, as one array."""
+    torch.manual_seed(7)  # Some draw noise without their generator.
     result = pipe(
         **{"num_inference_steps": 3, "generator": torch.Generator().manual_seed(7), "output_type": "np"} | arguments
     )

@@ -95,7 +95,7 @@ def _dim(size: Any, limits: _Limits) -> int | Dim:
         ) from None
     if isinstance(dim, Axis | int):
         return dim
-    words = re.findall(r"\w+|[-+*/]", size)
+    words = re.findall(r"\w+|[-+*/]", str(size))
     return dim.named("_".join(_SPELT.get(word, word) for word in words))
 
 

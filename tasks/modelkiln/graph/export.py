@@ -124,7 +124,7 @@ def write_graphs(
     notes: Sequence[Mapping[str, Any]] = (),
 ) -> dict[str, Any]:
     """Writes a graph for each of a network's calls, given what makes its module, and layout.json for them all."""
-    graphs, layers, attention, stats = [], {}, {}, dict[str, Any]()
+    graphs, layers, attention, stats = [], dict[str, Any](), dict[str, Any](), dict[str, Any]()
     for make in modules:
         module = make()
         stored = {name: list(tensor.shape) for name, tensor in module.model.state_dict().items()}

@@ -17,6 +17,7 @@ from modelkiln.graph import own
 
 # Importing these registers their translations.
 from modelkiln.graph.recorder import complex, indexing, layers, operators, reductions, resampling, shapes  # noqa: F401
+from modelkiln.graph.recorder.builtin import taking_sizes
 from modelkiln.graph.recorder.recording import Recording
 from modelkiln.graph.recorder.sizes import NotRecordable, Size
 from modelkiln.graph.recorder.traced import Traced
@@ -98,16 +99,16 @@ def _give_values(network: ObservedNetwork, recording: Recording, inputs: list[ir
 
 
 @contextlib.contextmanager
-def _as_for_an_exporter() -> Iterator[None]:
+def _as_for_an_exporter(model: Any) -> Iterator[None]:
     """Has the libraries leave out their shortcuts that depend on values, such as dropping a mask of all ones."""
-    with mock.patch.multiple(torch.compiler, is_compiling=lambda: True, is_exporting=lambda: True):
+    with mock.patch.multiple(torch.compiler, is_compiling=lambda: True, is_exporting=lambda: True), taking_sizes(model):
         yield
 
 
 def _results(wrapper: Wrapper, recording: Recording, inputs: list[Traced]) -> list[Traced]:
     """Runs the module. A failure is raised with all that was found to be missing before it."""
     try:
-        with torch.no_grad(), contextlib.nullcontext() if recording.is_studied else _as_for_an_exporter():
+        with torch.no_grad(), contextlib.nullcontext() if recording.is_studied else _as_for_an_exporter(wrapper.model):
             with recording.mode:
                 results = [recording.traced(result) for result in wrapper(*inputs)]
             for result in results:
@@ -129,9 +130,7 @@ def note(model: ir.Model, **facts: Any) -> None:
         model.metadata_props[GUARDS] = json.dumps(json.loads(model.metadata_props.get(GUARDS, "{}")) | facts)
 
 
-def record(
-    wrapper: Wrapper, opset: int, choose: Callable[[Any], bool] | None = None
-) -> tuple[ir.Model, list[ir.Value]]:
+def record(wrapper: Wrapper, opset: int, choose: Callable[..., bool] | None = None) -> tuple[ir.Model, list[ir.Value]]:
     """Traces with the recorder. Returns the model, and the weights that are yet to be attached to it."""
     network = wrapper.spec.network
     if isinstance(network, ObservedNetwork):
@@ -143,7 +142,7 @@ def record(
     graph_inputs = [traced.value for traced in inputs]
     if isinstance(network, ObservedNetwork):
         _give_values(network, recording, graph_inputs)
-        recording.choose = choose or ((lambda _: False) if network.call.has_idle_branches else recording.choose)
+        recording.choose = choose or (lambda place, _: network.call.sides[place])
     elif isinstance(network, OwnModule):
         recording.on_comparison = own.refuse_choice_by_size
     weights = _trace_tensors(wrapper.model, recording)
@@ -162,7 +161,7 @@ def record(
     graph = ir.Graph(graph_inputs, outputs, nodes=recording.nodes, initializers=constants, opset_imports={"": opset})
     model = ir.Model(graph, ir_version=10)
     if isinstance(network, ObservedNetwork):
-        note(model, call=network.index, sizes=list(recording.assumptions), values=[module for module, _ in guards])
+        note(model, call=network.number, sizes=list(recording.assumptions), values=[module for module, _ in guards])
     return model, weights
 
 

@@ -90,8 +90,8 @@ def for_each_call(module: ModuleSpec) -> list[ModuleSpec]:
     from modelkiln.models.observed import signature
 
     return [
-        module._replace(network=network._replace(index=index), signature=signature(call))
-        for index, call in enumerate(network.calls)
+        module._replace(network=network._replace(number=number), signature=signature(call))
+        for number, call in enumerate(network.calls)
     ]
 
 

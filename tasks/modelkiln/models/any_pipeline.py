@@ -144,6 +144,11 @@ def _components(record: Record) -> list[Component]:
     return found
 
 
+def lenders_in(record: Record) -> set[str]:
+    """Returns the parts whose layers another network has a copy of. A LoRA would not reach that."""
+    return {part for entry in record["components"].values() for part in entry["facts"]["lenders"]}
+
+
 def family_of(record: Record) -> Family:
     roots = {entry["part"]: entry["facts"]["roots"] for entry in record["components"].values()}
     return UNOBSERVED._replace(
@@ -152,7 +157,7 @@ def family_of(record: Record) -> Family:
         components=tuple(_components(record)),
         axes=(Axis(FRAMES, "f"),) if FRAMES in record["sizes"][0] else (),
         sampling=partial(_sampling, record),
-        loras=tuple(loras.by_own_names(part, names) for part, names in roots.items()),
+        loras=tuple(loras.by_own_names(part, names) for part, names in roots.items() if part not in lenders_in(record)),
         not_in_bundle_index=(),
         record=record,
     )

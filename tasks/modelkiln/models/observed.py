@@ -11,8 +11,9 @@ from modelkiln.models import nesting
 from modelkiln.models.call import Call
 from modelkiln.models.dims import Axis, Input, Signature, Sizes
 from modelkiln.models.library import LibraryArchitecture
-from modelkiln.models.spec import Network, ObservedCall, ObservedNetwork, Quantizing
+from modelkiln.models.spec import Config, ModuleSpec, Network, ObservedCall, ObservedNetwork, Quantizing
 from modelkiln.store import digests, open_files
+from modelkiln.store.keys import Flat
 
 TENSOR, SCALAR, COMPLEX, NUMBER, SIZE = "tensor", "scalar", "complex", "number", "size"
 """These are the kinds of a graph's inputs. A `SIZE` is the length of its input, which holds nothing."""
@@ -50,6 +51,8 @@ def results_of(call: ObservedCall, module: Any, inputs: Mapping[str, Any]) -> ne
     for name, value in call.attributes.items():
         path, _, attribute = name.rpartition(".")
         setattr(module.get_submodule(path), attribute, value)
+    for name, lender in call.borrowed.items():
+        vars(module)[name] = getattr(getattr(module, lender), name)
     given = {name: _as_argument(call.inputs[name][0], tensor) for name, tensor in inputs.items()}
     arguments = nesting.rebuild(call.arguments, {**call.constants, **given}.__getitem__)
     # Calling a module runs its hooks too.
@@ -106,6 +109,11 @@ def _example(network: ObservedNetwork, name: str, random: Any, shape: list[int],
     return random.standard_normal(shape) if is_float else np.ones(shape)
 
 
+def module_of(network: ObservedNetwork, config: Config) -> ModuleSpec:
+    lenders = {part: entry[2] for part, entry in network.facts.get("lenders", {}).items()}
+    return ModuleSpec(network, config, lenders, signature(network.call), Flat())
+
+
 def network(observed: ObservedNetwork) -> Network:
     call, facts = observed.call, observed.facts
     keep_float = facts.get("keep_float")
@@ -114,6 +122,7 @@ def network(observed: ObservedNetwork) -> Network:
         LibraryArchitecture.of(observed.library, observed.class_name),
         lambda *_: signature(call),
         Call(partial(_outputs, call)),
+        attached={part: LibraryArchitecture.of(*entry[:2]) for part, entry in facts.get("lenders", {}).items()},
         keep_fp32=tuple(facts.get("keep_fp32", ())),
         keep_fp32_in_fp16=tuple(facts.get("keep_fp32_in_fp16", ())),
         quantizing=None if keep_float is None else Quantizing(tuple(keep_float), facts["is_denoiser"]),

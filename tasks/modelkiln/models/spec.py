@@ -408,8 +408,10 @@ class ObservedCall(NamedTuple):
     """There is an engine for each. It gives the min, opt and max of the dimensions, and of the settings behind them."""
     trial: Sequence[Any] | None = None
     """These are the fields of the same call at a small size, where this one's graph has only one size."""
-    has_idle_branches: bool = False
-    """The examples take different sides of some branches, all of which were found to give the same graph."""
+    sides: Mapping[str, bool] = {}
+    """The examples disagree at these branches of the library's code, where this side was found right for them all."""
+    borrowed: Mapping[str, str] = {}
+    """The pipeline gives the module these attributes of other parts, whose weights are therefore in its graph too."""
 
 
 class ObservedNetwork(NamedTuple):
@@ -424,14 +426,14 @@ class ObservedNetwork(NamedTuple):
     digest: str
     values: Path = Path()
     """This file has the values of the calls' examples."""
-    index: int = 0
+    number: int = 0
 
     @property
     def call(self) -> ObservedCall:
-        return self.calls[self.index]
+        return self.calls[self.number]
 
     def key(self) -> str:
-        return f"{self.name} ({self.class_name}, call {self.index + 1} of {self.digest})"
+        return f"{self.name} ({self.class_name}, call {self.number + 1} of {self.digest})"
 
 
 NetworkName = str | OwnModule | ObservedNetwork

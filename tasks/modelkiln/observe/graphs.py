@@ -35,8 +35,9 @@ def _sizes(leaves: Mapping[str, Any], without_batch: Sequence[str] = ()) -> str:
     return json.dumps(found)
 
 
-def _sizes_in(sightings: Sequence[Sighting], run: Run, batched: Sequence[str] = ()) -> set[str]:
-    return {_sizes(sighting.given, batched) for sighting in sightings if sighting.run == run}
+def _sizes_in(sightings: Sequence[Sighting], run: Run, batched: Sequence[str] = ()) -> tuple[str, ...]:
+    """Returns the sizes of a run's calls in their order, which tells a prompt's from a negative one's."""
+    return tuple(dict.fromkeys(_sizes(sighting.given, batched) for sighting in sightings if sighting.run == run))
 
 
 def _batched(sightings: Sequence[Sighting]) -> list[str]:
@@ -73,7 +74,7 @@ class _Calls:
         self._plain = [sighting for sighting in sightings if not sighting.run.is_batch]
         self._used = {name for sighting in sightings for name in sighting.used}
         usual = [sighting.run for sighting in self._plain if sighting.run.prompt == "usual"]
-        self._follows_size = len({frozenset(_sizes_in(sightings, run)) for run in usual}) > 1
+        self._follows_size = len({_sizes_in(sightings, run) for run in usual}) > 1
 
     def _kind_of(self, name: str, sightings: Sequence[Sighting]) -> tuple[str, str | None] | None:
         """Returns the kind and the type of the input for a tensor or a number, or None for a constant."""
@@ -107,9 +108,10 @@ class _Calls:
     def _bounds(self, dims: Mapping[str, Sequence[int]], sightings: Sequence[Sighting]) -> dict[str, list[int]]:
         bounds = {}
         for name, sizes in dims.items():
-            by_run: dict[Run, set[int]] = defaultdict(set)
+            by_run: dict[Run, list[int]] = defaultdict(list)
             for sighting, size in zip(sightings, sizes, strict=True):
-                by_run[sighting.run].add(size)
+                if size not in by_run[sighting.run]:
+                    by_run[sighting.run].append(size)
             follows_prompt = any(
                 found != by_run.get(run._replace(prompt="usual"), found) for run, found in by_run.items()
             )
@@ -123,7 +125,7 @@ class _Calls:
         by_sizes = defaultdict(list)
         for sighting in sightings:
             by_sizes[_sizes(sighting.given, self._batched)].append(sighting)
-        is_same = all(_sizes_in(sightings, sighting.run, self._batched) == by_sizes.keys() for sighting in sightings)
+        is_same = all(_sizes_in(sightings, sighting.run, self._batched) == tuple(by_sizes) for sighting in sightings)
         return list(by_sizes.values()) if is_same and len(by_sizes) <= _MOST_SHAPES else [list(sightings)]
 
     def _profiles(self, dims: Mapping[str, Sequence[int]], sightings: Sequence[Sighting], is_alone: bool) -> list[Any]:
@@ -162,17 +164,17 @@ class _Calls:
                     own[name] = key
         dims = {name: sizes for sizes, name in names.items()}
         examples = [{"sizes": {name: dims[name][at] for name in dims}, "values": own} for at, own in enumerate(keys)]
-        tensors = {name: leaf for name, leaf in first.made.items() if isinstance(leaf, torch.Tensor)}
+        results = {name: leaf for name, leaf in first.made.items() if isinstance(leaf, torch.Tensor)}
         # A pipeline may return a result as it is.
-        used = [name for name in tensors if name in self._used] or list(tensors)
+        used = [name for name in results if name in self._used] or list(results)
         return ObservedCall(
             first.method,
             first.arguments,
             first.results,
-            {name: leaf for name, leaf in (first.given | first.made).items() if name not in inputs | tensors},
+            {name: leaf for name, leaf in (first.given | first.made).items() if name not in (*inputs, *results)},
             first.attributes,
             inputs,
-            {name: observed.COMPLEX if tensors[name].is_complex() else observed.TENSOR for name in used},
+            {name: observed.COMPLEX if results[name].is_complex() else observed.TENSOR for name in used},
             self._batched,
             list({json.dumps(example): example for example in examples}.values()),
             self._bounds(dims, sightings),
@@ -186,7 +188,7 @@ class _Calls:
         variants = [[one for one in self._plain if one.run.variant == index] for index in range(len(self._variants))]
         probes = [sighting for sighting in self._plain if sighting.run.variant is None]
         smallest = [sighting for sighting in probes if sighting.run == probes[0].run]
-        trial = smallest and self.call(self._by_shape(smallest)[0])
+        trial = smallest and self.call(self._by_shape(smallest)[0][:1])
         for groups in (variants, [alike for own in variants if own for alike in self._by_shape(own)]):
             yield [self.call(own, is_denoiser)._replace(trial=trial or None) for own in groups if own]
 

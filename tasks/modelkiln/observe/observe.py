@@ -2,27 +2,25 @@
 
 import contextlib
 import re
-import traceback
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import diffusers
-import onnx_ir as ir
 import safetensors.numpy
 import torch
 
 from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
-from modelkiln.graph import tracers
 from modelkiln.graph.recorder.sizes import NotRecordable
-from modelkiln.graph.wrapper import Wrapper, without_weights
+from modelkiln.graph.wrapper import without_weights
 from modelkiln.models import observed
 from modelkiln.models.any_pipeline import PRODUCTS, choose_denoisers, workflows_of
 from modelkiln.models.library import LibraryArchitecture
-from modelkiln.models.spec import ModuleSpec, ObservedCall, ObservedNetwork
+from modelkiln.models.spec import ObservedCall, ObservedNetwork
 from modelkiln.observe import VALUES, ObserveRequest, PartRequest
+from modelkiln.observe.branches import recordable
 from modelkiln.observe.graphs import Variants, graphs_of
 from modelkiln.observe.runs import Runs
 from modelkiln.observe.sightings import Sighting, Watched
@@ -31,11 +29,11 @@ from modelkiln.runtime.any_pipeline import make_pipeline, pipeline_class, read_p
 from modelkiln.runtime.guards import stay_in_float32
 from modelkiln.runtime.schedulers import make_scheduler
 from modelkiln.store import digests
-from modelkiln.store.keys import Flat
 from modelkiln.util import progress
 from modelkiln.util.wording import quoted
 
-_OPSET, _MOST_BRANCHES = 18, 2
+_ROOT = re.compile(r"^[^.]+(?:\.[A-Za-z_]\w*(?=\.))?")
+"""The first two names of a layer tell which network a LoRA is for. Both a VAE and T5 have an `encoder`."""
 _SAMPLE_RATES = ("output_sampling_rate", "sampling_rate", "sample_rate")
 _USUAL_FRAME_RATE = 16
 
@@ -80,7 +78,7 @@ def _facts(network: Watched, calls: Sequence[ObservedCall], is_denoiser: bool) -
     strict = _patterns(module, getattr(module, "_keep_in_fp32_modules_strict", None))
     is_diffusers = isinstance(module, diffusers.ModelMixin)
     facts = {"keep_fp32": wide if is_diffusers else strict, "keep_fp32_in_fp16": [] if is_diffusers else wide}
-    facts["roots"] = sorted({name.partition(".")[0] for name in network.stored})
+    facts["roots"] = sorted({_ROOT.findall(name)[0] for name in network.stored})
     reads_text = any("input_ids" in call.inputs for call in calls)
     return facts | (
         {"keep_float": _outside_blocks(module), "is_denoiser": is_denoiser} if is_denoiser or reads_text else {}
@@ -90,43 +88,22 @@ def _facts(network: Watched, calls: Sequence[ObservedCall], is_denoiser: bool) -
 class Recorder:
     """Finds the graphs of networks, by tracing what they were seen to be given."""
 
-    def __init__(self, variants: Variants, folder: Path) -> None:
-        self._variants, self._file, self._values = variants, folder / VALUES, dict[str, Any]()
+    def __init__(self, parts: Mapping[str, PartRequest], variants: Variants, folder: Path) -> None:
+        self._parts, self._variants, self._file, self._values = parts, variants, folder / VALUES, dict[str, Any]()
 
-    def _record(self, name: str, part: PartRequest, call: ObservedCall) -> ObservedCall:
-        """Traces a call, along both sides of each branch on which its examples disagree."""
-        self.save([call])
-        network = ObservedNetwork(name, part.library, part.class_name, [call], {}, "", self._file)
-        module = ModuleSpec(network, part.config or {}, {}, observed.signature(call), Flat())
-        waiting, graphs = [dict[Any, bool]()], []
-        for sides in waiting:
+    def lenders(self, network: Watched) -> dict[str, Any]:
+        return {part: self._parts[part][:3] for part in sorted(set(network.borrowed.values()))}
 
-            def choose(place: Any, sides: dict[Any, bool] = sides) -> bool:
-                if place not in sides:
-                    if len(sides) == _MOST_BRANCHES:
-                        raise NotRecordable("a branch depends on an input's size")
-                    waiting.append(sides | {place: True})
-                return sides.setdefault(place, False)
+    def calls(self, network: Watched, sightings: Sequence[Sighting], is_denoiser: bool) -> list[ObservedCall]:
+        part, facts = self._parts[network.part], {"lenders": self.lenders(network)}
 
-            try:
-                model, weights = tracers.record(Wrapper(module, "fp32", ()), _OPSET, choose)
-            except NotRecordable:
-                traceback.print_exc()
-                raise
-            for weight in weights:
-                if weight.uses() and not ir.DataType(weight.dtype or 0).is_floating_point():
-                    raise NotRecordable(f"it reads {weight.name}, which is stored and is not of a floating type")
-            graphs.append(digests.of_bytes(ir.to_proto(model).graph.SerializeToString()) if waiting[1:] else "")
-            if graphs[-1] != graphs[0]:
-                raise NotRecordable("a branch depends on an input's size")
-        return call._replace(has_idle_branches=len(graphs) > 1)
+        def record(call: ObservedCall) -> ObservedCall:
+            trial = call.trial and ObservedCall(*call.trial)._replace(borrowed=network.borrowed)
+            self.save([call := call._replace(borrowed=network.borrowed, trial=trial)])
+            found = ObservedNetwork(network.part, part.library, part.class_name, [call], facts, "", self._file)
+            return recordable(observed.module_of(found, part.config or {}))
 
-    def calls(
-        self, name: str, part: PartRequest, sightings: Sequence[Sighting], is_denoiser: bool
-    ) -> list[ObservedCall]:
-        return graphs_of(
-            sightings, self._variants, self._values, lambda call: self._record(name, part, call), is_denoiser
-        )
+        return graphs_of(sightings, self._variants, self._values, record, is_denoiser)
 
     def save(self, calls: Sequence[ObservedCall]) -> None:
         """Writes the values of these calls' examples."""
@@ -148,9 +125,7 @@ def _encode_what_was_decoded(network: Watched) -> bool:
     return bool(decoded)
 
 
-def _components(
-    network: Watched, part: PartRequest, recorder: Recorder, is_denoiser: bool
-) -> dict[str, dict[str, Any]]:
+def _components(network: Watched, recorder: Recorder, is_denoiser: bool) -> dict[str, dict[str, Any]]:
     """Returns the record of each of a part's components. It raises NotRecordable if one that is needed has no graph."""
     has_spare, by_name, found = _encode_what_was_decoded(network), defaultdict(list), {}
     for sighting in network.sightings:
@@ -163,13 +138,14 @@ def _components(
         progress.phase(f"tracing {name}")
         is_spare = has_spare and sightings[0].method == "encode"
         try:
-            calls = recorder.calls(name, part, sightings, is_denoiser)
+            calls = recorder.calls(network, sightings, is_denoiser)
         except NotRecordable:
             if is_spare:
                 continue
             raise
         if calls:
             facts = _facts(network, calls, is_denoiser) | {"host_weights": [] if is_spare else on_host}
+            facts["lenders"] = recorder.lenders(network)
             on_host = on_host if is_spare else []
             # The engines' sizes are no part of a graph.
             graphs = [call._replace(profiles=()) for call in calls]
@@ -207,24 +183,26 @@ def _rates(pipeline: Any, runs: Runs, networks: Mapping[str, Watched]) -> dict[s
 def run(request: ObserveRequest, folder: Path) -> dict[str, Any]:
     progress.phase("observing the pipeline")
     name, workflows = workflows_of(pipeline_class(request.pipeline), request.parts, request.workflow, request.pictures)
-    networks = {name: watched(name, part) for name, part in request.parts.items() if part.config is not None}
+    networks = {part: watched(part, given) for part, given in request.parts.items() if given.config is not None}
     parts = {name: network.module for name, network in networks.items()}
-    for other, part in request.parts.items():
-        if other not in networks:
-            parts[other] = read_part(part.library, part.class_name, part.files)
+    for part, given in request.parts.items():
+        if part not in networks:
+            parts[part] = read_part(given.library, given.class_name, given.files)
     if request.scheduler_config:
         parts["scheduler"] = make_scheduler(request.scheduler_config, str(request.scheduler))
     pipeline = make_pipeline(name, request.options, parts)
+    for network in networks.values():
+        network.note_loans(networks.values())
     runs = Runs(pipeline, request, list(networks.values()))
     runs.make_all()
 
     denoisers = choose_denoisers({part: network.calls for part, network in networks.items()})
-    left, recorder = _left_in_pytorch(request, networks, denoisers), Recorder(runs.variants, folder)
+    left, recorder = _left_in_pytorch(request, networks, denoisers), Recorder(request.parts, runs.variants, folder)
     components: dict[str, dict[str, Any]] = {}
     in_pytorch = dict.fromkeys(sorted(left), "in_pytorch names it")
     for part, network in networks.items():
         try:
-            components |= {} if part in left else _components(network, request.parts[part], recorder, part in denoisers)
+            components |= {} if part in left else _components(network, recorder, part in denoisers)
         except NotRecordable as reason:
             if part in denoisers:
                 has_range = any(size.min != size.max for variant in runs.variants for size in variant.values())

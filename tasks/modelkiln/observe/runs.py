@@ -3,6 +3,7 @@
 import math
 import traceback
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -18,9 +19,14 @@ from modelkiln.runtime.any_pipeline import parameters_of, products_of
 from modelkiln.util.values import Range
 from modelkiln.util.wording import one_line, quoted
 
-_USUAL_PROMPT = "a lighthouse on a cliff at dawn, with gulls above the waves"
-# The first of each list that the pipeline takes is used.
-_PROMPTS = {"usual": [_USUAL_PROMPT], "short": ["", "a"], "long": ["cat " * count for count in (2048, 256, 32)]}
+_USUAL_PROMPT = "a lighthouse at dawn"
+_LONG = ["cat " * count for count in (2048, 256, 32)]
+# These are prompts, each with a negative one. The first of each list that the pipeline takes is used.
+_PROMPTS: Mapping[str, Sequence[tuple[str, str | None]]] = {
+    "usual": [(_USUAL_PROMPT, None)],
+    "short": [*product(["", "a"], [_LONG[0], None])],
+    "long": [*product(_LONG, ["a", None])],
+}
 # These count steps of at most 64 pixels and of 8 frames. No two sides or products are equal, and none is 1.
 _PROBES = (
     {"height": 2, "width": 3, FRAMES: 1},
@@ -42,7 +48,7 @@ class Runs:
         self.pictures = {name: sizes for name, sizes in request.pictures.items() if name in self.parameters}
         self.products: dict[str, Any] = {}
         self.variants = [{axis: variant[axis] for axis in filter(self._takes, variant)} for variant in request.sizes]
-        self._output_types = ["pt", "np"] if "output_type" in self.parameters else [None]
+        self._output_types: Sequence[str | None] = ["pt", "np"] if "output_type" in self.parameters else [None]
         if request.sequence_length and self._takes(SEQUENCE.name):
             self.defaults[ARGUMENTS[SEQUENCE.name]] = request.sequence_length
         for name in request.call:
@@ -58,7 +64,7 @@ class Runs:
         return is_taken
 
     def _arguments(self, size: Size, prompt: str | list[str], is_probe: bool) -> dict[str, Any]:
-        given = {ARGUMENTS.get(axis, axis): value for axis, value in size.items()} | {"prompt": prompt}
+        given: dict[str, Any] = {ARGUMENTS.get(axis, axis): value for axis, value in size.items()} | {"prompt": prompt}
         given |= {"output_type": self._output_types[0], "generator": torch.Generator().manual_seed(0)}
         for name, sizes in self.pictures.items():
             # A pipeline that takes no size draws at its picture's.
@@ -69,17 +75,19 @@ class Runs:
             given[name] = pictures if len(pictures) > 1 else pictures[0]
         return {name: value for name, value in (self.defaults | given).items() if name in self.parameters}
 
-    def _call(self, run: Run, size: Size, prompt: str) -> dict[str, Any]:
+    def _call(self, run: Run, size: Size, prompt: str, negative: str | None = None) -> dict[str, Any]:
         arguments = self._arguments(size, [prompt] * 2 if run.is_batch else prompt, run.variant is None)
+        if negative and "negative_prompt" in self.parameters:
+            arguments["negative_prompt"] = negative
         for network in self._networks:
             network.run = run
             network.forget(run)
         try:
             with torch.no_grad(), WithoutNoise():
                 products = products_of(self._pipeline(**arguments))
-            for product in products.values():
-                if isinstance(product, Valueless) and product.on_use:
-                    product.on_use()
+            for made in products.values():
+                if isinstance(made, Valueless) and made.on_use:
+                    made.on_use()
             return products
         except BaseException:
             for network in self._networks:
@@ -122,9 +130,9 @@ class Runs:
         return found
 
     def _try(self, run: Run, size: Size, must_work: bool = False) -> None:
-        for prompt in _PROMPTS[run.prompt]:
+        for prompts in _PROMPTS[run.prompt]:
             try:
-                self._call(run, size, prompt)
+                self._call(run, size, *prompts)
                 return
             except MemoryError:
                 raise

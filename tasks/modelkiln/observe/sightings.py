@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -75,6 +75,8 @@ class Watched:
         self.calls = 0
         self.read_weights: set[str] = set()
         """The pipeline has computed with these itself."""
+        self.borrowed: dict[str, str] = {}
+        self._unset = [name for name, value in vars(module).items() if value is None]
         self._first: dict[Any, Sighting] = {}
         self._last: dict[Any, Sighting] = {}
         self._known: dict[Any, tuple[nesting.Template, nesting.Leaves, str | None]] = {}
@@ -98,6 +100,17 @@ class Watched:
         """Returns the first and the last of each run's calls that are alike."""
         pairs = ((first, self._last[key]) for key, first in self._first.items())
         return [sighting for first, last in pairs for sighting in ([first] if last is first else [first, last])]
+
+    def note_loans(self, others: Iterable["Watched"]) -> None:
+        """Notes the attributes of other networks that the pipeline has given this one as it was made."""
+        for name in self._unset:
+            value = getattr(self.module, name)
+            for other in others if value is not None else ():
+                if other is not self and getattr(other.module, name, None) is value and name not in other._unset:
+                    self.borrowed[name] = other.part
+                    self._weights |= other._weights
+        if self.borrowed:
+            self._watch = Watch(self.module)
 
     def forget(self, run: Run) -> None:
         self._first = {key: sighting for key, sighting in self._first.items() if sighting.run != run}
@@ -140,7 +153,7 @@ class Watched:
             if "flex_attention" not in str(error):
                 raise
             raise KilnError(
-                f"The {self.part} uses flex attention, which can be neither observed nor made a graph. Use another model."
+                f"The {self.part} uses flex attention, which can be neither observed nor a graph. Use another model."
             ) from error
         finally:
             Watched._depth -= 1

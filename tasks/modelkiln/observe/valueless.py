@@ -44,7 +44,7 @@ def _work(function: Any, args: Any, forms: Any) -> int:
     values = sum(math.prod(form.shape) for form in tree_leaves(forms) if isinstance(form, _Form))
     name = function.overloadpacket.__name__
     if "attention" in name:
-        return math.prod(args[0].shape[:-1]) * args[1].shape[-2] * 4
+        return int(math.prod(args[0].shape[:-1]) * args[1].shape[-2] * 4)
     if name in ("mm", "bmm", "addmm", "baddbmm"):
         return int(values * (1 + args[-1].shape[-2] / _PRODUCTS_FOR_A_VALUE))
     if name == "convolution":
@@ -98,7 +98,7 @@ class Valueless(torch.Tensor):
             ("aten::native_batch", "aten::_native_batch")
         ):
             return kwargs.get("out", args[0])
-        key = function, _key(args), _key(list(kwargs.items()))
+        key: Any = function, _key(args), _key(list(kwargs.items()))
         if (forms := Valueless._forms.get(key)) is None:
             try:
                 result = _on("meta", torch.empty, function, args, kwargs)

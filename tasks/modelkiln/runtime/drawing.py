@@ -72,8 +72,8 @@ def drawer(call: PipelineCall, pipeline: Any) -> Callable[..., Any]:
         if not call.assembly.record:
             return pipeline(**{**call.arguments, **images, **more}, return_dict=False)[0]
         taken = {name: value for name, value in more.items() if name in parameters_of(pipeline)}
-        if "generator" in more.keys() - taken.keys():
-            torch.manual_seed(more["generator"].initial_seed())
+        # Some pipelines draw part of their noise without their generator.
+        torch.manual_seed(more["generator"].initial_seed())
         return products_of(pipeline(**{**call.arguments, **images, **taken}))
 
     return draw
@@ -92,8 +92,10 @@ def write_sample(
     for call in earlier:
         given["image"] = _draw(call, **given, output_type="latent")
         gc.collect()  # A pipeline's engines leave the GPU only when it is collected.
-    made = _draw(last, **given, output_type="np" if sample_rate and not frame_rate else "pil")
-    pictures, video, sound = (made.get(name) for name in PRODUCTS) if isinstance(made, dict) else (made, made, None)
+    made: Any = _draw(last, **given, output_type="np" if sample_rate and not frame_rate else "pil")
+    if not isinstance(made, dict):
+        made = {PRODUCTS[bool(frame_rate)]: made}
+    pictures, video, sound = map(made.get, PRODUCTS)
     if frame_rate:
         _write_mp4(frames := video[0], output.with_suffix(".mp4"), frame_rate, sound, sample_rate)
         frames[0].save(output, save_all=True, append_images=frames[1:], duration=1000 / frame_rate)

@@ -13,7 +13,7 @@ import torch
 
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network
-from modelkiln.models.any_pipeline import in_pytorch_notice
+from modelkiln.models.any_pipeline import in_pytorch_notice, lenders_in
 from modelkiln.models.spec import WeightlessPart
 from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.runtime.calling import Caller
@@ -101,7 +101,9 @@ def _around_observed(engines: Mapping[str, Engine], assembly: Assembly, schedule
 
     record = assembly.record or {}
     parts, limits = {"scheduler": scheduler} if scheduler else {}, assembly.rules.prompt_limits
-    for part, (library, class_name, config) in record["parts"].items():
+    for part, (library, class_name, config) in sorted(
+        record["parts"].items(), key=lambda p: p[0] not in lenders_in(record)
+    ):
         if part in record["in_pytorch"]:
             parts[part] = any_pipeline.load_network(library, class_name, assembly.tokenizers[part]).to(device)
         elif config is None:
@@ -110,7 +112,7 @@ def _around_observed(engines: Mapping[str, Engine], assembly: Assembly, schedule
                 refuse_to_cut(parts[part], limits)
         else:
             own = {name: member for name, member in assembly.networks.items() if member.part == part}
-            parts[part] = stand_ins.stand_in(record, part, own, engines, device)
+            parts[part] = stand_ins.stand_in(record, part, own, engines, device, parts)
     additions = Additions(assembly.rules._replace(prompt_limits=None), {})
     parts[assembly.networks[assembly.denoiser].part]._additions = additions
     guard_new_pipelines()

@@ -21,7 +21,7 @@ from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.guards import stay_in_float32
 from modelkiln.util.modules import Watch, replace_tensors
 
-_BY_CALL = "Put the argument that causes that in the model's [call] table, and build again."
+_BY_CALL = "Build again with the `task` in use, or with the argument that causes that in the model's [call] table."
 _BY_SIZE = "Build for that with settings such as sizes=, height=, width=, frames= or sequence_length=."
 
 
@@ -99,7 +99,9 @@ def _misfit(
         sizes = [[dim, dim, 1] if isinstance(dim, int) else call.bounds.get(dim) for dim in dims]
         for axis, (size, bounds) in enumerate(zip(tensor.shape, sizes, strict=False)):
             is_free = not bounds or (not axis and name in call.batched)
-            if tensor.ndim != len(dims) or not (is_free or size in range(bounds[0], bounds[1] + 1, bounds[2])):
+            if tensor.ndim != len(dims) or not (
+                is_free or (bounds and size in range(bounds[0], bounds[1] + 1, bounds[2]))
+            ):
                 shown = given[name] if kind == observed.SIZE else f"shape {list(tensor.shape)}"
                 return 3, f"{shown} for {name}, which it was not built for. {_BY_SIZE}"
     for name in call.constants.keys() & given.keys():
@@ -148,13 +150,21 @@ class _Answers:
 
 
 def stand_in(
-    record: Record, part: str, members: Mapping[str, Member], engines: Mapping[str, Engine], device: torch.device
+    record: Record,
+    part: str,
+    members: Mapping[str, Member],
+    engines: Mapping[str, Engine],
+    device: torch.device,
+    earlier: Mapping[str, Any],
 ) -> Any:
-    """Returns a part's module, which keeps its layers so that a pipeline finds all that it looks for."""
+    """Returns a part's module, which keeps its layers so that a pipeline finds all that it looks for.
+
+    The parts that it borrows from must be among the `earlier` ones.
+    """
     library, class_name, config = record["parts"][part]
     module = LibraryArchitecture.of(library, class_name).without_weights(config).float()
     stored = module.state_dict().keys()
-    on_host = {}
+    on_host: dict[str, Callable[[], Any]] = {}
     by_method: dict[str, list[tuple[ObservedCall, Engine]]] = {}
     for name, member in members.items():
         network = member.network
@@ -174,6 +184,9 @@ def stand_in(
 
     replace_tensors(module, absent)
     stay_in_float32(module, device)
+    for call, _ in (graph for graphs in by_method.values() for graph in graphs):
+        for name, lender in call.borrowed.items():
+            setattr(module, name, getattr(earlier[lender], name))
     watch = Watch(module)
     for method, graphs in by_method.items():
         path, _, name = method.rpartition(".")

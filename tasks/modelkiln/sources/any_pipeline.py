@@ -77,7 +77,7 @@ def _listed(name: str, entry: list[Any], top: Location, model: ModelSettings, lo
     """Opens a part of an index. A modular pipeline's may lie in another repository."""
     assert model.source
     spec = entry[2] if entry[2:] and isinstance(entry[2], dict) else {}
-    library, class_name = hint if _is_part(hint := spec.get("type_hint")) and not entry[1] else entry[:2]
+    library, class_name = (spec["type_hint"] if not entry[1] and _is_part(spec.get("type_hint")) else entry)[:2]
     subfolder, origin = spec.get("subfolder") or "", spec.get("pretrained_model_name_or_path") or spec.get("repo")
     if not spec or (subfolder or name) in top.names():
         location = top / (subfolder or name)
@@ -90,8 +90,9 @@ def _listed(name: str, entry: list[Any], top: Location, model: ModelSettings, lo
 def _named(name: str, source: Source, listed: list[Any] | None, locator: Locator) -> Part:
     location = locator.locate(source)
     location = location / name if name in location.names() else location
-    is_like = listed and not folder.weight_files(location)
-    return _open(location, *(listed[:2] if listed and is_like else (None, None)), source.variant)
+    # A network's config names its class, and a tokenizer is taken to be like the one that it replaces.
+    library, class_name = listed[:2] if listed and not folder.weight_files(location) else (None, None)
+    return _open(location, library, class_name, source.variant)
 
 
 def opened(pipeline: Pipeline, model: ModelSettings, locator: Locator) -> Pipeline:

@@ -113,7 +113,8 @@ class OpenModel:
         expected = " or ".join(dict.fromkeys(network.architecture.name for network in component.networks))
         raise KilnError(
             f"{part.location} holds the class {part.class_name}, but the {component.name} of {self.family.name} "
-            f"must be {expected}. Set {component.part} to a path or hub id that holds that."
+            f"must be {expected}. Set {component.part} to a path or hub id that holds that. A network of no family "
+            "builds when source is its whole pipeline."
         )
 
     def _questions(self) -> Iterator[Question]:

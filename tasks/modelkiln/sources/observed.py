@@ -9,10 +9,10 @@ from modelkiln.config import unused
 from modelkiln.config.settings import ONNX_COMPONENT, SIZES, ModelSettings
 from modelkiln.errors import KilnError
 from modelkiln.models import for_each_call, observed, pictures
-from modelkiln.models.any_pipeline import FRAMES, PICTURES, Record, family_of, in_pytorch_notice, network_in
+from modelkiln.models.any_pipeline import FRAMES, PICTURES, Record, family_of, in_pytorch_notice, lenders_in, network_in
 from modelkiln.models.dims import BATCH, SEQUENCE, SIDES
 from modelkiln.models.limits import check_config
-from modelkiln.models.spec import Component, ComponentSpec, ModuleSpec, ObservedNetwork, SampleSettings
+from modelkiln.models.spec import Component, ComponentSpec, ObservedNetwork, SampleSettings
 from modelkiln.observe import VALUES, ObserveRequest, PartRequest
 from modelkiln.sources.any_pipeline import SCHEDULER, FilesPart, options_in
 from modelkiln.sources.configs import ConfigResolver
@@ -23,7 +23,7 @@ from modelkiln.sources.parts import Part
 from modelkiln.sources.pipeline import Pipeline
 from modelkiln.sources.schedules import scheduler_in
 from modelkiln.store import answers, code, digests, folders, keys, open_files
-from modelkiln.store.keys import File, Flat
+from modelkiln.store.keys import File
 from modelkiln.util import progress
 from modelkiln.util.values import Range
 
@@ -61,7 +61,7 @@ def _request(settings: ModelSettings, pipeline: Pipeline) -> ObserveRequest:
     variants = list({str(sides): sizes | dict(sides) for sides in build.options.get(SIZES, [{}])}.values())
     length, scheduler = build.sizes.get(SEQUENCE.name), _scheduler_config(pipeline)
     # A pipeline scales a mask and a hint to the size that it draws at.
-    given = {name: [] for setting, name in PICTURES.items() if getattr(sample, setting)}
+    given: dict[str, Any] = {name: [] for setting, name in PICTURES.items() if getattr(sample, setting)}
     given |= {PICTURES["image"]: list(map(pictures.size_of, sample.image))} if sample.image else {}
     own = [name for name in pipeline.parts if name != SCHEDULER and name not in settings.modules]
     return ObserveRequest(
@@ -69,7 +69,7 @@ def _request(settings: ModelSettings, pipeline: Pipeline) -> ObserveRequest:
         options_in(pipeline.model_index),
         {name: _part_request(pipeline.parts[name]()) for name in own},
         scheduler,
-        scheduler and (sample.scheduler or scheduler["_class_name"]),
+        (sample.scheduler or scheduler["_class_name"]) if scheduler else None,
         sample.task,
         variants,
         length and length.max,
@@ -112,6 +112,11 @@ class ObservedModel(OpenModel):
             parts[name] = whole.as_files
         notices = " ".join(in_pytorch_notice(*pair) for pair in self._record["in_pytorch"].items())
         family = family_of(self._record)
+        if settings.loras and (lenders := lenders_in(self._record)):
+            raise KilnError(
+                f"{family.name} shares layers of its {min(lenders)} with another network, so it takes no LoRAs. "
+                "Remove `loras`."
+            )
         if clash := family.parts.keys() & settings.modules.keys():
             raise KilnError(
                 f"{min(clash)!r} cannot name a module, as {family.name} has a part of that name. Rename it."
@@ -138,7 +143,7 @@ class ObservedModel(OpenModel):
             return super()._resolve(component)
         build, config = self.settings.build_of(component.name), self.config(component.part)
         network = network_in(self._record, component.name, self._values)
-        first, specs = ModuleSpec(network, config, {}, observed.signature(network.call), Flat()), []
+        first, specs = observed.module_of(network, config), []
         for module in for_each_call(first):
             assert isinstance(module.network, ObservedNetwork)
             for profile in module.network.call.profiles:

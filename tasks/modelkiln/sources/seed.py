@@ -1,6 +1,5 @@
 """Fills a config with seeded random weights, and keeps the built-in miniature that has them in the user cache."""
 
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,16 +11,7 @@ from modelkiln.sources.trees import ListedTree
 from modelkiln.store import code, folders, open_files
 from modelkiln.store.cache import cache_folder
 from modelkiln.util import progress
-
-
-def seeded_values(name: str, shape: tuple[int, ...], seed: int) -> Any:
-    import numpy as np
-
-    noise = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
-    if len(shape) > 1 and not name.endswith("gamma"):
-        return np.multiply(noise, np.float32(np.prod(shape[1:]) ** -0.5), out=noise)
-    # Fresh norms and biases are all ones and zeros, which would hide one swapped for another.
-    return noise * np.float32(0.1) + np.float32(name.endswith(("weight", "gamma", "running_var")))
+from modelkiln.util.seeding import seeded_values
 
 
 def _module_shapes(config: Config) -> dict[str, tuple[str, tuple[int, ...]]]:
@@ -57,7 +47,7 @@ class MiniatureTree(ListedTree):
 
     def __init__(self) -> None:
         texts = miniature.text_files()
-        root = cache_folder("miniature") / code.digest("models/miniature.py", "sources/seed.py")
+        root = cache_folder("miniature") / code.digest("models/miniature.py", "sources/seed.py", "util/seeding.py")
         super().__init__(root, [*texts, *miniature.WEIGHTS.values()])
         if self.awaits([root / name for name in texts]):
             with folders.claimed(root):

@@ -124,7 +124,7 @@ def component_graphs(artifact: Artifact) -> list[PlannedGraph]:
 
 
 def _component_graph(artifact: Artifact, spec: ComponentSpec) -> PlannedGraph:
-    call = spec.module.network.index if isinstance(spec.module.network, ObservedNetwork) else 0
+    call = spec.module.network.number if isinstance(spec.module.network, ObservedNetwork) else 0
     exported, optimized = artifact.get(export), artifact.get(optimize)[call]
 
     def files(scan: Scan) -> GraphFiles:

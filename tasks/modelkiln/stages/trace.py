@@ -29,7 +29,7 @@ _CODE = (
     *("util/formulas.py", "util/modules.py"),
 )
 _OWN_CODE = (*_CODE, "graph/own.py", "stages/own_module.py", "verify/sizes.py")
-_OBSERVED_CODE = (*_CODE, "verify/observed.py", "verify/shrinking.py", "observe/valueless.py")
+_OBSERVED_CODE = (*_CODE, "observe/compare.py", "observe/shrinking.py", "observe/valueless.py")
 _RESOURCES, _COMPARING = Resources(memory=1_200_000_000), Resources(memory=3_000_000_000)
 
 
@@ -128,7 +128,7 @@ def run(request: TraceRequest, folder: Path) -> Stats:
             require_faithful(request.module, versions.of(_CODE, network))
         return stats
     if isinstance(network, ObservedNetwork):
-        from modelkiln.verify.observed import compare
+        from modelkiln.observe.compare import compare
 
         findings = [compare(module, versions.of(_OBSERVED_CODE, network)) for module in modules]
         warnings = dict.fromkeys(found["warning"] for found in findings if "warning" in found)

@@ -22,6 +22,12 @@ def replace_tensors(model: Any, make: Callable[[str, Any], Any]) -> None:
         (owner._parameters if attribute in owner._parameters else owner._buffers)[attribute] = made[id(tensor)]
 
 
+def full_config(model: Any) -> dict[str, Any]:
+    """Returns a module's own config, which has the defaults filled in."""
+    config = model.config.to_dict() if hasattr(model, "config_class") else model.config
+    return {key: value for key, value in config.items() if not key.startswith("_")}
+
+
 def _attributes(layer: Any) -> dict[str, Any]:
     """Returns a layer's attributes, with a copy of each table of its layers, weights and hooks."""
     return {

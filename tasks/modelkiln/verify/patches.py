@@ -15,20 +15,14 @@ from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models import find_network, registry
 from modelkiln.models.spec import ModuleSpec
 from modelkiln.runtime.examples import example_inputs
-from modelkiln.sources.seed import seeded_values
 from modelkiln.store import answers, digests
 from modelkiln.util import progress
-from modelkiln.util.modules import replace_tensors
+from modelkiln.util.modules import full_config, replace_tensors
+from modelkiln.util.seeding import seeded_values
 from modelkiln.util.wording import one_line
 
 TOLERANCE = 1e-4
 """This bounds the relative L2 error of each output."""
-
-
-def full_config(model: Any) -> dict[str, Any]:
-    """Returns a module's own config, which has the defaults filled in."""
-    config = model.config.to_dict() if hasattr(model, "config_class") else model.config
-    return {key: value for key, value in config.items() if not key.startswith("_")}
 
 
 def _shrunken(traced: Wrapper) -> ModuleSpec:

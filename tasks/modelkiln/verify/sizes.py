@@ -21,12 +21,12 @@ from modelkiln.models.dims import Signature, Sizes
 from modelkiln.models.spec import ModuleSpec
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.runtime.rounding import widen
-from modelkiln.sources.seed import seeded_values
 from modelkiln.store.files import read_json
 from modelkiln.store.layout import LAYOUT, Slot, parse_layout
 from modelkiln.util import progress
 from modelkiln.util.arrays import to_numpy
 from modelkiln.util.dtypes import PRECISIONS
+from modelkiln.util.seeding import seeded_values
 from modelkiln.util.wording import one_line
 
 MAX_VALUES = 400_000_000

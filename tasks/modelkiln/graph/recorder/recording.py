@@ -52,7 +52,7 @@ class _Mode(TorchFunctionMode):
         return self._recording.dispatch(function, args, kwargs or {})
 
 
-def _refuse_to_choose(_: Any) -> bool:
+def _refuse_to_choose(*_: Any) -> bool:
     raise NotRecordable("a branch depends on an input's size")
 
 
@@ -89,8 +89,8 @@ class Recording:
         self.measured: dict[ir.Value, Size] = {}
         self.assumptions: dict[Formula, None] = {}
         self.on_comparison: Callable[[Any], None] = lambda caller: None
-        self.choose: Callable[[Any], bool] = _refuse_to_choose
-        """This decides a comparison that differs between the examples, given the place in the code that makes it."""
+        self.choose: Callable[[str, Sequence[bool]], bool] = _refuse_to_choose
+        """This decides a comparison on which the examples differ, given its place in the code and their answers."""
         self.mode, self.reader = _Mode(self), Reader(self)
         self._gaps: dict[str, list[str]] = {}
         self._results: dict[tuple[Any, ...], list[tuple[Any, ...]]] = {}

@@ -51,10 +51,10 @@ translates("amin")(_choosing("ReduceMin"))
 
 
 @translates("any")
-def _any(r: Recording, result: Traced, x: Traced, dim: Any = None, keepdim: bool = False) -> ir.Value:
+def _any(r: Recording, result: Traced, x: Any, dim: Any = None, keepdim: bool = False) -> ir.Value:
     x = x if x.dtype == torch.bool else x != 0
     if not x.ndim:
-        return x.value
+        return r.tensor(x)
     dim = list(range(x.ndim)) if dim is None else dim
     return r.op("Greater", _reduce(r, "ReduceMax", r.tensor(x, torch.float32), dim, keepdim), 0.0)
 

@@ -1,6 +1,6 @@
 """Gives the ONNX nodes for the torch functions that make tensors, and that reshape, join or split them."""
 
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +8,7 @@ import onnx_ir as ir
 import torch
 from torch.nn import functional
 
+from modelkiln.graph.recorder.builtin import extreme
 from modelkiln.graph.recorder.recording import DECOMPOSITIONS, Function, Recording
 from modelkiln.graph.recorder.sizes import Size, formula_of
 from modelkiln.graph.recorder.traced import Traced
@@ -181,15 +182,16 @@ def _stack(r: Recording, result: Traced, tensors: Sequence[Any], dim: int = 0) -
 @translates("chunk", "split", "split_with_sizes", "tensor_split")
 def _split(r: Recording, pieces: list[Traced], x: Traced, how: Any = None, dim: int = 0, **named: Any) -> list[Any]:
     (how,) = named.values() or [how]
-    lengths = [piece.shape[dim] for piece in pieces]
+    whole: Any = x.shape[dim]
+    lengths: list[Any] = [piece.shape[dim] for piece in pieces]
     if any(piece.new_sizes for piece in pieces):
         # Equal chunks of a dynamic axis, or whatever the last of several pieces has left.
         is_even = isinstance(how, int) and how == len(pieces) and all(length is lengths[0] for length in lengths)
         require(is_even or not any(piece.new_sizes for piece in pieces[:-1]), "uneven pieces of a dynamic axis")
-        step = r.op("Div", x.shape[dim].value, r.ints([how])) if is_even else None
+        step = r.op("Div", whole.value, r.ints([how])) if is_even else None
         for index, length in enumerate(lengths):
             if any(length is new for new in pieces[index].new_sizes):
-                length.value = step or r.op("Sub", x.shape[dim].value, r.ints([sum(lengths[:-1])]))
+                length.value = step or r.op("Sub", whole.value, r.ints([sum(lengths[:-1])]))
                 r.measured[length.value] = length
     values, start = [], 0
     for length in lengths:
@@ -289,7 +291,7 @@ def _diff(x: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = 
 def _pad_sequence(
     sequences: Sequence[Any], batch_first: bool = False, padding_value: float = 0, padding_side: str = "right"
 ) -> Any:
-    longest, rows = max(sequence.shape[0] for sequence in sequences), []
+    longest, rows = extreme(max, "Max")(sequence.shape[0] for sequence in sequences), []
     for sequence in sequences:
         filling = sequence.new_full((longest - sequence.shape[0], *sequence.shape[1:]), padding_value)
         rows.append(torch.cat([sequence, filling] if padding_side == "right" else [filling, sequence]))
@@ -298,7 +300,7 @@ def _pad_sequence(
 
 @decomposes("broadcast_tensors")
 def _broadcast(*tensors: Any) -> Any:
-    shape = math.prod(torch.ones_like(tensor, dtype=torch.bool) for tensor in tensors).shape  # type: ignore[attr-defined]
+    shape = functools.reduce(torch.logical_or, map(torch.ones_like, tensors)).shape
     return tuple(tensor.expand(shape) for tensor in tensors)
 
 

@@ -61,11 +61,11 @@ def _comparison(name: str) -> Any:
             return NotImplemented
         if other is self:
             return getattr(operator, name)(0, 0)
-        answers = set(map(getattr(operator, name), self.examples, self.recording.examples_of(other)))
+        answers = tuple(map(getattr(operator, name), self.examples, self.recording.examples_of(other)))
         caller = sys._getframe(depth)
-        if len(answers) > 1:
-            return self.recording.choose((caller.f_code, caller.f_lasti))
-        answer = answers.pop()
+        if len(set(answers)) > 1:
+            return self.recording.choose(f"{caller.f_code.co_qualname}:{caller.f_lasti}", answers)
+        answer = answers[0]
         self.recording.on_comparison(caller)
         self.recording.assume(formula_of(name if answer else OPPOSITES[name], self, other))
         return answer

@@ -22,7 +22,7 @@ def onnx_type(dtype: torch.dtype) -> ir.DataType:
 class View(NamedTuple):
     """Says how a tensor came to share the data of another."""
 
-    base: "Traced"
+    base: Any
     function: Any
     args: Sequence[Any]
     kwargs: dict[str, Any]

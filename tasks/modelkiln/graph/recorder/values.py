@@ -49,7 +49,7 @@ class Reader:
                 waiting += filter(None, node.inputs)
         graph = ir.serde.serialize_graph(ir.Graph([], [], nodes=[]))
         graph.node.extend(ir.serde.serialize_node(node) for node in self._recording.nodes if node in nodes)
-        evaluator = ReferenceEvaluator(graph, opsets={"": OPSET})
+        evaluator: Any = ReferenceEvaluator(graph, opsets={"": OPSET})
         examples = ({name: arrays[at] for name, arrays in feeds.items()} for at in range(self._recording.example_count))
         return [np.asarray(evaluator.run([wanted.name], feed)[0]) for feed in examples], is_variable
 

@@ -4,10 +4,11 @@ Both get seeded weights. A large network is compared with fewer and narrower blo
 """
 
 import functools
+import math
 import string
 import traceback
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,18 @@ from modelkiln.graph import tracers
 from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models import observed
 from modelkiln.models.spec import ModuleSpec, ObservedCall, ObservedNetwork
+from modelkiln.observe import shrinking
 from modelkiln.observe.valueless import Valueless, WithoutNoise
 from modelkiln.runtime.examples import example_inputs
-from modelkiln.sources.seed import seeded_values
 from modelkiln.store import answers, digests
 from modelkiln.util import progress
-from modelkiln.util.modules import replace_tensors
+from modelkiln.util.modules import full_config, replace_tensors
+from modelkiln.util.seeding import seeded_values
 from modelkiln.util.wording import one_line
-from modelkiln.verify import shrinking
-from modelkiln.verify.patches import full_config
 
 TOLERANCE = 1e-3
 """This bounds the relative L2 error of each output, unless rounding alone moves that by a tenth as much."""
+_EXACT = 1e-5
 MOST_WORK = 3_000_000_000
 """A call that is more `Valueless.work` than this would take a CPU over ten seconds each time."""
 _QUICK_WORK, _MOST_EXAMPLES = 200_000_000, 3
@@ -45,7 +46,7 @@ class _Trial:
 
     def __init__(self, module: ModuleSpec, call: ObservedCall) -> None:
         assert isinstance(module.network, ObservedNetwork)
-        self._network, self.call = module.network._replace(calls=[call], index=0), call
+        self._network, self.call = module.network._replace(calls=[call], number=0), call
         self.module = module._replace(network=self._network, signature=observed.signature(call))
 
     def wrapper(self, make: Any = None) -> Wrapper:
@@ -58,6 +59,9 @@ class _Trial:
     def inputs(self, example: Mapping[str, Any]) -> dict[str, Any]:
         known = observed.stored_values(self._network.values, example["values"])
         return example_inputs(self.module, example["sizes"]) | known
+
+    def values_in(self, example: Mapping[str, Any]) -> int:
+        return sum(math.prod(tensor.sized(example["sizes"])) for tensor in self.module.signature.inputs)
 
     def dry_run(self, example: Mapping[str, Any]) -> tuple[list[str], int]:
         """Returns the names of the results, and the work that a real call would be."""
@@ -132,7 +136,7 @@ class _Comparison:
         model, weights = tracers.record(trial.wrapper(), _OPSET)
         model.graph.inputs.extend(used := [weight for weight in weights if weight.uses()])
         state = self._wrapper.model.state_dict()
-        self._weights = {weight.name: state[weight.name].numpy() for weight in used}
+        self._weights = {str(weight.name): state[weight.name].numpy() for weight in used}
         options = onnxruntime.SessionOptions()
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_cpu_mem_arena, options.log_severity_level = False, 3
@@ -149,7 +153,7 @@ class _Comparison:
             results = self._wrapper.network.reference(self._wrapper.model, self._trial.module, tensors)
         return {name: result.numpy() for name, result in results.items()}
 
-    def difference(self, inputs: Mapping[str, Any]) -> str | None:
+    def difference(self, inputs: Mapping[str, Any], tolerance: float = TOLERANCE) -> str | None:
         self._last = inputs, (expected := self._library(inputs))
         for (name, theirs), ours in zip(
             expected.items(), self._session.run(None, {**inputs, **self._weights}), strict=False
@@ -157,7 +161,7 @@ class _Comparison:
             if ours.shape != theirs.shape:
                 return f"{name} has shape {list(ours.shape)}, not {list(theirs.shape)}"
             off = _error(ours, theirs)
-            if off > TOLERANCE and off > 10 * _error(self._library(inputs, 1e-7)[name], theirs):
+            if off > tolerance and off > 10 * _error(self._library(inputs, 1e-7)[name], theirs):
                 return f"{name} is off by {off:.2%}"
         return None
 
@@ -178,10 +182,7 @@ def _findings(module: ModuleSpec, name: str) -> dict[str, Any]:
     call = module.network.call
     for candidate in (call, *([ObservedCall(*call.trial)] if call.trial else ())):
         trial = _Trial(module, candidate)
-        examples = sorted(
-            candidate.examples,
-            key=lambda one: sum(np.prod(x.sized(one["sizes"])) for x in trial.module.signature.inputs),
-        )
+        examples = sorted(candidate.examples, key=trial.values_in)
         trial, work = trial.shrunken(examples[0])
         if work <= (_QUICK_WORK if candidate.trial else MOST_WORK):
             break
@@ -194,6 +195,22 @@ def _findings(module: ModuleSpec, name: str) -> dict[str, Any]:
     if difference := next(filter(None, map(comparison.difference, reversed(cases))), None):
         return {"difference": difference}
     return {"has_independent_rows": bool(candidate.batched) and comparison.has_independent_rows()}
+
+
+def is_right_at(module: ModuleSpec, call: ObservedCall, groups: Collection[Sequence[int]]) -> bool:
+    """Says whether a call's graph is exact for the smallest of each of these groups of its examples."""
+    trial = _Trial(module, call)
+    chosen = {min(group, key=lambda index: trial.values_in(call.examples[index])) for group in groups}
+    examples = sorted((call.examples[index] for index in chosen), key=trial.values_in)
+    try:
+        trial, work = trial.shrunken(examples[-1])
+        if work > MOST_WORK:
+            return False
+        comparison = _Comparison(trial, cases := list(map(trial.inputs, examples)))
+        return not any(comparison.difference(case, _EXACT) for case in cases)
+    except Exception:  # The graph's shapes do not fit together there.
+        traceback.print_exc()
+        return False
 
 
 def compare(module: ModuleSpec, code_version: str) -> dict[str, Any]:
