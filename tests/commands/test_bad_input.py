@@ -116,16 +116,16 @@ def test_a_damaged_part_stops_only_what_needs_it(kiln):
     assert kiln.run(TASK).ran == []
 
 
-def test_an_unknown_pipeline_class_names_the_families(kiln):
+def test_a_pipeline_class_that_needs_other_parts_names_them(kiln):
     edit_json(kiln.folder / "model" / "model_index.json", _class_name="KandinskyPipeline")
-    assert_refused_and_nothing_lost(kiln, "KandinskyPipeline", "SDXL", "FLUX.1", "docs/models.md")
+    assert_refused_and_nothing_lost(kiln, "KandinskyPipeline", "it has no movq")
 
 
 @pytest.mark.parametrize(
     ("files", "settings", "words"),
     [
-        ({"model_index.json": '{"_class_name": "FluxxPipeline"}'}, {}, "The nearest that it knows is FluxPipeline"),
-        ({"model_index.json": '{"_class_name": "KandinskyPipeline"}'}, {}, r"does not know\. The families"),
+        ({"model_index.json": '{"_class_name": "FluxxPipeline"}'}, {}, "Did you mean 'FluxPipeline'"),
+        ({"model_index.json": '{"_class_name": "KandinskyPipeline"}'}, {}, "it has no text_encoder, tokenizer, unet"),
         ({"model_index.json": "{}"}, {}, "names no pipeline class"),
         (
             {"config.json": '{"_class_name": "AutoencoderDC"}', "model.safetensors": ""},

@@ -64,8 +64,8 @@ def test_fails_on_a_fault_in_our_forward(build, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("fault", ["another part", "another layer"])
 def test_fails_on_a_fault_in_our_reading_of_a_loras_names(build, pipeline, tmp_path, monkeypatch, fault):
-    def misread(key, targets, address_of=loras.keys.address_of):
-        found = address_of(key, targets)
+    def misread(key, targets, named, address_of=loras.keys.address_of):
+        found = address_of(key, targets, named)
         if fault == "another part":
             return found._replace(targets=targets[-1:])
         return found._replace(layer=re.sub("[qk]_proj", lambda m: {"q": "k_proj", "k": "q_proj"}[m[0][0]], found.layer))

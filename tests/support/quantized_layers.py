@@ -72,7 +72,7 @@ def write_artifact(folder, quantization, at_run_time=False, dtype=ir.DataType.FL
     for index, node in enumerate(model.graph):
         node.name = f"node{index}"
     stored, quantized = quantize(model, stored, QuantizeRequest(quantization, (), (), None))
-    found = export._attach(model, stored, at_run_time)
+    found = export._attach([(model, stored)], (), at_run_time)
     ir.save(model, folder / "model.onnx")
     (folder / "layout.json").write_text(json.dumps(layout.layout_json(found)))
     measured = {f"{name} channels": ranges_of(INPUTS[x]) for name, (x, _) in LAYERS.items()}

@@ -27,17 +27,21 @@ _OF_A_CALL = {
 ARGUMENTS = {FRAMES: "num_frames", SEQUENCE.name: "max_sequence_length", **PICTURES, **_OF_A_CALL}
 """Each of these settings is given to a pipeline as this argument."""
 PRODUCTS = ("pictures", "video", "sound")
-CONTROLNET = "controlnet"
+_CONTROLNET = "controlnet"
+ADDED_PARTS = (_CONTROLNET,)
+"""The settings may give a pipeline these parts though its index lists none, and diffusers then has a class for it."""
 UNOBSERVED = Family("a pipeline of no family", (), (), lambda model: {}, precision="bf16")
 """A pipeline is of this family until it has been observed."""
-_DENOISER = re.compile(rf"({'|'.join((*DENOISERS, 'prior', CONTROLNET))})(_\d)?")
+_DENOISER = re.compile(rf"({'|'.join((*DENOISERS, 'prior', _CONTROLNET))})(_\d)?")
 
 
 def choose_denoisers(calls: Mapping[str, int]) -> list[str]:
     """Returns the parts that run at a pipeline's steps, given how often each was called."""
     if not any(calls.values()):
         raise KilnError("The pipeline calls none of its networks, so there is nothing to build. Name another source.")
-    named = sorted((part for part in calls if calls[part] and _DENOISER.fullmatch(part)), key=lambda p: CONTROLNET in p)
+    named = sorted(
+        (part for part in calls if calls[part] and _DENOISER.fullmatch(part)), key=lambda p: _CONTROLNET in p
+    )
     return named or [max(calls, key=calls.__getitem__)]
 
 
@@ -51,8 +55,8 @@ def workflows_of(
 
     name, usual = auto._get_model(stated.__name__), stated.__name__
     is_classic = "blocks" not in (parameters := inspect.signature(stated).parameters)
-    if CONTROLNET in parts and CONTROLNET not in parameters and is_classic:
-        name = f"{name}-{CONTROLNET}"
+    if _CONTROLNET in parts and _CONTROLNET not in parameters and is_classic:
+        name = f"{name}-{_CONTROLNET}"
         usual = getattr(auto.AUTO_TEXT2IMAGE_PIPELINES_MAPPING.get(name), "__name__", "")
         stated = auto.AUTO_TEXT2IMAGE_PIPELINES_MAPPING.get(name, stated)
     mappings = {
@@ -68,7 +72,7 @@ def workflows_of(
     # `sample` refuses a workflow that there is none of.
     chosen = workflows.get(str(asked), usual)
     if not chosen:
-        raise KilnError(f"diffusers has no {CONTROLNET} for {stated.__name__}. Remove that setting.")
+        raise KilnError(f"diffusers has no {_CONTROLNET} for {stated.__name__}. Remove that setting.")
     return chosen, workflows
 
 

@@ -76,11 +76,12 @@ def load_network(library: str, class_name: str, files: Mapping[str, File]) -> An
 
 def make_pipeline(class_name: str, options: Mapping[str, Any], parts: Mapping[str, Any]) -> Any:
     """Makes a pipeline as `from_pretrained` would, of parts that are loaded already."""
-    kind = pipeline_class(class_name)
+    kind, absent = pipeline_class(class_name), list[str]()
     try:
         if issubclass(kind, diffusers.DiffusionPipeline):
             parameters = inspect.signature(kind).parameters
             needed = {name: None for name, parameter in parameters.items() if parameter.default is parameter.empty}
+            absent = [name for name in needed if name not in (*parts, *options, *kind._optional_components)]
             return kind(**needed | {name: value for name, value in {**options, **parts}.items() if name in parameters})
         if blocks := options.get("_blocks_class_name"):
             _library_class("diffusers", blocks, {"ModularPipelineBlocks"})
@@ -90,9 +91,10 @@ def make_pipeline(class_name: str, options: Mapping[str, Any], parts: Mapping[st
     except (KilnError, MemoryError):
         raise
     except Exception as error:
+        cause = f"it has no {', '.join(absent)}" if absent else f"{type(error).__name__}: {one_line(error)}"
         raise KilnError(
-            f"diffusers cannot make {class_name} of these parts: {type(error).__name__}: {one_line(error)}. "
-            "Restore the files that came with the checkpoint."
+            f"diffusers cannot make {class_name} of these parts: {cause}. Restore the files that came with the "
+            "checkpoint."
         ) from error
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from modelkiln.config.settings import ModelSettings, Source
 from modelkiln.errors import KilnError, once
-from modelkiln.models.any_pipeline import CONTROLNET, UNOBSERVED
+from modelkiln.models.any_pipeline import ADDED_PARTS, UNOBSERVED
 from modelkiln.models.files import TOKENIZER_FILES, class_in
 from modelkiln.models.library import LIBRARIES
 from modelkiln.sources import folder
@@ -111,7 +111,9 @@ def opened(pipeline: Pipeline, model: ModelSettings, locator: Locator) -> Pipeli
     entries = {name: entry for name, entry in index.items() if name[:1] != "_" and _is_part(entry)}
     if odd := next((name for name in entries if not _NAME.fullmatch(name)), None):
         raise KilnError(f"The index of {top} lists a part called {quoted(odd)}, which is no name. Restore the index.")
-    if stranger := next((name for name in (*model.parts, *model.removed) if name not in (*entries, CONTROLNET)), None):
+    if stranger := next(
+        (name for name in (*model.parts, *model.removed) if name not in (*entries, *ADDED_PARTS)), None
+    ):
         raise KilnError(f"{stranger} is set, but {index['_class_name']} has no such part. Remove that setting.")
     parts = {
         name: partial(_listed, name, entry, top, model, locator) for name, entry in entries.items() if is_present(entry)

@@ -8,7 +8,7 @@ from itertools import pairwise
 from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
 from modelkiln.errors import KilnError, once
 from modelkiln.models import other_files, registry
-from modelkiln.models.any_pipeline import CONTROLNET, UNOBSERVED
+from modelkiln.models.any_pipeline import ADDED_PARTS, UNOBSERVED
 from modelkiln.models.files import Config, Metadata, class_in
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.models.spec import Family
@@ -289,7 +289,7 @@ def _check_module_names(model: ModelSettings, family: Family, parts: Openers) ->
 
 def _is_to_be_observed(pipeline: Pipeline, model: ModelSettings) -> bool:
     """Says whether a pipeline has no family, or is whole and is given a ControlNet that its family does not take."""
-    is_beyond_family = CONTROLNET in model.parts and CONTROLNET not in pipeline.family.parts
+    is_beyond_family = any(part in model.parts and part not in pipeline.family.parts for part in ADDED_PARTS)
     is_whole = pipeline.location and not model.base and pipeline.family.loras
     return pipeline.family is UNOBSERVED or bool(is_beyond_family and is_whole)
 

@@ -1,7 +1,9 @@
 """Compares a graph with its module at given sizes. An exporter can freeze a size with no branch in sight."""
 
 import contextlib
+import tempfile
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +16,17 @@ from accelerate import init_empty_weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from modelkiln.errors import KilnError
+from modelkiln.graph.export import write_graphs
 from modelkiln.graph.optimize import hide_weights
 from modelkiln.graph.passes import fold_constants
+from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models import find_network
 from modelkiln.models.dims import Signature, Sizes
 from modelkiln.models.spec import ModuleSpec
+from modelkiln.quantize.layout import Layout
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.runtime.rounding import widen
-from modelkiln.store.files import read_json
-from modelkiln.store.layout import LAYOUT, Slot, parse_layout
+from modelkiln.store.layout import GRAPH, LAYOUT, Slot, parse_layout
 from modelkiln.util import progress
 from modelkiln.util.arrays import to_numpy
 from modelkiln.util.dtypes import PRECISIONS
@@ -64,13 +68,25 @@ def _laid_out(slot: Slot, state: Mapping[str, Any]) -> Any:
     return (values.permute(slot.axes) if slot.axes else values).contiguous().numpy()
 
 
+def _in_float(module: ModuleSpec, precision: str, graph: Path) -> tuple[onnx.ModelProto, dict[str, Slot]]:
+    """Returns a graph and its slots. A quantized one is traced again in float, so that only a frozen size shows."""
+    model, layout = onnx.load(graph, load_external_data=False), Layout(graph.with_name(LAYOUT).read_bytes())
+    if not layout.quantized.layers:
+        return model, {slot.name: slot for slot in parse_layout(layout.document)}
+    opset = next(entry.version for entry in model.opset_import if not entry.domain)
+    with tempfile.TemporaryDirectory() as folder:
+        write_graphs([partial(Wrapper, module, precision, ())], opset, None, False, Path(folder))
+        return _in_float(module, precision, Path(folder, GRAPH))
+
+
 class _Comparison:
     def __init__(self, module: ModuleSpec, precision: str, graph: Path) -> None:
-        self._module, self._graph, self._network = module, graph, find_network(module.network)
+        self._module, self._network = module, find_network(module.network)
         self._dtype = getattr(torch, PRECISIONS[precision].name)
+        self._graph, self._slots = _in_float(module, precision, graph)
 
     def _open(self) -> ir.Model:
-        hide_weights((model := ir.load(self._graph)).graph)
+        hide_weights((model := ir.from_proto(self._graph)).graph)
         if self._dtype != torch.float32:
             widen(model)
         return model
@@ -143,9 +159,8 @@ class _Comparison:
         except onnxruntime.capi.onnxruntime_pybind11_state.NotImplemented:
             return self._shape_difference(sizes, [list(output.shape) for output in expected])
         state = model.state_dict()
-        slots = {slot.name: slot for slot in parse_layout(read_json(self._graph.with_name(LAYOUT)))}
         names = [str(value.name) for value in graph.graph.inputs if value.name not in inputs]
-        weights = {name: _laid_out(slots[name], state) for name in names}
+        weights = {name: _laid_out(self._slots[name], state) for name in names}
         try:
             actual = session.run(None, inputs | weights)
         except Exception as error:

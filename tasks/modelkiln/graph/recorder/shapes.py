@@ -298,6 +298,11 @@ def _pad_sequence(
     return torch.stack(rows, 0 if batch_first else 1)
 
 
+@decomposes("eye")
+def _eye(n: Any, m: Any = None, *, dtype: Any = None, device: Any = None) -> Any:
+    return (torch.arange(n)[:, None] == torch.arange(n if m is None else m)).to(dtype or torch.float32)
+
+
 @decomposes("broadcast_tensors")
 def _broadcast(*tensors: Any) -> Any:
     shape = functools.reduce(torch.logical_or, map(torch.ones_like, tensors)).shape
@@ -308,7 +313,6 @@ DECOMPOSITIONS |= {
     "tril": _triangle(torch.le),
     "triu": _triangle(torch.ge),
     "select": lambda x, dim, index: x[(slice(None),) * (dim % x.ndim) + (index,)],
-    "eye": lambda n, dtype=None, device=None: (torch.arange(n)[:, None] == torch.arange(n)).to(dtype or torch.float32),
     "diag_embed": lambda x: x[..., None] * torch.eye(x.shape[-1], dtype=x.dtype),
     "new_tensor": lambda x, data, dtype=None, device=None: torch.tensor(data, dtype=dtype or x.dtype),
     "one_hot": lambda x, num_classes: (x[..., None] == torch.arange(num_classes)).long(),
