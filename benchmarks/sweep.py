@@ -186,7 +186,7 @@ def main(scratch: Path, only: list[str]) -> None:
     passed, counts, notes = defaultdict(int), defaultdict(int), []
     for row in rows or [MINIATURE]:
         counts[row["kind"]] += 1
-        for step in [step for step in STEPS if step in os.environ.get("SWEEP_STEPS", STEPS)]:
+        for step in STEPS:
             outcome = outcome_of(row, step, scratch)
             passed[row["kind"], step] += not outcome.startswith("no")
             if outcome != "yes":

@@ -365,7 +365,8 @@ def test_a_picture_with_no_mask_gives_its_size_and_among_sizes_takes_the_likest(
         ("sdxl", {"refiner_start": 0.5}, "refiner_start can have no effect"),
         ("sdxl", {"task": "refine"}, "has no workflow 'refine'"),
         ("ddpm", {"vae_tiling": True, "prompt": None}, "vae_tiling can have no effect"),
-        ("wan", {"task": "inpaint"}, "Choose from: text2video."),
+        ("wan", {"task": "inpaint"}, "Choose from: text2video, video2video."),
+        ("wan", {"task": "video2video"}, "`sample` takes no video"),
         ("kontext", {"task": "inpaint"}, "height is 64 where reference_height is 1024. Make them equal."),
     ],
 )

@@ -14,6 +14,7 @@ import modelkiln
 from modelkiln import KilnError
 from modelkiln.models.families import flux, flux2, qwen_image
 from support import reference
+from support.any_pipelines import decibels, made, picture
 from support.drawing import LAYERS, ORT, assert_same_picture, drawn, shipped, theirs, written
 from support.reference import psnr
 
@@ -133,6 +134,16 @@ def test_prompts_of_two_lengths_share_a_batch_and_one_that_is_too_long_is_refuse
     assert psnr(drawn(ours, list(PROMPTS)), drawn(theirs(pipeline(name)), list(PROMPTS))) >= 40
     with pytest.raises(KilnError, match=r"300\. Shorten it, or raise sequence_length (by|to) \d+ or more"):
         drawn(ours, "a" * 301)
+
+
+@pytest.mark.slow
+def test_wan_changes_a_video(pipeline):
+    ours = modelkiln.pipeline(source=pipeline("wan"), task="video2video", **ORT, **VIDEO)
+    arguments = {"prompt": PROMPTS[0], "video": [picture(64, 96, seed) for seed in range(9)], "strength": 0.7}
+    arguments |= {"height": ORT["height"], "width": ORT["width"]}
+    assert (
+        decibels(made(ours, **arguments), made(theirs(pipeline("wan"), "WanVideoToVideoPipeline"), **arguments)) >= 60
+    )
 
 
 @pytest.mark.slow

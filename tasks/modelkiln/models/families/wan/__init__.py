@@ -1,4 +1,4 @@
-"""Declares Wan 2.1 and 2.2, which make a video from text or from a picture."""
+"""Declares Wan 2.1 and 2.2, which make a video from text, from a picture or from another video."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from modelkiln.models.sampling import text_to_image
 from modelkiln.models.spec import Component, Family, Model, PromptLimits, Sampling
 from modelkiln.models.tasks import choose_task, one_picture
 
-_FROM_TEXT, _FROM_PICTURE = "WanPipeline", "WanImageToVideoPipeline"
+_FROM_TEXT, _FROM_PICTURE, _FROM_VIDEO = "WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline"
 
 
 def _sizes(model: Model) -> Sizes:
@@ -49,10 +49,16 @@ def _sampling(model: Model) -> Sampling:
     )
     if config["in_channels"] != config["out_channels"]:
         tasks = ["img2video"]
+    elif by_frame:
+        tasks = ["text2video", "img2video"]
     else:
-        tasks = ["text2video", "img2video"] if by_frame else ["text2video"]
-    if choose_task(model, *tasks) == "text2video":
+        # diffusers' pipeline for videos takes no second denoiser.
+        tasks = ["text2video"] if model.has("transformer_2") else ["text2video", "video2video"]
+    if (task := choose_task(model, *tasks)) == "text2video":
         return sampling
+    if task == "video2video":
+        lacks = "`sample` takes no video. Give yours to the pipeline that modelkiln.pipeline() returns."
+        return sampling._replace(pipeline=_FROM_VIDEO, components=(*components, "vae_encoder"), options={}, lacks=lacks)
     readers = ("vae_encoder", *(("image_processor", "image_encoder") if config["image_dim"] else ()))
     model.require(*readers)
     images = {"image": one_picture(model, _FROM_PICTURE)}
@@ -67,7 +73,7 @@ def _read_processor(folder: Path) -> Any:
 
 FAMILY = Family(
     name="Wan",
-    pipelines=(_FROM_TEXT, _FROM_PICTURE, "WanVideoToVideoPipeline"),
+    pipelines=(_FROM_TEXT, _FROM_PICTURE, _FROM_VIDEO),
     components=(
         Component("tokenizer", "tokenizer", feeds="text_encoder", has_graph=False),
         Component(
