@@ -226,7 +226,8 @@ def test_sample_makes_a_video(build, model, name):
 
 
 @slow
-def test_sample_makes_a_sound(build, model, any_pipeline):
+def test_sample_makes_a_sound_from_a_cold_cache(build, model, any_pipeline, tmp_path, monkeypatch):
+    monkeypatch.setenv("MODELKILN_CACHE_DIR", str(tmp_path / "cache"))
     step = build("sample", **model("stable_audio", prompt=PROMPT, steps=3, seed=7))
     with av.open(step.outputs[0]) as sound:
         assert (step.outputs[0].suffix, sound.streams.audio[0].rate) == (".wav", 8000)

@@ -36,6 +36,7 @@ _ROOT = re.compile(r"^[^.]+(?:\.[A-Za-z_]\w*(?=\.))?")
 """The first two names of a layer tell which network a LoRA is for. Both a VAE and T5 have an `encoder`."""
 _SAMPLE_RATES = ("output_sampling_rate", "sampling_rate", "sample_rate")
 _USUAL_FRAME_RATE = 16
+_OTHER_CURE = "Use another pipeline of this model: docs/any-pipeline.md lists what cannot be built."
 
 
 def watched(name: str, part: PartRequest) -> Watched:
@@ -206,7 +207,7 @@ def run(request: ObserveRequest, folder: Path) -> dict[str, Any]:
         except NotRecordable as reason:
             if part in denoisers:
                 has_range = any(size.min != size.max for variant in runs.variants for size in variant.values())
-                cure = "List single sizes in `sizes` in place of a range." if has_range else "Please report this model."
+                cure = "List single sizes in `sizes` in place of a range." if has_range else _OTHER_CURE
                 raise KilnError(f"The {part} of {name} cannot be made a graph, because {reason}. {cure}") from None
             in_pytorch[part] = str(reason)
     recorder.save([call for component in components.values() for call in component["calls"]])

@@ -150,6 +150,9 @@ class Watched:
         try:
             result = call()
         except Exception as error:
+            # diffusers imports this name only where torchvision is installed.
+            if isinstance(error, NameError) and error.name == "transforms":
+                raise KilnError(f"The {self.part} needs torchvision. Run: pip install torchvision") from error
             if "flex_attention" not in str(error):
                 raise
             raise KilnError(

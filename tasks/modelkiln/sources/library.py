@@ -13,6 +13,8 @@ _PROVENANCE = ("_name_or_path", "_diffusers_version", "transformers_version", "d
 
 
 class LibraryPart(Part):
+    needs_converter = True
+
     def __init__(
         self, location: Location, library: str, class_name: str, variant: str | None, arguments: Config | None = None
     ) -> None:

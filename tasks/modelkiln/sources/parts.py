@@ -92,6 +92,11 @@ class Part:
         """Returns what to do when the tensors do not fit the config."""
         return _CURES[self.config_origin]
 
+    @property
+    def needs_converter(self) -> bool:
+        """Says whether its tensors have no names until a converter has run."""
+        return self.location.is_file()
+
     def require_files(self) -> None:
         self.location.tree.require(self.files, self.location)
         for file in self.files:

@@ -33,8 +33,7 @@ def _weights(artifact: Artifact) -> list[object]:
     """Identifies a network's weights, before anything is fetched or built."""
     model, spec = artifact.model, artifact.spec
     parts, found = model.parts_of(spec), list[object]([artifact.name])
-    # A single file's tensors have no names until a converter has run.
-    if any(isinstance(part.location.tree, ListedTree) or part.location.is_file() for part in parts):
+    if any(isinstance(part.location.tree, ListedTree) or part.needs_converter for part in parts):
         found += [[_files(part.location, part.files), part.is_ema] for part in parts]
         found += [digests.of_file(embedding.file) for embedding in model.embeddings(spec.part)]
     else:
