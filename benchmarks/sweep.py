@@ -48,7 +48,7 @@ from scale import IS_MINIATURE
 KINDS = ("transformers", "autoencoders")
 STEPS = ("onnx", "plan", "mxr")
 TOLERANCE = 1e-4
-SECONDS = {"onnx": 300, "plan": 300, "mxr": 30}
+SECONDS = {"onnx": 300, "plan": 300, "mxr": 60}
 """MIGraphX's `ref` computes one value at a time, so a step that takes longer than this is given up."""
 MINIATURE = {
     "class": "DiTTransformer2DModel",

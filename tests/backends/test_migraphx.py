@@ -13,7 +13,7 @@ import onnx.parser
 import pytest
 
 from modelkiln.backends import all_backends, buffers, devices
-from modelkiln.backends.base import Job
+from modelkiln.backends.base import EngineKind, Job
 from modelkiln.backends.migraphx import backend as migraphx
 from modelkiln.backends.migraphx.attention import has_fp32_attention
 from modelkiln.backends.migraphx.installation import Installation
@@ -195,6 +195,12 @@ def test_the_absent_gpu_is_described_to_the_driver_and_the_module(tmp_path, monk
     migraphx._compile_with_module(job)
     module.get_target.assert_called_once_with("gpu", gpu_arch="gfx950", gpu_num_cu=256, gpu_num_chiplets=8)
     module.load.assert_not_called()
+
+
+def test_only_a_users_graph_that_may_have_been_misread_is_built_again():
+    backend, kind = all_backends()["migraphx"], EngineKind("ref", precision="fp32", operators=["Resize"])
+    assert backend.recipe_for(kind) == backend.recipe_for(kind._replace(is_users_own=True, operators=["Conv"])) == 1
+    assert backend.recipe_for(kind._replace(is_users_own=True)) == 3
 
 
 @pytest.mark.slow

@@ -11,10 +11,13 @@ import pytest
 import torch
 from torch.nn import functional
 
+from modelkiln.backends import all_backends
+from modelkiln.backends.base import Job
 from modelkiln.graph import tracers
 from modelkiln.graph.recorder.sizes import NotRecordable
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature
 from support import reference
+from support.cases import NOT_IN_CI
 
 
 class Function(SimpleNamespace):
@@ -30,9 +33,12 @@ class Function(SimpleNamespace):
         return [self.function(x)]
 
 
+def graph_of(function):
+    return tracers.record(Function(function=function, model=torch.nn.Module()), 18)[0]
+
+
 def recorded(function):
-    model, _ = tracers.record(Function(function=function, model=torch.nn.Module()), 18)
-    return onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString())
+    return onnxruntime.InferenceSession(ir.to_proto(graph_of(function)).SerializeToString())
 
 
 def attention_with_rows_that_see_nothing(x):
@@ -127,6 +133,7 @@ RIGHT = {
     "a table read by values": lambda x: weights(5, 3)[x.abs().clamp(max=4).long()],
     "gather": lambda x: x.gather(3, x.argmax(3, keepdim=True)) + x.max(1).values[:, None] + x.argmin(2)[:, :, None],
     "scatter": lambda x: x.scatter(3, x.argmax(3, keepdim=True), 2.0).index_add(1, torch.tensor([1, 1]), x[:, :2]),
+    "casts to bool": lambda x: x.mul(2).round().div(2).bool().int() + x.mul(2).long().bool(),
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x * 2),
     "masked_fill on booleans": lambda x: (x > 0).masked_fill(x < -1, True) ^ (x > 1),
     "sorting": lambda x: x.round().argsort(dim=2, descending=True, stable=True),
@@ -215,6 +222,34 @@ def test_the_graph_is_right_at_other_sizes(name):
         (actual,), expected = session.run(None, {"x": x.numpy()}), RIGHT[name](x).numpy()
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         assert reference.relative_error(actual.astype(float), expected.astype(float)) < 1e-5
+
+
+LAYOUTS = {
+    "plain": lambda x: x,
+    "transposed": lambda x: x.reshape(x.shape[0], 8, -1, 4).transpose(1, 3),
+    "sliced": lambda x: torch.cat([x, -x], 3)[..., 3:11],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.backend("migraphx")
+@pytest.mark.parametrize("layout", [pytest.param(name, marks=NOT_IN_CI * (name != "transposed")) for name in LAYOUTS])
+@pytest.mark.parametrize("name", [name for name in RIGHT if name != "bicubic resizing"])  # MIGraphX refuses that.
+def test_migraphx_computes_the_same_whatever_the_layout(tmp_path, name, layout):
+    """MIGraphX keeps a tensor's strides as it reads a graph, and not all its operators allow for them."""
+
+    def function(x):
+        # This is no node of the graph, and lets PyTorch take the views that some cases need.
+        return RIGHT[name](LAYOUTS[layout](x).contiguous())
+
+    backend, x = all_backends()["migraphx"], torch.randn(2, 4, 5, 8, generator=torch.Generator().manual_seed(0))
+    ir.save(graph_of(function), graph := tmp_path / "model.onnx")
+    options, engine = backend.resolve_options({}, "fp32"), tmp_path / "model.mxr"
+    backend.compile(Job(graph, engine, "ref", {"x": [list(x.shape)] * 3}, options, is_traced=True))
+    (actual,) = backend.open(engine, options | {"target": "ref"}, ["y"])({"x": x.numpy()})
+    expected = function(x).numpy()
+    assert actual.shape == expected.shape
+    assert reference.relative_error(actual.astype(float), expected.astype(float)) < 1e-5
 
 
 @pytest.mark.parametrize("name", REFUSED)

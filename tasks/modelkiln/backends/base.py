@@ -42,6 +42,8 @@ class EngineKind(NamedTuple):
     operators: Collection[str] = ()
     shapes: Shapes = {}  # noqa: RUF012 (it is never changed)
     options: Mapping[str, Any] = {}
+    is_users_own: bool = False
+    """The graph is of an ONNX source or of a user's own module."""
 
 
 class Job(NamedTuple):

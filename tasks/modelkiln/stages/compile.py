@@ -172,7 +172,8 @@ def engine_kind(artifact: Artifact, built: Mapping[str, Any], optimized: manifes
     target, version = str(built.get("target")), built.get("compiler version")
     scheme, is_weightless = schemes().get(artifact.suffix), bool(built.get("runtime_weights"))
     operators, shapes = optimized.stats.get("operators", ()), built.get("shapes", {})
-    return EngineKind(target, version, artifact.precision, scheme, is_weightless, operators, shapes, built)
+    is_own = not artifact.precision or artifact.component in artifact.context.settings.modules
+    return EngineKind(target, version, artifact.precision, scheme, is_weightless, operators, shapes, built, is_own)
 
 
 def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> PlannedEngine:

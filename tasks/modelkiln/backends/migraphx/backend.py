@@ -30,6 +30,8 @@ _BUILDS_WITHOUT_A_GPU = (2, 16)
 # MIGraphX assumes 120 compute units and one chiplet. rocMLIR refuses fewer units than an architecture's GPUs have.
 _UNITS_AND_CHIPLETS = {"gfx90a": (104, 1), "gfx942": (304, 8), "gfx950": (256, 8)}
 _DRIVER_OPTIONS = {"gpu_arch": "--gpu-arch", "gpu_num_cu": "--gpu-num-cus", "gpu_num_chiplets": "--gpu-num-chiplets"}
+_MISREAD = {"Cast", "ConvTranspose", "Equal", "Pad", "Resize", "Upsample"}
+"""MIGraphX gives wrong results for some forms of these operators, unless they are rewritten."""
 
 
 @contextlib.contextmanager
@@ -241,6 +243,9 @@ class MIGraphX(Backend):
         return variables.wanted(target)
 
     def recipe_for(self, engine: EngineKind) -> int:
+        # The families' graphs have these only in forms that MIGraphX has always read right.
+        if engine.is_users_own and _MISREAD.intersection(engine.operators):
+            return self.recipe_version + 2
         scheme = engine.scheme
         is_rewritten = scheme and (scheme.block or scheme.has_activations or not engine.has_runtime_weights)
         has_turned_weights = engine.has_runtime_weights and "Conv" in engine.operators
@@ -308,12 +313,11 @@ class MIGraphX(Backend):
     def compile(self, job: Job) -> Stats:
         if (found := find()) is None:
             raise self.absence()
-        notes, figures = [_set_variables(job)], Stats()
+        notes = [_set_variables(job)]
         if _absent_gpu(job):
             notes.append(f"its kernels are not tuned, as it was built without a {job.target} GPU")
         with tempfile.TemporaryDirectory(dir=job.engine.parent) as folder:
-            if job.scheme or job.weights or job.target != "ref":
-                job, figures = _lowered(job, Path(folder))
+            job, figures = _lowered(job, Path(folder))
             if found.driver:
                 _compile_with_driver(found.driver, job)
             else:

@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from modelkiln.backends.base import Job
-from modelkiln.backends.migraphx import variables
+from modelkiln.backends.migraphx import misreadings, variables
 from modelkiln.backends.migraphx.c_api import CHANNELS_FIRST
 from modelkiln.backends.migraphx.constants import hide_codes, hide_factors_near_one
 from modelkiln.errors import KilnError
@@ -85,15 +85,16 @@ def lower(model: ir.Model, job: Job) -> None:
         for op_type in ("MatMul", "Conv"):
             rewrite_each(model, op_type, _multiply_codes)
         _require_integer_products(model.graph)
+    if not job.is_traced:
+        common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
     if job.target != "ref" and model.graph.inputs:
-        if not job.is_traced:
-            common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         hide_factors_near_one(model.graph, _NARROWED_TO.get(job.options["quantize"]))
     if job.scheme:
         hide_codes(model.graph)
         rewrite_each(model, "DequantizeLinear", _put_blocks_in_rows)
     has_nhwc = variables.is_enabled(job.variables, "MIGRAPHX_ENABLE_NHWC")
     rewrite_each(model, "Conv", lambda node: _take_channels_first(node, job.weights, has_nhwc))
+    misreadings.rewrite(model)
     common.NameFixPass()(model)
 
 
