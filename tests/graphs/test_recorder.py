@@ -137,6 +137,7 @@ RIGHT = {
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x * 2),
     "masked_fill on booleans": lambda x: (x > 0).masked_fill(x < -1, True) ^ (x > 1),
     "sorting": lambda x: x.round().argsort(dim=2, descending=True, stable=True),
+    "angles": lambda x: torch.atan2(x, x.flip(1)) + torch.atan2(x.relu(), x.flip(2).relu()),
     "distances": lambda x: torch.cdist(x, x[:, :, :3] + 1) + x[..., :3].tanh().mul(0.9).atanh(),
     "a comparison with text": lambda x: -x if x == "text" else x,
     "QR": lambda x: torch.cat(torch.linalg.qr(x[..., :3]), 2) @ torch.diag_embed(x[:, :, 0, :3]),

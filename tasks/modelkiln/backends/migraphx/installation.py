@@ -80,6 +80,7 @@ def find() -> Installation | None:
 def find_driver() -> Installation | None:
     named = os.environ.get(DRIVER_VARIABLE)
     names = [Path(named).expanduser()] if named else [Path("migraphx-driver"), rocm() / "bin" / "migraphx-driver"]
-    driver = next((str(Path(found).absolute()) for found in map(shutil.which, names) if found), None)
+    paths = (shutil.which(str(name)) for name in names)
+    driver = next((str(Path(found).absolute()) for found in paths if found), None)
     probed = _probe([driver, "--version"], driver) if driver else None
     return probed._replace(driver=driver) if probed else None

@@ -164,6 +164,15 @@ def _pow(r: Recording, result: Traced, x: Any, exponent: Any) -> ir.Value:
     return narrow(r, power if result.is_floating_point() else r.op("Round", power), result.dtype)
 
 
+@translates("atan2", "arctan2")
+def _angle(r: Recording, result: Traced, y: Any, x: Any) -> ir.Value:
+    y, x = (r.tensor(side, torch.float32) for side in (y, x))
+    # Measured from the nearer half of the x axis, the angle's tangent needs no sign of x, and is 0 at the origin.
+    tangent = r.op("Div", y, r.op("Max", r.op("Abs", x), torch.finfo(torch.float32).tiny))
+    angle, half_turn = r.op("Atan", tangent), r.op("Where", r.op("Less", y, 0.0), -math.pi, math.pi)
+    return narrow(r, r.op("Where", r.op("Less", x, 0.0), r.op("Sub", half_turn, angle), angle), result.dtype)
+
+
 @translates("rsqrt")
 def _rsqrt(r: Recording, result: Traced, x: Traced) -> ir.Value:
     return r.op("Reciprocal", r.op("Sqrt", r.tensor(x, result.dtype)))
