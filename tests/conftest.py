@@ -118,6 +118,14 @@ def any_pipeline(made_once):
     return lambda name, seed=0: made_once(f"any-{name}-{seed}", lambda f: any_pipelines.write(f, name, seed))
 
 
+@pytest.fixture(scope="session")
+def observed_family(made_once):
+    """The folder of a miniature whose family is built by observing, which a test must not change."""
+    from support import observed_families
+
+    return lambda name: made_once(f"observed-{name}", lambda folder: observed_families.write(folder, name))
+
+
 def on_the_hub(repo):
     import huggingface_hub
 

@@ -139,13 +139,13 @@ _TEMPLATE = (
 )
 
 
-def write_tokenizer(folder, padding_side="right"):
+def write_tokenizer(folder, padding_side="right", more=()):
     """Writes one that has a token for each byte. Returns its entry in model_index.json."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     vocabulary = {letter: index for index, letter in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
-    tokenizer.add_special_tokens(SPECIAL)
+    tokenizer.add_special_tokens([*SPECIAL, *more])
     folder.mkdir(exist_ok=True)
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "Qwen2Tokenizer", "pad_token": SPECIAL[0], "padding_side": padding_side}

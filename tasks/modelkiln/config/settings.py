@@ -59,6 +59,8 @@ class Build(NamedTuple):
     """These settings came from a `components` table."""
     must_apply: frozenset[str] = frozenset()
     """Of those, these are in a table that no other model reads, so they must apply to this component."""
+    given: frozenset[str] = frozenset()
+    """These settings are not at their defaults by omission."""
     backend: Annotated[str, _backend, Scope.ENGINE] = "auto"
     target: Annotated[tuple[str, ...], values.targets, Scope.ENGINE] = ("auto",)
     precision: Annotated[str | None, _precision, Scope.ENGINE] = None
@@ -84,7 +86,7 @@ class Build(NamedTuple):
                 from_own_table |= set(SIDES)
         common = {name: value for name, value in given.items() if name in settings_of(Build)}
         options = {name: value for name, value in given.items() if name not in sizes and name not in common}
-        return cls(sizes, options, from_own_table, **common)
+        return cls(sizes, options, from_own_table, given=frozenset(given), **common)
 
     def value_of(self, setting: Setting) -> Any:
         if setting.name in settings_of(Build):
@@ -173,6 +175,7 @@ class ModelSettings(NamedTuple):
     """These settings take the place of the keys of the same names in its parts' configs."""
     call: Annotated[Mapping[str, Any], _call] = {}
     in_pytorch: Annotated[tuple[str, ...], values.words] = ()
+    distilled: Annotated[bool | None, values.flag] = None
     unlisted: Mapping[str, str] = {}
     """These `components` tables name no component of any family. Each has its refusal, should the model lack it too."""
 

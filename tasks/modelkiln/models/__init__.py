@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from modelkiln import plugins
 from modelkiln.errors import KilnError
+from modelkiln.models import observed_families
 from modelkiln.models.dims import COMMON_AXES, Axis
 from modelkiln.models.spec import Component, Family, ModuleSpec, Network, NetworkName, ObservedNetwork, OwnModule
 from modelkiln.util.values import Setting
@@ -64,12 +65,14 @@ def registry() -> Registry:
         families,
         LOOSE,
         {component.name: component for component in components},
-        sorted({part for family in (LOOSE, *families) for part in family.parts}),
+        sorted({part for family in (LOOSE, *families) for part in family.parts}.union(observed_families.PARTS)),
         networks,
         COMMON_AXES | {axis.name: axis for family in families for axis in family.axes},
         {option.name: option for network in networks.values() for option in network.options},
         {setting.name: setting for component in components for setting in component.overrides},
-        frozenset(component.part for component in components if component.is_optional),
+        frozenset(component.part for component in components if component.is_optional).union(
+            observed_families.OPTIONAL_PARTS
+        ),
         lists,
         frozenset(built_in),
     )

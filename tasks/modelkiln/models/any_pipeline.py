@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models import loras, observed, pictures
+from modelkiln.models import loras, observed, observed_families, pictures
 from modelkiln.models.dims import SEQUENCE, SIDES, Axis
 from modelkiln.models.sampling import DENOISERS, closest_size, if_set, refuse
 from modelkiln.models.spec import Component, Family, Model, ObservedCall, ObservedNetwork, PromptLimits, Sampling
-from modelkiln.models.tasks import FROM_PICTURE, FROM_TEXT, INPAINT
+from modelkiln.models.tasks import FROM_PICTURE, FROM_TEXT, INPAINT, choose_task
 from modelkiln.util.wording import quoted
 
 Record = Mapping[str, Any]
@@ -27,12 +27,12 @@ _OF_A_CALL = {
 ARGUMENTS = {FRAMES: "num_frames", SEQUENCE.name: "max_sequence_length", **PICTURES, **_OF_A_CALL}
 """Each of these settings is given to a pipeline as this argument."""
 PRODUCTS = ("pictures", "video", "sound")
-_CONTROLNET = "controlnet"
+_CONTROLNET, _TRUE_GUIDANCE = "controlnet", "true_cfg_scale"
 ADDED_PARTS = (_CONTROLNET,)
 """The settings may give a pipeline these parts though its index lists none, and diffusers then has a class for it."""
 UNOBSERVED = Family("a pipeline of no family", (), (), lambda model: {}, precision="bf16")
 """A pipeline is of this family until it has been observed."""
-_DENOISER = re.compile(rf"({'|'.join((*DENOISERS, 'prior', _CONTROLNET))})(_\d)?")
+_DENOISER = re.compile(rf"({'|'.join((*DENOISERS, 'prior', _CONTROLNET))})(_\d|_ref)?")
 
 
 def choose_denoisers(calls: Mapping[str, int]) -> list[str]:
@@ -80,6 +80,11 @@ def in_pytorch_notice(part: str, why: str) -> str:
     return f"The {part} has no engine and runs in PyTorch, because {why}."
 
 
+def declared_in(record: Record) -> observed_families.ObservedFamily | None:
+    """Returns the family that adds to a record, if there is one."""
+    return observed_families.of_denoiser(record.get("family"))
+
+
 def network_in(record: Record, component: str, values: Path = Path()) -> ObservedNetwork:
     entry = record["components"][component]
     library, class_name, _ = record["parts"][entry["part"]]
@@ -90,6 +95,10 @@ def network_in(record: Record, component: str, values: Path = Path()) -> Observe
 def _pipeline(record: Record, model: Model) -> str:
     if not (asked := model.sample.task):
         return str(record["pipeline"])
+    if (task := record.get("task")) and (declared := declared_in(record)):
+        if choose_task(model, *declared.workflows) != task:
+            raise KilnError(f"Model {model.name!r} was built for {task}. Build it again with task={asked}.")
+        return str(record["pipeline"])
     if asked not in record["workflows"]:
         hint = suggest(asked, record["workflows"]) or "Leave it out."
         raise KilnError(f"Model {model.name!r} has no workflow {quoted(asked)}. {hint}")
@@ -98,10 +107,13 @@ def _pipeline(record: Record, model: Model) -> str:
 
 def _sampling(record: Record, model: Model) -> Sampling:
     settings, parameters, pipeline = model.sample, record["parameters"], _pipeline(record, model)
-    takes = [setting for setting, name in ARGUMENTS.items() if name in parameters]
+    names = ARGUMENTS | ({"guidance": _TRUE_GUIDANCE} if ARGUMENTS["guidance"] not in parameters else {})
+    takes = [setting for setting, name in names.items() if name in parameters]
+    if record.get("task"):
+        takes = [setting for setting in takes if setting not in PICTURES or PICTURES[setting] in record["pictures"]]
     if pipeline == record["pipeline"]:
         refuse(model, f"draws with {pipeline}", *(name for name in (*_OF_A_CALL, *PICTURES) if name not in takes))
-    given = if_set(**{name: getattr(settings, setting) for setting, name in _OF_A_CALL.items()})
+    given = if_set(**{names[setting]: getattr(settings, setting) for setting in _OF_A_CALL})
     if len(scales := given.get(_OF_A_CALL["conditioning_scale"], ())) == 1:
         given[_OF_A_CALL["conditioning_scale"]] = scales[0]
     images = {
@@ -129,7 +141,7 @@ def _sampling(record: Record, model: Model) -> Sampling:
         needs_prompt="prompt" in parameters and "prompt" not in record["defaults"],
         lacks=lacking and f"{pipeline} works from a picture. Add {lacking}=FILE.png.",
         defaults=frames | record["defaults"],
-        prompt_limits=PromptLimits(short if len(short) < len(tokenizers) else (), is_fixed=SEQUENCE.name not in takes),
+        prompt_limits=PromptLimits(short if len(short) < len(tokenizers) else (), SEQUENCE.name not in takes),
         takes=(*takes, *(("task", "image", "mask", "strength") if record["workflows"] else ())),
         frame_rate=record["frame_rate"],
         sample_rate=record["sample_rate"],
@@ -143,8 +155,10 @@ def _components(record: Record) -> list[Component]:
         part for part, (*_, config) in record["parts"].items() if config is None or part in record["in_pytorch"]
     ]
     found = [Component(part, part, has_graph=False) for part in as_files]
+    precisions = declared.precisions if (declared := declared_in(record)) else {}
     for name, entry in record["components"].items():
-        found.append(Component(name, entry["part"], (observed.network(network_in(record, name)),)))
+        networks = (observed.network(network_in(record, name)),)
+        found.append(Component(name, entry["part"], networks, precision=precisions.get(entry["part"])))
     return found
 
 
@@ -155,13 +169,15 @@ def lenders_in(record: Record) -> set[str]:
 
 def family_of(record: Record) -> Family:
     roots = {entry["part"]: entry["facts"]["roots"] for entry in record["components"].values()}
+    targets = declared.loras if (declared := declared_in(record)) else ()
+    plain = roots.keys() - lenders_in(record) - {target.part for target in targets}
     return UNOBSERVED._replace(
-        name=record["pipeline"],
-        pipelines=(record["pipeline"],),
+        name=declared.name if declared else record["pipeline"],
+        pipelines=() if record.get("is_alone") else (record["pipeline"],),
         components=tuple(_components(record)),
         axes=(Axis(FRAMES, "f"),) if FRAMES in record["sizes"][0] else (),
         sampling=partial(_sampling, record),
-        loras=tuple(loras.by_own_names(part, names) for part, names in roots.items() if part not in lenders_in(record)),
+        loras=(*targets, *(loras.by_own_names(part, names) for part, names in roots.items() if part in plain)),
         not_in_bundle_index=(),
         record=record,
     )

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from modelkiln.errors import KilnError
 from modelkiln.store import digests
 
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv}
@@ -71,6 +72,16 @@ class Limit(NamedTuple):
     step: int = 1
     offset: int = 0
     max: int | None = None
+
+    def check(self, owner: str, axis: str, value: int) -> None:
+        if excess := (value - self.offset) % self.step:
+            below, plus = value - excess, f" plus {self.offset}" if self.offset else ""
+            raise KilnError(
+                f"{axis} = {value} is not a multiple of {self.step}{plus}, as {owner} needs. "
+                f"Use {f'{below} or ' if below > 0 else ''}{below + self.step}."
+            )
+        if self.max and value > self.max:
+            raise KilnError(f"{axis} = {value}, but {owner} takes at most {self.max}. Set {axis}={self.max} or less.")
 
 
 def pixel_step(step: int, sides: tuple[Axis, Axis] = (HEIGHT, WIDTH), most: int | None = None) -> dict[str, Limit]:

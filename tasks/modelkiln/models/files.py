@@ -80,6 +80,8 @@ class FileFormat(NamedTuple):
     ema_name: Callable[[str], str] | None = None
     safe_to_ignore: Callable[[Shapes], Sequence[str]] = lambda shapes: ()
     """This function gives patterns for unread tensors, besides the architecture's own."""
+    also: tuple[str, ...] = ()
+    """Tensors whose names begin so are the part's too, though they lie among another's."""
 
 
 class SingleFiles(NamedTuple):
@@ -138,6 +140,10 @@ class LoraTarget(NamedTuple):
     """These modules have more input channels in some models than a LoRA was trained with, as for inpainting."""
     has_own_names: bool = False
     """Keys name its layers as its module does, after the part's name or after none. With no `roots`, any may."""
+    interleaved_rows: Callable[[str, Config], int | None] = lambda key, config: None
+    """Given a key, this function says that its layer's modules take turns with so many rows each, if they do."""
+    reads_metadata_alpha: bool = False
+    """A file with no alphas of its own may have one for all layers in its metadata."""
 
 
 def class_in(config: Config) -> str | None:

@@ -7,6 +7,7 @@ import re
 from typing import Any
 
 from modelkiln.errors import KilnError, suggest
+from modelkiln.models import observed_families
 from modelkiln.models.spec import Architecture, Config
 from modelkiln.util.wording import one_line, quoted
 
@@ -36,7 +37,13 @@ class LibraryArchitecture(Architecture):
     def instantiate(self, config: Config) -> Any:
         # Some of diffusers' pipelines define models of transformers' kind.
         like = self._replace(config_class=getattr(self.load(), "config_class", None))
-        return Architecture.instantiate(like, _tower_in(config, self.load()) or config)
+        variants = observed_families.variants_in(config)
+        plain = {key: value for key, value in config.items() if key not in variants}
+        module = Architecture.instantiate(like, _tower_in(config, self.load()) or plain)
+        for key, change in variants.items():
+            change(module, config[key])
+            module.register_to_config(**{key: config[key]})
+        return module
 
 
 def _tower_in(config: Config, model_class: Any) -> Config | None:

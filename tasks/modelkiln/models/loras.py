@@ -30,7 +30,7 @@ class LayerNames:
 
 def _as_first_denoiser(by_key: dict[str, Any]) -> dict[str, Any]:
     """Gives the keys of a second denoiser the first one's prefix, as diffusers expects."""
-    return {re.sub(r"^transformer_2\.", "transformer.", key): value for key, value in by_key.items()}
+    return {re.sub(r"^transformer_(2|ref)\.", "transformer.", key): value for key, value in by_key.items()}
 
 
 def loader_of(pipeline: str, **options: Any) -> Callable[[Any, str, dict[str, Any], str, Any], None]:
@@ -42,7 +42,7 @@ def loader_of(pipeline: str, **options: Any) -> Callable[[Any, str, dict[str, An
         for_unet = {"unet_config": model.config} if part == "unet" else {}
         found = getattr(diffusers, pipeline).lora_state_dict(_as_first_denoiser(tensors), **options, **for_unet)
         state, alphas = found if isinstance(found, tuple) else (found, None)
-        prefix = "transformer" if part == "transformer_2" else part
+        prefix = "transformer" if part.startswith("transformer_") else part
         adapter = {"prefix": prefix, "adapter_name": name, "metadata": metadata and _as_first_denoiser(metadata)}
         if hasattr(model, "load_lora_adapter"):
             model.load_lora_adapter(state, network_alphas=alphas, **adapter)
@@ -50,6 +50,14 @@ def loader_of(pipeline: str, **options: Any) -> Callable[[Any, str, dict[str, An
             diffusers.StableDiffusionXLPipeline.load_lora_into_text_encoder(state, alphas, model, **adapter)
 
     return load
+
+
+def by_layer_names(
+    part: str, pipeline: str, blocks: Mapping[str, tuple[str, Modules]], ends: Mapping[str, str], *roots: str
+) -> LoraTarget:
+    """Returns the target for a transformer whose layers have the names in these tables, or begin with these roots."""
+    lists = (name for original, (renamed, _) in blocks.items() for name in (original, renamed))
+    return LoraTarget(part, (*lists, *ends, *ends.values(), *roots), loader_of(pipeline), LayerNames(blocks, ends))
 
 
 def _in_text_encoder(layer: str, _: Any) -> list[str]:

@@ -1,13 +1,14 @@
 """Declares a pipeline that has no family, from the record of the calls that it was seen to make."""
 
 import operator
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from modelkiln.errors import KilnError
-from modelkiln.models import nesting
+from modelkiln.models import fronts, nesting
 from modelkiln.models.call import Call
 from modelkiln.models.dims import Axis, Input, Signature, Sizes
 from modelkiln.models.library import LibraryArchitecture
@@ -21,6 +22,7 @@ CODERS = {"decode": "decoder", "encode": "encoder"}
 """Each of these methods is a component of its own, whose name ends in that word."""
 RESULT = "out"
 """The names of a graph's outputs begin with this."""
+FAMILY_CODE = ("models/fronts.py", "models/observed_families/**/*.py")
 
 
 def as_input(kind: str, value: Any) -> Any:
@@ -55,10 +57,13 @@ def results_of(call: ObservedCall, module: Any, inputs: Mapping[str, Any]) -> ne
         vars(module)[name] = getattr(getattr(module, lender), name)
     given = {name: _as_argument(call.inputs[name][0], tensor) for name, tensor in inputs.items()}
     arguments = nesting.rebuild(call.arguments, {**call.constants, **given}.__getitem__)
-    # Calling a module runs its hooks too.
-    method = operator.attrgetter(call.method.removesuffix("forward") + "__call__" * call.method.endswith("forward"))
+    if graph := fronts.graph_named(call.method):
+        method = partial(graph, module)
+    else:
+        # Calling a module runs its hooks too.
+        method = operator.attrgetter(re.sub(r"forward$", "__call__", call.method))(module)
     leaves: nesting.Leaves = {}
-    nesting.describe(method(module)(*arguments.pop("args", ()), **arguments), RESULT, leaves)
+    nesting.describe(method(*arguments.pop("args", ()), **arguments), RESULT, leaves)
     return leaves
 
 

@@ -386,7 +386,7 @@ class ObservedCall(NamedTuple):
     """Records one way in which a pipeline was seen to call a network, and so one graph. Every field is JSON."""
 
     method: str
-    """This is the method's dotted name, which may lead through the module's layers."""
+    """This is the method's dotted name, which may lead through the module's layers, or the name of a front's graph."""
     arguments: Any
     results: Any
     """This and `arguments` are templates, as `nesting` makes them."""

@@ -1,15 +1,16 @@
 """Chooses the `task` of a pipeline, such as drawing from text or inpainting, and gives it the pictures for that."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.sampling import if_set
-from modelkiln.models.spec import Model, Sampling
+from modelkiln.models.spec import Model, SampleSettings, Sampling
 from modelkiln.util.wording import quoted
 
 FROM_TEXT, FROM_PICTURE, INPAINT, EDIT = "text2img", "img2img", "inpaint", "edit"
-_ALIKE = {FROM_TEXT: ("text2video",), FROM_PICTURE: (EDIT, "img2video")}
+TEXT_TO_VIDEO, PICTURE_TO_VIDEO = "text2video", "img2video"
+_ALIKE = {FROM_TEXT: (TEXT_TO_VIDEO,), FROM_PICTURE: (PICTURE_TO_VIDEO, EDIT)}
 """A family that lacks a task may have one of these instead."""
 
 
@@ -21,7 +22,15 @@ class Pipelines(NamedTuple):
     inpaint: str
 
 
-def choose_task(model: Model, *tasks: str) -> str:
+class _Asking(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def sample(self) -> SampleSettings: ...
+
+
+def choose_task(model: _Asking, *tasks: str) -> str:
     """Returns the one of a model's tasks that is named, or that the pictures call for, or else its first."""
     by_pictures = FROM_PICTURE if model.sample.image else tasks[0]
     asked = model.sample.task or (INPAINT if model.sample.mask else by_pictures)

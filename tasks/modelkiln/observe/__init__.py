@@ -36,3 +36,8 @@ class ObserveRequest(NamedTuple):
     """These arguments are given pictures of these heights and widths, or with none, one of the size that is drawn."""
     call: Mapping[str, Any]
     in_pytorch: Sequence[str]
+    family: str | None = None
+    """This is the class of the denoiser, if a family adds to what is observed. With no `pipeline`, that came alone."""
+    distilled: bool | None = None
+    pads: bool = False
+    """The engines have fixed shapes, so a family's fronts pad each prompt."""

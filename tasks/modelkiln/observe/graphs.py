@@ -95,7 +95,7 @@ class _Calls:
             return kind, str(leaves[0].dtype).removeprefix("torch.")
         # Timesteps and positions need all their digits.
         is_activation = any(isinstance(leaf, Valueless) for leaf in leaves) and leaves[0].ndim > 1
-        return kind, None if is_activation or (sightings[0].method == "encode" and leaves[0].ndim > 2) else "float32"
+        return kind, None if is_activation or (sightings[0].outer == "encode" and leaves[0].ndim > 2) else "float32"
 
     def _kept(self, tensor: Any, dtype: str | None) -> str | None:
         """Keeps the values of an input if they are known, and returns their digest."""

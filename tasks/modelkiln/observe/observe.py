@@ -3,7 +3,8 @@
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,19 +18,23 @@ from modelkiln.graph.recorder.sizes import NotRecordable
 from modelkiln.graph.wrapper import without_weights
 from modelkiln.models import observed
 from modelkiln.models.any_pipeline import PRODUCTS, choose_denoisers, workflows_of
+from modelkiln.models.fronts import Front
 from modelkiln.models.library import LibraryArchitecture
+from modelkiln.models.observed_families import Checkpoint, ObservedFamily, Running, of_denoiser
 from modelkiln.models.spec import ObservedCall, ObservedNetwork
-from modelkiln.observe import VALUES, ObserveRequest, PartRequest
+from modelkiln.observe import VALUES, ObserveRequest, PartRequest, sketches
 from modelkiln.observe.branches import recordable
+from modelkiln.observe.fronts import check
 from modelkiln.observe.graphs import Variants, graphs_of
-from modelkiln.observe.runs import Runs
+from modelkiln.observe.runs import Runs, sequence_length_of
 from modelkiln.observe.sightings import Sighting, Watched
 from modelkiln.observe.valueless import Valueless, WithoutNoise
-from modelkiln.runtime.any_pipeline import make_pipeline, pipeline_class, read_part
+from modelkiln.runtime.any_pipeline import around_of, make_pipeline, pipeline_class, read_part
 from modelkiln.runtime.guards import stay_in_float32
 from modelkiln.runtime.schedulers import make_scheduler
-from modelkiln.store import digests
+from modelkiln.store import code, digests
 from modelkiln.util import progress
+from modelkiln.util.modules import full_config
 from modelkiln.util.wording import quoted
 
 _ROOT = re.compile(r"^[^.]+(?:\.[A-Za-z_]\w*(?=\.))?")
@@ -39,12 +44,12 @@ _USUAL_FRAME_RATE = 16
 _OTHER_CURE = "Use another pipeline of this model: docs/any-pipeline.md lists what cannot be built."
 
 
-def watched(name: str, part: PartRequest) -> Watched:
+def watched(name: str, part: PartRequest, on_host: Collection[str] = ()) -> Watched:
     module = without_weights(LibraryArchitecture.of(part.library, part.class_name), part.config or {})
     if hasattr(module, "tie_weights"):
         module.tie_weights()
     stay_in_float32(module.float(), torch.device("cpu"))
-    return Watched(name, module)
+    return Watched(name, module, on_host)
 
 
 def _patterns(module: Any, fragments: Sequence[str] | None) -> list[str]:
@@ -126,18 +131,20 @@ def _encode_what_was_decoded(network: Watched) -> bool:
     return bool(decoded)
 
 
-def _components(network: Watched, recorder: Recorder, is_denoiser: bool) -> dict[str, dict[str, Any]]:
+def _components(
+    network: Watched, recorder: Recorder, is_denoiser: bool, family: ObservedFamily | None = None
+) -> dict[str, dict[str, Any]]:
     """Returns the record of each of a part's components. It raises NotRecordable if one that is needed has no graph."""
     has_spare, by_name, found = _encode_what_was_decoded(network), defaultdict(list), {}
     for sighting in network.sightings:
-        coder = observed.CODERS.get(sighting.method)
+        coder = observed.CODERS.get(sighting.outer)
         by_name[f"{network.part}_{coder}" if coder else network.part].append(sighting)
     on_host = sorted(network.read_weights)
     if odd := next((name for name in on_host if not network.stored[name].is_floating_point), None):
         raise NotRecordable(f"the pipeline reads its {odd}, which is not of a floating type")
     for name, sightings in by_name.items():
         progress.phase(f"tracing {name}")
-        is_spare = has_spare and sightings[0].method == "encode"
+        is_spare = has_spare and sightings[0].outer == "encode"
         try:
             calls = recorder.calls(network, sightings, is_denoiser)
         except NotRecordable:
@@ -147,6 +154,10 @@ def _components(network: Watched, recorder: Recorder, is_denoiser: bool) -> dict
         if calls:
             facts = _facts(network, calls, is_denoiser) | {"host_weights": [] if is_spare else on_host}
             facts["lenders"] = recorder.lenders(network)
+            if family:
+                facts["code"] = code.digest(*observed.FAMILY_CODE)
+            if family and is_denoiser:
+                facts["keep_float"] += _patterns(network.module, family.keep_float)
             on_host = on_host if is_spare else []
             # The engines' sizes are no part of a graph.
             graphs = [call._replace(profiles=()) for call in calls]
@@ -172,7 +183,7 @@ def _left_in_pytorch(request: ObserveRequest, networks: Mapping[str, Watched], d
 def _rates(pipeline: Any, runs: Runs, networks: Mapping[str, Watched]) -> dict[str, Any]:
     """Returns how fast the frames and the sound of the pipeline's results are meant to be played."""
     given = runs.parameters | runs.defaults
-    frame_rate = given.get("frame_rate") or given.get("fps") or _USUAL_FRAME_RATE
+    frame_rate = given.get("frame_rate") or given.get("fps") or getattr(pipeline, "fps", _USUAL_FRAME_RATE)
     configs = [network.module.config for network in networks.values()]
     rates = (getattr(holder, key, None) for key in _SAMPLE_RATES for holder in (*configs, pipeline))
     return {
@@ -181,29 +192,71 @@ def _rates(pipeline: Any, runs: Runs, networks: Mapping[str, Watched]) -> dict[s
     }
 
 
+def _running(request: ObserveRequest, family: ObservedFamily) -> Running:
+    configs = {name: part.config for name, part in request.parts.items()}
+    scheduler = request.scheduler_config or {}
+    return family.running(Checkpoint(request.pipeline, request.options, configs, scheduler, request.distilled))
+
+
+def _made(part: PartRequest) -> Any:
+    if part.files:
+        return read_part(part.library, part.class_name, part.files)
+    return getattr(diffusers, part.class_name)() if part.library == "diffusers" else sketches.made_up(part.class_name)
+
+
+def _give_fronts(networks: Mapping[str, Watched], request: ObserveRequest, sequence_length: int) -> None:
+    for name, network in networks.items():
+        if front := _front_of(request, part := request.parts[name]):
+            check(front, LibraryArchitecture.of(part.library, part.class_name), full_config(network.module))
+            network.give_fronts(front, sequence_length, request.pads)
+
+
+def _front_of(request: ObserveRequest, part: PartRequest) -> Front | None:
+    return family.fronts.get(part.class_name) if (family := of_denoiser(request.family)) else None
+
+
 def run(request: ObserveRequest, folder: Path) -> dict[str, Any]:
     progress.phase("observing the pipeline")
-    name, workflows = workflows_of(pipeline_class(request.pipeline), request.parts, request.workflow, request.pictures)
-    networks = {part: watched(part, given) for part, given in request.parts.items() if given.config is not None}
+    family, is_alone, own_parts = of_denoiser(request.family), not request.pipeline, request.parts
+    if family and is_alone:
+        request = sketches.around_denoiser(request, family)
+    # What a family says of its own pipelines need not hold for others that have its denoiser.
+    runner = family if family and request.pipeline in family.pipelines else None
+    if runner:
+        running, workflows = _running(request, runner), {}
+        name = runner.workflows[str(request.workflow)].pipeline or running.pipeline or request.pipeline
+    else:
+        running, stated = Running(), pipeline_class(request.pipeline)
+        name, workflows = workflows_of(stated, request.parts, request.workflow, request.pictures)
+    writers, options = family.writers if family else (), {**request.options, **running.options}
+    networks = {
+        part: watched(part, given, front.methods if (front := _front_of(request, given)) else ())
+        for part, given in request.parts.items()
+        if given.config is not None and part not in writers
+    }
+    _give_fronts(networks, request, sequence_length := sequence_length_of(request, running))
     parts = {name: network.module for name, network in networks.items()}
-    for part, given in request.parts.items():
-        if part not in networks:
-            parts[part] = read_part(given.library, given.class_name, given.files)
+    parts |= {part: _made(given) for part, given in request.parts.items() if given.config is None}
     if request.scheduler_config:
-        parts["scheduler"] = make_scheduler(request.scheduler_config, str(request.scheduler))
-    pipeline = make_pipeline(name, request.options, parts)
+        parts["scheduler"] = make_scheduler({**request.scheduler_config, **running.scheduler}, str(request.scheduler))
+    pipeline = make_pipeline(name, options, parts, writers)
     for network in networks.values():
         network.note_loans(networks.values())
-    runs = Runs(pipeline, request, list(networks.values()))
+    for axis, limit in runner.limits(pipeline, parts).items() if runner else ():
+        for value in {value for variant in request.sizes for value in variant.get(axis, ())}:
+            limit.check(name, axis, value)
+    runs = Runs(pipeline, request, list(networks.values()), running, partial(around_of(runner, parts), pipeline))
     runs.make_all()
 
+    networks = {part: network for part, network in networks.items() if part in own_parts}
     denoisers = choose_denoisers({part: network.calls for part, network in networks.items()})
     left, recorder = _left_in_pytorch(request, networks, denoisers), Recorder(request.parts, runs.variants, folder)
     components: dict[str, dict[str, Any]] = {}
     in_pytorch = dict.fromkeys(sorted(left), "in_pytorch names it")
+    in_pytorch |= {part: "it generates text" for part in writers if part in own_parts}
     for part, network in networks.items():
         try:
-            components |= {} if part in left else _components(network, recorder, part in denoisers)
+            components |= {} if part in left else _components(network, recorder, part in denoisers, family)
         except NotRecordable as reason:
             if part in denoisers:
                 has_range = any(size.min != size.max for variant in runs.variants for size in variant.values())
@@ -214,9 +267,9 @@ def run(request: ObserveRequest, folder: Path) -> dict[str, Any]:
     return {
         "pipeline": name,
         "workflows": workflows,
-        "options": request.options,
+        "options": options,
         "parameters": list(runs.parameters),
-        "parts": {part: [given.library, given.class_name, given.config] for part, given in request.parts.items()},
+        "parts": {part: [given.library, given.class_name, given.config] for part, given in own_parts.items()},
         "components": components,
         "in_pytorch": in_pytorch,
         "denoiser": next(component for component in components if components[component]["part"] in denoisers),
@@ -225,4 +278,7 @@ def run(request: ObserveRequest, folder: Path) -> dict[str, Any]:
         "pictures": list(runs.pictures),
         "products": list(runs.products),
         **_rates(pipeline, runs, networks),
+        **({"family": request.family, "sequence_length": sequence_length, "pads": request.pads} if family else {}),
+        **({"task": request.workflow, "scheduler": running.scheduler, "is_alone": is_alone} if runner else {}),
+        **({"has_distilled": True} if runner and runner.has_distilled else {}),
     }

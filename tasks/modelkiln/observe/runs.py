@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -12,6 +12,8 @@ from PIL import Image
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.any_pipeline import ARGUMENTS, FRAMES, PICTURES, PRODUCTS
 from modelkiln.models.dims import SEQUENCE, SIDES
+from modelkiln.models.fronts import PromptTooLong
+from modelkiln.models.observed_families import Running
 from modelkiln.observe import ObserveRequest
 from modelkiln.observe.sightings import Run, Watched
 from modelkiln.observe.valueless import Valueless, WithoutNoise
@@ -20,13 +22,8 @@ from modelkiln.util.values import Range
 from modelkiln.util.wording import one_line, quoted
 
 _USUAL_PROMPT = "a lighthouse at dawn"
-_LONG = ["cat " * count for count in (2048, 256, 32)]
-# These are prompts, each with a negative one. The first of each list that the pipeline takes is used.
-_PROMPTS: Mapping[str, Sequence[tuple[str, str | None]]] = {
-    "usual": [(_USUAL_PROMPT, None)],
-    "short": [*product(["", "a"], [_LONG[0], None])],
-    "long": [*product(_LONG, ["a", None])],
-}
+_LONG_WORDS = (2048, 256, 32)
+_LONG = ["cat " * count for count in _LONG_WORDS]
 # These count steps of at most 64 pixels and of 8 frames. No two sides or products are equal, and none is 1.
 _PROBES = (
     {"height": 2, "width": 3, FRAMES: 1},
@@ -34,23 +31,48 @@ _PROBES = (
     {"height": 4, "width": 2, FRAMES: 3},
 )
 _LARGEST_STEP, _FRAME_STEP = 64, 8
-_USUAL_SIDE = 512
+_USUAL_SIDE, _USUAL_TOKENS = 512, 1024
 Size = Mapping[str, int]
 
 
+def sequence_length_of(request: ObserveRequest, running: Running) -> int:
+    """Returns the most tokens that a family's fronts take."""
+    return (
+        request.call.get(ARGUMENTS[SEQUENCE.name])
+        or request.sequence_length
+        or running.sequence_length
+        or _USUAL_TOKENS
+    )
+
+
 class Runs:
-    def __init__(self, pipeline: Any, request: ObserveRequest, networks: Sequence[Watched]) -> None:
+    def __init__(
+        self,
+        pipeline: Any,
+        request: ObserveRequest,
+        networks: Sequence[Watched],
+        running: Running,
+        draw: Callable[..., Any],
+    ) -> None:
         self._pipeline, self._request, self._networks = pipeline, request, networks
+        self._running, self._draw, self._long = running, draw, _LONG
         self._name, self.parameters = type(pipeline).__name__, parameters_of(pipeline)
-        self.defaults = dict(request.call)
+        self.defaults = {**running.defaults, **request.call}
         """Every call gets these arguments."""
         # `sample` refuses a picture that the pipeline does not take.
         self.pictures = {name: sizes for name, sizes in request.pictures.items() if name in self.parameters}
         self.products: dict[str, Any] = {}
-        self.variants = [{axis: variant[axis] for axis in filter(self._takes, variant)} for variant in request.sizes]
+        usual = {axis: Range.fixed(size) for axis, size in running.sizes.items()}
+        variants = ({**usual, **variant} for variant in request.sizes)
+        self.variants = [{axis: variant[axis] for axis in filter(self._takes, variant)} for variant in variants]
         self._output_types: Sequence[str | None] = ["pt", "np"] if "output_type" in self.parameters else [None]
-        if request.sequence_length and self._takes(SEQUENCE.name):
-            self.defaults[ARGUMENTS[SEQUENCE.name]] = request.sequence_length
+        length = request.sequence_length or running.sequence_length
+        # Fronts apply the length themselves.
+        if length and (
+            ARGUMENTS[SEQUENCE.name] in self.parameters or (not request.family and self._takes(SEQUENCE.name))
+        ):
+            self.defaults[ARGUMENTS[SEQUENCE.name]] = length
+            self._long = ["cat " * length] * (length > _LONG_WORDS[0]) + _LONG
         for name in request.call:
             if name not in self.parameters:
                 hint = suggest(name, self.parameters, otherwise=()) or "Remove it."
@@ -73,7 +95,29 @@ class Runs:
             shapes = [(size["width"], size["height"]) if is_scaled else (width, height) for height, width in own]
             pictures = [Image.new("RGB", shape, "white") for shape in shapes]
             given[name] = pictures if len(pictures) > 1 else pictures[0]
+        given |= self._running.probing if is_probe else {}
         return {name: value for name, value in (self.defaults | given).items() if name in self.parameters}
+
+    def _prompts(self, kind: str) -> Iterable[tuple[str, str | None]]:
+        """Returns prompts, each with a negative one. The first that the pipeline takes is used."""
+        if kind == "short":
+            return product(["", "a"], [self._long[0], None])
+        return product(self._long, ["a", None]) if kind == "long" else [(_USUAL_PROMPT, None)]
+
+    def _fit_long_prompt(self, size: Size) -> None:
+        """Finds the longest prompt that fronts take, where they and not a tokenizer set the limit."""
+        holder = getattr(self._pipeline, "tokenizer", None) or self._pipeline.processor
+        # Each of these is one token, whatever stands beside it.
+        token, count = getattr(holder, "tokenizer", holder).pad_token, sequence_length_of(self._request, self._running)
+        try:
+            self._call(Run(0, prompt="long"), size, token * count)
+        except PromptTooLong as refusal:
+            count -= refusal.excess
+        except (KilnError, MemoryError):
+            raise
+        except Exception as error:
+            raise self._failure(size, error) from error
+        self._long = [token * count]
 
     def _call(self, run: Run, size: Size, prompt: str, negative: str | None = None) -> dict[str, Any]:
         arguments = self._arguments(size, [prompt] * 2 if run.is_batch else prompt, run.variant is None)
@@ -84,7 +128,7 @@ class Runs:
             network.forget(run)
         try:
             with torch.no_grad(), WithoutNoise():
-                products = products_of(self._pipeline(**arguments))
+                products = products_of(self._draw(**arguments))
             for made in products.values():
                 if isinstance(made, Valueless) and made.on_use:
                     made.on_use()
@@ -130,7 +174,7 @@ class Runs:
         return found
 
     def _try(self, run: Run, size: Size, must_work: bool = False) -> None:
-        for prompts in _PROMPTS[run.prompt]:
+        for prompts in self._prompts(run.prompt):
             try:
                 self._call(run, size, *prompts)
                 return
@@ -147,12 +191,11 @@ class Runs:
         step = math.gcd(_LARGEST_STEP, *(value for axis, value in sizes if axis in SIDES))
         # Video models take a multiple of their step, or one frame more.
         offset = next((value % _FRAME_STEP for axis, value in sizes if axis == FRAMES), 0)
+        frames = self._running.probe_frames or [probe[FRAMES] * _FRAME_STEP + offset for probe in _PROBES]
         return [
-            {
-                axis: probe[axis] * _FRAME_STEP + offset if axis == FRAMES else probe[axis] * step
-                for axis in self.variants[0]
-            }
-            for probe in (_PROBES if self.variants[0] else ())
+            {axis: count if axis == FRAMES else probe[axis] * step for axis in self.variants[0]}
+            for probe, count in zip(_PROBES, frames, strict=True)
+            if self.variants[0]
         ]
 
     def make_all(self) -> None:
@@ -162,6 +205,8 @@ class Runs:
         self._first(corner(self.variants[0], "opt"))
         chosen = {axis: Range.fixed(value) for axis, value in self._drawn_size().items()}
         self.variants = [chosen | variant for variant in self.variants]
+        if self._request.family and ARGUMENTS[SEQUENCE.name] not in self.parameters:
+            self._fit_long_prompt(corner(self.variants[0], "opt"))
         others = ("short", "long") if "prompt" in self.parameters else ()
         for index, variant in enumerate(self.variants):
             self._try(Run(index), corner(variant, "opt"), must_work=True)
@@ -174,5 +219,7 @@ class Runs:
                         self._try(Run(index, name, prompt), corner(variant, name))
         if others:
             self._try(Run(0, is_batch=True), corner(self.variants[0], "opt"))
+        config = {key: value for key, value in self._running.probing.items() if key not in self.parameters}
+        self._pipeline.register_to_config(**config)
         for number, size in enumerate(self._probes()):
             self._try(Run(None, f"probe {number}"), size)

@@ -3,14 +3,14 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 from modelkiln.errors import KilnError
-from modelkiln.models import nesting
+from modelkiln.models import fronts, nesting
 from modelkiln.models.observed import CODERS, RESULT, digest_of
 from modelkiln.observe.valueless import Result, Valueless
 from modelkiln.util.modules import NOT_PLAIN, Watch, replace_tensors
@@ -34,6 +34,8 @@ class Sighting(NamedTuple):
 
     run: Run
     method: str
+    outer: str
+    """The pipeline has called this method, which is the same one unless it runs on the host."""
     arguments: nesting.Template
     attributes: Mapping[str, Any]
     given: nesting.Leaves
@@ -70,8 +72,10 @@ class Watched:
     _depth = 0
     """This counts the calls that are under way, of any network."""
 
-    def __init__(self, part: str, module: Any) -> None:
+    def __init__(self, part: str, module: Any, on_host: Collection[str] = ()) -> None:
+        """The methods that run `on_host` are no graphs, and the calls that they make are."""
         self.part, self.module, self.run = part, module, Run(0)
+        self._outer: str | None = None
         self.calls = 0
         self.read_weights: set[str] = set()
         """The pipeline has computed with these itself."""
@@ -86,10 +90,12 @@ class Watched:
         # A layer with no weights runs as it is, in the built pipeline too.
         with_weights = {name[:at] for name in self.stored for at, letter in enumerate(name) if letter == "."}
         for path, layer in module.named_modules():
-            if path in with_weights:
+            if path in with_weights and f"{path}.forward" not in on_host:
                 self._intercept(layer, "forward", f"{path}.forward")
         for method in ("forward", *CODERS):
-            if hasattr(module, method):
+            if method in on_host:
+                self._note_as_outer(method)
+            elif hasattr(module, method):
                 self._intercept(module, method, method)
         if hasattr(module, "generate"):
             module.generate = self._refuse_to_generate
@@ -100,6 +106,13 @@ class Watched:
         """Returns the first and the last of each run's calls that are alike."""
         pairs = ((first, self._last[key]) for key, first in self._first.items())
         return [sighting for first, last in pairs for sighting in ([first] if last is first else [first, last])]
+
+    def give_fronts(self, front: fronts.Front, sequence_length: int, pads: bool) -> None:
+        def answer(graph: fronts.Graph, named: dict[str, Any]) -> Any:
+            return self._answer(fronts.name_of(graph), named, functools.partial(graph, self.module, **named))
+
+        fronts.install(front, self.module, fronts.Host(answer, sequence_length, pads))
+        self._watch = Watch(self.module)
 
     def note_loans(self, others: Iterable["Watched"]) -> None:
         """Notes the attributes of other networks that the pipeline has given this one as it was made."""
@@ -125,6 +138,16 @@ class Watched:
             f"The pipeline has its {self.part} generate text, which cannot be observed without weights. "
             "Add to [call] the argument that turns that off."
         )
+
+    def _note_as_outer(self, method: str) -> None:
+        original = getattr(self.module, method)
+
+        @functools.wraps(original)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with fronts.replaced([self], "_outer", lambda outer: outer or method):
+                return original(*args, **kwargs)
+
+        setattr(self.module, method, call)
 
     def _intercept(self, layer: Any, name: str, method: str) -> None:
         original = getattr(layer, name)
@@ -185,7 +208,9 @@ class Watched:
             self._known[key] = nesting.describe(result, RESULT, made := dict[str, Any]()), made, fault
         results, made, fault = self._known[key]
         used = self._first[self.run, key].used if (self.run, key) in self._first else set()
-        sighting = Sighting(self.run, method, arguments, attributes, given, results, made, used, fault)
+        sighting = Sighting(
+            self.run, method, self._outer or method, arguments, attributes, given, results, made, used, fault
+        )
         self._first.setdefault((self.run, key), sighting)
         self._last[self.run, key] = sighting
 

@@ -1,9 +1,9 @@
 """Makes any of diffusers' pipelines, classic or modular, and reads what a call of it takes and gives."""
 
-import importlib
+import importlib.util
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,9 @@ import diffusers
 from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.any_pipeline import PRODUCTS
+from modelkiln.models.observed_families import ObservedFamily
 from modelkiln.models.spec import returning_by_name
-from modelkiln.runtime.tokenizers import read_copy
+from modelkiln.runtime.tokenizers import read_copy, without_video
 from modelkiln.store.keys import File
 from modelkiln.util.wording import one_line, quoted
 
@@ -56,6 +57,8 @@ def read_part(library: str, class_name: str, files: Mapping[str, File]) -> Any:
     kind = _library_class(library, class_name, _KINDS)
     if {base.__name__ for base in kind.__mro__} & (_MODELS | _PIPELINES):
         raise KilnError(f"{next(iter(files.values())).path.parent} has no weights. Download the missing files.")
+    if hasattr(kind, "get_attributes") and "video_processor" in kind.get_attributes():
+        kind = kind if importlib.util.find_spec("torchvision") else without_video(kind)
     return read_copy(kind.from_pretrained, files)
 
 
@@ -74,8 +77,13 @@ def load_network(library: str, class_name: str, files: Mapping[str, File]) -> An
     return returning_by_name(_library_class(library, class_name, _MODELS).from_pretrained(str(folder), **options))
 
 
-def make_pipeline(class_name: str, options: Mapping[str, Any], parts: Mapping[str, Any]) -> Any:
-    """Makes a pipeline as `from_pretrained` would, of parts that are loaded already."""
+def make_pipeline(
+    class_name: str, options: Mapping[str, Any], parts: Mapping[str, Any], optional: Collection[str] = ()
+) -> Any:
+    """Makes a pipeline as `from_pretrained` would, of parts that are loaded already.
+
+    A modular one goes without each `optional` block, unless it has the part of that name.
+    """
     kind, absent = pipeline_class(class_name), list[str]()
     try:
         if issubclass(kind, diffusers.DiffusionPipeline):
@@ -83,9 +91,15 @@ def make_pipeline(class_name: str, options: Mapping[str, Any], parts: Mapping[st
             needed = {name: None for name, parameter in parameters.items() if parameter.default is parameter.empty}
             absent = [name for name in needed if name not in (*parts, *options, *kind._optional_components)]
             return kind(**needed | {name: value for name, value in {**options, **parts}.items() if name in parameters})
-        if blocks := options.get("_blocks_class_name"):
-            _library_class("diffusers", blocks, {"ModularPipelineBlocks"})
-        pipeline = kind(modular_config_dict={"_blocks_class_name": kind.default_blocks_name, **options})
+        if name := options.get("_blocks_class_name"):
+            _library_class("diffusers", name, {"ModularPipelineBlocks"})
+        config = {"_blocks_class_name": kind.default_blocks_name, **options}
+        pipeline = kind(modular_config_dict=config)
+        if idle := set(optional) - set(parts):
+            blocks = pipeline.blocks
+            for name in idle:
+                blocks.sub_blocks.pop(name, None)
+            pipeline = kind(blocks, modular_config_dict=config)
         pipeline.update_components(**{name: part for name, part in parts.items() if name in pipeline.components})
         return pipeline
     except (KilnError, MemoryError):
@@ -96,6 +110,15 @@ def make_pipeline(class_name: str, options: Mapping[str, Any], parts: Mapping[st
             f"diffusers cannot make {class_name} of these parts: {cause}. Restore the files that came with the "
             "checkpoint."
         ) from error
+
+
+def around_of(family: ObservedFamily | None, parts: Mapping[str, Any]) -> Callable[..., Any]:
+    """Returns a function that makes one call of a family's pipeline, given the library's own and its arguments."""
+
+    def call(draw: Callable[..., Any], /, **arguments: Any) -> Any:
+        return family.around(draw, arguments, parts) if family and family.around else draw(**arguments)
+
+    return call
 
 
 def parameters_of(pipeline: Any) -> dict[str, Any]:

@@ -67,6 +67,11 @@ def for_call(given: Mapping[str, Any], parameters: Parameters, rules: CallRules)
     """Returns the arguments with which to call a pipeline."""
     _check_guidance(given, parameters, rules)
     defaults = dict(rules.defaults)
+    if defaults.get("sigmas") and "num_inference_steps" in given and "sigmas" not in given:
+        raise KilnError(
+            f"The number of steps can have no effect, as this model has {len(defaults['sigmas'])} noise levels of its "
+            "own. Leave it out, or give other `sigmas` in its place."
+        )
     if rules.defaults_from:
         theirs = inspect.signature(getattr(diffusers, rules.defaults_from).__call__).parameters
         defaults |= {name: theirs[name].default for name in _STEPS_AND_GUIDANCE}

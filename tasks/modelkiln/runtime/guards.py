@@ -161,6 +161,12 @@ class Additions(NamedTuple):
 
     rules: CallRules
     methods: dict[str, Callable[..., Any]]
+    around: Mapping[str, Callable[..., Any]] = {}
+    """The pipeline class of each of these names is called through that function."""
+
+    def call(self, original: Any, draw: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
+        around = self.around.get(original.__name__)
+        return around(draw, **arguments) if around else draw(**arguments)
 
 
 def _by_name(signature: inspect.Signature, positional: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any]:
@@ -175,7 +181,7 @@ def _refuse_unknown(original: type, given: Collection[str], known: Collection[st
         raise KilnError(f"{original.__name__} has no argument `{unknown}`. {hint}")
 
 
-def _guarded_call(original: type, rules: CallRules) -> Callable[..., Any]:
+def _guarded_call(original: type, additions: Additions) -> Callable[..., Any]:
     signature = inspect.signature(original.__call__)
     parameters = signature.parameters
     known = [name for name, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD][1:]
@@ -187,18 +193,21 @@ def _guarded_call(original: type, rules: CallRules) -> Callable[..., Any]:
         _refuse_unknown(original, named, known)
         given = _by_name(signature, positional, named)
         with schedulers.explained(self):
-            return original.__call__(self, **for_call(given, parameters, rules))
+            return additions.call(
+                original, functools.partial(original.__call__, self), for_call(given, parameters, additions.rules)
+            )
 
     return call
 
 
-def _guarded_modular_call(original: Any, known: Collection[str], rules: CallRules) -> Callable[..., Any]:
+def _guarded_modular_call(original: Any, known: Collection[str], additions: Additions) -> Callable[..., Any]:
     parameters = {name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=0) for name in known}
 
     @functools.wraps(original.__call__)
     def call(self: Any, state: Any = None, output: Any = None, **named: Any) -> Any:
         _refuse_unknown(original, named, known)
-        return original.__call__(self, state, output, **for_call(named, parameters, rules))
+        draw = functools.partial(original.__call__, self, state, output)
+        return additions.call(original, draw, for_call(named, parameters, additions.rules))
 
     return call
 
@@ -223,12 +232,12 @@ def guard_pipeline(pipeline: Any, additions: Additions) -> None:
     own = [base for base in original.__mro__ if issubclass(base, diffusers.DiffusionPipeline)][:-1]
     if own:
         members = _refusals(original, original.__mro__[1:], (*_PIPELINE_METHODS, *(n for c in own for n in vars(c))))
-        members["__call__"] = _guarded_call(original, additions.rules)
+        members["__call__"] = _guarded_call(original, additions)
     else:
         loaders = [base for base in original.__mro__ if base.__module__.startswith("diffusers.loaders")]
         known = [name for given in pipeline.blocks.inputs if (name := given.name or given.kwargs_type)]
         members = _refusals(original, loaders, _PIPELINE_METHODS)
-        members["__call__"] = _guarded_modular_call(original, known, additions.rules)
+        members["__call__"] = _guarded_modular_call(original, known, additions)
     members |= {name: staticmethod(method) for name, method in additions.methods.items()}
     members |= {"_unguarded": original, "_additions": additions}
     if encoding := next((name for name in _ENCODING_METHODS if hasattr(original, name)), None):

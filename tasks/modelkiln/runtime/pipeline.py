@@ -13,7 +13,7 @@ import torch
 
 from modelkiln.errors import KilnError
 from modelkiln.models import find_family, find_network
-from modelkiln.models.any_pipeline import in_pytorch_notice, lenders_in
+from modelkiln.models.any_pipeline import declared_in, in_pytorch_notice, lenders_in
 from modelkiln.models.spec import WeightlessPart
 from modelkiln.runtime.assembly import Assembly, Member
 from modelkiln.runtime.calling import Caller
@@ -113,10 +113,13 @@ def _around_observed(engines: Mapping[str, Engine], assembly: Assembly, schedule
         else:
             own = {name: member for name, member in assembly.networks.items() if member.part == part}
             parts[part] = stand_ins.stand_in(record, part, own, engines, device, parts)
-    additions = Additions(assembly.rules._replace(prompt_limits=None), {})
+    family = declared_in(record)
+    around = dict.fromkeys(family.pipelines if family else (), any_pipeline.around_of(family, parts))
+    additions = Additions(assembly.rules._replace(prompt_limits=None), {}, around)
     parts[assembly.networks[assembly.denoiser].part]._additions = additions
     guard_new_pipelines()
-    guard_pipeline(pipeline := any_pipeline.make_pipeline(assembly.pipeline, record["options"], parts), additions)
+    pipeline = any_pipeline.make_pipeline(assembly.pipeline, record["options"], parts, family.writers if family else ())
+    guard_pipeline(pipeline, additions)
     return pipeline
 
 

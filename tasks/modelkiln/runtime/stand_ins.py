@@ -11,8 +11,8 @@ import torch
 from torch.utils._pytree import tree_map
 
 from modelkiln.errors import KilnError
-from modelkiln.models import nesting, observed
-from modelkiln.models.any_pipeline import Record
+from modelkiln.models import fronts, nesting, observed
+from modelkiln.models.any_pipeline import Record, declared_in
 from modelkiln.models.library import LibraryArchitecture
 from modelkiln.models.spec import ObservedCall, ObservedNetwork
 from modelkiln.runtime.assembly import Member
@@ -114,16 +114,24 @@ def _misfit(
 class _Answers:
     """Answers one method of a module, from whichever graph was built for each call."""
 
-    def __init__(self, part: str, original: Any, graphs: Sequence[tuple[ObservedCall, Engine]], watch: Any) -> None:
-        self._part, self._graphs, self._watch = part, graphs, watch
+    def __init__(
+        self,
+        part: str,
+        original: Any,
+        graphs: Sequence[tuple[ObservedCall, Engine]],
+        watch: Any,
+        kept: tuple[str, ...] = (),
+    ) -> None:
+        self._part, self._graphs, self._watch, self._kept = part, graphs, watch, kept
         # A modular pipeline chooses its arguments by this.
         self.__signature__ = inspect.signature(original)
 
     def _result(self, call: ObservedCall, engine: Engine, given: nesting.Leaves) -> Any:
         device = next((leaf.device for leaf in given.values() if isinstance(leaf, torch.Tensor)), "cpu")
         inputs = {name: observed.as_input(kind, given[name]).to(device) for name, (kind, *_) in call.inputs.items()}
+        as_is = [name for name in call.outputs if name.startswith(self._kept)]
         may_split = engine.guards.get("has_independent_rows")
-        results = run_in_batches(engine, inputs, call.batched if may_split else ())
+        results = run_in_batches(engine, inputs, call.batched if may_split else (), as_is or None)
 
         def leaf(name: str) -> Any:
             if name in results:
@@ -135,8 +143,10 @@ class _Answers:
         return nesting.rebuild(call.results, leaf)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        named, attributes = nesting.arguments_by_name(self.__signature__, args, kwargs), self._watch.changes()
-        given: nesting.Leaves = {}
+        return self.answer(nesting.arguments_by_name(self.__signature__, args, kwargs))
+
+    def answer(self, named: dict[str, Any]) -> Any:
+        attributes, given = self._watch.changes(), nesting.Leaves()
         arguments, misfits, refusal = nesting.describe(named, "", given), [], None
         for call, engine in self._graphs:
             if misfit := _misfit(call, arguments, given, attributes):
@@ -188,9 +198,20 @@ def stand_in(
         for name, lender in call.borrowed.items():
             setattr(module, name, getattr(earlier[lender], name))
     watch = Watch(module)
+    front = family.fronts.get(class_name) if (family := declared_in(record)) else None
+
+    def answer(graph: fronts.Graph, named: dict[str, Any]) -> Any:
+        if not (graphs := by_method.get(fronts.name_of(graph))):
+            _refuse(f"The {part} has no engine for {graph.__name__}. {_BY_CALL}")
+        return _Answers(part, graph, graphs, watch, front.kept if front else ()).answer(named)
+
     for method, graphs in by_method.items():
-        path, _, name = method.rpartition(".")
-        setattr(module.get_submodule(path), name, _Answers(part, operator.attrgetter(method)(module), graphs, watch))
+        if not fronts.graph_named(method):
+            path, _, name = method.rpartition(".")
+            original = operator.attrgetter(method)(module)
+            setattr(module.get_submodule(path), name, _Answers(part, original, graphs, watch))
+    if front:
+        fronts.install(front, module, fronts.Host(answer, record["sequence_length"], record["pads"]))
     if members:
         module.engine, module.engines = engines[next(iter(members))], {name: engines[name] for name in members}
     watch.accept(but=())

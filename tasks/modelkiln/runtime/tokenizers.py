@@ -20,12 +20,23 @@ def read_copy(read: Callable[[Path], Any], files: Mapping[str, File]) -> Any:
             shutil.copyfile(file.path, Path(copy, name))
         try:
             return read(Path(copy))
+        except ImportError as error:
+            raise KilnError(f"transformers lacks a package: {one_line(error)}. Install that.") from error
         except Exception as error:
             folder = str(next(iter(files.values())).path.parent)
             cause = one_line(str(error).replace(copy, folder))
             raise KilnError(
                 f"transformers cannot read the tokenizer in {folder} ({cause}). Download it again."
             ) from error
+
+
+def without_video(processor: Any) -> Any:
+    """Returns a processor's class without its part for videos, which would need torchvision."""
+
+    def initialize(self: Any, image_processor: Any = None, tokenizer: Any = None, chat_template: Any = None) -> None:
+        processor.__init__(self, image_processor, tokenizer, chat_template=chat_template)
+
+    return type(processor.__name__, (processor,), {"__init__": initialize, "__module__": processor.__module__})
 
 
 def read_tokenizer(component: Component, files: Mapping[str, File]) -> Any:

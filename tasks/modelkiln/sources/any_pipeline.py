@@ -1,27 +1,32 @@
 """Opens the parts of a pipeline that has no family, as its index lists them."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from modelkiln.config.settings import ModelSettings, Source
 from modelkiln.errors import KilnError, once
 from modelkiln.models.any_pipeline import ADDED_PARTS, UNOBSERVED
-from modelkiln.models.files import TOKENIZER_FILES, class_in
+from modelkiln.models.files import TOKENIZER_FILES, Config, SingleFiles, class_in
 from modelkiln.models.library import LIBRARIES
+from modelkiln.models.observed_families import DENOISERS, ObservedFamily, of_denoiser
+from modelkiln.models.tasks import choose_task
 from modelkiln.sources import folder
 from modelkiln.sources.library import LibraryPart
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.parts import Part
-from modelkiln.sources.pipeline import Pipeline
+from modelkiln.sources.pipeline import Pipeline, index_in
+from modelkiln.sources.single_file import SingleFile
 from modelkiln.sources.trees import Location
-from modelkiln.store.layout import INDEX, MODULAR_INDEX, SCHEDULER_CONFIG
+from modelkiln.store.files import read_json
+from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
 from modelkiln.util.wording import quoted
 
 SCHEDULER = "scheduler"
 _OTHER_FILES = (*TOKENIZER_FILES, "tokenizer.model", "vocab.txt", SCHEDULER_CONFIG, "config.json", "guider_config.json")
 _NAME = re.compile(r"[A-Za-z_]\w{0,99}", re.ASCII)
+_READS_TEXT = re.compile(r"(Tokenizer(Fast)?|Processor)$")
 
 
 class FilesPart(Part):
@@ -68,56 +73,180 @@ def _open(location: Location, library: str | None, class_name: str | None, varia
         raise KilnError(f"The class of {location} is given as {quoted([library, class_name])}. Restore its index.")
     # diffusers names a class that one of its pipelines defines by that pipeline's package.
     library = library if library in LIBRARIES else f"diffusers.pipelines.{library}"
-    if folder.weight_files(location) or "architectures" in config:
-        return LibraryPart(location, library, class_name, variant)
+    # A processor may lie in its network's folder.
+    if (folder.weight_files(location) or "architectures" in config) and not _READS_TEXT.search(class_name):
+        return LibraryPart(folder.network_part(location, variant), library, class_name)
     return FilesPart(location, library, class_name)
 
 
-def _listed(name: str, entry: list[Any], top: Location, model: ModelSettings, locator: Locator) -> Part:
-    """Opens a part of an index. A modular pipeline's may lie in another repository."""
-    assert model.source
-    spec = entry[2] if entry[2:] and isinstance(entry[2], dict) else {}
-    library, class_name = (spec["type_hint"] if not entry[1] and _is_part(spec.get("type_hint")) else entry)[:2]
-    subfolder, origin = spec.get("subfolder") or "", spec.get("pretrained_model_name_or_path") or spec.get("repo")
+def _spec_of(entry: list[Any]) -> dict[str, Any]:
+    return entry[2] if entry[2:] and isinstance(entry[2], dict) else {}
+
+
+def _origin_of(entry: list[Any]) -> Any:
+    return _spec_of(entry).get("pretrained_model_name_or_path") or _spec_of(entry).get("repo")
+
+
+def _class_of(entry: list[Any]) -> tuple[str | None, str | None]:
+    """Returns the library and the class that an entry of an index gives."""
+    hint = _spec_of(entry).get("type_hint")
+    library, class_name = (hint if hint and not entry[1] and _is_part(hint) else entry)[:2]
+    return library, class_name
+
+
+def _listed_at(name: str, entry: list[Any], top: Location, locator: Locator) -> Location:
+    """Finds a part of an index. A modular pipeline's may lie in another repository."""
+    spec = _spec_of(entry)
+    subfolder = spec.get("subfolder") or ""
     if not spec or (subfolder or name) in top.names():
-        location = top / (subfolder or name)
-    else:
-        location = locator.locate(Source(str(origin), top.path, subfolder or None, spec.get("revision")))
-    variant = spec.get("variant") or (model.source.variant if folder.weight_files(location) else None)
-    return _open(location, library, class_name, variant)
+        return top / (subfolder or name)
+    return locator.locate(Source(str(_origin_of(entry)), top.path, subfolder or None, spec.get("revision")))
 
 
-def _named(name: str, source: Source, listed: list[Any] | None, locator: Locator) -> Part:
-    location = locator.locate(source)
-    location = location / name if name in location.names() else location
-    # A network's config names its class, and a tokenizer is taken to be like the one that it replaces.
-    library, class_name = listed[:2] if listed and not folder.weight_files(location) else (None, None)
-    return _open(location, library, class_name, source.variant)
+def _in_file(name: str, file: Location, family: ObservedFamily, usual: Callable[[], Config | None]) -> Part:
+    """Opens a part of a single file. Its config is the `usual` one, but for what its tensors show."""
+    kind = _kind(name)
+    single = SingleFile(file, kind, UNOBSERVED._replace(single_files=SingleFiles(family.formats)), ema=False)
+    if kind not in single.parts or single.parts[kind].format not in family.formats:
+        raise KilnError(f"{file} holds no {name} of {family.name}. Name the file that was published for it.")
+    class_name, stated = single.parts[kind].format.class_name, usual()
+    if stated and "_class_name" in stated and stated["_class_name"] != class_name:
+        raise KilnError(
+            f"{file} holds a {class_name}, and the pipeline has a {stated['_class_name']}. Set base to the pipeline of "
+            "the file's own model and version."
+        )
+    part = single.open(kind, stated, "base" if stated else "shapes", lambda _: None)
+    part.config = {**part.config, **part.metadata.configs.get(kind, {})}
+    is_diffusers = "architectures" not in part.config
+    return LibraryPart(part, LIBRARIES[is_diffusers], class_in(part.config) or class_name)
+
+
+def _kind(name: str) -> str:
+    return DENOISERS[0] if name in DENOISERS else name
+
+
+def located(name: str, model: ModelSettings, locator: Locator) -> Location:
+    """Finds a part that the settings name, perhaps by the pipeline that has it."""
+    location = locator.locate(model.parts[name])
+    return location / name if name in location.names() else location
+
+
+def family_in(location: Location, locator: Locator) -> ObservedFamily | None:
+    """Returns the family that is built by observing, if a part's folder or a single file holds the denoiser of one."""
+    if "config.json" in location.names():
+        return of_denoiser(class_in(location.json("config.json") or {}))
+    file = SingleFile(locator.on_disk(folder.sole_file(location)), None, None, ema=False)
+    return of_denoiser(file.parts[DENOISERS[0]].format.class_name) if file.family is UNOBSERVED else None
+
+
+class _Parts:
+    """Opens the parts of one model: those of its index, those in its source's file, and those that it names."""
+
+    def __init__(self, pipeline: Pipeline, model: ModelSettings, locator: Locator) -> None:
+        self._model, self._locator, self._file = model, locator, pipeline.file
+        self.top = pipeline.location or (locator.locate(model.base) if model.base else None)
+        self.index = pipeline.model_index
+        if self.top and not pipeline.location:
+            if not (index := index_in(self.top)):
+                raise KilnError(f"The base {self.top} has no {INDEX}. Name the top folder of a diffusers checkpoint.")
+            self.index = read_json((self.top / index).fetched())
+        self.entries = {name: entry for name, entry in self.index.items() if name[:1] != "_" and _is_part(entry)}
+        listed = (of_denoiser(_class_of(self.entries[name])[1]) for name in DENOISERS if name in self.entries)
+        self.family = next(filter(None, listed), None)
+        alone = [located(name, model, locator) for name in DENOISERS if name in model.parts and not self.top]
+        for location in [self._file] if self._file else alone:
+            found = family_in(location, locator)
+            if self.top and found is not self.family:
+                raise KilnError(
+                    f"{location} is {found and found.name}, and its base is not. Set base to a pipeline of that."
+                )
+            self.family = found
+
+    def _usual_config(self, name: str) -> Config | None:
+        if not self.top or name not in self.entries:
+            return None
+        return _listed_at(name, self.entries[name], self.top, self._locator).json("config.json")
+
+    def listed(self, name: str) -> Part:
+        assert self.top
+        entry, source = self.entries[name], self._model.base if self._file else self._model.source
+        location = _listed_at(name, entry, self.top, self._locator)
+        variant = _spec_of(entry).get("variant") or (
+            source.variant if source and folder.weight_files(location) else None
+        )
+        return _open(location, *_class_of(entry), variant)
+
+    def at(self, name: str, location: Location, variant: str | None = None) -> Part:
+        if (
+            self.family
+            and "config.json" not in location.names()
+            and (location.is_file() or folder.weight_files(location))
+        ):
+            file = self._locator.on_disk(folder.sole_file(location))
+            return _in_file(name, file, self.family, partial(self._usual_config, name))
+        # A network's config names its class, and a tokenizer is taken to be like the one that it replaces.
+        is_listed = name in self.entries and not folder.weight_files(location)
+        library, class_name = _class_of(self.entries[name]) if is_listed else (None, None)
+        return _open(location, library, class_name, variant)
+
+    def named(self, name: str) -> Part:
+        return self.at(name, located(name, self._model, self._locator), self._model.parts[name].variant)
+
+    def in_source(self, denoiser: str) -> dict[str, Callable[[], Part]]:
+        """Returns what opens each part of a source that is one file or one part's folder."""
+        if not self._file or not self._model.source:
+            return {}
+        kinds = SingleFile(self._locator.on_disk(self._file), None, None, False).parts if self._file.is_file() else ()
+        names = [denoiser, *(kind for kind in kinds if kind not in DENOISERS)]
+        return {name: partial(self.at, name, self._file, self._model.source.variant) for name in names}
+
+
+def task_of(model: ModelSettings, family: ObservedFamily | None, pipeline: str | None) -> str | None:
+    """Returns the one of its family's workflows that a model is built for, if its pipeline is one of the family's."""
+    if not family or (pipeline and pipeline not in family.pipelines):
+        return None
+
+    def is_stated(task: str) -> bool:
+        workflow = family.workflows[task]
+        is_named = not pipeline and any(name in model.parts for name in DENOISERS if name not in workflow.without)
+        return is_named or (bool(pipeline) and workflow.pipeline == pipeline)
+
+    return choose_task(model, *sorted(family.workflows, key=lambda task: not is_stated(task)))
+
+
+def _is_present(entry: list[Any]) -> bool:
+    return bool(entry[1] or _origin_of(entry))
 
 
 def opened(pipeline: Pipeline, model: ModelSettings, locator: Locator) -> Pipeline:
-    top, index = pipeline.location, pipeline.model_index
-    assert top
-    if not isinstance(index.get("_class_name"), str):
+    found = _Parts(pipeline, model, locator)
+    top, entries, family, class_name = found.top, found.entries, found.family, found.index.get("_class_name")
+    if top and not isinstance(class_name, str):
         raise KilnError(
-            f"{top / (INDEX if INDEX in top.names() else MODULAR_INDEX)} names no pipeline class of diffusers under "
+            f"{top / str(index_in(top))} names no pipeline class of diffusers under "
             "`_class_name`, and modelkiln never runs a checkpoint's own code. Restore the index, or use another model."
         )
-
-    def is_present(entry: list[Any]) -> bool:
-        spec = entry[2] if entry[2:] and isinstance(entry[2], dict) else {}
-        return bool(entry[1] or spec.get("pretrained_model_name_or_path") or spec.get("repo"))
-
-    entries = {name: entry for name, entry in index.items() if name[:1] != "_" and _is_part(entry)}
     if odd := next((name for name in entries if not _NAME.fullmatch(name)), None):
         raise KilnError(f"The index of {top} lists a part called {quoted(odd)}, which is no name. Restore the index.")
-    if stranger := next(
-        (name for name in (*model.parts, *model.removed) if name not in (*entries, *ADDED_PARTS)), None
-    ):
-        raise KilnError(f"{stranger} is set, but {index['_class_name']} has no such part. Remove that setting.")
-    parts = {
-        name: partial(_listed, name, entry, top, model, locator) for name, entry in entries.items() if is_present(entry)
+    task = task_of(model, family, class_name)
+    without = family.workflows[task].without if family and task else ()
+    known = (*entries, *ADDED_PARTS, *(family.added_parts if family and task else ())) if top else DENOISERS
+    if stranger := next((name for name in (*model.parts, *model.removed) if name not in known), None):
+        if not top:
+            raise KilnError(f"{stranger} is set, and only a denoiser builds alone. Set base to the whole pipeline.")
+        raise KilnError(f"{stranger} is set, but {class_name} has no such part. Remove that setting.")
+    parts: dict[str, Callable[[], Part]] = {
+        name: partial(found.listed, name) for name, entry in entries.items() if _is_present(entry)
     }
-    parts |= {name: partial(_named, name, source, entries.get(name), locator) for name, source in model.parts.items()}
-    kept = {name: once(open_part) for name, open_part in parts.items() if name not in model.removed}
-    return pipeline._replace(family=UNOBSERVED, parts=kept)
+    denoiser = next(name for name in DENOISERS if name not in without)
+    in_source, notice = found.in_source(denoiser), None
+    if not top and (others := [name for name in in_source if name != denoiser]):
+        notice = (
+            f"Only the {denoiser} builds alone. For the file's {', '.join(others)}, set base to the whole pipeline."
+        )
+        in_source = {denoiser: in_source[denoiser]}
+    parts |= in_source | {name: partial(found.named, name) for name in model.parts}
+    kept = {name: once(open_part) for name, open_part in parts.items() if name not in (*model.removed, *without)}
+    if task and denoiser not in kept:
+        raise KilnError(f'{task} needs a {denoiser}, which model {model.name!r} lacks. Set {denoiser} = "a path".')
+    return Pipeline(UNOBSERVED, kept, top, found.index, notice)

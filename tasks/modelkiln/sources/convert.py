@@ -53,6 +53,13 @@ class View:
             raise ValueError(f"{self.source} has its axes moved")
         return self.T
 
+    def reshape(self, *shape: int) -> "View":
+        rest = math.prod(self.shape) // -math.prod(shape) if -1 in shape else 0
+        whole = tuple(rest if size == -1 else size for size in shape)
+        if self.transposed or math.prod(whole) != math.prod(self.shape):
+            raise ValueError(f"{self.source} has the unexpected shape {list(self.shape)}")
+        return replace(self, shape=whole)
+
     def clone(self) -> "View":
         return self
 

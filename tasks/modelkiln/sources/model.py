@@ -35,17 +35,6 @@ _MALFORMED = (KeyError, TypeError, ValueError, IndexError, AttributeError, Overf
 _USUAL_SIZES = {"height": 512, "width": 512, "sequence_length": 77}
 
 
-def _check_size(component: str, axis: str, value: int, limit: Limit) -> None:
-    if excess := (value - limit.offset) % limit.step:
-        below, plus = value - excess, f" plus {limit.offset}" if limit.offset else ""
-        raise KilnError(
-            f"{axis} = {value} is not a multiple of {limit.step}{plus}, as {component} needs. "
-            f"Use {f'{below} or ' if below > 0 else ''}{below + limit.step}."
-        )
-    if limit.max and value > limit.max:
-        raise KilnError(f"{axis} = {value}, but {component} takes at most {limit.max}. Set {axis}={limit.max} or less.")
-
-
 class OpenModel:
     """Opens each part when it is first needed. This is the `Model` that declarations are given."""
 
@@ -342,7 +331,7 @@ class OpenModel:
                 variants.append(variant)
         for axis, size in (pair for variant in variants for pair in variant.items()):
             for value in set(size):
-                _check_size(component.name, axis, value, limits[axis])
+                limits[axis].check(component.name, axis, value)
         options = Flat[Any]({option.name: build.options.get(option.name, option.default) for option in network.options})
         own = self.settings.modules.get(component.name)
         module = ModuleSpec(own.module if own else network.name, essential, attached, signature, options)

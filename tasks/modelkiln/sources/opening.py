@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from modelkiln.config.settings import ModelSettings, ModuleSettings, Source
 from modelkiln.errors import KilnError, once
-from modelkiln.models import other_files, registry
+from modelkiln.models import observed_families, other_files, registry
 from modelkiln.models.any_pipeline import ADDED_PARTS, UNOBSERVED
 from modelkiln.models.files import Config, Metadata, class_in
 from modelkiln.models.sampling import DENOISERS
@@ -104,6 +104,8 @@ class _Sources:
                 f"variant chooses among a folder's files, and {location} is a single file. Remove `variant`."
             )
         file = SingleFile(self._locator.on_disk(location), wanted, within.family if within else None, self._model.ema)
+        if file.family is UNOBSERVED:
+            return Pipeline(UNOBSERVED, {}, file=file.location)
         # A file that may be of any family must not take its config from a base that is there for other models.
         is_shared = within and file.family is registry().loose and "base" not in self._model.must_apply
         base, pipeline = self._base(within.family if within and is_shared else file.family, str(location))
@@ -184,7 +186,10 @@ class _Sources:
         elif "config.json" in names or registry().is_tokenizer(name):
             return open_folder(name, location, source.variant)
         else:
-            parts = self._single_file(folder.sole_file(location), source, name, pipeline).parts
+            found = self._single_file(folder.sole_file(location), source, name, pipeline)
+            if found.file:
+                raise KilnError(f"{location} is of another family than {pipeline.family.name}. Name it as source.")
+            parts = found.parts
         if name not in parts:
             raise KilnError(f"{location} has no {name}, only {', '.join(parts)}. Name a checkpoint that has one.")
         return parts[name]()
@@ -215,7 +220,12 @@ class _Sources:
         if isinstance(library := module.module.origin, str):
             from modelkiln.sources.library import LibraryPart
 
-            return LibraryPart(location, library, module.module.class_name, module.source.variant, module.arguments)
+            if location.is_file():
+                raise KilnError(
+                    f"{library} loads a folder with a config.json, and {location} is a file. Name its folder."
+                )
+            stored = folder.network_part(location, module.source.variant)
+            return LibraryPart(stored, library, module.module.class_name, module.arguments)
         file = folder.sole_file(location)
         return OwnPart(file, None, module.arguments, [file.path])
 
@@ -294,12 +304,22 @@ def _is_to_be_observed(pipeline: Pipeline, model: ModelSettings) -> bool:
     return pipeline.family is UNOBSERVED or bool(is_beyond_family and is_whole)
 
 
+def _names_lone_denoiser(model: ModelSettings, locator: Locator) -> bool:
+    """Says whether a model has no source, and names the denoiser of a family that is built by observing."""
+    for name in () if model.source else model.parts.keys() & observed_families.DENOISERS:
+        from modelkiln.sources.any_pipeline import family_in, located
+
+        with contextlib.suppress(KilnError, OSError):  # It is reported when it is built.
+            return bool(family_in(located(name, model, locator), locator))
+    return False
+
+
 def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     """Returns a model's family, and what opens each of its parts."""
     sources = _Sources(model, locator)
     pipeline = sources.source(model.source) if model.source else _without_a_source(model)
     modules = {name: once(partial(sources.own_part, module)) for name, module in model.modules.items()}
-    if _is_to_be_observed(pipeline, model):
+    if _is_to_be_observed(pipeline, model) or _names_lone_denoiser(model, locator):
         from modelkiln.sources import any_pipeline
 
         found = any_pipeline.opened(pipeline, model, locator)

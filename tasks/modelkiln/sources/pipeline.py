@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from modelkiln.errors import KilnError
-from modelkiln.models import registry
+from modelkiln.models import observed_families, registry
 from modelkiln.models.any_pipeline import UNOBSERVED
 from modelkiln.models.spec import Family
 from modelkiln.sources import folder
@@ -27,6 +27,8 @@ class Pipeline(NamedTuple):
     """This folder has the model_index.json and the scheduler."""
     model_index: Mapping[str, Any] = {}
     notice: str | None = None
+    file: Location | None = None
+    """The source is this file or this folder, which has the denoiser of a family that is built by observing."""
 
 
 def open_folder(name: str, location: Location, variant: str | None, listed_class: str | None = None) -> Part:
@@ -71,6 +73,8 @@ def lone_folder(location: Location, variant: str | None) -> Pipeline:
         for name, component in family.parts.items():
             if component.network_for(part.class_name):
                 return Pipeline(registry().loose, {name: lambda: part})
+    if observed_families.of_denoiser(part.class_name):
+        return Pipeline(UNOBSERVED, {}, file=location)
     found = f"a model of the class {shortened(part.class_name)}" if part.class_name else "an unknown kind of model"
     raise KilnError(
         f"{location} holds {found}, which is no part of a known family. Set source to its whole pipeline, or declare "

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from modelkiln import installed
 from modelkiln.errors import KilnError
-from modelkiln.models import other_files, registry
+from modelkiln.models import observed_families, other_files, registry
+from modelkiln.models.any_pipeline import UNOBSERVED
 from modelkiln.models.files import Config, FileFormat, Metadata, Shapes
 from modelkiln.models.spec import Family
 from modelkiln.sources.convert import Conversion, ConvertRequest
@@ -92,7 +93,7 @@ class SingleFile:
         names = {
             name.removeprefix(prefix): name
             for name in self.shapes
-            if (name.startswith(prefix) if prefix else not name.startswith(roots))
+            if (name.startswith((prefix, *file_format.also)) if prefix else not name.startswith(roots))
         }
         if file_format.renames:
             # Where a tensor is there under both names, the variant keeps its own and so is not overlooked.
@@ -113,8 +114,15 @@ class SingleFile:
                         found[part] = candidate
         return found
 
+    def _of_observed_family(self) -> dict[str, _FoundPart]:
+        """Returns the parts of a file that has the denoiser of a family that is built by observing."""
+        candidates = (self._find(family.formats) for family in observed_families.families())
+        return next((found for found in candidates if "transformer" in found), {})
+
     def _recognize(self) -> tuple[Family, dict[str, _FoundPart]]:
         for family in (*registry().families, registry().loose):
+            if family is registry().loose and (found := self._of_observed_family()):
+                return UNOBSERVED, found
             preferred = self._preferred if family is registry().loose else ()
             found = self._find(preferred + family.single_files.formats)
             if family.single_files.recognize({name: part.shapes for name, part in found.items()}):
@@ -126,6 +134,7 @@ class SingleFile:
         if what := other_files.look_alike(self.shapes) or other_files.other_kind(self.shapes):
             raise KilnError(f"{self.location} is {what}")
         known = [family.name for family in reversed(registry().families) if family.single_files.formats]
+        known += [family.name for family in observed_families.families()]
         examples = ", ".join(map(quoted, list(self.shapes)[:2])) + (" and more" if len(self.shapes) > 2 else "")
         raise KilnError(
             f"{self.location} is an unknown kind of file: it holds no part of {', '.join(known[:-1])} or {known[-1]}. "

@@ -25,12 +25,18 @@ Placer = Callable[[str, str], Placement]
 """Finds where a backend builds for a target, given their names."""
 
 
-def _open_model(settings: ModelSettings, locator: Locator, resolver: ConfigResolver) -> OpenModel:
+def _open_model(settings: ModelSettings, locator: Locator, resolver: ConfigResolver, placer: Placer) -> OpenModel:
     if (pipeline := open_pipeline(settings, locator)).family is not UNOBSERVED:
         return OpenModel(settings, pipeline, locator, resolver)
     from modelkiln.sources.observed import ObservedModel
 
-    return ObservedModel(settings, pipeline, locator, resolver)
+    def has_fixed_shapes() -> bool:
+        places = {(build.backend, target) for build in settings.builds.values() for target in build.target}
+        with contextlib.suppress(KilnError):  # It is reported when an engine is compiled.
+            return any(not (found := placer(*place).backend).has_profiles and found.sized for place in sorted(places))
+        return False
+
+    return ObservedModel(settings, pipeline, locator, resolver, has_fixed_shapes)
 
 
 class _Memoized:
@@ -106,7 +112,7 @@ class ModelContext(_Memoized):
         super().__init__()
         self.settings, self.project, self.locator, self.find_placement = settings, project, locator, placer
         self.root = project.artifacts / settings.name
-        self.open = once(lambda: _open_model(settings, locator, resolver))
+        self.open = once(lambda: _open_model(settings, locator, resolver, placer))
         self.included: dict[str, ModelContext] = {}
         """The model's bundle holds the weights of these other models too."""
         self.artifacts: dict[str, Artifact] = {}
@@ -123,6 +129,7 @@ class ModelContext(_Memoized):
             model = self.open()
         except KilnError:
             return registry().components  # Each conceivable task then says why it cannot run.
+        self.settings = model.settings  # Its family may have filled in defaults.
         if model.pipeline.notice:
             self.notices.insert(0, model.pipeline.notice)
         return model.components

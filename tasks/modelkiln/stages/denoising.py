@@ -44,6 +44,8 @@ def _plan(model: OpenModel, artifact: Artifact, asked: Prompts, is_verifying: bo
         sample |= {**_VERIFYING, **asked.sample, "seed": _VERIFYING["seed"]}
         # An engine is sized for the model's own pictures.
         sample |= {name: getattr(model.sample, name) for name in PICTURES if model.sample.is_set(name)}
+    if (record := model.family.record) and record["defaults"].get("sigmas") and "steps" not in asked.sample:
+        del sample["steps"]
     # The runs that have a hint serve for the plain denoiser too.
     for given in (sample, {name: value for name, value in sample.items() if name not in _OF_A_HINT}):
         drawn = drawing(artifact.context, model.drawing(SampleSettings(**given), None if is_verifying else asked.sizes))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from modelkiln.models import find_family, find_network
+from modelkiln.models import find_family, find_network, observed_families
 from modelkiln.models.loras import by_own_names
 from modelkiln.models.spec import Architecture, ModuleSpec, returning_by_name
 from modelkiln.sources.parts import InFile, InFolder
@@ -28,10 +28,10 @@ def _from_file(architecture: Architecture, source: InFile, scratch: Path) -> Any
     """
     state = read_tensors(source.files, source.names and list(source.names.values()))
     state = {name: state[stored] for name, stored in source.names.items()} if source.names else state
-    if not architecture.libraries:
+    state = source.convert(state, source.config) if source.convert else state
+    if not architecture.libraries or observed_families.variants_in(source.config):
         (model := architecture.instantiate(source.config)).float().load_state_dict(state, strict=False)
         return model
-    state = source.convert(state, source.config) if source.convert else state
     # Windows keeps the file for as long as the model maps it.
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as name:
         Path(name, "config.json").write_text(json.dumps(source.config), encoding="utf-8")
@@ -61,7 +61,12 @@ def _fits(model: Any, tensors: Mapping[str, Any]) -> bool:
 def _load_lora(model: Any, source: ReferenceSource, lora: LoraFile, name: str) -> None:
     """Hands the library the whole file, so that it is the library that decides which keys are this part's."""
     tensors = {key: tensor for key, tensor in read_tensors([lora.path]).items() if not key.startswith(EMBEDDINGS)}
-    targets = find_family(source.family).loras if source.family else [by_own_names(source.part)]
+    declared = observed_families.of_denoiser(type(model).__name__)
+    targets = (
+        find_family(source.family).loras
+        if source.family
+        else [*(declared.loras if declared else ()), by_own_names(source.part)]
+    )
     target = next(target for target in targets if target.part == source.part)
     if lora.is_peft_folder:
         import peft

@@ -83,6 +83,12 @@ _NESTED_NAMES = (
 )
 
 
+def sketch(channels: int) -> Config:
+    """Returns the config of a narrow VAE that has the published sizes of latents, with so many channels."""
+    statistics = {"latents_mean": [0.0] * channels, "latents_std": [1.0] * channels}
+    return {"base_dim": 4, "num_res_blocks": 1, "z_dim": channels, **statistics}
+
+
 def file_formats(class_name: str) -> tuple[FileFormat, ...]:
     plain = FileFormat("vae", class_name, VAE_PREFIXES, ("decoder.norm_out.gamma",), _infer)
     markers, convert = ("decoder.middle.0.residual.0.gamma",), DiffusersConverter("AutoencoderKLWan")

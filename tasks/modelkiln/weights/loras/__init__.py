@@ -98,10 +98,19 @@ class Lora:
     def changes_text(self) -> bool:
         return any(self._target(part).reads_text for part in self.parts())
 
+    def _metadata_alpha(self, part: str) -> str | None:
+        if not self._target(part).reads_metadata_alpha or self.is_peft_folder:
+            return None
+        metadata = header_of(self.files[0]).metadata
+        has_own = "lora_adapter_metadata" in metadata or any("alpha" in layer.tensors for layer in self._layers(part))
+        return None if has_own else metadata.get("alpha")
+
     def _peft_settings(self, part: str) -> peft.AdapterConfig:
         try:
             if self.is_peft_folder:
                 return peft.AdapterConfig(read_json(self.files[1]))
+            if alpha := self._metadata_alpha(part):
+                return peft.AdapterConfig({"lora_alpha": float(alpha)})
             stated = json.loads(header_of(self.files[0]).metadata.get("lora_adapter_metadata", "{}"))
             return peft.AdapterConfig({key.removeprefix(f"{part}."): value for key, value in stated.items()})
         except (ValueError, TypeError, AttributeError, RecursionError, re.error) as error:
@@ -114,6 +123,8 @@ class Lora:
         if self._peft_settings(part).subtracted:
             # PEFT scales the update and not what it has subtracted, which gives noise at any other scale.
             return self.is_peft_folder and self.scale(part) == 1
+        if self._metadata_alpha(part):
+            return False  # diffusers is given the tensors alone.
         roles = {role for layer in self._layers(part) for role in layer.tensors}
         return (self.is_peft_folder and roles.isdisjoint(keys.WHOLE)) or roles <= _PLAIN_ROLES
 

@@ -8,23 +8,35 @@ from typing import NamedTuple
 from modelkiln.models.files import Config, LoraTarget
 from modelkiln.sources.parts import Contents
 from modelkiln.weights import operations
-from modelkiln.weights.expression import Reshaped, Rows, Tensor, columns
+from modelkiln.weights.expression import Reshaped, Rows, Tensor, columns, origin
 from modelkiln.weights.loras import forms, keys, peft
 from modelkiln.weights.loras.layers import LoraLayer
 
 
-def _with_halves_swapped(tensor: Tensor) -> Tensor:
-    return Rows(tensor, [[tensor.shape[0] // 2, tensor.shape[0]], [0, tensor.shape[0] // 2]])
+class _Order(NamedTuple):
+    """Says how the rows of a trainer's layer lie beside those of its modules."""
+
+    is_swapped: bool
+    turn: int | None
+    """Its modules take turns, with so many rows each."""
+
+    def applied_to(self, tensor: Tensor, modules: int, is_undone: bool = False) -> Tensor:
+        rows = tensor.shape[0]
+        if self.turn:
+            across = modules if is_undone else rows // modules // self.turn
+            starts = (start for first in range(across) for start in range(first * self.turn, rows, across * self.turn))
+            return Rows(tensor, [[start, start + self.turn] for start in starts])
+        return Rows(tensor, [[rows // 2, rows], [0, rows // 2]]) if self.is_swapped else tensor
 
 
-def _fused(names: Sequence[str], tensors: Mapping[str, Tensor], is_swapped: bool) -> Tensor:
+def _fused(names: Sequence[str], tensors: Mapping[str, Tensor], order: _Order) -> Tensor:
     """Returns some modules' tensors as the one layer that the LoRA was trained on."""
     layer: Tensor = operations.joined([tensors[name] for name in names]) if len(names) > 1 else tensors[names[0]]
-    return _with_halves_swapped(layer) if is_swapped else layer
+    return order.applied_to(layer, len(names))
 
 
-def _split(layer: Tensor, names: Sequence[str], like: Mapping[str, Tensor], is_swapped: bool) -> dict[str, Tensor]:
-    layer = _with_halves_swapped(layer) if is_swapped else layer
+def _split(layer: Tensor, names: Sequence[str], like: Mapping[str, Tensor], order: _Order) -> dict[str, Tensor]:
+    layer = order.applied_to(layer, len(names), is_undone=True)
     ends = itertools.accumulate((like[name].shape[0] for name in names), initial=0)
     return {
         name: Reshaped(Rows(layer, [span]) if len(names) > 1 else layer, like[name].shape)
@@ -49,19 +61,22 @@ class Merge(NamedTuple):
     def _adapted(self, layer: LoraLayer, modules: Sequence[str]) -> dict[str, Tensor]:
         weights, biases = list(map(self._weight, modules)), [f"{module}.bias" for module in modules]
         current = self.current
-        is_swapped = self.target.is_swapped(layer.address.layer, self.config)
+        key = origin(min(layer.tensors.items(), key=lambda item: item[0] != "up")[1]).name
+        order = _Order(
+            self.target.is_swapped(layer.address.layer, self.config), self.target.interleaved_rows(key, self.config)
+        )
         names = [layer.spelt, modules[0], f"text_model.{modules[0]}"]
         update = forms.LayerUpdate(layer.tensors, self.scale, self.settings, names)
         found: dict[str, Tensor] = {}
         if update.changes_weight:
-            before = now = _fused(weights, current, is_swapped)
+            before = now = _fused(weights, current, order)
             if any(self.original.named[name] is not current[name] for name in weights):
-                before = _fused(weights, self.original.named, is_swapped)
-            found |= _split(update.weight(now, before, modules[0] in self.target.inputs), weights, current, is_swapped)
+                before = _fused(weights, self.original.named, order)
+            found |= _split(update.weight(now, before, modules[0] in self.target.inputs), weights, current, order)
         if update.changes_bias:
             if not current.keys() >= set(biases):
                 raise layer.refusal(f"changes the bias of {modules[0]}, which has none")
-            found |= _split(update.bias(_fused(biases, current, is_swapped)), biases, current, is_swapped)
+            found |= _split(update.bias(_fused(biases, current, order)), biases, current, order)
         return found
 
     def _misfit(self, layer: LoraLayer, module: str) -> str:
