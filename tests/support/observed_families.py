@@ -230,3 +230,22 @@ def in_two_passes(pipe, folder):
 
 def with_references(pipe):
     return lambda image, **arguments: pipe(references=[MiniMaxH3ImageReference(image)], **arguments)
+
+
+_TOKENS, _LTX2_FRAMES = 256, 25
+
+
+def settings(name, **more):
+    """Returns the settings that a miniature is built with."""
+    usual = {"backend": "onnxruntime", "sequence_length": _TOKENS, "call": dict(MINIATURES[name].call)}
+    return usual | ({"frames": _LTX2_FRAMES} if name.startswith("ltx2") else {}) | more
+
+
+def call_for_diffusers(name):
+    """Returns the arguments with which diffusers does what those settings and the miniature's family say."""
+    arguments = dict(MINIATURES[name].call)
+    arguments |= {"max_sequence_length": _TOKENS} if name.startswith(("krea2", "ltx2", "flux3")) else {}
+    arguments |= {"num_frames": _LTX2_FRAMES} if name.startswith("ltx2") else {}
+    arguments |= {"num_frames": 124} if name == "minimax_h3" else {}
+    arguments |= {"num_inference_steps": 8, "guidance_scale": 0} if name == "krea2_turbo" else {}
+    return arguments | (DISTILLED_LTX2 if name == "ltx2_5" else {})

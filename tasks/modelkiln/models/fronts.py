@@ -73,25 +73,29 @@ def graph_named(method: str) -> Graph | None:
     return getattr(importlib.import_module(_PACKAGE + module), name) if name else None
 
 
-def _in_place_of(original: Any, function: Callable[..., Any], host: Host, module: Any) -> Callable[..., Any]:
-    signature, known = inspect.signature(original), inspect.signature(function).parameters
+def require_known(arguments: Iterable[str], function: Callable[..., Any], module: Any) -> None:
+    """Refuses an argument of the library's that a front does not take."""
+    known = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in known.values())
+    if unknown := next((name for name in arguments if name not in known and not takes_any), None):
+        raise KilnError(f"The engines of {type(module).__name__} take no {unknown}. Leave out what causes it.")
+
+
+def _in_place_of(original: Any, function: Callable[..., Any], host: Host, module: Any) -> Callable[..., Any]:
+    signature = inspect.signature(original)
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
         if host.is_in_graph:
             return original(*args, **kwargs)
         named = nesting.arguments_by_name(signature, args, kwargs)
-        given = {name: value for name, value in named.items() if value is not None and not _is_empty(value)}
-        if unknown := next((name for name in given if name not in known and not takes_any), None):
-            raise KilnError(f"The engines of {type(module).__name__} take no {unknown}. Leave out what causes it.")
+        given = {
+            name: value for name, value in named.items() if value is not None and (not isinstance(value, dict) or value)
+        }
+        require_known(given, function, module)
         return function(host, module, **given)
 
     return call
-
-
-def _is_empty(value: Any) -> bool:
-    return isinstance(value, dict) and not value
 
 
 def install(front: Front, module: Any, host: Host) -> None:

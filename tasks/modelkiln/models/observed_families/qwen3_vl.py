@@ -89,20 +89,12 @@ def _seen(host: Host, tower: Any, pixel_values: Any, grids: Any) -> list[Any]:
     return [torch.cat(pieces) for pieces in zip(*found, strict=True)]
 
 
-def _skips_norm(norm: Any) -> bool:
-    """Says whether a hook has the last norm give its input, as pipelines do to read the last layer's own states."""
-    given, made = object(), object()
-    results = [hook(norm, (given,), made) for hook in norm._forward_hooks.values()]
-    if any(result is not given for result in results):
-        raise KilnError("The text encoder runs on engines, so a hook on its last norm cannot work. Remove the hook.")
-    return bool(results)
-
-
 def _encode(
     host: Host,
     encoder: Any,
     input_ids: Any,
     attention_mask: Any,
+    skips_norm: bool,
     output_hidden_states: bool,
     position_ids: Any = None,
     pixel_values: Any = None,
@@ -132,19 +124,27 @@ def _encode(
             )
     if position_ids is None:
         position_ids = torch.arange(length, device=input_ids.device)
-    norm = model.language_model.norm
-    skips_norm = _skips_norm(norm)
-    with fronts.replaced([norm], "_forward_hooks", lambda hooks: type(hooks)()):
-        result = host.run(
-            read_prompt,
-            input_ids=fronts.padded(input_ids, padding),
-            attention_mask=fronts.padded(attention_mask, padding),
-            position_ids=fronts.padded(position_ids.expand(3, batch, length).movedim(0, 1), padding, 2),
-            pictures=pictures or None,
-            skips_norm=skips_norm,
-        )
+    result = host.run(
+        read_prompt,
+        input_ids=fronts.padded(input_ids, padding),
+        attention_mask=fronts.padded(attention_mask, padding),
+        position_ids=fronts.padded(position_ids.expand(3, batch, length).movedim(0, 1), padding, 2),
+        pictures=pictures or None,
+        skips_norm=skips_norm,
+    )
     states: Any = _Unpadded(result["hidden_states"], length)
     return BaseModelOutput(hidden_states=states)
+
+
+def _encode_as_hooked(host: Host, encoder: Any, **arguments: Any) -> Any:
+    """Follows a hook that has the last norm give its input, with which pipelines read the last layer's own states."""
+    norm, given, made = encoder.model.language_model.norm, object(), object()
+    results = [hook(norm, (given,), made) for hook in norm._forward_hooks.values()]
+    if any(result is not given for result in results):
+        raise KilnError("The text encoder runs on engines, so a hook on its last norm cannot work. Remove the hook.")
+    fronts.require_known(arguments, _encode, encoder)
+    with fronts.replaced([norm], "_forward_hooks", lambda hooks: type(hooks)()):
+        return _encode(host, encoder, skips_norm=bool(results), **arguments)
 
 
 def config_of(width: int, layers: int) -> Config:
@@ -183,7 +183,7 @@ def _exercise(encoder: Any) -> Any:
     return [*plain.hidden_states, *seeing.hidden_states]
 
 
-FRONTS = {CLASS: Front({"forward": _encode}, _shrink, _exercise)}
+FRONTS = {CLASS: Front({"forward": _encode_as_hooked}, _shrink, _exercise)}
 
 
 _NAMES = (
