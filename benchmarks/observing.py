@@ -1,11 +1,9 @@
-"""Observes a pipeline of no family at real size, from sparse files, and compiles its denoiser with runtime weights.
+"""Takes the families that are built by observing to TensorRT-RTX plans at real size, from sparse files.
 
-    python benchmarks/observing.py SCRATCH_FOLDER
-
-The pipeline is Krea 2, with diffusers' default configs and a text encoder the size of Qwen3-VL 4B.
+Usage: python benchmarks/observing.py SCRATCH_FOLDER [--all-networks] [NAME…]
 """
 
-import json
+import argparse
 import os
 import shutil
 import sys
@@ -15,78 +13,83 @@ import checkpoints
 from measure import Cost, measure, medians
 from modelkiln.models.files import class_in
 from modelkiln.models.library import LibraryArchitecture
-from project import BIN, manifest_of
+from observed_configs import MODELS, SETTINGS
+from project import BIN, manifest_of, toml_of
 from real_size import STEP_ALONE
-from scale import scratch_folder, sized
-from support import any_pipelines
-from support import miniature_transformers as newer
+from scale import scratch_folder
+from support.observed_families import write_index
 
-_TEXT = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "head_dim": 128}
-_TEXT |= {"num_attention_heads": 32, "num_key_value_heads": 8}
-_TEXT["rope_scaling"] = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
-_VISION = {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560}
-REAL = {
-    "text_encoder": {"architectures": ["Qwen3VLModel"], "text_config": _TEXT, "vision_config": _VISION},
-    "transformer": {"_class_name": "Krea2Transformer2DModel"},
-    "vae": {"_class_name": "AutoencoderKLQwenImage"},
-}
-SMALL = any_pipelines.MINIATURES["krea2"]
+_BUILD = {"backend": "tensorrt-rtx", "target": "sm89", "runtime_weights": True}
 
 
-def write_model(folder: Path) -> int:
-    """Returns the number of its parameters."""
-    index, size = {"_class_name": "Krea2Pipeline", **sized({}, SMALL.options)}, 0
-    for part in REAL:
-        config = sized(REAL, SMALL.parts)[part]
-        index[part] = ["diffusers" if "_class_name" in config else "transformers", class_in(config)]
-        tensors = LibraryArchitecture.of(*index[part]).without_weights(config).state_dict()
-        size += checkpoints.write_sparse(config, {name: one.shape for name, one in tensors.items()}, folder / part)
-    index |= {"tokenizer": newer.write_tokenizer(folder / "tokenizer")}
-    index |= {"scheduler": ["diffusers", SMALL.parts["scheduler"]["_class_name"]]}
-    (folder / "scheduler").mkdir()
-    (folder / "scheduler" / "scheduler_config.json").write_text(json.dumps(SMALL.parts["scheduler"]), encoding="utf-8")
-    (folder / "model_index.json").write_text(json.dumps(index), encoding="utf-8")
-    return size // 2
+def write_model(name: str, folder: Path) -> int:
+    """Returns the number of its denoiser's parameters."""
+    write_index(folder, MODELS[name])
+    sizes = {}
+    for part, config in MODELS[name].parts.items():
+        if not part.endswith("scheduler"):
+            library = "diffusers" if "_class_name" in config else "transformers"
+            tensors = LibraryArchitecture.of(library, class_in(config)).without_weights(config).state_dict()
+            sizes[part] = checkpoints.write_sparse(
+                config, {key: one.shape for key, one in tensors.items()}, folder / part
+            )
+    return sizes["transformer"] // 2
 
 
-def report(case: str, cost: Cost, remark: str = "") -> None:
-    print(f"| {case} | {cost.seconds:.1f} s | {cost.memory / 1e6:,.0f} MB | {remark} |", flush=True)
+def _cell(cost: Cost) -> str:
+    return f"{cost.seconds:.0f} s, {cost.memory / 1e6:,.0f} MB"
 
 
-def main(project: Path) -> None:
-    parameters, side = write_model(project / "model"), sized(1024, 32)
-    settings = "backend = 'tensorrt-rtx'\ntarget = 'sm89'\nruntime_weights = true\n"
-    (project / "modelkiln.toml").write_text(
-        f"source = 'model'\nheight = {side}\nwidth = {side}\n{settings}", encoding="utf-8"
-    )
-    (project / "family.toml").write_text(settings, encoding="utf-8")
+def report(name: str, project: Path, has_all_networks: bool) -> None:
+    parameters = write_model(name, project / "model")
+    (project / "modelkiln.toml").write_text(toml_of({"source": "model", **SETTINGS[name], **_BUILD}), encoding="utf-8")
 
     def run(*words: str) -> Cost:
         return measure([BIN / "modelkiln", *words], project, sync=False)
 
-    report("Observing", run("plan", "trace:transformer_bf16"), f"{parameters / 1e9:.1f} billion parameters")
-    for component in ("transformer", "text_encoder", "vae_decoder"):
-        artifact = f"{component}_bf16"
-        report(f"`trace:{artifact}`", run(f"trace:{artifact}"))
+    observing = run("plan", "trace:transformer_bf16")
+    print(f"| {name}, {parameters / 1e9:.1f} B | observing | {_cell(observing)} | | |", flush=True)
+    artifacts = ["transformer_bf16"]
+    if has_all_networks:
+        artifacts += ["text_encoder_bf16", "vae_decoder_bf16"]
+        more = {"connectors": "connectors_bf16", "audio_vae": "audio_vae_decoder_fp32", "vocoder": "vocoder_fp32"}
+        artifacts += [artifact for part, artifact in more.items() if part in MODELS[name].parts]
+    for artifact in artifacts:
+        tracing = run(f"trace:{artifact}")
         for stage in ("optimize", "compile"):
             cost = measure([sys.executable, "-c", STEP_ALONE, f"{stage}:{artifact}"], project, sync=False)
         folder = project / "artifacts" / "default" / artifact
-        attention = manifest_of(folder / "model.opt.onnx")["stats"]["operators"].get("Softmax", 0)
-        fused = manifest_of(next(folder.glob("*/*.plan")))["stats"]["fused_attention"]
-        report(f"`compile:{artifact}`", cost, f"{fused} of {attention} attentions fused")
-    run("trace:unet_bf16", "config=family.toml", "artifacts=family")
-    observed, family = medians(
-        15,
-        lambda: run("trace:transformer_bf16"),
-        lambda: run("trace:unet_bf16", "config=family.toml", "artifacts=family"),
+        attention = sum(
+            manifest_of(graph)["stats"]["operators"].get("Softmax", 0) for graph in folder.glob("*.opt*.onnx")
+        )
+        fused = sum(manifest_of(plan)["stats"]["fused_attention"] for plan in folder.glob("*/*.plan"))
+        print(f"| | `{artifact}` | {_cell(tracing)} | {_cell(cost)} | {fused} of {attention} |", flush=True)
+
+
+def report_idle(project: Path) -> None:
+    """Compares a build that has nothing to do with one of a family that is written by hand."""
+    (project / "family.toml").write_text(toml_of(_BUILD), encoding="utf-8")
+    commands = ["trace:transformer_bf16"], ["trace:unet_bf16", "config=family.toml", "artifacts=family"]
+    runs = [lambda words=words: measure([BIN / "modelkiln", *words], project, sync=False) for words in commands]
+    runs[1]()
+    observed, family = medians(15, *runs)
+    print(
+        f"A build with nothing to do takes {observed.seconds / family.seconds:.2f}× as long as one of a written family."
     )
-    report("Nothing to do", observed, f"{observed.seconds / family.seconds:.2f}× a model of a family")
 
 
 if __name__ == "__main__":
-    (folder := scratch_folder(sys.argv[1]) / "observing").mkdir()
-    os.environ["MODELKILN_CACHE_DIR"] = str(folder / "cache")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("scratch")
+    parser.add_argument("--all-networks", action="store_true")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
+    arguments = parser.parse_intermixed_args()
+    top = scratch_folder(arguments.scratch) / "observing"
+    os.environ["MODELKILN_CACHE_DIR"] = str(top / "cache")
     try:
-        main(folder)
+        for name in arguments.names or MODELS:
+            (folder := top / name).mkdir(parents=True)
+            report(name, folder, arguments.all_networks)
+        report_idle(folder)
     finally:
-        shutil.rmtree(folder)
+        shutil.rmtree(top)

@@ -83,3 +83,15 @@ class Bench:
             spare.rename(theirs)
         read_into_cache(*weight_files(self.sd15))
         pause(2)
+
+
+def toml_of(settings: dict) -> str:
+    """Writes settings whose values are plain, or tables of plain ones."""
+    flat = {
+        f"{key}.{name}": item
+        for key, value in settings.items()
+        if isinstance(value, dict)
+        for name, item in value.items()
+    }
+    flat |= {key: value for key, value in settings.items() if not isinstance(value, dict)}
+    return "".join(f"{key} = {json.dumps(value)}\n" for key, value in flat.items())

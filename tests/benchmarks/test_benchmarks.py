@@ -152,11 +152,11 @@ RUNS = [
     ),
     run(["video_memory.py"], [], row("# frames of #×#", "# frames")),
     run(
-        ["observing.py"],
+        ["observing.py", "Qwen-Image 2.1"],
         [pytest.mark.backend("tensorrt-rtx")],
-        "| Observing | # s | # MB | # billion parameters |",
-        "| `compile:transformer_bf16` | # s | # MB | # of # attentions fused |",
-        "| Nothing to do | # s | # MB | #× a model of a family |",
+        "| Qwen-Image 2.1, # B | observing | # s, # MB | | |",
+        "| | `transformer_bf16` | # s, # MB | # s, # MB | # of # |",
+        "A build with nothing to do takes #× as long as one of a written family.",
     ),
     run(
         ["sweep.py"],

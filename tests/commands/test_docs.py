@@ -47,11 +47,13 @@ def manual(made_once, pipeline):
         if commands(page) and page.name not in NOT_RUN
     ],
 )
-def test_the_commands_run(empty, manual, pipeline, page):
+def test_the_commands_run(empty, manual, pipeline, any_pipeline, page):
     shutil.copytree(manual, empty.folder, dirs_exist_ok=True)
     settings = (file := empty.folder / "modelkiln.toml").read_text()
     if page.name == "tokenizers.md":
         settings = f"source = '{pipeline('sdxl')}'"
+    if page.name == "any-pipeline.md":
+        settings = f"source = '{any_pipeline('chroma')}'\nheight = 32\nwidth = 48\nsequence_length = 48\n"
     if page.name == "using.md":
         settings += f"[models.wan]\nsource = '{pipeline('wan')}'\n"
     if page.name == "quantization.md":

@@ -100,7 +100,7 @@ def test_ltx2s_whole_file_takes_its_configs_from_the_base(model, observed_family
 
 
 def test_minimax_h3_with_its_modulation_pruned(build, model, observed_family):
-    """Where the table is as wide as the embedding, it holds that exactly, and the two models agree."""
+    """The table holds the whole model's embeddings in their eight principal directions, so the two models agree."""
     reference = theirs(observed_family("minimax_h3"))
     whole, state = reference.transformer, state_of("minimax_h3", "transformer")
     with torch.no_grad():

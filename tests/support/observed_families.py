@@ -112,7 +112,7 @@ MINIMAX_H3 = {
     "audio_vae": {"_class_name": "AutoencoderKLMiniMaxH3Audio", "latent_channels": 4, **_latents(4), "latent_dim": 8}
     | {"encoder_dim": 2, "encoder_rates": [2, 2], "num_attention_heads": 2, "decoder_dim": 8, "decoder_rates": [2, 2]}
     | {"decoder_kernel_sizes": [4, 4], "resblock_kernel_sizes": [3], "resblock_dilation_sizes": [[1]]}
-    | {"sampling_rate": 160},
+    | {"sampling_rate": 8000},
     "scheduler": {"_class_name": "MiniMaxH3Scheduler", "shift": 12.0},
     "audio_scheduler": {"_class_name": "MiniMaxH3Scheduler", "shift": 3.0},
 }

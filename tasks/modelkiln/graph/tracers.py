@@ -130,6 +130,17 @@ def note(model: ir.Model, **facts: Any) -> None:
         model.metadata_props[GUARDS] = json.dumps(json.loads(model.metadata_props.get(GUARDS, "{}")) | facts)
 
 
+def _in_declared_terms(size: Any, inputs: list[Any]) -> int | str:
+    """Names a size that is a multiple of an input's, as in 2*height."""
+    if not isinstance(size, Size):
+        return int(size)
+    for known in (one for tensor in inputs for one in tensor.shape if isinstance(one, Size)):
+        factor = size.examples[0] // known.examples[0]
+        if factor > 1 and size.examples == tuple(factor * example for example in known.examples):
+            return f"{factor}*{known.name}"
+    return size.name
+
+
 def record(wrapper: Wrapper, opset: int, choose: Callable[..., bool] | None = None) -> tuple[ir.Model, list[ir.Value]]:
     """Traces with the recorder. Returns the model, and the weights that are yet to be attached to it."""
     network = wrapper.spec.network
@@ -152,6 +163,8 @@ def record(wrapper: Wrapper, opset: int, choose: Callable[..., bool] | None = No
     for name, result in zip(wrapper.signature.outputs, _results(wrapper, recording, inputs), strict=True):
         output = recording.op("Identity", result)
         output.name, output.type, output.shape = name, result.value.type, result.value.shape
+        if isinstance(network, OwnModule):
+            output.shape = ir.Shape([_in_declared_terms(size, inputs) for size in result.shape])
         outputs.append(output)
     guards = list(recording.reader.guards.values())
     if guards:

@@ -46,6 +46,9 @@ def _arithmetic(name: str, swap: bool = False) -> Any:
         is_guarded = recording.is_guarded and formula
         if _OP_TYPES[name] == "Div" and len(set(right)) == len(set(examples)) == 1 and not is_guarded:
             raise NotRecordable("a size is rounded so coarsely that the examples cannot show how it varies")
+        if name == "mod" and len(set(examples)) == 1:
+            # The remainder becomes a plain number, and no later comparison of it would be seen.
+            recording.on_comparison(sys._getframe(1))
         is_fraction = isinstance(examples[0], float)
         result = recording.size(examples, lambda: _nodes(recording, name, pair, is_fraction), formula)
         if name == "truediv" and isinstance(result, Size):

@@ -68,7 +68,8 @@ def _in_windows(pieces: Iterator[Any], total: int, reach: _Reach, run: Callable[
 
     window = min(total, _EDGES_IN_A_WINDOW * (reach.before + reach.after))
     held, held_from, done = next(pieces), 0, 0
-    for start in (*range(0, total - window, window - reach.before - reach.after - 1), total - window):
+    advance = max(window - reach.before - reach.after - 1, 1)
+    for start in (*range(0, total - window, advance), total - window):
         held, held_from = held[:, :, start - held_from :], start
         while held.shape[_TIME] < window:
             held = torch.cat([held, next(pieces)], _TIME)
