@@ -183,11 +183,11 @@ def test_a_front_that_differs_from_the_library_is_refused(model, monkeypatch, tm
 
 def test_what_would_be_cut_or_ignored_is_refused(model, observed_family, tmp_path):
     pipe = modelkiln.pipeline(**model("qwen_image21"))
-    with pytest.raises(KilnError, match="do not fit in 256. Shorten it, or raise sequence_length"):
+    with pytest.raises(KilnError, match=r"do not fit in 256\. Shorten it, or raise sequence_length"):
         made(pipe, prompt="a" * 256)
-    with pipe.text_encoder.model.language_model.norm.register_forward_hook(lambda *_: None):
-        with pytest.raises(KilnError, match="a hook on its last norm cannot work"):
-            made(pipe, prompt="fox")
+    pipe.text_encoder.model.language_model.norm.register_forward_hook(lambda *_: None)
+    with pytest.raises(KilnError, match="a hook on its last norm cannot work"):
+        made(pipe, prompt="fox")
     with pytest.raises(KilnError, match="height = 48 is not a multiple of 32"):
         modelkiln.pipeline(**model("qwen_image21", height=48))
     with pytest.raises(KilnError, match="distilled can have no effect"):

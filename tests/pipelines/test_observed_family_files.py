@@ -73,7 +73,7 @@ def test_comfyuis_files_draw_what_the_folder_does(build, model, observed_family,
     # The base is of the other variant, where a tensor tells.
     settings = model(name.removesuffix("_distilled"), **files)
     if name == "krea2":
-        with pytest.raises(KilnError, match="says whether its weights are distilled.*Set distilled"):
+        with pytest.raises(KilnError, match=r"says whether its weights are distilled.*Set distilled"):
             modelkiln.pipeline(**settings)
         settings["distilled"] = False
     given = {"image": picture(32, 64)} if name in ("qwen_image21", "minimax_h3") else {}

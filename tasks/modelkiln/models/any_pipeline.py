@@ -141,7 +141,7 @@ def _sampling(record: Record, model: Model) -> Sampling:
         needs_prompt="prompt" in parameters and "prompt" not in record["defaults"],
         lacks=lacking and f"{pipeline} works from a picture. Add {lacking}=FILE.png.",
         defaults=frames | record["defaults"],
-        prompt_limits=PromptLimits(short if len(short) < len(tokenizers) else (), SEQUENCE.name not in takes),
+        prompt_limits=PromptLimits(short if len(short) < len(tokenizers) else (), is_fixed=SEQUENCE.name not in takes),
         takes=(*takes, *(("task", "image", "mask", "strength") if record["workflows"] else ())),
         frame_rate=record["frame_rate"],
         sample_rate=record["sample_rate"],

@@ -41,6 +41,14 @@ _SMALL_NETWORK, _LARGE_TENSOR, _SLACK = 50_000_000, 2**22, 2**16
 _OPSET = 18
 
 
+def _with_sizes(inputs: Mapping[str, Sequence[Any]], sizes: Mapping[int, int]) -> dict[str, Sequence[Any]]:
+    """Gives activations the sizes that a narrower network takes."""
+    return {
+        name: [kind, dtype, [size if dtype else sizes.get(size, size) for size in shape]]
+        for name, (kind, dtype, shape) in inputs.items()
+    }
+
+
 class _Trial:
     """Holds a network and one of its calls."""
 
@@ -86,13 +94,17 @@ class _Trial:
             for change in shrinking.changes(trial.module.config, depth) if depth == 2 or work > _QUICK_WORK else ():
                 if (module := trial.module._replace(config=change(trial.module.config))) == trial.module:
                     continue
-                try:
-                    names, less = _Trial(module, self.call).dry_run(example)
-                except Exception as error:
-                    print(f"A smaller config fails with {type(error).__name__}: {one_line(error)}")
-                    continue
-                if less < work:
-                    trial, work = _Trial(module, self.call._replace(outputs=self._outputs_among(names))), less
+                sizes = shrinking.resized(trial.module.config, module.config)
+                for inputs in (trial.call.inputs, _with_sizes(trial.call.inputs, sizes)):
+                    call = self.call._replace(inputs=inputs)
+                    try:
+                        names, less = _Trial(module, call).dry_run(example)
+                    except Exception as error:
+                        print(f"A smaller config fails with {type(error).__name__}: {one_line(error)}")
+                        continue
+                    if less < work:
+                        trial, work = _Trial(module, call._replace(outputs=self._outputs_among(names))), less
+                    break
         return trial, work
 
     def _outputs_among(self, names: list[str]) -> dict[str, str]:

@@ -223,7 +223,7 @@ def run(request: ObserveRequest, folder: Path) -> dict[str, Any]:
     # What a family says of its own pipelines need not hold for others that have its denoiser.
     runner = family if family and request.pipeline in family.pipelines else None
     if runner:
-        running, workflows = _running(request, runner), {}
+        running, workflows = _running(request, runner), dict[str, str]()
         name = runner.workflows[str(request.workflow)].pipeline or running.pipeline or request.pipeline
     else:
         running, stated = Running(), pipeline_class(request.pipeline)

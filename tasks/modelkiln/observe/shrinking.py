@@ -31,6 +31,7 @@ def _narrower(channels: int | list[int]) -> int | list[int]:
 def _fewer_heads(config: Config) -> Iterator[Config]:
     """Yields head counts that keep their ratios, with the widths that may have to follow them and then without."""
     counts = {key: value for key, value in config.items() if _HEADS.fullmatch(str(key)) and type(value) is int}
+    together: dict[str, int] = {}
     for prefix in dict.fromkeys(_HEADS.sub(r"\g<prefix>", key) for key in counts):
         own = {key: count for key, count in counts.items() if _HEADS.sub(r"\g<prefix>", key) == prefix}
         common = math.gcd(*own.values())
@@ -39,6 +40,20 @@ def _fewer_heads(config: Config) -> Iterator[Config]:
         widths = {key: config[key] for name in _WIDTHS if type(config.get(key := prefix + name)) is int}
         for keys in (own | widths, own):
             yield {key: value // factor for key, value in keys.items()}
+        together |= {key: value // factor for key, value in (own | widths).items()}
+    # Streams that attend to each other may need as many heads.
+    yield together
+
+
+def resized(before: Config, after: Config) -> dict[int, int]:
+    """Returns what has become of each number that differs between two configs."""
+    found: dict[int, int] = {}
+    for key, value in before.items():
+        if isinstance(value, dict):
+            found |= resized(value, after[key])
+        elif type(value) is int and value != after[key]:
+            found[value] = after[key]
+    return found
 
 
 def changes(config: Config, depth: int) -> Iterator[Change]:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from modelkiln.util.modules import NOT_PLAIN, Watch, replace_tensors
 
 # So few integers are timesteps, which would have the network run again at each step.
 _MOST_TIMESTEPS = 16
+_MOST_POSITIONS = 2**13
 
 
 class Run(NamedTuple):
@@ -60,6 +61,12 @@ def _form(leaf: Any) -> Any:
         return None if isinstance(leaf, float) else leaf
     is_mask = not (isinstance(leaf, Valueless) or leaf.is_floating_point() or leaf.is_complex())
     return leaf.shape, leaf.dtype, digest_of(leaf.numpy()) if is_mask and leaf.numel() > _MOST_TIMESTEPS else None
+
+
+def _without_values(value: Any) -> Any:
+    """Spares a network the tables that it would compute from many positions. No shape depends on those."""
+    is_large = type(value) is torch.Tensor and value.is_floating_point() and value.numel() > _MOST_POSITIONS
+    return Valueless(value) if is_large else value
 
 
 def _opaque(template: nesting.Template) -> str | None:
@@ -171,7 +178,8 @@ class Watched:
         """Makes a call. Returns its result, and why no graph could give that."""
         Watched._depth += 1
         try:
-            result = call()
+            keywords = {name: _without_values(value) for name, value in call.keywords.items()}
+            result = call.func(*map(_without_values, call.args), **keywords)
         except Exception as error:
             # diffusers imports this name only where torchvision is installed.
             if isinstance(error, NameError) and error.name == "transforms":
@@ -192,7 +200,7 @@ class Watched:
             return result, "it changes what it is given"
         return result, "it keeps results from one call to the next" if self._keeps_state() else None
 
-    def _answer(self, method: str, named: dict[str, Any], call: Callable[[], Any]) -> Any:
+    def _answer(self, method: str, named: dict[str, Any], call: functools.partial[Any]) -> Any:
         self.calls += 1
         given, attributes = dict[str, Any](), self._watch.changes()
         arguments = nesting.describe(named, "", given)

@@ -8,7 +8,7 @@ from modelkiln.models.any_pipeline import FRAMES
 from modelkiln.models.dims import Limit, pixel_step
 from modelkiln.models.files import Config
 from modelkiln.models.observed_families import Checkpoint, ObservedFamily, Running, Sketch, Workflow
-from modelkiln.models.observed_families.ltx2 import decoding, original
+from modelkiln.models.observed_families.ltx2 import decoding, denoising, original
 from modelkiln.models.tasks import PICTURE_TO_VIDEO, TEXT_TO_VIDEO
 
 _FROM_TEXT, _FROM_PICTURE, _UPSAMPLER = "LTX2Pipeline", "LTX2ImageToVideoPipeline", "latent_upsampler"
@@ -96,7 +96,7 @@ FAMILY = ObservedFamily(
     original.FORMATS,
     original.LORAS,
     _around,
-    {original.VAE: decoding.FRONT},
+    {original.DENOISER: denoising.FRONT, original.VAE: decoding.FRONT},
     keep_float=("to_gate_logits",),
     precisions={"audio_vae": "fp32", "vocoder": "fp32"},
     added_parts=(_UPSAMPLER,),

@@ -19,8 +19,13 @@ from modelkiln.models.observed_families.single_files import blocks, denoiser_for
 
 DENOISER, CONNECTORS, VOCODER = "LTX2VideoTransformer3DModel", "LTX2TextConnectors", "LTX2Vocoder"
 VAE, AUDIO_VAE = "AutoencoderKLLTX2Video", "AutoencoderKLLTX2Audio"
-_STATED_KEYS = ("rope_type", "num_attention_heads", "attention_head_dim")
-_STATED_KEYS += ("audio_num_attention_heads", "audio_attention_head_dim")
+_STATED_KEYS = (
+    "rope_type",
+    "num_attention_heads",
+    "attention_head_dim",
+    "audio_num_attention_heads",
+    "audio_attention_head_dim",
+)
 
 
 def _shown(shapes: Shapes) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def _convert_vae(tensors: dict[str, Any], config: Config) -> dict[str, Any]:
     """Parts each attention's layer, whose rows go head by head, and swaps the halves of each gated layer."""
     import torch
 
-    named, head = {}, config.get("decoder_attention_head_dim", 64)
+    named, head = dict[str, Any](), config.get("decoder_attention_head_dim", 64)
     for name, tensor in tensors.items():
         if ".to_qkv." in name:
             pieces = tensor.split([head] * (tensor.shape[0] // head))

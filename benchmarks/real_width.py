@@ -1,0 +1,148 @@
+"""Runs two blocks of each transformer at its real width beside PyTorch, on seeded weights and over 4,096 tokens.
+
+Usage: python benchmarks/real_width.py SCRATCH_FOLDER [NAME…]
+
+The truth is the library's own model in fp32. The bf16 graph has every result rounded, as `verify` runs it, and its
+error may be at most twice that of the library's model loaded in bf16. The exit status says whether all have passed.
+"""
+
+import argparse
+import gc
+import json
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+
+import checkpoints
+import descriptions
+from modelkiln.config.load import load_project
+from modelkiln.models import find_network
+from modelkiln.models.files import class_in
+from modelkiln.models.library import LibraryArchitecture
+from modelkiln.plan import Plan
+from modelkiln.runtime.engine import open_graph
+from modelkiln.runtime.examples import cast_for, example_inputs
+from modelkiln.runtime.rounding import RoundingRunner
+from modelkiln.stages.comparing import TOLERANCES
+from modelkiln.store.layout import OPTIMIZED_GRAPH, of_call
+from modelkiln.util.seeding import seeded_values
+from observed_configs import MODELS
+from scale import scratch_folder, sized
+
+
+class Case(NamedTuple):
+    published: str | None
+    """With None, it is the one of this name among the families that are built by observing."""
+    depth: Mapping
+    sizes: Mapping = {"height": 1024, "width": 1024}
+    bias: float = 1
+    """The biases of its queries and keys are multiplied by this."""
+
+
+_TWO, _ONE_OF_EACH = {"num_layers": 2}, {"num_layers": 1, "num_single_layers": 1}
+_WITHOUT_NORMS = _TWO | {"qk_norm": None, "dual_attention_layers": []}
+CASES = {
+    "Krea 2": Case(None, _TWO | {"num_layerwise_text_blocks": 1, "num_refiner_text_blocks": 1}),
+    "Qwen-Image 2.1": Case(None, _TWO),
+    "LTX-2.3": Case(None, _TWO, {"height": 512, "width": 768, "frames": 81, "distilled": True}),
+    "MiniMax H3": Case(None, _TWO | {"num_refiner_layers": 1}, {"height": 320, "width": 352}),
+    "FLUX 3 klein": Case(None, _ONE_OF_EACH),
+    "FLUX.1": Case("flux-schnell", _ONE_OF_EACH),
+    "FLUX.2 klein 4B": Case("flux2-klein-4b", _ONE_OF_EACH),
+    "Qwen-Image": Case("qwen-image", _TWO),
+    "Z-Image": Case("z-image", {"n_layers": 2, "n_refiner_layers": 1}),
+    "Wan 2.2 5B": Case("wan22-ti2v-5b", _TWO, {"height": 704, "width": 1280, "frames": 17}),
+    "SD 3.5 Large": Case("sd35-large", _TWO),
+    "SD 3.5 Medium, no norms, large biases": Case("sd35-medium", _WITHOUT_NORMS, bias=40),
+}
+
+
+def _write(name: str, project: Path) -> dict:
+    """Writes the denoiser in bf16, as it is published, and returns the settings that build it."""
+    case, folder = CASES[name], project / "model" / "transformer"
+    config = (
+        descriptions.config_of(f"{case.published}/transformer") if case.published else MODELS[name].parts["transformer"]
+    )
+    config = config | sized(case.depth, {})
+    tensors = {}
+    for key, empty in (
+        LibraryArchitecture.of("diffusers", class_in(config)).without_weights(config).state_dict().items()
+    ):
+        factor = case.bias if key.endswith(("to_q.bias", "to_k.bias")) else 1
+        tensors[key] = torch.as_tensor(factor * seeded_values(key, tuple(empty.shape), 0)).bfloat16()
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
+    save_file(tensors, folder / checkpoints.WEIGHTS, {"format": "pt"})
+    settings = {"backend": "onnxruntime", **sized(case.sizes, {"height": 64, "width": 64})}
+    if not case.published:
+        return settings | {"transformer": str(folder)}
+    checkpoints.sparse_part(f"{case.published}/vae", folder.with_name("vae"))
+    shutil.copy(descriptions.folder_of(case.published) / "model_index.json", folder.parent)
+    return settings | {"source": str(folder.parent), "batch": 1}
+
+
+def _inputs(spec) -> dict:
+    """Returns `verify`'s inputs at a timestep that bf16 holds exactly. Rounding that would swamp PyTorch's error."""
+    inputs = example_inputs(spec.module, spec.opt_sizes)
+    for name in inputs.keys() & {"timestep", "target_timestep", "sigma"}:
+        inputs[name] = np.full_like(inputs[name], 500 if inputs[name].max() > 1 else 0.5)
+    return inputs
+
+
+def _library(module, folder: Path, inputs: Mapping, dtype: torch.dtype) -> dict:
+    network = find_network(module.network)
+    model = network.architecture.load().from_pretrained(folder, dtype=dtype)
+    tensors = {given.name: torch.tensor(inputs[given.name]) for given in module.signature.inputs}
+    tensors |= {given.name: tensors[given.name].to(dtype) for given in module.signature.inputs if not given.dtype}
+    with torch.no_grad():
+        return {name: result.float().numpy() for name, result in network.reference(model, module, tensors).items()}
+
+
+def _ours(graph: Path, inputs: Mapping) -> dict:
+    engine = open_graph(graph, RoundingRunner(graph))
+    return engine(**cast_for(engine, inputs))
+
+
+def _error(results: Mapping, truth: Mapping) -> float:
+    """Returns the relative L2 error of the worst result."""
+    gc.collect()
+    differences = {name: results[name].astype(np.float64) - truth[name] for name in truth}
+    return max(float(np.linalg.norm(differences[name]) / np.linalg.norm(truth[name])) for name in truth)
+
+
+def passes(name: str, project: Path) -> bool:
+    settings = _write(name, project)
+    tasks = [f"optimize:transformer_{precision}" for precision in ("fp32", "bf16")]
+    plan = Plan(load_project(project, settings), words=tasks)
+    plan.executor.build([plan.tasks[task] for task in tasks])
+    weights, verdicts = project / "model" / "transformer", []
+    for spec in plan.models["default"].open().specs("transformer"):
+        number, inputs = getattr(spec.module.network, "number", 0), _inputs(spec)
+        wide, narrow = (plan.tasks[task].folder / of_call(OPTIMIZED_GRAPH, number) for task in tasks)
+        truth = _library(spec.module, weights, inputs, torch.float32)
+        exact, ours = (_error(_ours(graph, inputs), truth) for graph in (wide, narrow))
+        theirs = _error(_library(spec.module, weights, inputs, torch.bfloat16), truth)
+        verdicts.append(exact <= TOLERANCES["fp32"] and ours <= 2 * theirs)
+        label = f"{name}, graph {number + 1}" if number else name
+        print(f"| {label} | {exact:.1e} | {ours:.1e} | {theirs:.1e} | {ours / theirs:.2f}× |", flush=True)
+    return all(verdicts)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("scratch")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
+    arguments, failed = parser.parse_args(), []
+    for name in arguments.names or CASES:
+        (project := scratch_folder(arguments.scratch) / "real-width").mkdir()
+        try:
+            failed += [] if passes(name, project) else [name]
+        finally:
+            shutil.rmtree(project)
+    sys.exit(f"Too far off: {', '.join(failed)}." if failed else 0)
