@@ -159,6 +159,11 @@ RUNS = [
         "A build with nothing to do takes #× as long as one of a written family.",
     ),
     run(
+        ["real_width.py", "Qwen-Image 2.1", "FLUX.1"],
+        [],
+        *(f"| {name} | # | # | # | #× |" for name in ("Qwen-Image 2.1", "Qwen-Image 2.1, graph 2", "FLUX.1")),
+    ),
+    run(
         ["sweep.py"],
         [pytest.mark.backend(name) for name in ("tensorrt-rtx", "migraphx")],
         "| Transformers | 1 | 1 | 1 | 1 |",
@@ -172,6 +177,7 @@ LIBRARIES = {
     "inference",
     "kernel_counts",
     "measure",
+    "observed_configs",
     "project",
     "runtime_weights",
     "scale",

@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import av
+import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 
 import modelkiln
 from modelkiln import KilnError
@@ -138,6 +140,16 @@ def test_sample_writes_the_sound_into_the_video(build, model, name, frames):
         assert sum(frame.samples for frame in video.decode(audio=0)) > 0
 
 
+@slow
+def test_sample_edits_a_picture_with_its_transparency(build, model, observed_family):
+    (given := picture(32, 64)).putalpha(picture(32, 64, 1).convert("L"))
+    given.save("cutout.png")
+    step = build("sample", **model("qwen_image21", image="cutout.png", prompt="fox", steps=2, seed=7))
+    arguments = {"image": given, "prompt": "fox", "num_inference_steps": 2, "output_resolution": 64, **SIZE}
+    (expected,) = made(support.theirs(observed_family("qwen_image21")), **arguments)["pictures"]
+    assert np.abs(np.array(Image.open(step.outputs[0])) - 255 * expected).max() < 0.51
+
+
 def test_the_cache_goes_from_one_engine_to_the_other_as_it_is(model, monkeypatch):
     pipe = modelkiln.pipeline(**model("qwen_image21", precision="fp16"))
     engine, calls = type(pipe.transformer.engine), []
@@ -190,6 +202,8 @@ def test_what_would_be_cut_or_ignored_is_refused(model, observed_family, tmp_pat
         made(pipe, prompt="fox")
     with pytest.raises(KilnError, match="height = 48 is not a multiple of 32"):
         modelkiln.pipeline(**model("qwen_image21", height=48))
+    with pytest.raises(KilnError, match="transformer can have no effect on edit, which runs the transformer_ref"):
+        modelkiln.pipeline(**model("minimax_h3", task="edit", transformer=str(observed_family("minimax_h3"))))
     with pytest.raises(KilnError, match="distilled can have no effect"):
         modelkiln.pipeline(**model("qwen_image21", distilled=True))
 

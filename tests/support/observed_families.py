@@ -12,8 +12,8 @@ from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3ImageRefe
 from diffusers.pipelines.ltx2 import utils as ltx2
 
 from modelkiln.models.files import class_in
+from modelkiln.models.processors import without_video
 from modelkiln.runtime.any_pipeline import products_of
-from modelkiln.runtime.tokenizers import without_video
 from support import any_pipelines, miniatures
 from support import miniature_transformers as newer
 from support.any_pipelines import WIDTH, seeded

@@ -69,7 +69,7 @@ def check_model(settings: ModelSettings, family: Family, components: Collection[
     applicable |= {axis for module in settings.modules.values() for axis in module.module.signature.axes}
     for name in ("call", "in_pytorch") if not family.record else ():
         if name in settings.must_apply and getattr(settings, name):
-            raise KilnError(f"{name} is for pipelines of no family, and {what} is {family.name}. Remove it.")
+            raise KilnError(f"{name} is for pipelines that are observed, and {what} is {family.name}. Remove it.")
     if "distilled" in settings.must_apply and not (family.record and family.record.get("has_distilled")):
         raise KilnError(f"distilled can have no effect on {what}, which is {family.name}. Remove it.")
     if any(component.has_graph and not component.networks for component in components):

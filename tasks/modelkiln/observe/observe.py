@@ -16,7 +16,7 @@ from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
 from modelkiln.graph.recorder.sizes import NotRecordable
 from modelkiln.graph.wrapper import without_weights
-from modelkiln.models import observed
+from modelkiln.models import observed, processors
 from modelkiln.models.any_pipeline import PRODUCTS, choose_denoisers, workflows_of
 from modelkiln.models.fronts import Front
 from modelkiln.models.library import LibraryArchitecture
@@ -201,7 +201,7 @@ def _running(request: ObserveRequest, family: ObservedFamily) -> Running:
 def _made(part: PartRequest) -> Any:
     if part.files:
         return read_part(part.library, part.class_name, part.files)
-    return getattr(diffusers, part.class_name)() if part.library == "diffusers" else sketches.made_up(part.class_name)
+    return getattr(diffusers, part.class_name)() if part.library == "diffusers" else processors.made_up(part.class_name)
 
 
 def _give_fronts(networks: Mapping[str, Watched], request: ObserveRequest, sequence_length: int) -> None:

@@ -13,8 +13,9 @@ from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
 from modelkiln.models.any_pipeline import PRODUCTS
 from modelkiln.models.observed_families import ObservedFamily
+from modelkiln.models.processors import without_video
 from modelkiln.models.spec import returning_by_name
-from modelkiln.runtime.tokenizers import read_copy, without_video
+from modelkiln.runtime.tokenizers import read_copy
 from modelkiln.store.keys import File
 from modelkiln.util.wording import one_line, quoted
 

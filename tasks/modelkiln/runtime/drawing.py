@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from PIL import Image, ImageOps
 
-from modelkiln.models.any_pipeline import PRODUCTS
+from modelkiln.models.any_pipeline import PRODUCTS, declared_in
 from modelkiln.models.pictures import in_eight_bits, opened
 from modelkiln.runtime.any_pipeline import parameters_of, products_of
 from modelkiln.runtime.assembly import PipelineCall
 from modelkiln.runtime.pipeline import assemble
 
 
-def _picture(path: Path) -> Any:
+def _picture(path: Path, mode: str) -> Any:
     with opened(path) as picture:
         ImageOps.exif_transpose(picture, in_place=True)
-        return in_eight_bits(picture).convert("RGB")
+        return in_eight_bits(picture).convert(mode)
 
 
 def _add_sound(container: Any, codec: str, sound: Any, sample_rate: int) -> None:
@@ -59,9 +59,9 @@ def _write_wav(sound: Any, path: Path, sample_rate: int) -> None:
 
 def drawer(call: PipelineCall, pipeline: Any) -> Callable[..., Any]:
     """Returns a function that makes the call, with any further arguments that it is given."""
-    images = {}
+    images, family = {}, declared_in(call.assembly.record or {})
     for name, files in call.images.items():
-        pictures = [_picture(file.path) for file in files]
+        pictures = [_picture(file.path, family.picture_mode if family else "RGB") for file in files]
         if size := call.scaled_to.get(name):
             pictures = [picture.resize(size, Image.Resampling.LANCZOS) for picture in pictures]
         images[name] = pictures if len(pictures) > 1 else pictures[0]
@@ -71,6 +71,8 @@ def drawer(call: PipelineCall, pipeline: Any) -> Callable[..., Any]:
     def draw(**more: Any) -> Any:
         if not call.assembly.record:
             return pipeline(**{**call.arguments, **images, **more}, return_dict=False)[0]
+        if family and more.get("output_type") == "latent":
+            more["output_type"] = family.latent_output
         taken = {name: value for name, value in more.items() if name in parameters_of(pipeline)}
         # Some pipelines draw part of their noise without their generator.
         torch.manual_seed(more["generator"].initial_seed())

@@ -30,15 +30,6 @@ def read_copy(read: Callable[[Path], Any], files: Mapping[str, File]) -> Any:
             ) from error
 
 
-def without_video(processor: Any) -> Any:
-    """Returns a processor's class without its part for videos, which would need torchvision."""
-
-    def initialize(self: Any, image_processor: Any = None, tokenizer: Any = None, chat_template: Any = None) -> None:
-        processor.__init__(self, image_processor, tokenizer, chat_template=chat_template)
-
-    return type(processor.__name__, (processor,), {"__init__": initialize, "__module__": processor.__module__})
-
-
 def read_tokenizer(component: Component, files: Mapping[str, File]) -> Any:
     import transformers
 

@@ -16,16 +16,16 @@ from modelkiln.sources import folder
 from modelkiln.sources.library import LibraryPart
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.parts import Part
-from modelkiln.sources.pipeline import Pipeline, index_in
+from modelkiln.sources.pipeline import Pipeline, index_in, read_index
 from modelkiln.sources.single_file import SingleFile
 from modelkiln.sources.trees import Location
-from modelkiln.store.files import read_json
 from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
 from modelkiln.util.wording import quoted
 
 SCHEDULER = "scheduler"
 _OTHER_FILES = (*TOKENIZER_FILES, "tokenizer.model", "vocab.txt", SCHEDULER_CONFIG, "config.json", "guider_config.json")
 _NAME = re.compile(r"[A-Za-z_]\w{0,99}", re.ASCII)
+_NAMED_BY = {"AutoTokenizer": "tokenizer_class", "AutoProcessor": "processor_class"}
 _READS_TEXT = re.compile(r"(Tokenizer(Fast)?|Processor)$")
 
 
@@ -69,6 +69,8 @@ def _open(location: Location, library: str | None, class_name: str | None, varia
         )
     if not library or not class_name:
         library, class_name = LIBRARIES["_class_name" in config], class_in(config) or "AutoTokenizer"
+    if key := _NAMED_BY.get(class_name):
+        class_name = str((location.json("tokenizer_config.json") or {}).get(key, class_name))
     if not (_NAME.fullmatch(library) and _NAME.fullmatch(class_name)):
         raise KilnError(f"The class of {location} is given as {quoted([library, class_name])}. Restore its index.")
     # diffusers names a class that one of its pipelines defines by that pipeline's package.
@@ -147,9 +149,9 @@ class _Parts:
         self.top = pipeline.location or (locator.locate(model.base) if model.base else None)
         self.index = pipeline.model_index
         if self.top and not pipeline.location:
-            if not (index := index_in(self.top)):
+            if not index_in(self.top):
                 raise KilnError(f"The base {self.top} has no {INDEX}. Name the top folder of a diffusers checkpoint.")
-            self.index = read_json((self.top / index).fetched())
+            self.index = read_index(self.top)
         self.entries = {name: entry for name, entry in self.index.items() if name[:1] != "_" and _is_part(entry)}
         listed = (of_denoiser(_class_of(self.entries[name])[1]) for name in DENOISERS if name in self.entries)
         self.family = next(filter(None, listed), None)
@@ -239,6 +241,8 @@ def opened(pipeline: Pipeline, model: ModelSettings, locator: Locator) -> Pipeli
         name: partial(found.listed, name) for name, entry in entries.items() if _is_present(entry)
     }
     denoiser = next(name for name in DENOISERS if name not in without)
+    if denoiser not in model.parts and (idle := next((name for name in without if name in model.parts), None)):
+        raise KilnError(f"{idle} can have no effect on {task}, which runs the {denoiser}. Set that, or another task.")
     in_source, notice = found.in_source(denoiser), None
     if not top and (others := [name for name in in_source if name != denoiser]):
         notice = (

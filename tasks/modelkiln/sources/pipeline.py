@@ -53,8 +53,15 @@ def index_in(location: Location) -> str | None:
     return next((name for name in (INDEX, MODULAR_INDEX) if name in location.names()), None)
 
 
-def whole_pipeline(location: Location, variant: str | None, ema: bool = False) -> Pipeline:
+def read_index(location: Location) -> dict[str, Any]:
     index = read_json((location / (index_in(location) or INDEX)).fetched())
+    # Only a modular pipeline's own index says where each part lies.
+    is_modular = str(index.get("_class_name")).endswith("ModularPipeline") and MODULAR_INDEX in location.names()
+    return read_json((location / MODULAR_INDEX).fetched()) if is_modular else index
+
+
+def whole_pipeline(location: Location, variant: str | None, ema: bool = False) -> Pipeline:
+    index = read_index(location)
     family = next((known for known in registry().families if index.get("_class_name") in known.pipelines), UNOBSERVED)
     # A family can take a part from a pipeline that has none.
     names = registry().parts if family is UNOBSERVED else family.parts

@@ -94,6 +94,10 @@ class ObservedFamily(NamedTuple):
     """These parts generate text, and stay in PyTorch. A model without one goes without the block of its name."""
     has_distilled: bool = False
     """Its distilled weights are laid out as its others are."""
+    picture_mode: str = "RGB"
+    """`sample` gives the pipeline its pictures in this mode."""
+    latent_output: str = "latent"
+    """A run that ends with the denoiser asks for this `output_type`."""
     variants: Mapping[str, Callable[[Any, Any], None]] = {}
     """A config with one of these keys asks for what diffusers lacks. Given the value, this changes the module."""
 

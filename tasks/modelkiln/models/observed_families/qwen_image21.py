@@ -225,4 +225,5 @@ FAMILY = ObservedFamily(
         ),
     ),
     fronts=qwen3_vl.FRONTS | {_DENOISER: Front({"forward": _denoise}, _shrink, _exercise, ("out_keys", "out_values"))},
+    picture_mode="RGBA",
 )

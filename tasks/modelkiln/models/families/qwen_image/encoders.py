@@ -12,6 +12,7 @@ from modelkiln.models.call import Call, RunEngine, whole_forward
 from modelkiln.models.dims import BATCH, SEQUENCE, Axis, Dim, Input, Limit, Signature
 from modelkiln.models.files import FileFormat, Shapes, count
 from modelkiln.models.networks import language, text
+from modelkiln.models.processors import without_video
 from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, ModuleSpec, Network, Quantizing
 
 VISION_TOKENS = Axis("vision_tokens", "v", trial_steps=50)
@@ -203,12 +204,10 @@ def read_processor(folder: Path) -> Any:
     """Opens the processor without its part for videos, which would need torchvision."""
     import transformers
 
-    class Qwen2VLProcessor(transformers.Qwen2VLProcessor):
-        def __init__(self, image_processor: Any = None, tokenizer: Any = None, **named: Any) -> None:
-            super().__init__(image_processor, tokenizer, **named)
-
     image_processor = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
-    return Qwen2VLProcessor(image_processor, transformers.AutoTokenizer.from_pretrained(folder))
+    return without_video(transformers.Qwen2VLProcessor)(
+        image_processor, transformers.AutoTokenizer.from_pretrained(folder)
+    )
 
 
 TEXT = Network(

@@ -39,9 +39,6 @@ def _around(draw: Callable[..., Any], arguments: dict[str, Any], parts: Mapping[
         raise KilnError("A video has one first and one last frame. Give at most two pictures, or use task=edit.")
     else:
         named = dict(zip(("image", "last_image"), pictures, strict=False))
-    if arguments.get("output_type") == "latent":
-        # The pipeline has no such type, and decodes in any case.
-        arguments["output_type"] = "pt"
     return draw(**arguments, **named)
 
 
@@ -93,5 +90,6 @@ FAMILY = ObservedFamily(
     qwen3_vl.FRONTS | {original.DENOISER: denoising.FRONT, original.VAE: Front({"decode": None, "encode": None})},
     keep_float=("token_refiner",),
     precisions={"audio_vae": "fp32"},
+    latent_output="pt",
     variants={original.TABLE_ROWS: _prune, original.IS_FOLDED: _fold},
 )
