@@ -59,7 +59,7 @@ CASES = {
     "Z-Image": Case("z-image", {"n_layers": 2, "n_refiner_layers": 1}),
     "Wan 2.2 5B": Case("wan22-ti2v-5b", _TWO, {"height": 704, "width": 1280, "frames": 17}),
     "SD 3.5 Large": Case("sd35-large", _TWO),
-    "SD 3.5 Medium, no norms, large biases": Case("sd35-medium", _WITHOUT_NORMS, bias=40),
+    "SD 3.5 Medium, no norms, large biases": Case("sd35-medium", _WITHOUT_NORMS, bias=200),
 }
 
 

@@ -47,13 +47,17 @@ def manual(made_once, pipeline):
         if commands(page) and page.name not in NOT_RUN
     ],
 )
-def test_the_commands_run(empty, manual, pipeline, any_pipeline, page):
+def test_the_commands_run(empty, manual, pipeline, any_pipeline, observed_family, page):
     shutil.copytree(manual, empty.folder, dirs_exist_ok=True)
     settings = (file := empty.folder / "modelkiln.toml").read_text()
     if page.name == "tokenizers.md":
         settings = f"source = '{pipeline('sdxl')}'"
     if page.name == "any-pipeline.md":
         settings = f"source = '{any_pipeline('chroma')}'\nheight = 32\nwidth = 48\nsequence_length = 48\n"
+    if page.name == "observed-families.md":
+        settings = (
+            f"source = '{observed_family('ltx2_5')}'\nbackend = 'onnxruntime'\nheight = 32\nwidth = 32\nframes = 9\n"
+        )
     if page.name == "using.md":
         settings += f"[models.wan]\nsource = '{pipeline('wan')}'\n"
     if page.name == "quantization.md":

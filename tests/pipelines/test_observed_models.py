@@ -383,7 +383,7 @@ def test_a_setting_that_cannot_apply_is_refused(model, more, words):
 
 
 def test_a_family_takes_no_call_table(pipeline):
-    with pytest.raises(KilnError, match="call is for pipelines of no family"):
+    with pytest.raises(KilnError, match="call is for pipelines that are observed"):
         modelkiln.build("trace:unet_fp32", source=pipeline("sd2"), call={"eta": 1})
 
 
