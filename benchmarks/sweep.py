@@ -34,7 +34,8 @@ from modelkiln.graph.recorder.sizes import NotRecordable
 from modelkiln.models import nesting, observed
 from modelkiln.models.spec import ObservedNetwork
 from modelkiln.observe import VALUES, PartRequest
-from modelkiln.observe.observe import Recorder, watched
+from modelkiln.observe.observe import Recorder
+from modelkiln.observe.setup import watched
 from modelkiln.observe.valueless import Valueless, WithoutNoise
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.rounding import RoundingRunner

@@ -126,6 +126,14 @@ def observed_family(made_once):
     return lambda name: made_once(f"observed-{name}", lambda folder: observed_families.write(folder, name))
 
 
+@pytest.fixture
+def profiles(sized_engines, monkeypatch):
+    """Has ONNX Runtime's engines take only the range that they were built for, as TensorRT's do."""
+    from modelkiln.backends.onnxruntime.backend import OnnxRuntime
+
+    monkeypatch.setattr(OnnxRuntime, "has_profiles", True)
+
+
 def on_the_hub(repo):
     import huggingface_hub
 

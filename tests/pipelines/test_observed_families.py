@@ -98,6 +98,25 @@ def test_its_bundle_matches_diffusers_at_two_sizes(ship, tmp_path, name):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("name", "frames", "between"),
+    [
+        ("krea2", None, {}),
+        ("qwen_image21", None, {}),
+        ("flux3", None, {}),
+        ("ltx2_5", [9, 25, 121], {"num_frames": 57}),
+        ("minimax_h3", [124, 141, 175], {"num_frames": 158}),
+    ],
+)
+def test_a_range_takes_the_sizes_between_and_any_prompt(model, observed_family, profiles, name, frames, between):
+    settings = model(name, height=[32, 64, 128], **({"frames": frames} if frames else {}))
+    ours, theirs = modelkiln.pipeline(**settings), support.theirs(observed_family(name))
+    for prompt in ("a", "long " * {"minimax_h3": 51, "krea2": 15}.get(name, 35)):
+        given = {"prompt": prompt, "height": 96, "width": 64, **between, **({} if name == "ltx2_5" else STEPS)}
+        assert_alike(made(ours, **given), made(theirs, **support.call_for_diffusers(name) | given))
+
+
+@slow
 @pytest.mark.backend("migraphx")
 @pytest.mark.parametrize("name", WITH_EVERY_NETWORK)
 def test_every_network_runs_as_an_mxr_on_any_prompt(ship, tmp_path, name):

@@ -14,7 +14,6 @@ from safetensors.torch import save_file
 
 import modelkiln
 from modelkiln import KilnError
-from modelkiln.backends.onnxruntime.backend import OnnxRuntime
 from modelkiln.graph.recorder.recording import TRANSLATIONS
 from support import any_pipelines, miniatures
 from support.adapters import pairs, shake, spelt
@@ -32,12 +31,6 @@ slow = pytest.mark.slow
 @pytest.fixture
 def in_the_project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def profiles(sized_engines, monkeypatch):
-    """Has ONNX Runtime's engines take only the range that they were built for, as TensorRT's do."""
-    monkeypatch.setattr(OnnxRuntime, "has_profiles", True)
 
 
 @pytest.fixture

@@ -3,8 +3,7 @@
 import contextlib
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,26 +14,19 @@ import torch
 from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
 from modelkiln.graph.recorder.sizes import NotRecordable
-from modelkiln.graph.wrapper import without_weights
-from modelkiln.models import observed, processors
-from modelkiln.models.any_pipeline import PRODUCTS, choose_denoisers, workflows_of
-from modelkiln.models.fronts import Front
-from modelkiln.models.library import LibraryArchitecture
-from modelkiln.models.observed_families import Checkpoint, ObservedFamily, Running, of_denoiser
+from modelkiln.models import observed
+from modelkiln.models.any_pipeline import PRODUCTS, choose_denoisers
+from modelkiln.models.observed_families import ObservedFamily
 from modelkiln.models.spec import ObservedCall, ObservedNetwork
-from modelkiln.observe import VALUES, ObserveRequest, PartRequest, sketches
+from modelkiln.observe import VALUES, ObserveRequest, PartRequest
 from modelkiln.observe.branches import recordable
-from modelkiln.observe.fronts import check
 from modelkiln.observe.graphs import Variants, graphs_of
-from modelkiln.observe.runs import Runs, sequence_length_of
+from modelkiln.observe.runs import Runs
+from modelkiln.observe.setup import Setup
 from modelkiln.observe.sightings import Sighting, Watched
 from modelkiln.observe.valueless import Valueless, WithoutNoise
-from modelkiln.runtime.any_pipeline import around_of, make_pipeline, pipeline_class, read_part
-from modelkiln.runtime.guards import stay_in_float32
-from modelkiln.runtime.schedulers import make_scheduler
 from modelkiln.store import code, digests
 from modelkiln.util import progress
-from modelkiln.util.modules import full_config
 from modelkiln.util.wording import quoted
 
 _ROOT = re.compile(r"^[^.]+(?:\.[A-Za-z_]\w*(?=\.))?")
@@ -42,14 +34,6 @@ _ROOT = re.compile(r"^[^.]+(?:\.[A-Za-z_]\w*(?=\.))?")
 _SAMPLE_RATES = ("output_sampling_rate", "sampling_rate", "sample_rate")
 _USUAL_FRAME_RATE = 16
 _OTHER_CURE = "Use another pipeline of this model: docs/any-pipeline.md lists what cannot be built."
-
-
-def watched(name: str, part: PartRequest, on_host: Collection[str] = ()) -> Watched:
-    module = without_weights(LibraryArchitecture.of(part.library, part.class_name), part.config or {})
-    if hasattr(module, "tie_weights"):
-        module.tie_weights()
-    stay_in_float32(module.float(), torch.device("cpu"))
-    return Watched(name, module, on_host)
 
 
 def _patterns(module: Any, fragments: Sequence[str] | None) -> list[str]:
@@ -192,84 +176,36 @@ def _rates(pipeline: Any, runs: Runs, networks: Mapping[str, Watched]) -> dict[s
     }
 
 
-def _running(request: ObserveRequest, family: ObservedFamily) -> Running:
-    configs = {name: part.config for name, part in request.parts.items()}
-    scheduler = request.scheduler_config or {}
-    return family.running(Checkpoint(request.pipeline, request.options, configs, scheduler, request.distilled))
-
-
-def _made(part: PartRequest) -> Any:
-    if part.files:
-        return read_part(part.library, part.class_name, part.files)
-    return getattr(diffusers, part.class_name)() if part.library == "diffusers" else processors.made_up(part.class_name)
-
-
-def _give_fronts(networks: Mapping[str, Watched], request: ObserveRequest, sequence_length: int) -> None:
-    for name, network in networks.items():
-        if front := _front_of(request, part := request.parts[name]):
-            check(front, LibraryArchitecture.of(part.library, part.class_name), full_config(network.module))
-            network.give_fronts(front, sequence_length, request.pads)
-
-
-def _front_of(request: ObserveRequest, part: PartRequest) -> Front | None:
-    return family.fronts.get(part.class_name) if (family := of_denoiser(request.family)) else None
-
-
 def run(request: ObserveRequest, folder: Path) -> dict[str, Any]:
     progress.phase("observing the pipeline")
-    family, is_alone, own_parts = of_denoiser(request.family), not request.pipeline, request.parts
-    if family and is_alone:
-        request = sketches.around_denoiser(request, family)
-    # What a family says of its own pipelines need not hold for others that have its denoiser.
-    runner = family if family and request.pipeline in family.pipelines else None
-    if runner:
-        running, workflows = _running(request, runner), dict[str, str]()
-        name = runner.workflows[str(request.workflow)].pipeline or running.pipeline or request.pipeline
-    else:
-        running, stated = Running(), pipeline_class(request.pipeline)
-        name, workflows = workflows_of(stated, request.parts, request.workflow, request.pictures)
-    writers, options = family.writers if family else (), {**request.options, **running.options}
-    networks = {
-        part: watched(part, given, front.methods if (front := _front_of(request, given)) else ())
-        for part, given in request.parts.items()
-        if given.config is not None and part not in writers
-    }
-    _give_fronts(networks, request, sequence_length := sequence_length_of(request, running))
-    parts = {name: network.module for name, network in networks.items()}
-    parts |= {part: _made(given) for part, given in request.parts.items() if given.config is None}
-    if request.scheduler_config:
-        parts["scheduler"] = make_scheduler({**request.scheduler_config, **running.scheduler}, str(request.scheduler))
-    pipeline = make_pipeline(name, options, parts, writers)
-    for network in networks.values():
-        network.note_loans(networks.values())
-    for axis, limit in runner.limits(pipeline, parts).items() if runner else ():
-        for value in {value for variant in request.sizes for value in variant.get(axis, ())}:
-            limit.check(name, axis, value)
-    runs = Runs(pipeline, request, list(networks.values()), running, partial(around_of(runner, parts), pipeline))
+    runs = (setup := Setup(request)).runs()
     runs.make_all()
 
-    networks = {part: network for part, network in networks.items() if part in own_parts}
+    # The other networks are a sketch's.
+    networks = {part: network for part, network in setup.networks.items() if part in request.parts}
     denoisers = choose_denoisers({part: network.calls for part, network in networks.items()})
     left, recorder = _left_in_pytorch(request, networks, denoisers), Recorder(request.parts, runs.variants, folder)
     components: dict[str, dict[str, Any]] = {}
     in_pytorch = dict.fromkeys(sorted(left), "in_pytorch names it")
-    in_pytorch |= {part: "it generates text" for part in writers if part in own_parts}
+    in_pytorch |= {part: "it generates text" for part in setup.writers if part in request.parts}
     for part, network in networks.items():
         try:
-            components |= {} if part in left else _components(network, recorder, part in denoisers, family)
+            components |= {} if part in left else _components(network, recorder, part in denoisers, setup.family)
         except NotRecordable as reason:
             if part in denoisers:
                 has_range = any(size.min != size.max for variant in runs.variants for size in variant.values())
                 cure = "List single sizes in `sizes` in place of a range." if has_range else _OTHER_CURE
-                raise KilnError(f"The {part} of {name} cannot be made a graph, because {reason}. {cure}") from None
+                raise KilnError(
+                    f"The {part} of {setup.name} cannot be made a graph, because {reason}. {cure}"
+                ) from None
             in_pytorch[part] = str(reason)
     recorder.save([call for component in components.values() for call in component["calls"]])
     return {
-        "pipeline": name,
-        "workflows": workflows,
-        "options": options,
+        "pipeline": setup.name,
+        "workflows": setup.workflows,
+        "options": setup.options,
         "parameters": list(runs.parameters),
-        "parts": {part: [given.library, given.class_name, given.config] for part, given in own_parts.items()},
+        "parts": {part: [given.library, given.class_name, given.config] for part, given in request.parts.items()},
         "components": components,
         "in_pytorch": in_pytorch,
         "denoiser": next(component for component in components if components[component]["part"] in denoisers),
@@ -277,8 +213,6 @@ def run(request: ObserveRequest, folder: Path) -> dict[str, Any]:
         "defaults": runs.defaults,
         "pictures": list(runs.pictures),
         "products": list(runs.products),
-        **_rates(pipeline, runs, networks),
-        **({"family": request.family, "sequence_length": sequence_length, "pads": request.pads} if family else {}),
-        **({"task": request.workflow, "scheduler": running.scheduler, "is_alone": is_alone} if runner else {}),
-        **({"has_distilled": True} if runner and runner.has_distilled else {}),
+        **_rates(setup.pipeline, runs, networks),
+        **setup.family_entries(),
     }

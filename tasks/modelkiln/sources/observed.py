@@ -15,11 +15,12 @@ from modelkiln.models.limits import check_config
 from modelkiln.models.observed_families import DENOISERS, ObservedFamily, of_denoiser
 from modelkiln.models.spec import Component, ComponentSpec, ObservedNetwork, SampleSettings
 from modelkiln.observe import VALUES, ObserveRequest, PartRequest
-from modelkiln.sources.any_pipeline import SCHEDULER, FilesPart, options_in, task_of
+from modelkiln.sources.any_pipeline import SCHEDULER, FilesPart, options_in
 from modelkiln.sources.configs import ConfigResolver
 from modelkiln.sources.library import LibraryPart
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.model import OpenModel
+from modelkiln.sources.observed_families import task_of
 from modelkiln.sources.parts import Part
 from modelkiln.sources.pipeline import Pipeline
 from modelkiln.sources.schedules import scheduler_in
