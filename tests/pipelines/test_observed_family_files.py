@@ -29,8 +29,7 @@ def model(observed_family, tmp_path, monkeypatch):
 
 
 def state_of(name, part):
-    configs = MINIATURES[name].parts
-    return seeded(configs[part], list(configs).index(part)).state_dict()
+    return support.seeded_part(name, part).state_dict()
 
 
 def saved(tensors, file, **metadata):

@@ -163,10 +163,19 @@ def write_index(folder, miniature, configs=None):
     (folder / "model_index.json").write_text(json.dumps(index), encoding="utf-8")
 
 
+def seeded_part(name, part):
+    configs = MINIATURES[name].parts
+    module = seeded(configs[part], list(configs).index(part))
+    if hasattr(module, "mel_stft"):
+        # A real filter bank has no negative entry. Sums that cancel would have their rounding magnified by a logarithm.
+        module.mel_stft.mel_basis.abs_()
+    return module
+
+
 def write(folder, name):
     write_index(folder, MINIATURES[name])
-    for seed, (part, config) in enumerate(MINIATURES[name].parts.items()):
-        seeded(config, seed).save_pretrained(folder / part)
+    for part in MINIATURES[name].parts:
+        seeded_part(name, part).save_pretrained(folder / part)
     if name == "ltx2_5":
         seeded(UPSAMPLER).save_pretrained(folder / "latent_upsampler")
     return folder
