@@ -169,6 +169,19 @@ def test_sample_edits_a_picture_with_its_transparency(build, model, observed_fam
     assert np.abs(np.array(Image.open(step.outputs[0])) - 255 * expected).max() < 0.51
 
 
+@slow
+@pytest.mark.parametrize("name", ["qwen_image21", "minimax_h3", "flux3"])
+def test_two_pictures_of_their_own_sizes(model, observed_family, name):
+    pictures = {"first.png": picture(32, 64), "second.png": picture(64, 96, 1)}
+    for file, one in pictures.items():
+        one.save(file)
+    ours, (first, second) = modelkiln.pipeline(**model(name, image=list(pictures))), pictures.values()
+    named = {"image": first, "last_image": second} if name == "minimax_h3" else {"image": [first, second]}
+    given = {"prompt": "fox", **SIZE, **STEPS}
+    expected = made(support.theirs(observed_family(name)), **given, **named, **support.call_for_diffusers(name))
+    assert_alike(made(ours, **given, image=[first, second]), expected)
+
+
 def test_the_cache_goes_from_one_engine_to_the_other_as_it_is(model, monkeypatch):
     pipe = modelkiln.pipeline(**model("qwen_image21", precision="fp16"))
     engine, calls = type(pipe.transformer.engine), []

@@ -150,6 +150,10 @@ def test_a_file_of_another_model_is_refused(model, observed_family):
         modelkiln.pipeline(**model("flux3", transformer=file))
     with pytest.raises(KilnError, match="is Krea 2, and its base is not"):
         modelkiln.pipeline(**model("flux3", source=file, base=str(observed_family("flux3"))))
+    with pytest.raises(KilnError, match="holds no transformer of FLUX 3"):
+        modelkiln.pipeline(**model("flux3", transformer=str(observed_family("krea2"))))
+    with pytest.raises(KilnError, match=r"its heads are not 128 wide\. If diffusers runs it, set base"):
+        modelkiln.pipeline(source=file, backend="onnxruntime")
     without_tower = {name: one for name, one in state_of("flux3", "text_encoder").items() if "visual" not in name}
     with pytest.raises(KilnError, match="holds no text_encoder of FLUX 3"):
         modelkiln.pipeline(**model("flux3", text_encoder=saved(originals.qwen3_vl(without_tower), "qwen3.safetensors")))

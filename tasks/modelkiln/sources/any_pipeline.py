@@ -156,7 +156,10 @@ class _Parts:
         return _open(location, library, class_name, variant)
 
     def named(self, name: str) -> Part:
-        return self.at(name, located(name, self._model, self._locator), self._model.parts[name].variant)
+        part = self.at(name, located(name, self._model, self._locator), self._model.parts[name].variant)
+        if self.family and name in DENOISERS and getattr(part, "listed_class", None) != self.family.denoiser:
+            raise KilnError(f"{part.location} holds no {name} of {self.family.name}. Name one, or another source.")
+        return part
 
     def in_source(self, denoiser: str) -> dict[str, Callable[[], Part]]:
         """Returns what opens each part of a source that is one file or one part's folder."""

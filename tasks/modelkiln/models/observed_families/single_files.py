@@ -6,6 +6,8 @@ from typing import Any
 from modelkiln.models import files
 from modelkiln.models.files import Config, FileFormat, Shapes
 
+_HEAD_WIDTH = 128
+
 
 def shape(shapes: Shapes, *names: str) -> Sequence[int]:
     """Returns the shape of the tensor that has any of these names: its authors' or diffusers'."""
@@ -36,11 +38,18 @@ def denoiser_formats(
 
     The keys that its tensors have `shown` override a base's config. With no base, the rest are the `published` ones.
     """
+
+    def infer(shapes: Shapes) -> dict[str, Any]:
+        # How a head is shared among the axes of a position is known only for this width.
+        if shown(shapes).get("attention_head_dim", _HEAD_WIDTH) != _HEAD_WIDTH:
+            raise ValueError(f"its heads are not {_HEAD_WIDTH} wide")
+        return dict(published or {})
+
     return files.transformer_formats(
         class_name,
         markers[:1],
         markers[1:],
-        infer=lambda _: dict(published or {}),
+        infer=infer,
         amend=lambda shapes, *_: shown(shapes),
         **fields,
     )
