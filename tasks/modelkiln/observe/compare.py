@@ -38,13 +38,19 @@ MOST_WORK = 3_000_000_000
 """A call that is more `Valueless.work` than this would take a CPU over ten seconds each time."""
 _QUICK_WORK, _MOST_EXAMPLES = 200_000_000, 3
 _SMALL_NETWORK, _LARGE_TENSOR, _SLACK = 50_000_000, 2**22, 2**16
-_OPSET = 18
+_OPSET, _WIDEST = 18, 2**15
 
 
 def _with_sizes(inputs: Mapping[str, Sequence[Any]], sizes: Mapping[int, int]) -> dict[str, Sequence[Any]]:
     """Gives activations the sizes that a narrower network takes."""
+
+    def resized(size: Any) -> Any:
+        # An input that is wider than any layer is a product of the config's numbers.
+        factor = next((old for old in sizes if isinstance(size, int) and size > _WIDEST and not size % old), size)
+        return size // factor * sizes[factor] if factor in sizes else size
+
     return {
-        name: [kind, dtype, [size if dtype else sizes.get(size, size) for size in shape]]
+        name: [kind, dtype, [size if dtype else resized(size) for size in shape]]
         for name, (kind, dtype, shape) in inputs.items()
     }
 

@@ -11,6 +11,8 @@ Change = Callable[[Config], Config]
 _INNER_WIDTH, _NARROWER = 64, 4
 _BLOCKS = re.compile(r"(num|n)_\w*(layers|blocks)$|(^|_)depth$")
 _INNER = re.compile(r"intermediate_size$|ffn_(hidden_)?(dim|size)$|^d_ff$|mlp_(hidden_)?dim$")
+_STACKED = re.compile(r"proj_in_factor$")
+"""So many of a text encoder's layers lie side by side in an input."""
 _CHANNELS = re.compile(r"block_out_channels$|base_(dim|channels)$|^ch$")
 _HEADS = re.compile(r"(?P<prefix>\w*?)(num|n)_(attention_|key_value_|kv_)?heads")
 _WIDTHS = ("hidden_size", "dim", "d_model", "inner_dim", "cross_attention_dim", "caption_projection_dim")
@@ -51,7 +53,7 @@ def resized(before: Config, after: Config) -> dict[int, int]:
     for key, value in before.items():
         if isinstance(value, dict):
             found |= resized(value, after[key])
-        elif type(value) is int and value != after[key]:
+        elif type(value) is int and 0 < after[key] != value:
             found[value] = after[key]
     return found
 
@@ -70,6 +72,8 @@ def changes(config: Config, depth: int) -> Iterator[Change]:
     for key, width in numbers.items():
         if _INNER.search(key) and width > _INNER_WIDTH:
             yield partial(_with, {key: _INNER_WIDTH})
+        elif _STACKED.search(key) and width > depth:
+            yield partial(_with, {key: depth})
     channels = {key: value for key, value in config.items() if _CHANNELS.search(str(key)) and value}
     yield partial(_with, {key: _narrower(value) for key, value in channels.items()})
     yield from (partial(_with, fewer) for fewer in _fewer_heads(config))

@@ -1,5 +1,6 @@
 """Compiles with NVIDIA's TensorRT. TensorRT-RTX shares its API, and most of this code."""
 
+import gc
 import importlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -244,6 +245,7 @@ class TensorRT(Backend):
             parser.set_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
         progress.phase("reading the graph")
         graph, formats = self.graph_for(job)
+        gc.collect()  # A graph's nodes refer to each other, and would stay in memory beside the compiler's.
         if not parser.parse(graph, str(job.graph)):
             cause = parser.get_error(0).desc() if parser.num_errors else "it gave no reason"
             raise KilnError(f"{self.name} cannot read the graph: {log.why_too_large() or cause}")
