@@ -150,7 +150,7 @@ RUNS = [
         network_row("Wan 2.1 1.3B"),
         network_row("Wan 2.1 1.3B, embedded"),
     ),
-    run(["video_memory.py"], [], row("# frames of #×#", "# frames")),
+    run(["video_memory.py"], [], *(row(f"{name}, # frames of #×#", "# frames") for name in ("Wan", "LTX-2"))),
     run(
         ["observing.py", "Qwen-Image 2.1"],
         [pytest.mark.backend("tensorrt-rtx")],
