@@ -269,6 +269,12 @@ def compiled_here(build, monkeypatch):
 
 
 @pytest.fixture
+def in_the_project(compiled_here, tmp_path, monkeypatch):
+    """Lets a test name its files as a user in the project's folder does."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def sized_engines(compiled_here, monkeypatch, tmp_path):
     """Has ONNX Runtime's engines take only the sizes that they were built for, as the GPUs' do."""
     from support import drawing

@@ -70,7 +70,7 @@ def check_model(settings: ModelSettings, family: Family, components: Collection[
     for name in ("call", "in_pytorch") if not family.record else ():
         if name in settings.must_apply and getattr(settings, name):
             raise KilnError(f"{name} is for pipelines that are observed, and {what} is {family.name}. Remove it.")
-    if "distilled" in settings.must_apply and not (family.record and family.record.get("has_distilled")):
+    if "distilled" in settings.must_apply and not (family.has_distilled or (family.record or {}).get("has_distilled")):
         raise KilnError(f"distilled can have no effect on {what}, which is {family.name}. Remove it.")
     if any(component.has_graph and not component.networks for component in components):
         applicable |= _OF_TOKENIZERS

@@ -23,7 +23,6 @@ from modelkiln.util.wording import quoted
 from modelkiln.weights.embeddings import bundled_in
 from modelkiln.weights.expression import Tensor
 from modelkiln.weights.loras import Lora, files_in
-from modelkiln.weights.recipe import MergeLoras
 
 
 class ModelRequest(NamedTuple):
@@ -56,6 +55,8 @@ class Origin(NamedTuple):
     """The weights are from a bundle, and of this model rather than the bundle's main one."""
     embedding_files: Collection[str] = ()
     """These are the digests of the files whose embeddings the model was built with."""
+    ignored: Sequence[str] = ()
+    """These are the patterns of `ignore_tensors`, which hold for later LoRAs too."""
 
     @property
     def takes_loras(self) -> bool:
@@ -95,10 +96,11 @@ def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool
     configs = {target.part: model.config_if_sound(target.part) for target in model.family.loras}
     project = artifact.context.project._replace(refresh=False)
     origin = Origin(artifact.name, model.family, spec.part, configs, safe, project, may_build)
-    if (loras := model.loras(spec.part)) or artifact.quantization:
+    origin = origin._replace(ignored=artifact.build.ignore_tensors)
+    if model.loras(spec.part) or artifact.quantization:
         stamps = {file: memo.stamp_if_present(file) for file in model.files_of(spec)}
         contents = model.contents(spec)
-        merged = MergeLoras(loras, spec.part).changed(contents)
+        merged = model.merge(spec).changed(contents)
         floats = contents.updated(merged).named if artifact.quantization else {}
         origin = origin._replace(unmerged={name: contents.named[name] for name in merged}, stamps=stamps, floats=floats)
     files: set[str] = set()
@@ -119,7 +121,7 @@ def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool, here: Pat
     origin = Origin(own["artifact"], family, own["part"], bundle.document["configs"], safe, project, may_build)
     included = bundle.name if bundle.name in bundle.document.get("models", {}) else None
     files = {embedding["digest"] for entry in bundle.components.values() for embedding in entry.get("embeddings", ())}
-    return origin._replace(included_model=included, embedding_files=files)
+    return origin._replace(included_model=included, embedding_files=files, ignored=own.get("ignore_tensors", ()))
 
 
 def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> WeightsFile:

@@ -47,7 +47,9 @@ class State(NamedTuple):
         }
 
     def tensors(self) -> Mapping[str, Tensor]:
-        merge = MergeLoras([self.origin.lora(*adapter) for adapter in self.adapters], self.origin.part)
+        merge = MergeLoras(
+            [self.origin.lora(*adapter) for adapter in self.adapters], self.origin.part, self.origin.ignored
+        )
         recipe = Recipe(merge, _KeepCodes(self), Quantize(self.file.layout))
         return recipe.apply(self.contents(self.with_own_loras)).named
 
@@ -122,7 +124,7 @@ class LiveWeights:
             if any(target.has_twin for target in origin.family.loras if target.part == origin.part):
                 asked = [lora._replace(part=lora.part or origin.part) for lora in asked]
             found = [[origin.lora(file, lora) for file in origin.locate(lora.source)] for lora in asked]
-            merge = MergeLoras([lora for files in found for lora in files], origin.part)
+            merge = MergeLoras([lora for files in found for lora in files], origin.part, origin.ignored)
             merged = merge.apply(self.state.contents(origin.unmerged)).named
             for lora in merge.loras:
                 if lora.has_effect:

@@ -1,7 +1,8 @@
 """Defines the vocabulary in which a family declares its single files and its LoRAs."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +11,12 @@ Shapes = Mapping[str, Sequence[int]]
 
 DENOISER_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "")
 VAE_PREFIXES = ("vae.", "first_stage_model.", "")
+ARCHITECTURE = "general.architecture"
+"""GGUF's metadata has this key. For a folder that a model's authors have saved, it gives their class."""
+NAME_MARKS = ("general.name", "model_type", "modelspec.title")
+"""Converters and trainers put a model's name under these keys of its metadata."""
+AUTHORS_CLASSES = ("WanModel", "MiniMaxH3DiTModel")
+"""A folder of one of these classes looks like one of diffusers', and holds what a single file does."""
 VOCABULARIES = ("tokenizer.json", "vocab.json", "spiece.model")
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 TOKENIZER_FILES = (
@@ -82,6 +89,14 @@ class FileFormat(NamedTuple):
     """This function gives patterns for unread tensors, besides the architecture's own."""
     also: tuple[str, ...] = ()
     """Tensors whose names begin so are the part's too, though they lie among another's."""
+    unless: tuple[str, ...] = ()
+    """A file that has the markers is of another kind if it has one of these tensors, after the `renames`."""
+    architectures: tuple[str, ...] = ()
+    """If there are any, the file's `ARCHITECTURE` must be one of them."""
+    restate: Callable[[Config, Shapes, Mapping[str, str]], Config] = lambda config, shapes, metadata: config
+    """This function puts what the file's metadata says into a config, where that lies deeper than its top keys."""
+    is_of_llama_cpp: bool = False
+    """Its values are as llama.cpp's converter leaves them."""
 
 
 class SingleFiles(NamedTuple):
@@ -90,6 +105,23 @@ class SingleFiles(NamedTuple):
     formats: tuple[FileFormat, ...] = ()
     recognize: Callable[[Mapping[str, Shapes]], bool] = lambda parts: False
     """This function says whether a file in which the formats found these parts is of this family."""
+    repositories: tuple[Mapping[str, str], ...] = ()
+    """Each gives where the model's authors keep its parts. A folder is such a one if it has the first two of them."""
+
+
+class Provenance(NamedTuple):
+    """Says what is known of a part that comes from a single file."""
+
+    file: str
+    label: str
+    """This has the names that the file goes by, in lower case. They may cast doubt on a value, and never give one."""
+    stated: Collection[str]
+    """A setting or a mark in the file gives these keys of its config."""
+    has_base: bool
+    """The rest of its config is that of the model's `base`."""
+
+    def says(self, word: str) -> bool:
+        return bool(re.search(rf"(?<![a-z]){word}(?![a-z])", self.label))
 
 
 class DiffusersConverter:
@@ -117,7 +149,7 @@ def transformer_formats(
 class LoraTarget(NamedTuple):
     """Says which keys of a LoRA are for a part, and which of its modules they change. Names have `_` for each dot.
 
-    A key is any wrapping prefix, and then the name of a layer.
+    A key is a trainer's prefix, and then the name of a layer.
     """
 
     part: str
@@ -144,6 +176,10 @@ class LoraTarget(NamedTuple):
     """Given a key, this function says that its layer's modules take turns with so many rows each, if they do."""
     reads_metadata_alpha: bool = False
     """A file with no alphas of its own may have one for all layers in its metadata."""
+    cure_for_misfit: Callable[[str, Config], str | None] = lambda module, config: None
+    """This function says what to do where a module's size differs among the variants of one model."""
+    spare: Callable[[Config], Sequence[str]] = lambda config: ()
+    """This function gives patterns for the layers that a model lacks, though the LoRAs published for it have them."""
 
 
 def class_in(config: Config) -> str | None:

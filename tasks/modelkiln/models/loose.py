@@ -3,6 +3,7 @@
 from modelkiln.models import loras
 from modelkiln.models.families import flux, flux2, qwen_image, sdxl, stable_diffusion
 from modelkiln.models.families.stable_diffusion import single_file
+from modelkiln.models.families.wan import clip_file
 from modelkiln.models.files import Metadata, SingleFiles
 from modelkiln.models.networks import autoencoder_kl, causal_vae, clip, ip_adapter, language, t5, unet
 from modelkiln.models.spec import Component, Config, Family, Model
@@ -30,9 +31,10 @@ _FORMATS = (
     *causal_vae.file_formats("AutoencoderKLWan"),
     *t5.FILE_FORMATS,
     *t5.UMT5_FORMATS,
-    language.QWEN3_FILE,
+    *language.QWEN3_FILES,
     *language.MISTRAL_FILES,
-    qwen_image.encoders.FILE_FORMAT,
+    *qwen_image.encoders.FILE_FORMATS,
+    clip_file.FORMAT,
     *ip_adapter.FORMATS,
 )
 

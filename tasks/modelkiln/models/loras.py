@@ -8,8 +8,20 @@ from modelkiln.models.files import Config, LoraTarget
 
 Modules = Mapping[str, Sequence[str]]
 """Each layer of a block stands for these modules, in the order of its rows."""
-OTHER_PARTS = frozenset(("control", "controlnet", "vae", "stage", "image", "vision", "visual", "prior", "refiner"))
-"""A prefix with one of these words in it is for a part that takes no LoRAs."""
+WRAPPERS = frozenset(
+    """backbone base conditioner denoiser diffusion dit encoders generator lora lyco lycoris model models module net
+    network pipe pipeline student text transformer unet wrapped""".split()  # noqa: SIM905
+)
+"""Trainers make a key's prefix of these words. Any other belongs to the name of a layer, or of another part."""
+FUSED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
+"""diffusers makes these layers of any attention whose projections a trainer has it fuse."""
+LOOK_ALIKES = {"FLUX.1": r"flux[-_. ]?1", "FLUX.2": r"flux[-_. ]?2", "Qwen-Image": r"qwen[-_ ]?image(?![-_ ]?2[._]?1)"}
+"""These families have layers of the same names and sizes. A LoRA's metadata may say which it was trained for."""
 OTHER_NETWORKS = {"a Control-LoRA or ControlNet-LLLite": r"^(lora_controlnet$|lllite_)"}
 """These files have keys much like a LoRA's, and are networks of their own."""
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 from modelkiln.models.call import Call, Patch, RunEngine
 from modelkiln.models.dims import Axis, Signature, Sizes
 from modelkiln.models.files import Config as Config
-from modelkiln.models.files import LoraTarget, Metadata, SingleFiles
+from modelkiln.models.files import LoraTarget, Metadata, Provenance, SingleFiles
 from modelkiln.models.sample_settings import SampleSettings as SampleSettings
 from modelkiln.quantize.schemes import schemes
 from modelkiln.store.keys import Flat
@@ -40,6 +40,7 @@ class Model(Protocol):
 
     name: str
     sample: SampleSettings
+    distilled: bool | None
 
     @property
     def index(self) -> Config:
@@ -55,6 +56,9 @@ class Model(Protocol):
 
     def config_if_sound(self, part: str) -> Config:
         """Returns nothing for a part that is absent or damaged, which is reported when it is built itself."""
+
+    def provenance(self, part: str) -> Provenance | None:
+        """Returns what is known of a part, if it comes from a single file with no config of its own."""
 
     def scheduler_config(self, denoiser: str | None = None) -> Config | None:
         """Returns the scheduler's config for a denoiser, which is by default the model's first."""
@@ -174,6 +178,8 @@ class Network(NamedTuple):
     """These keys of its config are `NOT_IN_GRAPH`, and yet change what a pipeline draws."""
     host_weights: tuple[str, ...] = ()
     """The stand-in computes with these few weights itself."""
+    idle_weights: Callable[[Config], Sequence[str]] = lambda config: ()
+    """This function gives patterns for the weights that only feed outputs which no pipeline reads."""
     edit_for_bundle: Callable[[Any], None] | None = None
     """This function changes an `onnx.GraphProto` to the signature that optimum expects."""
 
@@ -340,6 +346,8 @@ class Family(NamedTuple):
     """`sampling` reads these JSON files of the pipeline's folder, so a bundle has them too."""
     denoiser_keys: tuple[str, ...] = ()
     """These keys of model_index.json say how to run the denoiser, so one from another pipeline brings them along."""
+    has_distilled: bool = False
+    """Its distilled weights are laid out as its others are, and its `sampling` reads the setting."""
     not_in_bundle_index: tuple[str, ...] = ("safety_checker", "feature_extractor")
     """optimum runs no safety checker, and would look for its picture processor."""
     record: Mapping[str, Any] | None = None

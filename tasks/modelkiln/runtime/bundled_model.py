@@ -29,6 +29,8 @@ def _narrowed(variants: Sequence[dict[str, Range]], wanted: Mapping[str, Range])
 class BundledModel:
     """Implements the `Model` that a family's `sampling` is given."""
 
+    distilled: bool | None = None
+
     def __init__(self, bundle: Bundle, sample: SampleSettings, choice: Choice) -> None:
         self.name, self.sample, self._bundle, self._choice = bundle.name, sample, bundle, choice
         self._json = cache(bundle.json)
@@ -69,6 +71,9 @@ class BundledModel:
     def config(self, part: str) -> Config:
         names = [name for name, entry in self._networks.items() if entry["part"] == part]
         return self._config(names[0]) if names else self._attached()[part]
+
+    def provenance(self, part: str) -> None:
+        """Says that nothing is in doubt, as the build has settled that."""
 
     def config_if_sound(self, part: str) -> Config:
         return self.config(part) if self.has(part) else {}

@@ -12,6 +12,7 @@ from modelkiln.models.files import TOKENIZER_FILES, Config, class_in
 from modelkiln.models.library import LIBRARIES
 from modelkiln.models.observed_families import DENOISERS, of_denoiser
 from modelkiln.sources import folder
+from modelkiln.sources.file_sets import FileSet, file_set
 from modelkiln.sources.library import LibraryPart
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.observed_families import family_in, located, part_in_file, task_of
@@ -142,14 +143,52 @@ class _Parts:
         )
         return _open(location, *_class_of(entry), variant)
 
+    def _single_file(self, location: Location | None) -> FileSet | None:
+        if not (self.family and location) or folder.is_of_a_library(location):
+            return None
+        return file_set(location, self._locator) if location.is_file() or folder.weight_files(location) else None
+
+    def _single_file_of(self, name: str) -> FileSet | None:
+        """Returns the single file that the settings name for a part, or for the denoiser as the source."""
+        in_source = self._file if name == DENOISERS[0] else None
+        return self._single_file(located(name, self._model, self._locator) if name in self._model.parts else in_source)
+
+    def _has_some_of(self, name: str, stored: FileSet | None) -> bool:
+        """Says whether a file has those of a part's tensors that its authors keep among the denoiser's."""
+        formats = self.family.formats if self.family else ()
+        prefixes = tuple(prefix for known in formats if known.part == name for prefix in known.also)
+        return bool(prefixes and stored and any(key.startswith(prefixes) for key in stored.shapes))
+
+    def scattered(self) -> list[str]:
+        """Returns the parts that the settings do not name, and that the denoiser's single file has some of."""
+        names = {known.part for known in self.family.formats if known.also} if self.family and self.top else set()
+        unnamed = names - self._model.parts.keys()
+        return [name for name in unnamed if self._has_some_of(name, self._single_file_of(DENOISERS[0]))]
+
+    def gathered(self, name: str) -> Part:
+        """Opens such a part. The rest of it must be in one of the model's other single files."""
+        named = map(self._single_file_of, [DENOISERS[0], *self._model.parts])
+        files = list(filter(None, [*named, self._single_file(self._file)]))
+        for stored in files:
+            if name in SingleFile(stored.joined(files[0]), None, None, False).parts:
+                return self._in_file(name, stored)
+        raise KilnError(
+            f"{files[0].files[0]} has only some of the {name}. Set {name} to the file that has the rest of them, "
+            "or to the pipeline's folder if its own are those of this denoiser."
+        )
+
+    def _in_file(self, name: str, stored: FileSet) -> Part:
+        assert self.family
+        is_short = any(known.also for known in self.family.formats if known.part == name) and not self._has_some_of(
+            name, stored
+        )
+        if is_short and (denoiser := self._single_file_of(DENOISERS[0])):
+            stored = stored.joined(denoiser)
+        return part_in_file(name, stored, self.family, partial(self._usual_config, name))
+
     def at(self, name: str, location: Location, variant: str | None = None) -> Part:
-        if (
-            self.family
-            and "config.json" not in location.names()
-            and (location.is_file() or folder.weight_files(location))
-        ):
-            file = self._locator.on_disk(folder.sole_file(location))
-            return part_in_file(name, file, self.family, partial(self._usual_config, name))
+        if stored := self._single_file(location):
+            return self._in_file(name, stored)
         # A network's config names its class, and a tokenizer is taken to be like the one that it replaces.
         is_listed = name in self.entries and not folder.weight_files(location)
         library, class_name = _class_of(self.entries[name]) if is_listed else (None, None)
@@ -165,7 +204,7 @@ class _Parts:
         """Returns what opens each part of a source that is one file or one part's folder."""
         if not self._file or not self._model.source:
             return {}
-        kinds = SingleFile(self._locator.on_disk(self._file), None, None, False).parts if self._file.is_file() else ()
+        kinds = SingleFile(stored, None, None, False).parts if (stored := self._single_file(self._file)) else ()
         names = [denoiser, *(kind for kind in kinds if kind not in DENOISERS)]
         return {name: partial(self.at, name, self._file, self._model.source.variant) for name in names}
 
@@ -203,7 +242,8 @@ def opened(pipeline: Pipeline, model: ModelSettings, locator: Locator) -> Pipeli
             f"Only the {denoiser} builds alone. For the file's {', '.join(others)}, set base to the whole pipeline."
         )
         in_source = {denoiser: in_source[denoiser]}
-    parts |= in_source | {name: partial(found.named, name) for name in model.parts}
+    parts |= in_source | {name: partial(found.gathered, name) for name in found.scattered()}
+    parts |= {name: partial(found.named, name) for name in model.parts}
     kept = {name: once(open_part) for name, open_part in parts.items() if name not in (*model.removed, *without)}
     if task and denoiser not in kept:
         raise KilnError(f'{task} needs a {denoiser}, which model {model.name!r} lacks. Set {denoiser} = "a path".')

@@ -4,7 +4,7 @@ import re
 from pathlib import Path, PureWindowsPath
 
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models.files import PROCESSOR_CONFIGS, TOKENIZER_FILES, VOCABULARIES, Config, class_in
+from modelkiln.models.files import AUTHORS_CLASSES, PROCESSOR_CONFIGS, TOKENIZER_FILES, VOCABULARIES, Config, class_in
 from modelkiln.sources.parts import Part, ShardedPart
 from modelkiln.sources.trees import Location
 from modelkiln.store.files import read_json
@@ -12,6 +12,7 @@ from modelkiln.util.wording import first_few, quoted, shortened
 from modelkiln.weights.formats.packed import UNQUANTIZED
 
 WEIGHT_SUFFIXES = (".safetensors", ".sft", ".ckpt", ".pth", ".pt", ".bin", ".gguf", ".onnx")
+SHARD = re.compile(r"-\d{5}-of-(\d{5})\.")
 
 _STEM = r"(diffusion_pytorch_model|model|pytorch_model)"
 _WEIGHTS = re.compile(rf"{_STEM}(\.(?P<variant>\w+))?\.(?P<kind>safetensors|bin)")
@@ -125,9 +126,29 @@ def sole_file(location: Location) -> Location:
     raise KilnError(f"{location} has no model_index.json and no file of weights. {cure}")
 
 
+def authors_class(folder: Location) -> str | None:
+    """Returns the class of a folder that a model's authors have saved with their own code."""
+    class_name = class_in(folder.json("config.json") or {})
+    return class_name if class_name in AUTHORS_CLASSES else None
+
+
+def is_of_a_library(folder: Location) -> bool:
+    """Says whether a folder has a config that is for diffusers or transformers."""
+    return "config.json" in folder.names() and not authors_class(folder)
+
+
+def first_file(folder: Location) -> Location:
+    """Returns the one weights file in a folder, or the first of the weights that a model's authors have saved there."""
+    if not authors_class(folder):
+        return sole_file(folder)
+    name = choose_weights(folder, None)[1]
+    return folder / (min(_shards(folder / name).values()).name if name.endswith(".json") else name)
+
+
 def config_beside(file: Location) -> Config | None:
     """Returns the config of a file that was named inside a diffusers or transformers folder."""
-    return file.parent.json("config.json") if _WEIGHTS.fullmatch(file.path.name) else None
+    is_beside = _WEIGHTS.fullmatch(file.path.name) and is_of_a_library(file.parent)
+    return file.parent.json("config.json") if is_beside else None
 
 
 def tokenizer_part(folder: Location) -> Part:

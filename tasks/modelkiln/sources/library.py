@@ -21,6 +21,7 @@ class LibraryPart(Part):
         config = {key: value for key, value in self._stored.config.items() if key not in _PROVENANCE}
         super().__init__(stored.location, None, {**config, **self._arguments}, self._stored.files)
         self.config_origin = stored.config_origin if arguments is None else "arguments"
+        self.is_single_file, self.label = stored.is_single_file, stored.label
         self._question = {
             "library": library,
             "class": class_name,
@@ -28,6 +29,10 @@ class LibraryPart(Part):
             "arguments": sorted(self._arguments),
         }
         self._conversions: dict[str, Conversion] = {}
+
+    @property
+    def cure(self) -> str:
+        return self._stored.cure if self.is_single_file else super().cure
 
     def as_files(self) -> Part:
         """Returns all that the library loads it from, for a network that stays in PyTorch."""

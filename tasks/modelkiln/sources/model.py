@@ -12,7 +12,7 @@ from modelkiln.config.settings import SIZES, ModelSettings
 from modelkiln.errors import KilnError, once
 from modelkiln.models import find_network, registry, with_modules
 from modelkiln.models.dims import BATCH, SEQUENCE, Limit
-from modelkiln.models.files import Metadata
+from modelkiln.models.files import Metadata, Provenance
 from modelkiln.models.pictures import PictureError
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.models.spec import Architecture, Component, ComponentSpec, Config, ModuleSpec, Network, SampleSettings
@@ -27,7 +27,7 @@ from modelkiln.util.wording import count
 from modelkiln.weights import embeddings
 from modelkiln.weights.embeddings import Embedding
 from modelkiln.weights.loras import Lora, files_in
-from modelkiln.weights.recipe import AddBase, Attach, Read, Recipe, WeightStep
+from modelkiln.weights.recipe import AddBase, Attach, MendIdle, MergeLoras, Read, Recipe, WeightStep
 from modelkiln.weights.summary import Tensors
 
 # A config with a wrong or missing value makes a declaration raise these.
@@ -40,7 +40,7 @@ class OpenModel:
 
     def __init__(self, settings: ModelSettings, pipeline: Pipeline, locator: Locator, resolver: ConfigResolver) -> None:
         self.name, self.sample, self.settings, self._resolver = settings.name, settings.sample, settings, resolver
-        self.pipeline = pipeline
+        self.pipeline, self.distilled = pipeline, settings.distilled
         self.family = with_modules(pipeline.family, settings.modules, pipeline.parts)
         modules = [Component(name, name, (find_network(own.module),)) for name, own in settings.modules.items()]
         self._by_part = self.family.parts | {module.part: module for module in modules}
@@ -182,6 +182,11 @@ class OpenModel:
         except (KilnError, OSError):
             return {}
 
+    def provenance(self, part: str) -> Provenance | None:
+        if not self.has(part) or not (found := self.part(part)).is_single_file or found.config_origin == "own":
+            return None
+        return Provenance(str(found.location), found.label, self.overrides(part).keys(), found.config_origin == "base")
+
     def given_size(self, component: str, axis: str) -> Range | None:
         return self.settings.build_of(component).sizes.get(axis)
 
@@ -199,6 +204,10 @@ class OpenModel:
         if self.settings.loras and not self.family.loras:
             raise KilnError(f"{self.family.name} takes no LoRAs. Remove `loras`.")
         return self._all_loras() if any(target.part == part for target in self.family.loras) else []
+
+    def merge(self, spec: ComponentSpec) -> MergeLoras:
+        """Returns the step that merges the model's LoRAs into a component."""
+        return MergeLoras(self.loras(spec.part), spec.part, self.settings.build_of(spec.name).ignore_tensors)
 
     def parts_of(self, spec: ComponentSpec) -> list[Part]:
         return [self.part(name) for name in (spec.part, *spec.module.attached, *self._added_to(spec.part))]
@@ -224,6 +233,8 @@ class OpenModel:
             base = Read(self.part(other), self._network(self._by_part[other]).architecture)
             steps.append(AddBase(str(part.location), spec.part, other, base))
         steps += [Attach(name, Read(self.part(name), architecture)) for name, architecture in network.attached.items()]
+        if idle := network.idle_weights(spec.full_config):
+            steps.append(MendIdle(str(part.location), idle))
         if (added := self.embeddings(spec.part)) and (table := self._by_part[spec.part].token_table):
             steps.append(embeddings.AddEmbeddings(table[1], spec.full_config["hidden_size"], added))
         return Recipe(*steps)

@@ -10,6 +10,7 @@ from modelkiln.models.library import LIBRARIES
 from modelkiln.models.observed_families import DENOISERS, ObservedFamily, of_denoiser
 from modelkiln.models.tasks import choose_task
 from modelkiln.sources import folder
+from modelkiln.sources.file_sets import FileSet, file_set
 from modelkiln.sources.library import LibraryPart
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.parts import Part
@@ -17,12 +18,17 @@ from modelkiln.sources.single_file import SingleFile
 from modelkiln.sources.trees import Location
 
 
-def part_in_file(name: str, file: Location, family: ObservedFamily, usual: Callable[[], Config | None]) -> Part:
+def part_in_file(name: str, stored: FileSet, family: ObservedFamily, usual: Callable[[], Config | None]) -> Part:
     """Opens a part of a single file. Its config is the `usual` one, but for what its tensors show."""
-    kind = _kind(name)
-    single = SingleFile(file, kind, UNOBSERVED._replace(single_files=SingleFiles(family.formats)), ema=False)
+    kind, file = _kind(name), stored.files[0]
+    single = SingleFile(stored, kind, UNOBSERVED._replace(single_files=SingleFiles(family.formats)), ema=False)
     if kind not in single.parts or single.parts[kind].format not in family.formats:
         raise KilnError(f"{file} holds no {name} of {family.name}. Name the file that was published for it.")
+    if (other := family.variant_words.get(name)) and other in stored.label:
+        raise KilnError(
+            f"By its name, {file} is {family.name}'s {other} model, which is not the {name} that this task runs. "
+            "Name the other model's file, or set another task. If the name misleads, rename the file."
+        )
     class_name, stated = single.parts[kind].format.class_name, usual()
     if stated and "_class_name" in stated and stated["_class_name"] != class_name:
         raise KilnError(
@@ -47,9 +53,9 @@ def located(name: str, model: ModelSettings, locator: Locator) -> Location:
 
 def family_in(location: Location, locator: Locator) -> ObservedFamily | None:
     """Returns the family that is built by observing, if a part's folder or a single file holds the denoiser of one."""
-    if "config.json" in location.names():
+    if folder.is_of_a_library(location):
         return of_denoiser(class_in(location.json("config.json") or {}))
-    file = SingleFile(locator.on_disk(folder.sole_file(location)), None, None, ema=False)
+    file = SingleFile(file_set(location, locator), None, None, ema=False)
     return of_denoiser(file.parts[DENOISERS[0]].format.class_name) if file.family is UNOBSERVED else None
 
 

@@ -13,6 +13,7 @@ from modelkiln.models.files import Config, Metadata, class_in
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.models.spec import Family
 from modelkiln.sources import folder
+from modelkiln.sources.authors import with_authors_parts
 from modelkiln.sources.locate import Locator
 from modelkiln.sources.parts import ConfigOrigin, OwnPart, Part
 from modelkiln.sources.pipeline import (
@@ -69,6 +70,19 @@ def _differ(family: Family, part: str, *classes: str | None) -> bool:
     return len({found.architecture.config_class or found.architecture.name for found in networks if found}) > 1
 
 
+def _refuse_as_misnamed(name: str, file: Location, parts: Openers, family: Family) -> None:
+    """Says what the only part in a file is, and which setting is for that."""
+    if len(parts) != 1 or name not in family.parts:
+        return
+    ((usual, open_part),) = parts.items()
+    class_name = open_part().class_name
+    right = [part for part, known in family.parts.items() if part != name and known.network_for(class_name)]
+    if right := sorted(right, key=lambda part: part != usual):
+        raise KilnError(f"{file} has no {name}, as it holds a {class_name}. Set {right[0]} to it instead.")
+    expected = " or ".join(dict.fromkeys(network.architecture.name for network in family.parts[name].networks))
+    raise KilnError(f"{file} has no {name}, as it holds a {class_name}. Name a file that holds a {expected}.")
+
+
 class _Sources:
     """Opens one model's sources: its own, its base, and those of the parts that it names."""
 
@@ -96,14 +110,16 @@ class _Sources:
             raise KilnError(f"The base {base} has no {INDEX}. Name the top folder of a diffusers checkpoint.")
         return base, Pipeline(family, {})
 
-    def _single_file(self, location: Location, source: Source, wanted: str | None, within: Pipeline | None) -> Pipeline:
+    def _single_file(self, named: Location, source: Source, wanted: str | None, within: Pipeline | None) -> Pipeline:
+        from modelkiln.sources.file_sets import file_set
         from modelkiln.sources.single_file import SingleFile
 
+        location = named if named.is_file() else folder.first_file(named)
         if source.variant:
             raise KilnError(
                 f"variant chooses among a folder's files, and {location} is a single file. Remove `variant`."
             )
-        file = SingleFile(self._locator.on_disk(location), wanted, within.family if within else None, self._model.ema)
+        file = SingleFile(file_set(location, self._locator), wanted, within.family if within else None, self._model.ema)
         if file.family is UNOBSERVED:
             return Pipeline(UNOBSERVED, {}, file=file.location)
         # A file that may be of any family must not take its config from a base that is there for other models.
@@ -162,10 +178,9 @@ class _Sources:
 
     def source(self, source: Source) -> Pipeline:
         location = self._locator.locate(source)
-        names = location.names()
-        if not index_in(location) and "config.json" not in names:
+        if not index_in(location) and not folder.is_of_a_library(location):
             trained = self._trained_parts(location, source)
-            return trained or self._single_file(folder.sole_file(location), source, None, None)
+            return trained or self._single_file(location, source, None, None)
         if "base" in self._model.must_apply and not self._model.parts:
             raise KilnError(
                 f"base completes a single file or a trainer's checkpoint, and {location} is neither. Remove `base`."
@@ -183,13 +198,14 @@ class _Sources:
             parts = whole_pipeline(location, source.variant, self._model.ema).parts
         elif name in names:
             return open_subfolder(name, location, source.variant, self._model.ema)
-        elif "config.json" in names or registry().is_tokenizer(name):
+        elif folder.is_of_a_library(location) or registry().is_tokenizer(name):
             return open_folder(name, location, source.variant)
         else:
-            found = self._single_file(folder.sole_file(location), source, name, pipeline)
+            found = self._single_file(location, source, name, pipeline)
             if found.file:
                 raise KilnError(f"{location} is of another family than {pipeline.family.name}. Name it as source.")
-            parts = found.parts
+            if name not in (parts := found.parts):
+                _refuse_as_misnamed(name, location, parts, pipeline.family)
         if name not in parts:
             raise KilnError(f"{location} has no {name}, only {', '.join(parts)}. Name a checkpoint that has one.")
         return parts[name]()
@@ -316,6 +332,7 @@ def _names_lone_denoiser(model: ModelSettings, locator: Locator) -> bool:
 
 def open_pipeline(model: ModelSettings, locator: Locator) -> Pipeline:
     """Returns a model's family, and what opens each of its parts."""
+    model = with_authors_parts(model, locator)
     sources = _Sources(model, locator)
     pipeline = sources.source(model.source) if model.source else _without_a_source(model)
     modules = {name: once(partial(sources.own_part, module)) for name, module in model.modules.items()}

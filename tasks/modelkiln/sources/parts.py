@@ -57,6 +57,8 @@ class InFile(NamedTuple):
     """This gives each tensor's name in the file. With None, the part is all that the files hold."""
     convert: Callable[[dict[str, Any], Config], Any] | None
     config: Config
+    restored: Mapping[str, Tensor] = {}
+    """These further tensors are made of stored ones, in a way for which no library has a converter."""
 
 
 @functools.cache
@@ -82,6 +84,9 @@ class Part:
     is_ema = False
     config_origin: ConfigOrigin = "own"
     metadata = Metadata()
+    is_single_file = False
+    label = ""
+    """A single file goes by these names."""
 
     def __init__(self, location: Location, class_name: str | None, config: Config, files: Sequence[Path]) -> None:
         self.location, self.class_name, self.config, self.files = location, class_name, config, files

@@ -15,7 +15,6 @@ from modelkiln.stages.compile import PlannedEngine, engines, why_lacks_types
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.store.manifest import findings_beside
 from modelkiln.verify.comparison import Candidate, Comparison, LoraFile, ReferenceSource, Tolerances
-from modelkiln.weights.recipe import MergeLoras
 
 # These bound the relative L2 error. bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
@@ -32,7 +31,7 @@ def _reference(model: OpenModel, spec: ComponentSpec) -> ReferenceSource:
     loras = [LoraFile(lora.location.path, lora.is_peft_folder, lora.scale(spec.part)) for lora in active]
     contents = model.contents(spec)
     is_difference = bool(part.metadata.difference_from)
-    merged = contents.named if is_difference else MergeLoras(model.loras(spec.part), spec.part).changed(contents)
+    merged = contents.named if is_difference else model.merge(spec).changed(contents)
     has_no_loader = is_difference or not all(lora.is_for_the_libraries(spec.part) for lora in active)
     if model.embeddings(spec.part) and (table := model.components[spec.name].token_table):
         merged, has_no_loader = {table[1]: contents.named[table[1]], **merged}, True

@@ -7,7 +7,7 @@ from modelkiln.quantize.layout import Layout
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.trace import trace
 from modelkiln.store.layout import LAYOUT, Region
-from modelkiln.weights.recipe import MergeLoras, Recipe
+from modelkiln.weights.recipe import Recipe
 from modelkiln.weights.selection import DropUnread, RequireFit
 
 # By digest, since the models of one architecture share theirs.
@@ -36,9 +36,10 @@ def weight_files(artifact: Artifact) -> list[Path]:
 def float_recipe(artifact: Artifact, scan: Scan) -> Recipe:
     """Returns the recipe for those of the module's tensors that the graph reads, before any is quantized."""
     model, spec = artifact.model, artifact.spec
-    merge, parts = MergeLoras(model.loras(spec.part), spec.part), model.parts_of(spec)
+    merge, parts = model.merge(spec), model.parts_of(spec)
     layout, traced = layout_of(artifact, scan), scan.record(artifact.get(trace))
     assert traced
     source = " with ".join(str(part.location) for part in parts)
-    fit = RequireFit(layout, traced.stats.get("unreached", ()), artifact.build.ignore_tensors, source, parts[0].cure)
+    unreached, is_exact = traced.stats.get("unreached", ()), not any(part.is_single_file for part in parts)
+    fit = RequireFit(layout, unreached, artifact.build.ignore_tensors, source, parts[0].cure, is_exact)
     return model.recipe(spec).then(fit, merge, DropUnread(layout))

@@ -1,6 +1,7 @@
 """Carries messages and progress from the code that does long work to the code that shows it."""
 
 import contextlib
+import functools
 import sys
 import threading
 import time
@@ -63,6 +64,12 @@ def info(text: str) -> None:
 
 def warn(text: str) -> None:
     listener()(Message(text, is_warning=True))
+
+
+@functools.cache
+def warn_once(text: str) -> None:
+    """Gives a warning from code that a command may run several times."""
+    warn(text)
 
 
 class Meter:

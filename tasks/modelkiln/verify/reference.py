@@ -15,9 +15,11 @@ from modelkiln.models import find_family, find_network, observed_families
 from modelkiln.models.loras import by_own_names
 from modelkiln.models.spec import Architecture, ModuleSpec, returning_by_name
 from modelkiln.sources.parts import InFile, InFolder
+from modelkiln.util.wildcards import matching
 from modelkiln.verify.comparison import LoraFile, ReferenceSource
 from modelkiln.verify.files import read_metadata, read_tensors
 from modelkiln.weights.evaluate import whole
+from modelkiln.weights.expression import is_stored_form
 from modelkiln.weights.loras.keys import EMBEDDINGS
 
 
@@ -28,7 +30,11 @@ def _from_file(architecture: Architecture, source: InFile, scratch: Path) -> Any
     """
     state = read_tensors(source.files, source.names and list(source.names.values()))
     state = {name: state[stored] for name, stored in source.names.items()} if source.names else state
+    state |= {name: torch.tensor(whole(tensor).astype("float32")) for name, tensor in source.restored.items()}
     state = source.convert(state, source.config) if source.convert else state
+    for name, empty in architecture.without_weights(source.config).state_dict().items() if source.names else ():
+        if state.get(name) is not None and is_stored_form(state[name].shape, empty.shape):
+            state[name] = state[name].reshape(empty.shape)
     if not architecture.libraries or observed_families.variants_in(source.config):
         (model := architecture.instantiate(source.config)).float().load_state_dict(state, strict=False)
         return model
@@ -112,11 +118,15 @@ class Reference:
         if self.has_our_merge:
             for name, parameter in self.model.named_parameters():
                 if name in source.merged:
-                    parameter.data = torch.tensor(whole(source.merged[name]).astype("float32"))
+                    parameter.data = torch.tensor(whole(source.merged[name]).astype("float32")).view_as(parameter)
         self.model.eval()
 
     def _load(self, scratch: Path) -> Any:
         model = _load(self._network.architecture, self._source.weights, scratch)
+        parameters = dict(model.named_parameters())
+        for pattern in self._network.idle_weights(self._module.config):
+            for name in matching(parameters, pattern):
+                parameters[name].data = parameters[name].data.nan_to_num(0, 0, 0)
         for part, architecture in self._network.attached.items():
             if isinstance(source := self._source.attached[part], InFile) and architecture.load_into:
                 architecture.load_into(model, read_tensors(source.files))

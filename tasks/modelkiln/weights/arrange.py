@@ -8,11 +8,15 @@ import numpy as np
 
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Region
-from modelkiln.util.dtypes import DTYPES
+from modelkiln.util.dtypes import DTYPES, FLOATS
 from modelkiln.weights.casts import all_finite, cast
 from modelkiln.weights.evaluate import pieces
 from modelkiln.weights.expression import Stored, Tensor, inputs, origin
 from modelkiln.weights.stored import read_whole
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return tensor.dtype not in FLOATS or all(all_finite(values, tensor.dtype) for values in pieces(tensor))
 
 
 def _first_not_finite(tensor: Tensor, seen: set[int]) -> Stored | None:

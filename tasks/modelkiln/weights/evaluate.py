@@ -105,7 +105,7 @@ class _Evaluation:
         if _is_large(tensor):
             self._windows.append(window := Window(tensor))
             return window.values
-        values = whole(tensor).ravel()
+        values = (read_whole(tensor) if isinstance(tensor, Stored) else whole(tensor)).ravel()
         return lambda start, stop: values[start:stop]
 
     def matrix(self, tensor: Tensor) -> Any:
@@ -127,13 +127,13 @@ class _Evaluation:
     def unpacked(self, blocks: Stored) -> RowReader:
         import gguf
 
-        kind, data, width = gguf.GGMLQuantizationType[blocks.dtype], read_whole(blocks), columns(blocks)
+        kind, data, width = gguf.GGMLQuantizationType[blocks.dtype], self._values(blocks), columns(blocks)
         values_each, bytes_each = gguf.GGML_QUANT_SIZES[kind]
 
         def rows(start: int, stop: int) -> Any:
             # A block may reach over the end of a row.
             (first, skipped), last = divmod(start * width, values_each), -(-stop * width // values_each)
-            values = gguf.dequantize(data[first * bytes_each : last * bytes_each], kind)
+            values = gguf.dequantize(data(first * bytes_each, last * bytes_each), kind)
             return values[skipped : skipped + (stop - start) * width].reshape(-1, width)
 
         return rows
@@ -142,6 +142,20 @@ class _Evaluation:
         factors = number * (self.matrix(by).astype(np.float64) if by else np.ones((1, 1)))
         factors = np.broadcast_to(factors.astype(np.float32), (_row_count(source), 1))
         return lambda start, stop: np.multiply(block := self.open(source)(start, stop), factors[start:stop], out=block)
+
+    def shifted(self, source: Tensor, number: float) -> RowReader:
+        return lambda start, stop: self.open(source)(start, stop) + np.float32(number)
+
+    def finite(self, source: Tensor) -> RowReader:
+        return lambda start, stop: np.nan_to_num(self.open(source)(start, stop), copy=False, posinf=0, neginf=0)
+
+    def regrouped(self, source: Tensor, outer: int, inner: int) -> RowReader:
+        def rows(start: int, stop: int) -> Any:
+            first, last = start - start % (outer * inner), stop + -stop % (outer * inner)
+            groups = self.open(source)(first, last).reshape(-1, outer, inner, columns(source))
+            return groups.swapaxes(1, 2).reshape(last - first, -1)[start - first : stop - first]
+
+        return rows
 
     def added(self, source: Tensor, other: Tensor) -> RowReader:
         def rows(start: int, stop: int) -> Any:

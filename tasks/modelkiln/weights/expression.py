@@ -109,6 +109,15 @@ def columns(tensor: Tensor) -> int:
     return math.prod(tensor.shape[1:])
 
 
+def is_stored_form(stored: Sequence[int], shape: Sequence[int]) -> bool:
+    """Says whether a format or a converter may store a tensor of some shape in this other one, in the same order.
+
+    They drop and add axes of size 1, flatten tables, and join the first two of five axes, as GGUF has only four.
+    """
+    forms = [shape, [math.prod(shape)], *([[shape[0] * shape[1], *shape[2:]]] if len(shape) > 4 else [])]
+    return [size for size in stored if size != 1] in ([size for size in form if size != 1] for form in forms)
+
+
 def inputs(tensor: Tensor) -> list[Tensor]:
     if isinstance(tensor, Computed):
         return [operand for operand in tensor.operands if isinstance(operand, Tensor)]

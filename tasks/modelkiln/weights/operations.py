@@ -29,6 +29,21 @@ def scaled(source: Tensor, number: float, by: Tensor | None = None) -> Computed:
     return _computed("scaled", source.shape, source, float(number), by, fits=fits)
 
 
+def shifted(source: Tensor, number: float) -> Computed:
+    return _computed("shifted", source.shape, source, float(number))
+
+
+def finite(source: Tensor) -> Computed:
+    """Puts zeros in the place of NaN and infinity."""
+    return _computed("finite", source.shape, source)
+
+
+def regrouped(source: Tensor, outer: int, inner: int) -> Computed:
+    """Takes each `outer` runs of `inner` rows, and gives first the first row of every run, then the second."""
+    fits = outer > 0 and source.shape[0] % (outer * inner) == 0
+    return _computed("regrouped", source.shape, source, outer, inner, fits=fits)
+
+
 def added(source: Tensor, other: Tensor) -> Computed:
     """Adds a tensor. One that has fewer columns is added to the first ones."""
     fits = source.shape[0] == other.shape[0] and columns(other) <= columns(source)

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple, Protocol
 from modelkiln.errors import KilnError
 from modelkiln.models.spec import Architecture
 from modelkiln.sources.parts import Contents, Part
-from modelkiln.store import code, digests, memo
+from modelkiln.store import answers, code, digests, memo
+from modelkiln.util import progress
+from modelkiln.util.wildcards import matching
 from modelkiln.weights import operations
 from modelkiln.weights.expression import Tensor
 from modelkiln.weights.formats.index import readers_version
@@ -107,9 +109,32 @@ class AddBase(NamedTuple):
         return contents.updated({name: operations.added(ours[name], theirs[name]) for name in shared})
 
 
+class MendIdle(NamedTuple):
+    """Puts zeros for the NaNs that merging models leaves in weights on which no picture depends."""
+
+    location: str
+    patterns: Sequence[str]
+
+    def apply(self, contents: Contents) -> Contents:
+        idle = {name: contents.named[name] for pattern in self.patterns for name in matching(contents.named, pattern)}
+        key = digests.of_json(["not finite", {name: tensor.digest for name, tensor in idle.items()}])
+        if (broken := answers.recall(key)) is None:
+            from modelkiln.weights.arrange import is_finite  # It imports NumPy, which most plans are spared.
+
+            answers.keep(key, broken := [name for name, tensor in idle.items() if not is_finite(tensor)])
+        if broken:
+            progress.warn_once(
+                f"{broken[0]} in {self.location} is not finite. No pipeline reads that layer, so the engine has zeros "
+                "for such values. In your own program, do not read the outputs that come after that layer."
+            )
+        return contents.updated({name: operations.finite(idle[name]) for name in broken})
+
+
 class MergeLoras(NamedTuple):
     loras: Sequence[Lora]
     part: str
+    ignored: Sequence[str] = ()
+    """Keys that match these patterns may go unused."""
 
     def changed(self, original: Contents) -> dict[str, Tensor]:
         """Returns each tensor that the LoRAs change."""
@@ -120,7 +145,7 @@ class MergeLoras(NamedTuple):
                 raise KilnError(
                     f"text_scale can have no effect on {lora.location}, which changes only the denoiser. Remove it."
                 )
-            changed |= lora.merged(self.part, original, {**original.named, **changed})
+            changed |= lora.merged(self.part, original, {**original.named, **changed}, self.ignored)
         return changed
 
     def apply(self, contents: Contents) -> Contents:

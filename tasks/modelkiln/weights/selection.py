@@ -14,7 +14,7 @@ from modelkiln.store.layout import Region
 from modelkiln.util.dtypes import FLOATS
 from modelkiln.util.wildcards import matching
 from modelkiln.util.wording import count, shortened
-from modelkiln.weights.expression import Tensor, origin
+from modelkiln.weights.expression import Reshaped, Tensor, is_stored_form, origin
 from modelkiln.weights.formats.packed import UNQUANTIZED
 
 
@@ -34,12 +34,22 @@ def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Region], source:
             raise KilnError(f"{slot.name} in {source} has shape {tensor.shape}, not {slot.shape}. {cure}")
 
 
+def _reshaped(tensors: Mapping[str, Tensor], slots: Sequence[Region]) -> dict[str, Tensor]:
+    """Returns the tensors that differ from their slots only as a file's format makes them, in the slots' shapes."""
+    stored = ((slot, tensors[slot.name]) for slot in slots if slot.name in tensors)
+    return {
+        slot.name: Reshaped(tensor, slot.shape)
+        for slot, tensor in stored
+        if list(tensor.shape) != list(slot.shape) and is_stored_form(tensor.shape, slot.shape)
+    }
+
+
 def _candidates(name: str) -> Iterator[str]:
     """Yields the patterns that match a name, the widest first."""
     words = glob.escape(name).split(".")
     for kept in range(1, len(words) + 1):
         pattern = ".".join([*words[:kept], "*"] if kept < len(words) else words)
-        yield re.sub(r"(?<=\.)\d+(?=\.)", "*", pattern)
+        yield re.sub(r"(?<=\.)\d+(?=\.)|(?<=_)\d+(?=_)", "*", pattern)
         yield pattern
 
 
@@ -53,6 +63,11 @@ def _patterns_for(unused: Sequence[str], used: Collection[str]) -> list[str]:
             narrow = (pattern for pattern in _candidates(name) if not matching(used, pattern))
             patterns.append(next(narrow, glob.escape(name)))
     return patterns
+
+
+def how_to_ignore(unused: Sequence[str], used: Collection[str], ignored: Sequence[str]) -> str:
+    """Returns the setting that lets these tensors go unused, besides those that are `ignored` already."""
+    return f"ignore_tensors = {json.dumps([*ignored, *_patterns_for(unused, used)], ensure_ascii=False)}"
 
 
 def select(
@@ -74,8 +89,7 @@ def select(
         used = {origin(contents.named[name]).name for name in placed if name in contents.named}
         raise KilnError(
             f"{source} has {_first_of(unused)}, for which the model has no place, so the engine would compute "
-            f"something else. {cure} To go without, "
-            f"set ignore_tensors = {json.dumps([*ignored, *_patterns_for(unused, used)], ensure_ascii=False)}."
+            f"something else. {cure} To go without, set {how_to_ignore(unused, used, ignored)}."
         )
     return selected
 
@@ -88,8 +102,11 @@ class RequireFit(NamedTuple):
     ignored: Sequence[str]
     source: str
     cure: str
+    has_exact_shapes: bool = True
 
     def apply(self, contents: Contents) -> Contents:
+        if not self.has_exact_shapes:
+            contents = contents.updated(_reshaped(contents.named, self.layout.module_regions))
         select(contents, self.layout.module_regions, self.unreached, self.ignored, self.source, self.cure)
         return contents
 

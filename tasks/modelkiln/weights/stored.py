@@ -44,7 +44,7 @@ class Window:
 
     def _rewind(self) -> None:
         self._pieces, self._first = read(self._tensor, digests.PIECE), 0
-        self._held = np.empty(0, numpy_dtype(self._tensor.dtype))
+        self._held = np.empty(0, numpy_dtype(self._tensor.dtype) if self._tensor.dtype in DTYPES else np.uint8)
 
     def values(self, start: int, stop: int) -> Any:
         if start < self._first:

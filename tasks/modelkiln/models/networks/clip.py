@@ -170,11 +170,12 @@ TEXT = Network(
     host_weights=_LAST_NORM,
     quantizing=Quantizing(("text_projection",), is_denoiser=False),
 )
-SDXL_TEXT = TEXT._replace(
-    name="clip_sdxl_text", call=partial(_text_call, _encode_for_sdxl), stand_in=answer_from_engine, host_weights=()
+_PENULTIMATE = TEXT._replace(call=partial(_text_call, _encode_for_sdxl), stand_in=answer_from_engine, host_weights=())
+SDXL_TEXT = _PENULTIMATE._replace(
+    name="clip_sdxl_text", idle_weights=lambda config: (f"*layers.{config['num_hidden_layers'] - 1}.*", *_LAST_NORM)
 )
-POOLED_TEXT = SDXL_TEXT._replace(name="clip_pooled_text", call=partial(_text_call, "__call__"), options=())
-PROJECTED_TEXT = SDXL_TEXT._replace(
+POOLED_TEXT = _PENULTIMATE._replace(name="clip_pooled_text", call=partial(_text_call, "__call__"), options=())
+PROJECTED_TEXT = _PENULTIMATE._replace(
     name="clip_projected_text",
     architecture=_PROJECTED_TEXT_MODEL,
     signature=lambda config, _: _text_signature(config, "text_embeds"),

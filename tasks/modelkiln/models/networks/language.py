@@ -8,7 +8,7 @@ from modelkiln.models import examples
 from modelkiln.models.call import Call, Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, SEQUENCE, Dim, Input, Limit, Signature
 from modelkiln.models.files import FileFormat, Shapes, count
-from modelkiln.models.networks import text
+from modelkiln.models.networks import llama_cpp, text
 from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, ModuleSpec, Network, Quantizing
 from modelkiln.util import values, wording
 
@@ -179,8 +179,17 @@ def comfy_prefixes(*names: str) -> tuple[str, ...]:
     return (*(f"text_encoders.{name}.transformer." for name in names), "")
 
 
-QWEN3_FILE = FileFormat("text_encoder", _QWEN3.name, comfy_prefixes("qwen3_4b", "qwen3_8b"), (_Q_NORM,), _qwen3_config)
-MISTRAL_FILE = FileFormat(
+GEMMA_NORM = "layers.0.pre_feedforward_layernorm.weight"
+_QWEN3_FILE = FileFormat(
+    "text_encoder",
+    _QWEN3.name,
+    comfy_prefixes("qwen3_4b", "qwen3_8b"),
+    (_Q_NORM,),
+    _qwen3_config,
+    unless=(f"model.{GEMMA_NORM}",),
+)
+QWEN3_FILES = (_QWEN3_FILE, llama_cpp.variant_of(_QWEN3_FILE, ("qwen3",), llama_cpp.decoder_names("model.")))
+_MISTRAL_FILE = FileFormat(
     "text_encoder",
     _MISTRAL.name,
     comfy_prefixes("mistral3_24b"),
@@ -188,4 +197,15 @@ MISTRAL_FILE = FileFormat(
     _mistral_config,
     renames=((r"^model\.", "language_model.model."),),
 )
-MISTRAL_FILES = (MISTRAL_FILE, MISTRAL_FILE._replace(markers=(MISTRAL_FILE.markers[0], "tekken_model")))
+_QUERIES, _PROJECTOR = _MISTRAL_FILE.markers
+# With neither its tower nor its tokenizer, only the setting that names a file tells it from any other language model.
+BARE_MISTRAL_FILE = _MISTRAL_FILE._replace(
+    markers=(_QUERIES,),
+    unless=(f"language_model.{_Q_NORM}", "language_model.model.layers.0.self_attn.k_proj.bias"),
+)
+MISTRAL_FILES = (
+    _MISTRAL_FILE,
+    _MISTRAL_FILE._replace(markers=(_QUERIES, "tekken_model")),
+    _MISTRAL_FILE._replace(markers=(f"language_model.{_QUERIES}", _PROJECTOR)),
+    llama_cpp.variant_of(_MISTRAL_FILE, ("llama", "mistral3"), llama_cpp.decoder_names("language_model.model.")),
+)

@@ -109,7 +109,7 @@ _FILE_FORMAT = FileFormat(
     ("text_encoders.t5xxl.transformer.", ""),
     ("encoder.final_layer_norm.weight",),
     infer_config,
-    is_usual=lambda shapes: _SECOND_TABLE not in shapes,
+    unless=(_SECOND_TABLE,),
 )
 # llama.cpp's names, which GGUF files have.
 _GGUF_LAYERS = {
@@ -132,4 +132,23 @@ FILE_FORMATS = (_FILE_FORMAT, _FILE_FORMAT._replace(markers=("enc.output_norm.we
 _UMT5_FORMAT = FileFormat(
     "text_encoder", "UMT5EncoderModel", ("text_encoders.umt5xxl.transformer.", ""), (_SECOND_TABLE,), infer_config
 )
-UMT5_FORMATS = (_UMT5_FORMAT, _UMT5_FORMAT._replace(markers=("enc.blk.1.attn_rel_b.weight",), renames=_GGUF_NAMES))
+# Wan's authors have these names.
+_WAN_LAYERS = {
+    "attn.([qkvo])": r"0.SelfAttention.\2",
+    "pos_embedding.embedding": "0.SelfAttention.relative_attention_bias",
+    "norm1": "0.layer_norm",
+    "ffn.gate.0": "1.DenseReluDense.wi_0",
+    "ffn.fc1": "1.DenseReluDense.wi_1",
+    "ffn.fc2": "1.DenseReluDense.wo",
+    "norm2": "1.layer_norm",
+}
+_WAN_NAMES = (
+    (r"^token_embedding\.", "shared."),
+    (r"^norm\.", "encoder.final_layer_norm."),
+    *((rf"^blocks\.(\d+)\.{old}\.", rf"encoder.block.\1.layer.{new}.") for old, new in _WAN_LAYERS.items()),
+)
+UMT5_FORMATS = (
+    _UMT5_FORMAT,
+    _UMT5_FORMAT._replace(markers=("enc.blk.1.attn_rel_b.weight",), renames=_GGUF_NAMES),
+    _UMT5_FORMAT._replace(markers=("blocks.1.pos_embedding.embedding.weight",), renames=_WAN_NAMES),
+)

@@ -94,6 +94,8 @@ class ObservedFamily(NamedTuple):
     """These parts generate text, and stay in PyTorch. A model without one goes without the block of its name."""
     has_distilled: bool = False
     """Its distilled weights are laid out as its others are."""
+    variant_words: Mapping[str, str] = {}
+    """A file whose name has such a word holds the twin of that denoiser, which no shape tells from it."""
     picture_mode: str = "RGB"
     """`sample` gives the pipeline its pictures in this mode."""
     latent_output: str = "latent"

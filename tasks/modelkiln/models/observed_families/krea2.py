@@ -59,7 +59,7 @@ def _shown(shapes: Shapes) -> dict[str, Any]:
         "attention_head_dim": width // config["num_attention_heads"],
         "timestep_embed_dim": shape(shapes, "tmlp.0.weight", "time_embed.linear_1.weight")[1],
         "text_hidden_dim": shape(shapes, "txtmlp.1.weight", "txt_in.linear_1.weight")[1],
-        "num_text_layers": shape(shapes, "txtfusion.projector.weight", "text_fusion.projector.weight")[1],
+        "num_text_layers": shape(shapes, "txtfusion.projector.weight", "text_fusion.projector.weight")[-1],
         "num_layers": blocks(shapes, "blocks", "transformer_blocks"),
         "num_layerwise_text_blocks": blocks(shapes, "txtfusion.layerwise_blocks", "text_fusion.layerwise_blocks"),
         "num_refiner_text_blocks": blocks(shapes, "txtfusion.refiner_blocks", "text_fusion.refiner_blocks"),
@@ -94,7 +94,13 @@ FAMILY = ObservedFamily(
     lambda pipeline, _: pixel_step(pipeline.vae_scale_factor * pipeline.patch_size),
     _sketch,
     (
-        *denoiser_formats(_DENOISER, ("txtfusion.projector.weight", "text_fusion.projector.weight"), _shown),
+        *denoiser_formats(
+            _DENOISER,
+            ("txtfusion.projector.weight", "text_fusion.projector.weight"),
+            _shown,
+            # Some files have these layers, which no forward calls.
+            safe_to_ignore=lambda _: ("last.down.weight", "last.up.weight"),
+        ),
         *qwen3_vl.FORMATS,
         *causal_vae.file_formats(_VAE),
     ),

@@ -7,7 +7,7 @@ from modelkiln.errors import KilnError
 from modelkiln.models import fronts
 from modelkiln.models.files import Config
 from modelkiln.models.fronts import Front, Host
-from modelkiln.models.networks import language
+from modelkiln.models.networks import language, llama_cpp
 from modelkiln.models.observed_families import single_files
 
 CLASS = "Qwen3VLForConditionalGeneration"
@@ -191,7 +191,7 @@ _NAMES = (
     (r"^visual\.", "model.visual."),
 )
 # Qwen3 has the same language model but for its values, so a file must have the vision tower too.
-FORMATS = tuple(
+_FILES = tuple(
     single_files.with_stated_config(
         "text_encoder",
         CLASS,
@@ -202,3 +202,9 @@ FORMATS = tuple(
     )
     for tower in ("model.visual", "visual")
 )
+_MLP = {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}
+_GGUF_NAMES = (
+    *llama_cpp.decoder_names("model.language_model."),
+    *llama_cpp.tower_names("model.visual.", _MLP, ("norm", "linear_fc1", "linear_fc2")),
+)
+FORMATS = (*_FILES, llama_cpp.variant_of(_FILES[0], ("qwen3vl",), _GGUF_NAMES))

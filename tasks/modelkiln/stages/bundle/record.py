@@ -80,6 +80,8 @@ def provenance(artifact: Artifact, scan: Scan) -> dict[str, Any]:
             for lora in model.loras(part)
             if part in lora.parts()
         ]
+        if artifact.build.ignore_tensors:
+            found["ignore_tensors"] = artifact.build.ignore_tensors
         for embedding in model.embeddings(part):
             entry = {"source": embedding.file.name, "token": embedding.token, "digest": digests.of_file(embedding.file)}
             found.setdefault("embeddings", []).append(entry)

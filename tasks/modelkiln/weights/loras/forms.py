@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from modelkiln.weights import operations as op
-from modelkiln.weights.expression import Reshaped, Tensor, Transposed, columns
+from modelkiln.weights.expression import Reshaped, Tensor, Transposed, columns, is_stored_form
 from modelkiln.weights.loras.peft import AdapterConfig
 
 # Each set of roles that is a whole update. LoKr's are any of its first matrix with any of its second.
@@ -92,6 +92,9 @@ class LayerUpdate:
         magnitude, peft_magnitude = map(self._tensors.get, _MAGNITUDES)
         scale = 1 if magnitude else self._scale
         update = self._update(scale)
+        if "diff" in self._tensors and (update.shape[0], columns(update)) != (current.shape[0], columns(current)):
+            is_alike = is_stored_form(update.shape, current.shape) or is_stored_form(current.shape, update.shape)
+            update = Reshaped(update, current.shape) if is_alike else update
         kernel = list(current.shape[2:])
         if kernel and len(update.shape) > 2 and list(update.shape[2:]) != kernel:
             raise ValueError("its kernel is another")

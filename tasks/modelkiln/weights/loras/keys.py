@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from modelkiln.models.files import LoraTarget
-from modelkiln.models.loras import OTHER_NETWORKS, OTHER_PARTS
+from modelkiln.models.loras import OTHER_NETWORKS, WRAPPERS
 
 EMBEDDINGS = "bundle_emb."
 """A textual inversion that is bundled with a LoRA has keys that start with this prefix."""
@@ -28,7 +28,7 @@ _KEY = re.compile(
 _SYNONYMS = {"A": "down", "B": "up", "magnitude": "dora_scale", "w_norm": "diff", "b_norm": "diff_b"}
 _SYNONYMS |= {"set_weight": "weight", "scale": "weight"}
 # torch.compile, FSDP and activation checkpointing put these anywhere in a name.
-_INSERTED = re.compile(r"_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)_")
+_INSERTED = re.compile(r"_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)[._]")
 _OTHER_KINDS = {
     "OFT or BOFT": r"oft_",
     "GLoRA": r"\.[ab][12]\.weight$",
@@ -70,7 +70,8 @@ def is_spare(key: str, keys: Collection[str]) -> bool:
 def split(key: str) -> tuple[str, str] | None:
     """Returns the name of a key's layer as the trainer spelt it, and the tensor's role in that layer."""
     # LoRAs that were extracted from two models spell the difference of a block's table in this way.
-    if not (match := _KEY.fullmatch(re.sub(r"\.diff_m$", ".modulation.diff", key))):
+    key = re.sub(r"\.diff_m$", ".modulation.diff", key)
+    if not (match := _KEY.fullmatch(f"{key}.weight" if key.endswith("_table") else key)):
         return None
     role = match["factor"] or match["named"] or match["whole"]
     role = _SYNONYMS.get(role, role)
@@ -94,10 +95,11 @@ def _in(target: LoraTarget, layer: str) -> str | None:
 
 def address_of(spelt: str, targets: tuple[LoraTarget, ...], named: str | None = None) -> LayerAddress:
     """Finds a layer. `named` is the part that the settings say the LoRA is for."""
-    name = _INSERTED.sub("", flatten(spelt)).removeprefix("base_model_model_")
-    plain = sorted((target for target in targets if target.has_own_names), key=lambda target: -len(target.part))
+    spelt = re.sub(r"^base_model[._]model[._]", "", _INSERTED.sub("", spelt))
+    name, (first, _, rest) = flatten(spelt), spelt.partition(".")
+    plain = [target for target in targets if target.has_own_names]
     for target in plain:
-        if name.startswith(f"{target.part}_") and (layer := _in(target, name.removeprefix(f"{target.part}_"))):
+        if first == target.part and (layer := _in(target, flatten(rest))):
             return LayerAddress(layer, (target,))
     # A part whose layers are not known must not take the keys that are wrong for another.
     possible = [target for target in plain if target.roots or target.part == named or len(targets) == 1]
@@ -109,15 +111,24 @@ def address_of(spelt: str, targets: tuple[LoraTarget, ...], named: str | None = 
     return LayerAddress(name.removeprefix("text_model_"), owners)
 
 
+def _is_miscut(prefix: str, layer: str) -> bool:
+    """Says whether the `blocks` of one architecture and the `transformer_blocks` of another have been confused."""
+    if prefix.endswith("transformer_"):
+        return not prefix.endswith("lora_transformer_")
+    return layer.startswith("transformer.") or (prefix.endswith("lora_") and layer.startswith("transformer_"))
+
+
 def _address_in_family(spelt: str, targets: tuple[LoraTarget, ...]) -> LayerAddress:
-    name = re.sub(r"_to_out$", "_to_out_0", _INSERTED.sub("", flatten(spelt)).replace("_processor_", "_"))
-    root = _words(sum((target.roots for target in targets), ())).search(name)
+    name = re.sub(r"_to_out$", "_to_out_0", flatten(spelt).replace("_processor_", "_"))
+    roots = _words(sum((target.roots for target in targets), ()))
+    root = roots.search(name)
+    while root and _is_miscut(spelt[: root.start()], spelt[root.start() :]):
+        root = roots.search(name, root.start() + 1)
     prefix, layer = (name[: root.start()], name[root.start() :]) if root else (name, "")
     owners = tuple(target for target in targets if root and root[0] in target.roots)
     for target in targets:
         if target.labels and _words(target.labels).search(prefix):
             prefix, owners = _words(target.labels).sub("", prefix), (target,)
             break
-    # A number means that this is a layer of some other architecture, whose name only ends as a root does.
-    is_foreign = root and any(word.isdigit() or word in OTHER_PARTS for word in prefix.split("_"))
+    is_foreign = root and not WRAPPERS.issuperset(re.findall("[^_]+", prefix))
     return LayerAddress(layer, () if is_foreign else owners)

@@ -1,20 +1,32 @@
 """Reads a LoRA's tensors as layers, and finds the part that each layer is in."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from modelkiln.errors import KilnError
 from modelkiln.models.files import Config, LoraTarget
+from modelkiln.models.loras import LOOK_ALIKES
 from modelkiln.models.spec import Family
 from modelkiln.sources.trees import Location
 from modelkiln.util.dtypes import DTYPES, FLOATS
 from modelkiln.util.wording import shortened
 from modelkiln.weights.expression import Tensor, origin
-from modelkiln.weights.formats.index import stored_tensors
+from modelkiln.weights.formats.index import header_of, stored_tensors
 from modelkiln.weights.formats.packed import dequantized
 from modelkiln.weights.loras import keys
 
 _MERGE_IT = "Use a LoRA or a LyCORIS of a supported form, or merge this one with the tool that trained it."
+_USE_ANOTHER = "Use a LoRA that was trained for this model's family."
+
+
+class Stray(NamedTuple):
+    """Holds some keys that cannot be applied, and that `ignore_tensors` may therefore name."""
+
+    keys: Sequence[str]
+    message: str
+    module: str = ""
+    """This is the flattened name of the module that they are for, if that is known."""
 
 
 class LoraLayer(NamedTuple):
@@ -24,12 +36,35 @@ class LoraLayer(NamedTuple):
     tensors: dict[str, Tensor]
     """The layer's tensors are listed by role, such as `down` or `alpha`."""
 
-    def refusal(self, why: str, cure: str = "Use a LoRA that was trained for this model's family.") -> KilnError:
+    def refusal(self, why: str, cure: str = _USE_ANOTHER) -> KilnError:
         first = min(self.tensors, key=lambda role: (role == "alpha", role != "down"))
         return KilnError(f"{shortened(origin(self.tensors[first]).name)} in {self.file} {why}. {cure}")
 
+    @property
+    def keys(self) -> list[str]:
+        return [origin(tensor).name for tensor in self.tensors.values()]
 
-def _read(file: Location, family: Family, named: str | None) -> list[LoraLayer]:
+    def stray(self, why: str, cure: str = _USE_ANOTHER, module: str = "") -> Stray:
+        return Stray(self.keys, str(self.refusal(why, cure)), module)
+
+
+class Layers(NamedTuple):
+    by_part: Mapping[str, Sequence[LoraLayer]]
+    strays: Sequence[Stray]
+    keys: Collection[str]
+
+
+def _refuse_look_alike(file: Location, family: Family) -> None:
+    metadata = header_of(file.path).metadata
+    said = " ".join(metadata.get(key, "") for key in ("modelspec.architecture", "ss_base_model_version")).lower()
+    names = [name for name, pattern in LOOK_ALIKES.items() if re.search(pattern, said)]
+    if names and family.name in LOOK_ALIKES and family.name not in names:
+        raise KilnError(f"{file} says that it is for {names[0]}, and the model is {family.name}. {_USE_ANOTHER}")
+
+
+def _read(file: Location, family: Family, named: str | None) -> tuple[list[LoraLayer], list[Stray], list[str]]:
+    """Returns a LoRA's layers, its other tensors, and all its keys."""
+    _refuse_look_alike(file, family)
     tensors = dequantized(stored_tensors(file.path))
     if other := keys.other_kind(tensors):
         raise KilnError(f"{shortened(other[0])} in {file} belongs to {other[1]}, which is not supported. {_MERGE_IT}")
@@ -46,20 +81,22 @@ def _read(file: Location, family: Family, named: str | None) -> list[LoraLayer]:
         if tensors:
             what = f"{shortened(next(iter(tensors)))} in {file} is not a key of a LoRA, nor is any other"
         raise KilnError(f"{what}. Name a LoRA here, and a checkpoint as `source` or as a part.")
-    layers: dict[str, LoraLayer] = {}
+    layers, strays = dict[str, LoraLayer](), list[Stray]()
     for key, found in roles.items():
         tensor = tensors[key]
         if found is None or tensor.dtype not in (DTYPES if found[1] == "alpha" else FLOATS):
-            raise KilnError(f"{shortened(key)} in {file} is not a key of a LoRA. {_MERGE_IT}")
+            strays.append(Stray([key], f"{shortened(key)} in {file} is not a key of a LoRA. {_MERGE_IT}"))
+            continue
         spelt, role = found
-        if spelt not in layers:
-            layers[spelt] = LoraLayer(file, spelt, keys.address_of(spelt, family.loras, named), {})
-        if (first := layers[spelt].tensors.setdefault(role, tensor)) is not tensor:
+        # One file may spell a layer in two ways.
+        if (flat := keys.flatten(spelt)) not in layers:
+            layers[flat] = LoraLayer(file, spelt, keys.address_of(spelt, family.loras, named), {})
+        if (first := layers[flat].tensors.setdefault(role, tensor)) is not tensor:
             raise KilnError(
                 f"{shortened(key)} in {file} is for the same layer as {shortened(origin(first).name)}. "
                 "Save each adapter by itself."
             )
-    return list(layers.values())
+    return list(layers.values()), strays, list(roles)
 
 
 def _has_width(layer: LoraLayer, width: int | None) -> bool:
@@ -89,23 +126,27 @@ def _owner(layers: Sequence[LoraLayer], config_of: Callable[[str], Config], name
     return next((target for target in possible if target.part in best), possible[-1])
 
 
-def by_part(
-    file: Location, family: Family, config_of: Callable[[str], Config], named: str | None
-) -> Mapping[str, Sequence[LoraLayer]]:
-    layers = _read(file, family, named)
+def read_layers(file: Location, family: Family, config_of: Callable[[str], Config], named: str | None) -> Layers:
+    layers, strays, all_keys = _read(file, family, named)
     undecided = [layer for layer in layers if len(layer.address.targets) > 1]
     # With no prefix, the layers that only one part has say which the others are in.
     decided = {layer.address.targets for layer in layers if len(layer.address.targets) == 1}
     sole = [target for (target,) in decided if len(decided) == 1 and target.has_own_names]
+    if any(target.has_twin for (target,) in decided):
+        sole = [target for target in family.loras if target.has_twin and (target,) not in decided]
     owner = [_owner(undecided, config_of, named or (sole[0].part if sole else None))] if undecided else []
     found: dict[str, list[LoraLayer]] = {}
     for layer in layers:
         if not layer.address.targets:
-            raise layer.refusal(f"matches no layer of {family.name}")
+            strays.append(layer.stray(f"matches no layer of {family.name}"))
+            continue
         (target,) = owner if len(layer.address.targets) > 1 else layer.address.targets
-        if target.part not in family.parts and not target.has_own_names:
-            raise layer.refusal(f"is for the {target.part}, which {family.name} does not have")
-        found.setdefault(target.part, []).append(layer)
+        if target.part in family.parts or target.has_own_names:
+            found.setdefault(target.part, []).append(layer)
+        else:
+            strays.append(layer.stray(f"is for the {target.part}, which {family.name} does not have"))
+    if not found:
+        raise KilnError(strays[0].message)
     if named and named not in found:
         raise KilnError(f"{file} can change the {' and the '.join(found)}, and no {named}. Remove its `part`.")
-    return found
+    return Layers(found, strays, all_keys)

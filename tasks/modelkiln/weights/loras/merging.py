@@ -2,15 +2,28 @@
 
 import fnmatch
 import itertools
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from modelkiln.models.files import Config, LoraTarget
+from modelkiln.models.loras import FUSED
 from modelkiln.sources.parts import Contents
 from modelkiln.weights import operations
-from modelkiln.weights.expression import Reshaped, Rows, Tensor, columns, origin
+from modelkiln.weights.expression import Held, Reshaped, Rows, Tensor, columns, origin
 from modelkiln.weights.loras import forms, keys, peft
-from modelkiln.weights.loras.layers import LoraLayer
+from modelkiln.weights.loras.layers import LoraLayer, Stray
+
+_FUSED = re.compile(rf"(.+_)({'|'.join(FUSED)})")
+_ROWS_COMPARED = 16
+_ROUNDING = 0.02
+"""One update that was saved twice in bf16 differs from itself by less than this share."""
+
+
+def is_among(module: str, patterns: Iterable[str]) -> bool:
+    """Says whether the weight of a module, whose name is flattened, matches one of these patterns."""
+    return bool(module) and any(fnmatch.fnmatchcase(f"{module}_weight", keys.flatten(glob)) for glob in patterns)
 
 
 class _Order(NamedTuple):
@@ -87,27 +100,65 @@ class Merge(NamedTuple):
             return f"{why}. It is a Control LoRA, which gives the model more inputs and is not supported"
         return why
 
-    def changed_by(self, layers: Sequence[LoraLayer]) -> dict[str, Tensor]:
+    def _agree(self, name: str, *layers: tuple[LoraLayer, Sequence[str]]) -> bool:
+        """Says whether two layers make the same update to a tensor, by some of its rows."""
+        import numpy as np  # Planning is spared these imports, but for the rare LoRA that has a layer twice.
+
+        from modelkiln.weights.evaluate import pieces
+
+        zeros = {
+            key: Held("", key, "F32", tensor.shape, "", partial(np.zeros, tensor.shape, np.float32))
+            for key, tensor in self.current.items()
+        }
+        blank, count = self._replace(original=Contents(zeros), current=zeros, scale=1), zeros[name].shape[0]
+        rows = [[row, row + 1] for row in range(0, count, max(1, count // _ROWS_COMPARED))]
+        first, second = (
+            np.concatenate([piece.astype(np.float32) for piece in pieces(Rows(blank._adapted(*layer)[name], rows))])
+            for layer in layers
+        )
+        return bool(np.linalg.norm(first - second) <= _ROUNDING * np.linalg.norm(first))
+
+    def _placed(self, layers: Sequence[LoraLayer]) -> tuple[list[tuple[LoraLayer, list[str]]], list[Stray]]:
+        """Returns each layer with its modules, and the layers that have none."""
         with_weights = (name.removesuffix(".weight") for name in self.current if not name.endswith(".bias"))
         known = {keys.flatten(module.removeprefix("text_model.")): module for module in with_weights}
-        changed: dict[str, Tensor] = {}
+        placed, strays = [], []
         for layer in layers:
             if not forms.is_whole(set(layer.tensors)):
                 roles = ", ".join(sorted(layer.tensors))
                 why = f"lacks the other half of its update, or mixes two forms: it has {roles}"
                 raise layer.refusal(why, "Use the file as its trainer saved it.")
             flat = self.target.modules(layer.address.layer, self.config)
-            modules = [known.get(name, "") for name in flat]
-            if not all(modules):
-                unread = map(keys.flatten, self.original.safe_to_ignore)
-                if any(fnmatch.fnmatchcase(f"{flat[0]}_weight", pattern) for pattern in unread):
-                    continue
-                raise layer.refusal(f"matches no layer of the {self.target.part}")
+            if flat[0] not in known and (fused := _FUSED.fullmatch(flat[0])):
+                flat = [fused[1] + name for name in FUSED[fused[2]]]
+            if all(name in known for name in flat):
+                placed.append((layer, [known[name] for name in flat]))
+            elif not is_among(flat[0], self.original.safe_to_ignore):
+                strays.append(layer.stray(f"matches no layer of the {self.target.part}", module=flat[0]))
+        return placed, strays
+
+    def changed_by(
+        self, layers: Sequence[LoraLayer], is_ignored: Callable[[Sequence[str]], bool]
+    ) -> tuple[dict[str, Tensor], list[Stray]]:
+        """Returns each tensor that the layers change, and the layers that cannot be applied."""
+        placed, strays = self._placed(layers)
+        changed: dict[str, Tensor] = {}
+        changers: dict[str, tuple[LoraLayer, Sequence[str]]] = {}
+        # Of an update that is there twice, diffusers takes the one that is not fused.
+        for layer, modules in sorted(placed, key=lambda pair: (is_ignored(pair[0].keys), len(pair[1]))):
             try:
                 found = self._adapted(layer, modules)
             except (ValueError, IndexError):
-                raise layer.refusal(self._misfit(layer, modules[0])) from None
-            if again := next((name for name in found if name in changed), None):
-                raise layer.refusal(f"changes {again}, as another of its keys does", "Save each adapter by itself.")
-            changed |= found
-        return changed
+                if not (cure := self.target.cure_for_misfit(modules[0], self.config)):
+                    raise layer.refusal(self._misfit(layer, modules[0])) from None
+                strays.append(layer.stray(self._misfit(layer, modules[0]), cure))
+                continue
+            again = (name for name in found if name in changed)
+            if clash := next((name for name in again if not self._agree(name, changers[name], (layer, modules))), None):
+                why = f"changes {clash}, as another of its keys does in another way"
+                strays.append(layer.stray(why, "Save each adapter by itself."))
+                continue
+            for name, tensor in found.items():
+                changed.setdefault(name, tensor)
+                changers.setdefault(name, (layer, modules))
+        return changed, strays

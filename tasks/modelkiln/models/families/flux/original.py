@@ -43,7 +43,7 @@ _SINGLE: dict[str, tuple[str, ...]] = {
 DOUBLE |= {
     f"{kind}_lora{n}": DOUBLE[f"{side}_attn_{kind}"] for n, side in ((1, "img"), (2, "txt")) for kind in ("qkv", "proj")
 }
-_SINGLE |= {"qkv": _SINGLE["linear1"][:3], "proj": _SINGLE["linear2"]}
+_SINGLE |= {"qkv": _SINGLE["linear1"][:3], "linear1_qkv": _SINGLE["linear1"][:3], "proj": _SINGLE["linear2"]}
 ENDS = {"img_in": "x_embedder", "txt_in": "context_embedder", "final_layer_linear": "proj_out"}
 ENDS |= {
     f"{old}_in_{layer}_layer": f"time_text_embed_{new}_embedder_linear_{number}"

@@ -2,6 +2,7 @@
 
 import math
 
+from modelkiln.errors import KilnError
 from modelkiln.models import references
 from modelkiln.models.families.flux2 import networks, original
 from modelkiln.models.networks import autoencoder_kl, language
@@ -31,12 +32,27 @@ def _sizes(model: Model) -> dict[str, int | Range]:
     return {"height": 1024, "width": 1024, "sequence_length": 512, **of_references}
 
 
+def _is_distilled(model: Model, is_dev: bool) -> bool:
+    if model.distilled is not None:
+        if is_dev:
+            raise KilnError(f"distilled can have no effect on model {model.name!r}, which is FLUX.2 dev. Remove it.")
+        return model.distilled
+    stated, file = bool(model.index.get("is_distilled", False)), model.provenance("transformer")
+    if file and not is_dev and file.says("base" if stated else "distilled"):
+        raise KilnError(
+            f"The name of {file.file} and the pipeline disagree on whether its weights are distilled, which no "
+            "shape shows. Set distilled to true or false."
+        )
+    return stated
+
+
 def _sampling(model: Model) -> Sampling:
     refuse(model, "is FLUX.2", "negative_prompt")
     encoder = ["vae_encoder"] if references.are_taken(model) else []
     plain = text_to_image(_DEV, model, "tokenizer", "text_encoder", "transformer", "vae_decoder", *encoder)
     # Only dev takes its guidance as an input.
-    is_dev, is_distilled = model.config("transformer")["guidance_embeds"], model.index.get("is_distilled", False)
+    is_dev = model.config("transformer")["guidance_embeds"]
+    is_distilled = _is_distilled(model, is_dev)
     length = model.spec("transformer").opt_sizes["sequence_length"]
     tasks = [FROM_TEXT]
     if references.are_taken(model):
@@ -70,4 +86,5 @@ FAMILY = Family(
     usual=autoencoder_kl.usual_keys(1024),
     loras=original.LORAS,
     denoiser_keys=("is_distilled",),
+    has_distilled=True,
 )

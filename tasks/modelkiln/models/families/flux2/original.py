@@ -20,6 +20,8 @@ _BLOCKS: dict[str, tuple[str, loras.Modules]] = {
     "double_blocks": ("transformer_blocks", _DOUBLE),
     "single_blocks": ("single_transformer_blocks", _SINGLE),
     "single_transformer_blocks": ("single_transformer_blocks", _UNNUMBERED),
+    # Some converters cut these letters off with the prefix.
+    "sformer_blocks": ("transformer_blocks", {}),
 }
 _ENDS = {old: new.replace("time_text_embed", "time_guidance_embed") for old, new in first.ENDS.items()}
 _ENDS |= {
@@ -68,8 +70,9 @@ _FORMATS = files.transformer_formats(
     renames=first.NORM_NAMES,
 )
 FILES = SingleFiles(
-    (*_FORMATS, language.QWEN3_FILE, *language.MISTRAL_FILES, *VAE_FORMATS), lambda parts: "transformer" in parts
+    (*_FORMATS, *language.QWEN3_FILES, *language.MISTRAL_FILES, language.BARE_MISTRAL_FILE, *VAE_FORMATS),
+    lambda parts: "transformer" in parts,
 )
-_ROOTS = (*first.ROOTS, *_ENDS, *_ENDS.values())
+_ROOTS = (*first.ROOTS, "sformer_blocks", *_ENDS, *_ENDS.values())
 _NAMES = loras.LayerNames(_BLOCKS, _ENDS)
 LORAS = (LoraTarget("transformer", _ROOTS, loras.loader_of("Flux2Pipeline"), _NAMES, is_swapped=first.is_swapped),)

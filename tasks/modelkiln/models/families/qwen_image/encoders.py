@@ -11,7 +11,7 @@ from modelkiln.models import examples
 from modelkiln.models.call import Call, RunEngine, whole_forward
 from modelkiln.models.dims import BATCH, SEQUENCE, Axis, Dim, Input, Limit, Signature
 from modelkiln.models.files import FileFormat, Shapes, count
-from modelkiln.models.networks import language, text
+from modelkiln.models.networks import language, llama_cpp, text
 from modelkiln.models.processors import without_video
 from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, ModuleSpec, Network, Quantizing
 
@@ -249,4 +249,13 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
 
 
 _MARKERS = ("model.layers.0.self_attn.k_proj.bias",)
-FILE_FORMAT = FileFormat("text_encoder", _ARCHITECTURE.name, language.comfy_prefixes("qwen25_7b"), _MARKERS, _infer)
+_FILE = FileFormat("text_encoder", _ARCHITECTURE.name, language.comfy_prefixes("qwen25_7b"), _MARKERS, _infer)
+_TOWER_NAMES = llama_cpp.tower_names("visual.", {"ffn_(gate|up|down)": r"mlp.\2_proj"}, ("ln_q", "mlp.0", "mlp.2"))
+FILE_FORMATS = (
+    _FILE,
+    _FILE._replace(
+        markers=("model.language_model.layers.0.self_attn.k_proj.bias",),
+        renames=((r"^model\.language_model\.", "model."), (r"^model\.visual\.", "visual.")),
+    ),
+    llama_cpp.variant_of(_FILE, ("qwen2vl",), (*llama_cpp.decoder_names("model."), *_TOWER_NAMES)),
+)

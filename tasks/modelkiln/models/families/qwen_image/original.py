@@ -33,5 +33,5 @@ _TRANSFORMER = FileFormat(
     read_metadata=lambda file, shapes: Metadata({"transformer": {"zero_cond_t": True}} if _ZERO_TIME in shapes else {}),
     safe_to_ignore=lambda shapes: [_ZERO_TIME],
 )
-FILES = SingleFiles((_TRANSFORMER, encoders.FILE_FORMAT, *vae.FILE_FORMATS), lambda parts: "transformer" in parts)
+FILES = SingleFiles((_TRANSFORMER, *encoders.FILE_FORMATS, *vae.FILE_FORMATS), lambda parts: "transformer" in parts)
 LORAS = (LoraTarget("transformer", _ROOTS, loras.loader_of("QwenImagePipeline")),)

@@ -13,7 +13,21 @@ _SIDE = 16
 _MASK = "encoder_hidden_states_mask"
 
 
+def _require_zero_time(config: Config, model: Model) -> None:
+    """Refuses to guess which of the Edit models a single file holds. A base that is one of them may say."""
+    if not (file := model.provenance("transformer")) or "zero_cond_t" in file.stated:
+        return
+    is_of_base = file.has_base and (config["zero_cond_t"] or "processor" in model.index)
+    if not is_of_base or file.says("2509" if config["zero_cond_t"] else "2511"):
+        raise KilnError(
+            "nothing in it says whether its references get a timestep of 0. Set zero_cond_t to true for "
+            "Qwen-Image-Edit-2511 and what was trained from it, or to false for the earlier Edit models."
+        )
+
+
 def _signature(config: Config, model: Model) -> Signature:
+    if references.are_taken(model):
+        _require_zero_time(config, model)
     if unknown := [key for key in ("guidance_embeds", "use_additional_t_cond", "use_layer3d_rope") if config[key]]:
         raise KilnError(
             f"its config sets {unknown[0]}, which is not supported. Use Qwen-Image or one of its Edit models."

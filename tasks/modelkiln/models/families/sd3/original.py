@@ -52,7 +52,7 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
         "caption_projection_dim": width,
         "joint_attention_dim": shapes["context_embedder.weight"][1],
         "pooled_projection_dim": shape_of(shapes, "y_embedder.mlp.0.weight", "text_embedder.linear_1.weight")[1],
-        "pos_embed_max_size": math.isqrt(shape_of(shapes, "pos_embed")[1]),
+        "pos_embed_max_size": math.isqrt(shape_of(shapes, "pos_embed")[-2]),
         "dual_attention_layers": sorted({int(name.split(".")[1]) for name in shapes if ".attn2." in name}),
         "qk_norm": "rms_norm" if any(name.endswith(("ln_q.weight", "norm_q.weight")) for name in shapes) else None,
     }

@@ -21,9 +21,28 @@ def _sizes(model: Model) -> Sizes:
     return {"height": height, "width": width, "frames": frames, "sequence_length": 512}
 
 
+def _noise_of(model: Model, part: str) -> str | None:
+    """Returns the level of noise that a denoiser's single file is named for."""
+    file = model.provenance(part)
+    levels = [level for level in ("high", "low") if file and file.says(f"{level}(noise)?")]
+    return levels[0] if len(levels) == 1 else None
+
+
+def _refuse_swapped(model: Model) -> None:
+    """Refuses a denoiser in the other's place, unless both are for one level of noise, as some people run them."""
+    first, second = _noise_of(model, "transformer"), _noise_of(model, "transformer_2")
+    if first != second and (first == "low" or second == "high"):
+        part, level = ("transformer", first) if first == "low" else ("transformer_2", second)
+        raise KilnError(
+            f"By its name, the {part} of model {model.name!r} is for {level} noise. Set source or transformer to the "
+            "high-noise file, and transformer_2 to the low-noise one. If the name misleads, rename the file."
+        )
+
+
 def _denoisers(model: Model) -> tuple[str, ...]:
     """Returns the denoisers, of which Wan 2.2 has a second for the steps with little noise."""
     if model.index.get("boundary_ratio") is not None:
+        _refuse_swapped(model)
         return "transformer", "transformer_2"
     if model.has("transformer_2"):
         raise KilnError(

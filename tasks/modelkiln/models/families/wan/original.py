@@ -1,9 +1,11 @@
 """Reads Wan under its authors' names, which single files and most LoRAs use."""
 
+import math
 from typing import Any
 
 from modelkiln.models import files, loras
-from modelkiln.models.files import LoraTarget, Shapes, SingleFiles, count, shape_of
+from modelkiln.models.families.wan import clip_file
+from modelkiln.models.files import Config, LoraTarget, Shapes, SingleFiles, count, shape_of
 from modelkiln.models.networks import causal_vae, t5
 
 _HEAD_WIDTH = 128
@@ -34,7 +36,9 @@ _NAMES = loras.LayerNames({"blocks": ("blocks", {old: [new] for old, new in _IN_
 
 
 def _infer(shapes: Shapes) -> dict[str, Any]:
-    width, channels, *_ = shapes["patch_embedding.weight"]
+    # GGUF may have this kernel with four axes.
+    (width,) = shapes["patch_embedding.bias"]
+    channels = math.prod(shapes["patch_embedding.weight"]) // (4 * width)
     picture = shapes.get("img_emb.proj.0.weight") or shapes.get("condition_embedder.image_embedder.norm1.weight")
     return {
         "num_attention_heads": width // _HEAD_WIDTH,
@@ -49,6 +53,12 @@ def _infer(shapes: Shapes) -> dict[str, Any]:
     }
 
 
+def _spare(config: Config) -> tuple[str, ...]:
+    """Wan 2.2 goes from a picture without the layers through which 2.1 sees it, whose LoRAs it otherwise shares."""
+    takes_picture = config.get("in_channels") != config.get("out_channels")
+    return ("*.image_embedder.*", "*.add_?_proj.*", "*.norm_added_k.*") if takes_picture else ()
+
+
 _FIRST = files.transformer_formats(
     "WanTransformer3DModel",
     original_markers=("head.modulation", "patch_embedding.weight"),
@@ -57,9 +67,24 @@ _FIRST = files.transformer_formats(
 )
 # Nothing in a file says which of Wan 2.2's two transformers it holds.
 _SECOND = tuple(first._replace(part="transformer_2", is_usual=lambda shapes: False) for first in _FIRST)
-_FORMATS = (*_FIRST, *_SECOND, *t5.UMT5_FORMATS, *causal_vae.file_formats("AutoencoderKLWan"))
-FILES = SingleFiles(_FORMATS, lambda parts: "transformer" in parts)
+_FORMATS = (*_FIRST, *_SECOND, *t5.UMT5_FORMATS, *causal_vae.file_formats("AutoencoderKLWan"), clip_file.FORMAT)
+_ENCODERS = {
+    "text_encoder": "models_t5_umt5-xxl-enc-bf16.pth",
+    "tokenizer": "google/umt5-xxl",
+    "image_encoder": "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth",
+}
+_REPOSITORIES = (
+    {"transformer": "high_noise_model", "transformer_2": "low_noise_model", "vae": "Wan2.1_VAE.pth", **_ENCODERS},
+    *({"transformer": "", "vae": f"Wan{version}_VAE.pth", **_ENCODERS} for version in ("2.1", "2.2")),
+)
+FILES = SingleFiles(_FORMATS, lambda parts: "transformer" in parts, _REPOSITORIES)
 _LORAS = LoraTarget(
-    "transformer", _ROOTS, loras.loader_of("WanPipeline"), _NAMES, has_twin=True, inputs=("patch_embedding",)
+    "transformer",
+    _ROOTS,
+    loras.loader_of("WanPipeline"),
+    _NAMES,
+    has_twin=True,
+    inputs=("patch_embedding",),
+    spare=_spare,
 )
 LORAS = (_LORAS, _LORAS._replace(part="transformer_2", labels=("transformer_2",)))

@@ -43,5 +43,5 @@ _FORMATS = files.transformer_formats(
     # Some fine-tunes have this norm of the model that Z-Image descends from. No forward calls it.
     safe_to_ignore=lambda shapes: ["norm_final.weight"],
 )
-FILES = SingleFiles((*_FORMATS, language.QWEN3_FILE, *VAE_FORMATS), lambda parts: "transformer" in parts)
+FILES = SingleFiles((*_FORMATS, *language.QWEN3_FILES, *VAE_FORMATS), lambda parts: "transformer" in parts)
 LORAS = (LoraTarget("transformer", _ROOTS, loras.loader_of("ZImagePipeline"), _modules_for),)

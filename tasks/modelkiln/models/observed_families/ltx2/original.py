@@ -14,7 +14,7 @@ from modelkiln.models.files import (
     Shapes,
     SourceFile,
 )
-from modelkiln.models.networks import language
+from modelkiln.models.networks import language, llama_cpp
 from modelkiln.models.observed_families.single_files import blocks, denoiser_formats, shape, with_stated_config
 
 DENOISER, CONNECTORS, VOCODER = "LTX2VideoTransformer3DModel", "LTX2TextConnectors", "LTX2Vocoder"
@@ -104,6 +104,16 @@ _ORIGINAL, _RENAMED = denoiser_formats(
     read_metadata=_metadata,
     safe_to_ignore=lambda _: ("*_embeddings_connector.*",),
 )
+# Gemma's file may have its tokenizer, its towers for pictures and sound, and the connectors' first layer.
+_BESIDE_GEMMA = ("spiece_model", "tokenizer_json", "hf_asset__*", "vision_model.*", "*_projector.*", "*_projection.*")
+_GEMMA = with_stated_config(
+    "text_encoder",
+    "Gemma3ForConditionalGeneration",
+    language.comfy_prefixes("gemma3_12b"),
+    f"model.{language.GEMMA_NORM}",
+    renames=((r"^model\.(layers|embed_tokens|norm)\.", r"model.language_model.\1."),),
+    safe_to_ignore=lambda _: _BESIDE_GEMMA,
+)
 FORMATS = (
     _ORIGINAL,
     _RENAMED,
@@ -138,13 +148,11 @@ FORMATS = (
         )
         for stream in ("", "video_")
     ),
-    with_stated_config(
-        "text_encoder",
-        "Gemma3ForConditionalGeneration",
-        language.comfy_prefixes("gemma3_12b"),
-        "model.layers.0.pre_feedforward_layernorm.weight",
-        renames=((r"^model\.(layers|embed_tokens|norm)\.", r"model.language_model.\1."),),
-        safe_to_ignore=lambda _: ("spiece_model", "vision_model.*", "multi_modal_projector.*"),
+    _GEMMA,
+    _GEMMA._replace(markers=(f"model.language_model.{language.GEMMA_NORM}",)),
+    _GEMMA._replace(markers=(f"language_model.model.{language.GEMMA_NORM}",)),
+    llama_cpp.variant_of(
+        _GEMMA, ("gemma3",), llama_cpp.decoder_names("model.language_model.", "pre_feedforward_layernorm")
     ),
     FileFormat(
         "latent_upsampler",
@@ -178,5 +186,7 @@ _CONNECTOR_BLOCKS: dict[str, tuple[str, loras.Modules]] = {
 }
 LORAS = (
     loras.by_layer_names("transformer", "LTX2Pipeline", _BLOCKS, _ENDS, *_ROOTS),
-    loras.by_layer_names("connectors", "LTX2Pipeline", _CONNECTOR_BLOCKS, _PROJECTIONS),
+    loras.by_layer_names("connectors", "LTX2Pipeline", _CONNECTOR_BLOCKS, _PROJECTIONS)._replace(
+        labels=("connectors", "text_embedding_projection")
+    ),
 )

@@ -90,6 +90,7 @@ FAMILY = ObservedFamily(
     qwen3_vl.FRONTS | {original.DENOISER: denoising.FRONT, original.VAE: Front({"decode": None, "encode": None})},
     keep_float=("token_refiner",),
     precisions={"audio_vae": "fp32"},
+    variant_words={"transformer": "ref2va", _FROM_REFERENCES: "fl2va"},
     latent_output="pt",
     variants={original.TABLE_ROWS: _prune, original.IS_FOLDED: _fold},
 )

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from modelkiln.models import loras
-from modelkiln.models.files import VAE_PREFIXES, Config, Shapes
+from modelkiln.models.files import VAE_PREFIXES, Config, DiffusersConverter, Shapes
 from modelkiln.models.observed_families.single_files import blocks, denoiser_formats, shape, with_stated_config
 
 PIPELINE, DENOISER = "MiniMaxH3ModularPipeline", "MiniMaxH3Transformer3DModel"
@@ -37,15 +37,32 @@ def _shown(shapes: Shapes) -> dict[str, Any]:
     return config | {"time_embed_hidden_dim": hidden, "freq_dim": frequencies}
 
 
+def _parted(fused: Any, head: int) -> dict[str, Any]:
+    """Returns the queries', keys' and values' rows of a layer that has them head by head."""
+    import torch
+
+    pieces = fused.split([head] * (fused.shape[0] // head))
+    return {letter: torch.cat(pieces[at::3]) for at, letter in enumerate("qkv")}
+
+
+def _convert_shards(tensors: dict[str, Any], config: Config) -> Any:
+    fused = {name: tensors.pop(name) for name in list(tensors) if ".qkv_proj." in name}
+    named = DiffusersConverter(DENOISER)(tensors, config)
+    for name, tensor in fused.items():
+        name = re.sub(r"^blocks\.", "transformer_blocks.", name).replace("refiner.blocks.", "refiner.refiner_blocks.")
+        parted = _parted(tensor, config["attention_head_dim"])
+        named |= {name.replace("qkv_proj", f"to_{letter}"): rows for letter, rows in parted.items()}
+    return named
+
+
 def _convert_vae(tensors: dict[str, Any], config: Config) -> dict[str, Any]:
-    """Parts each attention's layer, whose rows go head by head, and swaps the halves of each gated layer."""
+    """Parts each attention's layer, and swaps the halves of each gated layer."""
     import torch
 
     named, head = dict[str, Any](), config.get("decoder_attention_head_dim", 64)
     for name, tensor in tensors.items():
         if ".to_qkv." in name:
-            pieces = tensor.split([head] * (tensor.shape[0] // head))
-            named |= {name.replace("qkv", letter): torch.cat(pieces[at::3]) for at, letter in enumerate("qkv")}
+            named |= {name.replace("qkv", letter): rows for letter, rows in _parted(tensor, head).items()}
         elif name != "decoder.mask_token" and not name.startswith("latents_"):
             named[name] = torch.cat(tensor.chunk(2)[::-1]) if ".ff.net.0." in name else tensor
     return named
@@ -68,6 +85,7 @@ _ORIGINAL, _RENAMED = denoiser_formats(
     safe_to_ignore=lambda _: ("rope.inv_freq",),
 )
 FORMATS = (
+    _ORIGINAL._replace(architectures=("MiniMaxH3DiTModel",), convert=_convert_shards),
     _ORIGINAL,
     _RENAMED,
     with_stated_config(
@@ -106,6 +124,7 @@ _ENDS = {
     "time_embedder_proj_in": "time_embedder_linear_1",
     "time_embedder_proj_out": "time_embedder_linear_2",
     "final_layer_adaln_proj_linear": "norm_out_linear",
+    "adaln_t_table": "time_embedder_table",
     "final_layer_video_out": "proj_out",
     "final_layer_audio_out": "audio_proj_out",
 }
@@ -120,7 +139,17 @@ def _interleaved_rows(key: str, config: Config) -> int | None:
     return config.get("attention_head_dim", 128) if re.search(r"qkv_proj\.lora_[AB]\.default\.", key) else None
 
 
+def _cure_for_misfit(module: str, config: Config) -> str | None:
+    if not module.endswith(("adaln_proj.linear", "norm_out.linear")):
+        return None
+    kind, other = ("pruned", "whole") if config.get(TABLE_ROWS) else ("whole", "pruned")
+    return f"The denoiser's modulation is {kind}. Use the {other} denoiser, or a LoRA that was made for the {kind} one."
+
+
 _TARGET = loras.by_layer_names("transformer", PIPELINE, _BLOCKS, _ENDS)._replace(
-    is_swapped=_is_swapped, interleaved_rows=_interleaved_rows, reads_metadata_alpha=True
+    is_swapped=_is_swapped,
+    interleaved_rows=_interleaved_rows,
+    reads_metadata_alpha=True,
+    cure_for_misfit=_cure_for_misfit,
 )
 LORAS = (_TARGET._replace(part="transformer_ref", labels=("transformer_ref",)), _TARGET)
