@@ -150,6 +150,7 @@ RUNS = [
         network_row("Wan 2.1 1.3B"),
         network_row("Wan 2.1 1.3B, embedded"),
     ),
+    run(["gguf_encoder.py"], [], row("Reading the header", "the gguf library"), row("`export` from Q#_#", "from bf#")),
     run(["video_memory.py"], [], *(row(f"{name}, # frames of #×#", "# frames") for name in ("Wan", "LTX-2"))),
     run(
         ["observing.py", "Qwen-Image 2.1"],
