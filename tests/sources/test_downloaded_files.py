@@ -234,7 +234,7 @@ def test_an_unmarked_qwen_image_edit_is_never_guessed(build, model, pipeline):
     tensors = original(pipeline("qwen_edit") / "transformer")
     plain, named = (
         saved(tensors, "edit.sft"),
-        llama_cpp.write("b.gguf", "qwen_image", tensors, **{"general.name": "Edit 2511"}),
+        llama_cpp.write("b.gguf", "qwen_image", tensors, **{"general.name": "QwenEdit2511"}),
     )
     marked = llama_cpp.write("marked.gguf", "qwen_image", tensors | {"__index_timestep_zero__": torch.zeros(0)})
 

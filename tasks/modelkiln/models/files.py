@@ -121,7 +121,7 @@ class Provenance(NamedTuple):
     """The rest of its config is that of the model's `base`."""
 
     def says(self, word: str) -> bool:
-        return bool(re.search(rf"(?<![a-z]){word}(?![a-z])", self.label))
+        return word in re.findall(r"[a-z]+|\d+", self.label)
 
 
 class DiffusersConverter:

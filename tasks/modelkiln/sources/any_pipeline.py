@@ -153,16 +153,17 @@ class _Parts:
         in_source = self._file if name == DENOISERS[0] else None
         return self._single_file(located(name, self._model, self._locator) if name in self._model.parts else in_source)
 
+    @property
+    def _among_denoisers(self) -> dict[str, tuple[str, ...]]:
+        """Returns, by part, how the names begin of those tensors that its authors keep among the denoiser's."""
+        return {known.part: known.also for known in self.family.formats if known.also} if self.family else {}
+
     def _has_some_of(self, name: str, stored: FileSet | None) -> bool:
-        """Says whether a file has those of a part's tensors that its authors keep among the denoiser's."""
-        formats = self.family.formats if self.family else ()
-        prefixes = tuple(prefix for known in formats if known.part == name for prefix in known.also)
-        return bool(prefixes and stored and any(key.startswith(prefixes) for key in stored.shapes))
+        return bool(stored and any(key.startswith(self._among_denoisers[name]) for key in stored.shapes))
 
     def scattered(self) -> list[str]:
         """Returns the parts that the settings do not name, and that the denoiser's single file has some of."""
-        names = {known.part for known in self.family.formats if known.also} if self.family and self.top else set()
-        unnamed = names - self._model.parts.keys()
+        unnamed = self._among_denoisers.keys() - self._model.parts.keys() if self.top else ()
         return [name for name in unnamed if self._has_some_of(name, self._single_file_of(DENOISERS[0]))]
 
     def gathered(self, name: str) -> Part:
@@ -179,9 +180,7 @@ class _Parts:
 
     def _in_file(self, name: str, stored: FileSet) -> Part:
         assert self.family
-        is_short = any(known.also for known in self.family.formats if known.part == name) and not self._has_some_of(
-            name, stored
-        )
+        is_short = name in self._among_denoisers and not self._has_some_of(name, stored)
         if is_short and (denoiser := self._single_file_of(DENOISERS[0])):
             stored = stored.joined(denoiser)
         return part_in_file(name, stored, self.family, partial(self._usual_config, name))

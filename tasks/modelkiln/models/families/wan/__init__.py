@@ -24,7 +24,7 @@ def _sizes(model: Model) -> Sizes:
 def _noise_of(model: Model, part: str) -> str | None:
     """Returns the level of noise that a denoiser's single file is named for."""
     file = model.provenance(part)
-    levels = [level for level in ("high", "low") if file and file.says(f"{level}(noise)?")]
+    levels = [level for level in ("high", "low") if file and (file.says(level) or file.says(f"{level}noise"))]
     return levels[0] if len(levels) == 1 else None
 
 
