@@ -31,6 +31,7 @@ from modelkiln.stages import export
 from modelkiln.store import digests, layout
 from modelkiln.weights import arrange
 from modelkiln.weights import operations as op
+from modelkiln.weights.evaluate import whole
 from modelkiln.weights.export import write_weights
 from modelkiln.weights.expression import Held, Reshaped, Rows, Tensor, Transposed
 from modelkiln.weights.formats.index import stored_tensors
@@ -97,8 +98,21 @@ def computed_bytes(folder):
     found += [op.normalized(a, b, 0), op.normalized(core, b, 1), op.normalized(a, b, 0, diagonal)]
     # Adding to them hides the sign of a zero.
     found += [op.added(a, op.projected(diagonal, 2, onto)) for onto in ("singular vectors", "first columns")]
+    exact = {
+        "shifted": (op.shifted(a, -1), tensors["a"] - 1),
+        "regrouped": (op.regrouped(a, 2, 2), tensors["a"][[0, 2, 1, 3]]),
+        "finite": (op.finite(op.scaled(a, float("inf"))), torch.zeros(4, 4)),
+    }
+    with np.errstate(invalid="ignore"):
+        assert all(whole(tensor).tolist() == expected.tolist() for tensor, expected in exact.values())
     declared = {name for name, each in vars(op).items() if getattr(each, "__module__", "") == op.__name__}
-    assert {each.operation for each in found} == declared - {"_computed", "projected", "Grid", "versioned", *QUANTIZING}
+    assert {each.operation for each in found} | exact.keys() == declared - {
+        "_computed",
+        "projected",
+        "Grid",
+        "versioned",
+        *QUANTIZING,
+    }
     return written(dict(enumerate(found)), folder)
 
 

@@ -226,7 +226,7 @@ def test_a_picture_of_many_bits_is_the_same_picture(name, file):
     assert _picture(file, "RGB") == _picture("mask.png", "RGB")
     Image.fromarray(pixels.astype("f4")).save("metres.tiff")
     with pytest.raises(KilnError, match=r"metres\.tiff has values from .* from 0 to 1\."):
-        _picture("metres.tiff")
+        _picture("metres.tiff", "RGB")
 
 
 @pytest.mark.slow
