@@ -76,6 +76,7 @@ def test_the_listings_are_there():
 @pytest.mark.parametrize("listing", LISTINGS)
 def test_a_published_file(build, tmp_path, monkeypatch, listing):
     monkeypatch.setattr(digests, "of_span", lambda file, offset, length: str(offset))  # The files are all holes.
+    monkeypatch.setattr("modelkiln.weights.arrange.is_finite", lambda tensor: True)
     check = check_adapter if re.search("lora|dora|lokr", listing) else check_checkpoint
     if listing in REFUSED:
         with pytest.raises(KilnError, match=REFUSED[listing]):

@@ -164,7 +164,8 @@ def record(wrapper: Wrapper, opset: int, choose: Callable[..., bool] | None = No
         output = recording.op("Identity", result)
         output.name, output.type, output.shape = name, result.value.type, result.value.shape
         if isinstance(network, OwnModule):
-            output.shape = ir.Shape([_in_declared_terms(size, inputs) for size in result.shape])
+            # Optimizing puts the result in the output's place.
+            output.shape = result.value.shape = ir.Shape([_in_declared_terms(size, inputs) for size in result.shape])
         outputs.append(output)
     guards = list(recording.reader.guards.values())
     if guards:

@@ -23,6 +23,10 @@ from modelkiln.weights.expression import is_stored_form
 from modelkiln.weights.loras.keys import EMBEDDINGS
 
 
+def _shaped_like(stored: Any, parameter: Any) -> Any:
+    return stored.reshape(parameter.shape) if is_stored_form(stored.shape, parameter.shape) else stored
+
+
 def _from_file(architecture: Architecture, source: InFile, scratch: Path) -> Any:
     """Converts with the library's converter and loads the result as a folder.
 
@@ -33,8 +37,8 @@ def _from_file(architecture: Architecture, source: InFile, scratch: Path) -> Any
     state |= {name: torch.tensor(whole(tensor).astype("float32")) for name, tensor in source.restored.items()}
     state = source.convert(state, source.config) if source.convert else state
     for name, empty in architecture.without_weights(source.config).state_dict().items() if source.names else ():
-        if state.get(name) is not None and is_stored_form(state[name].shape, empty.shape):
-            state[name] = state[name].reshape(empty.shape)
+        if state.get(name) is not None:
+            state[name] = _shaped_like(state[name], empty)
     if not architecture.libraries or observed_families.variants_in(source.config):
         (model := architecture.instantiate(source.config)).float().load_state_dict(state, strict=False)
         return model
@@ -118,7 +122,7 @@ class Reference:
         if self.has_our_merge:
             for name, parameter in self.model.named_parameters():
                 if name in source.merged:
-                    parameter.data = torch.tensor(whole(source.merged[name]).astype("float32")).view_as(parameter)
+                    parameter.data = _shaped_like(torch.tensor(whole(source.merged[name]).astype("float32")), parameter)
         self.model.eval()
 
     def _load(self, scratch: Path) -> Any:
