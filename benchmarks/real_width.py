@@ -9,9 +9,11 @@ error may be at most twice that of the library's model loaded in bf16. The exit 
 import argparse
 import gc
 import json
+import os
 import shutil
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,19 +65,21 @@ CASES = {
 }
 
 
-def _write(name: str, project: Path) -> dict:
+def write(name: str, project: Path, is_whole: bool = False) -> dict:
     """Writes the denoiser in bf16, as it is published, and returns the settings that build it."""
     case, folder = CASES[name], project / "model" / "transformer"
     config = (
         descriptions.config_of(f"{case.published}/transformer") if case.published else MODELS[name].parts["transformer"]
     )
-    config = config | sized(case.depth, {})
-    tensors = {}
-    for key, empty in (
-        LibraryArchitecture.of("diffusers", class_in(config)).without_weights(config).state_dict().items()
-    ):
+    config = config if is_whole else config | sized(case.depth, {})
+    empty = LibraryArchitecture.of("diffusers", class_in(config)).without_weights(config).state_dict()
+
+    def seeded(key: str) -> torch.Tensor:
         factor = case.bias if key.endswith(("to_q.bias", "to_k.bias")) else 1
-        tensors[key] = torch.as_tensor(factor * seeded_values(key, tuple(empty.shape), 0)).bfloat16()
+        return torch.as_tensor(factor * seeded_values(key, tuple(empty[key].shape), 0)).bfloat16()
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        tensors = dict(zip(empty, pool.map(seeded, empty), strict=True))
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config), encoding="utf-8")
     save_file(tensors, folder / checkpoints.WEIGHTS, {"format": "pt"})
@@ -87,7 +91,7 @@ def _write(name: str, project: Path) -> dict:
     return settings | {"source": str(folder.parent), "batch": 1}
 
 
-def _inputs(spec) -> dict:
+def inputs_of(spec) -> dict:
     """Returns `verify`'s inputs at a timestep that bf16 holds exactly. Rounding that would swamp PyTorch's error."""
     inputs = example_inputs(spec.module, spec.opt_sizes)
     for name in inputs.keys() & {"timestep", "target_timestep", "sigma"}:
@@ -95,13 +99,14 @@ def _inputs(spec) -> dict:
     return inputs
 
 
-def _library(module, folder: Path, inputs: Mapping, dtype: torch.dtype) -> dict:
+def by_library(module, folder: Path, inputs: Mapping, dtype: torch.dtype, device: str = "cpu") -> dict:
     network = find_network(module.network)
-    model = network.architecture.load().from_pretrained(folder, dtype=dtype)
-    tensors = {given.name: torch.tensor(inputs[given.name]) for given in module.signature.inputs}
+    model = network.architecture.load().from_pretrained(folder, dtype=dtype, device_map=device)
+    tensors = {given.name: torch.tensor(inputs[given.name], device=device) for given in module.signature.inputs}
     tensors |= {given.name: tensors[given.name].to(dtype) for given in module.signature.inputs if not given.dtype}
     with torch.no_grad():
-        return {name: result.float().numpy() for name, result in network.reference(model, module, tensors).items()}
+        results = network.reference(model, module, tensors)
+    return {name: result.float().cpu().numpy() for name, result in results.items()}
 
 
 def _ours(graph: Path, inputs: Mapping) -> dict:
@@ -109,7 +114,7 @@ def _ours(graph: Path, inputs: Mapping) -> dict:
     return engine(**cast_for(engine, inputs))
 
 
-def _error(results: Mapping, truth: Mapping) -> float:
+def error_of(results: Mapping, truth: Mapping) -> float:
     """Returns the relative L2 error of the worst result."""
     gc.collect()
     differences = {name: results[name].astype(np.float64) - truth[name] for name in truth}
@@ -117,17 +122,17 @@ def _error(results: Mapping, truth: Mapping) -> float:
 
 
 def passes(name: str, project: Path) -> bool:
-    settings = _write(name, project)
+    settings = write(name, project)
     tasks = [f"optimize:transformer_{precision}" for precision in ("fp32", "bf16")]
     plan = Plan(load_project(project, settings), words=tasks)
     plan.executor.build([plan.tasks[task] for task in tasks])
     weights, verdicts = project / "model" / "transformer", []
     for spec in plan.models["default"].open().specs("transformer"):
-        number, inputs = getattr(spec.module.network, "number", 0), _inputs(spec)
+        number, inputs = getattr(spec.module.network, "number", 0), inputs_of(spec)
         wide, narrow = (plan.tasks[task].folder / of_call(OPTIMIZED_GRAPH, number) for task in tasks)
-        truth = _library(spec.module, weights, inputs, torch.float32)
-        exact, ours = (_error(_ours(graph, inputs), truth) for graph in (wide, narrow))
-        theirs = _error(_library(spec.module, weights, inputs, torch.bfloat16), truth)
+        truth = by_library(spec.module, weights, inputs, torch.float32)
+        exact, ours = (error_of(_ours(graph, inputs), truth) for graph in (wide, narrow))
+        theirs = error_of(by_library(spec.module, weights, inputs, torch.bfloat16), truth)
         verdicts.append(exact <= TOLERANCES["fp32"] and ours <= 2 * theirs)
         label = f"{name}, graph {number + 1}" if number else name
         print(f"| {label} | {exact:.1e} | {ours:.1e} | {theirs:.1e} | {ours / theirs:.2f}× |", flush=True)

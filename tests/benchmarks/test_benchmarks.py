@@ -164,6 +164,7 @@ RUNS = [
         [],
         *(f"| {name} | # | # | # | #× |" for name in ("Qwen-Image 2.1", "Qwen-Image 2.1, graph 2", "FLUX.1")),
     ),
+    run(["whole_networks.py", "FLUX.1"], [], "| FLUX.1 | # B | # | # | # | #× |"),
     run(
         ["sweep.py"],
         [pytest.mark.backend(name) for name in ("tensorrt-rtx", "migraphx")],
