@@ -91,7 +91,7 @@ def fork_servers():
 def made_once(shared_folder):
     def make(name, write):
         folder = shared_folder / "made" / name
-        folder.parent.mkdir(exist_ok=True)
+        folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not folder.exists():
                 partial = folder.with_name(f"{name}.partial")

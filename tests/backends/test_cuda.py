@@ -101,14 +101,17 @@ def test_a_call_runs_between_the_callers_work_though_its_inputs_and_weights_are_
             np.testing.assert_allclose(actual.cpu(), expected, atol=1e-6)
 
 
-def test_a_call_on_one_stream_waits_for_a_call_on_another(start):
-    runner, results = start(cuda_graphs=True), []
-    buffers.fill(runner.bind(SLOTS)["w"], np.ones(WIDTH, np.float32))
-    for number in range(4):
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+def test_calls_and_changes_of_weights_wait_for_the_calls_of_other_streams(start, cuda_graphs):
+    runner, results = start(cuda_graphs=cuda_graphs), []
+    weight = runner.bind(SLOTS)["w"]
+    for number in range(6):
         with torch.cuda.stream(torch.cuda.Stream()):
+            if number % 3 == 0:
+                buffers.fill(weight, np.full(WIDTH, number + 1, np.float32))
             results += runner({"x": torch.full((2, WIDTH), float(number), device="cuda")})
     torch.cuda.synchronize()
-    assert [result.unique().tolist() for result in results] == [[0], [2], [4], [6]]
+    assert [result.unique().tolist() for result in results] == [[0], [2], [4], [15], [20], [25]]
 
 
 def test_a_call_leaves_only_its_results_in_the_gpus_memory(start):
@@ -160,7 +163,7 @@ def on_the_gpu():
     return {"generator": torch.Generator("cuda").manual_seed(7)}
 
 
-@pytest.mark.parametrize("name", ["sd1", "sdxl", "sd3", "flux_dev", "flux2_klein", "z_image", "qwen_image", "wan"])
+@pytest.mark.parametrize("name", ["sd2", "sdxl", "sd3", "flux_dev", "flux2_klein", "z_image", "qwen_image", "wan"])
 def test_a_pipeline_that_is_moved_to_the_gpu_draws_what_diffusers_draws_there(in_the_project, pipeline, name):
     own = miniatures.settings(name)
     ours = modelkiln.pipeline(source=pipeline(name), **drawing.ORT | own).to("cuda")

@@ -8,10 +8,11 @@ import gc
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 import torch
 
-from modelkiln.backends import torch_gpu
+from modelkiln.backends import buffers, torch_gpu
 from modelkiln.backends.tensorrt import files as tensorrt_files
 from modelkiln.backends.tensorrt.log import Log
 from modelkiln.backends.tensorrt.runner import PlanRunner, RtxRunner
@@ -63,6 +64,13 @@ def test_weights_are_bound_once(gpu):
     gpu.context.set_tensor_address.return_value = False
     with pytest.raises(KilnError, match="could not bind a"):
         plan.bind(slots)
+
+
+def test_weights_that_were_bound_in_inference_mode_can_be_changed_outside_it(gpu):
+    with torch.inference_mode():
+        bound = gpu.start().bind(lay_out([("a", "F16", [3])], True))
+    buffers.fill(bound["a"], np.ones(3, np.float16))
+    assert bound["a"].tolist() == [1, 1, 1]
 
 
 def test_a_misaligned_view_is_copied(gpu):

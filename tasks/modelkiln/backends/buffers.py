@@ -39,22 +39,26 @@ def on_device(slots: Sequence[Slot], device: str) -> dict[str, Any]:
     """Returns a torch tensor for each slot."""
     import torch
 
-    try:
-        # A tensor that is made in inference mode cannot be written outside it.
-        with torch.inference_mode(False):
+    # A tensor or a view that is made in inference mode cannot be written outside it.
+    with torch.inference_mode(False):
+        try:
             buffer = torch.empty(total_size(slots), dtype=torch.uint8, device=device)
-    except torch.OutOfMemoryError:
-        raise KilnError(
-            f"The GPU has no room for {human_size(total_size(slots))} of weights. Free its memory, or use a larger one."
-        ) from None
-    return {
-        slot.name: buffer.narrow(0, slot.offset, slot.length)
-        .view(getattr(torch, DTYPES[slot.dtype].name))
-        .view(slot.shape)
-        for slot in slots
-    }
+        except torch.OutOfMemoryError:
+            size = human_size(total_size(slots))
+            raise KilnError(
+                f"The GPU has no room for {size} of weights. Free its memory, or use a larger one."
+            ) from None
+        return {
+            slot.name: buffer.narrow(0, slot.offset, slot.length)
+            .view(getattr(torch, DTYPES[slot.dtype].name))
+            .view(slot.shape)
+            for slot in slots
+        }
 
 
 def fill(array: Any, values: Any) -> None:
     """Copies a NumPy array into one that `on_host` or `on_device` gave."""
+    if is_tensor(array) and array.is_cuda:
+        # A call that was made on another stream may still be reading the old values.
+        sys.modules["torch"].cuda.synchronize(array.device)
     array[...] = to_torch(values, "cpu") if is_tensor(array) else values

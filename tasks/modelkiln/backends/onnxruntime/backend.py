@@ -23,12 +23,14 @@ def _require_whole(engine: Path, data: Path) -> None:
         raise KilnError(f"Cannot write all of {data.name}: the disk may be full. Free some space and run again.")
 
 
-def new_session(graph: bytes | str, path: Path, options: Any) -> Any:
+def new_session(graph: bytes | str, path: Path, options: Any, fuses_quantized: bool = False) -> Any:
     """Starts ONNX Runtime on the CPU, with a graph whose weights lie where those of the graph in `path` do."""
     import onnxruntime
 
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    # Before 1.32, this pass takes fp8 codes for integers, and fails.
+    left_out = [] if fuses_quantized else ["QDQSelectorActionTransformer"]
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=left_out)
 
 
 class SessionRunner:
@@ -109,7 +111,8 @@ class OnnxRuntime(Backend):
         if job.is_traced and any(node.op_type == "DequantizeLinear" for node in model.graph):
             # By default it would quantize the inputs of a layer whose weights alone are quantized.
             options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-        new_session(ir.to_proto(model).SerializeToString(), job.graph, options)
+        has_fp8 = any(value.dtype == ir.DataType.FLOAT8E4M3FN for value in model.graph.initializers.values())
+        new_session(ir.to_proto(model).SerializeToString(), job.graph, options, fuses_quantized=not has_fp8)
         data.touch()
         _require_whole(job.engine, data)
         return {"integer_products": products} if job.scheme else {}

@@ -133,20 +133,26 @@ class PlanRunner:
     def _replay(self, inputs: Mapping[str, Any]) -> list[Any]:
         """Runs as a CUDA graph, whose addresses are fixed. Other shapes are captured afresh."""
         if not self._captured or any(x.shape != inputs[name].shape for name, x in self._captured[0].inputs.items()):
+            # An earlier call from another stream may still use the tensors that are dropped here.
+            self._stream.stream.synchronize()
             self._captured = None
             with torch.inference_mode(False):  # A later call may come from outside that mode.
                 call = self._prepare({name: tensor.detach().clone() for name, tensor in inputs.items()})
             with self._stream.in_order():
                 self._captured = call, self._capture()
         call, graph = self._captured
-        for name, tensor in inputs.items():
-            call.inputs[name].copy_(tensor.detach())
+        results = [torch.empty_like(output) for output in call.outputs.values()]
+        # Every call shares the graph's tensors, so they are written and read on the engine's stream alone.
         with self._stream.in_order(), torch.cuda.stream(self._stream.stream):
+            for name, tensor in inputs.items():
+                call.inputs[name].copy_(tensor.detach())
             if graph:
                 graph.replay()
             else:
                 self._enqueue()
-        return [output.clone() for output in call.outputs.values()]
+            for result, output in zip(results, call.outputs.values(), strict=True):
+                result.copy_(output)
+        return results
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         with self._lock, torch.cuda.device(self.device):
