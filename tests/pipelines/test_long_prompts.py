@@ -36,7 +36,7 @@ def test_a_long_prompt_is_encoded_in_pieces(build, pipeline, name, length):
 
     ours, arguments = modelkiln.pipeline(**settings), in_pieces(pipe, ["an", "", *blanks], [FIRST, REST, *blanks])
     actual = in_pieces(ours, ["an"], [FIRST + REST])
-    torch.testing.assert_close(actual, arguments, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(actual, arguments, atol=1e-4, rtol=1e-4, check_device=False)
     with pytest.raises(KilnError, match=f"do not fit in {length}. Shorten it, or set sequence_length = {length + 77}"):
         drawn(ours, FIRST * (length // 77) + REST)
     assert len(ours.tokenizer(FIRST * 9, truncation=True).input_ids) == 77
@@ -71,6 +71,8 @@ def test_encode_prompt_has_the_settings_and_refuses_a_loras_scale(build, pipelin
     for given, skip in (({}, 1), ({"clip_skip": None, "lora_scale": 1.0}, None)):
         with torch.no_grad():
             expected = pipe.encode_prompt(REST, "cpu", 1, True, clip_skip=skip)
-        torch.testing.assert_close(ours.encode_prompt(REST, "cpu", 1, True, **given), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            ours.encode_prompt(REST, "cpu", 1, True, **given), expected, atol=1e-4, rtol=1e-4, check_device=False
+        )
     with pytest.raises(KilnError, match=r"lora_scale.*set_adapters"):
         ours.encode_prompt(REST, "cpu", 1, True, lora_scale=0.5)

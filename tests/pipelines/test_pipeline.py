@@ -29,7 +29,7 @@ def pipe(build, pipeline, tmp_path, monkeypatch):
 
 def test_what_an_engine_cannot_honour_is_refused_and_changes_nothing(pipe, pipeline, tmp_path):
     save_file(kohya("lora_unet_", pairs(reference.load(pipeline("sd1") / "unet"), in_blocks)), "lora.safetensors")
-    controlnet, before = reference.load(pipeline("sd1") / "controlnet"), draw(pipe)
+    controlnet, before = reference.load(pipeline("sd1") / "controlnet").to(pipe.device), draw(pipe)
     calls = {
         "runtime_weights = true.*loras=": lambda: pipe.load_lora_weights("lora.safetensors"),
         "load_lora_adapter": lambda: pipe.unet.load_lora_adapter("lora.safetensors"),
@@ -115,8 +115,9 @@ def test_a_dropped_pipelines_engines_are_freed_before_the_next_pipeline_loads(bu
 
 @pytest.mark.slow
 def test_to_moves_the_pipelines_tensors_and_says_that_the_engines_stay(pipe, capsys):
-    assert (pipe.to("meta").device.type, pipe.vae.device.type, pipe.unet.engine.device) == ("meta", "meta", "cpu")
-    assert "The engine of its UNet2DConditionModel stays on cpu" in capsys.readouterr().err
+    home = pipe.unet.engine.device
+    assert (pipe.to("meta").device.type, pipe.vae.device.type, pipe.unet.engine.device) == ("meta", "meta", home)
+    assert f"The engine of its UNet2DConditionModel stays on {home}" in capsys.readouterr().err
     assert draw(pipe.to(torch.device("cpu"))).size == (64, 64)
 
 

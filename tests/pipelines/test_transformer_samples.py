@@ -184,7 +184,7 @@ def test_flux2_takes_its_latents_statistics_from_the_weights_that_are_bound(buil
     for seed in (0, 1):
         ours.vae.engine.set_weights(source=pipeline("flux2_klein", seed))
         stored = reference.load(pipeline("flux2_klein", seed) / "vae").bn
-        assert torch.equal(ours.vae.bn.running_var, stored.running_var)
+        assert torch.equal(ours.vae.bn.running_var.cpu(), stored.running_var)
     with pytest.raises(KilnError, match=r"gives the hidden states \[1, 2\], and not 3"):
         drawn(ours, "a", text_encoder_out_layers=(1, 3))
 

@@ -32,6 +32,8 @@ INPUTS = {
 def here(build, compiled_here, pipeline, tmp_path, monkeypatch):
     """The working folder has a model, a LoRA and settings that calibrate quickly. Returns the UNet's weights."""
     monkeypatch.chdir(tmp_path)
+    # The ranges are compared with those of fp32, and a GPU calibrates in bf16.
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     shutil.copytree(pipeline("sd2"), "model")
     few_prompts(tmp_path)
     text = "source = 'model'\nbackend = 'onnxruntime'\nheight = 64\nwidth = 64\ncalibration_prompts = 'prompts.toml'\n"

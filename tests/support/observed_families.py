@@ -14,6 +14,7 @@ from diffusers.pipelines.ltx2 import utils as ltx2
 from modelkiln.models.files import class_in
 from modelkiln.models.processors import without_video
 from modelkiln.runtime.any_pipeline import products_of
+from modelkiln.util.arrays import to_numpy
 from support import any_pipelines, miniatures
 from support import miniature_transformers as newer
 from support.any_pipelines import WIDTH, seeded
@@ -206,7 +207,7 @@ def theirs(folder, pipeline=None, **replacements):
 def made(pipe, **arguments):
     """Returns each thing that a pipeline makes as an array."""
     result = pipe(**{"generator": torch.Generator().manual_seed(7), "output_type": "np"} | arguments)
-    return {name: np.asarray(product) for name, product in products_of(result).items()}
+    return {name: np.asarray(to_numpy(product)) for name, product in products_of(result).items()}
 
 
 def assert_alike(ours, expected):
