@@ -31,9 +31,9 @@ from modelkiln.plan import Plan
 from modelkiln.runtime.engine import open_graph
 from modelkiln.runtime.examples import cast_for, example_inputs
 from modelkiln.runtime.rounding import RoundingRunner
-from modelkiln.stages.comparing import TOLERANCES
 from modelkiln.store.layout import OPTIMIZED_GRAPH, of_call
 from modelkiln.util.seeding import seeded_values
+from modelkiln.verify.comparison import TOLERANCES
 from observed_configs import MODELS
 from scale import scratch_folder, sized
 

@@ -19,8 +19,8 @@ from modelkiln.config.load import load_project
 from modelkiln.plan import Plan
 from modelkiln.runtime.engine import open_graph
 from modelkiln.runtime.examples import cast_for
-from modelkiln.stages.comparing import TOLERANCES
 from modelkiln.store.layout import OPTIMIZED_GRAPH, of_call
+from modelkiln.verify.comparison import TOLERANCES
 from real_width import CASES, by_library, error_of, inputs_of, write
 from scale import scratch_folder
 from support.torch_graph import TorchGraph

@@ -204,7 +204,7 @@ def test_w4_at_run_time_is_refused_before_any_work_on_an_old_tensorrt(build, pip
     with pytest.raises(KilnError, match=r"Remove runtime_weights, or upgrade to TensorRT 10\.13"):
         build("compile:unet_w4", source=pipeline("sd1"), backend="tensorrt", runtime_weights=True)
     assert not list(tmp_path.rglob("*.onnx"))
-    backend.check_binding(schemes()["w4"], "10.13.0.35")
+    backend.check_scheme(schemes()["w4"], "10.13.0.35", has_runtime_weights=True)
 
 
 @pytest.mark.parametrize(

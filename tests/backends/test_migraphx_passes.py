@@ -19,9 +19,9 @@ from modelkiln.backends.migraphx import constants as migraphx_constants
 from modelkiln.errors import KilnError
 from modelkiln.quantize.schemes import schemes
 from modelkiln.runtime.rounding import RoundingRunner
-from modelkiln.stages.comparing import TOLERANCES
 from modelkiln.stages.compile import _without_weights
 from modelkiln.store.layout import lay_out, parse_layout
+from modelkiln.verify.comparison import TOLERANCES
 from support import cases, gpu_passes, quantized_layers, reference
 from support.matching import TOLERANCE
 from support.quantized_layers import INPUTS, LAYERS, SHAPES, simulated, write_artifact

@@ -149,8 +149,8 @@ class Backend(ABC):
         """Returns one engine's recipe version, which is higher if a change has touched only engines of its kind."""
         return self.recipe_version
 
-    def check_binding(self, scheme: Scheme | None, version: str | None) -> None:  # noqa: B027
-        """Refuses a quantization whose weights this version of the compiler cannot take at run time."""
+    def check_scheme(self, scheme: Scheme, version: str | None, has_runtime_weights: bool) -> None:  # noqa: B027
+        """Refuses a quantization that this version of the compiler lacks, or cannot take at run time."""
 
     def with_runtime_weights(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns these settings with the defaults that such an engine needs, and refuses those that it cannot have."""

@@ -33,7 +33,7 @@ _GraphAndWeights = tuple[ir.Model, list[ir.Value]]
 def _as_stored(weight: Any) -> tuple[str, str, list[int]]:
     """Returns a weight's name, type and shape in weights.pb, where two values of four bits share a byte."""
     shape = shape_of(weight)
-    if weight.dtype == ir.DataType.INT4:
+    if weight.dtype.bitwidth == 4:
         return weight.name, "U8", [shape[0], shape[1] // 2]
     return weight.name, CODES[weight.dtype.numpy().name], shape
 

@@ -8,6 +8,7 @@ from typing import Any
 import onnx_ir as ir
 
 from modelkiln.errors import KilnError
+from modelkiln.graph import block_formats
 from modelkiln.graph.passes import PASSES
 from modelkiln.store.layout import GUARDS, OPTIMIZED_GRAPH
 from modelkiln.util import progress
@@ -69,7 +70,7 @@ def write_optimized(graph: Path, portable: bool, folder: Path, output: str = OPT
     unportable = {
         f"{node.domain}.{node.op_type}".lstrip(".")
         for node in model.graph.all_nodes()
-        if node.domain or node.op_type not in PORTABLE_OPERATORS
+        if node.op_type not in (block_formats.OPERATORS if node.domain else PORTABLE_OPERATORS)
     }
     if unportable and portable:
         raise KilnError(

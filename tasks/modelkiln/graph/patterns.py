@@ -58,6 +58,11 @@ class Writer:
             result.shape, result.type = like.shape, ir.TensorType(dtype) if dtype else like.type
         return result
 
+    def typed(self, value: Any, dtype: Any, shape: Any) -> Any:
+        """Declares a new value's type and shape, and returns it."""
+        value.type, value.shape = ir.TensorType(dtype), ir.Shape(shape)
+        return value
+
     def like(self, node: Any, *inputs: Any, dtype: Any = None) -> Any:
         """Returns the result of a copy of a node that has other inputs."""
         return self(node.op_type, *inputs, like=node.outputs[0], dtype=dtype, **node.attributes)

@@ -11,20 +11,16 @@ import numpy as np
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
 from modelkiln.store import folders, memo, slots
 from modelkiln.store.layout import Region
-from modelkiln.util.arrays import numpy_dtype
 from modelkiln.util.threads import in_threads
-from modelkiln.weights.arrange import arranged
+from modelkiln.weights.arrange import arranged, values_in
 from modelkiln.weights.expression import Held, Tensor
 
 
 def _values(file: WeightsFile, region: Region) -> Any:
-    values = file.read_into(region, np.empty(region.length, np.uint8)).view(numpy_dtype(region.dtype))
-    if not region.axes:
-        return values
-    return values.reshape([region.shape[axis] for axis in region.axes]).transpose(np.argsort(region.axes))
+    return values_in(region, file.read_into(region, np.empty(region.length, np.uint8)))
 
 
-def unread(file: WeightsFile, name: str, shape: Sequence[int]) -> Held:
+def _unread(file: WeightsFile, name: str, shape: Sequence[int]) -> Held:
     """Returns a tensor that stands only for its shape."""
     return Held(str(file.path), name, "F32", shape, "unread", partial(np.zeros, shape, np.float32))
 
@@ -32,7 +28,7 @@ def unread(file: WeightsFile, name: str, shape: Sequence[int]) -> Held:
 def held_tensors(file: WeightsFile) -> dict[str, Tensor]:
     """Returns all of the module's tensors. Those that the graph does not read stand only for their shapes."""
     path, unreached = str(file.path), file.layout.document["unreached"]
-    found: dict[str, Tensor] = {name: unread(file, name, shape) for name, shape in unreached.items()}
+    found: dict[str, Tensor] = {name: _unread(file, name, shape) for name, shape in unreached.items()}
     for region in file.regions:
         read = partial(_values, file, region)
         found[region.name] = Held(path, region.name, region.dtype, region.shape, file.digests[region.name], read)

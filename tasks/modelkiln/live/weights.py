@@ -11,9 +11,10 @@ from modelkiln.config.table import Table
 from modelkiln.config.weights import read_loras
 from modelkiln.errors import KilnError
 from modelkiln.live import origins, reported
-from modelkiln.live.changes import StagedWeights, commit, held_tensors, unread
+from modelkiln.live.changes import StagedWeights, commit, held_tensors
 from modelkiln.live.origins import Origin
 from modelkiln.quantize.expressions import Quantize
+from modelkiln.quantize.schemes import find_scheme
 from modelkiln.runtime import bundles
 from modelkiln.runtime.engine import Folder
 from modelkiln.runtime.weights import BoundWeights, WeightsFile
@@ -40,11 +41,12 @@ class State(NamedTuple):
         return Contents({**held_tensors(self.file), **self.floats(), **changed}, {}, self.origin.safe_to_ignore)
 
     def floats(self) -> dict[str, Tensor]:
-        """Returns what the quantized weights were made from. A bundle has only their shapes."""
-        return {
-            layer.weight: self.origin.floats.get(layer.weight) or unread(self.file, layer.weight, layer.shape)
-            for layer in self.file.layout.quantized.layers
-        }
+        """Returns what the quantized weights were made from, or for a bundle what their codes stand for."""
+        layers = self.file.layout.quantized.layers
+        if self.origin.floats:
+            return {layer.weight: self.origin.floats[layer.weight] for layer in layers}
+        held = held_tensors(self.file)
+        return {layer.weight: find_scheme(layer.quantization).dequantized(layer, held) for layer in layers}
 
     def tensors(self) -> Mapping[str, Tensor]:
         merge = MergeLoras(
@@ -55,16 +57,17 @@ class State(NamedTuple):
 
 
 class _KeepCodes(NamedTuple):
-    """Gives each unchanged layer the file's codes. The others are quantized again, as codes would round a LoRA away."""
+    """Gives each unchanged layer the file's codes. The others are quantized again."""
 
     state: State
 
     def apply(self, contents: Contents) -> Contents:
         origin, floats, held = self.state.origin, self.state.floats(), held_tensors(self.state.file)
         kept = {name: held[name] for name, weight in floats.items() if contents.named[name].digest == weight.digest}
-        if len(kept) < len(floats) and not origin.floats:
+        is_calibrated = any(layer.input_of for layer in self.state.file.layout.quantized.layers)
+        if len(kept) < len(floats) and is_calibrated and not origin.floats:
             raise KilnError(
-                f"A LoRA is merged before {origin.artifact} is quantized, and a bundle has no float weights. "
+                f"A LoRA is merged before {origin.artifact} is calibrated, and a bundle has no float weights. "
                 "Give a model those `loras`, bundle it with `include`, and call set_weights with its name."
             )
         return contents.updated(kept)

@@ -62,7 +62,8 @@ def on_request(word: str) -> list[str]:
     """Returns the quantization that a name or a pattern ends in, or the calibration's stage if it begins with that."""
     if word.startswith(CALIBRATE):
         return [CALIBRATE]
-    return [name for name in schemes() if word.lower().endswith(name)]
+    # One name may end in another, as mxfp8 does.
+    return sorted((name for name in schemes() if word.lower().endswith(name)), key=len)[-1:]
 
 
 class Plan:

@@ -13,6 +13,7 @@ from modelkiln.weights.casts import cast
 _LIMITS = {"F16": (2.0**-24, 2.0**14), "BF16": (2.0**-100, 2.0**100), "F32": (2.0**-100, 2.0**100)}
 # This is the correlation of neighbouring pixels. From 0.7 to 0.95, a trained denoiser gains about the same.
 _LIKENESS = 0.7
+_EXPONENT_BITS = np.uint32(0x7F800000)
 
 
 def rounded(values: Any, dtype: str) -> Any:
@@ -53,7 +54,33 @@ def round_kernels(values: Any, nearest: Callable[[Any], Any], kernel: tuple[int,
     return taps.T.reshape(values.shape)
 
 
-def packed(codes: Any) -> Any:
+def spacing(values: Any, mantissa_bits: int, least_exponent: int) -> Any:
+    """Returns how far apart the numbers of a small floating type are, at each of some fp32 values."""
+    powers = (values.view(np.uint32) & _EXPONENT_BITS).view(np.float32)
+    return np.maximum(powers, np.float32(2.0**least_exponent)) * np.float32(2.0**-mantissa_bits)
+
+
+def dither(start: int, stop: int, width: int) -> Any:
+    """Returns for some rows of a matrix uniform noise from 0 to 1, which depends only on each value's place."""
+    words = -(-width // 4)
+    raw = np.random.PCG64(0).advance(start * words).random_raw((stop - start, words))
+    return (raw.view("<u2")[:, :width] + np.float32(0.5)) * np.float32(2**-16)
+
+
+def block_peaks(rows: Any, block: int) -> Any:
+    """Returns the largest magnitude in each block, whose size is a power of two."""
+    peaks = np.abs(rows)
+    # NumPy's own maximum is slow along so short an axis.
+    for _ in range(block.bit_length() - 1):
+        peaks = np.maximum(peaks[:, 0::2], peaks[:, 1::2])
+    return peaks
+
+
+def packed(codes: Any, code_type: str) -> Any:
     """Joins each two codes of four bits into the value of one byte, with the first in its low bits."""
+    if code_type == "FLOAT4E2M1":
+        sizes = np.abs(codes)
+        # The sizes 0, 0.5, 1, 1.5, 2, 3, 4 and 6 have the bits 0 to 7, and the sign comes above those.
+        codes = np.minimum(np.minimum(2 * sizes, sizes + 2), sizes / 2 + 4) + np.float32(8) * (codes < 0)
     codes += np.float32(16) * (codes < 0)
     return codes[:, 0::2] + 16 * codes[:, 1::2]

@@ -8,7 +8,7 @@ import copy
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,14 @@ from modelkiln.quantize.denoising import Denoising, FloatNetwork
 from modelkiln.runtime.drawing import drawer
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.pipeline import around
+from modelkiln.runtime.stand_ins import Absent
 from modelkiln.store.layout import GUARDS
 from modelkiln.util import progress
 from modelkiln.util.arrays import to_torch
 from modelkiln.util.modules import replace_tensors
 from modelkiln.weights.evaluate import whole
-from modelkiln.weights.expression import origin
+from modelkiln.weights.expression import Tensor, origin
+from modelkiln.weights.summary import Tensors, summarize
 
 _LAYERS = (functional.linear, functional.conv2d)
 # The rest of a GPU's memory is left for activations.
@@ -49,6 +51,10 @@ class Observer:
 
     def call(self, inputs: Mapping[str, Any]) -> None:
         """Sees the inputs of the whole network."""
+
+    def layer_input(self, name: str, x: Any) -> Any:
+        """Returns what a linear layer or a convolution is to take for its input."""
+        return x
 
     def layer(self, name: str, x: Any, weight: Any, result: Any, apply: Callable[[Any, Any], Any]) -> None:
         """Sees a linear layer or a convolution. `apply` computes it from another input and weight, with no bias."""
@@ -70,7 +76,7 @@ class _Watching(TorchFunctionMode):
         if function not in _LAYERS or id(args[1]) not in self._names:
             return function(*args, **kwargs or {})
         self._latest = self._names[id(args[1])]
-        x, weight = args[0], args[1].to(args[0].device)
+        x, weight = self._observer.layer_input(self._latest, args[0]), args[1].to(args[0].device)
         result = function(x, weight, *args[2:], **kwargs or {})
         options = {name: value for name, value in (kwargs or {}).items() if name != "bias"}
         self._observer.layer(self._latest, x, weight, result, lambda a, b: function(a, b, None, *args[3:], **options))
@@ -166,6 +172,17 @@ class FloatRunner:
             engines.append(Engine(Path(name), interface, (_Graph(self, spec), own_shapes)))
         engines[0].read_weight = lambda weight: self.module.model.state_dict()[weight]
         return engines[0].with_graphs(engines[1:])
+
+
+class StreamingRunner(FloatRunner):
+    """Runs a network on the CPU, and computes each layer's weight anew whenever that is used."""
+
+    def __init__(self, module: ModuleSpec, weights: Mapping[str, Tensor], observer: Observer | None) -> None:
+        super().__init__(FloatNetwork(module, Tensors(lambda: weights, summarize(weights))), "cpu", observer)
+
+    def _values(self, name: str, empty: Any, is_layer: bool) -> Any:
+        fetch = partial(super()._values, name, empty, is_layer)
+        return Absent(empty, torch.device("cpu"), fetch) if is_layer else fetch()
 
 
 class _Graph:

@@ -1,4 +1,4 @@
-"""Compares a compiler's 8-bit layers with the graph's, one layer deep, where no difference has room to grow.
+"""Compares a compiler's quantized products with the graph's, one layer deep, where no difference has room to grow.
 
 It cuts one layer of each shape out of the graph, with its weights, and builds them side by side as the engine was.
 """
@@ -14,7 +14,6 @@ from onnx_ir.passes import common
 
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
-from modelkiln.graph.patterns import made_by
 from modelkiln.quantize.layout import Layout, QuantizedLayer
 from modelkiln.quantize.schemes import find_scheme
 from modelkiln.runtime.engine import Engine, manifest_of
@@ -33,19 +32,36 @@ def _one_of_each(layers: Sequence[QuantizedLayer], input_shapes: Mapping[str, Se
     return [layer for layer, total in zip(ordered, totals, strict=True) if total <= _MOST_WEIGHTS]
 
 
+def _product_of(codes: Any) -> Any:
+    node = codes.consumers()[0]
+    while node.op_type not in ("MatMul", "Conv"):
+        node = node.successors()[0]
+    return node
+
+
+def _scaled(sums: Any) -> Any:
+    """Returns a product's result once the scales of the weight's rows have been applied, if it has such."""
+    node = sums.consumers()[0]
+    node = node.successors()[0] if node.op_type == "Cast" else node
+    return node.outputs[0] if node.op_type == "Mul" else sums
+
+
 def _cut_out(path: Path, layers: Sequence[QuantizedLayer], input_shapes: Mapping[str, Sequence[int]]) -> ir.Model:
     model, inputs, outputs = ir.load(path), dict[Any, None](), []
     for layer in layers:
-        scaling: Any = model.graph.initializers[layer.scale].consumers()[0]
-        codes = made_by(scaling.inputs[0].producer().inputs[0], "DequantizeLinear").inputs[0]
-        given = made_by(codes, "QuantizeLinear").inputs[0]
-        given.shape, inputs[given] = ir.Shape(input_shapes[layer.name]), None
-        outputs.append(scaling.outputs[0])
+        product = _product_of(model.graph.initializers[layer.weight])
+        # The product's input comes from a dequantizer, whose codes come from a quantizer.
+        given = product.inputs[0].producer().inputs[0].producer().inputs[0]
+        shape = input_shapes[layer.name]
+        given.shape = ir.Shape(shape if layer.input_of else [math.prod(shape[:-1]), shape[-1]])
+        inputs[given] = None
+        outputs.append(_scaled(product.outputs[0]))
         outputs[-1].name = layer.name
     graph = ir.convenience.extract(model.graph, list(inputs), outputs)
     for index, value in enumerate(graph.inputs):
         value.name = f"input_{index}"
-    for value in (result for node in graph for result in node.outputs):
+    # No shape can be inferred for the results of TensorRT's own operators, whose declared ones hold at any size.
+    for value in (result for node in graph if not node.domain for result in node.outputs):
         value.shape = None
     common.ShapeInferencePass(check_type=False)(cut := ir.Model(graph, ir_version=model.ir_version))
     return ir.external_data.load_to_model(cut)
@@ -56,7 +72,10 @@ def compared(
 ) -> dict[str, Any]:
     """Compiles single layers and judges their results by the graph's. `shapes` has the shape of each one's input."""
     assert candidate.engine
-    layers, built = Layout(layout.read_bytes()).quantized.layers, manifest_of(candidate.engine.path).inputs
+    quantized, built = Layout(layout.read_bytes()).quantized, manifest_of(candidate.engine.path).inputs
+    layers = [layer for layer in quantized.layers if find_scheme(layer.quantization).has_activations]
+    if not layers:
+        return {"result": "not run", "why": "only weights are quantized"}
     model, cut = _cut_out(candidate.files.graph.path, _one_of_each(layers, shapes), shapes), scratch / "layers.onnx"
     ir.save(model, cut)
     given: list[Any] = list(model.graph.inputs)
@@ -72,4 +91,4 @@ def compared(
     runner = backend.open(job.engine, figures | built | {"runtime_weights": False, "shapes": sizes}, names)
     interface = {"inputs": {name: [x.dtype.name, x.shape] for name, x in inputs.items()}, "outputs": names}
     results = Engine(job.engine, interface, (runner, sizes))(**inputs)
-    return compare.judged(results, dict(zip(names, RoundingRunner(cut)(inputs), strict=True)), bound)
+    return compare.judged([results], [dict(zip(names, RoundingRunner(cut)(inputs), strict=True))], bound)

@@ -35,7 +35,7 @@ class QuantizedLayer(NamedTuple):
     shape: Sequence[int]
     """The module's weight has this shape."""
     input_of: str | None = None
-    """With quantized activations, the layer reads the quantized input of this layer, which may be itself."""
+    """With calibrated activations, the layer reads the quantized input of this layer, which may be itself."""
 
     @property
     def weight(self) -> str:
@@ -44,6 +44,11 @@ class QuantizedLayer(NamedTuple):
     @property
     def scale(self) -> str:
         return f"{self.name}.{'output_gain' if self.input_of else 'weight_scale'}"
+
+    @property
+    def row_scale(self) -> str:
+        """Names the slot by which a row's scales are scaled in turn, if it has two levels of them."""
+        return f"{self.name}.row_scale"
 
     @property
     def input_gain(self) -> str:
@@ -74,7 +79,7 @@ class Quantized(NamedTuple):
     def module_regions(self, regions: Sequence[Region]) -> Sequence[Region]:
         """Returns the regions of the module's own tensors, in the shapes that they have in the module."""
         shapes = {layer.weight: layer.shape for layer in self.layers}
-        added = {name for layer in self.layers for name in (layer.scale, layer.input_gain)}
+        added = {name for layer in self.layers for name in (layer.scale, layer.row_scale, layer.input_gain)}
         added |= {attention.gain(of) for attention in self.attention for of in (*OPERANDS, "scores", "result")}
         own = (region for region in regions if region.name not in added)
         return [region._replace(shape=shapes[region.name]) if region.name in shapes else region for region in own]

@@ -15,29 +15,32 @@ from modelkiln.quantize.denoising import FloatNetwork
 from modelkiln.quantize.eager import FloatRunner, Observer
 from modelkiln.quantize.layout import Layout
 from modelkiln.quantize.schemes import find_scheme
-from modelkiln.store.layout import WEIGHTS
-from modelkiln.util.arrays import numpy_dtype
+from modelkiln.store.layout import WEIGHTS, Region
+from modelkiln.weights.arrange import values_in
+from modelkiln.weights.evaluate import whole
+from modelkiln.weights.expression import Held
 
 
 class _Losses(Observer):
     def __init__(self, path: Path) -> None:
         layout, self._file = Layout(path.read_bytes()), path.with_name(WEIGHTS)
-        self._regions = {region.name: region for region in layout.regions}
+        self._slots = {region.name: self._held(region) for region in layout.regions}
         self._layers = {layer.name: layer for layer in layout.quantized.layers}
         self.input_shapes: dict[str, list[int]] = {}
         self.found: dict[str, float] = defaultdict(float)
 
-    def _slot(self, name: str) -> Any:
-        region = self._regions[name]
-        values = np.fromfile(self._file, np.uint8, region.length, offset=region.offset).view(numpy_dtype(region.dtype))
-        if region.dtype == "U8":
-            values = np.stack([values << 4, values], -1).view(np.int8) >> 4
-        return torch.from_numpy(values.astype(np.float32))
+    def _held(self, region: Region) -> Held:
+        def read() -> Any:
+            return values_in(region, np.fromfile(self._file, np.uint8, region.length, offset=region.offset))
+
+        return Held(str(self._file), region.name, region.dtype, region.shape, region.name, read)
 
     def layer(self, name: str, x: Any, weight: Any, result: Any, apply: Callable[[Any, Any], Any]) -> None:
         def weigh(gradient: Any) -> None:
             layer = self._layers[name]
-            quantized = find_scheme(layer.quantization).simulate(layer, x, self._slot)
+            scheme = find_scheme(layer.quantization)
+            rounded = scheme.rounded_input(layer, x.numpy(), lambda slot: whole(self._slots[slot]))
+            quantized = map(torch.from_numpy, (rounded, whole(scheme.dequantized(layer, self._slots))))
             effect = gradient * (apply(*quantized) - apply(x, weight))
             # A weight's error is the same at every position, so those add up before they are squared.
             by_channel = effect.movedim(1 if weight.ndim > 2 else -1, 0).flatten(1).sum(1)

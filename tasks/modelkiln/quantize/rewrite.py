@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar, cast
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -18,6 +18,8 @@ from modelkiln.util.wording import one_line, quoted
 
 # Both TensorRTs fuse attention in fp8 for heads of these widths.
 _FUSED_HEADS = range(16, 257, 16)
+_FIRST_IR_WITH_FP4 = 11
+T = TypeVar("T")
 
 
 def _weight_of(node: Any, weights: Collection[ir.Value]) -> Any:
@@ -49,7 +51,16 @@ class Rewriter:
         self.weights, self._scheme, self._shares_inputs = list(weights), scheme, shares_inputs
         self.layers: list[QuantizedLayer] = []
         self.attention: list[QuantizedAttention] = []
-        self._inputs: dict[object, tuple[str, Any]] = {}
+        self._shared: dict[object, Any] = {}
+
+    def once(self, key: object, write: Callable[[], T]) -> T:
+        """Returns what `write` added to the graph for the first layer that asked with this key."""
+        if key not in self._shared:
+            self._shared[key] = write()
+        return cast(T, self._shared[key])
+
+    def type_of(self, layer: QuantizedLayer) -> ir.DataType:
+        return ir.DataType.from_numpy(numpy_dtype(layer.dtype))
 
     def slot(self, name: str, dtype: Any, shape: Sequence[int]) -> ir.Value:
         self.weights.append(ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape)))
@@ -67,12 +78,12 @@ class Rewriter:
 
     def quantized_input(self, node: Any, layer: QuantizedLayer, gain_shape: Sequence[int]) -> tuple[str, Any]:
         """Quantizes a node's input once. Returns the name of the first layer that reads it, and the new value."""
-        key = (node.inputs[0], node.op_type == "Conv", None if self._shares_inputs else layer.name)
-        if key not in self._inputs:
-            dtype = ir.DataType.from_numpy(numpy_dtype(layer.dtype))
-            gain = self.slot(layer._replace(input_of=layer.name).input_gain, dtype, gain_shape)
-            self._inputs[key] = layer.name, self._rounded(Writer(node), node.inputs[0], gain)
-        return self._inputs[key]
+
+        def write() -> tuple[str, Any]:
+            gain = self.slot(layer._replace(input_of=layer.name).input_gain, self.type_of(layer), gain_shape)
+            return layer.name, self._rounded(Writer(node), node.inputs[0], gain)
+
+        return self.once((node.inputs[0], node.op_type == "Conv", None if self._shares_inputs else layer.name), write)
 
     def add_layer(self, node: Any, weight: Any, name: str) -> None:
         scheme = self._scheme.for_shape(shape := list(weight.shape.numpy()))
@@ -128,6 +139,8 @@ def quantize(
             f"No layer is left to quantize, with keep_float = {one_line(json.dumps(request.keep_float))}. "
             "Keep fewer in float."
         )
+    if any(weight.dtype == ir.DataType.FLOAT4E2M1 for weight in rewriter.weights):
+        model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FP4)
     for clean_up in (common.RemoveUnusedNodesPass(), common.NameFixPass()):
         clean_up(model)
     return rewriter.weights, Quantized(rewriter.layers, rewriter.attention)

@@ -13,7 +13,7 @@ from modelkiln import plugins
 from modelkiln.errors import KilnError
 from modelkiln.quantize.layout import OPERANDS, Quantized, QuantizedLayer
 from modelkiln.util.dtypes import PRECISIONS
-from modelkiln.weights import operations
+from modelkiln.weights import coded, operations
 from modelkiln.weights.expression import Computed, Reshaped, Rows, Tensor
 from modelkiln.weights.operations import Grid
 
@@ -33,6 +33,8 @@ class Scheme:
     backends: Sequence[str] = ("tensorrt", "tensorrt-rtx", "migraphx", "onnxruntime")
     oldest_nvidia = 0
     """NVIDIA's GPUs have it from this architecture on, such as 89 for sm89."""
+    oldest_tensorrt: tuple[int, ...] = ()
+    """Classic TensorRT has it from this version on."""
     opset = 21
     """Its nodes need this opset. Blocks, four bits and narrow scales came with 21."""
     code_type = "INT8"
@@ -42,6 +44,8 @@ class Scheme:
     """So many values of a row share a scale. With None, a whole row does."""
     has_activations = False
     """Layers' inputs are quantized too."""
+    spares_outer_blocks = False
+    """The first and last blocks stay in float, in the families that are known to suffer otherwise."""
     needs_calibration = False
     """Its `gains` come from the ranges of activations, which have to be measured."""
     takes_checkpoint_scales = False
@@ -70,11 +74,43 @@ class Scheme:
         """Returns the expressions of a layer's codes and scales. `tensors` has its float weight and all `gains`."""
         weight, gain = tensors[layer.weight], tensors[layer.input_gain] if layer.input_of else None
         grid = Grid(self.name, layer.dtype, self.unit if layer.input_of else 1)
-        operands = weight, grid, gain, self.stored_scale(weight)
+        return self.made_of(layer, weight, weight, grid, gain, self.stored_scale(weight))
+
+    def made_of(
+        self,
+        layer: QuantizedLayer,
+        weight: Tensor,
+        values: Tensor,
+        grid: Grid,
+        gain: Tensor | None = None,
+        stored: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """Returns the codes and scales of some `values`, which are a layer's weight or a rotation of it."""
+        form = self.form(layer)
+        # A weight that lay on this grid before would be rounded straight back, and lose what a LoRA has added.
+        is_dithered = not coded.parts_of(weight, form) and bool(coded.parts_before_merging(weight, form))
         return {
-            layer.weight: operations.codes(*operands, is_packed=self.code_type == "INT4"),
-            layer.scale: operations.scales(*operands, block=self.block),
+            layer.weight: operations.codes(values, grid, gain, stored, self.has_four_bits, is_dithered),
+            layer.scale: operations.scales(values, grid, gain, stored, self.block),
         }
+
+    def form(self, layer: QuantizedLayer) -> str:
+        """Names the arrangement of a layer's codes and scales, which a checkpoint may have too."""
+        return self.name
+
+    def dequantized(self, layer: QuantizedLayer, slots: Mapping[str, Tensor]) -> Tensor:
+        """Returns the float weight that a layer's slots stand for."""
+        codes, scales = (coded.as_matrix(slots[name]) for name in (layer.weight, layer.scale))
+        values = coded.in_blocks(coded.nibbles(codes, coded.INT4) if self.has_four_bits else codes, scales)
+        return Reshaped(operations.dequantized(values, self.form(layer), codes, scales), layer.shape)
+
+    def rounded_input(self, layer: QuantizedLayer, x: Any, read: Callable[[str], Any]) -> Any:
+        """Returns a NumPy array as it is once a layer has quantized it. `read` gives the values of a slot."""
+        return x
+
+    @property
+    def has_four_bits(self) -> bool:
+        return self.code_type in ("INT4", "FLOAT4E2M1")
 
     def stored_scale(self, weight: Tensor) -> Tensor | None:
         """Returns the scale of a weight that its checkpoint has in these codes already, which are then kept."""
@@ -90,31 +126,39 @@ class Scheme:
         from modelkiln.quantize.codes import rounded, rounded_up
 
         if step is not None:
-            return rounded((step / grid.unit).reshape(1, 1).repeat(len(rows), 0), grid.dtype)
+            return rounded(step / grid.unit, grid.dtype)
         blocks = rows.reshape(len(rows), -1, self.block or rows.shape[1])
         above, below = blocks.max(2) / self.limits[1], blocks.min(2) / self.limits[0]
         return rounded_up(above.clip(min=below) / grid.unit, grid.dtype)
 
-    def codes(self, rows: Any, grid: Grid, step: Any, kernel: tuple[int, ...]) -> Any:
+    def steps(self, rows: Any, grid: Grid, step: Any) -> Any:
+        """Computes what a code of 1 stands for in each row or block."""
+        return self.scales(rows, grid, step) * grid.unit
+
+    def codes(self, rows: Any, grid: Grid, step: Any, kernel: tuple[int, ...], dither: Any = None) -> Any:
         """Computes the codes of some rows, as floats. It overwrites the rows."""
+        import numpy as np
+
         from modelkiln.quantize.codes import packed, round_kernels
 
-        steps = self.scales(rows, grid, step) * grid.unit
+        steps = self.steps(rows, grid, step)
         blocks = rows.reshape(*steps.shape, -1)
         blocks /= steps[..., None]
         exact = blocks.reshape(rows.shape)
+        if dither is not None:
+            apart = self.spacing(exact)
+            exact = np.floor(exact / apart + dither) * apart
         has_taps = math.prod(kernel) > 1 and step is None
         codes = round_kernels(exact, self.nearest, kernel) if has_taps else self.nearest(exact)
-        return packed(codes) if self.code_type == "INT4" else codes
+        return packed(codes, self.code_type) if self.has_four_bits else codes
+
+    def spacing(self, values: Any) -> Any:
+        """Returns how far apart the codes are at each of some values."""
+        return 1
 
     def nearest(self, values: Any) -> Any:
         """Returns the code that is nearest to each value of a NumPy array, which it may overwrite."""
         return values.clip(*self.limits, out=values).round()
-
-    def simulate(self, layer: QuantizedLayer, x: Any, slot: Callable[[str], Any]) -> tuple[Any, Any]:
-        """Returns a layer's input and weight as the graph has them, in PyTorch. `slot` reads from weights.pb."""
-        scales = slot(layer.scale).reshape(-1, 1)
-        return x, (slot(layer.weight).reshape(len(scales), -1) * scales).reshape(*layer.shape)
 
 
 class CalibratedScheme(Scheme):
@@ -124,7 +168,7 @@ class CalibratedScheme(Scheme):
     constant scales, and this way none of them depends on the weights.
     """
 
-    has_activations = needs_calibration = True
+    has_activations = needs_calibration = spares_outer_blocks = True
     has_channel_gains = True
     """Each input channel has a gain of its own, which smooths them. Otherwise, the one gain is a power of two."""
 
@@ -163,13 +207,14 @@ class CalibratedScheme(Scheme):
                 found[layer.input_gain] = gain(ranges(layer.name, of, size), layer.dtype)
         return found
 
-    def nearest_input(self, values: Any) -> Any:
-        """Returns the codes that QuantizeLinear gives for a torch tensor."""
-        return values.clamp(-128, 127).round()
+    def dequantized(self, layer: QuantizedLayer, slots: Mapping[str, Tensor]) -> Tensor:
+        gains = slots[layer.input_gain]
+        values = operations.scaled(super().dequantized(layer, slots), self.unit)
+        return coded.in_blocks(values, Reshaped(gains, [1, gains.shape[0]]))
 
-    def simulate(self, layer: QuantizedLayer, x: Any, slot: Callable[[str], Any]) -> tuple[Any, Any]:
-        gain = slot(layer.input_gain).reshape(-1, *[1] * (len(layer.shape) - 2))
-        return self.nearest_input(x * gain / self.unit) * self.unit, super().simulate(layer, x, slot)[1] * self.unit
+    def rounded_input(self, layer: QuantizedLayer, x: Any, read: Callable[[str], Any]) -> Any:
+        gain = read(layer.input_gain).astype(x.dtype).reshape(-1, *[1] * (len(layer.shape) - 2)) / self.unit
+        return self.nearest(x * gain) / gain
 
 
 class W8(Scheme):
@@ -177,6 +222,9 @@ class W8(Scheme):
     tolerance = 0.05
     # For classic TensorRT, NVIDIA documents weights that are quantized alone only in 4 bits.
     backends = ("tensorrt-rtx", "migraphx", "onnxruntime")
+
+    def form(self, layer: QuantizedLayer) -> str:
+        return coded.int8_form(1)
 
 
 class W4(Scheme):
@@ -218,16 +266,13 @@ class Fp8(CalibratedScheme):
 
         return rounded(values.clip(*self.limits, out=values), "F8_E4M3")
 
-    def nearest_input(self, values: Any) -> Any:
-        import torch
-
-        return values.clamp(*self.limits).to(torch.float8_e4m3fn).float()
-
 
 @functools.cache
 def schemes() -> dict[str, Scheme]:
     """Returns every quantization by its name, with the `SCHEME` of each plugin."""
-    found: dict[str, Scheme] = {scheme.name: scheme for scheme in (W8(), W4(), Int8(), Fp8())}
+    from modelkiln.quantize.dynamic import MXFP8, NVFP4, W8A8
+
+    found: dict[str, Scheme] = {scheme.name: scheme for scheme in (W8(), W4(), Int8(), Fp8(), W8A8(), NVFP4(), MXFP8())}
     for scheme in plugins.declared("SCHEME"):
         name = str(getattr(scheme, "name", ""))
         has_own_name = re.fullmatch("[a-z][a-z0-9]*", name) and name not in (*found, *PRECISIONS)

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from modelkiln.backends.base import Shapes
@@ -40,22 +39,23 @@ def observed_cases(denoising: Denoising, shapes: Shapes) -> list[Case]:
     return [inputs.seen[at] for at in sorted({0, len(inputs.seen) // 2, len(inputs.seen) - 1})]
 
 
-def _joined(results: Sequence[Mapping[str, Any]]) -> Case:
-    return {name: np.concatenate([result[name].ravel() for result in results]) for name in results[0]}
+def _results(engine: Engine, cases: Sequence[Case]) -> list[Case]:
+    return [engine(**cast_for(engine, case)) for case in cases]
 
 
-def _results(engine: Engine, cases: Sequence[Case]) -> Case:
-    return _joined([engine(**cast_for(engine, case)) for case in cases])
-
-
-def in_pytorch(asked: Comparison, cases: Sequence[Case], scratch: Path) -> tuple[Case, bool]:
-    """Returns the float model's results, and whether it was given weights that modelkiln has merged."""
+def in_pytorch(asked: Comparison, cases: Sequence[Case], scratch: Path) -> tuple[list[Case], list[str]]:
+    """Returns the float model's results, and what a comparison with them leaves unchecked."""
     reference = Reference(asked.module, asked.reference.value, scratch)
-    return _joined([reference.results(case) for case in cases]), reference.has_our_merge
+    return [reference.results(case) for case in cases], reference.unchecked
 
 
 def findings(
-    candidate: Candidate, cases: Sequence[Case], expected: Case, from_float: float, bound: float, has_activations: bool
+    candidate: Candidate,
+    cases: Sequence[Case],
+    expected: Sequence[Case],
+    from_float: float,
+    bound: float,
+    has_activations: bool,
 ) -> dict[str, Any]:
     """Judges the graph beside the float model within `from_float`, and the engine beside the graph within `bound`."""
     progress.phase("running the optimized ONNX")
@@ -67,7 +67,7 @@ def findings(
     del runner
     if has_activations:
         # A value that lands on the other side of a code moves many more in the next layer.
-        noise = max((output.get("relative_l2", 0) for output in found["onnx"]["outputs"].values()), default=0)
+        noise = compare.error_in(found["onnx"])
         bound = max(bound, float(f"{_MARGIN * noise:.2g}"))
     if path := candidate.runnable_engine:
         progress.phase("running the engine")

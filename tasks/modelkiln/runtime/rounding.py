@@ -13,6 +13,7 @@ import onnxruntime
 from onnx_ir.passes import common
 
 from modelkiln.backends.onnxruntime.backend import new_session
+from modelkiln.graph.block_formats import put_in_float
 
 _FLOAT = ir.DataType.FLOAT
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -85,6 +86,8 @@ class RoundingRunner:
     def __init__(self, path: Path, watch: bool = False) -> None:
         """Loads a graph. With `watch`, each call leaves in `peaks` the largest magnitude of every fp16 result."""
         model = ir.load(path)
+        is_quantized = any(node.op_type.endswith("DequantizeLinear") for node in model.graph)
+        put_in_float(model)
         common.ShapeInferencePass(check_type=False, strict_mode=False)(model)
         graph = model.graph
         self._types = [output.dtype.numpy() if output.dtype else None for output in graph.outputs]
@@ -105,7 +108,7 @@ class RoundingRunner:
         self.peaks: dict[str, float] = {}
 
         options = onnxruntime.SessionOptions()
-        if narrow or any(node.op_type == "DequantizeLinear" for node in graph):
+        if narrow or is_quantized:
             # It would remove the casts, fold the weights into a second copy, or quantize in its own way.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         self._session = new_session(ir.to_proto(model).SerializeToString(), path, options)

@@ -20,11 +20,11 @@ from modelkiln.runtime.engine import manifest_of
 from modelkiln.runtime.examples import cast_for
 from modelkiln.self_test import Finding
 from modelkiln.self_test.harness import OTHER_SOURCE, SOURCE, Harness, write_project
-from modelkiln.stages.comparing import TOLERANCES
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_json
 from modelkiln.util.arrays import to_torch
 from modelkiln.verify.compare import judged
+from modelkiln.verify.comparison import TOLERANCES
 
 _HALF = f"{wide.DENOISER}_fp16"
 Check = Callable[[], str]
@@ -98,7 +98,7 @@ def _pipeline(harness: Harness, **settings: Any) -> str:
         return {"the picture": result.images}
 
     ours = api.pipeline(**harness.settings, precision="fp32", **settings)
-    found = judged(drawn(ours), drawn(diffusers.DiffusionPipeline.from_pretrained(SOURCE)), TOLERANCES["fp32"])
+    found = judged([drawn(ours)], [drawn(diffusers.DiffusionPipeline.from_pretrained(SOURCE))], TOLERANCES["fp32"])
     if found["result"] != "passed":
         raise KilnError(f"It does not match diffusers: {found['why']}.")
     return f"{found['why']}, with tensors on {ours.device}"

@@ -14,13 +14,11 @@ from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import PlannedEngine, engines, why_lacks_types
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.store.manifest import findings_beside
-from modelkiln.verify.comparison import Candidate, Comparison, LoraFile, ReferenceSource, Tolerances
+from modelkiln.verify.comparison import TOLERANCES, Candidate, Comparison, LoraFile, ReferenceSource, Tolerances
 
-# These bound the relative L2 error. bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
-TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
 # TF32 keeps fp16's ten bits of each operand of a product, but may cut the rest off where fp16 would round.
 TF32_TOLERANCE = 1e-2
-CODE = ("verify/*.py", "runtime/rounding.py", "runtime/examples.py")
+CODE = ("verify/*.py", "runtime/rounding.py", "graph/block_formats.py", "runtime/examples.py")
 BASE_MEMORY = 1_500_000_000
 
 
@@ -81,6 +79,7 @@ class Comparer:
         """Returns an action that runs the PyTorch module too. With `takes_gpu`, no other step shares the GPU."""
         network, placement = self.artifact.spec.module.network, self.engine.placement
         libraries = installed.versions("torch", "onnxruntime", *self.artifact.network.architecture.libraries)
+        libraries |= installed.versions("comfy-kitchen")
         memory = BASE_MEMORY + (18 if self.artifact.quantization else 6) * self.engine.graph.export.disk(scan)
         resources = Resources(memory, placement.environment, placement.local_gpu_id if takes_gpu else None)
         return Action(worker, versions.of((*CODE, *code), network), request, libraries, resources)

@@ -86,7 +86,8 @@ def why_lacks_types(artifact: Artifact, placement: Placement) -> str | None:
         return None
     if asked in (possible := backend.quantizations(target, artifact.build.options)):
         return None
-    like = [name for name in possible if schemes()[name].has_activations == schemes()[asked].has_activations]
+    kinds = {name: (scheme.has_activations, scheme.needs_calibration) for name, scheme in schemes().items()}
+    like = [name for name in possible if kinds[name] == kinds[asked]]
     instead = f"{artifact.component}_{next(iter(like), artifact.precision)}"
     return f"{backend.name} has no {asked} for {target}. Build {instead}{backend.where_else(schemes()[asked])}."
 
@@ -104,7 +105,8 @@ def _check(artifact: Artifact, placement: Placement) -> None:
         )
     if artifact.has_runtime_weights:
         backend.with_runtime_weights(build.options)
-        backend.check_binding(schemes().get(artifact.suffix), placement.version)
+    if artifact.quantization:
+        backend.check_scheme(schemes()[artifact.quantization], placement.version, artifact.has_runtime_weights)
     # An option need be honoured for only one of the targets.
     honoured = {option.name for other in artifact.placements for option in other.backend.settings()}
     for name in build.options.keys() - honoured:

@@ -64,7 +64,12 @@ def export(artifact: Artifact) -> Step:
 
     outputs, needs, after = [artifact.folder / WEIGHTS], [traced, *calibrations], [component.get(checkpoint)]
     # The onnx library refuses a data file that has a second hard link.
-    return Step("export", artifact.folder, outputs, action, needs, sources + reused, after, disk=disk, reuse="copy")
+    step = Step("export", artifact.folder, outputs, action, needs, sources + reused, after, disk=disk, reuse="copy")
+    if not artifact.quantization:
+        return step
+    from modelkiln.stages.screening import screened
+
+    return screened(artifact, step)
 
 
 STAGE = Stage("export", NETWORKS, export)

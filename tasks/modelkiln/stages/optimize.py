@@ -51,7 +51,7 @@ def optimize_after(earlier: Step, portable: bool, index: int = 0) -> Step:
         # The graph of an ONNX source is stored with its weights, which are not worth sending to a node.
         remote = Remote() if earlier.shared_as else None
         request = OptimizeRequest(scan.output(earlier, earlier.outputs[index].name), portable, Unkeyed(output))
-        version = code.digest("graph/optimize.py", "graph/passes.py")
+        version = code.digest("graph/optimize.py", "graph/passes.py", "graph/block_formats.py")
         return Action(__name__, version, request, libraries, _RESOURCES, remote)
 
     return Step("optimize", earlier.folder, [earlier.folder / output], action, [earlier], shared_as="graph")

@@ -10,6 +10,7 @@ from modelkiln.quantize.layout import Layout, QuantizeRequest
 from modelkiln.quantize.schemes import schemes
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store.layout import CALIBRATION
+from modelkiln.verify.comparison import TOLERANCES
 from modelkiln.weights.recipe import WeightStep
 
 
@@ -40,12 +41,17 @@ def reused_file(artifact: Artifact) -> Path:
     )
 
 
+def tolerance_of(artifact: Artifact) -> float:
+    """Returns how far a quantized artifact may be from its float model."""
+    return artifact.build.tolerance or round(schemes()[artifact.suffix].tolerance + TOLERANCES[artifact.precision], 2)
+
+
 def quantize_request(artifact: Artifact) -> QuantizeRequest:
     model, spec, scheme = artifact.model, artifact.spec, schemes()[artifact.suffix]
     way = artifact.network.quantizing
     assert way
     kept, only = list(way.keep_float), None
-    if scheme.has_activations:
+    if scheme.spares_outer_blocks:
         kept += way.keep_float_with_activations(spec.full_config)
     if artifact.get(origin_of_ranges) == "the checkpoint's own":
         only = sorted(ranges.input_scales(model.part(spec.part), model.contents(spec).named))

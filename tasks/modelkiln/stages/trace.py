@@ -23,10 +23,13 @@ from modelkiln.store.layout import GRAPH, LAYOUT, OPTIMIZED_GRAPH, WEIGHTS, of_c
 from modelkiln.util import progress
 
 _CODE = (
-    *(f"graph/{name}.py" for name in ("export", "packing", "patterns", "tracers", "wrapper", "recorder/*")),
-    *(f"quantize/{name}.py" for name in ("layout", "rewrite", "schemes")),
+    *(
+        f"graph/{name}.py"
+        for name in ("block_formats", "export", "packing", "patterns", "tracers", "wrapper", "recorder/*")
+    ),
+    *(f"quantize/{name}.py" for name in ("dynamic", "layout", "rewrite", "schemes")),
     *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "verify/patches.py"),
-    *("util/formulas.py", "util/modules.py"),
+    *("util/formulas.py", "util/modules.py", "weights/rotation.py"),
 )
 _OWN_CODE = (*_CODE, "graph/own.py", "stages/own_module.py", "verify/sizes.py")
 _OBSERVED_CODE = (*_CODE, "observe/compare.py", "observe/shrinking.py", "observe/valueless.py")

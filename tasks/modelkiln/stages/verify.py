@@ -17,7 +17,7 @@ from modelkiln.errors import KilnError
 from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import Stage, onnx_source
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.comparing import BASE_MEMORY, CODE, TOLERANCES, Comparer, for_every_engine
+from modelkiln.stages.comparing import BASE_MEMORY, CODE, Comparer, for_every_engine
 from modelkiln.stages.trace import kept_in_fp32, trace
 from modelkiln.store import code
 from modelkiln.store.keys import File
@@ -36,10 +36,6 @@ _CHECKS = {
     "single_layers": "single layers, compiled alike, beside the ONNX",
 }
 _NAMED_LAYERS = 5
-_OUR_MERGE = (
-    "not checked: the merging of the weights, as neither diffusers nor PEFT loads these files whole. "
-    "PyTorch was given modelkiln's result."
-)
 
 
 class VerifyRequest(NamedTuple):
@@ -89,14 +85,13 @@ def _run_float(request: VerifyRequest, folder: Path) -> Stats:
     inputs = example_inputs(asked.module, asked.sizes)
     progress.phase("running PyTorch")
     reference = Reference(asked.module, asked.reference.value, folder)
-    expected, has_our_merge = reference.results(inputs), reference.has_our_merge
+    expected, unchecked = reference.results(inputs), reference.unchecked
     del reference
 
     found = compare.findings(asked.candidate, inputs, expected, tolerances)
     heading = {**tolerances.heading(), "sizes": asked.sizes}
     stats = compare.report(found, heading, folder / asked.candidate.output, "PyTorch", request.cure)
-    if has_our_merge:
-        stats["summary"].append(_OUR_MERGE)
+    stats["summary"] += unchecked
     return stats
 
 
@@ -117,6 +112,7 @@ def verify_quantized(artifact: Artifact) -> list[Step]:
     # A build that quantizes nothing is spared these imports.
     from modelkiln.config.prompts import read_prompts
     from modelkiln.stages.denoising import PipelineRuns, alone
+    from modelkiln.stages.quantization import tolerance_of
 
     build, traced = artifact.build, artifact.get(trace)
     read_prompts(build.calibration_prompts)  # A fault in that file is no reason to go without it.
@@ -127,7 +123,7 @@ def verify_quantized(artifact: Artifact) -> list[Step]:
 
     def action(comparer: Comparer, scan: Scan) -> Action:
         common, layout = VerifyRequest.of(comparer, scan, tolerance=None), scan.output(traced, LAYOUT)
-        tolerance = build.tolerance or round(schemes()[artifact.suffix].tolerance + TOLERANCES[artifact.precision], 2)
+        tolerance = tolerance_of(artifact)
         denoising, shapes = runs.request(scan) if runs else alone(artifact, scan), comparer.engine.graph.shapes(scan)
         denoising = denoising._replace(module=comparer.engine.graph.module or denoising.module)
         request = QuantizedVerifyRequest(
@@ -153,7 +149,7 @@ def _run_quantized(request: QuantizedVerifyRequest, folder: Path) -> Stats:
     else:
         cases = verify.observed_cases(denoising, request.shapes)
     progress.phase("running PyTorch")
-    expected, has_our_merge = verify.in_pytorch(asked, cases, folder)
+    expected, unchecked = verify.in_pytorch(asked, cases, folder)
     progress.phase("weighing each layer's error")
     shares, shapes = losses.weigh_layers(FloatNetwork(denoising.module, denoising.tensors), layout, cases)
     has_activations = schemes()[request.quantization].has_activations
@@ -184,8 +180,7 @@ def _run_quantized(request: QuantizedVerifyRequest, folder: Path) -> Stats:
     ]
     if request.why_seeded:
         stats["summary"].append(f"the inputs are seeded, as no pipeline can give them. {request.why_seeded}")
-    if has_our_merge:
-        stats["summary"].append(_OUR_MERGE)
+    stats["summary"] += unchecked
     return stats
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,37 +17,70 @@ from modelkiln.verify.comparison import Candidate, Tolerances
 FORMAT = 1
 _FP16_OVERFLOWS_AT = 65520
 _COMPARED = {"onnx": "optimized ONNX", "engine": "engine"}
+_NOTABLY = 1.1
+Results = Mapping[str, Any]
 
 
-def _statistics(actual: Any, expected: Any) -> dict[str, Any]:
-    actual, expected = actual.astype(np.float64), expected.astype(np.float64)
-    if not (np.isfinite(actual).all() and np.isfinite(expected).all()):
-        return {"non_finite": int((~np.isfinite(actual)).sum() + (~np.isfinite(expected)).sum())}
-    difference = np.abs(actual - expected)
+def _token_errors(difference: Any, expected: Any, channels: int) -> Any:
+    """Returns each token's relative error. One that is smaller than the median is set against that, as it may be 0."""
+    errors, sizes = (np.linalg.norm(np.atleast_1d(x), axis=channels).ravel() for x in (difference, expected))
+    return errors / np.maximum(sizes, np.median(sizes[sizes > 0]) if sizes.any() else 1)
+
+
+def _by_token(differences: Sequence[Any], expected: Sequence[Any]) -> dict[str, float]:
+    """Gives every token or pixel the same weight, so that a few large ones cannot hide the others' errors."""
+    found = []
+    # From four axes on, the channels may be the last or the second.
+    for channels in (-1, 1) if expected[0].ndim > 3 else (-1,):
+        errors = np.concatenate([_token_errors(*pair, channels) for pair in zip(differences, expected, strict=True)])
+        found.append({"by_token": float(np.sqrt(np.mean(errors**2))), "median_token": float(np.median(errors))})
+    return max(found, key=lambda figures: figures["by_token"])
+
+
+def _statistics(actual: Sequence[Any], expected: Sequence[Any]) -> dict[str, Any]:
+    """Sums up one output over some calls."""
+    if non_finite := sum(int((~np.isfinite(x.astype(np.float64))).sum()) for x in (*actual, *expected)):
+        return {"non_finite": non_finite}
+    expected = [values.astype(np.float64) for values in expected]
+    differences = [np.abs(ours.astype(np.float64) - theirs) for ours, theirs in zip(actual, expected, strict=True)]
+    difference, size = np.concatenate(differences, None), np.linalg.norm(np.concatenate(expected, None))
     return {
         "non_finite": 0,
-        "relative_l2": float(np.linalg.norm(difference) / (np.linalg.norm(expected) or 1)),
+        "relative_l2": float(np.linalg.norm(difference) / (size or 1)),
+        **(_by_token(differences, expected) if difference.size else {}),
         "max_abs": float(difference.max(initial=0)),
-        "mean_abs": float(difference.mean()),
+        "mean_abs": float(difference.sum() / (difference.size or 1)),
     }
 
 
+def _error(figures: Mapping[str, float]) -> float:
+    return max(figures.get("relative_l2", 0), figures.get("by_token", 0))
+
+
+def error_in(verdict: Mapping[str, Any]) -> float:
+    """Returns the error by which `judged` has judged, leaving out any output that is not finite."""
+    return max(map(_error, verdict["outputs"].values()), default=0)
+
+
 def compared(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
-    return judged(engine(**cast_for(engine, inputs)), wanted, tolerance)
+    return judged([engine(**cast_for(engine, inputs))], [wanted], tolerance)
 
 
-def judged(results: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
-    """Says whether results pass, by the relative L2 error of the worst of them."""
-    for name, result in results.items():
-        if result.shape != wanted[name].shape:
-            why = f"{name} has shape {list(result.shape)}, not {list(wanted[name].shape)}"
-            return {"result": "failed", "why": why, "outputs": {}}
-    outputs = {name: _statistics(result, wanted[name]) for name, result in results.items()}
-    name, worst = max(outputs.items(), key=lambda item: item[1].get("relative_l2", np.inf))
-    if worst["non_finite"]:
-        return {"result": "failed", "why": f"{name} has values that are not finite", "outputs": outputs}
-    error = worst["relative_l2"]
-    why = f"relative L2 error {error:.1e} in {name}, against a tolerance of {tolerance:g}"
+def judged(results: Sequence[Results], wanted: Sequence[Results], tolerance: float) -> dict[str, Any]:
+    """Says whether the results of some calls pass. Each output must, both as a whole and token by token."""
+    for ours, theirs in zip(results, wanted, strict=True):
+        for name, result in ours.items():
+            if result.shape != theirs[name].shape:
+                why = f"{name} has shape {list(result.shape)}, not {list(theirs[name].shape)}"
+                return {"result": "failed", "why": why, "outputs": {}}
+    outputs = {name: _statistics(*([call[name] for call in side] for side in (results, wanted))) for name in results[0]}
+    if broken := next((name for name, figures in outputs.items() if figures["non_finite"]), None):
+        return {"result": "failed", "why": f"{broken} has values that are not finite", "outputs": outputs}
+    name, worst = max(outputs.items(), key=lambda item: _error(item[1]))
+    error = _error(worst)
+    # For most outputs the two are alike, and the distinction would only puzzle.
+    where = f"the tokens of {name}" if error > _NOTABLY * worst["relative_l2"] else name
+    why = f"relative L2 error {error:.1e} in {where}, against a tolerance of {tolerance:g}"
     return {"result": "passed" if error <= tolerance else "failed", "why": why, "outputs": outputs}
 
 

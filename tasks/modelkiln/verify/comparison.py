@@ -10,6 +10,9 @@ from modelkiln.sources.parts import InFile, InFolder
 from modelkiln.store.keys import File, Flat, Unkeyed
 from modelkiln.weights.expression import Tensor
 
+# These bound the relative L2 error. bf16 has three bits fewer than fp16, so its bound is eight times fp16's.
+TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2, "bf16": 8e-2}
+
 
 class LoraFile(NamedTuple):
     path: Path

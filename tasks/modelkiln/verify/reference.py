@@ -17,10 +17,24 @@ from modelkiln.models.spec import Architecture, ModuleSpec, returning_by_name
 from modelkiln.sources.parts import InFile, InFolder
 from modelkiln.util.wildcards import matching
 from modelkiln.verify.comparison import LoraFile, ReferenceSource
-from modelkiln.verify.files import read_metadata, read_tensors
+from modelkiln.verify.files import lacks_reader, read_metadata, read_tensors
 from modelkiln.weights.evaluate import whole
 from modelkiln.weights.expression import is_stored_form
 from modelkiln.weights.loras.keys import EMBEDDINGS
+
+_OUR_MERGE = (
+    "not checked: the merging of the weights, as neither diffusers nor PEFT loads these files whole. "
+    "PyTorch was given modelkiln's result."
+)
+_OUR_READING = (
+    "not checked: the reading of the quantized file, which diffusers loads only with comfy-kitchen. PyTorch was given "
+    "modelkiln's result. To check that too, run: pip install comfy-kitchen"
+)
+
+
+def _unpadded(stored: Any, parameter: Any) -> Any:
+    """Cuts off what a format in blocks has added to a matrix. `export` has refused any other misfit."""
+    return stored[: parameter.shape[0], : parameter.shape[1]] if stored.ndim == parameter.ndim == 2 else stored
 
 
 def _shaped_like(stored: Any, parameter: Any) -> Any:
@@ -36,9 +50,9 @@ def _from_file(architecture: Architecture, source: InFile, scratch: Path) -> Any
     state = {name: state[stored] for name, stored in source.names.items()} if source.names else state
     state |= {name: torch.tensor(whole(tensor).astype("float32")) for name, tensor in source.restored.items()}
     state = source.convert(state, source.config) if source.convert else state
-    for name, empty in architecture.without_weights(source.config).state_dict().items() if source.names else ():
+    for name, empty in architecture.without_weights(source.config).state_dict().items():
         if state.get(name) is not None:
-            state[name] = _shaped_like(state[name], empty)
+            state[name] = _unpadded(_shaped_like(state[name], empty), empty)
     if not architecture.libraries or observed_families.variants_in(source.config):
         (model := architecture.instantiate(source.config)).float().load_state_dict(state, strict=False)
         return model
@@ -118,8 +132,12 @@ class Reference:
         if source.loras and not is_ours and not _with_loras(self.model, source):
             self.model = None  # Two models may not fit in memory.
             self.model, is_ours = self._load(scratch), True
-        self.has_our_merge = is_ours and bool(source.merged)
-        if self.has_our_merge:
+        self.unchecked = (
+            [_OUR_READING] if isinstance(source.weights, InFile) and lacks_reader(source.weights.files) else []
+        )
+        """These lines say what a comparison with this model cannot show."""
+        if is_ours and source.merged:
+            self.unchecked.append(_OUR_MERGE)
             for name, parameter in self.model.named_parameters():
                 if name in source.merged:
                     parameter.data = _shaped_like(torch.tensor(whole(source.merged[name]).astype("float32")), parameter)

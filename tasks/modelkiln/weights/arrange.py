@@ -8,6 +8,7 @@ import numpy as np
 
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Region
+from modelkiln.util.arrays import numpy_dtype
 from modelkiln.util.dtypes import DTYPES, FLOATS
 from modelkiln.weights.casts import all_finite, cast
 from modelkiln.weights.evaluate import pieces
@@ -47,7 +48,7 @@ def _converted(region: Region, tensor: Tensor) -> Iterator[Any]:
         # Codes are in range, and an integer would not show a NaN.
         checked = (converted, region.dtype) if DTYPES[region.dtype].precision else (values, tensor.dtype)
         # Reading on to the end tells a bad value from a file that is being rewritten.
-        if fault is None and not all_finite(*checked):
+        if fault is None and checked[1] in FLOATS and not all_finite(*checked):
             fault = _not_finite(region, tensor, values)
         yield converted
     if fault:
@@ -70,3 +71,11 @@ def arranged(region: Region, tensor: Tensor) -> Iterator[Any]:
     with np.errstate(all="ignore"):
         for piece in _transposed(values, region.shape, region.axes) if region.axes else values:
             yield piece.view(np.uint8)
+
+
+def values_in(region: Region, data: Any) -> Any:
+    """Returns the values that `arranged` has made a region's bytes of, in the module's order."""
+    values = data.view(numpy_dtype(region.dtype))
+    if not region.axes:
+        return values
+    return values.reshape([region.shape[axis] for axis in region.axes]).transpose(np.argsort(region.axes))

@@ -8,8 +8,8 @@ import numpy as np
 
 from modelkiln.util.arrays import numpy_dtype
 
-# The bits of infinity. With the sign cleared, NaN is above them and every finite value below.
-_INFINITY = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80}
+# The bits of infinity, or of NaN in fp8. With the sign cleared, every finite value is below them and no other is.
+_INFINITY = {"F32": 0x7F800000, "F16": 0x7C00, "BF16": 0x7F80, "F8_E4M3": 0x7F}
 _WORTH_A_SESSION = 2**16
 
 
@@ -31,7 +31,7 @@ def cast(values: Any, source: str, target: str) -> Any:
         return values
     if {source, target} == {"F32", "F16"} and values.size >= _WORTH_A_SESSION:
         return _session(source, target).run(None, {"x": values})[0]
-    if target == "F32" and values.itemsize == 1:
+    if target == "F32" and source.startswith("F8"):
         # A table of all 256 values is several times quicker than converting each.
         return np.arange(256, dtype=np.uint8).view(values.dtype).astype(np.float32).take(values.view(np.uint8))
     if "F32" not in (source, target):

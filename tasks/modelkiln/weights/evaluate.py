@@ -9,6 +9,7 @@ from typing import Any, TypeGuard, assert_never
 import numpy as np
 
 from modelkiln.store import digests
+from modelkiln.weights import rotation
 from modelkiln.weights.casts import cast
 from modelkiln.weights.expression import Computed, Held, Reshaped, Rows, Stored, Tensor, Transposed, columns, inputs
 from modelkiln.weights.operations import Grid
@@ -138,6 +139,40 @@ class _Evaluation:
 
         return rows
 
+    def bit_fields(self, source: Tensor, bits: int) -> RowReader:
+        table = (np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1).astype(np.float32)
+        return self.looked_up(source, table)
+
+    def looked_up(self, source: Tensor, table: Any) -> RowReader:
+        values = self.matrix(table) if isinstance(table, Tensor) else np.asarray(table, np.float32)
+        return lambda start, stop: values.take(self.open(source)(start, stop).astype(np.intp), 0).reshape(
+            stop - start, -1
+        )
+
+    def untiled(self, source: Tensor, rows: int, width: int) -> RowReader:
+        tiles = whole(source).reshape(-(-rows // 128), -(-width // 4), 32, 4, 4)
+        values = tiles.transpose(0, 3, 2, 1, 4).reshape(128 * len(tiles), -1)[:, :width]
+        return lambda start, stop: cast(values[start:stop], source.dtype, "F32")
+
+    def stretched(self, source: Tensor, rows: int, width: int) -> RowReader:
+        def some(start: int, stop: int) -> Any:
+            block = self.open(source)(start, stop) if source.shape[0] == rows else self.matrix(source)
+            return np.broadcast_to(block, (stop - start, block.shape[1])).repeat(width // block.shape[1], 1)
+
+        return some
+
+    def sliced(self, source: Tensor, rows: int, first: int, last: int) -> RowReader:
+        return lambda start, stop: self.open(source)(start, stop)[:, first:last].copy()
+
+    def rounded(self, source: Tensor, limit: int) -> RowReader:
+        return lambda start, stop: self.open(source)(start, stop).round().clip(-limit, limit)
+
+    def rotated(self, source: Tensor, group: int) -> RowReader:
+        return lambda start, stop: rotation.rotated(self.open(source)(start, stop), group)
+
+    def dequantized(self, source: Tensor, *_: Any) -> RowReader:
+        return self.open(source)
+
     def scaled(self, source: Tensor, number: float, by: Tensor | None) -> RowReader:
         factors = number * (self.matrix(by).astype(np.float64) if by else np.ones((1, 1)))
         factors = np.broadcast_to(factors.astype(np.float32), (_row_count(source), 1))
@@ -230,18 +265,25 @@ class _Evaluation:
         return self.open(source)
 
     def _quantized(
-        self, method: str, source: Tensor, grid: Grid, gain: Tensor | None, stored: Tensor | None, **more: Any
+        self,
+        method: str,
+        source: Tensor,
+        grid: Grid,
+        gain: Tensor | None,
+        stored: Tensor | None,
+        more: Callable[[int, int], Sequence[Any]] = lambda start, stop: (),
     ) -> RowReader:
+        """Calls a method of the scheme for some rows at a time. `more` gives its further arguments for those."""
         from modelkiln.quantize.schemes import find_scheme  # An export in float is spared this import.
 
         make = getattr(find_scheme(grid.quantization), method)
         gains = self.matrix(gain).ravel() if gain else np.ones(1, np.float32)
         divisors = np.repeat(gains, columns(source) // len(gains))
-        step = self.matrix(stored) / gains if stored else None
+        steps = np.broadcast_to(self.matrix(stored) / gains, (_row_count(source), 1)) if stored else None
 
         def some(start: int, stop: int) -> Any:
-            block = self.open(source)(start, stop)
-            return make(np.divide(block, divisors, out=block) if gain else block, grid, step, **more)
+            block, step = self.open(source)(start, stop), None if steps is None else steps[start:stop]
+            return make(np.divide(block, divisors, out=block) if gain else block, grid, step, *more(start, stop))
 
         # A piece of the scales stands for far more rows than a piece of the weight may hold.
         return lambda start, stop: np.concatenate(
@@ -251,8 +293,19 @@ class _Evaluation:
     def scales(self, *operands: Any) -> RowReader:
         return self._quantized("scales", *operands)
 
-    def codes(self, source: Tensor, *operands: Any) -> RowReader:
-        return self._quantized("codes", source, *operands, kernel=tuple(source.shape[2:]))
+    def row_scales(self, *operands: Any) -> RowReader:
+        return self._quantized("row_scales", *operands)
+
+    def codes(self, source: Tensor, grid: Grid, gain: Tensor | None, stored: Tensor | None) -> RowReader:
+        return self._quantized("codes", source, grid, gain, stored, lambda start, stop: [tuple(source.shape[2:])])
+
+    def dithered_codes(self, source: Tensor, grid: Grid, gain: Tensor | None, stored: Tensor | None) -> RowReader:
+        from modelkiln.quantize.codes import dither
+
+        width = columns(source)
+        return self._quantized(
+            "codes", source, grid, gain, stored, lambda start, stop: [(), dither(start, stop, width)]
+        )
 
 
 def _rows_of(source: Stored, ranges: Sequence[Sequence[int]]) -> Iterator[Any]:

@@ -23,6 +23,53 @@ def unpacked(blocks: Stored) -> Computed:
     return _computed("unpacked", blocks.shape, blocks)
 
 
+def bit_fields(source: Tensor, bits: int) -> Computed:
+    """Splits each byte into whole numbers of so many bits, the lowest first."""
+    return _computed("bit_fields", [source.shape[0], columns(source) * 8 // bits], source, bits)
+
+
+def looked_up(source: Tensor, table: Sequence[float] | Tensor) -> Computed:
+    """Takes each value for a place in a table. A stored table must have all 16 places of four bits."""
+    fits = not isinstance(table, Tensor) or list(table.shape) == [16]
+    return _computed("looked_up", source.shape, source, table, fits=fits)
+
+
+def untiled(source: Tensor, rows: int, width: int) -> Computed:
+    """Gives the matrix that cuBLAS's layout of block scales holds, in padded tiles of 128 rows and 4 columns."""
+    fits = math.prod(source.shape) == (rows + -rows % 128) * (width + -width % 4)
+    return _computed("untiled", [rows, width], source, rows, width, fits=fits)
+
+
+def stretched(source: Tensor, shape: Sequence[int]) -> Computed:
+    """Repeats each value of a matrix along its row, and a single row for all rows, to fill a shape."""
+    rows, width = shape[0], math.prod(shape[1:])
+    has_rows = list(source.shape[:1]) in ([1], [rows])
+    fits = has_rows and columns(source) > 0 and width % columns(source) == 0
+    return _computed("stretched", shape, source, rows, width, fits=fits)
+
+
+def sliced(source: Tensor, rows: int, start: int, stop: int) -> Computed:
+    """Gives a range of the columns of the first rows."""
+    return _computed("sliced", [rows, stop - start], source, rows, start, stop)
+
+
+def rounded(source: Tensor, limit: int) -> Computed:
+    """Rounds to whole numbers that are no larger than a limit."""
+    return _computed("rounded", source.shape, source, limit)
+
+
+def rotated(source: Tensor, group: int) -> Tensor:
+    """Multiplies each group of a row's values by a Hadamard matrix, which is its own inverse."""
+    if group == 1:
+        return source
+    return _computed("rotated", source.shape, source, group, fits=columns(source) % group == 0)
+
+
+def dequantized(source: Tensor, form: str, *parts: Tensor) -> Computed:
+    """Gives the same values, and records the codes and scales that they stand for."""
+    return _computed("dequantized", source.shape, source, form, *parts)
+
+
 def scaled(source: Tensor, number: float, by: Tensor | None = None) -> Computed:
     """Multiplies by a number, and by a tensor that has one value, or one for each row."""
     fits = by is None or math.prod(by.shape) == 1 or (columns(by) == 1 and by.shape[0] in source.shape[:1])
@@ -116,7 +163,22 @@ def scales(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor
     return _computed("scales", [source.shape[0], blocks], source, grid, input_gain, stored)
 
 
-def codes(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None, is_packed: bool) -> Computed:
-    """Gives the codes that go with those `scales`. If they are packed, each two make one value."""
-    width = columns(source) // (2 if is_packed else 1)
-    return _computed("codes", [source.shape[0], width], source, grid, input_gain, stored)
+def row_scales(source: Tensor, grid: Grid, input_gain: Tensor | None, stored: Tensor | None) -> Computed:
+    """Gives the scale of each row's `scales`, for a quantization that has both."""
+    return _computed("row_scales", [source.shape[0], 1], source, grid, input_gain, stored)
+
+
+def codes(
+    source: Tensor,
+    grid: Grid,
+    input_gain: Tensor | None,
+    stored: Tensor | None,
+    is_packed: bool,
+    is_dithered: bool = False,
+) -> Computed:
+    """Gives the codes that go with those `scales`. If they are packed, each two make one value.
+
+    Dithered ones are rounded up or down by seeded chance, so that on average each is its exact value.
+    """
+    shape = [source.shape[0], columns(source) // (2 if is_packed else 1)]
+    return _computed("dithered_codes" if is_dithered else "codes", shape, source, grid, input_gain, stored)

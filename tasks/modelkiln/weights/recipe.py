@@ -18,7 +18,10 @@ from modelkiln.weights.formats.index import readers_version
 from modelkiln.weights.loras import Lora
 from modelkiln.weights.summary import Summary, Tensors, summarize
 
-_CODE = ("sources/parts.py", "weights/operations.py", "weights/summary.py", "quantize/layout.py", "quantize/schemes.py")
+_CODE = (
+    *("sources/parts.py", "weights/coded.py", "weights/operations.py", "weights/summary.py"),
+    *("quantize/dynamic.py", "quantize/layout.py", "quantize/schemes.py"),
+)
 _NOTHING = Contents({})
 
 

@@ -14,6 +14,7 @@ from modelkiln.store.layout import Region
 from modelkiln.util.dtypes import FLOATS
 from modelkiln.util.wildcards import matching
 from modelkiln.util.wording import count, shortened
+from modelkiln.weights import coded, operations
 from modelkiln.weights.expression import Reshaped, Tensor, is_stored_form, origin
 from modelkiln.weights.formats.packed import UNQUANTIZED
 
@@ -41,6 +42,16 @@ def _reshaped(tensors: Mapping[str, Tensor], slots: Sequence[Region]) -> dict[st
         slot.name: Reshaped(tensor, slot.shape)
         for slot, tensor in stored
         if list(tensor.shape) != list(slot.shape) and is_stored_form(tensor.shape, slot.shape)
+    }
+
+
+def _unpadded(tensors: Mapping[str, Tensor], slots: Sequence[Region]) -> dict[str, Tensor]:
+    """Returns the weights that a format has padded to whole blocks, in their slots' shapes."""
+    stored = ((slot, tensors[slot.name]) for slot in slots if slot.name in tensors)
+    return {
+        slot.name: operations.sliced(tensor, slot.shape[0], 0, slot.shape[1])
+        for slot, tensor in stored
+        if list(tensor.shape) != list(slot.shape) and coded.is_padded(tensor, slot.shape)
     }
 
 
@@ -107,6 +118,7 @@ class RequireFit(NamedTuple):
     def apply(self, contents: Contents) -> Contents:
         if not self.has_exact_shapes:
             contents = contents.updated(_reshaped(contents.named, self.layout.module_regions))
+        contents = contents.updated(_unpadded(contents.named, self.layout.module_regions))
         select(contents, self.layout.module_regions, self.unreached, self.ignored, self.source, self.cure)
         return contents
 

@@ -1,5 +1,6 @@
 """Rewrites a copy of a graph into forms that MIGraphX's GPU passes neither widen, copy nor drop."""
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
@@ -44,12 +45,15 @@ def _multiply_codes(product: Any) -> None:
 
 
 def _require_integer_products(graph: Any) -> None:
-    for gain in (*graph.inputs, *graph.initializers.values()):
-        layer = gain.name.removesuffix(".output_gain")
-        # Only a rewritten product ends in a cast.
-        if layer != gain.name and gain.consumers()[0].inputs[0].producer().op_type != "Cast":
+    for product in (node for node in graph if node.op_type in ("MatMul", "Conv")):
+        with contextlib.suppress(NoMatch):
+            made_by(made_by(product.inputs[0], "DequantizeLinear").inputs[0], "QuantizeLinear")
+            codes = product.inputs[1]
+            while codes.producer():
+                codes = codes.producer().inputs[0]
             raise KilnError(
-                f"MIGraphX would compute the int8 layer {layer} in float. Add it to keep_float, and please report this."
+                f"MIGraphX would compute the int8 layer {codes.name.removesuffix('.weight')} in float. Add it to "
+                "keep_float, and please report this."
             )
 
 

@@ -101,7 +101,10 @@ def _integer_product(known: dict[object, Any], node: Any) -> None:
     weight, step = made_by(stored, "DequantizeLinear").inputs
     if weight.dtype != ir.DataType.INT8:
         raise NoMatch
-    ending = [only_user(node.outputs[0], "Mul")]
+    result = node.outputs[0]
+    with contextlib.suppress(NoMatch):
+        result = only_user(result, "Cast").outputs[0]
+    ending = [only_user(result, "Mul")]
     with contextlib.suppress(NoMatch):
         adding = only_user(ending[0].outputs[0], "Add")
         if _is_bias(adding.inputs[1], weight):
@@ -119,7 +122,7 @@ def _integer_product(known: dict[object, Any], node: Any) -> None:
     product.producer().domain, product.type = "com.microsoft", ir.TensorType(_FLOAT)
     node.graph.opset_imports["com.microsoft"] = 1
     product = write("Transpose", product, perm=patterns.TO_CHANNELS_FIRST) if is_conv else product
-    write.replace(ending[-1].outputs[0], write("Cast", product, to=node.inputs[0].dtype))
+    write.replace(ending[-1].outputs[0], write("Cast", product, to=ending[0].inputs[1].dtype))
 
 
 def _is_bias(value: Any, weight: Any) -> bool:

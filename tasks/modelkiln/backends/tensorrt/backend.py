@@ -2,7 +2,7 @@
 
 import gc
 import importlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,16 @@ def _oldest(target: str) -> int:
 def _has_ampere(target: str) -> bool:
     """Says whether every GPU of a target has bf16 and TF32."""
     return _oldest(target) >= _AMPERE
+
+
+def _take_exponents(trt: Any, network: Any, weights: Collection[str]) -> None:
+    """Gives MXFP8's runtime scales their own type. The parser takes that for constants alone, and bytes for inputs."""
+    for layer in map(network.get_layer, range(network.num_layers)):
+        scales = layer.get_input(1) if layer.type == trt.LayerType.DEQUANTIZE else None
+        if scales is not None and scales.name in weights and scales.dtype == trt.DataType.UINT8:
+            name, scales.name = scales.name, f"{scales.name} as bytes"
+            layer.set_input(1, network.add_input(name, trt.DataType.E8M0, scales.shape))
+            network.remove_tensor(scales)
 
 
 class TensorRT(Backend):
@@ -93,8 +103,11 @@ class TensorRT(Backend):
         oldest = _AMPERE if given.get("hardware_compatibility") == "ampere-plus" else _oldest(target)
         return [name for name in super().quantizations(target, given) if oldest >= schemes()[name].oldest_nvidia]
 
-    def check_binding(self, scheme: Scheme | None, version: str | None) -> None:
-        if scheme and scheme.block and not self.binds_any_scale and installed.release(version) < _FIRST_TO_BIND_BLOCKS:
+    def check_scheme(self, scheme: Scheme, version: str | None, has_runtime_weights: bool) -> None:
+        if installed.release(version) < scheme.oldest_tensorrt:
+            first = ".".join(map(str, scheme.oldest_tensorrt))
+            raise KilnError(f"{self.name} {version} has no {scheme.name}. Upgrade to TensorRT {first} or later.")
+        if has_runtime_weights and scheme.block and installed.release(version) < _FIRST_TO_BIND_BLOCKS:
             raise KilnError(
                 f"{self.name} {version} dequantizes {scheme.name} weights only if the engine holds them. "
                 "Remove runtime_weights, or upgrade to TensorRT 10.13 or later."
@@ -123,11 +136,16 @@ class TensorRT(Backend):
 
     def where_else(self, scheme: Scheme) -> str:
         if self.name in scheme.backends:
-            first = f"sm{scheme.oldest_nvidia}"
+            first = self.first_target(scheme)
             return f", or build only for GPUs from {first} on, as with target={first}"
         if "tensorrt-rtx" in scheme.backends:
             return ", or use backend=tensorrt-rtx, which has it for RTX GPUs"
+        if "tensorrt" in scheme.backends:
+            return f", or use backend=tensorrt on a GPU from sm{scheme.oldest_nvidia} on"
         return super().where_else(scheme)
+
+    def first_target(self, scheme: Scheme) -> str:
+        return f"sm{scheme.oldest_nvidia}"
 
     def check_run(self, options: Mapping[str, Any]) -> None:
         if options.get("cuda_graphs") and options.get("weight_streaming"):
@@ -249,6 +267,8 @@ class TensorRT(Backend):
         if not parser.parse(graph, str(job.graph)):
             cause = parser.get_error(0).desc() if parser.num_errors else "it gave no reason"
             raise KilnError(f"{self.name} cannot read the graph: {log.why_too_large() or cause}")
+        if job.weights and job.scheme:
+            _take_exponents(trt, network, job.weights)
 
         config = builder.create_builder_config()
         profile = builder.create_optimization_profile()

@@ -12,7 +12,7 @@ from modelkiln.util.wording import human_size
 _LAYER = re.compile(r"^Name: (.*?), LayerType: (\w+)", re.MULTILINE)
 _QUANTIZED_PRODUCT = re.compile(
     r"^Name: (?:\S*_gemm_mha.*?|.*?, LayerType: (?:gemm|correlation|\w*fusion)), (?:(?!Outputs: ).)*"
-    r"Datatype: (?:Int8|FP8|Int4)",
+    r"Datatype: (?:Int8|FP8|Int4|FP4)",
     re.MULTILINE,
 )
 _ACTIVATIONS = re.compile(r"Total Activation Memory: (\d+)")

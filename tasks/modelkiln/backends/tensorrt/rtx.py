@@ -11,6 +11,7 @@ from modelkiln.backends.tensorrt import files
 from modelkiln.backends.tensorrt.backend import COMMON_OPTIONS, TensorRT, has_range
 from modelkiln.backends.tensorrt.log import Log
 from modelkiln.errors import KilnError, suggest
+from modelkiln.quantize.schemes import Scheme
 
 
 class TensorRTRTX(TensorRT):
@@ -46,6 +47,12 @@ class TensorRTRTX(TensorRT):
                     f"and 'portable'; other NVIDIA GPUs need backend=tensorrt. {hint}".rstrip()
                 )
         return Target(asked)
+
+    def check_scheme(self, scheme: Scheme, version: str | None, has_runtime_weights: bool) -> None:
+        """Refuses nothing, as every version that modelkiln takes has all of its quantizations."""
+
+    def first_target(self, scheme: Scheme) -> str:
+        return next(name for name in self.architectures if scheme.name in self.quantizations(name, {}))
 
     def fits(self, architecture: str, built: Mapping[str, Any]) -> bool:
         return architecture in self.architectures and super().fits(architecture, built)
