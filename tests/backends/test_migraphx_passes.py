@@ -64,16 +64,18 @@ def bytes_of_codes(quantization):
         ("w8", "fp32", False),
         ("w4", "fp32", True),
         ("w4", "bf16", False),
+        *(pytest.param("w8a8", precision, precision != "bf16", marks=pytest.mark.comfy) for precision in TYPES),
     ],
 )
 def test_each_kind_of_layer_stays_quantized_and_right(tmp_path, quantization, precision, has_mlir, at_run_time):
     slots = write_artifact(tmp_path, quantization, at_run_time, TYPES[precision])
     inputs = {name: values.numpy().astype(TYPES[precision].numpy()) for name, values in INPUTS.items()}
     job, figures = for_a_gpu(job_for(tmp_path / "model.onnx", tmp_path, inputs, at_run_time, quantization=quantization))
-    int8 = len(LAYERS) if quantization == "int8" else 0
+    int8 = {"int8": len(LAYERS), "w8a8": 2}.get(quantization, 0)
     expected = {
         "int8_products": int8,
-        "float_products": len(LAYERS) - int8,
+        # Each rotation is a float product.
+        "float_products": len(LAYERS) - int8 + 2 * (quantization == "w8a8"),
         "quantized_bytes": bytes_of_codes(quantization),
     }
     # The few passes of a build count what all of them leave.
@@ -82,8 +84,14 @@ def test_each_kind_of_layer_stays_quantized_and_right(tmp_path, quantization, pr
     # In fewer digits, a gain may round a few activations to other codes than PyTorch's, so the graph is the measure.
     due = simulated(quantization) if precision == "fp32" else RoundingRunner(tmp_path / "model.onnx")(inputs)
     for name, actual, wanted in zip(LAYERS, results, due, strict=True):
-        error = relative_error(actual.astype(np.float32), wanted.astype(np.float32))
-        assert error < (1e-5 if precision == "fp32" else TOLERANCES[precision] / 4), name
+        actual, wanted = actual.astype(np.float32), wanted.astype(np.float32)
+        if quantization == "w8a8" and precision != "fp32" and len(SHAPES[name]) == 2:
+            # The last bit of a narrow rotation moves some codes, so here the float layer is the measure.
+            weight, bias = (quantized_layers.WEIGHTS.get(f"{name}.{role}") for role in ("weight", "bias"))
+            exact = torch.nn.functional.linear(INPUTS[LAYERS[name][0]], weight, bias).numpy()
+            assert relative_error(actual, exact) < relative_error(wanted, exact) + TOLERANCES[precision] / 4, name
+        else:
+            assert relative_error(actual, wanted) < (1e-5 if precision == "fp32" else TOLERANCES[precision] / 4), name
 
 
 @pytest.mark.parametrize("at_run_time", [False, True], ids=["embedded", "runtime"])
@@ -252,6 +260,7 @@ def test_a_tensor_is_written_with_its_channels_first_too():
     [
         ("sd1", "text_encoder_w8", False),
         ("flux_union", "transformer_int8", False),
+        pytest.param("flux_union", "transformer_w8a8", True, marks=EXHAUSTIVE),
         pytest.param("flux_union", "transformer_int8", True, marks=EXHAUSTIVE),
         pytest.param("flux_union", "transformer_w4", False, marks=EXHAUSTIVE),
         pytest.param("sd2", "unet_int8", False, marks=EXHAUSTIVE),
@@ -268,7 +277,10 @@ def test_a_miniature_stays_quantized_and_right(build, pipeline, tmp_path, name, 
     job, figures = for_a_gpu(
         job_for(step.outputs[0], tmp_path, inputs, at_run_time, quantization=artifact.rpartition("_")[2])
     )
-    is_int8, slots = artifact.endswith("int8"), parse_layout(json.loads((step.folder / "layout.json").read_text()))
+    is_int8, slots = (
+        artifact.endswith(("int8", "w8a8")),
+        parse_layout(json.loads((step.folder / "layout.json").read_text())),
+    )
     codes = sum(slot.length for slot in slots if slot.dtype in ("I8", "U8"))
     assert (figures["int8_products"], figures["quantized_bytes"]) == (len(layers(step.folder)) * is_int8, codes)
 

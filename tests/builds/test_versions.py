@@ -26,6 +26,7 @@ from modelkiln.backends.migraphx import lowering
 from modelkiln.backends.migraphx.installation import Installation
 from modelkiln.backends.onnxruntime import lowering as onnxruntime_lowering
 from modelkiln.graph.optimize import hide_weights
+from modelkiln.quantize.layout import QuantizedLayer
 from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import export
 from modelkiln.store import digests, layout
@@ -46,6 +47,7 @@ FINGERPRINTS = {
     ("export", 1): "996dd09d100081a1901a9261c6698714",
     ("export's operations", 1): "cbda214a3a9db4bcb46daccc4224d163",
     ("export's quantizing", 1): "6065b06b4bb25445a6a5b6bc57c1ec9d",
+    ("export's quantizing with no calibration", 1): "07d39a0b251aaab10ba7ccbcccb4976e",
     ("onnxruntime's int8", 1): "84ca713141837730c78670602deb5ce4",
     ("tensorrt's w4", 2): "3829b940b07578bdc010d0b9f24c53fd",
     ("tensorrt", 1): "7737a6180f39adcc514643fb8393d1bb",
@@ -101,6 +103,17 @@ def computed_bytes(folder):
     exact = {
         "shifted": (op.shifted(a, -1), tensors["a"] - 1),
         "regrouped": (op.regrouped(a, 2, 2), tensors["a"][[0, 2, 1, 3]]),
+        "bit_fields": (op.bit_fields(b, 2), torch.tensor([[1, 0, 0, 0], [2, 0, 0, 0], [3, 0, 0, 0], [0, 1, 0, 0]])),
+        "looked_up": (op.looked_up(b, (9, 7, 5, 3, 1)), 9 - 2 * tensors["b"]),
+        "stretched": (op.stretched(b, [4, 2]), tensors["b"][:, None].expand(4, 2)),
+        "sliced": (op.sliced(a, 3, 1, 3), tensors["a"][:3, 1:3]),
+        "rounded": (op.rounded(op.scaled(b, 2.5), 7), torch.tensor([2, 5, 7, 7])),
+        "rotated": (op.rotated(a, 4), tensors["a"].sum(1, True) / 2 - tensors["a"].flip(1)),
+        "dequantized": (op.dequantized(a, "a form", b), tensors["a"]),
+        "untiled": (
+            op.untiled(op.stretched(Reshaped(b, [1, 4]), [32, 16]), 97, 1),
+            torch.arange(97)[:, None] // 32 + 1,
+        ),
         "finite": (op.finite(op.scaled(a, float("inf"))), torch.zeros(4, 4)),
     }
     with np.errstate(invalid="ignore"):
@@ -116,7 +129,7 @@ def computed_bytes(folder):
     return written(dict(enumerate(found)), folder)
 
 
-QUANTIZING = ("reciprocal", "scales", "codes")
+QUANTIZING = ("reciprocal", "scales", "row_scales", "codes")
 
 
 def quantized_bytes(folder):
@@ -134,6 +147,23 @@ def quantized_bytes(folder):
     return written(dict(enumerate(found)), folder)
 
 
+def dynamic_bytes(folder):
+    """Of the quantizations with no calibration, on weights that are new, and on weights that lay on their grids."""
+    torch.save(
+        {"matrix": (torch.arange(8 * 256) * 7919 % 2**11 - 2**10).reshape(8, 256) / 2**10}, folder / "tensors.pt"
+    )
+    (matrix,), found = stored_tensors(folder / "tensors.pt").values(), []
+    for name in ("w8", "w4", "w8a8", "nvfp4", "mxfp8"):
+        scheme, layer = schemes()[name], QuantizedLayer("a", name, "F32", matrix.shape)
+        slots = scheme.slots(layer, {layer.weight: matrix})
+        found += slots.values()
+        # A rotation of such values would depend on the order of adding.
+        if name != "w8a8":
+            changed = op.added(scheme.dequantized(layer, slots), op.scaled(matrix, 2**-8))
+            found += scheme.slots(layer, {layer.weight: changed}).values()
+    return written(dict(enumerate(found)), folder)
+
+
 def written(found, folder):
     found = {f"{name} as {dtype}": found[name] for name in sorted(found) for dtype in ("F32", "F16", "BF16")}
     slots = layout.lay_out((name, name.split()[-1], tensor.shape) for name, tensor in found.items())
@@ -144,7 +174,12 @@ def written(found, folder):
 
 @pytest.mark.parametrize(
     ("name", "make"),
-    [("export", exported_bytes), ("export's operations", computed_bytes), ("export's quantizing", quantized_bytes)],
+    [
+        ("export", exported_bytes),
+        ("export's operations", computed_bytes),
+        ("export's quantizing", quantized_bytes),
+        ("export's quantizing with no calibration", dynamic_bytes),
+    ],
 )
 def test_export_makes_what_its_version_made(tmp_path, name, make):
     found = digests.of_bytes(make(tmp_path))

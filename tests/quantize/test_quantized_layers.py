@@ -37,10 +37,12 @@ from support.quantized_layers import (
     random,
     write_artifact,
 )
-from support.quantizing import LIMITS, on_grid, rounded_weight, slots
+from support.quantizing import DYNAMIC, LIMITS, on_grid, rounded_weight, slots
+
+LIKE_COMFY = [pytest.param(name, marks=pytest.mark.comfy) for name in DYNAMIC]
 
 
-@pytest.mark.parametrize("quantization", LIMITS)
+@pytest.mark.parametrize("quantization", [*LIMITS, *LIKE_COMFY])
 def test_the_graph_is_standard_and_computes_what_pytorch_does(tmp_path, monkeypatch, quantization):
     monkeypatch.setattr(digests, "PIECE", 2**10)
     write_artifact(tmp_path, quantization)
@@ -49,7 +51,7 @@ def test_the_graph_is_standard_and_computes_what_pytorch_does(tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("at_run_time", [False, True])
-@pytest.mark.parametrize("quantization", LIMITS)
+@pytest.mark.parametrize("quantization", [*LIMITS, *LIKE_COMFY])
 def test_the_graph_that_tensorrt_gets_computes_the_same(tmp_path, quantization, at_run_time):
     write_artifact(tmp_path, quantization)
     assert_simulated(RoundingRunner(lowered_for_tensorrt(tmp_path / "model.onnx", at_run_time)), quantization)
@@ -76,6 +78,8 @@ def compiled(folder, name, quantization, at_run_time):
     [
         *(("onnxruntime", each) for each in LIMITS),
         *(pytest.param("migraphx", each, marks=pytest.mark.backend("migraphx")) for each in ("w8", "w4", "int8")),
+        pytest.param("onnxruntime", "w8a8", marks=pytest.mark.comfy),
+        pytest.param("migraphx", "w8a8", marks=[pytest.mark.comfy, pytest.mark.backend("migraphx")]),
     ],
 )
 def test_an_engine_computes_what_pytorch_does(tmp_path, backend, quantization, at_run_time):

@@ -16,7 +16,7 @@ from modelkiln.models import registry
 from modelkiln.quantize.layout import is_kept
 from support import drawing, miniatures, original_transformers, originals, reference
 from support.quantized_layers import lowered_for_tensorrt
-from support.quantizing import SMALL, few_prompts, findings, layers, rounded_weight, slots
+from support.quantizing import DYNAMIC, SMALL, few_prompts, findings, layers, rounded_weight, slots
 from support.reference import RoundingSession, psnr
 from support.workspace import edit_tensors, manifest
 
@@ -27,7 +27,8 @@ WIDE_FLUX = miniatures.FLUX_TRANSFORMER | {"attention_head_dim": 32, "axes_dims_
 def test_every_denoiser_and_text_encoder_can_be_quantized():
     for component in (each for family in registry().families for each in family.components):
         is_denoiser = component.name.startswith(("unet", "transformer", "controlnet", "refiner"))
-        expected = ["w8", "w4", "int8", "fp8"] if is_denoiser else ["w8", "w4"] * component.name.startswith("text_enc")
+        expected = ["w8", "w4", *["int8", "fp8"] * is_denoiser, *DYNAMIC]
+        expected *= is_denoiser or component.name.startswith("text_enc")
         assert component.quantizations == expected, component.name
         assert len({network.quantizing is None for network in component.networks}) <= 1, component.name
 

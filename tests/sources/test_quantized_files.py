@@ -115,7 +115,7 @@ def test_a_damaged_gguf_file(tmp_path, damage, words):
         ({"a.weight_scale_2": torch.ones(1)}, "NVFP4"),
         ({"a.weight": FP8, "a.weight_scale": torch.ones(2, 2)}, "fp8 in blocks"),
         ({"a.weight": FP8.view(torch.int8), "a.weight_scale": torch.ones(1)}, "scaled integers"),
-        ({"a.comfy_quant": as_bytes({"format": "mxfp8"})}, "quantized with mxfp8"),
+        ({"a.comfy_quant": as_bytes({"format": "mxfp4"})}, "quantized with mxfp4"),
         ({"a.comfy_quant": as_bytes({"format": "float8_e4m3fn", "convrot": True})}, "convrot"),
         ({"a.weight": FP8, "a.comfy_quant": as_bytes({"format": "float8_e4m3fn"})}, "has no scale for it"),
         ({"a.comfy_quant": as_bytes([1])}, "in a way that is not known"),

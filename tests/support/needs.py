@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import pytest
 
+from modelkiln import installed
 from support import miniatures, volumes
 
 
@@ -29,6 +30,7 @@ NEEDS = {
         f"the models' published configs are not in {miniatures.PUBLISHED}",
         is_met_in_ci=True,
     ),
+    "comfy": Need(lambda: installed.version("comfy-kitchen"), "comfy-kitchen is not installed", is_met_in_ci=True),
     "windows": Need(lambda: sys.platform == "win32", "this is not Windows (.ci/windows runs them under Wine)"),
     "graphviz": Need(lambda: shutil.which("dot"), "Graphviz is not installed", is_met_in_ci=True),
     "valgrind": Need(lambda: shutil.which("valgrind"), "valgrind is not installed"),

@@ -17,7 +17,8 @@ from modelkiln.quantize.schemes import schemes
 from modelkiln.store import layout
 from modelkiln.weights.export import write_weights
 from modelkiln.weights.formats.index import stored_tensors
-from support.quantizing import on_grid, rounded_weight
+from support import comfy_files
+from support.quantizing import DYNAMIC, on_grid, rounded_weight
 from support.reference import relative_error
 
 GRAPH = """
@@ -95,7 +96,8 @@ def simulated(quantization):
                 step = 2 ** (ranges_of(x).max() / 448).log2().ceil().reshape(1)
             step = step.reshape(-1, *[1] * (weight.ndim - 2))
             x, weight = on_grid(x / step, quantization, is_input=True), weight * step
-        result = apply(x, rounded_weight(weight, "w8" if (quantization, weight.ndim) == ("w4", 4) else quantization))
+        own = "w8" if weight.ndim == 4 and quantization in ("w4", *DYNAMIC) else quantization
+        result = comfy_files.linear(x, weight, own) if own in DYNAMIC else apply(x, rounded_weight(weight, own))
         yield (result + WEIGHTS.get(f"{name}.bias", torch.zeros(1)).reshape(-1, *[1] * (weight.ndim - 2))).numpy()
 
 

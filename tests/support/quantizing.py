@@ -11,6 +11,7 @@ from support import miniatures
 SMALL = {"backend": "onnxruntime", "height": 64, "width": 64}
 PROMPTS = ["the cat", "a quiet harbour in the evening, with fishing boats and gulls on the wet stones"]
 LIMITS = {"w8": (-127, 127), "w4": (-8, 7), "int8": (-127, 127), "fp8": (-448, 448)}
+DYNAMIC = ("w8a8", "nvfp4", "mxfp8")
 
 
 def few_prompts(folder, name="sd2", **more):

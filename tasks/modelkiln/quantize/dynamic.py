@@ -198,7 +198,7 @@ class NVFP4(_FloatBlocks):
         weight, grid = tensors[layer.weight], Grid(self.name, "F32", 1)
         if kept := self.kept(layer, weight):
             return kept
-        earlier = coded.parts_before_merging(weight, coded.NVFP4)
+        earlier = coded.parts_of(weight, coded.NVFP4, past_changes=True)
         stored = earlier[2] if earlier else None
         row_scales = operations.row_scales(weight, grid, None, stored)
         return self.made_of(layer, weight, weight, grid, stored=stored) | {layer.row_scale: row_scales}

@@ -86,9 +86,8 @@ class Scheme:
         stored: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Returns the codes and scales of some `values`, which are a layer's weight or a rotation of it."""
-        form = self.form(layer)
         # A weight that lay on this grid before would be rounded straight back, and lose what a LoRA has added.
-        is_dithered = not coded.parts_of(weight, form) and bool(coded.parts_before_merging(weight, form))
+        is_dithered = coded.has_left_its_grid(weight, self.form(layer))
         return {
             layer.weight: operations.codes(values, grid, gain, stored, self.has_four_bits, is_dithered),
             layer.scale: operations.scales(values, grid, gain, stored, self.block),

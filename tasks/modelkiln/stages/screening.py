@@ -53,7 +53,8 @@ def screened(artifact: Artifact, export: Step) -> Step:
         sizes = Flat({axis: size.opt for axis, size in spec.sizes.items()})
         layout, floats = scan.output(artifact.get(trace), LAYOUT), float_recipe(artifact, scan).tensors()
         names = Unkeyed(artifact.component), Unkeyed(artifact.suffix)
-        request = ScreeningRequest(spec.module, sizes, layout, floats, exporting.tensors, tolerance, *names)
+        module = spec.module._replace(config=spec.full_config)
+        request = ScreeningRequest(module, sizes, layout, floats, exporting.tensors, tolerance, *names)
         libraries = installed.versions("torch", *artifact.network.architecture.libraries)
         return Action(__name__, versions.of(_CODE, spec.module.network), request, libraries, _RESOURCES)
 

@@ -101,7 +101,9 @@ def _by_diffusers(declared: Mapping[str, Any], readers: Readers) -> torch.Tensor
 
     state = {f"layer.{role}": read() for role, read in readers.items()}
     state["layer.comfy_quant"] = torch.tensor(list(json.dumps(declared).encode()), dtype=torch.uint8)
-    quantizer = ComfyQuantizer(ComfyQuantizationConfig(compute_dtype=torch.float32))
+    quantizer = ComfyQuantizer(ComfyQuantizationConfig())
+    # The config takes only the narrow types, for the sake of the kernels.
+    quantizer.compute_dtype = torch.float32
     weight = quantizer.maybe_update_state_dict(state)["layer.weight"]
     return weight.dequantize() * (1 if weight.pre_quant_scale is None else weight.pre_quant_scale.float())
 

@@ -53,40 +53,52 @@ def of_mxfp8(codes: Tensor, exponents: Tensor) -> Computed:
     return operations.dequantized(values, MXFP8, codes, operations.looked_up(exponents, (*range(255), math.nan)))
 
 
+def _form_of(weight: Tensor) -> str:
+    return weight.operands[1] if isinstance(weight, Computed) and weight.operation == "dequantized" else ""
+
+
 def is_padded(weight: Tensor, shape: Sequence[int]) -> bool:
     """Says whether a weight is what a file in blocks would make of one of this shape, both of whose sides it pads."""
-    form = weight.operands[1] if isinstance(weight, Computed) and weight.operation == "dequantized" else None
+    form = _form_of(weight)
     return form in BLOCKS and list(weight.shape) == [size + -size % BLOCKS[form] for size in shape]
 
 
 def without_codes(weight: Tensor) -> Tensor:
     """Returns the same values, in which `parts_of` finds nothing."""
-    return inputs(weight)[0] if isinstance(weight, Computed) and weight.operation == "dequantized" else weight
+    return inputs(weight)[0] if _form_of(weight) else weight
 
 
-def parts_of(weight: Tensor, form: str) -> list[Tensor] | None:
-    """Returns the parts of a weight that is of this form, and that has since had only its rows rearranged."""
-    if isinstance(weight, Rows) and (parts := parts_of(weight.source, form)):
-        return [Rows(part, weight.ranges) for part in parts]
-    if isinstance(weight, Reshaped) and list(weight.shape[-1:]) == list(weight.source.shape[-1:]):
-        parts = parts_of(weight.source, form)
-        return parts and [Reshaped(part, [*weight.shape[:-1], part.shape[-1]]) for part in parts]
-    if not isinstance(weight, Computed):
+def parts_of(weight: Tensor, form: str, past_changes: bool = False) -> list[Tensor] | None:
+    """Returns the parts of a weight that is of this form, and that has since had only its rows rearranged.
+
+    With `past_changes`, they may be those that it had before its values were changed, as by a LoRA.
+    """
+    sources = inputs(weight)
+    operation = weight.operation if isinstance(weight, Computed) else None
+    if operation == "dequantized":
+        return sources[1:] if _form_of(weight) == form else None
+    if operation == "joined":
+        pieces = [parts for piece in sources if (parts := parts_of(piece, form, past_changes))]
+        return (
+            [operations.joined(alike) for alike in zip(*pieces, strict=True)] if len(pieces) == len(sources) else None
+        )
+    if not sources or not (parts := parts_of(sources[0], form, past_changes)):
         return None
-    if weight.operation == "dequantized" and weight.operands[1] == form:
-        return list(weight.operands[2:])
-    if weight.operation == "regrouped" and (parts := parts_of(weight.operands[0], form)):
+    if isinstance(weight, Rows):
+        return [Rows(part, weight.ranges) for part in parts]
+    if isinstance(weight, Computed) and operation == "regrouped":
         return [operations.regrouped(part, *weight.operands[1:]) for part in parts]
-    if weight.operation == "joined":
-        pieces = [parts for piece in weight.operands if (parts := parts_of(piece, form))]
-        if len(pieces) == len(weight.operands):
-            return [operations.joined(alike) for alike in zip(*pieces, strict=True)]
-    return None
+    if isinstance(weight, Reshaped) and list(weight.shape[-1:]) == list(sources[0].shape[-1:]):
+        return [Reshaped(part, [*weight.shape[:-1], part.shape[-1]]) for part in parts]
+    return parts if past_changes and weight.shape[0] == sources[0].shape[0] else None
 
 
-def parts_before_merging(weight: Tensor, form: str) -> list[Tensor] | None:
-    """Returns the parts of the weight of this form that another was made from, as by adding a LoRA."""
-    rows = weight.shape[0]
-    while (parts := parts_of(weight, form)) is None and inputs(weight):
-        weight = inputs(weight)[0]
-    return parts if weight.shape[0] == rows else None
+def has_left_its_grid(weight: Tensor, form: str) -> bool:
+    """Says whether a weight was made by changing one of this form."""
+    seen, unvisited = set[int](), [weight]
+    while unvisited:
+        if _form_of(tensor := unvisited.pop()) == form:
+            return not parts_of(weight, form)
+        unvisited += [source for source in inputs(tensor) if id(source) not in seen]
+        seen.update(map(id, inputs(tensor)))
+    return False

@@ -29,8 +29,8 @@ def new_session(graph: bytes | str, path: Path, options: Any, fuses_quantized: b
 
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     # Before 1.32, this pass takes fp8 codes for integers, and fails.
-    left_out = [] if fuses_quantized else ["QDQSelectorActionTransformer"]
-    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=left_out)
+    more = {} if fuses_quantized else {"disabled_optimizers": ["QDQSelectorActionTransformer"]}
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"], **more)
 
 
 class SessionRunner:
