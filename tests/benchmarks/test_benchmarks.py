@@ -150,6 +150,11 @@ RUNS = [
         network_row("Wan 2.1 1.3B"),
         network_row("Wan 2.1 1.3B, embedded"),
     ),
+    run(["low_bits.py", "trained"], [], "| flan-t#-base | # | # | #× |"),
+    run(["low_bits.py", "lora"], [], "| #% | # | # | #× |"),
+    run(["low_bits.py", "kernels"], [RTX], *(f"| {name}, runtime weights |{' # |' * 6}" for name in ("w8a8", "nvfp4"))),
+    run(["low_bits.py", "speed"], [], "w8a8 is #× as fast as fp32 (# s and # s)"),
+    run(["low_bits.py", "export"], [], row("From bf#", "the float export"), row("From a ConvRot file", "`cp`")),
     run(["gguf_encoder.py"], [], row("Reading the header", "the gguf library"), row("`export` from Q#_#", "from bf#")),
     run(["video_memory.py"], [], *(row(f"{name}, # frames of #×#", "# frames") for name in ("Wan", "LTX-2"))),
     run(
@@ -217,7 +222,7 @@ def test_every_script_is_run():
         assert "__main__" not in (FOLDER / name).read_text(encoding="utf-8"), f"{name} has become a script"
 
 
-@pytest.mark.parametrize("script", ["run.py", "quantized_sizes.py"])
+@pytest.mark.parametrize("script", ["run.py", "quantized_sizes.py", "low_bits.py"])
 def test_every_section_is_run(monkeypatch, script):
     monkeypatch.syspath_prepend(FOLDER)
     sections = importlib.import_module(script.removesuffix(".py")).SECTIONS

@@ -166,7 +166,7 @@ def test_new_weights_and_loras_are_export_alone_and_a_bundle_takes_a_lora(build,
     def result(engine):
         return engine(**inputs)["out_hidden_states"]
 
-    loras = [{"source": "ink.safetensors", "scale": 0.1}]
+    loras = [{"source": "ink.safetensors", "scale": 0.4}]
     build("compile:transformer_w8a8", loras=loras, **settings)
     assert build.ran == ["export:transformer_w8a8"]
     given = {key: str(value) if isinstance(value, Path) else value for key, value in settings.items()}
@@ -178,7 +178,7 @@ def test_new_weights_and_loras_are_export_alone_and_a_bundle_takes_a_lora(build,
 
     engine = modelkiln.load("transformer", bundle="shipped")
     plain = result(engine)
-    engine.set_loras([("ink.safetensors", 0.1)])
+    engine.set_loras([("ink.safetensors", 0.4)])
     assert relative_error(result(engine), exact) < 1.6 * built_in < relative_error(plain, exact) / 3
     engine.set_loras([])
     assert result(engine).tobytes() == plain.tobytes()
