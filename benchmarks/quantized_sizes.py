@@ -54,7 +54,9 @@ def t5() -> None:
     for precision in sized(("fp32", "fp16", "bf16"), ("fp16",)):
         cells = []
         for suffix in (precision, "w8", "w4"):
-            (graph,) = modelkiln.build(f"optimize:text_encoder_2_{suffix}", text_encoder_2=source, precision=precision)
+            # Four bits would be refused at the usual tolerance.
+            settings = {"text_encoder_2": source, "precision": precision, "tolerance": 1}
+            (graph,) = modelkiln.build(f"optimize:text_encoder_2_{suffix}", **settings)
             (actual,) = open_graph(graph)(ids.input_ids.int().numpy()).values()
             error = np.linalg.norm(actual.astype(np.float32) - expected) / np.linalg.norm(expected)
             cells.append(f"{error:.2g}, {graph.with_name('weights.pb').stat().st_size / 1e6:.0f} MB")

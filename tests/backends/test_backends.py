@@ -192,7 +192,7 @@ def job(backend, folder, old=None, **options):
 def test_classic_tensorrt_has_no_w8_and_says_so_before_any_work(build, pipeline, machine, monkeypatch, tmp_path):
     machine(H100)
     pretend_installed(monkeypatch, "tensorrt")
-    assert all_backends()["tensorrt"].quantizations("sm90", {}) == ["w4", "int8", "fp8"]
+    assert all_backends()["tensorrt"].quantizations("sm90", {}) == ["w4", "int8", "fp8", "w8a8"]
     with pytest.raises(KilnError, match=r"tensorrt has no w8 for sm90\. Build unet_w4, or use backend=tensorrt-rtx"):
         build("compile:unet_w8", source=pipeline("sd1"), backend="tensorrt")
     assert not list(tmp_path.rglob("*.onnx"))

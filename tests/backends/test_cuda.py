@@ -163,7 +163,7 @@ def on_the_gpu():
     return {"generator": torch.Generator("cuda").manual_seed(7)}
 
 
-@pytest.mark.parametrize("name", ["sd2", "sdxl", "sd3", "flux_schnell", "flux2_klein", "z_image", "qwen_image", "wan"])
+@pytest.mark.parametrize("name", ["sd2", "sdxl", "sd3", "flux_xlabs", "flux2_klein", "z_image", "qwen_image", "wan"])
 def test_a_pipeline_that_is_moved_to_the_gpu_draws_what_diffusers_draws_there(in_the_project, pipeline, name):
     own = miniatures.settings(name)
     ours = modelkiln.pipeline(source=pipeline(name), **drawing.ORT | own).to("cuda")

@@ -12,8 +12,8 @@ from modelkiln import KilnError
 from modelkiln.backends import all_backends
 from modelkiln.backends.tensorrt.rtx import TensorRTRTX
 from modelkiln.plan import on_request
-from modelkiln.quantize.dynamic import MXFP8
 from modelkiln.quantize.schemes import schemes
+from modelkiln.quantize.schemes.dynamic import MXFP8
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.store import digests
 from modelkiln.weights import operations

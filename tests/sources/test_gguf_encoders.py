@@ -121,6 +121,25 @@ def test_only_a_files_own_tower_is_taken(model, tmp_path, file, others, expected
     assert [path.stem for path in found] == [file, *([] if expected is None else [others[expected]])]
 
 
+@pytest.mark.parametrize(
+    ("name", "architecture", "changes"),
+    [
+        ("qwen_edit_plus", "qwen2vl", {"fullatt_block_indexes": [0, 1], "num_heads": 1}),
+        pytest.param("krea2", "qwen3vl", {"deepstack_visual_indexes": [1]}, marks=slow),
+    ],
+)
+def test_what_a_towers_file_says_counts(model, tmp_path, name, architecture, changes):
+    encoder, settings = model(name)
+    tower = getattr(encoder, "model", encoder).visual
+    stated = tower.config
+    assert all(getattr(stated, key) != value for key, value in changes.items())
+    stated.update(changes)
+    file = llama_cpp.write_decoder("a-Q8_0.gguf", architecture, decoder_of(encoder))
+    llama_cpp.write_tower("a-mmproj.gguf", tower)
+    config = opened(tmp_path, **settings, text_encoder=file).part("text_encoder").config["vision_config"]
+    assert {key: config[key] for key in changes} == changes
+
+
 def test_what_a_file_says_of_its_rotary_embedding_counts(build, model):
     encoder, settings = model("z_image")
     encoder.config.rope_parameters["rope_theta"], encoder.config.rms_norm_eps = 5e6, 1e-5

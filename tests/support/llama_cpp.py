@@ -81,4 +81,8 @@ def write_tower(file, tower):
                 tensors[f"{table.get_name('visual.' + layer.replace('qkv', letter))}.{role}"] = rows
         else:
             tensors[f"{table.get_name(f'visual.{layer}')}.{role}"] = tensor
-    return write(file, "clip", tensors, **{"general.type": "mmproj"})
+    fields = {"block_count": tower.config.depth, "attention.head_count": tower.config.num_heads}
+    fields |= {} if is_fused else {"n_wa_pattern": tower.config.fullatt_block_indexes[0] + 1}
+    return write(
+        file, "clip", tensors, **{"general.type": "mmproj"}, **{f"clip.vision.{k}": v for k, v in fields.items()}
+    )

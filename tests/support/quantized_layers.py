@@ -72,7 +72,7 @@ def write_artifact(folder, quantization, at_run_time=False, dtype=ir.DataType.FL
         value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(tensor.shape)
     for index, node in enumerate(model.graph):
         node.name = f"node{index}"
-    stored, quantized = quantize(model, stored, QuantizeRequest(quantization, (), (), None))
+    stored, quantized = quantize(model, stored, schemes()[quantization], QuantizeRequest(quantization, (), (), None))
     found = export._attach([(model, stored)], (), at_run_time)
     ir.save(model, folder / "model.onnx")
     (folder / "layout.json").write_text(json.dumps(layout.layout_json(found)))

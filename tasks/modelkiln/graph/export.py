@@ -22,6 +22,7 @@ from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models.spec import ObservedNetwork
 from modelkiln.quantize.layout import Quantized, QuantizeRequest
 from modelkiln.quantize.rewrite import quantize
+from modelkiln.quantize.schemes import find_scheme
 from modelkiln.store.layout import GRAPH, LAYOUT, WEIGHTS, Slot, lay_out, layout_json, of_call, regions
 from modelkiln.util.dtypes import CODES, PRECISIONS
 from modelkiln.util.wording import one_line
@@ -130,7 +131,7 @@ def write_graphs(
         stored = {name: list(tensor.shape) for name, tensor in module.model.state_dict().items()}
         stats, (model, weights) = trace(module, make, opset)
         if quantizing:
-            weights, quantized = quantize(model, weights, quantizing)
+            weights, quantized = quantize(model, weights, find_scheme(quantizing.quantization), quantizing)
             layers |= {layer.name: layer for layer in quantized.layers}
             attention |= {one.name: one for one in quantized.attention}
         model.graph.name, model.producer_name, model.producer_version = module.network.name, "modelkiln", None

@@ -11,7 +11,7 @@ from onnx_ir.passes import common
 from modelkiln.errors import KilnError, suggest
 from modelkiln.graph.patterns import NoMatch, Writer, constant, made_by, only_user
 from modelkiln.quantize.layout import OPERANDS, Quantized, QuantizedAttention, QuantizedLayer, QuantizeRequest, is_kept
-from modelkiln.quantize.schemes import Scheme, find_scheme
+from modelkiln.quantize.schemes.base import Scheme
 from modelkiln.util.arrays import numpy_dtype
 from modelkiln.util.dtypes import CODES
 from modelkiln.util.wording import one_line, quoted
@@ -112,10 +112,10 @@ class Rewriter:
 
 
 def quantize(
-    model: ir.Model, weights: Sequence[ir.Value], request: QuantizeRequest
+    model: ir.Model, weights: Sequence[ir.Value], scheme: Scheme, request: QuantizeRequest
 ) -> tuple[list[ir.Value], Quantized]:
     """Returns the weights that the graph may read from now on, and what has been quantized."""
-    known, scheme = set(weights), find_scheme(request.quantization)
+    known = set(weights)
     # A checkpoint may give layers that read one value different scales.
     rewriter = Rewriter(weights, scheme, shares_inputs=not request.only)
     found = {node: weight for node in model.graph if (weight := _weight_of(node, known))}

@@ -25,7 +25,7 @@ from modelkiln.util import progress
 from modelkiln.weights.export import ExportRequest
 from modelkiln.weights.summary import Tensors
 
-_CODE = ("stages/screening.py", "quantize/*.py", "verify/compare.py", "runtime/examples.py")
+_CODE = ("stages/screening.py", "quantize/**/*.py", "verify/compare.py", "runtime/examples.py")
 _RESOURCES = Resources(4_000_000_000)
 _GRAIN = 0.05
 

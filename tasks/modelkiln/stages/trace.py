@@ -27,7 +27,7 @@ _CODE = (
         f"graph/{name}.py"
         for name in ("block_formats", "export", "packing", "patterns", "tracers", "wrapper", "recorder/*")
     ),
-    *(f"quantize/{name}.py" for name in ("dynamic", "layout", "rewrite", "schemes")),
+    *(f"quantize/{name}.py" for name in ("layout", "rewrite", "schemes/*")),
     *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "verify/patches.py"),
     *("util/formulas.py", "util/modules.py", "weights/rotation.py"),
 )

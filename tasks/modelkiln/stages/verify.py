@@ -129,7 +129,7 @@ def verify_quantized(artifact: Artifact) -> list[Step]:
         request = QuantizedVerifyRequest(
             common, artifact.suffix, build.keep_float, tolerance, layout, {"run": denoising}, shapes, why_seeded
         )
-        return comparer.action(__name__, (*_CODE, "quantize/*.py"), request, scan, takes_gpu=True)
+        return comparer.action(__name__, (*_CODE, "quantize/**/*.py"), request, scan, takes_gpu=True)
 
     steps = for_every_engine("verify", artifact, action)
     needs, after = (runs.needs, runs.checkpoints) if runs else ([traced], [])

@@ -20,7 +20,7 @@ from modelkiln.weights.summary import Summary, Tensors, summarize
 
 _CODE = (
     *("sources/parts.py", "weights/coded.py", "weights/operations.py", "weights/summary.py"),
-    *("quantize/dynamic.py", "quantize/layout.py", "quantize/schemes.py"),
+    *("quantize/layout.py", "quantize/schemes/*.py"),
 )
 _NOTHING = Contents({})
 

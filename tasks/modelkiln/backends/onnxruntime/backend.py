@@ -111,7 +111,8 @@ class OnnxRuntime(Backend):
         if job.is_traced and any(node.op_type == "DequantizeLinear" for node in model.graph):
             # By default it would quantize the inputs of a layer whose weights alone are quantized.
             options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "1")
-        has_fp8 = any(value.dtype == ir.DataType.FLOAT8E4M3FN for value in model.graph.initializers.values())
+        given = (*model.graph.inputs, *model.graph.initializers.values())
+        has_fp8 = any(value.dtype == ir.DataType.FLOAT8E4M3FN for value in given)
         new_session(ir.to_proto(model).SerializeToString(), job.graph, options, fuses_quantized=not has_fp8)
         data.touch()
         _require_whole(job.engine, data)

@@ -1,5 +1,6 @@
 """Declares the GGUF files that llama.cpp makes of language models and of their vision towers."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,7 @@ _IN_A_LAYER = {
     "post_ffw_norm": "post_feedforward_layernorm",
 }
 _IN_A_BLOCK = {"ln([12])": r"norm\2", "attn_qkv": "attn.qkv", "attn_out": "attn.proj"}
+_MERGER = re.compile(r"deepstack_merger_list\.(\d{1,9})\.")
 
 
 def _renames(old: str, new: str, layers: Mapping[str, str]) -> list[tuple[str, str]]:
@@ -48,10 +50,28 @@ def tower_names(prefix: str, mlp: Mapping[str, str], merger: tuple[str, str, str
     )
 
 
+def _tower_with_marks(config: Config, shapes: Shapes, metadata: Mapping[str, str]) -> Config:
+    """Puts into a vision tower's config what its file says, and no shape shows."""
+    found: dict[str, Any] = dict(config)
+    # The file numbers each merger by the layer whose results it takes.
+    if layers := {int(merger[1]) for merger in map(_MERGER.search, shapes) if merger}:
+        found["deepstack_visual_indexes"] = sorted(layers)
+    if heads := metadata.get("clip.vision.attention.head_count"):
+        found["num_heads"] = int(heads)
+    if period := int(metadata.get("clip.vision.n_wa_pattern", 0)):
+        found["fullatt_block_indexes"] = list(range(period - 1, int(metadata["clip.vision.block_count"]), period))
+    return found
+
+
 def _with_marks(config: Config, shapes: Shapes, metadata: Mapping[str, str]) -> Config:
     """Puts what a file says of its language model into a config, since a file of the same shapes may differ there."""
     if "text_config" in config:
-        return {**config, "text_config": _with_marks(config["text_config"], shapes, metadata)}
+        tower = (
+            {"vision_config": _tower_with_marks(config["vision_config"], shapes, metadata)}
+            if "vision_config" in config
+            else {}
+        )
+        return {**config, "text_config": _with_marks(config["text_config"], shapes, metadata), **tower}
     prefix = f"{metadata[ARCHITECTURE]}."
     marks = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     found: dict[str, Any] = dict(config)

@@ -15,7 +15,7 @@ _PATCHES = "v.patch_embd.weight"
 _MERGER = re.compile(r"v\.deepstack\.(\d{1,9})\.(.+)")
 
 
-def merged_layers(names: Collection[str]) -> list[int]:
+def _merged_layers(names: Collection[str]) -> list[int]:
     """Returns the layers of a vision tower whose results have a merger of their own."""
     return sorted({int(found[1]) for found in map(_MERGER.fullmatch, names) if found})
 
@@ -38,7 +38,7 @@ def _stacked(frames: list[Tensor]) -> Tensor:
 
 def restored(tensors: Mapping[str, Tensor], architecture: str, metadata: Mapping[str, str]) -> dict[str, Tensor]:
     """Returns the tensors with transformers' values and shapes, still in llama.cpp's names."""
-    found, layers = dict[str, Tensor](), merged_layers(tensors)
+    found, layers = dict[str, Tensor](), _merged_layers(tensors)
     for name, tensor in tensors.items():
         if merger := _MERGER.fullmatch(name):
             found[f"v.deepstack.{layers.index(int(merger[1]))}.{merger[2]}"] = tensor

@@ -1,13 +1,10 @@
-"""Declares the quantizations that scale a layer's inputs anew at each call, and so need no calibration.
-
-Planning imports this module, so a method that needs NumPy, ONNX or torch imports it when it is called.
-"""
+"""Declares the quantizations that scale a layer's inputs anew at each call, and so need no calibration."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.quantize.layout import QuantizedLayer
-from modelkiln.quantize.schemes import W8, Scheme
+from modelkiln.quantize.schemes.base import W8, Scheme
 from modelkiln.weights import coded, operations
 from modelkiln.weights.expression import Tensor
 from modelkiln.weights.operations import Grid
