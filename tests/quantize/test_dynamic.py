@@ -10,8 +10,11 @@ import pytest
 import modelkiln
 from modelkiln import KilnError
 from modelkiln.backends import all_backends
+from modelkiln.backends.base import Job
 from modelkiln.backends.tensorrt.rtx import TensorRTRTX
 from modelkiln.plan import on_request
+from modelkiln.quantize import kernels
+from modelkiln.quantize.layout import QuantizedLayer
 from modelkiln.quantize.schemes import schemes
 from modelkiln.quantize.schemes.dynamic import MXFP8
 from modelkiln.runtime.rounding import RoundingRunner
@@ -22,7 +25,7 @@ from modelkiln.weights.formats.index import stored_tensors
 from support import miniatures, observed_families, reference
 from support.adapters import kohya, pairs
 from support.quantized_layers import INPUTS, lowered_for_tensorrt, random, write_artifact
-from support.quantizing import DYNAMIC, SMALL, few_prompts, findings, layers
+from support.quantizing import DYNAMIC, SMALL, few_prompts, findings, layers, slots
 from support.reference import relative_error
 from support.single_files import saved
 from support.workspace import edit_json, manifest
@@ -145,6 +148,40 @@ def test_the_parser_that_both_tensorrts_share_takes_mxfp8(build, wide, monkeypat
     assert manifest(step.outputs[0])["stats"]["fused_attention"] == 2
 
 
+@pytest.mark.backend("tensorrt-rtx")
+@pytest.mark.parametrize("quantization", ["nvfp4", "mxfp8"])
+def test_a_single_layer_in_blocks_is_cut_out_whole_and_given_values_that_lie_on_codes(tmp_path, quantization):
+    write_artifact(tmp_path, quantization, dtype=ir.DataType.BFLOAT16)
+    layer = QuantizedLayer("linear", quantization, "BF16", [6, 128])
+    model = kernels._cut_out(tmp_path / "model.onnx", [layer], {"linear": [2, 5, 128]})
+    ir.save(model, cut := tmp_path / "cut.onnx")
+    x = kernels._random_input(model.graph.inputs[0], layer, np.random.default_rng(0))
+    (result,), stored = RoundingRunner(cut)({"input_0": x}), slots(tmp_path)
+    scales = stored["linear.weight_scale"]
+    scales = scales * stored["linear.row_scale"][:, None] / 2**11 if quantization == "nvfp4" else 2 ** (scales - 127)
+    weight = stored["linear.weight"] * scales.repeat_interleave(128 // scales.shape[1], 1)
+    assert relative_error(result.astype(np.float32), x.astype(np.float32) @ weight.numpy().T) < 2**-8
+    backend = all_backends()["tensorrt-rtx"]
+    job = Job(cut, tmp_path / "plan", "sm120", {}, backend.resolve_options({}, "bf16"), is_traced=True)
+    assert backend.compile(job._replace(scheme=schemes()[quantization]))["kernels"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.backend("tensorrt-rtx")
+@pytest.mark.parametrize("name", ["sd2", "sd3", "z_image", "qwen_image", "flux2_dev", "wan"])
+def test_every_familys_denoiser_and_text_encoder_verify_and_build_for_a_range(build, pipeline, tmp_path, name):
+    settings = few_prompts(tmp_path, name) | {"source": pipeline(name)}
+    settings |= {"prediction_type": "v_prediction"} if name == "sd2" else {}
+    for component in ("unet" if name == "sd2" else "transformer", "text_encoder"):
+        found = findings(build(f"verify:{component}_w8a8", **settings))
+        assert found["engine"]["result"] == found["single_layers"]["result"] == "passed"
+        for quantization in ("w8a8", "nvfp4"):
+            ranged = settings | RTX | {"batch": [1, 1, 1 if name == "z_image" else 2], "tolerance": 1}
+            step = build(f"compile:{component}_{quantization}", **ranged)
+            assert manifest(step.outputs[0])["stats"]["quantized_kernels"] > 0
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["w8a8", "nvfp4"])
 def test_tensorrts_rewrites_keep_the_results(build, wide, quantization):
@@ -185,15 +222,20 @@ def test_new_weights_and_loras_are_export_alone_and_a_bundle_takes_a_lora(build,
 
 
 @pytest.mark.slow
-def test_an_observed_familys_networks_draw_in_w8a8(observed_family):
-    settings = observed_families.settings(
-        "qwen_image21", source=str(observed_family("qwen_image21")), height=32, width=64
-    )
-    ours = modelkiln.pipeline(quantization="w8a8", **settings)
-    assert {ours.transformer.engine.path.parents[1].name, ours.text_encoder.engine.path.parents[1].name} == {
-        "transformer_w8a8",
-        "text_encoder_w8a8",
-    }
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen_image21",
+        *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("krea2", "flux3", "ltx2", "minimax_h3")),
+    ],
+)
+def test_an_observed_familys_networks_draw_in_w8a8(observed_family, name):
     given = {"prompt": "red fox", "height": 32, "width": 64, "num_inference_steps": 3}
-    theirs = observed_families.made(observed_families.theirs(observed_family("qwen_image21")), **given)
-    assert 0 < relative_error(observed_families.made(ours, **given)["pictures"], theirs["pictures"]) < 0.03
+    settings = observed_families.settings(name, source=str(observed_family(name)), height=32, width=64)
+    pipe = modelkiln.pipeline(quantization="w8a8", **settings)
+    for part in ("transformer", "text_encoder"):
+        assert getattr(pipe, part).engine.path.parents[1].name == f"{part}_w8a8"
+    ours = observed_families.made(pipe, **given)
+    given |= observed_families.call_for_diffusers(name)
+    for product, expected in observed_families.made(observed_families.theirs(observed_family(name)), **given).items():
+        assert 0 < relative_error(ours[product], expected) < schemes()["w8a8"].tolerance

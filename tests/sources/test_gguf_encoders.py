@@ -136,7 +136,8 @@ def test_what_a_towers_file_says_counts(model, tmp_path, name, architecture, cha
     stated.update(changes)
     file = llama_cpp.write_decoder("a-Q8_0.gguf", architecture, decoder_of(encoder))
     llama_cpp.write_tower("a-mmproj.gguf", tower)
-    config = opened(tmp_path, **settings, text_encoder=file).part("text_encoder").config["vision_config"]
+    sources = {key: settings[key] for key in settings.keys() & {"source", "base"}}
+    config = opened(tmp_path, **sources, text_encoder=file).part("text_encoder").config["vision_config"]
     assert {key: config[key] for key in changes} == changes
 
 

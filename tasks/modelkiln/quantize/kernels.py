@@ -15,7 +15,7 @@ from onnx_ir.passes import common
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
 from modelkiln.quantize.layout import Layout, QuantizedLayer
-from modelkiln.quantize.schemes import find_scheme
+from modelkiln.quantize.schemes import DynamicScheme, find_scheme
 from modelkiln.runtime.engine import Engine, manifest_of
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.verify import compare
@@ -67,6 +67,16 @@ def _cut_out(path: Path, layers: Sequence[QuantizedLayer], input_shapes: Mapping
     return ir.external_data.load_to_model(cut)
 
 
+def _random_input(value: Any, layer: QuantizedLayer, random: Any) -> Any:
+    # A layer's input has been brought to within 1. The few values beyond that are clipped.
+    values, scheme = random.normal(0, 0.3, list(value.shape)), find_scheme(layer.quantization)
+    if isinstance(scheme, DynamicScheme) and scheme.block:
+        # So few bits leave many values halfway between two codes, and a kernel may take either. These lie on codes.
+        values *= (scheme.reach or 1) / np.abs(values).max(1, keepdims=True)
+        values = scheme.rounded_input(layer, values.astype(np.float32))
+    return values.astype(value.dtype.numpy())
+
+
 def compared(
     candidate: Candidate, layout: Path, shapes: Mapping[str, Sequence[int]], bound: float, scratch: Path
 ) -> dict[str, Any]:
@@ -79,9 +89,8 @@ def compared(
     model, cut = _cut_out(candidate.files.graph.path, _one_of_each(layers, shapes), shapes), scratch / "layers.onnx"
     ir.save(model, cut)
     given: list[Any] = list(model.graph.inputs)
-    # Gains bring a layer's input to within 1. The few values beyond that are clipped.
     random = np.random.default_rng(0)
-    inputs = {value.name: random.normal(0, 0.3, list(value.shape)).astype(value.dtype.numpy()) for value in given}
+    inputs = {value.name: _random_input(value, layers[0], random) for value in given}
     sizes = {name: [list(values.shape)] * 3 for name, values in inputs.items()}
     backend, names = all_backends()[built["backend"]], [str(value.name) for value in model.graph.outputs]
     options = {option.name: built[option.name] for option in backend.options}

@@ -39,7 +39,9 @@ class _Losses(Observer):
         def weigh(gradient: Any) -> None:
             layer = self._layers[name]
             scheme = find_scheme(layer.quantization)
-            rounded = scheme.rounded_input(layer, x.numpy(), lambda slot: whole(self._slots[slot]))
+            rounded = scheme.rounded_input(
+                layer, x.numpy(), whole(self._slots[layer.input_gain]) if layer.input_of else None
+            )
             quantized = map(torch.from_numpy, (rounded, whole(scheme.dequantized(layer, self._slots))))
             effect = gradient * (apply(*quantized) - apply(x, weight))
             # A weight's error is the same at every position, so those add up before they are squared.

@@ -13,19 +13,17 @@ from modelkiln.models.spec import ModuleSpec
 from modelkiln.quantize.eager import Observer, StreamingRunner
 from modelkiln.quantize.layout import Layout
 from modelkiln.quantize.schemes import find_scheme
-from modelkiln.weights.evaluate import whole
 from modelkiln.weights.expression import Tensor
 
 
 class _Rounding(Observer):
-    def __init__(self, layout: Layout, slots: Mapping[str, Tensor]) -> None:
-        self._layers, self._slots = {layer.name: layer for layer in layout.quantized.layers}, slots
+    def __init__(self, layout: Layout) -> None:
+        self._layers = {layer.name: layer for layer in layout.quantized.layers}
 
     def layer_input(self, name: str, x: Any) -> Any:
         if not (layer := self._layers.get(name)):
             return x
-        scheme = find_scheme(layer.quantization)
-        return torch.from_numpy(scheme.rounded_input(layer, x.numpy(), lambda slot: whole(self._slots[slot])))
+        return torch.from_numpy(find_scheme(layer.quantization).rounded_input(layer, x.numpy()))
 
 
 def in_float(
@@ -42,4 +40,4 @@ def quantized(
     """Returns the results of the quantized graph that has these slots, but for the rounding of its precision."""
     layers = layout.quantized.layers
     weights = {layer.weight: find_scheme(layer.quantization).dequantized(layer, slots) for layer in layers}
-    return in_float(module, {**slots, **weights}, inputs, _Rounding(layout, slots))
+    return in_float(module, {**slots, **weights}, inputs, _Rounding(layout))

@@ -43,9 +43,10 @@ class ScreeningRequest(NamedTuple):
 
 def screened(artifact: Artifact, export: Step) -> Step:
     """Returns a quantized artifact's `export`, with the check if it needs one."""
-    way, spec, tolerance = artifact.network.quantizing, artifact.spec, tolerance_of(artifact)
+    way = artifact.network.quantizing
     if not schemes()[artifact.suffix].has_four_bits or (way and way.is_denoiser):
         return export
+    spec, tolerance = artifact.spec, tolerance_of(artifact)
 
     def check(scan: Scan) -> Action:
         exporting = export.action(scan).request

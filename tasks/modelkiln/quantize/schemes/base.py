@@ -95,8 +95,8 @@ class Scheme:
         values = coded.in_blocks(coded.nibbles(codes, coded.INT4) if self.has_four_bits else codes, scales)
         return Reshaped(operations.dequantized(values, self.form(layer), codes, scales), layer.shape)
 
-    def rounded_input(self, layer: QuantizedLayer, x: Any, read: Callable[[str], Any]) -> Any:
-        """Returns a NumPy array as it is once a layer has quantized it. `read` gives the values of a slot."""
+    def rounded_input(self, layer: QuantizedLayer, x: Any, gain: Any = None) -> Any:
+        """Returns a NumPy array as it is once a layer has quantized it. `gain` has any `input_gain`."""
         return x
 
     @property

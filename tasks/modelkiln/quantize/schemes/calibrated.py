@@ -1,7 +1,7 @@
 """Declares the quantizations whose activations have fixed scales, which a calibration measures."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.quantize.layout import OPERANDS, Quantized, QuantizedLayer
@@ -64,8 +64,8 @@ class CalibratedScheme(Scheme):
         values = operations.scaled(super().dequantized(layer, slots), self.unit)
         return coded.in_blocks(values, Reshaped(gains, [1, gains.shape[0]]))
 
-    def rounded_input(self, layer: QuantizedLayer, x: Any, read: Callable[[str], Any]) -> Any:
-        gain = read(layer.input_gain).astype(x.dtype).reshape(-1, *[1] * (len(layer.shape) - 2)) / self.unit
+    def rounded_input(self, layer: QuantizedLayer, x: Any, gain: Any = None) -> Any:
+        gain = gain.astype(x.dtype).reshape(-1, *[1] * (len(layer.shape) - 2)) / self.unit
         return self.nearest(x * gain) / gain
 
 

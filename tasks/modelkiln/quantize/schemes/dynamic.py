@@ -1,6 +1,6 @@
 """Declares the quantizations that scale a layer's inputs anew at each call, and so need no calibration."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.quantize.layout import QuantizedLayer
@@ -78,7 +78,7 @@ class DynamicScheme(Scheme):
         parts = coded.parts_of(weight, self.form(layer))
         return dict(zip((layer.weight, layer.scale, layer.row_scale), parts or (), strict=False))
 
-    def rounded_input(self, layer: QuantizedLayer, x: Any, read: Callable[[str], Any]) -> Any:
+    def rounded_input(self, layer: QuantizedLayer, x: Any, gain: Any = None) -> Any:
         from modelkiln.weights.rotation import rotated
 
         rows = rotated(x.reshape(-1, x.shape[-1]), self.group(layer))
