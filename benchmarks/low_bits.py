@@ -5,10 +5,8 @@ Usage: python benchmarks/low_bits.py SCRATCH [trained] [lora] [kernels] [speed] 
 
 import json
 import math
-import os
 import shutil
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -27,7 +25,7 @@ from modelkiln.config.prompts import CALIBRATION_PROMPTS
 from modelkiln.runtime.engine import open_graph
 from modelkiln.sources.seed import stored_shapes
 from project import BIN, HERE, manifest_of, read_into_cache
-from scale import IS_MINIATURE, scratch_folder, sized
+from scale import IS_MINIATURE, run_sections, sized
 from support import miniatures, originals
 
 _TEXT = "inputs = { input_ids = { shape = ['batch', 'sequence_length'], dtype = 'int32' } }"
@@ -202,8 +200,4 @@ def export() -> None:
 SECTIONS = {section.__name__: section for section in (trained, lora, kernels, speed, export)}
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(SECTIONS):
-        sys.exit(__doc__)
-    os.chdir(scratch_folder(sys.argv[1]))
-    for name in sys.argv[2:] or SECTIONS:
-        SECTIONS[name]()
+    run_sections(SECTIONS, __doc__)

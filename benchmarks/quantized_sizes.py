@@ -3,9 +3,7 @@
 Usage: python benchmarks/quantized_sizes.py SCRATCH [t5] [sd15] [flux]
 """
 
-import os
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +17,7 @@ from modelkiln.backends.base import ENGINE_FIGURES
 from modelkiln.config.prompts import CALIBRATION_PROMPTS
 from modelkiln.runtime.engine import open_graph
 from project import BIN, manifest_of
-from scale import IS_MINIATURE, scratch_folder, sized
+from scale import IS_MINIATURE, run_sections, sized
 
 # Each is an artifact's suffix, and whether its plan takes its weights at run time.
 PLANS = sized(
@@ -106,8 +104,4 @@ def flux() -> None:
 SECTIONS = {section.__name__: section for section in (t5, sd15, flux)}
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(SECTIONS):
-        sys.exit(__doc__)
-    os.chdir(scratch_folder(sys.argv[1]))
-    for name in sys.argv[2:] or SECTIONS:
-        SECTIONS[name]()
+    run_sections(SECTIONS, __doc__)

@@ -12,7 +12,7 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -121,6 +121,14 @@ def error_of(results: Mapping, truth: Mapping) -> float:
     return max(float(np.linalg.norm(differences[name]) / np.linalg.norm(truth[name])) for name in truth)
 
 
+def reported(name: str, number: int, exact: float, ours: float, theirs: float, *more: str) -> bool:
+    """Prints the errors of one graph, and says whether they are within the bounds."""
+    label = f"{name}, graph {number + 1}" if number else name
+    cells = [label, *more, f"{exact:.1e}", f"{ours:.1e}", f"{theirs:.1e}", f"{ours / theirs:.2f}×"]
+    print(f"| {' | '.join(cells)} |", flush=True)
+    return exact <= TOLERANCES["fp32"] and ours <= 2 * theirs
+
+
 def passes(name: str, project: Path) -> bool:
     settings = write(name, project)
     tasks = [f"optimize:transformer_{precision}" for precision in ("fp32", "bf16")]
@@ -133,13 +141,12 @@ def passes(name: str, project: Path) -> bool:
         truth = by_library(spec.module, weights, inputs, torch.float32)
         exact, ours = (error_of(_ours(graph, inputs), truth) for graph in (wide, narrow))
         theirs = error_of(by_library(spec.module, weights, inputs, torch.bfloat16), truth)
-        verdicts.append(exact <= TOLERANCES["fp32"] and ours <= 2 * theirs)
-        label = f"{name}, graph {number + 1}" if number else name
-        print(f"| {label} | {exact:.1e} | {ours:.1e} | {theirs:.1e} | {ours / theirs:.2f}× |", flush=True)
+        verdicts.append(reported(name, number, exact, ours, theirs))
     return all(verdicts)
 
 
-if __name__ == "__main__":
+def main(judge: Callable[[str, Path], bool]) -> None:
+    """Judges the cases that the command line names, or all, each in a new project."""
     parser = argparse.ArgumentParser()
     parser.add_argument("scratch")
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(CASES))
@@ -147,7 +154,11 @@ if __name__ == "__main__":
     for name in arguments.names or CASES:
         (project := scratch_folder(arguments.scratch) / "real-width").mkdir()
         try:
-            failed += [] if passes(name, project) else [name]
+            failed += [] if judge(name, project) else [name]
         finally:
             shutil.rmtree(project)
     sys.exit(f"Too far off: {', '.join(failed)}." if failed else 0)
+
+
+if __name__ == "__main__":
+    main(passes)

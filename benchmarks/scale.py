@@ -7,6 +7,7 @@ published configs and no hub. It shows that a benchmark works, and its figures m
 import os
 import sys
 import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,3 +39,12 @@ def scratch_folder(argument: str) -> Path:
         folder /= "miniature"
     folder.mkdir(parents=True, exist_ok=True)
     return folder
+
+
+def run_sections(sections: Mapping[str, Callable[[], None]], usage: str) -> None:
+    """Runs the sections that the command line names after the scratch folder, or all, in that folder."""
+    if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(sections):
+        sys.exit(usage)
+    os.chdir(scratch_folder(sys.argv[1]))
+    for name in sys.argv[2:] or sections:
+        sections[name]()

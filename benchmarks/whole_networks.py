@@ -6,9 +6,6 @@ Our optimized graphs are computed node by node with torch, so this checks the gr
 The truth and the bounds are those of real_width.py. The GPU must hold the weights in fp32.
 """
 
-import argparse
-import shutil
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,9 +17,7 @@ from modelkiln.plan import Plan
 from modelkiln.runtime.engine import open_graph
 from modelkiln.runtime.examples import cast_for
 from modelkiln.store.layout import OPTIMIZED_GRAPH, of_call
-from modelkiln.verify.comparison import TOLERANCES
-from real_width import CASES, by_library, error_of, inputs_of, write
-from scale import scratch_folder
+from real_width import by_library, error_of, inputs_of, main, reported, write
 from support.torch_graph import TorchGraph
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -56,24 +51,10 @@ def passes(name: str, project: Path) -> bool:
         graphs = (plan.tasks[task].folder / of_call(OPTIMIZED_GRAPH, number) for task in tasks)
         ours, exact = (error_of(results, truth) for results in _ours(*graphs, inputs))
         torch.cuda.empty_cache()
-        verdicts.append(exact <= TOLERANCES["fp32"] and ours <= 2 * theirs)
-        label = f"{name}, graph {number + 1}" if number else name
-        print(
-            f"| {label} | {size:.1f} B | {exact:.1e} | {ours:.1e} | {theirs:.1e} | {ours / theirs:.2f}× |", flush=True
-        )
+        verdicts.append(reported(name, number, exact, ours, theirs, f"{size:.1f} B"))
     return all(verdicts)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser()
-    parser.add_argument("scratch")
-    parser.add_argument("names", nargs="+", metavar="NAME", help=", ".join(CASES))
-    arguments, failed = parser.parse_args(), []
     torch.backends.cudnn.allow_tf32 = False
-    for name in arguments.names:
-        (project := scratch_folder(arguments.scratch) / "whole-networks").mkdir()
-        try:
-            failed += [] if passes(name, project) else [name]
-        finally:
-            shutil.rmtree(project)
-    sys.exit(f"Too far off: {', '.join(failed)}." if failed else 0)
+    main(passes)

@@ -17,6 +17,7 @@ import onnx.parser
 import onnx_ir as ir
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import modelkiln
 from modelkiln.backends import all_backends
@@ -48,6 +49,7 @@ FINGERPRINTS = {
     ("export's operations", 1): "cbda214a3a9db4bcb46daccc4224d163",
     ("export's quantizing", 1): "6065b06b4bb25445a6a5b6bc57c1ec9d",
     ("export's quantizing with no calibration", 1): "07d39a0b251aaab10ba7ccbcccb4976e",
+    ("export's jitter", 1): "652edbe04129b57e4cf1f1ec6fe409bd",
     ("onnxruntime's int8", 1): "84ca713141837730c78670602deb5ce4",
     ("tensorrt's w4", 2): "3829b940b07578bdc010d0b9f24c53fd",
     ("tensorrt", 1): "7737a6180f39adcc514643fb8393d1bb",
@@ -124,12 +126,13 @@ def computed_bytes(folder):
         "projected",
         "Grid",
         "versioned",
+        "with_operands",
         *QUANTIZING,
     }
     return written(dict(enumerate(found)), folder)
 
 
-QUANTIZING = ("reciprocal", "scales", "row_scales", "codes")
+QUANTIZING = ("reciprocal", "scales", "row_scales", "codes", "jittered")
 
 
 def quantized_bytes(folder):
@@ -164,6 +167,12 @@ def dynamic_bytes(folder):
     return written(dict(enumerate(found)), folder)
 
 
+def jittered_bytes(folder):
+    values = (torch.arange(8 * 256) * 7919 % 2**11 - 2**10).reshape(8, 256) / 2**5
+    save_file({"matrix": values.to(torch.float8_e4m3fn)}, folder / "fp8.safetensors")
+    return written({"matrix": op.jittered(stored_tensors(folder / "fp8.safetensors")["matrix"])}, folder)
+
+
 def written(found, folder):
     found = {f"{name} as {dtype}": found[name] for name in sorted(found) for dtype in ("F32", "F16", "BF16")}
     slots = layout.lay_out((name, name.split()[-1], tensor.shape) for name, tensor in found.items())
@@ -179,6 +188,7 @@ def written(found, folder):
         ("export's operations", computed_bytes),
         ("export's quantizing", quantized_bytes),
         ("export's quantizing with no calibration", dynamic_bytes),
+        ("export's jitter", jittered_bytes),
     ],
 )
 def test_export_makes_what_its_version_made(tmp_path, name, make):

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 import modelkiln
 from modelkiln import KilnError
+from modelkiln.graph import tracers  # noqa: F401 (it fills the table of translations)
 from modelkiln.graph.recorder.recording import TRANSLATIONS
 from support import any_pipelines, miniatures
 from support.adapters import pairs, shake, spelt
@@ -351,7 +352,8 @@ def test_a_controlnet_that_a_family_lacks_is_observed(pipeline, tmp_path, name):
         pipeline(name), controlnet=controlnet, dtype=torch.float32
     )
     arguments = {"prompt": PROMPT, "control_image": picture(), "controlnet_conditioning_scale": 0.6, **SIZE}
-    assert decibels(made(pipe, **arguments), made(reference, **arguments)) >= 60
+    # SD 3's pipeline samples the hint's latents with the default generator of its own device.
+    assert decibels(made(pipe, **arguments), made(reference.to(pipe.device), **arguments)) >= 60
 
 
 BAD_SETTINGS = [

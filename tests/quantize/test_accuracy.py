@@ -7,6 +7,7 @@ import pytest
 
 from modelkiln import KilnError
 from modelkiln.verify.compare import error_in, judged
+from support import observed_families
 from support.quantizing import SMALL, findings
 
 pytestmark = pytest.mark.usefixtures("in_the_project")
@@ -55,6 +56,17 @@ def test_four_bits_are_measured_again_for_new_weights_or_another_tolerance(build
             build(task, tolerance=1e-3, **settings | more)
     build(task, tolerance=0.9, **settings)
     assert weights.stat().st_mtime_ns == written
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["qwen_image21", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("ltx2", "flux3"))]
+)
+def test_an_observed_text_encoder_is_measured_too(build, observed_family, name):
+    settings = observed_families.settings(name, source=str(observed_family(name)), height=32, width=64)
+    with pytest.raises(KilnError, match="In nvfp4, text_encoder would be too far"):
+        build("export:text_encoder_nvfp4", tolerance=0.01, **settings)
+    assert build("export:text_encoder_nvfp4", tolerance=0.9, **settings).outputs[0].exists()
 
 
 @pytest.mark.slow

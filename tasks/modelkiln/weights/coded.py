@@ -53,19 +53,20 @@ def of_mxfp8(codes: Tensor, exponents: Tensor) -> Computed:
     return operations.dequantized(values, MXFP8, codes, operations.looked_up(exponents, (*range(255), math.nan)))
 
 
-def _form_of(weight: Tensor) -> str:
+def form_of(weight: Tensor) -> str:
+    """Returns the form of the codes that an expression has just dequantized, if it has."""
     return weight.operands[1] if isinstance(weight, Computed) and weight.operation == "dequantized" else ""
 
 
 def is_padded(weight: Tensor, shape: Sequence[int]) -> bool:
     """Says whether a weight is what a file in blocks would make of one of this shape, both of whose sides it pads."""
-    form = _form_of(weight)
+    form = form_of(weight)
     return form in BLOCKS and list(weight.shape) == [size + -size % BLOCKS[form] for size in shape]
 
 
 def without_codes(weight: Tensor) -> Tensor:
     """Returns the same values, in which `parts_of` finds nothing."""
-    return inputs(weight)[0] if _form_of(weight) else weight
+    return inputs(weight)[0] if form_of(weight) else weight
 
 
 def parts_of(weight: Tensor, form: str, past_changes: bool = False) -> list[Tensor] | None:
@@ -76,7 +77,7 @@ def parts_of(weight: Tensor, form: str, past_changes: bool = False) -> list[Tens
     sources = inputs(weight)
     operation = weight.operation if isinstance(weight, Computed) else None
     if operation == "dequantized":
-        return sources[1:] if _form_of(weight) == form else None
+        return sources[1:] if form_of(weight) == form else None
     if operation == "joined":
         pieces = [parts for piece in sources if (parts := parts_of(piece, form, past_changes))]
         return (
@@ -91,14 +92,3 @@ def parts_of(weight: Tensor, form: str, past_changes: bool = False) -> list[Tens
     if isinstance(weight, Reshaped) and list(weight.shape[-1:]) == list(sources[0].shape[-1:]):
         return [Reshaped(part, [*weight.shape[:-1], part.shape[-1]]) for part in parts]
     return parts if past_changes and weight.shape[0] == sources[0].shape[0] else None
-
-
-def has_left_its_grid(weight: Tensor, form: str) -> bool:
-    """Says whether a weight was made by changing one of this form."""
-    seen, unvisited = set[int](), [weight]
-    while unvisited:
-        if _form_of(tensor := unvisited.pop()) == form:
-            return not parts_of(weight, form)
-        unvisited += [source for source in inputs(tensor) if id(source) not in seen]
-        seen.update(map(id, inputs(tensor)))
-    return False

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard, assert_never
 import numpy as np
 
 from modelkiln.store import digests
+from modelkiln.util.arrays import numpy_dtype
 from modelkiln.weights import rotation
 from modelkiln.weights.casts import cast
 from modelkiln.weights.expression import Computed, Held, Reshaped, Rows, Stored, Tensor, Transposed, columns, inputs
@@ -166,6 +167,19 @@ class _Evaluation:
 
     def rounded(self, source: Tensor, limit: int) -> RowReader:
         return lambda start, stop: self.open(source)(start, stop).round().clip(-limit, limit)
+
+    def jittered(self, source: Stored) -> RowReader:
+        import ml_dtypes
+
+        from modelkiln.quantize.codes import dither, spacing
+
+        kind = ml_dtypes.finfo(numpy_dtype(source.dtype))
+
+        def rows(start: int, stop: int) -> Any:
+            block = self.open(source)(start, stop)
+            return block + (dither(start, stop, columns(source)) - 0.5) * spacing(block, kind.nmant, kind.minexp)
+
+        return rows
 
     def rotated(self, source: Tensor, group: int) -> RowReader:
         return lambda start, stop: rotation.rotated(self.open(source)(start, stop), group)

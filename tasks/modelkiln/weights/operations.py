@@ -18,6 +18,11 @@ def _computed(operation: str, shape: Sequence[int], *operands: Any, fits: bool =
     return Computed(operation, operands, list(shape), f"F32:{digests.of_json([operation, *identities])}")
 
 
+def with_operands(tensor: Computed, *operands: Any) -> Computed:
+    """Gives the same operation on other operands of the same shapes."""
+    return _computed(tensor.operation, tensor.shape, *operands)
+
+
 def unpacked(blocks: Stored) -> Computed:
     """Dequantizes a tensor of one of GGUF's types."""
     return _computed("unpacked", blocks.shape, blocks)
@@ -56,6 +61,11 @@ def sliced(source: Tensor, rows: int, start: int, stop: int) -> Computed:
 def rounded(source: Tensor, limit: int) -> Computed:
     """Rounds to whole numbers that are no larger than a limit."""
     return _computed("rounded", source.shape, source, limit)
+
+
+def jittered(source: Stored) -> Computed:
+    """Moves each fp8 value by seeded noise of up to half the distance to the next."""
+    return _computed("jittered", source.shape, source)
 
 
 def rotated(source: Tensor, group: int) -> Tensor:

@@ -19,7 +19,7 @@ from modelkiln.weights.loras import Lora
 from modelkiln.weights.summary import Summary, Tensors, summarize
 
 _CODE = (
-    *("sources/parts.py", "weights/coded.py", "weights/operations.py", "weights/summary.py"),
+    *("sources/parts.py", "weights/coded.py", "weights/dithering.py", "weights/operations.py", "weights/summary.py"),
     *("quantize/layout.py", "quantize/schemes/*.py"),
 )
 _NOTHING = Contents({})

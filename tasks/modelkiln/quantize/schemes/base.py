@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from modelkiln.quantize.layout import Quantized, QuantizedLayer
-from modelkiln.weights import coded, operations
+from modelkiln.weights import coded, dithering, operations
 from modelkiln.weights.expression import Reshaped, Tensor
 from modelkiln.weights.operations import Grid
 
@@ -66,20 +66,21 @@ class Scheme:
         """Returns the expressions of a layer's codes and scales. `tensors` has its float weight and all `gains`."""
         weight, gain = tensors[layer.weight], tensors[layer.input_gain] if layer.input_of else None
         grid = Grid(self.name, layer.dtype, self.unit if layer.input_of else 1)
-        return self.made_of(layer, weight, weight, grid, gain, self.stored_scale(weight))
+        return self.made_of(layer, weight, grid, gain, self.stored_scale(weight))
 
     def made_of(
         self,
         layer: QuantizedLayer,
-        weight: Tensor,
         values: Tensor,
         grid: Grid,
         gain: Tensor | None = None,
         stored: Tensor | None = None,
     ) -> dict[str, Tensor]:
         """Returns the codes and scales of some `values`, which are a layer's weight or a rotation of it."""
-        # A weight that lay on this grid before would be rounded straight back, and lose what a LoRA has added.
-        is_dithered = coded.has_left_its_grid(weight, self.form(layer))
+        is_coarse = self.code_type != "INT8"
+        is_dithered = dithering.needs_dither(values, self.form(layer), is_coarse)
+        if is_coarse and not is_dithered:
+            values = dithering.spread_out(values)
         return {
             layer.weight: operations.codes(values, grid, gain, stored, self.has_four_bits, is_dithered),
             layer.scale: operations.scales(values, grid, gain, stored, self.block),

@@ -130,7 +130,7 @@ class W8A8(DynamicScheme):
     def slots(self, layer: QuantizedLayer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         weight = tensors[layer.weight]
         turned = operations.rotated(weight, self.group(layer))
-        return self.kept(layer, weight) or self.made_of(layer, weight, turned, Grid(self.name, "F32", 1))
+        return self.kept(layer, weight) or self.made_of(layer, turned, Grid(self.name, "F32", 1))
 
     def dequantized(self, layer: QuantizedLayer, slots: Mapping[str, Tensor]) -> Tensor:
         return coded.of_int8(slots[layer.weight], coded.as_matrix(slots[layer.scale]), self.group(layer))
@@ -198,7 +198,7 @@ class NVFP4(_FloatBlocks):
         earlier = coded.parts_of(weight, coded.NVFP4, past_changes=True)
         stored = earlier[2] if earlier else None
         row_scales = operations.row_scales(weight, grid, None, stored)
-        return self.made_of(layer, weight, weight, grid, stored=stored) | {layer.row_scale: row_scales}
+        return self.made_of(layer, weight, grid, stored=stored) | {layer.row_scale: row_scales}
 
     def dequantized(self, layer: QuantizedLayer, slots: Mapping[str, Tensor]) -> Tensor:
         return coded.of_nvfp4(*(coded.as_matrix(slots[name]) for name in (layer.weight, layer.scale, layer.row_scale)))
@@ -255,7 +255,7 @@ class MXFP8(_FloatBlocks):
 
     def slots(self, layer: QuantizedLayer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         weight = tensors[layer.weight]
-        return self.kept(layer, weight) or self.made_of(layer, weight, weight, Grid(self.name, "F32", 1))
+        return self.kept(layer, weight) or self.made_of(layer, weight, Grid(self.name, "F32", 1))
 
     def dequantized(self, layer: QuantizedLayer, slots: Mapping[str, Tensor]) -> Tensor:
         return coded.of_mxfp8(slots[layer.weight], slots[layer.scale])
