@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from conftest import on_the_hub
 from modelkiln.errors import KilnError
+from modelkiln.runtime.examples import example_inputs
 from support import miniatures, reference
 from support.adapters import shake
 from support.matching import TOLERANCE, assert_holds, record
@@ -158,3 +159,12 @@ def test_a_wrong_declaration(build, tmp_path, keys, words):
     declare(tmp_path, **{"name": "transformers:Dinov2Model", "source": "net", **PIXELS} | keys)
     with pytest.raises(KilnError, match=words):
         build("checkpoint:net")
+
+
+def test_a_language_models_seeded_tokens_are_from_its_whole_vocabulary(build, tmp_path):
+    saved(tmp_path, "LlamaForCausalLM", **SMALL, vocab_size=300, intermediate_size=16)
+    declare(tmp_path, name="transformers:LlamaForCausalLM", source="net", **TOKENS)
+    spec = build("verify:net_fp32").spec
+    ids = example_inputs(spec.module._replace(config=spec.full_config), {})["input_ids"]
+    assert len(set(ids.flat)) == ids.size
+    assert ids.max() < 300

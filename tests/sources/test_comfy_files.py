@@ -6,13 +6,14 @@ import torch
 from safetensors.torch import load_file
 
 from modelkiln import installed
+from modelkiln.builder.scan import Scan
 from modelkiln.errors import KilnError
 from modelkiln.store import digests
 from modelkiln.verify.files import read_tensors
 from modelkiln.weights.evaluate import whole
 from modelkiln.weights.formats.index import stored_tensors
 from modelkiln.weights.formats.packed import dequantized
-from support import comfy_files, miniatures, reference
+from support import comfy_files, miniatures, observed_families, observed_originals, reference
 from support.comfy_files import KINDS, stored_as
 from support.matching import SMALL, exported
 from support.originals import as_bytes
@@ -120,6 +121,25 @@ def test_a_single_file_builds_in_float_and_keeps_its_codes_in_its_own_form(build
     np.testing.assert_array_equal(codes.view(np.uint8), theirs)
     for name, values in comfy_files.weights_in(step, quantization).items():
         np.testing.assert_allclose(values, expected[name], atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["krea2", "qwen_image21", "flux3_distilled", "minimax_h3"])
+def test_an_observed_familys_convrot_file_loses_nothing_in_w8a8(build, observed_family, name):
+    tensors = observed_originals.DENOISERS[name](observed_families.seeded_part(name, "transformer").state_dict())
+    stored = stored_as(tensors, "convrot", lambda key: tensors[key].shape[1] % 4 == 0)[0]
+    family = name.removesuffix("_distilled")
+    settings = observed_families.settings(family, source=str(observed_family(family)), height=32, width=64)
+    settings |= {"transformer": saved(stored, "convrot.safetensors")} | (
+        {"distilled": False} if name == "krea2" else {}
+    )
+    step = build("export:transformer_w8a8", **settings)
+    slots = step.step.action(Scan()).request.tensors.by_name
+    assert {slots[f"{layer}.weight"].dtype for layer in layers(step.folder)} == {"I8"}
+    floats = build("export:transformer_fp32", **settings).step.action(Scan()).request.tensors.by_name
+    for name in layers(step.folder):
+        codes, scales = (torch.tensor(whole(slots[f"{name}.{role}"])) for role in ("weight", "weight_scale"))
+        np.testing.assert_allclose(comfy_files.unrotated(codes, scales), whole(floats[f"{name}.weight"]), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -86,16 +86,20 @@ def linear(x, weight, quantization):
     return (rounded(x.flatten(0, -2)) @ rounded(weight).T).reshape(*x.shape[:-1], -1)
 
 
-def weights_in(step, quantization):
-    """Returns the floats that a quantized artifact's layers stand for, by comfy-kitchen's and PyTorch's arithmetic."""
+def unrotated(codes, scales):
     from comfy_kitchen.backends.eager.quantization import dequantize_int8_convrot_weight
 
+    return dequantize_int8_convrot_weight(codes, scales, group_for(codes.shape[1])).numpy()
+
+
+def weights_in(step, quantization):
+    """Returns the floats that a quantized artifact's layers stand for, by comfy-kitchen's and PyTorch's arithmetic."""
     stored, found = slots(step.folder), {}
     for name in layers(step.folder):
         codes, scales = stored[f"{name}.weight"], stored[f"{name}.weight_scale"]
         scales = scales.reshape(len(codes), -1)
         if quantization == "w8a8":
-            found[f"{name}.weight"] = dequantize_int8_convrot_weight(codes, scales, group_for(codes.shape[1])).numpy()
+            found[f"{name}.weight"] = unrotated(codes, scales)
             continue
         if quantization == "nvfp4":
             scales = scales * stored[f"{name}.row_scale"][:, None]

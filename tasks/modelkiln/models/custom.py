@@ -10,6 +10,7 @@ from typing import Any
 
 from modelkiln import installed
 from modelkiln.errors import KilnError, suggest
+from modelkiln.models import examples
 from modelkiln.models.call import Call
 from modelkiln.models.library import LibraryArchitecture
 from modelkiln.models.spec import Architecture, Config, Network, OwnModule, Quantizing
@@ -70,7 +71,6 @@ def network(module: OwnModule) -> Network:
         architecture: Architecture = OwnArchitecture(module.class_name, str(module.origin), is_own=True)
     else:
         architecture = LibraryArchitecture.of(module.origin, module.class_name)
-    call = Call(module.method, constants=module.constants)
-    return Network(
-        module.name, architecture, lambda *_: module.signature, call, quantizing=Quantizing(is_denoiser=False)
-    )
+    call, quantizing = Call(module.method, constants=module.constants), Quantizing(is_denoiser=False)
+    seeded = {} if isinstance(module.origin, Path) else {"input_ids": examples.any_tokens}
+    return Network(module.name, architecture, lambda *_: module.signature, call, examples=seeded, quantizing=quantizing)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from modelkiln.models.spec import Example
+from modelkiln.models.spec import Config, Example
 
 
 def constant(value: float) -> Example:
@@ -33,6 +33,11 @@ def prompts(random: Any, shape: list[int], vocabulary: int, end: int, padding: i
         length = random.integers(len(row) // 4, len(row))
         row[length], row[length + 1 :] = end, padding
     return ids
+
+
+def any_tokens(random: Any, shape: list[int], config: Config, *_: Any) -> Any:
+    """Makes token ids from the whole vocabulary. A trained model answers a few special ones in ways of their own."""
+    return random.integers(0, (config.get("text_config") or config).get("vocab_size") or 2, shape)
 
 
 def masks(random: Any, shape: list[int], *_: Any) -> Any:

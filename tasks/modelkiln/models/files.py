@@ -200,3 +200,8 @@ def shape_of(shapes: Shapes, *endings: str) -> Sequence[int]:
     if not (found := [shape for name, shape in shapes.items() if name.endswith(endings)]):
         raise KeyError(endings[0])
     return found[0]
+
+
+def block_renames(old: str, new: str, layers: Mapping[str, str]) -> list[tuple[str, str]]:
+    """Returns the renames for the layers of each block in a list. The block's number is a pattern's first group."""
+    return [(rf"^{old}\.(\d+)\.{name}\.", rf"{new}.\1.{renamed}.") for name, renamed in layers.items()]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from modelkiln.models.files import ARCHITECTURE, Config, FileFormat, Shapes
+from modelkiln.models.files import ARCHITECTURE, Config, FileFormat, Shapes, block_renames
 from modelkiln.util.wording import quoted
 
 WITH_A_TOWER = ("qwen2vl", "qwen3vl")
@@ -22,17 +22,13 @@ _IN_A_BLOCK = {"ln([12])": r"norm\2", "attn_qkv": "attn.qkv", "attn_out": "attn.
 _MERGER = re.compile(r"deepstack_merger_list\.(\d{1,9})\.")
 
 
-def _renames(old: str, new: str, layers: Mapping[str, str]) -> list[tuple[str, str]]:
-    return [(rf"^{old}\.(\d+)\.{name}\.", rf"{new}.\1.{renamed}.") for name, renamed in layers.items()]
-
-
 def decoder_names(prefix: str, norm_before_mlp: str = "post_attention_layernorm") -> tuple[tuple[str, str], ...]:
     """Returns the renames for a language model whose tensors have this prefix in transformers."""
     return (
         (r"^token_embd\.", f"{prefix}embed_tokens."),
         (r"^output_norm\.", f"{prefix}norm."),
         (r"^output\.", "lm_head."),
-        *_renames("blk", f"{prefix}layers", _IN_A_LAYER | {"ffn_norm": norm_before_mlp}),
+        *block_renames("blk", f"{prefix}layers", _IN_A_LAYER | {"ffn_norm": norm_before_mlp}),
     )
 
 
@@ -45,8 +41,8 @@ def tower_names(prefix: str, mlp: Mapping[str, str], merger: tuple[str, str, str
         (r"^v\.post_ln\.", f"{prefix}merger.{norm}."),
         (r"^mm\.0\.", f"{prefix}merger.{first}."),
         (r"^mm\.2\.", f"{prefix}merger.{second}."),
-        *_renames(r"v\.blk", f"{prefix}blocks", {**_IN_A_BLOCK, **mlp}),
-        *_renames(r"v\.deepstack", f"{prefix}deepstack_merger_list", {"norm": norm, "fc1": first, "fc2": second}),
+        *block_renames(r"v\.blk", f"{prefix}blocks", {**_IN_A_BLOCK, **mlp}),
+        *block_renames(r"v\.deepstack", f"{prefix}deepstack_merger_list", {"norm": norm, "fc1": first, "fc2": second}),
     )
 
 

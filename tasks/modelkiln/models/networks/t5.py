@@ -6,7 +6,7 @@ from typing import Any
 from modelkiln.models import examples
 from modelkiln.models.call import Call, Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature
-from modelkiln.models.files import FileFormat, Shapes, count, shape_of
+from modelkiln.models.files import FileFormat, Shapes, block_renames, count, shape_of
 from modelkiln.models.networks.language import token_inputs
 from modelkiln.models.networks.text import answer_from_engine, encoded
 from modelkiln.models.spec import LEFTOVERS, Architecture, Network, Quantizing
@@ -121,12 +121,18 @@ _GGUF_LAYERS = {
     "ffn_down": "1.DenseReluDense.wo",
     "ffn_norm": "1.layer_norm",
 }
+
+
+def _in_blocks(old: str, layers: dict[str, str]) -> list[tuple[str, str]]:
+    return block_renames(old, "encoder.block", {name: f"layer.{renamed}" for name, renamed in layers.items()})
+
+
 _GGUF_NAMES = (
     (r"^token_embd\.", "shared."),
     (r"^enc\.output_norm\.", "encoder.final_layer_norm."),
     (r"^dec\.", "decoder."),
     (r"^output\.", "lm_head."),
-    *((rf"^enc\.blk\.(\d+)\.{old}\.", rf"encoder.block.\1.layer.{new}.") for old, new in _GGUF_LAYERS.items()),
+    *_in_blocks(r"enc\.blk", _GGUF_LAYERS),
 )
 FILE_FORMATS = (_FILE_FORMAT, _FILE_FORMAT._replace(markers=("enc.output_norm.weight",), renames=_GGUF_NAMES))
 _UMT5_FORMAT = FileFormat(
@@ -145,7 +151,7 @@ _WAN_LAYERS = {
 _WAN_NAMES = (
     (r"^token_embedding\.", "shared."),
     (r"^norm\.", "encoder.final_layer_norm."),
-    *((rf"^blocks\.(\d+)\.{old}\.", rf"encoder.block.\1.layer.{new}.") for old, new in _WAN_LAYERS.items()),
+    *_in_blocks("blocks", _WAN_LAYERS),
 )
 UMT5_FORMATS = (
     _UMT5_FORMAT,

@@ -3,7 +3,7 @@
 from typing import Any
 
 from modelkiln.models.families.stable_diffusion import clip_files
-from modelkiln.models.files import Config, FileFormat, Shapes
+from modelkiln.models.files import Config, FileFormat, Shapes, block_renames
 
 _POSITIONS, _PROJECTION = "vision_model.embeddings.position_embedding.weight", "visual_projection.weight"
 _IN_A_LAYER = {"norm([12])": r"layer_norm\2", "attn.to_qkv": "self_attn.qkv", "attn.proj": "self_attn.out_proj"}
@@ -15,10 +15,7 @@ _NAMES = (
     (r"^visual\.patch_embedding\.", "vision_model.embeddings.patch_embedding."),
     (r"^visual\.pre_norm\.", "vision_model.pre_layrnorm."),
     (r"^visual\.post_norm\.", "vision_model.post_layernorm."),
-    *(
-        (rf"^visual\.transformer\.(\d+)\.{old}\.", rf"vision_model.encoder.layers.\1.{new}.")
-        for old, new in _IN_A_LAYER.items()
-    ),
+    *block_renames(r"visual\.transformer", "vision_model.encoder.layers", _IN_A_LAYER),
 )
 
 
