@@ -243,13 +243,19 @@ def test_gc_and_clean_know_its_artifacts_and_cache_entries(upgraded):
     assert left("artifacts") == []
 
 
-ADDED_KEYS = {"stats", "runtime_weights"}
+ADDED_KEYS = {"stats", "runtime_weights", "by_token", "median_token"}
 
 
 def outline(value, path=()):
     """The paths to a JSON value's keys, at every depth."""
     items = value.items() if isinstance(value, dict) else enumerate(value[:1]) if isinstance(value, list) else ()
     return {path}.union(*(outline(each, (*path, key)) for key, each in items))
+
+
+def assert_only_adds(our_json, released_json):
+    ours, released = outline(json.loads(our_json)), outline(json.loads(released_json))
+    assert released <= ours
+    assert {path[-1] for path in ours - released} <= ADDED_KEYS
 
 
 def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded, made_by_release, release):
@@ -272,7 +278,7 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
             first, second = (onnx.load(each / name, load_external_data=False).graph for each in (old, new))
             assert (list(first.input), list(first.output)) == (list(second.input), list(second.output)), name
         elif name.endswith(("checkpoint.json", ".verify.json")):
-            assert outline(json.loads((new / name).read_text())) == outline(json.loads((old / name).read_text())), name
+            assert_only_adds(*((folder / name).read_text() for folder in (new, old)))
         elif name.endswith(".png"):
             assert psnr(Image.open(new / picture), Image.open(old / name)) >= 60
 
@@ -282,9 +288,7 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
         ["plan", "--json", "compile:text_encoder_fp16"],
         ["list", "--json"],
     ):
-        ours, released = (outline(json.loads(each.run(*command).out)) for each in (upgraded, theirs))
-        assert released <= ours
-        assert {path[-1] for path in ours - released} <= ADDED_KEYS
+        assert_only_adds(*(each.run(*command).out for each in (upgraded, theirs)))
 
 
 @pytest.mark.parametrize(
