@@ -1,6 +1,6 @@
 """Runs whole transformers at their real size on a GPU beside PyTorch, on seeded weights and over 4,096 tokens.
 
-Usage: python benchmarks/whole_networks.py SCRATCH_FOLDER NAME…
+Usage: python benchmarks/whole_networks.py SCRATCH_FOLDER [NAME…]
 
 Our optimized graphs are computed node by node with torch, so this checks the graphs and weights.pb, and no compiler.
 The truth and the bounds are those of real_width.py. The GPU must hold the weights in fp32.

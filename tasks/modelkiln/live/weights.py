@@ -38,33 +38,37 @@ class State(NamedTuple):
 
     def contents(self, changed: Mapping[str, Tensor]) -> Contents:
         """Returns every tensor in float: the file's own, but for those that are `changed` already."""
-        return Contents({**held_tensors(self.file), **self.floats(), **changed}, {}, self.origin.safe_to_ignore)
+        held = held_tensors(self.file)
+        return Contents({**held, **self._floats(held), **changed}, {}, self.origin.safe_to_ignore)
 
-    def floats(self) -> dict[str, Tensor]:
+    def _floats(self, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns what the quantized weights were made from, or for a bundle what their codes stand for."""
         layers = self.file.layout.quantized.layers
         if self.origin.floats:
             return {layer.weight: self.origin.floats[layer.weight] for layer in layers}
-        held = held_tensors(self.file)
         return {layer.weight: find_scheme(layer.quantization).dequantized(layer, held) for layer in layers}
 
     def tensors(self) -> Mapping[str, Tensor]:
         merge = MergeLoras(
             [self.origin.lora(*adapter) for adapter in self.adapters], self.origin.part, self.origin.ignored
         )
-        recipe = Recipe(merge, _KeepCodes(self), Quantize(self.file.layout))
-        return recipe.apply(self.contents(self.with_own_loras)).named
+        unchanged = self.contents({})
+        recipe = Recipe(merge, _KeepCodes(self, unchanged), Quantize(self.file.layout))
+        return recipe.apply(unchanged.updated(self.with_own_loras)).named
 
 
 class _KeepCodes(NamedTuple):
     """Gives each unchanged layer the file's codes. The others are quantized again."""
 
     state: State
+    unchanged: Contents
 
     def apply(self, contents: Contents) -> Contents:
-        origin, floats, held = self.state.origin, self.state.floats(), held_tensors(self.state.file)
+        origin, layers = self.state.origin, self.state.file.layout.quantized.layers
+        held = held_tensors(self.state.file)
+        floats = {layer.weight: self.unchanged.named[layer.weight] for layer in layers}
         kept = {name: held[name] for name, weight in floats.items() if contents.named[name].digest == weight.digest}
-        is_calibrated = any(layer.input_of for layer in self.state.file.layout.quantized.layers)
+        is_calibrated = any(layer.input_of for layer in layers)
         if len(kept) < len(floats) and is_calibrated and not origin.floats:
             raise KilnError(
                 f"A LoRA is merged before {origin.artifact} is calibrated, and a bundle has no float weights. "

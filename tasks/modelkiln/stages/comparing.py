@@ -78,8 +78,8 @@ class Comparer:
     ) -> Action:
         """Returns an action that runs the PyTorch module too. With `takes_gpu`, no other step shares the GPU."""
         network, placement = self.artifact.spec.module.network, self.engine.placement
-        libraries = installed.versions("torch", "onnxruntime", *self.artifact.network.architecture.libraries)
-        libraries |= installed.versions("comfy-kitchen")
+        own = self.artifact.network.architecture.libraries
+        libraries = installed.versions("torch", "onnxruntime", *own, "comfy-kitchen")
         memory = BASE_MEMORY + (18 if self.artifact.quantization else 6) * self.engine.graph.export.disk(scan)
         resources = Resources(memory, placement.environment, placement.local_gpu_id if takes_gpu else None)
         return Action(worker, versions.of((*CODE, *code), network), request, libraries, resources)

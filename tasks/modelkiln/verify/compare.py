@@ -39,10 +39,11 @@ def _by_token(differences: Sequence[Any], expected: Sequence[Any]) -> dict[str, 
 
 def _statistics(actual: Sequence[Any], expected: Sequence[Any]) -> dict[str, Any]:
     """Sums up one output over some calls."""
-    if non_finite := sum(int((~np.isfinite(x.astype(np.float64))).sum()) for x in (*actual, *expected)):
-        return {"non_finite": non_finite}
+    actual = [values.astype(np.float64) for values in actual]
     expected = [values.astype(np.float64) for values in expected]
-    differences = [np.abs(ours.astype(np.float64) - theirs) for ours, theirs in zip(actual, expected, strict=True)]
+    if non_finite := sum(int((~np.isfinite(values)).sum()) for values in (*actual, *expected)):
+        return {"non_finite": non_finite}
+    differences = [np.abs(ours - theirs) for ours, theirs in zip(actual, expected, strict=True)]
     difference, size = np.concatenate(differences, None), np.linalg.norm(np.concatenate(expected, None))
     return {
         "non_finite": 0,

@@ -27,9 +27,11 @@ def _is_merged(weight: Tensor) -> bool:
 
 def needs_dither(weight: Tensor, form: str, is_coarse: bool) -> bool:
     """Says whether a weight's codes in some form must be rounded by chance. A coarse form is any but int8."""
+    if not _is_merged(weight):
+        return False
     forms = set(map(coded.form_of, _lineage(weight)))
     has_few_levels = coded.NVFP4 in forms or origin(weight).dtype in _FEW_LEVELS
-    return _is_merged(weight) and (form in forms or (is_coarse and has_few_levels))
+    return form in forms or (is_coarse and has_few_levels)
 
 
 def _jittered(tensor: Tensor) -> Tensor:

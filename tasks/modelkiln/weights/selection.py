@@ -35,23 +35,27 @@ def _require_fit(tensors: Mapping[str, Tensor], slots: Sequence[Region], source:
             raise KilnError(f"{slot.name} in {source} has shape {tensor.shape}, not {slot.shape}. {cure}")
 
 
+def _misfits(tensors: Mapping[str, Tensor], slots: Sequence[Region]) -> list[tuple[Region, Tensor]]:
+    """Returns each slot whose tensor has another shape, with that tensor."""
+    stored = ((slot, tensors[slot.name]) for slot in slots if slot.name in tensors)
+    return [(slot, tensor) for slot, tensor in stored if list(tensor.shape) != list(slot.shape)]
+
+
 def _reshaped(tensors: Mapping[str, Tensor], slots: Sequence[Region]) -> dict[str, Tensor]:
     """Returns the tensors that differ from their slots only as a file's format makes them, in the slots' shapes."""
-    stored = ((slot, tensors[slot.name]) for slot in slots if slot.name in tensors)
     return {
         slot.name: Reshaped(tensor, slot.shape)
-        for slot, tensor in stored
-        if list(tensor.shape) != list(slot.shape) and is_stored_form(tensor.shape, slot.shape)
+        for slot, tensor in _misfits(tensors, slots)
+        if is_stored_form(tensor.shape, slot.shape)
     }
 
 
 def _unpadded(tensors: Mapping[str, Tensor], slots: Sequence[Region]) -> dict[str, Tensor]:
     """Returns the weights that a format has padded to whole blocks, in their slots' shapes."""
-    stored = ((slot, tensors[slot.name]) for slot in slots if slot.name in tensors)
     return {
         slot.name: operations.sliced(tensor, slot.shape[0], 0, slot.shape[1])
-        for slot, tensor in stored
-        if list(tensor.shape) != list(slot.shape) and coded.is_padded(tensor, slot.shape)
+        for slot, tensor in _misfits(tensors, slots)
+        if coded.is_padded(tensor, slot.shape)
     }
 
 

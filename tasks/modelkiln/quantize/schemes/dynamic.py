@@ -73,16 +73,25 @@ class DynamicScheme(Scheme):
         write.replace(result, value)
         return layer
 
-    def kept(self, layer: QuantizedLayer, weight: Tensor) -> dict[str, Tensor]:
-        """Returns the slots of a weight that is in this form already, and none for any other."""
-        parts = coded.parts_of(weight, self.form(layer))
-        return dict(zip((layer.weight, layer.scale, layer.row_scale), parts or (), strict=False))
+    @property
+    def grid(self) -> Grid:
+        return Grid(self.name, "F32", 1)
+
+    def slots(self, layer: QuantizedLayer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        weight = tensors[layer.weight]
+        if parts := coded.parts_of(weight, self.form(layer)):
+            return dict(zip((layer.weight, layer.scale, layer.row_scale), parts, strict=False))
+        return self.new_slots(layer, weight)
+
+    def new_slots(self, layer: QuantizedLayer, weight: Tensor) -> dict[str, Tensor]:
+        """Returns the slots of a weight that is not in this form already."""
+        return self.made_of(layer, weight, self.grid)
 
     def rounded_input(self, layer: QuantizedLayer, x: Any, gain: Any = None) -> Any:
         from modelkiln.weights.rotation import rotated
 
         rows = rotated(x.reshape(-1, x.shape[-1]), self.group(layer))
-        steps = self.steps(rows, Grid(self.name, "F32", 1), None)[..., None]
+        steps = self.steps(rows, self.grid, None)[..., None]
         values = self.nearest(rows.reshape(*steps.shape[:2], -1) / steps) * steps
         return rotated(values.reshape(rows.shape), self.group(layer)).reshape(x.shape)
 
@@ -127,10 +136,8 @@ class W8A8(DynamicScheme):
         matrix = write("DequantizeLinear", codes, write.constant(self.unit, dtype), like=codes, dtype=dtype)
         return matrix, rewriter.slot(layer.scale, DataType.FLOAT, layer.shape[:1])
 
-    def slots(self, layer: QuantizedLayer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        weight = tensors[layer.weight]
-        turned = operations.rotated(weight, self.group(layer))
-        return self.kept(layer, weight) or self.made_of(layer, turned, Grid(self.name, "F32", 1))
+    def new_slots(self, layer: QuantizedLayer, weight: Tensor) -> dict[str, Tensor]:
+        return self.made_of(layer, operations.rotated(weight, self.group(layer)), self.grid)
 
     def dequantized(self, layer: QuantizedLayer, slots: Mapping[str, Tensor]) -> Tensor:
         return coded.of_int8(slots[layer.weight], coded.as_matrix(slots[layer.scale]), self.group(layer))
@@ -191,14 +198,11 @@ class NVFP4(_FloatBlocks):
         scales = rewriter.slot(layer.scale, DataType.FLOAT8E4M3FN, [rows, width // self.block])
         return self._widened(write, codes, scales, dtype), rewriter.slot(layer.row_scale, DataType.FLOAT, [rows])
 
-    def slots(self, layer: QuantizedLayer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        weight, grid = tensors[layer.weight], Grid(self.name, "F32", 1)
-        if kept := self.kept(layer, weight):
-            return kept
+    def new_slots(self, layer: QuantizedLayer, weight: Tensor) -> dict[str, Tensor]:
         earlier = coded.parts_of(weight, coded.NVFP4, past_changes=True)
         stored = earlier[2] if earlier else None
-        row_scales = operations.row_scales(weight, grid, None, stored)
-        return self.made_of(layer, weight, grid, stored=stored) | {layer.row_scale: row_scales}
+        row_scales = operations.row_scales(weight, self.grid, None, stored)
+        return self.made_of(layer, weight, self.grid, stored=stored) | {layer.row_scale: row_scales}
 
     def dequantized(self, layer: QuantizedLayer, slots: Mapping[str, Tensor]) -> Tensor:
         return coded.of_nvfp4(*(coded.as_matrix(slots[name]) for name in (layer.weight, layer.scale, layer.row_scale)))
@@ -213,14 +217,18 @@ class NVFP4(_FloatBlocks):
         step = step.clip(_TINY)
         return step * np.exp2(np.ceil(np.log2(least / step)).clip(0))
 
-    def scales(self, rows: Any, grid: Grid, step: Any) -> Any:
+    def _block_scales(self, rows: Any, row_scales: Any) -> Any:
         from modelkiln.quantize.codes import block_peaks, rounded
 
-        exact = block_peaks(rows, self.block) / (self.limits[1] * self.row_scales(rows, grid, step))
+        exact = block_peaks(rows, self.block) / (self.limits[1] * row_scales)
         return rounded(exact.clip(max=self.largest_scale), "F8_E4M3")
 
+    def scales(self, rows: Any, grid: Grid, step: Any) -> Any:
+        return self._block_scales(rows, self.row_scales(rows, grid, step))
+
     def steps(self, rows: Any, grid: Grid, step: Any) -> Any:
-        return (self.scales(rows, grid, step) * self.row_scales(rows, grid, step)).clip(_TINY)
+        row_scales = self.row_scales(rows, grid, step)
+        return (self._block_scales(rows, row_scales) * row_scales).clip(_TINY)
 
 
 class MXFP8(_FloatBlocks):
@@ -252,10 +260,6 @@ class MXFP8(_FloatBlocks):
         codes, (rows, width) = rewriter.codes(layer), layer.shape
         exponents = rewriter.slot(layer.scale, DataType.UINT8, [rows, width // self.block])
         return dequantize_mxfp8(write, codes, exponents, dtype), None
-
-    def slots(self, layer: QuantizedLayer, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        weight = tensors[layer.weight]
-        return self.kept(layer, weight) or self.made_of(layer, weight, Grid(self.name, "F32", 1))
 
     def dequantized(self, layer: QuantizedLayer, slots: Mapping[str, Tensor]) -> Tensor:
         return coded.of_mxfp8(slots[layer.weight], slots[layer.scale])
