@@ -47,3 +47,15 @@ def test_the_change_is_in_the_codes_at_its_own_strength(tmp_path, monkeypatch, k
         result = whole(scheme.dequantized(layer, tensors | scheme.slots(layer, tensors)))
         strength = (result - whole(weight).astype(np.float32)).ravel() @ change / (change @ change)
         assert strength == pytest.approx(1, abs=0.08), name
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_each_row_keeps_its_size_in_nvfp4(tmp_path, monkeypatch, kind):
+    monkeypatch.chdir(tmp_path)
+    change = stored_tensors(tmp_path / saved({"change": 0.02 * random(*SHAPE, seed=1)}, "others"))["change"]
+    scheme, layer = schemes()["nvfp4"], QuantizedLayer("a", "nvfp4", "BF16", SHAPE, None)
+    merged = operations.added(stored_weight(kind), change)
+    result = whole(scheme.dequantized(layer, scheme.slots(layer, {layer.weight: merged})))
+    wanted = whole(merged).astype(np.float32)
+    sizes = (result * wanted).sum(1) / (wanted * wanted).sum(1)
+    assert np.abs(sizes - 1).max() < 0.03

@@ -34,6 +34,8 @@ class Scheme:
     limits = (-127, 127)
     block: int | None = None
     """So many values of a row share a scale. With None, a whole row does."""
+    has_row_scales = False
+    """Each row has a scale too, which multiplies those of its blocks."""
     has_activations = False
     """Layers' inputs are quantized too."""
     spares_outer_blocks = False
@@ -81,10 +83,13 @@ class Scheme:
         is_dithered = dithering.needs_dither(values, self.form(layer), is_coarse)
         if is_coarse and not is_dithered:
             values = dithering.spread_out(values)
-        return {
+        slots: dict[str, Tensor] = {
             layer.weight: operations.codes(values, grid, gain, stored, self.has_four_bits, is_dithered),
             layer.scale: operations.scales(values, grid, gain, stored, self.block),
         }
+        if self.has_row_scales:
+            slots[layer.row_scale] = operations.row_scales(values, grid, gain, stored)
+        return slots
 
     def form(self, layer: QuantizedLayer) -> str:
         """Names the arrangement of a layer's codes and scales, which a checkpoint may have too."""

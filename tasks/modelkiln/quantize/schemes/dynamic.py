@@ -172,6 +172,7 @@ class NVFP4(_FloatBlocks):
     code_type = "FLOAT4E2M1"
     limits, mantissa_bits, least_exponent = (-6, 6), 1, 0
     block = coded.BLOCKS[coded.NVFP4]
+    has_row_scales = True
     largest_scale = 448
     unit = 2.0**-11
     reach = limits[1] * largest_scale * unit
@@ -200,9 +201,7 @@ class NVFP4(_FloatBlocks):
 
     def new_slots(self, layer: QuantizedLayer, weight: Tensor) -> dict[str, Tensor]:
         earlier = coded.parts_of(weight, coded.NVFP4, past_changes=True)
-        stored = earlier[2] if earlier else None
-        row_scales = operations.row_scales(weight, self.grid, None, stored)
-        return self.made_of(layer, weight, self.grid, stored=stored) | {layer.row_scale: row_scales}
+        return self.made_of(layer, weight, self.grid, stored=earlier[2] if earlier else None)
 
     def dequantized(self, layer: QuantizedLayer, slots: Mapping[str, Tensor]) -> Tensor:
         return coded.of_nvfp4(*(coded.as_matrix(slots[name]) for name in (layer.weight, layer.scale, layer.row_scale)))
