@@ -49,13 +49,13 @@ import pathlib, sys
 from modelkiln.builder.task import Task
 from modelkiln.config.load import load_project
 from modelkiln.plan import Plan
-plan = Plan(load_project(pathlib.Path.cwd(), {}))
+plan = Plan(load_project(pathlib.Path.cwd(), {}), words=sys.argv[1:2])
 steps = [step._replace(runtime_needs={}) for step in plan.tasks[sys.argv[1]].steps]
 plan.executor.run(Task(sys.argv[1], "", plan.project.artifacts, "", lambda: steps, task_of=None, earlier=()))
 """
 
 
-def _write_model(published: str, part: str, folder: Path) -> int:
+def write_model(published: str, part: str, folder: Path) -> int:
     """Writes the pipeline's index, with this part and the VAE, whose config the others' sizes depend on."""
     size = checkpoints.sparse_part(f"{published}/{part}", folder / part)
     if part != "vae":
@@ -81,7 +81,7 @@ def _row(name: str, size: int, costs: list[Cost | None], folder: Path, pattern: 
 
 def run(name: str, project: Path, export_up_to: float) -> None:
     published, component = CASES[name]
-    size = _write_model(published, _PARTS.get(component, component), project / "model")
+    size = write_model(published, _PARTS.get(component, component), project / "model")
     settings = "source = 'model'\nbackend = 'tensorrt-rtx'\ntarget = 'sm89'\nruntime_weights = true\n"
     if IS_MINIATURE and published.startswith("flux2") and component == "text_encoder":
         settings += "text_encoder_out_layers = [1, 2]\n"  # The miniature lacks the usual ones.

@@ -29,6 +29,8 @@ def pytest_configure(config):
     # Test processes run side by side, and more threads would only fight over the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     os.environ.setdefault("ORT_INTRA_OP_NUM_THREADS", "1")
+    # It would add most of a minute to each `bench`. One test turns it on.
+    os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")
     # A user's module is traced again if PYTHONPATH changes, so every process has this folder, whether it forks or not.
     os.environ["PYTHONPATH"] = forks.with_site(os.environ.get("PYTHONPATH", ""))
     config.pluginmanager.register(needs.LeftOut())

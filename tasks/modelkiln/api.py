@@ -41,7 +41,7 @@ def _choice(settings: Mapping[str, Any], function: str) -> "Choice":
     """Reads the settings that a bundle takes, which choose among its engines and say how to run them."""
     from modelkiln.runtime.bundles import Choice
 
-    running = {option.name: option.read for backend in all_backends().values() for option in backend.run_options}
+    running = {option.name: option.read for backend in all_backends().values() for option in backend.all_run_options()}
     readers = running | dict.fromkeys(SIDES, values.size) | {"sizes": values.resolutions, "target": values.targets}
     if others := [name for name in settings if name not in readers]:
         raise KilnError(

@@ -20,8 +20,18 @@ if sys.platform == "win32":
 REQUEST = "request.pickle"
 JOB_VARIABLE = "MODELKILN_WORKER_JOB"
 """On Windows, this variable names the job object that a worker is to join."""
+_KILLED = "was killed (SIGKILL), which usually means that the machine ran out of memory"
+_SEE_LOG = " Log: "
 _FIRST_WINDOWS_ERROR = 0xC000_0000
 _WORKER_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
+
+
+class OutOfMemory(KilnError):
+    """Says that a worker has ended as it does when memory runs out."""
+
+    def with_cure(self, cure: str | None) -> KilnError:
+        cause, separator, log = str(self).partition(_SEE_LOG)
+        return KilnError(f"{cause} {cure}{separator}{log}") if cure else self
 
 
 def describe_exit(code: int) -> str:
@@ -32,9 +42,7 @@ def describe_exit(code: int) -> str:
     if number not in signal.valid_signals():
         return f"exited with status {code}"
     name = signal.Signals(number).name if number < 32 else f"signal {number}"
-    if name == "SIGKILL":
-        return "was killed (SIGKILL), which usually means that the machine ran out of memory"
-    return f"crashed ({name})"
+    return _KILLED if name == "SIGKILL" else f"crashed ({name})"
 
 
 def _listen(pipe: IO[bytes]) -> dict[str, Any] | None:
@@ -89,11 +97,13 @@ def run_worker(
     finally:
         open_files.remove(folder / REQUEST)
 
-    name, see_log = module.rpartition(".")[2], f" Log: {log}"
+    name, see_log = module.rpartition(".")[2], f"{_SEE_LOG}{log}"
     if child.returncode != 0 or reply is None:
-        raise KilnError(f"The {name} process {describe_exit(child.returncode)}.{see_log}")
+        ending = describe_exit(child.returncode)
+        raise (OutOfMemory if ending == _KILLED else KilnError)(f"The {name} process {ending}.{see_log}")
     if "error" in reply:
         log_says_more = reply.get("unexpected") or name in ("trace", "compile", "ray")
-        raise KilnError(reply["error"] + see_log if log_says_more else reply["error"])
+        kind = OutOfMemory if reply.get("out_of_memory") else KilnError
+        raise kind(reply["error"] + see_log if log_says_more else reply["error"])
     result: dict[str, Any] = reply["result"]
     return result

@@ -43,7 +43,8 @@ def _work(module: str, folder: Path) -> dict[str, Any]:
         if isinstance(error, KilnError) or (isinstance(error, OSError) and error.errno):
             return {"error": str(explain(error))}
         if isinstance(error, MemoryError):
-            return {"error": "It ran out of memory. Close other programs, or use a machine with more."}
+            message = "It ran out of memory. Close other programs, or use a machine with more."
+            return {"error": message, "out_of_memory": True}
         with contextlib.suppress(OSError):
             traceback.print_exc()
         cause = one_line(f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]).removesuffix(":")

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import peft
 import pytest
@@ -183,12 +184,21 @@ def test_the_parts_of_a_single_file_pass(build, pipeline, tmp_path, name, compon
 
 
 @pytest.mark.slow
-def test_bench_measures_both_every_time(kiln):
-    arguments = ["bench:text_encoder_fp32"]
+def test_bench_measures_all_three_every_time(kiln, monkeypatch):
+    arguments, expected = ["bench:text_encoder_fp32"], ["onnxruntime", "PyTorch", "torch.compile"]
+    # A forked worker has imported torch, which has read the variable that the other tests set.
+    monkeypatch.setattr(type(kiln), "fork_environment", None)
+    kiln.env |= {"TORCH_COMPILE_DISABLE": "0", "TORCHINDUCTOR_CACHE_DIR": kiln.folder / "inductor"}
     lines = kiln.run(*arguments).out.splitlines()
-    assert [line.split()[0] for line in lines if "PyTorch's speed" in line] == ["onnxruntime", "PyTorch"]
+    has_compiler = bool(shutil.which("g++"))
+    assert [line.split()[0] for line in lines if "PyTorch's speed" in line] == expected[: 2 + has_compiler]
+    assert any((kiln.folder / "inductor").rglob("*.so")) == has_compiler
     (file,) = kiln.artifact("text_encoder_fp32").glob("*/*.bench.json")
     assert all(
         each["median_ms"] > 0 < each["memory_bytes"] for each in json.loads(file.read_text())["results"].values()
     )
-    assert kiln.run(*arguments).ran == arguments
+    kiln.env |= {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": kiln.folder / "other"}
+    again = kiln.run(*arguments)
+    assert again.ran == arguments
+    assert "torch.compile was not measured, as it failed with" in again.out
+    assert list(json.loads(file.read_text())["not_measured"]) == ["torch.compile"]

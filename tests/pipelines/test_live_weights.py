@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import modelkiln
 from modelkiln import KilnError
-from modelkiln.runtime.weights import BoundWeights
+from modelkiln.runtime.weights import WholeWeights
 from support import miniatures, reference
 from support.adapters import in_blocks, kohya, load_pipeline, pairs, spelt
 from support.drawing import draw
@@ -51,9 +51,9 @@ FEW = ("to_q", "resnets.0.time_emb_proj", "resnets.0.conv1")
 
 @pytest.fixture
 def written(monkeypatch):
-    names, write = [], BoundWeights.write
+    names, write = [], WholeWeights.write
     monkeypatch.setattr(
-        BoundWeights, "write", lambda self, place, *more: (names.append(place.name), write(self, place, *more))
+        WholeWeights, "write", lambda self, place, *more: (names.append(place.name), write(self, place, *more))
     )
     return names
 
@@ -187,10 +187,10 @@ def test_weights_that_were_overwritten_in_place_are_never_taken(here):
 
 
 def test_an_interrupted_change_stops_the_engine_until_another_ends(here, monkeypatch):
-    engine, write, count = modelkiln.load("unet_fp32"), BoundWeights.write, iter(range(5))
+    engine, write, count = modelkiln.load("unet_fp32"), WholeWeights.write, iter(range(5))
     plain = result(engine)
     with monkeypatch.context() as patch, pytest.raises(StopIteration):
-        patch.setattr(BoundWeights, "write", lambda *arguments: (write(*arguments), next(count)))
+        patch.setattr(WholeWeights, "write", lambda *arguments: (write(*arguments), next(count)))
         engine.set_loras(["a.sft"])
     with pytest.raises(KilnError, match="interrupted"):
         result(engine)

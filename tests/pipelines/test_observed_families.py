@@ -57,6 +57,7 @@ CASES = {
     "flux3_distilled": Case("flux3_distilled", arguments={}),
 }
 QUICK = ("qwen_image21",)
+SPLIT_IN_CI = ("qwen_image21", "minimax_h3")
 WITH_EVERY_NETWORK = ["krea2", "qwen_image21_edit", "ltx2_5_in_two_passes", "minimax_h3_from_picture", "flux3_edit"]
 
 
@@ -95,6 +96,14 @@ def assert_matches(case, bundle, sizes, theirs):
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[] if name in QUICK else [slow]) for name in CASES])
 def test_its_bundle_matches_diffusers_at_two_sizes(ship, tmp_path, name):
     assert_matches(CASES[name], tmp_path / "shipped", *ship(CASES[name]))
+
+
+@slow
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in SPLIT_IN_CI else [pytest.mark.exhaustive]) for name in CASES]
+)
+def test_its_bundle_of_split_engines_does_too(ship, tmp_path, name):
+    assert_matches(CASES[name], tmp_path / "shipped", *ship(CASES[name], split="blocks"))
 
 
 @slow

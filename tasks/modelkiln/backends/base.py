@@ -14,8 +14,12 @@ from modelkiln.util.values import Setting
 
 EXHAUSTIVE_TUNE = Setting("exhaustive_tune", values.flag, False)
 LOW_VRAM = Setting("low_vram", values.flag, False)
+WEIGHTS_MEMORY = Setting("weights_memory_gb", values.positive)
+FEWER_WEIGHTS = 'Set split = "blocks", with which the GPU need hold only two blocks, or build a quantization.'
 _QUANTIZED_FIGURES = ("int8_products", "float_products", "quantized_bytes")
-ENGINE_FIGURES = ("kernels", "fused_attention", "quantized_kernels", "activation_bytes", *_QUANTIZED_FIGURES)
+_SPLIT_FIGURES = ("pieces", "links", "kept_kernels", "kept_weight_bytes", "least_weight_bytes")
+_PLAN_FIGURES = ("kernels", "fused_attention", "quantized_kernels", "activation_bytes")
+ENGINE_FIGURES = (*_PLAN_FIGURES, *_QUANTIZED_FIGURES, *_SPLIT_FIGURES)
 """An engine's manifest has those of these that its compiler reports."""
 Stats = dict[str, Any]
 Shapes = dict[str, list[list[int]]]
@@ -63,6 +67,8 @@ class Job(NamedTuple):
     """These are what `Backend.variables` gave on the machine that asked for the engine."""
     scheme: Scheme | None = None
     """modelkiln has quantized the graph with this."""
+    is_piece: bool = False
+    """The graph is a piece of a split one. Each call gives it its `weights` as inputs, just as weights.pb has them."""
 
 
 class Runner(Protocol):
@@ -108,6 +114,8 @@ class Backend(ABC):
     """A bundle for Triton that has its engines gives this warning."""
     has_runtime_cache = False
     """The runtime compiles kernels when an engine is loaded, and keeps them in the user cache."""
+    compiles_in_threads = False
+    """The compiler times nothing, and one process can have it build several engines at once."""
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
     default_precision: str | None = None
     options: tuple[Setting, ...] = ()
@@ -130,7 +138,10 @@ class Backend(ABC):
 
     @abstractmethod
     def open(self, engine: Path, built: Mapping[str, Any], outputs: list[str]) -> Runner:
-        """Loads an engine. `built` has the figures and the inputs of its manifest, and any run options."""
+        """Loads an engine. `built` has the figures and the inputs of its manifest, and any run options.
+
+        For a piece of a split engine, its `weight_inputs` names the inputs that are weights.
+        """
 
     def resolve_options(self, given: Mapping[str, Any], precision: str) -> dict[str, Any]:
         """Returns the value of each of its options, for an engine of this precision. An ONNX source's is empty."""
@@ -138,7 +149,7 @@ class Backend(ABC):
 
     def chosen_run_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Returns those of its run options that these settings take from their defaults."""
-        defaults = {option.name: option.default for option in self.run_options}
+        defaults = {option.name: option.default for option in self.all_run_options()}
         return {name: given[name] for name, default in defaults.items() if given.get(name, default) != default}
 
     def variables(self, target: str) -> dict[str, str]:
@@ -193,11 +204,18 @@ class Backend(ABC):
         """Returns torch's name for the device on which an engine computes."""
         return "cpu"
 
+    def all_run_options(self) -> tuple[Setting, ...]:
+        return (*self.run_options, WEIGHTS_MEMORY) if self.binds_weights else self.run_options
+
     def settings(self) -> tuple[Setting, ...]:
-        return (*self.options, *self.run_options)
+        return (*self.options, *self.all_run_options())
 
     def files(self, engine: Path) -> list[Path]:
         return [engine]
+
+    def require_written(self, engine: Path) -> None:
+        if not engine.exists() or not engine.stat().st_size:
+            raise KilnError(f"{self.name} reported success but wrote no engine. Check its installation with `doctor`.")
 
     def is_installed(self) -> bool:
         return self.version() is not None

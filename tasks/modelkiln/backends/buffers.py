@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.backends.base import FEWER_WEIGHTS
 from modelkiln.errors import KilnError
 from modelkiln.store.layout import Slot, total_size
 from modelkiln.util.arrays import is_tensor, numpy_dtype, to_torch
@@ -27,33 +28,54 @@ def memory_file() -> int:
     return descriptor
 
 
-def on_host(slots: Sequence[Slot], descriptor: int = -1) -> dict[str, Any]:
-    """Returns an array for each slot. Processes that give the same file's descriptor share the memory."""
+def _mapped(size: int, descriptor: int = -1) -> Any:
     # Windows has no fork to keep the memory from, and would reserve a copy's memory twice.
     is_private = descriptor < 0 and sys.platform != "win32"
-    buffer = mmap.mmap(descriptor, total_size(slots) or 1, access=mmap.ACCESS_COPY if is_private else mmap.ACCESS_WRITE)
-    return {slot.name: np.ndarray(slot.shape, numpy_dtype(slot.dtype), buffer, slot.offset) for slot in slots}
+    memory = mmap.mmap(descriptor, size or 1, access=mmap.ACCESS_COPY if is_private else mmap.ACCESS_WRITE)
+    return np.frombuffer(memory, np.uint8)
 
 
-def on_device(slots: Sequence[Slot], device: str) -> dict[str, Any]:
-    """Returns a torch tensor for each slot."""
+def _on_device(size: int, device: str) -> Any:
     import torch
 
     # A tensor or a view that is made in inference mode cannot be written outside it.
     with torch.inference_mode(False):
-        try:
-            buffer = torch.empty(total_size(slots), dtype=torch.uint8, device=device)
-        except torch.OutOfMemoryError:
-            size = human_size(total_size(slots))
-            raise KilnError(
-                f"The GPU has no room for {size} of weights. Free its memory, or use a larger one."
-            ) from None
+        return torch.empty(size, dtype=torch.uint8, device=device)
+
+
+def allocate(size: int, device: str) -> Any:
+    """Returns bytes on a device: a NumPy array for "cpu", and otherwise a torch tensor."""
+    return _mapped(size) if device == "cpu" else _on_device(size, device)
+
+
+def views(buffer: Any, slots: Sequence[Slot]) -> dict[str, Any]:
+    """Returns each slot's part of some bytes, in its type and shape."""
+    if not is_tensor(buffer):
+        return {slot.name: np.ndarray(slot.shape, numpy_dtype(slot.dtype), buffer, slot.offset) for slot in slots}
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False):
         return {
             slot.name: buffer.narrow(0, slot.offset, slot.length)
             .view(getattr(torch, DTYPES[slot.dtype].name))
             .view(slot.shape)
             for slot in slots
         }
+
+
+def on_host(slots: Sequence[Slot], descriptor: int = -1) -> dict[str, Any]:
+    """Returns an array for each slot. Processes that give the same file's descriptor share the memory."""
+    return views(_mapped(total_size(slots), descriptor), slots)
+
+
+def on_device(slots: Sequence[Slot], device: str) -> dict[str, Any]:
+    """Returns a torch tensor for each slot."""
+    import torch
+
+    try:
+        return views(_on_device(total_size(slots), device), slots)
+    except torch.OutOfMemoryError:
+        size = human_size(total_size(slots))
+        raise KilnError(f"The GPU has no room for {size} of weights. {FEWER_WEIGHTS}") from None
 
 
 def fill(array: Any, values: Any) -> None:

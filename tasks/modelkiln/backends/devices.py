@@ -1,5 +1,6 @@
 """Describes a machine: its system, and the GPUs that this process may use. It loads no GPU library."""
 
+import contextlib
 import functools
 import itertools
 import os
@@ -99,6 +100,10 @@ def _amd_architecture(version: int, node: int) -> str:
     return f"gfx{major}{minor:x}{step:x}"
 
 
+def _properties(file: Path) -> dict[str, str]:
+    return dict(line.split(maxsplit=1) for line in file.read_text("ascii").splitlines())
+
+
 @functools.cache
 def amd_gpus() -> list[Gpu]:
     gpus: list[Gpu] = []
@@ -106,7 +111,7 @@ def amd_gpus() -> list[Gpu]:
     numbers = itertools.count()
     for node in sorted(KFD_NODES.glob("[0-9]*"), key=lambda node: int(node.name)):
         try:
-            properties = dict(line.split(maxsplit=1) for line in (node / "properties").read_text("ascii").splitlines())
+            properties = _properties(node / "properties")
         except (OSError, ValueError):
             continue  # A container cannot read the nodes that it was not given.
         number = next(numbers)
@@ -118,6 +123,26 @@ def amd_gpus() -> list[Gpu]:
             gpus.append(Gpu(architecture, model, f"GPU-{unique:016x}" if unique else f"amd{node.name}", selector))
     hip_variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     return _visible(_visible(gpus, "ROCR_VISIBLE_DEVICES"), hip_variable)
+
+
+def _amd_memory(architecture: str) -> list[int]:
+    sizes = []
+    for bank in KFD_NODES.glob("[0-9]*/mem_banks/0/properties"):
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            version = int(_properties(bank.parents[2] / "properties")["gfx_target_version"])
+            if version and _amd_architecture(version, int(bank.parents[2].name)) == architecture:
+                sizes.append(int(_properties(bank)["size_in_bytes"]))
+    return sizes
+
+
+def largest_memory(target: str) -> int | None:
+    """Returns the memory of the largest GPU here that an engine for a target is meant for, if it reports that."""
+    meant = {gpu.identity for gpu in nvidia_gpus() if target == "portable" or gpu.architecture in target.split("+")}
+    report = _nvidia_smi("--query-gpu=uuid,memory.total", "--format=csv,noheader") if meant else ""
+    sizes = [
+        int(size) * 2**20 for uuid, size in re.findall(r"^(\S+), (\d+) MiB", report, re.MULTILINE) if uuid in meant
+    ]
+    return max([*sizes, *_amd_memory(target)], default=None)
 
 
 def pick(gpus: list[Gpu], asked: str) -> Gpu | None:

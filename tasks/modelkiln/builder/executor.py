@@ -20,6 +20,7 @@ from modelkiln.store import answers, bundle_folders, folders, in_use, memo, open
 from modelkiln.store.cache import cache_root
 from modelkiln.util import progress, threads
 from modelkiln.util.ordering import depth_first
+from modelkiln.util.wording import human_size
 
 if TYPE_CHECKING:
     from modelkiln.builder.caches.shared import SharedCache
@@ -275,9 +276,16 @@ class Executor:
         step.log.parent.mkdir(exist_ok=True)
         # If the old log is a link, writing to it would change another file.
         open_files.remove(step.log)
-        with slots.gpu(action.resources.gpu), slots.memory(action.resources.memory, self._memory):
+        resources = action.resources
+        if resources.with_less_memory and resources.memory > (total := slots.machine_memory()[0]):
+            need = f"This may take {human_size(resources.memory)} of memory, and the machine has {human_size(total)}."
+            progress.warn(f"{need} {resources.with_less_memory}")
+        with slots.gpu(resources.gpu), slots.memory(resources.memory, self._memory):
             started = time.monotonic()
-            stats = launch.run_worker(action.worker, action.request, folder, step.log, action.resources.environment)
+            try:
+                stats = launch.run_worker(action.worker, action.request, folder, step.log, resources.environment)
+            except launch.OutOfMemory as error:
+                raise error.with_cure(resources.with_less_memory) from None
         if not step.log.stat().st_size:
             open_files.remove(step.log)
         return {**stats, "seconds": round(time.monotonic() - started, 3)}

@@ -24,6 +24,8 @@ class Resources(NamedTuple):
     environment: Mapping[str, str] = {}
     gpu: str | None = None
     """The step has the GPU of this identity to itself."""
+    with_less_memory: str | None = None
+    """This sentence names the settings with which the step would need less."""
 
 
 class Remote(NamedTuple):

@@ -39,6 +39,10 @@ def _quantization(value: Any) -> str | None:
     return values.one_of(list(schemes()))(value) if values.text_or_none(value) else None
 
 
+def _split(value: Any) -> str | None:
+    return values.one_of(("blocks", "none"))(value) if values.text_or_none(value) else None
+
+
 def _call(value: Any) -> dict[str, Any]:
     settings = {name: setting for setting, name in ARGUMENTS.items() if setting in (*registry().axes, *PICTURES)}
     for name in (arguments := values.json_table(value)):
@@ -67,6 +71,7 @@ class Build(NamedTuple):
     tolerance: Annotated[float | None, values.positive, Scope.ENGINE] = None
     opset: Annotated[int | None, values.whole(18, 22), Scope.NETWORK] = None
     runtime_weights: Annotated[bool, values.flag, Scope.NETWORK] = False
+    split: Annotated[str | None, _split, Scope.NETWORK] = None
     keep_fp32: Annotated[tuple[str, ...] | None, values.words, Scope.NETWORK] = None
     ignore_tensors: Annotated[tuple[str, ...], values.words, Scope.NETWORK] = ()
     quantization: Annotated[str | None, _quantization, Scope.QUANTIZED] = None
@@ -86,6 +91,8 @@ class Build(NamedTuple):
                 from_own_table |= set(SIDES)
         common = {name: value for name, value in given.items() if name in settings_of(Build)}
         options = {name: value for name, value in given.items() if name not in sizes and name not in common}
+        if common.get("split"):
+            common.setdefault("runtime_weights", True)
         return cls(sizes, options, from_own_table, given=frozenset(given), **common)
 
     def value_of(self, setting: Setting) -> Any:

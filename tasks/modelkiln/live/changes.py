@@ -35,9 +35,9 @@ def held_tensors(file: WeightsFile) -> dict[str, Tensor]:
     return found
 
 
-def _staging(size: int) -> Any:
+def _staging(size: int, on_disk: bool) -> Any:
     """Returns room for the new values: in memory or, if they would take over half of what is free, on the disk."""
-    if size <= slots.machine_memory()[1] // 2:
+    if size <= (0 if on_disk else slots.machine_memory()[1] // 2):
         return np.empty(size, np.uint8)
     folders.require_space(Path(tempfile.gettempdir()), size, "the change of weights")
     with tempfile.TemporaryFile() as file:
@@ -50,20 +50,25 @@ class StagedWeights:
     def __init__(self, bound: BoundWeights, file: WeightsFile, tensors: Mapping[str, Tensor]) -> None:
         self.bound, self._file, self._tensors = bound, file, tensors
         due = [region for region in file.regions if tensors[region.name].digest != bound.digests[region.name]]
-        ends = np.cumsum([0, *(region.length for region in due)])
-        self._staged = list(zip(due, np.split(_staging(int(ends[-1])), ends[1:]), strict=False))
-        in_threads(lambda staged: self._fill(*staged), self._staged)
+        staged = [region for region in due if not (bound.reads_its_file and self._is_in_file(region))]
+        ends = np.cumsum([0, *(region.length for region in staged)])
+        rooms = np.split(_staging(int(ends[-1]), bound.stages_on_disk), ends[1:])
+        self._due, self._rooms = due, {region.name: room for region, room in zip(staged, rooms, strict=False)}
+        in_threads(self._fill, staged, rooms)
+
+    def _is_in_file(self, region: Region) -> bool:
+        return self._tensors[region.name].digest == self._file.digests[region.name]
 
     def _fill(self, region: Region, room: Any) -> None:
-        if (tensor := self._tensors[region.name]).digest == self._file.digests[region.name]:
+        if self._is_in_file(region):
             self._file.read_into(region, room)
             return
-        for piece in arranged(region, tensor):
+        for piece in arranged(region, self._tensors[region.name]):
             room[: len(piece)], room = piece, room[len(piece) :]
 
     def write(self) -> None:
-        for region, data in self._staged:
-            self.bound.write(region, data, self._tensors[region.name].digest)
+        for region in self._due:
+            self.bound.write(region, self._rooms.get(region.name), self._tensors[region.name].digest)
         self.bound.file = self._file
 
 

@@ -29,4 +29,7 @@ LOOSE: dict[str, tuple[str, dict[str, Any]]] = {
     ),
 }
 """Each of these models has one part, which is also its component."""
+IN_BLOCKS = "deep"
+"""This one has repeated blocks."""
+LOOSE[IN_BLOCKS] = LOOSE["flux"][0], LOOSE["flux"][1] | {"num_single_layers": 4}
 SIZES = {"height": 64, "width": 96}

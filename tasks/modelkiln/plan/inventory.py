@@ -12,7 +12,7 @@ from modelkiln.builder.task import Task
 from modelkiln.errors import KilnError, Pending
 from modelkiln.plan import Plan
 from modelkiln.stages import COMPARISONS
-from modelkiln.stages.compile import engine_kind, graphs_of
+from modelkiln.stages.compile import graphs_of, version_of
 from modelkiln.store import keys, manifest
 from modelkiln.store.layout import WEIGHTS
 
@@ -56,7 +56,7 @@ def _change(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> str |
         files = keys.inputs_of(graph.for_compiler(scan), [])
     now = built | files
     if optimized := scan.record(graph.optimize):
-        now["version"] = backend.recipe_for(engine_kind(artifact, built, optimized))
+        now["version"] = version_of(backend, artifact, built, optimized)
     # Of an engine that cannot be built from here, only the model can be judged.
     if not (placement := plan.find_placement(backend.name, str(built.get("target")))).refusal:
         now["compiler version"] = placement.version

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from modelkiln.backends import all_backends
+from modelkiln.backends.base import WEIGHTS_MEMORY
 from modelkiln.backends.placement import first_runnable
 from modelkiln.errors import KilnError, suggest
 from modelkiln.runtime import old_bundles
@@ -164,8 +165,11 @@ class Bundle:
 
     def require_effect(self, components: Iterable[str], choice: Choice, what: str) -> None:
         networks = [name for name in components if not self.components[name]["is_tokenizer"]]
-        backends = [all_backends().get(built["backend"]) for name in networks for built in self.keys(name).values()]
+        keys = [built for name in networks for built in self.keys(name).values()]
+        backends = [all_backends().get(built["backend"]) for built in keys]
         for name, value in choice.run_options.items():
+            if name == WEIGHTS_MEMORY.name and not any(built.get("split") for built in keys):
+                raise KilnError(f"{name} is for split engines, and this bundle's {what} has none. Leave it out.")
             # An engine whose backend is not here is refused for that, if it is chosen.
             if value and not any(backend is None or backend.chosen_run_options({name: value}) for backend in backends):
                 raise KilnError(f"{name} can have no effect on this bundle's {what}. Leave it out.")

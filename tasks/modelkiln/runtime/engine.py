@@ -1,20 +1,23 @@
 """Opens any backend's engine as the same kind of callable."""
 
+import contextlib
 import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from modelkiln.backends import all_backends
-from modelkiln.backends.base import LOW_VRAM, Binding, Runner
+from modelkiln.backends.base import LOW_VRAM, Backend, Runner
 from modelkiln.backends.placement import first_runnable, why_not_runnable
 from modelkiln.errors import KilnError, suggest
+from modelkiln.runtime.chain import ChainRunner, share_weights
 from modelkiln.runtime.low_vram import LowVramRunner
-from modelkiln.runtime.weights import BoundWeights
+from modelkiln.runtime.streaming import make_room
+from modelkiln.runtime.weights import BoundWeights, WholeWeights
 from modelkiln.store import manifest
 from modelkiln.store.layout import GUARDS
 from modelkiln.util import formulas
@@ -191,6 +194,20 @@ class Engine:
             raise KilnError(f"The engine also needs {', '.join(absent)}. Give every input, by name or in order.")
         return given
 
+    def _run_on_gpu(self, runner: Runner, values: Mapping[str, Any]) -> list[Any]:
+        """Tries once more after the GPU has been full, if split engines have had weights there to give up."""
+        import torch
+
+        for is_first in (True, False):
+            with contextlib.suppress(torch.OutOfMemoryError):
+                return runner({name: to_torch(value, self.device).contiguous() for name, value in values.items()})
+            if not (is_first and make_room()):
+                break
+        raise KilnError(
+            f"The GPU has no room for the activations of {self.path}. Lower the batch or the sizes, or make room with "
+            'low_vram = true or split = "blocks".'
+        )
+
     def __call__(self, *in_order: Any, **named: Any) -> dict[str, Any]:
         if self.bound and not self.bound.is_whole:
             raise KilnError("A change of this engine's weights was interrupted. Repeat it, or call set_weights().")
@@ -203,7 +220,7 @@ class Engine:
         if self.device == "cpu":
             results = runner({name: np.require(to_numpy(v), requirements="C") for name, v in values.items()})
         else:
-            results = runner({name: to_torch(v, self.device).contiguous() for name, v in values.items()})
+            results = self._run_on_gpu(runner, values)
         results = [to_numpy(result) if torch_device is None else to_torch(result, torch_device) for result in results]
         if self.guards.get("values"):
             self._check_values(results.pop())
@@ -221,6 +238,13 @@ def open_engine(path: Path, settings: Mapping[str, Any] = {}) -> Engine:
     return open_sizes([path], settings)
 
 
+def _runner(backend: Backend, path: Path, built: Mapping[str, Any]) -> Runner:
+    if built.get("split"):
+        return ChainRunner(path, built, backend.open)
+    load = partial(backend.open, built=built, outputs=list(built["interface"]["outputs"]))
+    return LowVramRunner(path, load) if built.get(LOW_VRAM.name) else load(path)
+
+
 def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path | None = None) -> Engine:
     """Opens as one the engines of one target. Runtime weights are in the folder above theirs, or in `weights`."""
     graphs: dict[int, tuple[Path, Mapping[str, Any], list[Any]]] = {}
@@ -234,13 +258,13 @@ def open_sizes(paths: Sequence[Path], settings: Mapping[str, Any], weights: Path
         backend, interface = all_backends()[record.inputs["backend"]], record.stats["interface"]
         built = record.inputs | backend.chosen_run_options(settings)
         backend.check_run(built)
-        load = partial(backend.open, built=record.stats | built, outputs=list(interface["outputs"]))
         sizes = graphs.setdefault(interface.get(GUARDS, {}).get("call", 0), (path, interface, []))[2]
-        sizes.append((LowVramRunner(path, load) if built.get(LOW_VRAM.name) else load(path), built["shapes"]))
+        sizes.append((_runner(backend, path, record.stats | built), built["shapes"]))
     engines = [Engine(path, interface, *sizes) for path, interface, sizes in graphs.values()]
     if built.get("runtime_weights"):
-        runners = [cast(Binding, runner) for *_, sizes in graphs.values() for runner, _ in sizes]
-        bound = BoundWeights(runners, weights or paths[0].parents[1], manifest_of(paths[0]).inputs)
+        runners = [runner for *_, sizes in graphs.values() for runner, _ in sizes]
+        kind = share_weights if built.get("split") else WholeWeights
+        bound = kind(runners, weights or paths[0].parents[1], built | manifest_of(paths[0]).inputs)
         for engine in engines:
             engine.bound, engine.read_weight = bound, bound.read
     return engines[0].with_graphs(engines[1:])

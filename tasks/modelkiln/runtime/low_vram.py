@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 from modelkiln.backends import buffers
 from modelkiln.backends.base import Binding, Runner
@@ -15,7 +15,24 @@ from modelkiln.store import open_files
 from modelkiln.store.layout import Slot
 
 _lock = threading.RLock()
-_runners: "weakref.WeakSet[LowVramRunner]" = weakref.WeakSet()
+
+
+class Unloadable(Protocol):
+    def unload(self) -> object: ...
+
+
+_members: weakref.WeakSet[Unloadable] = weakref.WeakSet()
+
+
+def join(member: Unloadable) -> None:
+    with _lock:
+        _members.add(member)
+
+
+def unload_all() -> None:
+    with _lock:
+        for member in list(_members):
+            member.unload()
 
 
 class LowVramRunner:
@@ -30,7 +47,7 @@ class LowVramRunner:
         self._weights: Mapping[str, Any] = {}
         self._runner: Runner | None = None
         with _lock:
-            _runners.add(self)
+            join(self)
             self.device = self._loaded().device
 
     def _stamp_now(self) -> tuple[int, int]:
@@ -47,8 +64,7 @@ class LowVramRunner:
 
     def _loaded(self) -> Runner:
         if self._runner is None:
-            for other in list(_runners):
-                other.unload()
+            unload_all()
             runner = self._load_held()
             for name, array in (cast(Binding, runner).bind(self._slots) if self._slots else {}).items():
                 buffers.fill(array, self._weights[name])

@@ -1,7 +1,10 @@
 """Gives an engine that takes its weights at run time the weights.pb that lies beside it."""
 
+import os
+import sys
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -40,24 +43,48 @@ class WeightsFile:
         self.digest = record.outputs[WEIGHTS]["digest"]
         self._file, self._lock = open_files.open_shared(self.path), threading.Lock()
         weakref.finalize(self, self._file.close)
+        self._stamp = self._stamp_now()
+
+    def _stamp_now(self) -> tuple[int, int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     def _changed(self) -> KilnError:
         return KilnError(f"{self.path} was changed after it was built. {_CURE}")
 
-    def _read(self, offset: int, data: Any) -> Any:
+    def read_at(self, offset: int, data: Any) -> Any:
+        room = memoryview(data)
+        while len(room):
+            if not (length := self._read_some(offset, room)):
+                raise self._changed()
+            offset, room = offset + length, room[length:]
+        return data
+
+    def _read_some(self, offset: int, room: memoryview) -> int:
+        if sys.platform != "win32":
+            # Processes that are forked from this one share the file's position.
+            return os.preadv(self._file.fileno(), [room], offset)
         with self._lock:
             self._file.seek(offset)
-            if self._file.readinto(data) != len(data):
+            return self._file.readinto(room)
+
+    def require_unchanged(self) -> None:
+        """Refuses a file that has been written to. One that was only renamed, linked or touched is read once more."""
+        if (stamp := self._stamp_now()) != self._stamp:
+            whole, size = digests.new(), stamp[0]
+            for start in range(0, size, digests.PIECE):
+                whole.update(self.read_at(start, bytearray(min(digests.PIECE, size - start))))
+            if whole.hexdigest() != self.digest:
                 raise self._changed()
-        return data
+            self._stamp = stamp
 
     def read_through(self) -> Iterator[tuple[Region, Any]]:
         """Yields each tensor's bytes and notes their digest. It fails after the last if the file is damaged."""
         whole, end = digests.new(), 0
         buffer = np.empty(max((region.length for region in self.regions), default=0), np.uint8)
         for region in self.regions:
-            whole.update(self._read(end, bytearray(region.offset - end)))
-            data = self._read(region.offset, buffer[: region.length])
+            whole.update(self.read_at(end, bytearray(region.offset - end)))
+            data = self.read_at(region.offset, buffer[: region.length])
             whole.update(data)
             self.digests[region.name], end = digests.of_bytes(data), region.offset + region.length
             yield region, data
@@ -66,32 +93,52 @@ class WeightsFile:
 
     def read_into(self, region: Region, data: Any) -> Any:
         """Reads again the bytes that `read_through` gave."""
-        if digests.of_bytes(self._read(region.offset, data)) != self.digests[region.name]:
+        if digests.of_bytes(self.read_at(region.offset, data)) != self.digests[region.name]:
             raise self._changed()
         return data
 
 
-class BoundWeights:
-    """Holds the weights that an engine reads at each of its sizes, and knows what each tensor now is."""
+class BoundWeights(ABC):
+    """Stands for the weights that an engine reads at each of its sizes, and knows what each tensor now is."""
 
-    def __init__(self, runners: Sequence[Binding], folder: Path, built: Mapping[str, Any]) -> None:
+    reads_its_file = False
+    """`write` is given no data for a tensor that `file` has."""
+    stages_on_disk = False
+    """The new values of a change may not wait in memory."""
+
+    def __init__(self, folder: Path, built: Mapping[str, Any]) -> None:
         self.layout, self.graph = built["layout"], built["graph"]
         self.file = WeightsFile(folder, self.layout)
+        self.slot_of = {name: slot for slot in self.file.slots for name in slot.parts or [slot.name]}
+        self.digests: dict[str, str | None] = {}
+        self.is_whole = True
+        """This is False from the first write of a change to the last."""
+
+    @abstractmethod
+    def write(self, region: Region, data: Any, digest: str) -> None:
+        """Gives a tensor new bytes, which have this digest."""
+
+    @abstractmethod
+    def read(self, name: str) -> Any:
+        """Returns the current values of a tensor that has a slot to itself."""
+
+
+class WholeWeights(BoundWeights):
+    """Holds all of an engine's weights on its device."""
+
+    def __init__(self, runners: Sequence[Binding], folder: Path, built: Mapping[str, Any]) -> None:
+        super().__init__(folder, built)
         self._runners, first = runners, runners[0].bind(self.file.slots)
         others = [runner.bind(self.file.slots, first) for runner in runners[1:]]
         self._copies = [first, *(arrays for arrays in others if arrays is not first)]
         # The pipeline reads these, and no graph does.
         if unbound := [slot for slot in self.file.slots if not any(slot.name in arrays for arrays in self._copies)]:
             self._copies.append({slot.name: np.empty(slot.shape, numpy_dtype(slot.dtype)) for slot in unbound})
-        self._slots = {name: slot for slot in self.file.slots for name in slot.parts or [slot.name]}
-        self.digests: dict[str, str | None] = {}
-        self.is_whole = True
-        """This is False from the first write of a change to the last."""
         for region, data in self.file.read_through():
             self.write(region, data, self.file.digests[region.name])
 
     def write(self, region: Region, data: Any, digest: str) -> None:
-        slot = self._slots[region.name]
+        slot = self.slot_of[region.name]
         self.digests[region.name] = None
         for runner in self._runners:
             if isinstance(runner, LowVramRunner):
@@ -104,5 +151,4 @@ class BoundWeights:
         self.digests[region.name] = digest
 
     def read(self, name: str) -> Any:
-        """Returns the current values of a tensor that has a slot to itself."""
         return next(arrays[name] for arrays in self._copies if name in arrays)

@@ -91,6 +91,21 @@ def _runtime_weights(harness: Harness, **settings: Any) -> str:
     return found
 
 
+def _streamed(harness: Harness) -> str:
+    """Copies every block in while the one before it runs, behind other work and from one stream after another."""
+    name = f"{wide.IN_BLOCKS}/{wide.LOOSE[wide.IN_BLOCKS][0]}_fp16"
+    least = manifest_of(harness.load(name, split="blocks").path).stats["least_weight_bytes"]
+    engine = harness.load(name, split="blocks", weights_memory_gb=least / 1e9)
+    expected = harness.expected(name, split="blocks")
+    found = expected.check(engine)
+    for _ in range(0 if engine.device == "cpu" else 4):
+        with torch.cuda.stream(torch.cuda.Stream(engine.device)):
+            # A copy that did not wait for the GPU would overwrite weights which it has yet to read.
+            torch.ones(4096, 4096, device=engine.device).matrix_power(64)
+            expected.check(engine)
+    return found
+
+
 def _pipeline(harness: Harness, **settings: Any) -> str:
     def drawn(pipeline: Any) -> dict[str, Any]:
         generator = torch.Generator().manual_seed(0)
@@ -128,6 +143,7 @@ def checks(harness: Harness) -> Iterator[tuple[str, Check]]:
     yield "pipeline", partial(_pipeline, harness)
     if backend.binds_weights:
         yield "runtime weights", partial(_runtime_weights, harness)
+        yield "split, streamed", partial(_streamed, harness)
     by_setting: dict[str, Check] = {
         "tf32": partial(compare, f"{wide.DENOISER}_fp32", tf32=True),
         "cuda_graphs": partial(_cuda_graphs, harness),
@@ -142,8 +158,11 @@ def checks(harness: Harness) -> Iterator[tuple[str, Check]]:
         yield "pipeline on the GPU", partial(_pipeline, harness, offload_copy=False)
         yield "views on the GPU", partial(_misaligned, harness, offload_copy=False)
     # On a CPU these would take minutes, and the test suite runs them there.
-    for name in backend.quantizations(harness.target, {}) if harness.target not in (backend.cpu_target, "cpu") else ():
-        yield f"{wide.DENOISER}_{name}", partial(_quantized, harness, name)
+    if harness.target not in (backend.cpu_target, "cpu"):
+        if backend.binds_weights:
+            yield "split, new weights", partial(_runtime_weights, harness, split="blocks")
+        for name in backend.quantizations(harness.target, {}):
+            yield f"{wide.DENOISER}_{name}", partial(_quantized, harness, name)
     if backend.has_runtime_cache:
         yield "runtime cache", partial(_runtime_cache, harness)
 

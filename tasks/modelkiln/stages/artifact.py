@@ -76,6 +76,10 @@ class Artifact(_Memoized):
     def has_runtime_weights(self) -> bool:
         return bool(self.suffix) and self.build.runtime_weights
 
+    @property
+    def is_split(self) -> bool:
+        return self.has_runtime_weights and bool(self.build.split)
+
     @cached_property
     def folder(self) -> Path:
         return self.context.root / self.name

@@ -1,4 +1,4 @@
-"""Measures the time and memory of an engine beside PyTorch's, and writes them down."""
+"""Measures the time and memory of an engine beside PyTorch's and torch.compile's, and writes them down."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,7 @@ from modelkiln.stages.comparing import Comparer, for_every_engine
 from modelkiln.stages.compile import PlannedEngine, engine_path
 from modelkiln.store import manifest
 from modelkiln.store.keys import File
-from modelkiln.util.wording import human_size
+from modelkiln.util.wording import human_size, human_time
 from modelkiln.verify.comparison import Comparison
 
 FORMAT = 1
@@ -40,18 +40,20 @@ def bench(artifact: Artifact) -> list[Step]:
 
 
 def run(request: Comparison, folder: Path) -> Stats:
-    from modelkiln.verify.timing import timings
+    from modelkiln.verify.timing import PYTORCH, timings
 
-    results = timings(request, folder)
-    document = {"format": FORMAT, "sizes": request.sizes, "results": results}
+    results, missing = timings(request, folder)
+    document = {"format": FORMAT, "sizes": request.sizes, "results": results, "not_measured": missing}
     output = folder / request.candidate.output
     output.write_text(json.dumps(document, indent=1) + "\n", encoding="utf-8", newline="\n")
-    summary = [
-        f"{name:{max(map(len, results))}} {timing['median_ms']:9.1f} ms {human_size(timing['memory_bytes']):>8} "
-        f"on {timing['device']}, {results['PyTorch']['median_ms'] / timing['median_ms']:.2f}× PyTorch's speed "
-        f"(median of {timing['runs']})"
-        for name, timing in results.items()
-    ]
+    summary, width = [], max(map(len, results))
+    for name, timing in results.items():
+        line = f"{name:{width}} {timing['median_ms']:9.1f} ms {human_size(timing['memory_bytes']):>8}"
+        line += f" on {timing['device']}"
+        if PYTORCH in results:
+            line += f", {results[PYTORCH]['median_ms'] / timing['median_ms']:.2f}× PyTorch's speed"
+        summary.append(f"{line} (median of {timing['runs']}; first call {human_time(timing['first_ms'] / 1e3)})")
+    summary += [f"{name} was not measured, as {why}" for name, why in missing.items()]
     return {"results": results, "summary": summary}
 
 

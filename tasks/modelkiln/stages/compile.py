@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from modelkiln.backends import all_backends
-from modelkiln.backends.base import ENGINE_FIGURES, EXHAUSTIVE_TUNE, Backend, EngineKind, Job, Shapes
+from modelkiln.backends import all_backends, devices
+from modelkiln.backends.base import ENGINE_FIGURES, EXHAUSTIVE_TUNE, WEIGHTS_MEMORY, Backend, EngineKind, Job, Shapes
+from modelkiln.backends.fitting import Memory
 from modelkiln.backends.placement import Placement
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
@@ -19,11 +20,14 @@ from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.optimize import GraphAlone, PlannedGraph, component_graphs
 from modelkiln.stages.own_module import size_check
 from modelkiln.stages.trace import trace
-from modelkiln.store import digests, manifest
+from modelkiln.store import chain, digests, manifest
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.util import progress
 
 _BASE_MEMORY, _MEMORY_WITHOUT_WEIGHTS = 500_000_000, 1_500_000_000
+_WITH_LESS_MEMORY = 'With split = "blocks", the compiler sees one block at a time and no weights, and takes under 1 GB.'
+SPLIT_VERSION = 1
+"""Raise it whenever a graph would be cut otherwise, or its pieces compiled otherwise. A test checks that."""
 
 
 class CompileRequest(NamedTuple):
@@ -33,6 +37,8 @@ class CompileRequest(NamedTuple):
     shapes: Shapes
     options: Flat[Any]
     variables: Flat[str]
+    split: Flat[str]
+    """This is empty for a whole engine."""
     output: str
     is_traced: Unkeyed[bool]
     quantization: Unkeyed[str | None]
@@ -92,6 +98,21 @@ def why_lacks_types(artifact: Artifact, placement: Placement) -> str | None:
     return f"{backend.name} has no {asked} for {target}. Build {instead}{backend.where_else(schemes()[asked])}."
 
 
+def _check_split(artifact: Artifact) -> None:
+    build, builds = artifact.build, artifact.context.settings.builds.values()
+    if build.split and artifact.precision and not build.runtime_weights:
+        raise KilnError(
+            "A split engine takes its weights at run time. Remove runtime_weights=false, or set split=none."
+        )
+    if artifact.is_split and build.options.get("cuda_graphs"):
+        raise KilnError(
+            "A CUDA graph cannot be bound to one block's weights after another. Remove cuda_graphs or split."
+        )
+    is_for_others = WEIGHTS_MEMORY.name not in build.from_own_table and any(other.split for other in builds)
+    if build.options.get(WEIGHTS_MEMORY.name) and not (artifact.is_split or (artifact.precision and is_for_others)):
+        raise KilnError(f"weights_memory_gb is for split engines, and {artifact.name} is whole. Add split=blocks.")
+
+
 def _check(artifact: Artifact, placement: Placement) -> None:
     backend, build = placement.backend, artifact.build
     if placement.refusal:
@@ -103,6 +124,7 @@ def _check(artifact: Artifact, placement: Placement) -> None:
             f"{artifact.name} is quantized already, and quantize is for float graphs. "
             f"Set quantize = false under [components.{artifact.component}]."
         )
+    _check_split(artifact)
     if artifact.has_runtime_weights:
         backend.with_runtime_weights(build.options)
     if artifact.quantization:
@@ -162,20 +184,30 @@ def engine_path(artifact: Artifact, placement: Placement, graph: PlannedGraph, r
     axes = registry().axes if backend.sized else {}
     sizes = [axes[axis].letter + str(size) for axis, size in graph.sizes.items() if axis in axes]
     sizes += [f"{word}{number + 1}" for word, number in (("call", graph.call), ("shape", graph.shape)) if number]
-    flags = {"rw": runtime_weights, "untuned": not target.is_tuned, "exh": others.pop(EXHAUSTIVE_TUNE.name, False)}
+    is_split = runtime_weights and artifact.is_split
+    flags = {"blocks" if is_split else "rw": runtime_weights, "untuned": not target.is_tuned}
+    flags["exh"] = others.pop(EXHAUSTIVE_TUNE.name, False)
     words = ["model", *sizes, artifact.suffix, *(word for word, is_set in flags.items() if is_set)]
     if others:
         words.append(digests.of_json(others)[:8])
-    return artifact.folder / f"{backend.name}-{target.name}" / ("_".join(filter(None, words)) + backend.suffix)
+    suffix = backend.suffix + chain.SUFFIX if is_split else backend.suffix
+    return artifact.folder / f"{backend.name}-{target.name}" / ("_".join(filter(None, words)) + suffix)
 
 
-def engine_kind(artifact: Artifact, built: Mapping[str, Any], optimized: manifest.Manifest) -> EngineKind:
-    """Describes an engine of an artifact. `built` holds its toolchain, shapes and options, as its key does."""
+def _engine_kind(artifact: Artifact, built: Mapping[str, Any], optimized: manifest.Manifest) -> EngineKind:
     target, version = str(built.get("target")), built.get("compiler version")
     scheme, is_weightless = schemes().get(artifact.suffix), bool(built.get("runtime_weights"))
     operators, shapes = optimized.stats.get("operators", ()), built.get("shapes", {})
     is_own = not artifact.precision or artifact.component in artifact.context.settings.modules
     return EngineKind(target, version, artifact.precision, scheme, is_weightless, operators, shapes, built, is_own)
+
+
+def version_of(
+    backend: Backend, artifact: Artifact, built: Mapping[str, Any], optimized: manifest.Manifest
+) -> int | str:
+    """Returns the version in an engine's key. `built` holds its toolchain, shapes and options, as that key does."""
+    recipe = backend.recipe_for(_engine_kind(artifact, built, optimized))
+    return f"{recipe}, split {SPLIT_VERSION}" if built.get("split") else recipe
 
 
 def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> PlannedEngine:
@@ -186,7 +218,10 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         with contextlib.suppress(KilnError):  # The step's refusal says it.
             given = backend.with_runtime_weights(given)
     options, run_options = backend.resolve_options(given, precision), backend.chosen_run_options(given)
+    if not artifact.is_split:
+        run_options.pop(WEIGHTS_MEMORY.name, None)
     path = engine_path(artifact, placement, graph, is_weightless)
+    outputs = [path] if artifact.is_split else backend.files(path)
     ranges = graph.sizes if backend.sized else {}
     sizes = {axis: str(size) for axis, size in ranges.items()}
 
@@ -200,16 +235,18 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         assert optimized
         base_memory = _MEMORY_WITHOUT_WEIGHTS if is_weightless else _BASE_MEMORY
         memory = base_memory + backend.memory_per_weight_byte * disk(scan)
-        resources = Resources(memory, placement.environment, placement.local_gpu_id)
+        with_less = _WITH_LESS_MEMORY if precision and backend.binds_weights and not artifact.is_split else None
+        resources = Resources(memory, placement.environment, placement.local_gpu_id, with_less)
         variables = Flat(backend.variables(target.name))
         remote = Remote(placement, needs_gpu=target.gpu is not None or backend.refits(options))
         toolchain = placement.toolchain()
-        built = toolchain | options | {"shapes": shapes, "runtime_weights": is_weightless}
-        version = backend.recipe_for(engine_kind(artifact, built, optimized))
+        split = Flat({"split": str(artifact.build.split)} if artifact.is_split else {})
+        built = toolchain | options | split | {"shapes": shapes, "runtime_weights": is_weightless}
+        version = version_of(backend, artifact, built, optimized)
         stats = {"interface": optimized.stats["interface"]}
         if not is_weightless and (calibration := scan.action(graph.export).inputs.get("calibration")):
             stats["calibration"] = calibration
-        keyed = files, Flat(toolchain), Flat(sizes), shapes, Flat(options), variables, path.name
+        keyed = files, Flat(toolchain), Flat(sizes), shapes, Flat(options), variables, split, path.name
         request = CompileRequest(*keyed, Unkeyed(bool(precision)), Unkeyed(artifact.quantization), Unkeyed(stats))
         if backend.refits(options):
             old = with_old_weights(path, Action(__name__, version, request))
@@ -232,10 +269,11 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         refusal = error
     described_sizes = ", ".join(f"{axis} = {size}" for axis, size in graph.sizes.items())
     on_target = {"target": target.name, **sizes, **options, "runtime_weights": is_weightless or None}
+    on_target |= {"split": artifact.build.split} if artifact.is_split else {}
     step = Step(
         "compile",
         artifact.folder,
-        backend.files(path),
+        outputs,
         action,
         [graph.optimize] if is_weightless else [graph.export, graph.optimize],
         refusal=refusal,
@@ -251,7 +289,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         # An engine that holds its weights is all that is needed. An ONNX source's key needs its `export`.
         spares_earlier=bool(artifact.context.project.cache and precision) and not is_weightless,
         # A runtime may map an engine's data file, and the onnx library refuses one that has a second hard link.
-        reuse="link" if len(backend.files(path)) == 1 else "copy",
+        reuse="link" if len(outputs) == 1 else "copy",
     )
     return PlannedEngine(step, graph, placement, run_options, source)
 
@@ -271,6 +309,30 @@ def _without_weights(job: Job, folder: Path, backend: Backend) -> Job:
     return job._replace(graph=graph, weights=weights)
 
 
+def _compile(backend: Backend, job: Job, request: CompileRequest) -> Stats | None:
+    if request.split:
+        from modelkiln.backends.splitting import compile_split
+
+        return compile_split(backend, job)
+    if isinstance(request.files, GraphAlone):
+        job = _without_weights(job, job.engine.parent, backend)
+    return backend.compile(job)
+
+
+def _warn_if_too_large(request: CompileRequest, engine: Path, stats: Stats) -> None:
+    """Only warns, since the engine may be for a larger GPU of the same architecture."""
+    if request.options.get("weight_streaming") or not (room := devices.largest_memory(request.toolchain["target"])):
+        return
+    weight_bytes = engine.stat().st_size
+    if isinstance(request.files, GraphAlone):
+        import onnx_ir as ir
+
+        tensors = (value.const_value for value in ir.load(request.files.graph.path).graph.initializers.values())
+        weight_bytes = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+    if reason := Memory.of(weight_bytes, stats).why_too_large(room):
+        progress.warn(reason)
+
+
 def run(request: CompileRequest, folder: Path) -> Stats:
     engine, toolchain = folder / request.output, request.toolchain
     backend = all_backends()[toolchain["backend"]]
@@ -278,16 +340,14 @@ def run(request: CompileRequest, folder: Path) -> Stats:
     job = Job(graph, engine, toolchain["target"], request.shapes, request.options, toolchain["GPU"], old)
     scheme = find_scheme(request.quantization.value) if request.quantization.value else None
     job = job._replace(is_traced=request.is_traced.value, variables=request.variables, scheme=scheme)
-    if isinstance(request.files, GraphAlone):
-        job = _without_weights(job, folder, backend)
     # An engine that is refitted keeps its kernels.
     before = manifest.read(manifest.path_for(old)) if old else None
     stats = {name: before.stats[name] for name in ENGINE_FIGURES if before and name in before.stats}
-    stats |= {"note": None, **(backend.compile(job) or {})}
+    stats |= {"note": None, **(_compile(backend, job, request) or {})}
     if stats["note"]:
         progress.info(stats["note"])
-    if not engine.exists() or not engine.stat().st_size:
-        raise KilnError(f"{backend.name} reported success but wrote no engine. Check its installation with `doctor`.")
+    backend.require_written(engine)
+    _warn_if_too_large(request, engine, stats)
     return stats | request.stats.value
 
 

@@ -24,7 +24,7 @@ BUNDLE, BUNDLE_FORMAT = "bundle.json", 3
 FORMAT = 1
 _PAGE, _CACHE_LINE = 4096, 64
 # TensorRT takes an input only at a multiple of this.
-_BINDABLE = 256
+BINDABLE = 256
 
 
 class Slot(NamedTuple):
@@ -62,7 +62,7 @@ def lay_out(tensors: Iterable[tuple[str, str, Sequence[int]]], as_inputs: bool =
     for name, dtype, shape in tensors:
         length = math.prod(shape) * DTYPES[dtype].size
         # Runtimes map large tensors straight from the file, which needs whole pages.
-        alignment = _PAGE if length >= _PAGE else _BINDABLE if as_inputs else _CACHE_LINE
+        alignment = _PAGE if length >= _PAGE else BINDABLE if as_inputs else _CACHE_LINE
         offset = -(-end // alignment) * alignment
         slots.append(Slot(name, dtype, list(shape), offset, length))
         end = offset + length

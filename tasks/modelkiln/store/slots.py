@@ -38,6 +38,14 @@ def machine_memory() -> tuple[int, int]:
     return total, memory.available
 
 
+def free_memory() -> int:
+    """Returns the bytes that this process can still take, within its container's limit too."""
+    import psutil
+
+    total, free = machine_memory()
+    return max(0, min(free, total - psutil.Process().memory_info().rss))
+
+
 def _reserved(folder: Path) -> int:
     total = 0
     for reservation in folder.glob("memory-*"):

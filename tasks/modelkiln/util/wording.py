@@ -87,6 +87,13 @@ def human_size(size: float) -> str:
     return f"{size:.1f} TB"
 
 
+def gigabytes_up(size: int) -> str:
+    """Writes a size in GB with two digits, and never as less than it is."""
+    from decimal import ROUND_UP, Context
+
+    return f"{Context(2, ROUND_UP).divide(size, 10**9):f}"
+
+
 def parse_size(text: str) -> int | None:
     """Reads "20GB", "1.5 GiB" or "500m". A bare number other than 0 could mean anything, and gives None."""
     if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)|0", text.strip().lower()):

@@ -97,7 +97,8 @@ def lower(model: ir.Model, job: Job) -> None:
         hide_codes(model.graph)
         rewrite_each(model, "DequantizeLinear", _put_blocks_in_rows)
     has_nhwc = variables.is_enabled(job.variables, "MIGRAPHX_ENABLE_NHWC")
-    rewrite_each(model, "Conv", lambda node: _take_channels_first(node, job.weights, has_nhwc))
+    if not job.is_piece:
+        rewrite_each(model, "Conv", lambda node: _take_channels_first(node, job.weights, has_nhwc))
     misreadings.rewrite(model)
     common.NameFixPass()(model)
 

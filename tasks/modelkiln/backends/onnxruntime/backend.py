@@ -82,6 +82,10 @@ class OnnxRuntime(Backend):
             from modelkiln.backends.onnxruntime.binding import BindingRunner
 
             return BindingRunner(engine)
+        if "weight_inputs" in built:
+            from modelkiln.backends.onnxruntime.binding import PieceRunner
+
+            return PieceRunner(engine)
         # A manifest without the count is from a release in which only calibrated engines had integer products.
         if built.get("integer_products", built.get("calibration")):
             from modelkiln.backends.onnxruntime.vnni import has_exact_signed_products, with_signed_weights
@@ -93,13 +97,15 @@ class OnnxRuntime(Backend):
         import onnx_ir as ir
         import onnxruntime
 
-        from modelkiln.backends.onnxruntime.lowering import fuse_attention, lower
+        from modelkiln.backends.onnxruntime.lowering import fuse_attention, lower, read_weights_in_place
 
         model = ir.load(job.graph)
         if job.is_traced:
             lower(model)
         products = sum(node.op_type == "MatMulIntegerToFloat" for node in model.graph)
         fuse_attention(model)
+        if job.is_piece:
+            read_weights_in_place(model, job.weights)
         data = self.files(job.engine)[1]
         options = onnxruntime.SessionOptions()
         # The level above this one lays tensors out for the CPU that it runs on.

@@ -79,3 +79,17 @@ class BindingRunner(SessionRunner):
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         # It reads an array where that lies.
         return super().__call__({**self._weights, **inputs})
+
+
+class PieceRunner(SessionRunner):
+    """Runs a piece of a split engine, which takes turns with other sessions."""
+
+    def __init__(self, path: Path) -> None:
+        options = onnxruntime.SessionOptions()
+        # Each session would otherwise keep its memory, and have its threads wait busily while the next one runs.
+        options.enable_cpu_mem_arena = False
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self.session = new_session(str(path), path, options)
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
+        return super().__call__({name: _as_input(array) for name, array in inputs.items()})

@@ -4,6 +4,7 @@ Its own fusions need a layer's result to be quantized too, and its ConvInteger i
 """
 
 import contextlib
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -59,6 +60,22 @@ def fuse_attention(model: ir.Model) -> None:
     rewrite_each(model, "MatMul", _fuse)
     for clean_up in (common.RemoveUnusedNodesPass(), common.NameFixPass()):
         clean_up(model)
+
+
+def read_weights_in_place(model: ir.Model, weights: Collection[str]) -> None:
+    """Has each linear layer read its weight as it is stored. ONNX Runtime would transpose it at every call."""
+
+    def rewrite(product: Any) -> None:
+        x, weight = product.inputs[0], made_by(product.inputs[1], "Transpose", (1, 0)).inputs[0]
+        if weight.name not in weights:
+            raise NoMatch
+        write = Writer(product)
+        result = write("FusedMatMul", x, weight, transB=1)
+        result.producer().domain = "com.microsoft"
+        model.opset_imports["com.microsoft"] = 1
+        write.replace(product.outputs[0], result)
+
+    rewrite_each(model, "MatMul", rewrite)
 
 
 _FLOAT, _BYTE = ir.DataType.FLOAT, ir.DataType.UINT8

@@ -4,7 +4,7 @@ import re
 import sys
 from typing import Any
 
-from modelkiln.backends.base import Stats
+from modelkiln.backends.base import FEWER_WEIGHTS, Stats
 from modelkiln.errors import KilnError
 from modelkiln.util import progress
 from modelkiln.util.wording import human_size
@@ -57,6 +57,8 @@ class Log:
         if budgets and any("OutOfMemory" in error for error in self._errors):
             limit, need = (human_size(int(number)) for number in budgets[-1])
             return f"it needs {need} for activations, and its limit is {limit}. {_SMALLER_SIZES} Or raise workspace_gb."
+        if any("OutOfMemory" in error for error in self._errors):
+            return f"the GPU ran out of memory. {FEWER_WEIGHTS} {_SMALLER_SIZES}"
         return None
 
     def require(self, result: Any, what: str) -> Any:

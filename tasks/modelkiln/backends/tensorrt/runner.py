@@ -108,7 +108,9 @@ class PlanRunner:
         context, outputs = self._context, {}
         inputs = {name: _readable(tensor) for name, tensor in inputs.items()}
         for name, tensor in inputs.items():
-            self._log.require(context.set_input_shape(name, tuple(tensor.shape)), f"take the shape of {name}")
+            # A plan may have a weight's bytes under another shape than layout.json gives them.
+            if name not in self._built.get("weight_inputs", ()):
+                self._log.require(context.set_input_shape(name, tuple(tensor.shape)), f"take the shape of {name}")
         for name in self._outputs:
             kind = self._engine.get_tensor_dtype(name).name
             dtype = getattr(torch, _TYPES.get(kind, kind.lower()))

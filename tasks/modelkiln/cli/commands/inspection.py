@@ -9,6 +9,7 @@ from typing import Any
 from doit.cmd_base import DoitCmdBase
 
 from modelkiln.backends.base import ENGINE_FIGURES
+from modelkiln.backends.fitting import Memory
 from modelkiln.builder.task import Task
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import PlanningCommand, as_json, option
@@ -33,6 +34,10 @@ _FIGURES: dict[str, Callable[[int], str]] = {
     "int8_products": lambda number: f"{count(number, 'product')} in int8",
     "float_products": lambda number: f"{number:,} in float",
     "quantized_bytes": lambda size: f"{human_size(size)} of weights in 8 or 4 bits",
+    "pieces": lambda number: count(number, "piece"),
+    "links": lambda number: f"run as {count(number, 'link')}",
+    "kept_kernels": lambda number: f"{count(number, 'kernel')} more for a new timestep or prompt",
+    "kept_weight_bytes": lambda size: f"{human_size(size)} of weights read only then",
 }
 Report = dict[str, Any]
 
@@ -53,8 +58,9 @@ def _source(plan: Plan, last: Task) -> Report:
     }
 
 
-def _engine(engine: BuiltEngine) -> Report:
+def _engine(engine: BuiltEngine, weights: Sequence[Report]) -> Report:
     built, verified = engine.record.inputs, engine.findings("verify")
+    weight_bytes = sum(weight["bytes"] for weight in weights) if built.get("runtime_weights") else engine.record.size
     return {
         "path": str(engine.path),
         **engine.status._asdict(),
@@ -64,6 +70,7 @@ def _engine(engine: BuiltEngine) -> Report:
         **({"tuned": built["tuned"]} if "tuned" in built else {}),
         "key": engine.record.key,
         "stats": {name: engine.record.stats[name] for name in ENGINE_FIGURES if name in engine.record.stats},
+        "memory": Memory.of(weight_bytes, engine.record.stats)._asdict(),
         "verify": verified and {name: verified.stats[name] for name in ("onnx", "engine")},
     }
 
@@ -94,13 +101,14 @@ def report_on(plan: Plan, last: Task) -> Report:
         raise KilnError(f"{last.artifact} has not been built, so there is nothing to inspect. Run {last.name} first.")
     passes = facts.get("passes") or [{"before": {"nodes": facts.get("nodes")}, "after": {"nodes": None}}]
     settings = (*_SETTINGS, *registry().options, "sequence_length", "tracer")
+    weights = _weights(chain)
     return {
         "artifact": f"{last.model}/{last.artifact}",
         **facts.get("interface", {"inputs": {}, "outputs": {}}),
         "nodes": {"traced": passes[0]["before"]["nodes"], "optimized": passes[-1]["after"]["nodes"]},
         "operators": facts.get("operators", {}),
-        "weights": _weights(chain),
-        "engines": [_engine(engine) for engine in built_engines(plan, last)],
+        "weights": weights,
+        "engines": [_engine(engine, weights) for engine in built_engines(plan, last)],
         "stages": stages,
         "provenance": _source(plan, last) | {name: facts[name] for name in settings if name in facts},
         "versions": {name: facts[name] for name in _VERSIONS if facts.get(name)},
@@ -138,8 +146,9 @@ def _engine_lines(engines: Sequence[Report], folder: str) -> Iterator[str]:
         state = engine["state"] if engine["state"] == "fresh" else f"{engine['state']} ({engine['reason']})"
         built_on = engine["GPU"] if engine.get("tuned", True) else "not tuned"
         yield "    " + ", ".join(filter(None, [state, human_size(engine["bytes"]), engine["compiler"], built_on]))
-        if figures := [_FIGURES[name](value) for name, value in engine["stats"].items()]:
+        if figures := [_FIGURES[name](value) for name, value in engine["stats"].items() if name in _FIGURES]:
             yield "    " + ", ".join(figures)
+        yield f"    memory on its device: {Memory(**engine['memory'])}"
         for what, result in (engine["verify"] or {}).items():
             yield f"    verify, {what}: {result['result']} ({result['why']})"
 

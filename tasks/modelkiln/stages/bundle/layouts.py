@@ -68,7 +68,8 @@ class Triton(Optimum):
                 )
             if engine.step.runtime_needs:
                 raise KilnError(
-                    "Triton cannot give an engine its weights. Use runtime_weights=false with layout=triton."
+                    "Triton cannot give an engine its weights. Use runtime_weights=false with layout=triton, "
+                    "and no split."
                 )
             if engine.run_options:
                 raise KilnError(f"{min(engine.run_options)} can have no effect under Triton. Remove it.")
