@@ -105,7 +105,7 @@ def _steps(settings: dict) -> tuple[float, float, int, np.ndarray]:
     """Returns the time of the first step and of a later one, the process's peak memory, and a result."""
     modelkiln.build("transformer_fp32", **settings)
     side = settings["height"] // 8
-    sizes = {"batch": 1, "sequence_length": sized(154, 8), "height": side, "width": side}
+    sizes = {"batch": 1, "text_tokens": sized(154, 8), "latent_height": side, "latent_width": side}
     cost = measure([sys.executable, "-c", STEPS, json.dumps(settings), json.dumps(sizes)], Path.cwd())
     with np.load("steps.npz") as found:
         return found["times"][0], statistics.median(found["times"][1:]), cost.memory, found["result"]
@@ -115,7 +115,7 @@ def streaming() -> None:
     """Runs SD 3.5 Medium in fp32 at 512×512."""
     checkpoints.seeded_part("sd35-medium/transformer", Path("sd35"), dtype="float16")
     settings = {"transformer": "sd35", "backend": "onnxruntime", **dict.fromkeys(("height", "width"), sized(512, 64))}
-    (engine,) = modelkiln.build("transformer_fp32", **settings | SPLIT)
+    engine, *_ = modelkiln.build("transformer_fp32", **settings | SPLIT)
     size, least = (engine.parents[1] / "weights.pb").stat().st_size, manifest_of(engine)["stats"]["least_weight_bytes"]
     print(f"The weights take {size / 1e9:.1f} GB.")
     budget = sized(1, least / 1e9)

@@ -12,12 +12,13 @@ from safetensors.torch import load_file
 
 import modelkiln
 from modelkiln import KilnError
-from modelkiln.backends import buffers
+from modelkiln.backends import all_backends, buffers, copying
 from modelkiln.backends.tensorrt.runner import PlanRunner
 from modelkiln.runtime.low_vram import LowVramRunner
 from modelkiln.store.layout import lay_out
 from modelkiln.util.arrays import numpy_dtype
-from support import any_pipelines, drawing, miniatures, observed_families
+from support import any_pipelines, drawing, miniatures, observed_families, reference, torch_plugin
+from support.chains import DEEP_FLUX, flux_inputs
 from support.quantizing import few_prompts
 from support.workspace import manifest, new_cache
 
@@ -187,3 +188,28 @@ def test_an_observed_pipeline_that_is_moved_to_the_gpu_does_too(in_the_project, 
         actual = observed_families.made(ours.to("cuda"), **given, **on_the_gpu())
         given |= observed_families.call_for_diffusers(name)
         observed_families.assert_alike(actual, observed_families.made(theirs.to("cuda"), **given, **on_the_gpu()))
+
+
+@pytest.mark.parametrize("pinnable", [0, 10**9])
+@pytest.mark.parametrize("share", [1, 2, 100])
+def test_a_split_engines_copies_wait_for_a_slow_gpu(build, compiled_here, tmp_path, monkeypatch, pinnable, share):
+    monkeypatch.chdir(tmp_path)
+    settings = {"transformer": str(miniatures.write_part(tmp_path / "flux", DEEP_FLUX)), "backend": "onnxruntime"}
+    on_cpu = modelkiln.load("transformer_fp32", split="blocks", **settings)
+    expected = [on_cpu(**flux_inputs(seed)) for seed in range(3)]
+
+    class Slow(torch_plugin.TorchRunner):
+        def __call__(self, inputs):
+            torch.cuda._sleep(DELAY // 10)
+            return super().__call__(inputs)
+
+    monkeypatch.setitem(all_backends(), "onnxruntime", torch_plugin.BACKEND)
+    monkeypatch.setattr(torch_plugin, "TorchRunner", Slow)
+    monkeypatch.setattr(copying, "_pinnable_bytes", lambda: pinnable)
+    monkeypatch.setenv("MODELKILN_CACHE_DIR", str(new_cache(tmp_path / "cache")))
+    budget = share * manifest(on_cpu.path)["stats"]["least_weight_bytes"] / 1e9
+    engine = modelkiln.load("transformer_fp32", split="blocks", artifacts="gpu", weights_memory_gb=budget, **settings)
+    assert engine.device == "cuda"
+    for seed in (0, 1, 0, 2, 1):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            assert reference.worst_error(engine(**flux_inputs(seed)), expected[seed]) < 1e-4

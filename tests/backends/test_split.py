@@ -17,10 +17,10 @@ from modelkiln.runtime.engine import open_engine, open_graph
 from modelkiln.runtime.examples import cast_for
 from modelkiln.store import slots
 from support import cases, miniatures, reference
-from support.chains import DEEP_FLUX, SIZES, chain_of, flux_inputs
+from support.chains import DEEP_FLUX, SIZES, chain_of, deeper, flux_inputs
 from support.matching import TOLERANCE
 from support.quantizing import few_prompts
-from support.workspace import manifest, write_script
+from support.workspace import manifest, new_cache, write_script
 
 pytestmark = pytest.mark.usefixtures("compiled_here")
 TARGETS = {"onnxruntime": "cpu", "migraphx": "ref", "tensorrt-rtx": "sm89"}
@@ -49,13 +49,27 @@ def every_engine(*backends):
             yield cases.param(name, component, backend, is_quick=is_quick, in_ci=in_ci, marks=marks)
 
 
+@pytest.fixture
+def source(pipeline, tmp_path, name, component):
+    """Gives a case's miniature, with a transformer that has blocks to repeat."""
+    if "transformer" not in component.part:
+        return pipeline(name)
+    copy = shutil.copytree(pipeline(name), tmp_path / "deeper")
+    miniatures.write_part(copy / component.part, deeper(miniatures.PIPELINES[name][1][component.part]))
+    return copy
+
+
 @pytest.mark.parametrize(("name", "component", "backend"), list(every_engine("onnxruntime", "migraphx")))
-def test_every_network_matches_pytorch(build, pipeline, tmp_path, name, component, backend):
+def test_every_network_matches_pytorch(build, source, tmp_path, name, component, backend):
     settings = OF_EVERY_CASE | on(backend) | cases.settings(name, component, tmp_path)
-    step = build(f"compile:{component.name}_fp32", source=pipeline(name), **settings)
+    step = build(f"compile:{component.name}_fp32", source=source, **settings)
+    if "transformer" in component.part:
+        chain = chain_of(step.outputs[0])
+        assert len(chain["pieces"]) < len(chain["links"])
+        assert any(link["kept_for"] for link in chain["links"])
     least = manifest(step.outputs[0])["stats"]["least_weight_bytes"]
     engine = open_engine(step.outputs[0], {"weights_memory_gb": least / 1e9})
-    model = reference.load(pipeline(name) / component.part)
+    model = reference.load(source / component.part)
     for seed in (0, 1, 0):
         inputs = reference.random_inputs(step.spec.module.signature, step.spec.opt_sizes, seed)
         expected = reference.outputs(component.name, model, inputs, actual := engine(**inputs))
@@ -63,9 +77,9 @@ def test_every_network_matches_pytorch(build, pipeline, tmp_path, name, componen
 
 
 @pytest.mark.parametrize(("name", "component", "backend"), list(every_engine("tensorrt-rtx")))
-def test_every_network_is_built_as_plans(build, pipeline, tmp_path, name, component, backend):
+def test_every_network_is_built_as_plans(build, source, tmp_path, name, component, backend):
     settings = OF_EVERY_CASE | on(backend) | cases.settings(name, component, tmp_path) | {"batch": [1, 2, 3]}
-    step = build(f"compile:{component.name}_{cases.usual_precision(name)}", source=pipeline(name), **settings)
+    step = build(f"compile:{component.name}_{cases.usual_precision(name)}", source=source, **settings)
     assert all(piece["figures"]["kernels"] for piece in chain_of(step.outputs[0])["pieces"])
 
 
@@ -240,14 +254,17 @@ def test_a_budget_may_stand_beside_components_that_are_whole(build, pipeline, tm
 
 @slow
 @rtx
-def test_a_plan_that_this_machines_gpu_cannot_hold_is_built_with_a_warning(build, flux, machine, tmp_path, capfd):
+def test_a_plan_that_this_machines_gpu_cannot_hold_is_built_with_a_warning(
+    build, flux, machine, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setenv("MODELKILN_CACHE_DIR", str(new_cache(tmp_path / "cache")))
     machine("GPU-1, 8.9, RTX 4060")
-    answers = "case $1 in *memory*) echo 'GPU-1, 11 MiB';; *) echo 'GPU-1, 8.9, RTX 4060';; esac"
+    answers = "case $1 in *memory*) echo 'GPU-1, 40 MiB';; *) echo 'GPU-1, 8.9, RTX 4060';; esac"
     write_script(tmp_path / "bin" / "nvidia-smi", answers)
     wide = miniatures.write_part(tmp_path / "wide", DEEP_FLUX | {"num_attention_heads": 16})
     settings = flux | on("tensorrt-rtx") | {"transformer": wide}
     build("compile:transformer_bf16", **settings | {"split": "none", "runtime_weights": True})
-    assert """this machine's GPU has 11.5 MB. Set split = "blocks\"""" in capfd.readouterr().err
+    assert """this machine's GPU has 41.9 MB. Set split = "blocks\"""" in capfd.readouterr().err
     build("compile:transformer_bf16", **settings)
     assert "WARNING" not in capfd.readouterr().err
 

@@ -58,7 +58,7 @@ def streamed(path, times=1):
 
 def held(engine):
     placed = engine.bound._placed
-    return sum(map(len, [placed.memory, *placed.buffers])) + engine.bound.kept.size
+    return sum(map(len, [placed.memory, placed.buffer])) + engine.bound.kept.size
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_the_next_block_is_copied_in_while_one_runs(flux, monkeypatch):
     engine, copies, copy = streamed(flux), threading.Semaphore(0), copying.HostCopier.copy
     result(engine)
     monkeypatch.setattr(copying.HostCopier, "copy", lambda *given: (copy(*given), copies.release()))
-    links = [link for link in engine._runners[0].chain.links if streaming._lacking(link, engine.bound._placed)]
+    links = [link for link in engine._runners[0].chain.links if any(".attn." in name for name in link.weights)]
 
     def run_link(index, weights):
         before = [weight.copy() for weight in weights]
@@ -205,7 +205,7 @@ def test_by_default_engines_take_what_is_free_and_give_way_to_each_other(flux, m
             return size - sum(held(engine) for engine in engines if engine.bound._placed)
 
         monkeypatch.setattr(copying.HostCopier, "room", room)
-        streaming.make_room()
+        streaming.make_room("cpu")
 
     for size, together in ((10**9, True), (2 * least(flux), False)):
         have(size)
@@ -221,6 +221,7 @@ def test_by_default_engines_take_what_is_free_and_give_way_to_each_other(flux, m
 def test_an_engine_that_finds_the_gpu_full_is_given_a_split_engines_memory(flux, monkeypatch):
     split = modelkiln.load(NAME)
     result(split)
+    split.bound.device = "cuda"
     monkeypatch.setattr("modelkiln.runtime.engine.to_torch", lambda value, _: torch.as_tensor(value))
     runner = MagicMock(device="cuda", side_effect=[torch.OutOfMemoryError(), [torch.ones(1)], torch.OutOfMemoryError()])
     engine = Engine(Path("x.plan"), {"inputs": {"x": ["float32", [1]]}, "outputs": ["y"]}, (runner, {}))
@@ -250,7 +251,7 @@ def copier(monkeypatch):
     monkeypatch.setattr(copying, "_CHUNK", 16)
     monkeypatch.setattr(copying, "_pinnable_bytes", lambda: 100)
     monkeypatch.setattr(copying, "_gpu_copiers", set())
-    monkeypatch.setattr(torch.cuda, "Stream", lambda _: calls.own)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda *_, **__: calls.own)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: (calls.use(stream), contextlib.nullcontext())[1])
     monkeypatch.setattr(torch, "empty", lambda size, dtype, pin_memory: empty(size * pin_memory, dtype=dtype))
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *both, **options: (calls.copy(**options), copy(*both)))

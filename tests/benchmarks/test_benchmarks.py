@@ -150,6 +150,14 @@ RUNS = [
         network_row("Wan 2.1 1.3B"),
         network_row("Wan 2.1 1.3B, embedded"),
     ),
+    run(["splitting.py", "plans"], [RTX], "| FLUX.# | # s, # MB | # s, # MB | #× | # | # | #× | #× | #% |"),
+    run(["splitting.py", "mxrs"], [MIGRAPHX], "| FLUX.# | # s, # MB | # s, # MB | #× |"),
+    run(
+        ["splitting.py", "streaming"],
+        [],
+        *(f"| {name} | # s | #× | # s | # GB | #× | # |" for name in ("Whole", "Split")),
+    ),
+    run(["splitting.py", "fitting"], [RTX], f"| `transformer_w#a#` |{' # GB |' * 4}"),
     run(["low_bits.py", "trained"], [], "| flan-t#-base | # | # | #× |"),
     run(["low_bits.py", "lora"], [], "| #% | # | # | #× |"),
     run(["low_bits.py", "kernels"], [RTX], *(f"| {name}, runtime weights |{' # |' * 6}" for name in ("w8a8", "nvfp4"))),
@@ -222,7 +230,7 @@ def test_every_script_is_run():
         assert "__main__" not in (FOLDER / name).read_text(encoding="utf-8"), f"{name} has become a script"
 
 
-@pytest.mark.parametrize("script", ["run.py", "quantized_sizes.py", "low_bits.py"])
+@pytest.mark.parametrize("script", ["run.py", "quantized_sizes.py", "low_bits.py", "splitting.py"])
 def test_every_section_is_run(monkeypatch, script):
     monkeypatch.syspath_prepend(FOLDER)
     sections = importlib.import_module(script.removesuffix(".py")).SECTIONS

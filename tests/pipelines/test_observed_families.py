@@ -19,6 +19,7 @@ from modelkiln.models.observed_families import qwen_image21
 from modelkiln.models.observed_families.ltx2 import decoding
 from support import observed_families as support
 from support.any_pipelines import picture, seeded
+from support.chains import deeper
 from support.matching import record
 from support.observed_families import assert_alike, made
 from support.quantizing import few_prompts
@@ -73,6 +74,10 @@ def ship(build, observed_family, tmp_path):
 
     def run(case, **more):
         copy = shutil.copytree(observed_family(case.miniature), tmp_path / "checkpoint")
+        if "split" in more:
+            seeded(deeper(support.MINIATURES[case.miniature].parts["transformer"])).save_pretrained(
+                copy / "transformer"
+            )
         settings = support.settings(case.miniature, sizes=SIZES) | case.settings | more
         theirs = case.adapt(support.theirs(copy, case.pipeline), copy)
         build("bundle", source=copy, out=tmp_path / "shipped", **settings)

@@ -9,6 +9,12 @@ from support import miniatures
 
 DEEP_FLUX = miniatures.FLUX_TRANSFORMER | {"num_layers": 3, "num_single_layers": 4}
 SIZES = {"height": 32, "width": 48, "sequence_length": 8}
+_DEPTHS = ("num_layers", "num_single_layers", "n_layers", "n_refiner_layers", "num_refiner_layers")
+
+
+def deeper(config):
+    """Returns a transformer's config with four blocks in each of its lists."""
+    return config | {key: 4 for key in _DEPTHS if config.get(key)}
 
 
 def chain_of(engine):

@@ -17,7 +17,7 @@ def link(*weights, kept_for=None):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_choice_fits_its_budget_and_its_buffers_fit_every_link(seed):
+def test_a_choice_fits_its_budget_and_its_buffer_fits_every_link(seed):
     chance = random.Random(seed)
     lengths = {f"w{number}": chance.randrange(1, 5000) for number in range(30)}
     links = [link(*chance.sample(sorted(lengths), 4), kept_for=chance.choice([None, KEPT])) for _ in range(9)]
@@ -39,12 +39,12 @@ def test_every_block_keeps_the_same_share_and_kept_links_leave_first():
     lengths = {name: 1024 for one in links for name in one.weights}
     half = residency.within(20 * 1024, links, lengths)
     assert [len(set(one.weights) & set(half.resident)) for one in links] == [2] * 8 + [0] * 8
-    assert not any("modulation" in name for name in residency.within(34 * 1024, links, lengths).resident)
+    assert not any("modulation" in name for name in residency.within(33 * 1024, links, lengths).resident)
 
 
-def test_a_table_that_outweighs_the_blocks_stays_and_needs_no_buffer():
+def test_a_table_that_outweighs_the_blocks_needs_room_only_once():
     lengths = {"table": 2**20, "a": 1024, "b": 1024, "c": 1024}
-    assert residency.least_bytes([link(name) for name in lengths], lengths) == 2**20 + 2048
+    assert residency.least_bytes([link(name) for name in lengths], lengths) == 2**20
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ class GpuCopier(HostCopier):
     def __init__(self, device: str) -> None:
         import torch
 
-        self._torch, self._device, self._stream = torch, device, torch.cuda.Stream(device)
+        # torch gives out the 32 streams of each priority in turn, so one of the usual priority could be a piece's own.
+        self._torch, self._device, self._stream = torch, device, torch.cuda.Stream(device, priority=-1)
         self._pinned: dict[Hashable, list[Any]] = {}
         self._pinned_bytes = 0
         _gpu_copiers.add(self)

@@ -201,7 +201,7 @@ class Engine:
         for is_first in (True, False):
             with contextlib.suppress(torch.OutOfMemoryError):
                 return runner({name: to_torch(value, self.device).contiguous() for name, value in values.items()})
-            if not (is_first and make_room()):
+            if not (is_first and make_room(self.device)):
                 break
         raise KilnError(
             f"The GPU has no room for the activations of {self.path}. Lower the batch or the sizes, or make room with "

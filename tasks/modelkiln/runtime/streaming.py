@@ -33,14 +33,13 @@ class _OnDevice(NamedTuple):
     slots: Mapping[str, Slot]
     """These say where the resident weights lie in that memory."""
     arrays: Mapping[str, Any]
-    buffers: Sequence[Any]
-    last_read: list[Any]
-    """Each buffer has an event here, after which the device has done with its contents."""
+    buffer: Any
+    """The other weights pass through these bytes."""
 
 
-def make_room() -> bool:
-    """Takes the weights of every split engine that is not running off its device. Says whether there were any."""
-    unloaded = [engine.unload() for engine in list(_engines)]
+def make_room(device: str) -> bool:
+    """Takes the weights of every split engine that is not running off a device. Says whether there were any."""
+    unloaded = [engine.unload() for engine in list(_engines) if engine.device == device]
     return any(unloaded)
 
 
@@ -54,7 +53,7 @@ class StreamedWeights(BoundWeights):
     ) -> None:
         super().__init__(folder, built)
         self.kept, self.copier = KeptResults(), copier_for(device)
-        self._device, self._activations, self._is_low_vram = device, activations, bool(built.get(LOW_VRAM.name))
+        self.device, self._activations, self._is_low_vram = device, activations, bool(built.get(LOW_VRAM.name))
         self._links = [link for chain in chains for link in chain.links]
         self._slots = {slot.name: slot for slot in self.file.slots}
         self._lengths = {name: self._slots[name].length for link in self._links for name in link.weights}
@@ -69,6 +68,8 @@ class StreamedWeights(BoundWeights):
         self.stages_on_disk = device == "cpu" and self._budget is not None
         self._lock = threading.RLock()
         self._placed: _OnDevice | None = None
+        self._last_read: Any = None
+        """After this event, the device has done with all that the buffer has held."""
         self._changed: dict[str, Any] = {}
         self._outdated: set[str] = set()
         for _ in self.file.read_through():
@@ -116,11 +117,11 @@ class StreamedWeights(BoundWeights):
         """Returns the memory that the weights may take. Other split engines leave, if these would not all fit."""
         if self._is_low_vram:
             low_vram.unload_all()
-        if (free := self.copier.room()) - self._activations < wanted and make_room():
+        if (free := self.copier.room()) - self._activations < wanted and make_room(self.device):
             free = self.copier.room()
         if free < self._least:
             raise KilnError(
-                f"The {'machine' if self._device == 'cpu' else 'GPU'} has room for {human_size(free)} of weights, and "
+                f"The {'machine' if self.device == 'cpu' else 'GPU'} has room for {human_size(free)} of weights, and "
                 f"two blocks of {self.file.path} take {human_size(self._least)}. Free its memory, set split = "
                 '"blocks" for the other components too, or build a quantization, such as w8a8 or w4.'
             )
@@ -132,18 +133,18 @@ class StreamedWeights(BoundWeights):
         for_results = min(max(self._kept_weights, _LEAST_KEPT), _MOST_KEPT, free_memory() // 4)
         for_results = for_results if self._kept_weights else 0
         room = self._room(min(total + for_results, self._budget or total + for_results))
-        home = self._device if room >= total + for_results else "cpu"
-        if self._device == "cpu":
+        home = self.device if room >= total + for_results else "cpu"
+        if self.device == "cpu":
             for_results = min(for_results, max(room - total, (room - self._least) // 2))
             room -= for_results
         self.kept.limit(for_results, home)
         chosen = residency.within(room, self._links, self._lengths)
         assert chosen
         slots = self._laid_out(chosen.resident)
-        memory = buffers.allocate(total_size(slots), self._device)
-        pair = [buffers.allocate(chosen.buffer_bytes, self._device) for _ in range(2)]
+        memory = buffers.allocate(total_size(slots), self.device)
+        buffer, self._last_read = buffers.allocate(chosen.buffer_bytes, self.device), self.copier.mark()
         by_name = {slot.name: slot for slot in slots}
-        placed = _OnDevice(memory, by_name, buffers.views(memory, slots), pair, [self.copier.mark()] * 2)
+        placed = _OnDevice(memory, by_name, buffers.views(memory, slots), buffer)
         lacking = (_lacking(link, placed) for link in sorted(self._links, key=lambda link: bool(link.kept_for)))
         self.copier.hold({names: total_size(self._laid_out(names)) for names in lacking if names})
         return placed
@@ -190,28 +191,31 @@ class StreamedWeights(BoundWeights):
         """Calls a function with each link's position and weights, while the next one's are copied in."""
         placed = self._placed
         assert placed
-        queue = [names for link in links if (names := _lacking(link, placed))]
+        queue = [self._laid_out(names) for link in links if (names := _lacking(link, placed))]
+        sizes = [residency.padded(total_size(slots)) for slots in queue]
 
-        def copied(turn: int) -> dict[str, Any]:
-            slots, buffer = self._laid_out(queue[turn]), placed.buffers[turn % 2]
-            read = functools.partial(self._read, slots)
-            self.copier.copy(read, buffer[: total_size(slots)], placed.last_read[turn % 2], queue[turn])
-            return buffers.views(buffer, slots)
+        def copied(turn: int, after: Any) -> dict[str, Any]:
+            # The links take the two ends of the buffer in turn.
+            start, slots = len(placed.buffer) - sizes[turn] if turn % 2 else 0, queue[turn]
+            room, source = placed.buffer[start:][: total_size(slots)], tuple(slot.name for slot in slots)
+            self.copier.copy(functools.partial(self._read, slots), room, after, source)
+            return buffers.views(room, slots)
 
         with ThreadPoolExecutor(1) as pool:
-            turn, coming = 0, [pool.submit(copied, 0)] if queue else []
+            turn, coming = 0, None
             for index, link in enumerate(links):
                 if not _lacking(link, placed):
                     run_link(index, [placed.arrays[name] for name in link.weights])
                     continue
-                if turn + 1 < len(queue):
-                    coming.append(pool.submit(copied, turn + 1))
-                arrays = coming.pop(0).result()
+                own, coming = coming or pool.submit(copied, turn, self._last_read), None
+                turn += 1
+                if turn < len(queue) and sizes[turn - 1] + sizes[turn] <= len(placed.buffer):
+                    coming = pool.submit(copied, turn, self._last_read)
+                arrays = own.result()
                 try:
                     run_link(index, [arrays[name] if name in arrays else placed.arrays[name] for name in link.weights])
                 finally:
-                    placed.last_read[turn % 2] = self.copier.mark()
-                turn += 1
+                    self._last_read = self.copier.mark()
 
 
 def _lacking(link: Link, placed: _OnDevice) -> Names:

@@ -47,8 +47,15 @@ class Cut:
         for node in [node for node in self.nodes if node.op_type == "Shape"]:
             self._measure(node)
 
+    def _only_measures(self, node: Any) -> bool:
+        """Says whether a node is a Shape whose operand need not be computed here."""
+        if node.op_type != "Shape":
+            return False
+        (operand,) = node.inputs
+        return operand.producer() in self._flow.sources or self._flow.symbols.issuperset(symbols_of(operand))
+
     def _add(self, node: Any) -> None:
-        for value in () if node.op_type == "Shape" else filter(None, node.inputs):
+        for value in () if self._only_measures(node) else filter(None, node.inputs):
             source = value.producer()
             if value.is_initializer():
                 (self.weights if is_weight(value) else self._constants)[value] = None
@@ -63,10 +70,11 @@ class Cut:
         (operand,) = node.inputs
         is_at_hand = operand.producer() in self.nodes
         tensors = [*self.inputs, *([] if is_at_hand else self._flow.graph.inputs)]
-        axes = {symbol: _axis_with(symbol, tensors) for symbol in symbols_of(operand)}
-        if all(axes.values()):
-            self._dims[node] = [dim if isinstance(dim, int) else axes[dim.value] for dim in operand.shape]  # type: ignore[misc]
-            self.inputs |= {axis[0]: None for axis in axes.values() if axis}
+        symbols = dict.fromkeys(symbols_of(operand))
+        axes = {symbol: axis for symbol in symbols if (axis := _axis_with(symbol, tensors))}
+        if len(axes) == len(symbols):
+            self._dims[node] = [dim if isinstance(dim, int) else axes[dim.value] for dim in operand.shape]
+            self.inputs |= {tensor: None for tensor, _ in axes.values()}
         elif not is_at_hand:
             self.inputs[operand] = None
 
@@ -86,7 +94,7 @@ class Cut:
 
         def operands(node: Any) -> object:
             if node in self._dims:
-                return tuple(dim if isinstance(dim, int) else (numbers[dim[0]], dim[1]) for dim in self._dims[node])
+                return tuple((dim,) if isinstance(dim, int) else (numbers[dim[0]], dim[1]) for dim in self._dims[node])
             # Equal constants have been merged.
             return tuple(numbers.get(value, value) for value in node.inputs)
 
