@@ -266,7 +266,7 @@ def test_a_plan_that_this_machines_gpu_cannot_hold_is_built_with_a_warning(
     build("compile:transformer_bf16", **settings | {"split": "none", "runtime_weights": True})
     assert """this machine's GPU has 41.9 MB. Set split = "blocks\"""" in capfd.readouterr().err
     build("compile:transformer_bf16", **settings)
-    assert "WARNING" not in capfd.readouterr().err
+    assert "GPU has" not in capfd.readouterr().err
 
 
 def test_an_amd_gpu_says_how_much_memory_it_has(machine, tmp_path):

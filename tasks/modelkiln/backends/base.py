@@ -114,8 +114,6 @@ class Backend(ABC):
     """A bundle for Triton that has its engines gives this warning."""
     has_runtime_cache = False
     """The runtime compiles kernels when an engine is loaded, and keeps them in the user cache."""
-    compiles_in_threads = False
-    """The compiler times nothing, and one process can have it build several engines at once."""
     precisions: tuple[str, ...] = ("fp32", "fp16", "bf16")
     default_precision: str | None = None
     options: tuple[Setting, ...] = ()

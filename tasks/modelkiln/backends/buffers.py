@@ -28,13 +28,6 @@ def memory_file() -> int:
     return descriptor
 
 
-def _mapped(size: int, descriptor: int = -1) -> Any:
-    # Windows has no fork to keep the memory from, and would reserve a copy's memory twice.
-    is_private = descriptor < 0 and sys.platform != "win32"
-    memory = mmap.mmap(descriptor, size or 1, access=mmap.ACCESS_COPY if is_private else mmap.ACCESS_WRITE)
-    return np.frombuffer(memory, np.uint8)
-
-
 def _on_device(size: int, device: str) -> Any:
     import torch
 
@@ -45,7 +38,7 @@ def _on_device(size: int, device: str) -> Any:
 
 def allocate(size: int, device: str) -> Any:
     """Returns bytes on a device: a NumPy array for "cpu", and otherwise a torch tensor."""
-    return _mapped(size) if device == "cpu" else _on_device(size, device)
+    return np.empty(size, np.uint8) if device == "cpu" else _on_device(size, device)
 
 
 def views(buffer: Any, slots: Sequence[Slot]) -> dict[str, Any]:
@@ -64,7 +57,10 @@ def views(buffer: Any, slots: Sequence[Slot]) -> dict[str, Any]:
 
 def on_host(slots: Sequence[Slot], descriptor: int = -1) -> dict[str, Any]:
     """Returns an array for each slot. Processes that give the same file's descriptor share the memory."""
-    return views(_mapped(total_size(slots), descriptor), slots)
+    # Windows has no fork to keep the memory from, and would reserve a copy's memory twice.
+    is_private = descriptor < 0 and sys.platform != "win32"
+    buffer = mmap.mmap(descriptor, total_size(slots) or 1, access=mmap.ACCESS_COPY if is_private else mmap.ACCESS_WRITE)
+    return views(buffer, slots)
 
 
 def on_device(slots: Sequence[Slot], device: str) -> dict[str, Any]:

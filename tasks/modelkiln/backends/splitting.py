@@ -4,6 +4,7 @@ import gc
 import json
 import tempfile
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 
 import onnx_ir as ir
@@ -14,22 +15,21 @@ from modelkiln.backends.four_bits import take_as_bytes
 from modelkiln.graph.split import SplitGraph, split
 from modelkiln.store.chain import CHAIN, Chain, Piece
 from modelkiln.util import progress
-from modelkiln.util.threads import in_threads
 
 _ACTIVATIONS = "activation_bytes"
 
 
-def _activation_bytes(chain: Chain, cut: SplitGraph) -> int:
+def _activation_bytes(chain: Chain, sizes: Mapping[str, int]) -> int:
     """Returns the most that one piece's activations take, together with the tensors that pass between links."""
     held, most = 0, 0
     for link, spent in zip(chain.links, chain.spent(), strict=True):
-        held += sum(cut.tensor_bytes[name] for name in link.outputs)
+        held += sum(sizes[name] for name in link.outputs)
         most = max(most, held + chain.pieces[link.piece].figures.get(_ACTIVATIONS, 0))
-        held -= sum(cut.tensor_bytes[name] for name in spent)
+        held -= sum(sizes[name] for name in spent)
     return most
 
 
-def _figures(chain: Chain, cut: SplitGraph) -> Stats:
+def _figures(chain: Chain, sizes: Mapping[str, int]) -> Stats:
     """Adds up the pieces' figures over the links. `kernels` leaves out the links whose results are kept."""
     found: Stats = {"pieces": len(chain.pieces), "links": len(chain.links)}
     for link in chain.links:
@@ -38,10 +38,10 @@ def _figures(chain: Chain, cut: SplitGraph) -> Stats:
             if name in ENGINE_FIGURES:
                 found[total] = found.get(total, 0) + value
     if _ACTIVATIONS in found:
-        found[_ACTIVATIONS] = _activation_bytes(chain, cut)
+        found[_ACTIVATIONS] = _activation_bytes(chain, sizes)
     if any(link.kept_for for link in chain.links):
-        found["kept_weight_bytes"] = sum(cut.tensor_bytes[name] for name in chain.kept_weights())
-    return found | {"least_weight_bytes": residency.least_bytes(chain.links, cut.tensor_bytes)}
+        found["kept_weight_bytes"] = sum(sizes[name] for name in chain.kept_weights())
+    return found | {"least_weight_bytes": residency.least_bytes(chain.links, sizes)}
 
 
 def _cut(backend: Backend, job: Job, folder: Path) -> SplitGraph:
@@ -60,27 +60,27 @@ def _cut(backend: Backend, job: Job, folder: Path) -> SplitGraph:
     return cut._replace(graphs=())
 
 
+def _compile_piece(backend: Backend, job: Job, piece: Piece, graph: Path) -> Piece:
+    shapes = {name: [list(shape) for shape in profile] for name, profile in piece.shapes.items()}
+    own = job._replace(graph=graph, engine=graph.with_name(piece.file), shapes=shapes, weights=piece.weights)
+    figures = backend.compile(own._replace(is_piece=True)) or {}
+    backend.require_written(own.engine)
+    return piece._replace(figures=figures)
+
+
 def compile_split(backend: Backend, job: Job) -> Stats:
     with tempfile.TemporaryDirectory(dir=job.engine.parent) as name:
-        folder, notes = Path(name), set()
-        cut = _cut(backend, job, folder)
-
-        def compiled(number: int, piece: Piece) -> Piece:
-            shapes = {name: [list(shape) for shape in profile] for name, profile in piece.shapes.items()}
-            own = job._replace(graph=folder / f"{number}.onnx", engine=folder / piece.file, shapes=shapes)
-            figures = dict(backend.compile(own._replace(weights=piece.weights, is_piece=True)) or {})
-            backend.require_written(own.engine)
-            notes.add(figures.pop("note", None))
-            return piece._replace(figures=figures)
-
-        progress.phase(f"building {len(cut.chain.pieces)} pieces")
-        each_of = in_threads if backend.compiles_in_threads else map
-        chain = cut.chain._replace(pieces=list(each_of(compiled, range(len(cut.chain.pieces)), cut.chain.pieces)))
+        cut, pieces = _cut(backend, job, folder := Path(name)), []
+        for number, piece in enumerate(cut.chain.pieces):
+            progress.phase(f"piece {number + 1} of {len(cut.chain.pieces)}")
+            pieces.append(_compile_piece(backend, job, piece, folder / f"{number}.onnx"))
+        chain = cut.chain._replace(pieces=pieces)
         with zipfile.ZipFile(job.engine, "w") as archive:
             # An entry that is given no time has a fixed one, so the same pieces give the same file.
             archive.writestr(zipfile.ZipInfo(CHAIN), json.dumps(chain.document(), indent=1) + "\n")
-            for file in (file for piece in chain.pieces for file in backend.files(folder / piece.file)):
+            for file in (file for piece in pieces for file in backend.files(folder / piece.file)):
                 archive.writestr(zipfile.ZipInfo(file.name), file.read_bytes())
+    notes = [piece.figures.get("note") for piece in pieces]
     if len(chain.links) == 1:
-        notes.add("it has no repeated blocks, so it is one piece")
-    return {"note": "; ".join(sorted(filter(None, notes))) or None, **_figures(chain, cut)}
+        notes.append("it has no repeated blocks, so it is one piece")
+    return {"note": "; ".join(dict.fromkeys(filter(None, notes))) or None, **_figures(chain, cut.tensor_bytes)}

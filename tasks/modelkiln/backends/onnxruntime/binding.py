@@ -1,5 +1,7 @@
 """Runs an ONNX Runtime engine that takes its weights at run time."""
 
+import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -81,13 +83,22 @@ class BindingRunner(SessionRunner):
         return super().__call__({**self._weights, **inputs})
 
 
+@functools.cache
+def _share_an_arena() -> None:
+    """Gives the process one arena for the sessions that ask for it. With none, page faults cost a sixth of the time."""
+    kind, place = onnxruntime.OrtAllocatorType.ORT_ARENA_ALLOCATOR, onnxruntime.OrtMemType.DEFAULT
+    with contextlib.suppress(RuntimeError):  # The program has registered one itself, which serves as well.
+        onnxruntime.create_and_register_allocator(onnxruntime.OrtMemoryInfo("Cpu", kind, 0, place), None)
+
+
 class PieceRunner(SessionRunner):
     """Runs a piece of a split engine, which takes turns with other sessions."""
 
     def __init__(self, path: Path) -> None:
         options = onnxruntime.SessionOptions()
-        # Each session would otherwise keep its memory, and have its threads wait busily while the next one runs.
-        options.enable_cpu_mem_arena = False
+        # Each session would otherwise keep memory of its own, and have its threads wait busily while the next one runs.
+        _share_an_arena()
+        options.add_session_config_entry("session.use_env_allocators", "1")
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self.session = new_session(str(path), path, options)
 

@@ -25,7 +25,7 @@ class TensorRTRTX(TensorRT):
     recipe_version = 2
     binds_any_scale = True
     keeps_norms_wide = True
-    has_runtime_cache = compiles_in_threads = True
+    has_runtime_cache = True
     options = COMMON_OPTIONS
     targets = r"sm\d+(\+sm\d+)*|portable"
     architectures = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
