@@ -3,14 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from modelkiln.errors import KilnError
+from modelkiln.errors import KilnError, PromptTooLong
 
 if TYPE_CHECKING:
     from modelkiln.api import build, load, pipeline
     from modelkiln.cli.tasks import doit_config, outputs, tasks
     from modelkiln.runtime.engine import Engine
 
-__all__ = ["Engine", "KilnError", "build", "doit_config", "load", "outputs", "pipeline", "tasks"]
+__all__ = ["Engine", "KilnError", "PromptTooLong", "build", "doit_config", "load", "outputs", "pipeline", "tasks"]
 
 _MODULES = {"build": "api", "load": "api", "pipeline": "api", "Engine": "runtime.engine"}
 _MODULES |= dict.fromkeys(("doit_config", "outputs", "tasks"), "cli.tasks")

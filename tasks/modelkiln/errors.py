@@ -19,6 +19,13 @@ class KilnError(Exception):
         super().__init__(without_secrets_in(message))
 
 
+class PromptTooLong(KilnError):
+    """Says that a model would not read all of a prompt."""
+
+    excess = 0
+    """The prompt has this many tokens too many, where a front has counted them."""
+
+
 class Pending(Exception):
     """Says that an input cannot be known until an earlier step has run."""
 

@@ -15,6 +15,7 @@ import pytest
 import modelkiln
 from modelkiln.builder.caches import storage
 from modelkiln.store import digests
+from support import miniatures
 from support.cases import NOT_IN_CI
 from support.servers import S3, SECRET, BreakingS3, Tripwire, s3_environment
 from support.workspace import (
@@ -400,3 +401,23 @@ def test_the_server_is_killed_in_mid_transfer(kiln, tmp_path):
         assert not list(third.folder.rglob(".partial-*"))
     finally:
         server.kill()
+
+
+@pytest.mark.parametrize("more", [[], pytest.param(["runtime_weights=true"], marks=pytest.mark.slow)])
+def test_a_plan_can_count_what_the_cache_holds(kiln, store, more):
+    def due(*words):
+        result = other.attempt("plan", "--check", "--shared", "--json", *words, *more)
+        tasks = [entry["task"] for entry in json.loads(result.out)]
+        assert result.code == bool(tasks)
+        return tasks
+
+    kiln.run(TASK, *more)
+    other = colleague_of(kiln)
+    assert other.attempt("plan", "--check", TASK, *more).code == 1
+    assert "Nothing to build" in other.run("plan", "--check", "--shared", TASK, *more).out
+    assert due("verify:unet_fp16") == ["checkpoint:unet", "export:unet_fp16", "verify:unet_fp16"]
+    assert "compile:unet_fp32" in due(TASK, "compile:unet_fp32")
+    set_value(miniatures.weights_file(other.folder / "model" / "unet"), "conv_in.weight", 0.5)
+    assert due(TASK) == ([] if more else NEW_WEIGHTS)
+    assert not (other.folder / "artifacts").exists()
+    assert "none is set" in other.refusal("plan", "--shared", TASK, "cache=none")

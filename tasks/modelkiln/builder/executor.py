@@ -257,6 +257,7 @@ class Executor:
                 open_files.require_replaceable(step.outputs)
             if (stats := produce(attempt, staging)) is None:
                 return False
+            stats |= step.provenance(attempt.scan)
             attempt.require_unchanged()
             inputs = attempt.action.inputs
             if step.is_bundle:

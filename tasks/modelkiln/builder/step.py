@@ -93,6 +93,8 @@ class Step(NamedTuple):
     """Another model's outputs of the same key may supply it: as copies, or as hard links too."""
     spares_earlier: bool = False
     """If a cache supplies it, the steps before it need not run."""
+    provenance: Callable[["Scan"], Stats] = lambda scan: {}
+    """This function names the sources for the manifest. They are in no key, so a cache's own names are replaced."""
     is_bundle: bool = False
     """A bundle's folder may lie anywhere and hold the user's files too. It gets more files than the `outputs`."""
 

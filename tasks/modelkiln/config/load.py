@@ -155,6 +155,10 @@ def _bundle(name: str, tables: Sequence[tuple[Table, bool]], models: Collection[
     for table, is_own in tables:
         given = table.settings(settings_of(BundleSettings))
         out, patterns = given.pop("out", None), given.pop("include", None)
+        if (merged := given.pop("merge", None)) is not None and is_own:
+            found["merge"] = tuple(Path(os.path.normpath(expand(path, table.base).absolute())) for path in merged)
+            if len(set(found["merge"])) < 2:
+                raise KilnError(f"{table.place}: merge takes two bundles or more, as in merge=first,second.")
         found |= given
         if out and is_own:
             found["out"] = Path(os.path.normpath(out.absolute()))
@@ -169,7 +173,7 @@ def _bundle(name: str, tables: Sequence[tuple[Table, bool]], models: Collection[
 
 
 def _check_bundles(models: Mapping[str, ModelSettings], top: Table) -> None:
-    for key in ("out", "include"):
+    for key in ("out", "include", "merge"):
         if key in top.entries and DEFAULT_MODEL not in models:
             raise KilnError(
                 f"{top.place}: {key} is for one model, and the top level has none. Move it to [models.NAME]."
@@ -181,6 +185,12 @@ def _check_bundles(models: Mapping[str, ModelSettings], top: Table) -> None:
                 f"The bundles of {owners[out]!r} and {name!r} would both go to {out}. Give each its own `out`, or make "
                 f"one bundle of both with include={name}."
             )
+
+
+def _check_merging(typed: Collection[str]) -> None:
+    allowed = ("merge", "out", "verified", "config", *settings_of(ProjectSettings))
+    if idle := next((key for key in typed if key not in allowed), None):
+        raise KilnError(f"The bundles in `merge` are already built, so {idle} cannot apply. Leave it out.")
 
 
 def _check_names(models: Table) -> None:
@@ -238,6 +248,8 @@ def load_project(
 ) -> Project:
     """Reads the settings. `overrides` were typed in `typed_in`, and their weights go to the `named` models."""
     command_line = _only(Table(overrides, "Command line", typed_in or folder), command_line_keys())
+    if "merge" in overrides:
+        _check_merging(overrides)
     given = command_line.read("config", values.text)
     path = expand(given, command_line.base) if given else folder / FILE_NAME
     present = given or path.exists() or path.is_symlink()

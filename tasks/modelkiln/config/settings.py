@@ -5,7 +5,7 @@ the setting may be written. Reading it, listing it and refusing it where it has 
 """
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
@@ -150,6 +150,9 @@ class BundleSettings(NamedTuple):
     """The bundle has the weights of these other models too."""
     engines_only: Annotated[bool, values.flag] = False
     layout: Annotated[str, values.one_of(("optimum", "triton"))] = "optimum"
+    verified: Annotated[bool, values.flag] = False
+    merge: Annotated[Sequence[Path], values.words] = ()
+    """The bundle is made of these others, and nothing is built."""
 
 
 class ModuleSettings(NamedTuple):

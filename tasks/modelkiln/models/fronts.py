@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from modelkiln.errors import KilnError
+from modelkiln.errors import KilnError, PromptTooLong
 from modelkiln.models import nesting
 from modelkiln.models.files import Config
 
@@ -30,10 +30,6 @@ class Front(NamedTuple):
     """This function calls a module of the config that `shrink` gives. Fronts must give it the library's results."""
     kept: tuple[str, ...] = ()
     """Outputs whose names begin so go only to other graphs, and stay as their engine gives them."""
-
-
-class PromptTooLong(KilnError):
-    excess = 0
 
 
 class Host:

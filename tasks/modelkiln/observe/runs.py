@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from PIL import Image
 
-from modelkiln.errors import KilnError, suggest
+from modelkiln.errors import KilnError, PromptTooLong, suggest
 from modelkiln.models.any_pipeline import ARGUMENTS, FRAMES, PICTURES, PRODUCTS
 from modelkiln.models.dims import SEQUENCE, SIDES
-from modelkiln.models.fronts import PromptTooLong
 from modelkiln.models.observed_families import Running
 from modelkiln.observe import ObserveRequest
 from modelkiln.observe.sightings import Run, Watched

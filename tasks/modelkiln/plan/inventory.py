@@ -14,7 +14,7 @@ from modelkiln.plan import Plan
 from modelkiln.stages import COMPARISONS
 from modelkiln.stages.compile import graphs_of, version_of
 from modelkiln.store import keys, manifest
-from modelkiln.store.layout import WEIGHTS
+from modelkiln.store.provenance import weights_of
 
 
 class BuiltEngine(NamedTuple):
@@ -65,14 +65,6 @@ def _change(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> str |
     return None if now == built else reasons.difference(built, now)
 
 
-def _weights(task: Task, engine: manifest.Manifest) -> str | None:
-    if not engine.inputs.get("runtime_weights"):
-        return engine.inputs.get("weights")
-    exported = manifest.read(manifest.path_for(task.folder / WEIGHTS))
-    tensors = exported.inputs.get("tensors") if exported else None
-    return tensors.get("digest") if isinstance(tensors, dict) else None
-
-
 def lies_where_built(artifact: Path, path: Path, record: manifest.Manifest) -> bool:
     """Says whether a manifest is where its step writes it in an artifact's folder. Any other is a user's copy."""
     if path.parent == artifact:
@@ -96,5 +88,5 @@ def built_engines(plan: Plan, task: Task, besides: Collection[Path] = ()) -> lis
         except (Pending, KilnError, OSError) as doubt:
             change, reason = None, str(doubt)
         status = Status("stale", reason) if reason else task.status_of_runtime_needs(plan.executor.scan)
-        engines.append(BuiltEngine(path, record, status, change is not None, _weights(task, record)))
+        engines.append(BuiltEngine(path, record, status, change is not None, weights_of(path, record).get("digest")))
     return engines

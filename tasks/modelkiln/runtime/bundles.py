@@ -61,7 +61,7 @@ class Bundle:
                 "Give the folder that `modelkiln bundle` wrote, or copy all of it again."
             )
         self.folder, self._record = folder, record
-        self._keys: dict[str, dict[str, Mapping[str, Any]]] = {}
+        self._records: dict[str, dict[str, manifest.Manifest]] = {}
         with self.checked([BUNDLE]):
             stored = read_json(folder / BUNDLE)
         if stored["format"] > BUNDLE_FORMAT:
@@ -105,6 +105,9 @@ class Bundle:
     def file(self, name: str) -> File:
         return File(self.folder / name, self._record.outputs[self._listed(name)]["digest"])
 
+    def names(self) -> list[str]:
+        return list(self._record.outputs)
+
     def files_in(self, folder: str) -> list[str]:
         return [name for name in self._record.outputs if name.rpartition("/")[0] == folder]
 
@@ -126,13 +129,17 @@ class Bundle:
         """Returns the files against which runtime weights are checked as they are read."""
         return [f"{self.components[component]['folder']}/{name}" for name in (LAYOUT, WEIGHTS + manifest.SUFFIX)]
 
-    def keys(self, component: str) -> dict[str, Mapping[str, Any]]:
-        """Returns what each of a component's engines was built from, by its path."""
-        if component not in self._keys:
+    def records(self, component: str) -> dict[str, manifest.Manifest]:
+        """Returns the manifest of each of a component's engines, by its path."""
+        if component not in self._records:
             engines = self.components[component]["engines"]
             with self.checked(path + manifest.SUFFIX for path in engines):
-                self._keys[component] = {path: manifest_of(self.folder / path).inputs for path in engines}
-        return self._keys[component]
+                self._records[component] = {path: manifest_of(self.folder / path) for path in engines}
+        return self._records[component]
+
+    def keys(self, component: str) -> dict[str, Mapping[str, Any]]:
+        """Returns what each of those was built from."""
+        return {path: record.inputs for path, record in self.records(component).items()}
 
     def chosen(self, component: str, choice: Choice) -> list[str]:
         """Returns the engines to open, which are those of the first target that can run here."""
@@ -154,14 +161,17 @@ class Bundle:
         keys, needed = self.keys(component), list[str]()
         for engine in engines:
             folder = engine.rpartition("/")[0]
-            needed += [f"{folder}/{name}" for name in manifest_of(self.folder / engine).outputs]
+            needed += [f"{folder}/{name}" for name in self.records(component)[engine].outputs]
             needed.append(engine + manifest.SUFFIX)
         if any(built.get("runtime_weights") for built in keys.values()):
             needed += self.weights_records(component)
         return needed
 
     def run_options(self, component: str, choice: Choice) -> dict[str, Any]:
-        return {**self.components[component].get("run_options", {}), **choice.run_options}
+        entry = self.components[component]
+        by_engine = entry.get("engine_run_options")
+        own = by_engine.get(self.chosen(component, choice)[0], {}) if by_engine else entry.get("run_options", {})
+        return {**own, **choice.run_options}
 
     def require_effect(self, components: Iterable[str], choice: Choice, what: str) -> None:
         networks = [name for name in components if not self.components[name]["is_tokenizer"]]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from modelkiln.errors import KilnError
+from modelkiln.errors import PromptTooLong
 from modelkiln.models.spec import PromptLimits
 
 
@@ -71,7 +71,7 @@ def _piece_count(reading: _Reading, limits: PromptLimits) -> int:
             if length >= lengths.min or lengths.min % length == 0:
                 return length // reading.limit
         cure, most = f"Shorten it, or set sequence_length = {needed}", lengths.max
-    raise KilnError(f"The prompt comes to {reading.tokens} tokens, which do not fit in {most}. {cure}.")
+    raise PromptTooLong(f"The prompt comes to {reading.tokens} tokens, which do not fit in {most}. {cure}.")
 
 
 def refuse_to_cut(part: Any, limits: PromptLimits) -> None:

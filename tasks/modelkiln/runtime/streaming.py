@@ -83,8 +83,10 @@ class StreamedWeights(BoundWeights):
 
     def write(self, region: Region, data: Any, digest: str) -> None:
         with self._lock:
-            self._changed.pop(region.name, None)
-            self._changed |= {} if data is None else {region.name: data}
+            if data is None:
+                self._changed.pop(region.name, None)
+            else:
+                self._changed[region.name] = data
             self._outdated.add(self.slot_of[region.name].name)
             self.digests[region.name] = digest
 
@@ -113,11 +115,12 @@ class StreamedWeights(BoundWeights):
                     self.file.read_at(stored.offset + skipped, room)
         self.file.require_unchanged()
 
-    def _room(self, wanted: int) -> int:
-        """Returns the memory that the weights may take. Other split engines leave, if these would not all fit."""
+    def _room(self, weights: int) -> int:
+        """Returns the memory that the engine may take. Other split engines leave, if its weights would not fit."""
         if self._is_low_vram:
             low_vram.unload_all()
-        if (free := self.copier.room()) - self._activations < wanted and make_room(self.device):
+        free, wanted = self.copier.room(), min(weights, self._budget or weights)
+        if free - self._activations < wanted and make_room(self.device):
             free = self.copier.room()
         if free < self._least:
             raise KilnError(
@@ -126,13 +129,13 @@ class StreamedWeights(BoundWeights):
                 '"blocks" for the other components too, or build a quantization, such as w8a8 or w4.'
             )
         # The activations' figure is for the largest size, so a smaller call may fit where that would not.
-        return max(self._least, min(wanted, free - self._activations))
+        return max(self._least, min(self._budget or free, free - self._activations))
 
     def _place(self) -> _OnDevice:
         total = sum(map(residency.padded, self._lengths.values()))
         for_results = min(max(self._kept_weights, _LEAST_KEPT), _MOST_KEPT, free_memory() // 4)
         for_results = for_results if self._kept_weights else 0
-        room = self._room(min(total + for_results, self._budget or total + for_results))
+        room = self._room(total)
         home = self.device if room >= total + for_results else "cpu"
         if self.device == "cpu":
             for_results = min(for_results, max(room - total, (room - self._least) // 2))

@@ -15,7 +15,7 @@ from modelkiln.errors import KilnError
 from modelkiln.graph import GraphFiles
 from modelkiln.models import registry
 from modelkiln.quantize.schemes import find_scheme, schemes
-from modelkiln.stages import NETWORKS, Stage, onnx_source
+from modelkiln.stages import NETWORKS, Stage, onnx_source, provenance
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.optimize import GraphAlone, PlannedGraph, component_graphs
 from modelkiln.stages.own_module import size_check
@@ -103,10 +103,6 @@ def _check_split(artifact: Artifact) -> None:
     if build.split and artifact.precision and not build.runtime_weights:
         raise KilnError(
             "A split engine takes its weights at run time. Remove runtime_weights=false, or set split=none."
-        )
-    if artifact.is_split and build.options.get("cuda_graphs"):
-        raise KilnError(
-            "A CUDA graph cannot be bound to one block's weights after another. Remove cuda_graphs or split."
         )
     is_for_others = WEIGHTS_MEMORY.name not in build.from_own_table and any(other.split for other in builds)
     if build.options.get(WEIGHTS_MEMORY.name) and not (artifact.is_split or (artifact.precision and is_for_others)):
@@ -258,11 +254,15 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         spec = artifact.spec._replace(sizes=graph.sizes)
         return size_check(spec, source.precision, optimized, traced, takes_any_size=not backend.sized)
 
+    def made_from(scan: Scan) -> Stats:
+        weights = {} if is_weightless else {"weights_from": provenance.of_weights(source)}
+        return weights | {"graph_from": provenance.of_graph(source, graph.optimize, scan)}
+
     is_own, refusal = artifact.component in artifact.context.settings.modules, None
     try:
         _check(artifact, placement)
         backend.check(options, target.name, placement.machine)
-        backend.check_run(options | run_options)
+        backend.check_run(options | run_options | {"split": artifact.is_split})
         _check_ranges(backend, {axis: size for axis, size in ranges.items() if axis in registry().axes})
         _check_fixed(backend, artifact.component, ranges)
     except KilnError as error:
@@ -286,6 +286,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         # The sizes are not in this engine's key.
         checked_for=described_sizes if is_own and not backend.sized else None,
         runtime_needs=graph.runtime_needs,
+        provenance=made_from,
         # An engine that holds its weights is all that is needed. An ONNX source's key needs its `export`.
         spares_earlier=bool(artifact.context.project.cache and precision) and not is_weightless,
         # A runtime may map an engine's data file, and the onnx library refuses one that has a second hard link.
@@ -348,7 +349,7 @@ def run(request: CompileRequest, folder: Path) -> Stats:
         progress.info(stats["note"])
     backend.require_written(engine)
     _warn_if_too_large(request, engine, stats)
-    return stats | request.stats.value
+    return stats | request.stats.value | provenance.own_version()
 
 
 def _notices(artifact: Artifact) -> list[str]:

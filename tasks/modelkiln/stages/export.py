@@ -6,7 +6,7 @@ from pathlib import Path
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Resources, Step
 from modelkiln.errors import Pending
-from modelkiln.stages import NETWORKS, Stage
+from modelkiln.stages import NETWORKS, Stage, provenance
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.calibrate import calibrate
 from modelkiln.stages.checkpoint import checkpoint
@@ -65,6 +65,7 @@ def export(artifact: Artifact) -> Step:
     outputs, needs, after = [artifact.folder / WEIGHTS], [traced, *calibrations], [component.get(checkpoint)]
     # The onnx library refuses a data file that has a second hard link.
     step = Step("export", artifact.folder, outputs, action, needs, sources + reused, after, disk=disk, reuse="copy")
+    step = step._replace(provenance=lambda _: {"weights_from": provenance.of_weights(artifact)})
     if not artifact.quantization:
         return step
     from modelkiln.stages.screening import screened

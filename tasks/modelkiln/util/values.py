@@ -52,7 +52,7 @@ def settings_of(record: Any) -> dict[str, Setting]:
         if get_origin(annotation) is Annotated:
             kind, read, *scope = get_args(annotation)
             default = record._field_defaults[name]
-            found[name] = Setting(name, read, default, scope[0] if scope else None, Path in get_args(kind))
+            found[name] = Setting(name, read, default, scope[0] if scope else None, kind == Path | None)
     return found
 
 

@@ -150,6 +150,8 @@ class TensorRT(Backend):
     def check_run(self, options: Mapping[str, Any]) -> None:
         if options.get("cuda_graphs") and options.get("weight_streaming"):
             raise KilnError("An engine with weight_streaming is not run as a CUDA graph. Remove cuda_graphs.")
+        if options.get("cuda_graphs") and options.get("split"):
+            raise KilnError("A CUDA graph cannot take one block's weights after another. Remove cuda_graphs or split.")
 
     def refits(self, options: Mapping[str, Any]) -> bool:
         return bool(options["refit"])

@@ -91,7 +91,7 @@ class SharedCache(Cache):
                     self.failure = f"Cannot {verb} the shared cache {self.label} ({error})."
                     progress.warn(f"{self.failure} Going on without it.")
 
-    def _record(self, stage: str, key: str) -> Manifest | None:
+    def _read_record(self, stage: str, key: str) -> Manifest | None:
         with tempfile.TemporaryDirectory() as folder:
             file = Path(folder, _ENTRY)
             came = self._storage.download(f"{_prefix(stage, key)}/{_ENTRY}", file, _LONGEST_ENTRY)
@@ -114,9 +114,15 @@ class SharedCache(Cache):
     def probe(self) -> str | None:
         """Says what keeps the cache from being read, if anything does."""
         try:
-            self._record("trace", "0" * 32)
+            self._read_record("trace", "0" * 32)
         except Unreachable as error:
             return str(error)
+        return None
+
+    def record(self, stage: str, key: str) -> Manifest | None:
+        """Returns an entry's manifest, and leaves its files where they are."""
+        with self._tolerating_failure(reading=True):
+            return self._read_record(stage, key) if self._is_readable else None
         return None
 
     def get_files(self, record: Manifest, folder: Path) -> bool:
@@ -130,7 +136,7 @@ class SharedCache(Cache):
         if not self._is_readable or self._is_sound.get(key) is False:
             return None
         with self._tolerating_failure(reading=True):
-            if record := self._record(stage, key):
+            if record := self._read_record(stage, key):
                 self._is_sound[key] = set(record.outputs) == set(names) and self._download(record, folder)
                 if self._is_sound[key]:
                     return record
@@ -164,7 +170,7 @@ class SharedCache(Cache):
             is_sound = self._is_sound.get(record.key)
             if self.failure or self.settings.read_only or (is_sound and not replace):
                 return False
-            if not replace and is_sound is None and self._record(record.stage, record.key):
+            if not replace and is_sound is None and self._read_record(record.stage, record.key):
                 return False
             self._is_sound[record.key] = self._upload(record, folder)
             return self._is_sound[record.key]

@@ -11,6 +11,7 @@ from modelkiln.builder.step import Step
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import PlanningCommand, as_json, option
+from modelkiln.cli.tasks import group_members
 from modelkiln.errors import KilnError, NotFetched, Pending
 from modelkiln.plan import Plan
 from modelkiln.store import folders
@@ -79,7 +80,27 @@ class Forecast(PlanningCommand, DoitCmdBase):
     cmd_options = (
         option("json", bool, False, "print the tasks that would run as JSON"),
         option("check", bool, False, "exit with 1 if anything would run"),
+        option("shared", bool, False, "count as built what the shared cache holds"),
     )
+
+    def _goals(self, selected: Sequence[str]) -> list[Task]:
+        """Returns the tasks that are named, by themselves or by a stage or a model."""
+        groups = self.groups()
+        members = [group_members(groups[name], self.plan) if name in groups else [name] for name in selected]
+        return self.ours(name for names in members for name in names)
+
+    def _without_shared(self, due: Sequence[Task], asked: Sequence[Task]) -> list[Task]:
+        """Leaves out the tasks that the shared cache would supply, and those that only prepare for them."""
+        from modelkiln.builder.caches.foresight import Foresight
+        from modelkiln.builder.caches.shared import SharedCache
+
+        if not (settings := self.plan.project.cache):
+            raise KilnError("--shared asks the shared cache, and none is set. Set `cache`, or leave --shared out.")
+        foresight = Foresight(SharedCache(settings))
+        left = [task for task in due if not all(map(foresight.held, task.due_steps(self.scan)))]
+        goals = [task for task in left if task in asked or any(step.shared_as for step in task.steps)]
+        wanted = set(with_chains(goals))
+        return [task for task in left if task in wanted]
 
     def _users_entries(self, selected: Sequence[str]) -> Iterator[_Entry]:
         """Asks doit about the tasks of the user's own dodo.py, as their files are now."""
@@ -90,7 +111,7 @@ class Forecast(PlanningCommand, DoitCmdBase):
             if is_wanted and self.dep_manager.get_status(task, by_name).status != "up-to-date":
                 yield _Entry(task.name, "doit does not find it up to date", None, None)
 
-    def _execute(self, json: bool, check: bool) -> int:
+    def _execute(self, json: bool, check: bool, shared: bool) -> int:
         selected = self.select(self.sel_tasks or [])
         needed = self.needed_by(selected)
         with self.reading():
@@ -101,15 +122,18 @@ class Forecast(PlanningCommand, DoitCmdBase):
             needed = [task for task in with_chains(needed) if task.name in names]
             # A task that lacks only its runtime_needs is fresh once the tasks before it have run.
             due = [task for task in needed if task.due_steps(self.scan)]
+            fresh = len(needed) - len(due)
+            due = self._without_shared(due, self._goals(selected)) if shared else due
             entries = [_entry(task, reason, self.scan) for task in due if (reason := task.why_due(self.scan))]
-        fresh = len(needed) - len(entries)
         entries += self._users_entries(selected)
         if json:
             print(as_json([entry._asdict() for entry in entries]))
+        elif not entries and fresh < len(needed):
+            print("Nothing to build: the shared cache has every graph and engine that is not fresh here.")
         elif not entries:
             print(f"Nothing to do: {count(fresh, 'task')} fresh.")
         else:
             print(*_table(entries), "", *_totals(self.plan, entries, fresh), sep="\n")
-            if doubtful:
+            if doubtful and not shared:
                 print("The shared cache was not asked. If it has an engine, the tasks before that will not run.")
         return int(check and bool(entries))

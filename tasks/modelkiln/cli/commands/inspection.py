@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from doit.cmd_base import DoitCmdBase
@@ -12,19 +13,22 @@ from modelkiln.backends.base import ENGINE_FIGURES
 from modelkiln.backends.fitting import Memory
 from modelkiln.builder.task import Task
 from modelkiln.cli import tables
+from modelkiln.cli.commands.audit import described, is_built, weight_rows
 from modelkiln.cli.commands.base import PlanningCommand, as_json, option
-from modelkiln.cli.words import shown
+from modelkiln.cli.words import overrides, shown, typed_in
+from modelkiln.config.table import expand
 from modelkiln.errors import KilnError
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
 from modelkiln.plan import Plan, names
 from modelkiln.plan.inventory import BuiltEngine, built_engines
 from modelkiln.stages import CALIBRATE
+from modelkiln.stages.provenance import LIBRARIES
 from modelkiln.store import manifest
 from modelkiln.store.files import read_own_json
-from modelkiln.store.layout import LAYOUT, parse_layout
+from modelkiln.store.layout import LAYOUT, WEIGHTS, parse_layout
+from modelkiln.store.provenance import weights_of
 from modelkiln.util.wording import count, human_size, human_time
 
-_VERSIONS = ("torch", "diffusers", "transformers", "tokenizers", "onnx", "onnxscript", "onnxruntime-extensions")
 _SETTINGS = ("precision", "opset", "keep_fp32", "runtime_weights", "calibration", "quantized_layers", "fp8_attention")
 _FIGURES: dict[str, Callable[[int], str]] = {
     "kernels": lambda number: count(number, "kernel"),
@@ -42,10 +46,25 @@ _FIGURES: dict[str, Callable[[int], str]] = {
 Report = dict[str, Any]
 
 
-def _source(plan: Plan, last: Task) -> Report:
-    """Describes the source that the settings name now, as a manifest holds no path."""
+def _recorded_source(last: Task, engines: Sequence[Report]) -> Report:
+    """Describes the weights that the settings' engine was built with, or else the latest that are on disk."""
+    own = [engine["weights"] for engine in engines if Path(engine["path"]) in last.outputs]
+    exported = manifest.read(manifest.path_for(last.folder / WEIGHTS))
+    others = [exported.stats.get("weights_from", {})] if exported else [engine["weights"] for engine in engines]
+    weights, *_ = (*own, *others, {})
+    first, *_ = weights.get("sources") or [{"source": "not recorded"}]
+    loras = [f"{lora['source']} × {lora['scale']:g}" for lora in weights.get("loras", ())]
+    return {"source": first["source"], "commit": first.get("commit"), "LoRAs": loras}
+
+
+def _source(plan: Plan, last: Task, stages: Report, engines: Sequence[Report]) -> Report:
+    """Describes the source of what is on disk. The settings give its whole path, for as long as they are right."""
     planned = plan.models[last.model]
     artifact = planned.artifacts[last.artifact]
+    has_weights = engines or "key" in stages.get("export", ())
+    is_current = stages[last.stage if engines else "export"]["state"] == "fresh" if has_weights else True
+    if artifact.kind != "tokenizer" and not is_current:
+        return _recorded_source(last, engines)
     if last.problem or not artifact.precision:
         return {"source": ", ".join(source.text for source in planned.settings.sources) or "the built-in miniature"}
     model, spec = artifact.model, artifact.spec
@@ -71,6 +90,7 @@ def _engine(engine: BuiltEngine, weights: Sequence[Report]) -> Report:
         "key": engine.record.key,
         "stats": {name: engine.record.stats[name] for name in ENGINE_FIGURES if name in engine.record.stats},
         "memory": Memory.of(weight_bytes, engine.record.stats)._asdict(),
+        "weights": weights_of(engine.path, engine.record),
         "verify": verified and {name: verified.stats[name] for name in ("onnx", "engine")},
     }
 
@@ -102,16 +122,17 @@ def report_on(plan: Plan, last: Task) -> Report:
     passes = facts.get("passes") or [{"before": {"nodes": facts.get("nodes")}, "after": {"nodes": None}}]
     settings = (*_SETTINGS, *registry().options, "sequence_length", "tracer")
     weights = _weights(chain)
+    engines = [_engine(engine, weights) for engine in built_engines(plan, last)]
     return {
         "artifact": f"{last.model}/{last.artifact}",
         **facts.get("interface", {"inputs": {}, "outputs": {}}),
         "nodes": {"traced": passes[0]["before"]["nodes"], "optimized": passes[-1]["after"]["nodes"]},
         "operators": facts.get("operators", {}),
         "weights": weights,
-        "engines": [_engine(engine, weights) for engine in built_engines(plan, last)],
+        "engines": engines,
         "stages": stages,
-        "provenance": _source(plan, last) | {name: facts[name] for name in settings if name in facts},
-        "versions": {name: facts[name] for name in _VERSIONS if facts.get(name)},
+        "provenance": _source(plan, last, stages, engines) | {name: facts[name] for name in settings if name in facts},
+        "versions": {name: facts[name] for name in LIBRARIES if facts.get(name)},
     }
 
 
@@ -149,6 +170,8 @@ def _engine_lines(engines: Sequence[Report], folder: str) -> Iterator[str]:
         if figures := [_FIGURES[name](value) for name, value in engine["stats"].items() if name in _FIGURES]:
             yield "    " + ", ".join(figures)
         yield f"    memory on its device: {Memory(**engine['memory'])}"
+        if engine["state"] != "fresh":
+            yield from (f"    {label}: {text}" for label, text in weight_rows(engine["weights"]))
         for what, result in (engine["verify"] or {}).items():
             yield f"    verify, {what}: {result['result']} ({result['why']})"
 
@@ -171,8 +194,6 @@ def _as_text(report: Report, last: Task, every_weight: bool) -> Iterator[str]:
     given = {name: value for name, value in report["provenance"].items() if value}
     rows = [[name, ", ".join(value) if isinstance(value, list) else str(value)] for name, value in given.items()]
     provenance = tables.table(rows, indent="  ")
-    if any(stage["state"] == "stale" for stage in report["stages"].values()):
-        provenance.append("  The source is the one that the settings name now; a stale stage had another input.")
     sections = {
         "Inputs": tensors("inputs"),
         "Outputs": tensors("outputs"),
@@ -188,16 +209,26 @@ def _as_text(report: Report, last: Task, every_weight: bool) -> Iterator[str]:
 
 
 class Inspect(PlanningCommand, DoitCmdBase):
-    doc_purpose = "show an artifact's tensors, graph, engines and provenance"
-    doc_usage = "ARTIFACT"
+    doc_purpose = "show what an artifact, a bundle or an engine file holds and was built from"
+    doc_usage = "ARTIFACT or PATH"
     cmd_options = (
         option("weights", bool, False, "list every weight"),
         option("json", bool, False, "print it all as JSON"),
     )
 
+    def execute(self, params: Any, args: list[str]) -> Any:
+        """Reads a path before doit loads the project, which need not exist."""
+        if len(args) != 1 or not is_built(path := expand(args[0], typed_in())):
+            return super().execute(params, args)
+        if idle := next(iter(overrides()), "--weights" if params["weights"] else None):
+            raise KilnError(f"{args[0]} is read as it is, so {idle} cannot apply. Leave it out.")
+        return print(described(path, params["json"]))
+
     def _execute(self, weights: bool, json: bool, pos_args: list[str]) -> Any:
         if len(pos_args) != 1:
-            raise KilnError(f"`inspect` takes one artifact, after any options, as in: inspect {EXAMPLE_ARTIFACT}")
+            raise KilnError(
+                f"`inspect` takes one artifact or path, after any options, as in: inspect {EXAMPLE_ARTIFACT}"
+            )
         task = names.select_one(pos_args[0], self.plan)
         lasts = {(last.model, last.artifact): last for last in self.plan.last_tasks}
         if (last := lasts.get((task.model, task.artifact))) is None:

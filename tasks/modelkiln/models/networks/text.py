@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from modelkiln.errors import KilnError
+from modelkiln.errors import KilnError, PromptTooLong
 from modelkiln.models.call import RunEngine, Tensors
 
 
@@ -38,7 +38,7 @@ def fitting_length(run: RunEngine, name: str, needed: int) -> int:
     """Returns the shortest length of an input that the engine takes, and that holds a prompt of so many tokens."""
     fewest, most = run.lengths(name)
     if most and needed > most:
-        raise KilnError(
+        raise PromptTooLong(
             f"The prompt comes to {needed} tokens, and an engine takes {most}. Shorten it, or raise sequence_length "
             f"by {needed - most} or more."
         )

@@ -43,19 +43,38 @@ def _refusal(folder: Path, project: Project) -> KilnError | None:
     return None
 
 
-def bundle(context: ModelContext) -> Step:
-    # A build that makes no bundle is spared this import.
-    from modelkiln.stages.bundle.contents import BundleContents
+def _merged(context: ModelContext, folder: Path, refusal: KilnError | None) -> Step:
+    from modelkiln.stages.bundle.merge import MergedBundle
 
+    merged = MergedBundle(context.settings.bundle, folder)
+
+    def action(_: Scan) -> Action:
+        return Action(__name__, versions.of(_CODE), merged.request(), resources=_RESOURCES)
+
+    outputs = [folder / name for name in merged.paths()]
+    return Step("bundle", folder, outputs, action, refusal=refusal, disk=lambda _: merged.size(), is_bundle=True)
+
+
+def bundle(context: ModelContext) -> Step:
+    # A build that makes no bundle is spared these imports.
+    from modelkiln.stages.bundle.contents import BundleContents
+    from modelkiln.stages.bundle.gate import verify_steps
+
+    settings = context.settings.bundle
+    folder = settings.out or context.root / "bundle"
+    refusal = _refusal(folder, context.project) if settings.out else None
+    if settings.merge:
+        return _merged(context, folder, refusal)
     for model in (context, *context.included.values()):
         if not model.is_onnx:
             model.open().require_optional_parts()
-    contents, out = BundleContents(context), context.settings.bundle.out
-    folder = out or context.root / "bundle"
+    contents = BundleContents(context)
     needs = [step for artifact in context.defaults.values() for step in steps_to_run(artifact)]
     included = [artifact for other in context.included.values() for artifact in other.defaults.values()]
     # The other models use this one's engines.
     needs += [step for artifact in included for step in steps_to_run(artifact) if step.stage != "compile"]
+    if settings.verified:
+        needs += [step for artifact in (*context.defaults.values(), *included) for step in verify_steps(artifact)]
 
     def action(scan: Scan) -> Action:
         request = contents.request(scan)
@@ -69,7 +88,6 @@ def bundle(context: ModelContext) -> Step:
         return sum(step.disk(scan) for step in steps)
 
     outputs = [folder / name for name in contents.paths()]
-    refusal = _refusal(out, context.project) if out else None
     return Step("bundle", folder, outputs, action, needs, refusal=refusal, disk=disk, is_bundle=True)
 
 

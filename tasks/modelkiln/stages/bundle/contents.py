@@ -10,9 +10,11 @@ from modelkiln.errors import KilnError
 from modelkiln.models.spec import NetworkName
 from modelkiln.stages import compile
 from modelkiln.stages.artifact import Artifact, ModelContext
+from modelkiln.stages.bundle.gate import verdicts
 from modelkiln.stages.bundle.included import IncludedPipeline, IncludedPipelines
 from modelkiln.stages.bundle.layouts import LAYOUTS, TritonModel
 from modelkiln.stages.bundle.record import configs_of, how_it_is_called, provenance, why_incomplete
+from modelkiln.stages.provenance import own_version
 from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
 from modelkiln.stages.weights import host_regions
 from modelkiln.store.keys import File, Unkeyed
@@ -143,6 +145,13 @@ class BundleContents:
         is_read = self.model and not first.graph.layout and self.layout.has_host_weights
         return host_regions(first.source, scan) if is_read else []
 
+    def _shipped(self, name: str) -> dict[str, compile.PlannedEngine]:
+        """Returns a network's engines by their paths."""
+        return {
+            f"{self.layout.engine_folder(name, engine)}/{engine.step.outputs[0].name}": engine
+            for engine in self.engines[name]
+        }
+
     def _entry(self, name: str, scan: Scan) -> dict[str, Any]:
         artifact = self.context.defaults[name]
         entry: dict[str, Any] = {"artifact": artifact.name, "is_tokenizer": name in self.tokenizers}
@@ -150,11 +159,11 @@ class BundleContents:
             entry["part"] = name
             entry["engines"] = [self.layout.path(f"{name}/{GRAPH}")] if self.tokenizers[name] else []
         else:
-            own, sizes = self.engines[name], {}
-            for engine in own:
-                path = f"{self.layout.engine_folder(name, engine)}/{engine.step.outputs[0].name}"
-                sizes[path] = engine.graph.sizes if engine.placement.backend.sized else {}
-            entry |= {"engines": list(sizes), "engine_sizes": sizes}
+            own, shipped = self.engines[name], self._shipped(name)
+            sizes = {
+                path: engine.graph.sizes if engine.placement.backend.sized else {} for path, engine in shipped.items()
+            }
+            entry |= {"engines": list(sizes), "engine_sizes": sizes, "verified": verdicts(artifact, shipped, scan)}
             entry |= how_it_is_called(artifact) if self.model else {}
             if run_options := {option: value for engine in own for option, value in engine.run_options.items()}:
                 entry["run_options"] = run_options
@@ -184,6 +193,8 @@ class BundleContents:
                 if (folder := homes.setdefault(identity(name, own), f"{root}/{name}")) == f"{root}/{name}":
                     files |= {f"{folder}/{file_name}": file for file_name, file in own.items()}
                 components[name] = {"folder": folder, **provenance(artifact, scan)}
+                if name in self.engines:
+                    components[name]["verified"] = verdicts(artifact, self._shipped(name), scan)
             entries[model] = {"folder": root, "components": components}
         return entries
 
@@ -191,6 +202,7 @@ class BundleContents:
         model, settings = self.model, self.context.settings
         configs, files = dict(self.configs), _found(self._files, scan)
         document: dict[str, Any] = {"format": BUNDLE_FORMAT, "model": settings.name, "layout": settings.bundle.layout}
+        document |= own_version()
         document["components"] = {name: self._entry(name, scan) for name in self.context.defaults}
         if model:
             document["family"] = model.family.name

@@ -1,21 +1,18 @@
 """Describes a model in the JSON files of a bundle: its configs, and where its weights came from."""
 
-from pathlib import PurePosixPath
 from typing import Any
 
 from modelkiln.builder.scan import Scan
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.sources.model import OpenModel
-from modelkiln.sources.trees import Location
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import engines
+from modelkiln.stages.provenance import of_weights, source_entry
 from modelkiln.stages.quantization import origin_of_ranges
 from modelkiln.stages.tokenizer import part_of
-from modelkiln.store import digests
 from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
 
 _SCHEDULER = f"scheduler/{SCHEDULER_CONFIG}"
-_USUAL_STEMS = ("pytorch_lora_weights", "adapter_model", "diffusion_pytorch_model", "model")
 
 
 def configs_of(model: OpenModel) -> dict[str, Any]:
@@ -55,38 +52,13 @@ def why_incomplete(model: OpenModel) -> str | None:
     )
 
 
-def _source(location: Location) -> dict[str, str]:
-    """Names a source by what the user called it. Those who are shipped the bundle need not know the folders above."""
-    if commit := location.tree.version():
-        return {"source": str(location), "commit": commit}
-    if location.is_file() and location.path.stem not in _USUAL_STEMS:
-        return {"source": location.path.name}
-    return {"source": PurePosixPath(location.tree.root.name, location.relative).as_posix()}
-
-
 def provenance(artifact: Artifact, scan: Scan) -> dict[str, Any]:
     """Returns a component's sources, and the digest of the tensors that they come to."""
-    context = artifact.context
-    if context.is_onnx:
-        assert context.settings.source
-        found: dict[str, Any] = {"sources": [_source(context.locator.locate(context.settings.source))]}
-    elif not artifact.precision:
-        return {"sources": [_source(part_of(artifact).location)]}
-    else:
-        model, part = artifact.model, artifact.spec.part
-        found = {"sources": [_source(stored.location) for stored in model.parts_of(artifact.spec)]}
-        found["loras"] = [
-            _source(lora.location) | {"scale": lora.scale(part), "digest": digests.of_file(lora.files[0])}
-            for lora in model.loras(part)
-            if part in lora.parts()
-        ]
-        if artifact.build.ignore_tensors:
-            found["ignore_tensors"] = artifact.build.ignore_tensors
-        for embedding in model.embeddings(part):
-            entry = {"source": embedding.file.name, "token": embedding.token, "digest": digests.of_file(embedding.file)}
-            found.setdefault("embeddings", []).append(entry)
-        if artifact.quantization:
-            found |= {"quantization": artifact.quantization, "calibration": artifact.get(origin_of_ranges)}
+    if artifact.kind == "tokenizer":
+        return {"sources": [source_entry(part_of(artifact).location, artifact)]}
+    found = of_weights(artifact)
+    if artifact.quantization:
+        found |= {"quantization": artifact.quantization, "calibration": artifact.get(origin_of_ranges)}
     return found | {"digest": artifact.get(engines)[0].graph.files(scan).weights.digest}
 
 
