@@ -244,6 +244,7 @@ def test_gc_and_clean_know_its_artifacts_and_cache_entries(upgraded):
 
 
 ADDED_KEYS = {"stats", "runtime_weights", "by_token", "median_token"}
+ADDED_TABLES = {("engines", 0, "memory"), ("engines", 0, "weights")}
 
 
 def outline(value, path=()):
@@ -255,7 +256,7 @@ def outline(value, path=()):
 def assert_only_adds(our_json, released_json):
     ours, released = outline(json.loads(our_json)), outline(json.loads(released_json))
     assert released <= ours
-    assert {path[-1] for path in ours - released} <= ADDED_KEYS
+    assert {path[-1] for path in ours - released if path[:3] not in ADDED_TABLES} <= ADDED_KEYS
 
 
 def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded, made_by_release, release):

@@ -131,6 +131,7 @@ def test_inspect_takes_paths_with_no_project_and_shows_the_lora_that_is_in_an_en
         kiln.run(stage)
         shown = json.loads(kiln.run("inspect", "--json", "inked/transformer_fp32").out)["provenance"]
         assert shown["LoRAs"] == ["loras/ink.safetensors × 0.5"]
+    assert "served/transformer is no bundle's folder" in kiln.refusal("inspect", "served/transformer")
     assert "× 0.9" not in kiln.run("inspect", "inked/transformer_fp32").out
     Path("modelkiln.toml").write_text("not = [settings")
     text = kiln.run("inspect", "../served", cwd=tmp_path / "loras").out

@@ -17,7 +17,7 @@ LOW_VRAM = Setting("low_vram", values.flag, False)
 WEIGHTS_MEMORY = Setting("weights_memory_gb", values.positive)
 FEWER_WEIGHTS = 'Set split = "blocks", with which the GPU need hold only two blocks, or build a quantization.'
 _QUANTIZED_FIGURES = ("int8_products", "float_products", "quantized_bytes")
-_SPLIT_FIGURES = ("pieces", "links", "kept_kernels", "kept_weight_bytes", "least_weight_bytes")
+_SPLIT_FIGURES = ("pieces", "links", "kept_weight_bytes", "kept_kernels", "least_weight_bytes")
 _PLAN_FIGURES = ("kernels", "fused_attention", "quantized_kernels", "activation_bytes")
 ENGINE_FIGURES = (*_PLAN_FIGURES, *_QUANTIZED_FIGURES, *_SPLIT_FIGURES)
 """An engine's manifest has those of these that its compiler reports."""

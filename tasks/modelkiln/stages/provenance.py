@@ -8,7 +8,7 @@ from modelkiln import installed
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Stats, Step
 from modelkiln.models import registry
-from modelkiln.sources.trees import Location
+from modelkiln.sources.trees import ListedTree, Location
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store import digests
 
@@ -21,6 +21,8 @@ def source_entry(location: Location, artifact: Artifact) -> dict[str, str]:
     """Names a source by its path in the project. Of one that lies elsewhere, it gives only what tells it apart."""
     if commit := location.tree.version():
         return {"source": str(location), "commit": commit}
+    if isinstance(location.tree, ListedTree):  # Its files lie in a cache, and it has a name of its own.
+        return {"source": str(location)}
     path, project = Path(os.path.normpath(location.path)), artifact.context.project.folder
     if project in path.parents and project != project.parent:
         return {"source": path.relative_to(project).as_posix()}

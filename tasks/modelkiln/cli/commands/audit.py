@@ -22,7 +22,7 @@ def _named(entry: Mapping[str, Any]) -> str:
 
 
 def _listed(values: Mapping[str, Any], separator: str) -> str:
-    given = {name: value for name, value in values.items() if value not in (None, False, [])}
+    given = {name: value for name, value in values.items() if value not in (None, []) and value is not False}
     return ", ".join(
         f"{name}{separator}{value if isinstance(value, str) else json.dumps(value)}" for name, value in given.items()
     )
@@ -43,7 +43,7 @@ def _verdict(verified: Report | None) -> str:
 
 
 def _engine_rows(engine: Report) -> Iterator[tuple[str, str]]:
-    yield "settings", _listed(engine["settings"], " = ")
+    yield "settings", _listed(engine["settings"], "=")
     yield "versions", _listed(engine["versions"], " ")
     yield "verified", _verdict(engine["verified"])
 

@@ -1,6 +1,7 @@
 """Implements `inspect`, which reads from an artifact's manifests what it holds and where it came from."""
 
 import math
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -40,8 +41,8 @@ _FIGURES: dict[str, Callable[[int], str]] = {
     "quantized_bytes": lambda size: f"{human_size(size)} of weights in 8 or 4 bits",
     "pieces": lambda number: count(number, "piece"),
     "links": lambda number: f"run as {count(number, 'link')}",
-    "kept_kernels": lambda number: f"{count(number, 'kernel')} more for a new timestep or prompt",
-    "kept_weight_bytes": lambda size: f"{human_size(size)} of weights read only then",
+    "kept_weight_bytes": lambda size: f"{human_size(size)} of weights read only for a new timestep or prompt",
+    "kept_kernels": lambda number: f"{count(number, 'kernel')} more for those",
 }
 Report = dict[str, Any]
 
@@ -209,7 +210,7 @@ def _as_text(report: Report, last: Task, every_weight: bool) -> Iterator[str]:
 
 
 class Inspect(PlanningCommand, DoitCmdBase):
-    doc_purpose = "show what an artifact, a bundle or an engine file holds and was built from"
+    doc_purpose = "show what an artifact, a bundle or an engine was built from"
     doc_usage = "ARTIFACT or PATH"
     cmd_options = (
         option("weights", bool, False, "list every weight"),
@@ -229,7 +230,13 @@ class Inspect(PlanningCommand, DoitCmdBase):
             raise KilnError(
                 f"`inspect` takes one artifact or path, after any options, as in: inspect {EXAMPLE_ARTIFACT}"
             )
-        task = names.select_one(pos_args[0], self.plan)
+        try:
+            task = names.select_one(pos_args[0], self.plan)
+        except KilnError as error:
+            path = expand(pos_args[0], typed_in())
+            if os.path.exists(path) or ("/" in pos_args[0] and os.path.isdir(path.parent)):  # noqa: PTH110, PTH112
+                raise KilnError(f"{pos_args[0]} is no bundle's folder and no engine file. {error}") from None
+            raise
         lasts = {(last.model, last.artifact): last for last in self.plan.last_tasks}
         if (last := lasts.get((task.model, task.artifact))) is None:
             raise KilnError(f"{task.name} is not of one artifact. Name one, such as {EXAMPLE_ARTIFACT}.")

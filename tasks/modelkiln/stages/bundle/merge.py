@@ -1,5 +1,6 @@
 """Joins bundles of one model that were built for different targets."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -17,9 +18,9 @@ _BY_ENGINE = ("engine_sizes", "verified", "engine_run_options")
 _NOT_COMPARED = ("engines", *_BY_ENGINE, "run_options", "sources", "loras", "embeddings", "folder", "checkpoint_digest")
 """Two machines may know the same weights by other names. The `digest` of a component covers them all."""
 _CURES = {
-    "digest": ("other weights for", "Build both from the same checkpoint and LoRAs."),
     "artifact": ("another precision of", "Set `precision`, since backends differ in their defaults."),
     "sizes": ("other sizes of", "Build both with the same sizes."),
+    "digest": ("other weights for", "Build both from the same checkpoint and LoRAs."),
 }
 _ALIKE = (
     "Build both with the same settings but for `target` and `backend`, and with the same versions of the libraries."
@@ -30,41 +31,51 @@ def _differs(first: Bundle, other: Bundle, what: str, cure: str = _ALIKE) -> Kil
     return KilnError(f"{other.folder} cannot be merged with {first.folder}, as it has {what}. {cure}")
 
 
-def _require_same_components(
-    first: Bundle, other: Bundle, ours: Mapping[str, Any], theirs: Mapping[str, Any], of: str
-) -> None:
+def _networks(bundle: Bundle) -> list[str]:
+    return [name for name, entry in bundle.components.items() if not entry["is_tokenizer"]]
+
+
+def _models(bundle: Bundle) -> dict[str, Mapping[str, Any]]:
+    """Returns the components' entries of the main model and of each included one."""
+    included = {name: model["components"] for name, model in bundle.document.get("models", {}).items()}
+    return {bundle.name: bundle.document["components"], **included}
+
+
+def _require_same_components(first: Bundle, other: Bundle, model: str) -> None:
+    ours, theirs = _models(first)[model], _models(other)[model]
+    place = "" if model == first.name else f" in {model!r}"
     if odd := ours.keys() ^ theirs.keys():
-        raise _differs(first, other, f"other components{of}: only one of them has {min(odd)}")
+        raise _differs(first, other, f"other components{place}: only one of them has {min(odd)}")
     for name in ours:
-        fields = dict.fromkeys([*reversed(_CURES), *ours[name], *theirs[name]])
-        for field in (field for field in fields if field not in _NOT_COMPARED):
-            if ours[name].get(field) != theirs[name].get(field):
+        for field in (*_CURES, *ours[name], *theirs[name]):
+            if field not in _NOT_COMPARED and ours[name].get(field) != theirs[name].get(field):
                 words, cure = _CURES.get(field, (f"another `{field}` for", _ALIKE))
-                raise _differs(first, other, f"{words} {name}{of}", cure)
+                raise _differs(first, other, f"{words} {name}{place}", cure)
+
+
+def _graphs_sharing_weights(bundle: Bundle, component: str) -> set[str]:
+    return {built["graph"] for built in bundle.keys(component).values() if built.get("runtime_weights")}
 
 
 def _require_same_model(first: Bundle, other: Bundle) -> None:
-    ours, theirs = first.document, other.document
     for field in ("model", "family", "observed", "configs"):
-        if ours.get(field) != theirs.get(field):
+        if first.document.get(field) != other.document.get(field):
             raise _differs(first, other, f"another `{field}` in its {BUNDLE}")
-    _require_same_components(first, other, ours["components"], theirs["components"], "")
-    if odd := ours.get("models", {}).keys() ^ theirs.get("models", {}).keys():
-        raise _differs(
-            first, other, f"other models: only one of them has {min(odd)!r}", "Give both the same `include`."
-        )
-    for name, model in ours.get("models", {}).items():
-        _require_same_components(
-            first, other, model["components"], theirs["models"][name]["components"], f" in {name!r}"
-        )
-    for name in (name for name, entry in first.components.items() if not entry["is_tokenizer"]):
-        # One weights.pb serves every engine, so all must have been compiled from one graph.
-        graphs = [
-            {key["graph"] for key in bundle.keys(name).values() if key.get("runtime_weights")}
-            for bundle in (first, other)
-        ]
-        if graphs[0] != graphs[1]:
+    if odd := _models(first).keys() ^ _models(other).keys():
+        what = f"other models: only one of them has {min(odd)!r}"
+        raise _differs(first, other, what, "Give both the same `include`.")
+    for model in _models(first):
+        _require_same_components(first, other, model)
+    for name in _networks(first):
+        if _graphs_sharing_weights(first, name) != _graphs_sharing_weights(other, name):
             raise _differs(first, other, f"another graph of {name}, or differs in runtime_weights")
+
+
+def _require_verified(bundle: Bundle) -> None:
+    for name, components in itertools.product(_networks(bundle), _models(bundle).values()):
+        engines = set(bundle.components[name]["engines"])
+        if name in components and not engines.issubset(components[name].get("verified", ())):
+            raise KilnError(f"The {name} in {bundle.folder} has not been verified. Bundle it with verified=true too.")
 
 
 def _opened(folder: Path, settings: BundleSettings) -> Bundle:
@@ -75,22 +86,15 @@ def _opened(folder: Path, settings: BundleSettings) -> Bundle:
         raise KilnError(
             "Triton would load the engines of every target, so its bundles are not merged. Remove layout=triton."
         )
-    models = [bundle.document["components"], *(own["components"] for own in bundle.document.get("models", {}).values())]
-    for name, entry in bundle.components.items():
-        is_verified = all(
-            set(entry["engines"]) <= components[name].get("verified", {}).keys()
-            for components in models
-            if name in components
-        )
-        if settings.verified and not entry["is_tokenizer"] and not is_verified:
-            raise KilnError(f"The {name} in {folder} has not been verified. Bundle it with verified=true too.")
+    if settings.verified:
+        _require_verified(bundle)
     return bundle
 
 
 def _engine_files(bundle: Bundle) -> dict[str, list[str]]:
     """Returns each engine's files, with its manifest."""
     found = {}
-    for name in (name for name, entry in bundle.components.items() if not entry["is_tokenizer"]):
+    for name in _networks(bundle):
         for path, record in bundle.records(name).items():
             found[path] = [
                 *(str(PurePosixPath(path).with_name(file)) for file in record.outputs),
@@ -176,5 +180,6 @@ class MergedBundle:
         files: dict[str, File] = {}
         for name, bundle in self._owners.items():
             with bundle.checked([name]):
-                files |= {} if name == BUNDLE else {name: bundle.file(name)}
+                files[name] = bundle.file(name)
+        del files[BUNDLE]
         return BundleRequest({BUNDLE: _document(self._bundles)}, files, {}, {}, {}, [], Unkeyed(()))
