@@ -242,6 +242,13 @@ def test_settings_that_cannot_apply_are_refused(build, flux, settings, words):
         build("compile:transformer_fp32", **flux | settings)
 
 
+def test_a_budget_may_stand_beside_models_that_are_whole(build, flux, tmp_path):
+    (tmp_path / "modelkiln.toml").write_text(
+        f"transformer = '{flux['transformer']}'\nweights_memory_gb = 4\n[models.large]\nsplit = 'blocks'\n"
+    )
+    assert build("compile:transformer_fp32", backend="onnxruntime").outputs[0].name == "model_fp32.onnx"
+
+
 def test_a_budget_may_stand_beside_components_that_are_whole(build, pipeline, tmp_path):
     settings = {"source": pipeline("sd2"), "backend": "onnxruntime"}
     (tmp_path / "modelkiln.toml").write_text("weights_memory_gb = 4\n[components.unet]\nsplit = 'blocks'\n")

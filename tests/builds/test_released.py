@@ -346,3 +346,13 @@ def test_its_lock_file_keeps_its_pins(empty, release, pipeline, tmp_path):
         report = json.loads(empty.run("inspect", "--json", "unet_fp16", "source=acme/tiny").out)
         hub.shutdown()
     assert (report["provenance"]["commit"], (empty.folder / "modelkiln.lock").read_bytes()) == (pinned, lock)
+
+
+def test_inspect_reads_the_bundles_and_engines_of_both_releases(upgraded, made_by_second_release):
+    for project in (upgraded.folder, made_by_second_release):
+        bundle = next(project.rglob("bundle.json")).parent
+        assert "did not record its version" in upgraded.run("inspect", str(bundle)).out
+        assert "earlier release" in upgraded.refusal("bundle", f"merge={bundle},other", "out=merged")
+        engine = next(project.glob("artifacts/default/unet_*/onnxruntime-cpu/*.onnx"))
+        assert json.loads(upgraded.run("inspect", "--json", str(engine)).out)["versions"]["onnxruntime"]
+        assert "not recorded" in upgraded.run("inspect", str(engine)).out

@@ -151,6 +151,8 @@ def inputs_at(corner, seed):
 @pytest.mark.parametrize("seed", range(30))
 def test_a_random_graph_gives_the_same_bits_and_kept_links_depend_on_what_they_say(seed, is_sized):
     op, model = random_graph(seed)
+    for number, node in enumerate(model.graph if seed % 3 == 0 else ()):
+        node.name = f"node_{number}"  # As torch.onnx.export names it.
     chain, graphs, _ = split(model, PROFILES if is_sized else {}, ".onnx")
     whole, pieces = session(op.whole), [session(ir.to_proto(graph)) for graph in graphs]
 

@@ -99,13 +99,16 @@ def why_lacks_types(artifact: Artifact, placement: Placement) -> str | None:
 
 
 def _check_split(artifact: Artifact) -> None:
-    build, builds = artifact.build, artifact.context.settings.builds.values()
+    build, model, name = artifact.build, artifact.context.settings, WEIGHTS_MEMORY.name
     if build.split and artifact.precision and not build.runtime_weights:
         raise KilnError(
             "A split engine takes its weights at run time. Remove runtime_weights=false, or set split=none."
         )
-    is_for_others = WEIGHTS_MEMORY.name not in build.from_own_table and any(other.split for other in builds)
-    if build.options.get(WEIGHTS_MEMORY.name) and not (artifact.is_split or (artifact.precision and is_for_others)):
+    if artifact.is_split or not build.options.get(name):
+        return
+    # A budget that several components or models share may be there for another.
+    has_split_engines = artifact.precision and any(other.split for other in model.builds.values())
+    if name in build.from_own_table or (name in model.must_apply and not has_split_engines):
         raise KilnError(f"weights_memory_gb is for split engines, and {artifact.name} is whole. Add split=blocks.")
 
 
