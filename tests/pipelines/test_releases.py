@@ -201,3 +201,12 @@ def test_a_merge_of_bundles_that_differ_is_refused_with_the_difference(build, ru
     refused("absent is not a whole bundle", "gpu,absent")
     flip_last_byte(next(Path("cpu").glob("transformer/*/*.zip")))
     refused("was changed after it was built", "gpu,cpu")
+
+
+@pytest.mark.slow
+def test_a_command_that_names_both_verifies_before_it_bundles(project, tmp_path):
+    kiln, words = Workspace(tmp_path), ["-n", "2", "bundle", "verify:transformer_fp32", "out=served"]
+    assert kiln.attempt("--continue", *words, "tolerance=1e-12").code
+    assert not Path("served", "bundle.json").exists()
+    assert kiln.run(*words).ran == ["verify:transformer_fp32", "bundle"]
+    assert record()["components"]["transformer"]["verified"]

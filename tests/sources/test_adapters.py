@@ -263,8 +263,10 @@ def test_an_inpainting_model_takes_a_locon_in_its_first_channels(build, pipeline
 @pytest.mark.slow
 def test_inspect_shows_a_loras_scale(kiln):
     save_file(kohya("lora_unet_", [("conv_in", DOWN, UP)]), kiln.folder / "ink.safetensors")
-    kiln.run("export:unet_fp16", "loras=ink.safetensors")
-    assert "ink.safetensors × 0.5" in kiln.run("inspect", "unet_fp16", "loras=ink.safetensors:0.5").out
+    kiln.run("compile:unet_fp16", "loras=ink.safetensors:0.5")
+    for scale in (0.5, 0.9):
+        shown = kiln.run("inspect", "unet_fp16", f"loras=ink.safetensors:{scale}").out
+        assert ("ink.safetensors × 0.5" in shown, "× 0.9" in shown) == (True, False)
 
 
 def test_a_layer_that_the_class_lacks_may_be_adapted(build, pipeline, tmp_path):

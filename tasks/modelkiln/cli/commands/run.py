@@ -46,6 +46,7 @@ class Run(PlanningCommand, cmd_run.Run):
                 for task in needed if single else chains:
                     task.check()
         self.give_to_doit(chains)
+        self._verify_before_bundling(needed)
         self.session.force = always
         for task in self.task_list if single else ():
             if link_of(task):
@@ -61,6 +62,14 @@ class Run(PlanningCommand, cmd_run.Run):
         if code == 0 and any(task.executed and task.actions and task.name[0] != "_" for task in self.task_list):
             return self._confirm(needed)
         return code
+
+    def _verify_before_bundling(self, needed: Sequence[Task]) -> None:
+        """Has a bundle wait for the `verify` tasks that this command runs, since their results decide what it holds."""
+        for bundle in (task for task in needed if task.stage == "bundle"):
+            models = {bundle.model, *self.plan.project.models[bundle.model].bundle.include}
+            earlier = [task.name for task in needed if task.stage == "verify" and task.model in models]
+            doit_task = next(task for task in self.task_list if task.name == bundle.name)
+            doit_task.task_dep += [name for name in earlier if name not in doit_task.task_dep]
 
     def _confirm(self, tasks: Sequence[Task]) -> int:
         """Plans again once a build has ended, as success must speak of the weights and settings now on disk."""
