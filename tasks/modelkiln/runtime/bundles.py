@@ -156,14 +156,15 @@ class Bundle:
         admitted = [path for path in on_target if any(path in paths for paths in for_each_size)]
         return first_runnable(admitted, keys.__getitem__)[0]
 
+    def files_of(self, component: str, engine: str) -> list[str]:
+        """Returns an engine's files, with its manifest."""
+        folder = engine.rpartition("/")[0]
+        return [*(f"{folder}/{name}" for name in self.records(component)[engine].outputs), engine + manifest.SUFFIX]
+
     def needed_by(self, component: str, engines: Iterable[str]) -> list[str]:
         """Returns the files that are checked before these engines are opened."""
-        keys, needed = self.keys(component), list[str]()
-        for engine in engines:
-            folder = engine.rpartition("/")[0]
-            needed += [f"{folder}/{name}" for name in self.records(component)[engine].outputs]
-            needed.append(engine + manifest.SUFFIX)
-        if any(built.get("runtime_weights") for built in keys.values()):
+        needed = [name for engine in engines for name in self.files_of(component, engine)]
+        if any(built.get("runtime_weights") for built in self.keys(component).values()):
             needed += self.weights_records(component)
         return needed
 

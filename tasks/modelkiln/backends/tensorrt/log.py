@@ -53,13 +53,12 @@ class Log:
                 return f"{error} {_SMALLER_SIZES} Or upgrade TensorRT: from 10.11 on, most layers take larger tensors."
             if _TOO_MANY_ELEMENTS.search(error):
                 return f"{error} {_SMALLER_SIZES}"
-        budgets = _OVER_BUDGET.findall("\n".join(self.account))
-        if budgets and any("OutOfMemory" in error for error in self._errors):
+        if not any("OutOfMemory" in error for error in self._errors):
+            return None
+        if budgets := _OVER_BUDGET.findall("\n".join(self.account)):
             limit, need = (human_size(int(number)) for number in budgets[-1])
             return f"it needs {need} for activations, and its limit is {limit}. {_SMALLER_SIZES} Or raise workspace_gb."
-        if any("OutOfMemory" in error for error in self._errors):
-            return f"the GPU ran out of memory. {FEWER_WEIGHTS} {_SMALLER_SIZES}"
-        return None
+        return f"the GPU ran out of memory. {FEWER_WEIGHTS} {_SMALLER_SIZES}"
 
     def require(self, result: Any, what: str) -> Any:
         """Returns the result of a call that gives None or False when it fails."""

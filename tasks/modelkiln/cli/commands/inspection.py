@@ -27,7 +27,7 @@ from modelkiln.stages.provenance import LIBRARIES
 from modelkiln.store import manifest
 from modelkiln.store.files import read_own_json
 from modelkiln.store.layout import LAYOUT, WEIGHTS, parse_layout
-from modelkiln.store.provenance import weights_of
+from modelkiln.store.provenance import Report, weights_of
 from modelkiln.util.wording import count, human_size, human_time
 
 _SETTINGS = ("precision", "opset", "keep_fp32", "runtime_weights", "calibration", "quantized_layers", "fp8_attention")
@@ -44,7 +44,6 @@ _FIGURES: dict[str, Callable[[int], str]] = {
     "kept_weight_bytes": lambda size: f"{human_size(size)} of weights read only for a new timestep or prompt",
     "kept_kernels": lambda number: f"{count(number, 'kernel')} more for those",
 }
-Report = dict[str, Any]
 
 
 def _recorded_source(last: Task, engines: Sequence[Report]) -> Report:

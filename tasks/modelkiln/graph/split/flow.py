@@ -41,7 +41,6 @@ class Flow:
 
     def __init__(self, graph: Any) -> None:
         self.graph, self.latents = graph, _latents(graph)
-        self.order = {node: index for index, node in enumerate(graph)}
         self.symbols = {symbol for value in graph.inputs for symbol in symbols_of(value) if symbol}
         self.sources: dict[Any, list[Any]] = {}
         """Each node that computes with data has here the nodes of that kind which it follows directly."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from modelkiln.config.settings import BundleSettings
@@ -93,14 +93,7 @@ def _opened(folder: Path, settings: BundleSettings) -> Bundle:
 
 def _engine_files(bundle: Bundle) -> dict[str, list[str]]:
     """Returns each engine's files, with its manifest."""
-    found = {}
-    for name in _networks(bundle):
-        for path, record in bundle.records(name).items():
-            found[path] = [
-                *(str(PurePosixPath(path).with_name(file)) for file in record.outputs),
-                path + manifest.SUFFIX,
-            ]
-    return found
+    return {path: bundle.files_of(name, path) for name in _networks(bundle) for path in bundle.records(name)}
 
 
 def _with_options_by_engine(entry: Mapping[str, Any]) -> dict[str, Any]:
