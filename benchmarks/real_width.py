@@ -23,6 +23,7 @@ from safetensors.torch import save_file
 
 import checkpoints
 import descriptions
+from modelkiln.checking.comparison import TOLERANCES
 from modelkiln.config.load import load_project
 from modelkiln.models import find_network
 from modelkiln.models.files import class_in
@@ -33,7 +34,6 @@ from modelkiln.runtime.examples import cast_for, example_inputs
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.store.layout import OPTIMIZED_GRAPH, of_call
 from modelkiln.util.seeding import seeded_values
-from modelkiln.verify.comparison import TOLERANCES
 from observed_configs import MODELS
 from scale import scratch_folder, sized
 

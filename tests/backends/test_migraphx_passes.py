@@ -16,12 +16,12 @@ from modelkiln.backends.base import Job
 from modelkiln.backends.migraphx import backend as migraphx
 from modelkiln.backends.migraphx import c_api, lowering, passes
 from modelkiln.backends.migraphx import constants as migraphx_constants
+from modelkiln.checking.comparison import TOLERANCES
 from modelkiln.errors import KilnError
 from modelkiln.quantize.schemes import schemes
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.stages.compile import _without_weights
 from modelkiln.store.layout import lay_out, parse_layout
-from modelkiln.verify.comparison import TOLERANCES
 from support import cases, gpu_passes, quantized_layers, reference
 from support.matching import TOLERANCE
 from support.quantized_layers import INPUTS, LAYERS, SHAPES, simulated, write_artifact

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import save_file
 
 import modelkiln
+from modelkiln.checking import sizes
 from modelkiln.errors import KilnError
 from modelkiln.runtime.engine import open_engine
-from modelkiln.verify import sizes
 from support import reference
 from support.adapters import pairs, spelt
 from support.matching import TOLERANCE, record, suggested

@@ -11,6 +11,7 @@ import torch
 from diffusers.pipelines import auto_pipeline
 
 from modelkiln import KilnError, installed
+from modelkiln.checking import patches
 from modelkiln.config.load import load_project
 from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models import find_network, registry
@@ -18,7 +19,6 @@ from modelkiln.models.call import Call
 from modelkiln.models.families import flux, qwen_image, sd3, sdxl, stable_diffusion, z_image
 from modelkiln.plan import Plan
 from modelkiln.stages import versions
-from modelkiln.verify import patches
 from support.miniatures import PUBLISHED
 
 VISION_TOWER = "transformers.models.qwen2_5_vl.modeling_qwen2_5_vl.Qwen2_5_VisionTransformerPretrainedModel"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from modelkiln import KilnError
-from modelkiln.verify.compare import error_in, judged
+from modelkiln.checking.compare import error_in, judged
 from support import observed_families
 from support.quantizing import SMALL, findings
 

@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 
 from modelkiln import installed
 from modelkiln.builder.scan import Scan
+from modelkiln.checking.files import read_tensors
 from modelkiln.errors import KilnError
 from modelkiln.store import digests
-from modelkiln.verify.files import read_tensors
 from modelkiln.weights.evaluate import whole
 from modelkiln.weights.formats.index import stored_tensors
 from modelkiln.weights.formats.packed import dequantized

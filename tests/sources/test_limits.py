@@ -17,10 +17,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from modelkiln.checking.files import read_tensors
 from modelkiln.errors import KilnError
 from modelkiln.models.limits import check_config
 from modelkiln.store.files import read_json
-from modelkiln.verify.files import read_tensors
 from modelkiln.weights.evaluate import whole
 from modelkiln.weights.formats import pickles
 from modelkiln.weights.formats import safetensors as our_safetensors

@@ -14,12 +14,12 @@ from onnx_ir.passes import common
 
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
+from modelkiln.checking import compare
+from modelkiln.checking.comparison import Candidate
 from modelkiln.quantize.layout import Layout, QuantizedLayer
 from modelkiln.quantize.schemes import DynamicScheme, find_scheme
 from modelkiln.runtime.engine import Engine, manifest_of
 from modelkiln.runtime.rounding import RoundingRunner
-from modelkiln.verify import compare
-from modelkiln.verify.comparison import Candidate
 
 # The weights lie inside the file, which protobuf keeps under 2 GB.
 _MOST_WEIGHTS = 2**30

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from modelkiln.backends.base import Shapes
+from modelkiln.checking import compare
+from modelkiln.checking.comparison import Candidate, Comparison
+from modelkiln.checking.reference import Reference
 from modelkiln.quantize.denoising import Denoising
 from modelkiln.quantize.eager import Observer, denoise
 from modelkiln.runtime.engine import Engine, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.util import progress
-from modelkiln.verify import compare
-from modelkiln.verify.comparison import Candidate, Comparison
-from modelkiln.verify.reference import Reference
 
 Case = dict[str, Any]
 # Two right runs of a deep network round independently, and so lie up to √2 times their own error apart.

@@ -14,6 +14,8 @@ import torch
 
 from modelkiln import api
 from modelkiln.backends import all_backends
+from modelkiln.checking.compare import judged
+from modelkiln.checking.comparison import TOLERANCES
 from modelkiln.errors import KilnError
 from modelkiln.models import wide
 from modelkiln.runtime.engine import manifest_of
@@ -23,8 +25,6 @@ from modelkiln.self_test.harness import OTHER_SOURCE, SOURCE, Harness, write_pro
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_json
 from modelkiln.util.arrays import to_torch
-from modelkiln.verify.compare import judged
-from modelkiln.verify.comparison import TOLERANCES
 
 _HALF = f"{wide.DENOISER}_fp16"
 Check = Callable[[], str]

@@ -9,6 +9,8 @@ from safetensors.numpy import save_file
 
 from modelkiln import api
 from modelkiln.backends.base import Backend
+from modelkiln.checking.compare import compared
+from modelkiln.checking.reference import Reference
 from modelkiln.errors import KilnError
 from modelkiln.live.project import planned
 from modelkiln.models import miniature, wide
@@ -17,8 +19,6 @@ from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.examples import example_inputs
 from modelkiln.sources.seed import seeded_tensors
 from modelkiln.stages.verify import VerifyRequest
-from modelkiln.verify.compare import compared
-from modelkiln.verify.reference import Reference
 
 SOURCE, OTHER_SOURCE = "first", "second"
 """These pipelines differ only in their weights."""

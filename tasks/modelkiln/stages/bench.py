@@ -5,6 +5,7 @@ from pathlib import Path
 
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Stats, Step
+from modelkiln.checking.comparison import Comparison
 from modelkiln.stages import NETWORKS, Stage
 from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.comparing import Comparer, for_every_engine
@@ -12,7 +13,6 @@ from modelkiln.stages.compile import PlannedEngine, engine_path
 from modelkiln.store import manifest
 from modelkiln.store.keys import File
 from modelkiln.util.wording import human_size, human_time
-from modelkiln.verify.comparison import Comparison
 
 FORMAT = 1
 
@@ -40,7 +40,7 @@ def bench(artifact: Artifact) -> list[Step]:
 
 
 def run(request: Comparison, folder: Path) -> Stats:
-    from modelkiln.verify.timing import PYTORCH, timings
+    from modelkiln.checking.timing import PYTORCH, timings
 
     results, missing = timings(request, folder)
     document = {"format": FORMAT, "sizes": request.sizes, "results": results, "not_measured": missing}

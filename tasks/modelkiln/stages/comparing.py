@@ -6,6 +6,7 @@ from functools import partial
 from modelkiln import installed
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Resources, Step
+from modelkiln.checking.comparison import TOLERANCES, Candidate, Comparison, LoraFile, ReferenceSource, Tolerances
 from modelkiln.models.spec import ComponentSpec
 from modelkiln.sources.model import OpenModel
 from modelkiln.sources.parts import InFile
@@ -14,11 +15,10 @@ from modelkiln.stages.artifact import Artifact
 from modelkiln.stages.compile import PlannedEngine, engines, why_lacks_types
 from modelkiln.store.keys import Flat, Unkeyed
 from modelkiln.store.manifest import findings_beside
-from modelkiln.verify.comparison import TOLERANCES, Candidate, Comparison, LoraFile, ReferenceSource, Tolerances
 
 # TF32 keeps fp16's ten bits of each operand of a product, but may cut the rest off where fp16 would round.
 TF32_TOLERANCE = 1e-2
-CODE = ("verify/*.py", "runtime/rounding.py", "graph/block_formats.py", "runtime/examples.py")
+CODE = ("checking/*.py", "runtime/rounding.py", "graph/block_formats.py", "runtime/examples.py")
 BASE_MEMORY = 1_500_000_000
 
 

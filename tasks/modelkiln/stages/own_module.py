@@ -69,11 +69,11 @@ def size_check(spec: ComponentSpec, precision: str, graph: File, traced: Action,
     distinct = [sizes for index, sizes in enumerate(built) if sizes not in built[:index]]
     request = SizesRequest(spec.module, precision, graph, distinct, [] if nearby in built else [nearby])
     versions = {"trace": traced.key, **installed.versions("onnxruntime")}
-    return Action(__name__, code.digest("verify/sizes.py"), request, versions, Resources(4_000_000_000))
+    return Action(__name__, code.digest("checking/sizes.py"), request, versions, Resources(4_000_000_000))
 
 
 def run(request: SizesRequest, folder: Path) -> Stats:
-    from modelkiln.verify.sizes import require_right_at
+    from modelkiln.checking.sizes import require_right_at
 
     require_right_at(request.module, request.precision, request.graph.path, request.built, request.nearby)
     return {"sizes": request.built}

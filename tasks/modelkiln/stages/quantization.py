@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
+from modelkiln.checking.comparison import TOLERANCES
 from modelkiln.errors import KilnError
 from modelkiln.quantize import ranges
 from modelkiln.quantize.expressions import Quantize, plugin_code
@@ -10,7 +11,6 @@ from modelkiln.quantize.layout import Layout, QuantizeRequest
 from modelkiln.quantize.schemes import schemes
 from modelkiln.stages.artifact import Artifact
 from modelkiln.store.layout import CALIBRATION
-from modelkiln.verify.comparison import TOLERANCES
 from modelkiln.weights.recipe import WeightStep
 
 

@@ -25,7 +25,7 @@ from modelkiln.util import progress
 from modelkiln.weights.export import ExportRequest
 from modelkiln.weights.summary import Tensors
 
-_CODE = ("stages/screening.py", "quantize/**/*.py", "verify/compare.py", "runtime/examples.py")
+_CODE = ("stages/screening.py", "quantize/**/*.py", "checking/compare.py", "runtime/examples.py")
 _RESOURCES = Resources(4_000_000_000)
 _GRAIN = 0.05
 
@@ -63,9 +63,9 @@ def screened(artifact: Artifact, export: Step) -> Step:
 
 
 def run(request: ScreeningRequest, folder: Path) -> Stats:
+    from modelkiln.checking import compare
     from modelkiln.quantize import screening
     from modelkiln.runtime.examples import example_inputs
-    from modelkiln.verify import compare
 
     module, component = request.module, request.component.value
     inputs, layout = example_inputs(module, request.sizes), Layout(request.layout.path.read_bytes())

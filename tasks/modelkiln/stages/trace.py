@@ -28,10 +28,10 @@ _CODE = (
         for name in ("block_formats", "export", "packing", "patterns", "tracers", "wrapper", "recorder/*")
     ),
     *(f"quantize/{name}.py" for name in ("layout", "rewrite", "schemes/*")),
-    *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "verify/patches.py"),
+    *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "checking/patches.py"),
     *("util/formulas.py", "util/modules.py", "weights/rotation.py"),
 )
-_OWN_CODE = (*_CODE, "graph/own.py", "stages/own_module.py", "verify/sizes.py")
+_OWN_CODE = (*_CODE, "graph/own.py", "stages/own_module.py", "checking/sizes.py")
 _OBSERVED_CODE = (*_CODE, "observe/compare.py", "observe/shrinking.py", "observe/valueless.py")
 _RESOURCES, _COMPARING = Resources(memory=1_200_000_000), Resources(memory=3_000_000_000)
 
@@ -124,7 +124,7 @@ def run(request: TraceRequest, folder: Path) -> Stats:
 
     progress.phase("tracing")
     if isinstance(network, str):
-        from modelkiln.verify.patches import require_faithful
+        from modelkiln.checking.patches import require_faithful
 
         stats = write()
         if find_network(network).patches:
@@ -137,8 +137,8 @@ def run(request: TraceRequest, folder: Path) -> Stats:
         warnings = dict.fromkeys(found["warning"] for found in findings if "warning" in found)
         stats = write([{"has_independent_rows": found.get("has_independent_rows")} for found in findings])
         return stats | ({"warning": " ".join(warnings)} if warnings else {})
+    from modelkiln.checking import sizes
     from modelkiln.graph import own
-    from modelkiln.verify import sizes
 
     with own.noted() as read:
         makers[0]()

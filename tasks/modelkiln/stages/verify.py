@@ -13,6 +13,7 @@ from modelkiln import installed
 from modelkiln.backends.base import Shapes
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Resources, Stats, Step
+from modelkiln.checking.comparison import Candidate, Comparison, Tolerances
 from modelkiln.errors import KilnError
 from modelkiln.quantize.schemes import schemes
 from modelkiln.stages import Stage, onnx_source
@@ -23,7 +24,6 @@ from modelkiln.store import code
 from modelkiln.store.keys import File
 from modelkiln.store.layout import LAYOUT
 from modelkiln.util import progress
-from modelkiln.verify.comparison import Candidate, Comparison, Tolerances
 
 if TYPE_CHECKING:
     from modelkiln.quantize.denoising import Denoising
@@ -77,9 +77,9 @@ def verify(artifact: Artifact) -> list[Step]:
 
 
 def _run_float(request: VerifyRequest, folder: Path) -> Stats:
+    from modelkiln.checking import compare
+    from modelkiln.checking.reference import Reference
     from modelkiln.runtime.examples import example_inputs
-    from modelkiln.verify import compare
-    from modelkiln.verify.reference import Reference
 
     asked, tolerances = request.comparison, request.tolerances
     inputs = example_inputs(asked.module, asked.sizes)
@@ -137,10 +137,10 @@ def verify_quantized(artifact: Artifact) -> list[Step]:
 
 
 def _run_quantized(request: QuantizedVerifyRequest, folder: Path) -> Stats:
+    from modelkiln.checking import compare
     from modelkiln.quantize import kernels, losses, verify
     from modelkiln.quantize.denoising import FloatNetwork
     from modelkiln.runtime.examples import example_inputs
-    from modelkiln.verify import compare
 
     asked, (denoising,) = request.verify.comparison, request.denoising.values()
     candidate, layout, bound = asked.candidate, request.layout.path, request.verify.tolerances.for_engine
@@ -214,7 +214,7 @@ def verify_onnx(artifact: Artifact) -> list[Step]:
 
 
 def _run_onnx(request: OnnxVerifyRequest, folder: Path) -> Stats:
-    from modelkiln.verify import compare, onnx_file
+    from modelkiln.checking import compare, onnx_file
 
     progress.phase("running the original")
     candidate = request.candidate

@@ -14,13 +14,13 @@ from typing import Any
 import psutil
 
 from modelkiln.backends import all_backends
+from modelkiln.checking.comparison import Comparison
 from modelkiln.errors import KilnError
 from modelkiln.runtime.engine import manifest_of, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for, example_inputs
 from modelkiln.util import progress
 from modelkiln.util.arrays import to_torch
 from modelkiln.util.wording import one_line
-from modelkiln.verify.comparison import Comparison
 
 _SECONDS, _FEWEST_RUNS, _MOST_RUNS = 3, 3, 200
 PYTORCH, _COMPILED = "PyTorch", "torch.compile"
@@ -45,7 +45,7 @@ def _ours(request: Comparison, inputs: dict[str, Any], device: str, scratch: Pat
 def _pytorch(request: Comparison, inputs: dict[str, Any], device: str, scratch: Path) -> Inference:
     import torch
 
-    from modelkiln.verify.reference import Reference
+    from modelkiln.checking.reference import Reference
 
     module = Reference(request.module, request.reference.value, scratch)
     interface = manifest_of(request.candidate.files.graph.path).stats["interface"]

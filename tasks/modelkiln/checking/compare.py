@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.checking.comparison import Candidate, Tolerances
 from modelkiln.runtime.engine import Engine, open_engine, open_graph
 from modelkiln.runtime.examples import cast_for
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.util import progress
-from modelkiln.verify.comparison import Candidate, Tolerances
 
 FORMAT = 1
 _FP16_OVERFLOWS_AT = 65520

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from modelkiln.checking.comparison import LoraFile, ReferenceSource
+from modelkiln.checking.files import lacks_reader, read_metadata, read_tensors
 from modelkiln.models import find_family, find_network, observed_families
 from modelkiln.models.loras import by_own_names
 from modelkiln.models.spec import Architecture, ModuleSpec, returning_by_name
 from modelkiln.sources.parts import InFile, InFolder
 from modelkiln.util.wildcards import matching
-from modelkiln.verify.comparison import LoraFile, ReferenceSource
-from modelkiln.verify.files import lacks_reader, read_metadata, read_tensors
 from modelkiln.weights.evaluate import whole
 from modelkiln.weights.expression import is_stored_form
 from modelkiln.weights.loras.keys import EMBEDDINGS
