@@ -6,13 +6,24 @@ from typing import TYPE_CHECKING, Any
 from modelkiln.errors import KilnError, PromptTooLong
 
 if TYPE_CHECKING:
-    from modelkiln.api import build, load, pipeline
+    from modelkiln.api import build, load, pipeline, verify
     from modelkiln.cli.tasks import doit_config, outputs, tasks
     from modelkiln.runtime.engine import Engine
 
-__all__ = ["Engine", "KilnError", "PromptTooLong", "build", "doit_config", "load", "outputs", "pipeline", "tasks"]
+__all__ = [
+    "Engine",
+    "KilnError",
+    "PromptTooLong",
+    "build",
+    "doit_config",
+    "load",
+    "outputs",
+    "pipeline",
+    "tasks",
+    "verify",
+]
 
-_MODULES = {"build": "api", "load": "api", "pipeline": "api", "Engine": "runtime.engine"}
+_MODULES = {"build": "api", "load": "api", "pipeline": "api", "verify": "api", "Engine": "runtime.engine"}
 _MODULES |= dict.fromkeys(("doit_config", "outputs", "tasks"), "cli.tasks")
 
 

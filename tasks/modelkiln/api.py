@@ -3,7 +3,6 @@
 A server that only loads bundles imports nothing that builds, so each function imports that side when it needs it.
 """
 
-import functools
 import importlib.util
 import os
 from collections.abc import Callable, Mapping
@@ -19,8 +18,9 @@ from modelkiln.util import values
 from modelkiln.util.wording import quoted
 
 if TYPE_CHECKING:
-    from modelkiln.runtime.bundles import Bundle, Choice
-    from modelkiln.runtime.engine import Changer, Engine
+    from modelkiln.live.verifying import Check
+    from modelkiln.runtime.bundles import Choice
+    from modelkiln.runtime.engine import Engine
 
 
 def _folder(bundle: str | os.PathLike[str]) -> Path:
@@ -57,20 +57,6 @@ def _choice(settings: Mapping[str, Any], function: str) -> "Choice":
     return Choice(options, given.get("sizes", (sides,)), targets)
 
 
-def _changeable(may_build: bool, bundle: "Bundle", engine: "Engine", component: str) -> "Engine":
-    """Lets an engine of a bundle take new weights, if it takes them at run time."""
-
-    def changer() -> "Changer":
-        from modelkiln.live import origins, weights
-
-        return weights.LiveWeights(engine_weights, origins.of_bundle(bundle, component, may_build, loaded_in))
-
-    if engine.bound:
-        engine_weights, loaded_in = engine.bound, Path.cwd()
-        engine.changer = functools.cache(changer)
-    return engine
-
-
 def build(name: str, **settings: Any) -> list[Path]:
     """Brings a task, or an artifact's engine, up to date with all before it, and returns its files."""
     from modelkiln.live.project import planned
@@ -85,6 +71,7 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
 
     With `build=False` a stale engine is an error. With `bundle`, it comes from that folder and no checkpoint is needed.
     """
+    from modelkiln.live.bundled import with_own_weights
     from modelkiln.runtime import bundles
 
     if bundle is None:
@@ -95,7 +82,7 @@ def load(name: str, *, build: bool = True, bundle: str | os.PathLike[str] | None
 
     def from_bundle(found: bundles.Bundle) -> "Engine":
         component = found.component(artifact)
-        return _changeable(build, found, found.load(component, _choice(settings, "load")), component)
+        return with_own_weights(build, found, found.load(component, _choice(settings, "load")), component)
 
     with reported():
         return bundles.read(_folder(bundle), model or None, from_bundle)
@@ -133,4 +120,26 @@ def pipeline(
     sample = SampleSettings(**_read(choosing, READERS, "pipeline"), controlled=controlled)
     with reported():
         choice = _choice(settings, "pipeline")
-        return pipelines.of_bundle(_folder(bundle), model, sample, choice, functools.partial(_changeable, build))
+        return pipelines.of_bundle(_folder(bundle), model, sample, choice, build)
+
+
+def checks(name: str | None, bundle: str | os.PathLike[str], settings: Mapping[str, Any]) -> list["Check"]:
+    """Returns what `verify` does, with the checks that have failed too."""
+    from modelkiln.live import verifying
+    from modelkiln.runtime import bundles
+
+    choice = _choice(settings, "verify")
+    return bundles.read(_folder(bundle), None, lambda found: verifying.checks(found, name, choice))
+
+
+def verify(name: str | None = None, *, bundle: str | os.PathLike[str], **settings: Any) -> list["Check"]:
+    """Runs a bundle's engines beside the answers that it carries, and raises an error unless every one passes.
+
+    `name` narrows that to a MODEL, a COMPONENT or a MODEL/COMPONENT. The settings are those that `load` takes with it.
+    """
+    from modelkiln.live import verifying
+
+    with reported():
+        found = checks(name, bundle, settings)
+    verifying.require_passed(found)
+    return found

@@ -143,7 +143,8 @@ def test_one_set_of_engines_serves_many_customers(build, pipeline, customers, tm
     bundle = build("bundle", include="c*").folder
     assert not [task for task in build.ran if task.startswith("compile:c")]
     weights = sorted(name.removesuffix("/weights.pb") for name in files(bundle / "models") if name.endswith(".pb"))
-    assert weights == ["c1/text_encoder", "c1/unet", "c1/vae_decoder", "c1/vae_encoder", "c2/unet"]
+    assert weights == ["c1/text_encoder", "c1/unet", "c1/vae_decoder", "c1/vae_encoder"]
+    assert (bundle / "models" / "c2" / "unet" / "difference.safetensors").is_file()
     document = json.loads((bundle / "bundle.json").read_text())
     ours, adapted = document["components"]["unet"], document["models"]["c2"]["components"]["unet"]
     assert (ours["sources"], ours["loras"], adapted["sources"]) == ([{"source": "base/unet"}], [], ours["sources"])
@@ -209,7 +210,7 @@ def test_a_failed_bundle_leaves_the_old_one_and_clean_takes_only_ours(build, pip
     build("bundle", source=pipeline("ddpm"), **settings)
     monkeypatch.setattr("modelkiln.store.copies.clone", full_disk)
     with pytest.raises(OSError, match="No space"):
-        build("bundle", source=pipeline("ddpm"), engines_only=True, **settings)
+        build("bundle", source=pipeline("ddpm", 1), **settings)
     assert_denoises(modelkiln.load("unet", bundle=tmp_path / "served"), pipeline("ddpm"), 8, 8)
     (tmp_path / "served" / "notes.txt").write_text("mine")
     empty.folder = tmp_path

@@ -79,10 +79,7 @@ def test_verified_runs_verify_for_every_model_and_an_included_one_can_stop_it(bu
     with pytest.raises(KilnError, match="of model 'inked' has failed"):
         build("bundle", **settings)
     build("bundle", verified=True, **settings)
-    assert [task for task in build.ran if "verify" in task] == [
-        "verify:transformer_fp32",
-        "verify:inked/transformer_fp32",
-    ]
+    assert build.ran[-3:] == ["verify:transformer_fp32", "include:inked", "bundle"]
     for holder in (record(), record()["models"]["inked"]):
         assert holder["components"]["transformer"]["verified"][ENGINE]["engine"]["result"] == "passed"
     with pytest.raises(KilnError, match="does not match PyTorch"):
@@ -162,7 +159,7 @@ def test_a_merge_has_every_engine_and_one_copy_of_the_weights(build, runners):
     entry, bundle = record()["components"]["transformer"], Bundle(Path("served"))
     assert [path.split("/")[1] for path in entry["engines"]] == ["tensorrt-rtx-sm89", "onnxruntime-cpu"]
     assert list(entry["verified"]) == entry["engines"][1:]
-    options = [bundle.run_options("transformer", Choice(targets=(target,))) for target in ("sm89", "cpu")]
+    options = [bundle.run_options("transformer", path, Choice()) for path in entry["engines"]]
     assert options == [{"cuda_graphs": True}, {"weights_memory_gb": 1}]
     for name, results in zip(("transformer", "inked/transformer"), expected, strict=True):
         assert reference.worst_error(modelkiln.load(name, bundle="served")(**flux_inputs()), results) == 0

@@ -235,7 +235,7 @@ class Executor:
     def _occupy(self, step: Step) -> None:
         """Keeps `gc` out of the model's folder and of the user cache, between steps too."""
         with self._lock:
-            homes = {source.folder.parent for source in (step.needs if step.is_bundle else [step])}
+            homes = {source.folder.parent for source in ((*step.needs, *step.after) if step.is_bundle else [step])}
             for folder in {*homes, cache_root()} - self._occupied:
                 self._held.enter_context(in_use.marked(folder))
                 self._occupied.add(folder)

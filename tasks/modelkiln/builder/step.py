@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 Stats = dict[str, Any]
 """These figures go into the manifest. Some names are special: `digests` spares reading outputs again, `summary` and
-`warning` are shown to the user, `failure` fails a step whose outputs are still worth keeping, and `again` says that the
-worker has learnt of more inputs, and has made nothing."""
+`warning` are shown to the user, `failure` fails a step whose outputs are still worth keeping, `unchanged` lists the
+files of a bundle that stay in place, and `again` says that the worker has learnt of more inputs and made nothing."""
 
 
 class Resources(NamedTuple):

@@ -57,7 +57,7 @@ class Task:
         if self.problem:
             return self._earlier
         earlier = (other for step in self.steps for other in (*step.after, *step.needs, *step.runtime_needs.values()))
-        return list(dict.fromkeys(map(self._task_of, earlier)))
+        return [task for task in dict.fromkeys(map(self._task_of, earlier)) if task is not self]
 
     @cached_property
     def lookup_after(self) -> Sequence["Task"]:

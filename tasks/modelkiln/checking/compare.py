@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from modelkiln.checking import answers
 from modelkiln.checking.comparison import Candidate, Tolerances
-from modelkiln.runtime.engine import Engine, open_engine, open_graph
+from modelkiln.runtime.engine import Engine, open_graph, open_sizes
 from modelkiln.runtime.examples import cast_for
 from modelkiln.runtime.rounding import RoundingRunner
+from modelkiln.store import digests
 from modelkiln.util import progress
 
 FORMAT = 1
@@ -24,14 +26,13 @@ Results = Mapping[str, Any]
 def _token_errors(difference: Any, expected: Any, channels: int) -> Any:
     """Returns each token's relative error. One that is smaller than the median is set against that, as it may be 0."""
     errors, sizes = (np.linalg.norm(np.atleast_1d(x), axis=channels).ravel() for x in (difference, expected))
-    return errors / np.maximum(sizes, np.median(sizes[sizes > 0]) if sizes.any() else 1)
+    return errors / np.maximum(sizes, answers.median_size(sizes))
 
 
 def _by_token(differences: Sequence[Any], expected: Sequence[Any]) -> dict[str, float]:
     """Gives every token or pixel the same weight, so that a few large ones cannot hide the others' errors."""
     found = []
-    # From four axes on, the channels may be the last or the second.
-    for channels in (-1, 1) if expected[0].ndim > 3 else (-1,):
+    for channels in answers.channel_axes(expected[0]):
         errors = np.concatenate([_token_errors(*pair, channels) for pair in zip(differences, expected, strict=True)])
         found.append({"by_token": float(np.sqrt(np.mean(errors**2))), "median_token": float(np.median(errors))})
     return max(found, key=lambda figures: figures["by_token"])
@@ -67,6 +68,18 @@ def compared(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any
     return judged([engine(**cast_for(engine, inputs))], [wanted], tolerance)
 
 
+def results_of(engine: Engine, calls: Sequence[Results]) -> list[dict[str, Any]]:
+    return [engine(**cast_for(engine, inputs)) for inputs in calls]
+
+
+def open_candidate(candidate: Candidate) -> Engine | None:
+    """Opens a candidate's engine with its weights, if it can run here."""
+    if path := candidate.runnable_engine:
+        progress.phase("running the engine")
+        return open_sizes([path], candidate.run_options, candidate.files.weights.path.parent)
+    return None
+
+
 def judged(results: Sequence[Results], wanted: Sequence[Results], tolerance: float) -> dict[str, Any]:
     """Says whether the results of some calls pass. Each output must, both as a whole and token by token."""
     for ours, theirs in zip(results, wanted, strict=True):
@@ -94,19 +107,35 @@ def overflow(peaks: Mapping[str, float]) -> dict[str, Any] | None:
     return None
 
 
-def findings(
-    candidate: Candidate, inputs: Mapping[str, Any], expected: Mapping[str, Any], bounds: Tolerances
+def with_answers(
+    found: dict[str, Any],
+    inputs: Sequence[answers.Record],
+    expected: Sequence[Results],
+    outputs: Sequence[str],
+    tolerance: float,
 ) -> dict[str, Any]:
+    """Adds to some findings the record by which a server can check an engine, if the graph has passed."""
+    wanted = [{name: results[name] for name in outputs} for results in expected]
+    is_finite = all(np.isfinite(values.astype(np.float64)).all() for results in wanted for values in results.values())
+    if found["onnx"]["result"] == "passed" and is_finite:
+        return found | {"answers": answers.recorded(inputs, wanted, tolerance)}
+    return found
+
+
+def findings(
+    candidate: Candidate, inputs: Sequence[answers.Record], expected: Sequence[Results], bounds: Tolerances
+) -> dict[str, Any]:
+    """Judges a graph and its engine on some calls, whose inputs are given as their records."""
     progress.phase("running the optimized ONNX")
-    runner = RoundingRunner(candidate.files.graph.path, watch=True)
-    results = {"onnx": compared(open_graph(candidate.files.graph.path, runner), inputs, expected, bounds.tolerance)}
-    overflowing = overflow(runner.peaks)
-    del runner
-    results["engine"] = {"result": "not run", "why": candidate.why_not_run}
-    if path := candidate.runnable_engine:
-        progress.phase("running the engine")
-        results["engine"] = compared(open_engine(path, candidate.run_options), inputs, expected, bounds.for_engine)
-    return {**results, "overflow": overflowing}
+    calls, runner = list(map(answers.inputs_in, inputs)), RoundingRunner(candidate.files.graph.path, watch=True)
+    graph = open_graph(candidate.files.graph.path, runner)
+    found: dict[str, Any] = {"onnx": judged(results_of(graph, calls), expected, bounds.tolerance)}
+    outputs, overflowing = graph.outputs, overflow(runner.peaks)
+    del runner, graph
+    found["engine"] = {"result": "not run", "why": candidate.why_not_run}
+    if engine := open_candidate(candidate):
+        found["engine"] = judged(results_of(engine, calls), expected, bounds.for_engine)
+    return with_answers(found | {"overflow": overflowing}, inputs, expected, outputs, bounds.for_engine)
 
 
 def report(
@@ -122,4 +151,6 @@ def report(
         summary.append(f"{label}: {result} ({why})")
         if result == "failed" and not failure:
             failure = f"The {label} does not match {truth}: {why}. {cure(found['overflow'])}"
+    if "answers" in found:
+        stats["answers"] = {name: digests.of_json(part) for name, part in found["answers"].items()}
     return {**stats, "overflow": found["overflow"], "summary": summary, "failure": failure}

@@ -33,6 +33,8 @@ class ReferenceSource(NamedTuple):
     """These are the tensors that modelkiln has changed by its own arithmetic, for where no library can."""
     has_no_loader: bool
     """Neither diffusers nor PEFT makes the right weights of these files."""
+    by_layer: bool = False
+    """The model is too large for the machine in fp32, so each weight is read when it is used."""
 
 
 class Candidate(NamedTuple):
@@ -43,6 +45,8 @@ class Candidate(NamedTuple):
     why_not_run: str | None
     run_options: Flat[Any]
     output: str
+    difference: File | None = None
+    """The weights are those of the `files` with this applied."""
 
     @property
     def runnable_engine(self) -> Path | None:

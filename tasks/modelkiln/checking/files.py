@@ -13,6 +13,7 @@ import safetensors
 import torch
 
 from modelkiln import installed
+from modelkiln.checking.deferred import deferred
 from modelkiln.store import open_files
 from modelkiln.weights.evaluate import whole
 from modelkiln.weights.expression import Stored, Tensor
@@ -66,7 +67,7 @@ def _from_gguf(path: Path) -> Readers:
     return {tensor.name: partial(read, tensor) for tensor in reader.tensors}
 
 
-def _readers(path: Path, files: contextlib.ExitStack) -> Readers:
+def _readers(path: Path, files: contextlib.ExitStack, keep: bool) -> Readers:
     if (kind := format_of(path)) == "gguf":
         return _from_gguf(path)
     if kind == "safetensors":
@@ -74,7 +75,11 @@ def _readers(path: Path, files: contextlib.ExitStack) -> Readers:
         return {name: partial(opened.get_tensor, name) for name in opened.keys()}  # noqa: SIM118
     with open_files.open_shared(path) as file:
         state = state_dict_in(torch.load(file, "cpu", _PICKLE, weights_only=False, errors="replace"))
-    return {name: partial(state.pop, name) for name, value in state.items() if isinstance(value, torch.Tensor)}
+    return {
+        name: partial(state.get if keep else state.pop, name)
+        for name, value in state.items()
+        if isinstance(value, torch.Tensor)
+    }
 
 
 def _has_codes(path: Path) -> bool:
@@ -118,9 +123,12 @@ def _scaled_fp8(codes: Reader, scale: Reader, declared: Mapping[str, Any]) -> to
     return tensor.float() * scale().float().reshape(-1, *[1] * (tensor.ndim - 1))
 
 
-def _dequantizing(paths: Sequence[Path], files: contextlib.ExitStack) -> Readers:
-    """Returns a reader for each tensor, which applies what lies beside a quantized weight."""
-    readers = {name: read for path in paths for name, read in _readers(path, files).items()}
+def _dequantizing(paths: Sequence[Path], files: contextlib.ExitStack, keep: bool = False) -> Readers:
+    """Returns a reader for each tensor, which applies what lies beside a quantized weight.
+
+    Only with `keep` may it be called twice.
+    """
+    readers = {name: read for path in paths for name, read in _readers(path, files, keep).items()}
     declared = {layer: said for path in paths for layer, said in _declared(path, readers).items()}
     types = {name: entry.dtype for path in paths for name, entry in header_of(path).tensors.items()}
     is_marked, stored = any(name.endswith("scaled_fp8") for name in readers), dict[str, Stored]()
@@ -144,6 +152,20 @@ def read_tensors(paths: Sequence[Path], names: Collection[str] | None = None) ->
     with contextlib.ExitStack() as files:
         readers = _dequantizing(paths, files)
         return {name: _widened(readers[name]()) for name in dict.fromkeys(names or readers) if name in readers}
+
+
+def deferred_tensors(
+    paths: Sequence[Path], names: Collection[str] | None, files: contextlib.ExitStack
+) -> dict[str, Any]:
+    """Returns the same as `read_tensors`, but each matrix is read when it is used, for as long as `files` is open."""
+    readers = _dequantizing(paths, files, keep=True)
+
+    def read(name: str) -> torch.Tensor:
+        return _widened(readers[name]())
+
+    return {
+        name: deferred(read(name), partial(read, name)) for name in dict.fromkeys(names or readers) if name in readers
+    }
 
 
 def read_metadata(path: Path) -> dict[str, str]:

@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes import common
 
+from modelkiln.checking import answers
 from modelkiln.errors import KilnError
 from modelkiln.runtime.engine import manifest_of
 from modelkiln.runtime.rounding import widen
@@ -43,25 +44,29 @@ def _inputs(graph: Path, shapes: Mapping[str, Sequence[int]], is_positive: bool)
     for name, (dtype, _) in manifest_of(graph).stats["interface"]["inputs"].items():
         if "float" in dtype:
             values = random.uniform(0.5, 1.5, shapes[name]) if is_positive else random.standard_normal(shapes[name])
-            # Both sides get the same rounded values.
-            rounded = np.array(values).astype(numpy_dtype(dtype))
-            inputs[name] = rounded.astype(np.float64 if dtype == "float64" else np.float32)
+            inputs[name] = np.array(values, np.float64 if dtype == "float64" else np.float32)
         else:
             # Of whole numbers, only 0 and 1 are sure to be valid.
             inputs[name] = np.array(random.integers(int(is_positive), 2, shapes[name]), dtype)
     return inputs
 
 
+def _rounded(inputs: Mapping[str, Any], graph: Path) -> dict[str, Any]:
+    """Gives the original the same rounded values as the graph gets."""
+    declared = manifest_of(graph).stats["interface"]["inputs"]
+    return {name: x.astype(numpy_dtype(declared[name][0])).astype(x.dtype) for name, x in inputs.items()}
+
+
 def results_of(
     path: Path, data_files: Mapping[str, File], graph: Path, shapes: Mapping[str, Sequence[int]]
-) -> tuple[dict[str, Any], Mapping[str, Any]]:
-    """Returns inputs at which the original gives finite results, and those results."""
+) -> tuple[answers.Record, Mapping[str, Any]]:
+    """Returns the record of inputs at which the original gives finite results, and those results."""
     cause = "it gives values that are not finite"
     try:
         session = _session(path, data_files)
         for is_positive in (False, True):
-            inputs = _inputs(graph, shapes, is_positive)
-            results = session.run(None, inputs)
+            inputs = answers.of_inputs(_inputs(graph, shapes, is_positive))
+            results = session.run(None, _rounded(answers.inputs_in(inputs), graph))
             if all(np.isfinite(result).all() for result in results):
                 return inputs, dict(zip((output.name for output in session.get_outputs()), results, strict=True))
     except Exception as error:

@@ -47,7 +47,7 @@ def _pytorch(request: Comparison, inputs: dict[str, Any], device: str, scratch: 
 
     from modelkiln.checking.reference import Reference
 
-    module = Reference(request.module, request.reference.value, scratch)
+    module = Reference(request.module, request.reference.value._replace(by_layer=False), scratch)
     interface = manifest_of(request.candidate.files.graph.path).stats["interface"]
     types = {name: dtype for name, (dtype, _) in interface["inputs"].items()}
     # A CPU is slow in the narrow types, so there PyTorch has the advantage of fp32.

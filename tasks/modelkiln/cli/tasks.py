@@ -113,7 +113,8 @@ def as_doit_tasks(session: Session, task: Task) -> Iterator[dict[str, Any]]:
         read = [file for earlier in task.lookup_after for file in earlier.outputs]
         for step in () if read else task.steps:
             read += [*(file for need in step.needs for file in need.outputs), *step.sources]
-        own |= {"file_dep": list(map(str, read)), "targets": list(map(str, task.outputs))}
+        written = list(map(str, task.outputs))
+        own |= {"file_dep": [file for file in map(str, read) if file not in written], "targets": written}
         own["clean"] = [lambda dryrun: cleaning.clean(task, dryrun, every_setting=session.force)]
     yield {"basename": task.name, **own}
 

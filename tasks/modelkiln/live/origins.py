@@ -131,10 +131,7 @@ def _opened(folder: Path, graph: object, bound: BoundWeights, what: str) -> Weig
             f"{what} has another graph or layout than this engine: its config, its settings or the version of "
             "modelkiln differs. Load its own engine."
         )
-    file = WeightsFile(folder, bound.layout)
-    for _ in file.read_through():
-        pass
-    return file
+    return WeightsFile(folder, bound.layout).checked()
 
 
 def next_request(loaded: ModelRequest | None, now: Origin, model: str | None, given: Mapping[str, Any]) -> ModelRequest:
@@ -170,11 +167,13 @@ def from_project(now: Origin, bound: BoundWeights, request: ModelRequest) -> tup
         return open_fresh(plan, task.chain, may_build, opened)
 
 
-def from_bundle(now: Origin, bound: BoundWeights, bundle: bundles.Bundle) -> tuple[WeightsFile, Origin]:
-    component = bundle.component(now.artifact)
+def from_bundle(bound: BoundWeights, bundle: bundles.Bundle, component: str) -> WeightsFile:
+    """Returns the weights.pb of a bundle's model. The one that the engine has is not read again."""
     built, what = next(iter(bundle.keys(component).values())), f"The {component} in {bundle.folder}"
-    if not built.get("runtime_weights"):
+    if not bundle.has_runtime_weights(component):
         raise KilnError(f"{what} has its weights embedded. Bundle it again with runtime_weights=true.")
+    weights = bundle.file(bundle.weights(component))
+    if (weights.digest, built["graph"]) == (bound.file.digest, bound.graph) and bound.file.is_as_opened():
+        return bound.file
     with bundle.checked(bundle.weights_records(component)):
-        file = _opened(bundle.folder / bundle.components[component]["folder"], built["graph"], bound, what)
-    return file, of_bundle(bundle, component, now.may_build, working_folder())
+        return _opened(weights.path.parent, built["graph"], bound, what)

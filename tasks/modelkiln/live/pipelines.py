@@ -8,6 +8,7 @@ from typing import Any
 
 from modelkiln.errors import KilnError
 from modelkiln.live import reported
+from modelkiln.live.bundled import with_own_weights
 from modelkiln.models.spec import SampleSettings
 from modelkiln.runtime import bundles, interchange
 from modelkiln.runtime.assembly import Assembly
@@ -53,15 +54,13 @@ def _difference(pipeline: Any, ours: Assembly, theirs: Assembly) -> str | None:
     return None
 
 
-def of_bundle(
-    folder: Path, model: str, sample: SampleSettings, choice: bundles.Choice, make_changeable: Callable[..., Engine]
-) -> Any:
+def of_bundle(folder: Path, model: str, sample: SampleSettings, choice: bundles.Choice, may_build: bool) -> Any:
     current = model
 
     def opened(bundle: bundles.Bundle) -> tuple[Assembly, Assembled]:
         assembly, read = BundledModel(bundle, sample, choice).assembly()
         with bundle.checked(read):
-            return assembly, changeable(assembly, functools.partial(make_changeable, bundle))
+            return assembly, changeable(assembly, functools.partial(with_own_weights, may_build, bundle))
 
     def states_for(bundle: bundles.Bundle) -> dict[Any, Any]:
         wanted, read = BundledModel(bundle, sample, choice).assembly()
@@ -72,12 +71,8 @@ def of_bundle(
                     f"Model {bundle.name!r} in {folder} has {difference}. New weights are therefore not enough for "
                     f"this pipeline. Make another: modelkiln.pipeline({bundle.name!r}, bundle=…)."
                 )
-        states = {}
-        for name, engine in made.engines.items():
-            if engine.changer and (weights := wanted.networks[name].built.weights):
-                live: Any = engine.changer()
-                states[live] = live.state_in(bundle, name, weights.digest)
-        return states
+        changers: list[Any] = [engine.changer() for engine in made.engines.values() if engine.changer]
+        return {live: live.state_in(bundle) for live in changers}
 
     def set_weights(model: str | None = None) -> None:
         """Gives every engine the weights that a model of the bundle has now: by default, the one that is in use."""

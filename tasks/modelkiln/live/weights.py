@@ -11,7 +11,7 @@ from modelkiln.config.table import Table
 from modelkiln.config.weights import read_loras
 from modelkiln.errors import KilnError
 from modelkiln.live import origins, reported
-from modelkiln.live.changes import StagedWeights, commit, held_tensors
+from modelkiln.live.changes import StagedWeights, commit
 from modelkiln.live.origins import Origin
 from modelkiln.quantize.expressions import Quantize
 from modelkiln.quantize.schemes import find_scheme
@@ -22,15 +22,19 @@ from modelkiln.sources.parts import Contents
 from modelkiln.sources.trees import Location
 from modelkiln.store import memo
 from modelkiln.util import progress
+from modelkiln.weights.difference import Difference
 from modelkiln.weights.expression import Held, Tensor
+from modelkiln.weights.held import held_tensors
 from modelkiln.weights.recipe import MergeLoras, Recipe
 
 
 class State(NamedTuple):
-    """Says what an engine's weights are made of. Each of the last two is merged into what comes before it."""
+    """Says what an engine's weights are made of. Each of the last three is merged into what comes before it."""
 
     file: WeightsFile
     origin: Origin
+    difference: Difference | None = None
+    """A bundle's model differs by this from the file."""
     with_own_loras: Mapping[str, Tensor] = {}
     """These are the tensors that `set_loras` has changed."""
     adapters: Sequence[tuple[Location, LoraSettings]] = ()
@@ -39,7 +43,8 @@ class State(NamedTuple):
     def contents(self, changed: Mapping[str, Tensor]) -> Contents:
         """Returns every tensor in float: the file's own, but for those that are `changed` already."""
         held = held_tensors(self.file)
-        return Contents({**held, **self._floats(held), **changed}, {}, self.origin.safe_to_ignore)
+        own = self.difference.applied_to(held) if self.difference else self._floats(held)
+        return Contents({**held, **own, **changed}, {}, self.origin.safe_to_ignore)
 
     def _floats(self, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Returns what the quantized weights were made from, or for a bundle what their codes stand for."""
@@ -101,24 +106,26 @@ class LiveWeights:
         with reported():
             if bundle is None:
                 request = origins.next_request(self._loaded_by, now, model, settings)
-                found = origins.from_project(now, self.bound, request)
+                state = State(*origins.from_project(now, self.bound, request), adapters=self.state.adapters)
             elif settings:
                 raise KilnError(
                     f"A bundle is already built, so {', '.join(settings)} cannot apply. Leave settings out."
                 )
             else:
-                find = partial(origins.from_bundle, now, self.bound)
-                found = bundles.read(Path(bundle).expanduser(), now.included_model if model is None else model, find)
-            change({self: State(*found, adapters=self.state.adapters)})
+                find = partial(self.state_in, may_build=now.may_build)
+                state = bundles.read(Path(bundle).expanduser(), now.included_model if model is None else model, find)
+            change({self: state})
 
-    def state_in(self, bundle: bundles.Bundle, component: str, digest: str) -> State:
-        """Returns the state in which the engine has a bundle's weights, whose file has this digest."""
-        file, origin = self.state.file, self.state.origin
-        if digest == file.digest:
-            origin = origins.of_bundle(bundle, component, origin.may_build, working_folder())
-        else:
-            file, origin = origins.from_bundle(origin, self.bound, bundle)
-        return State(file, origin, adapters=self.state.adapters)
+    def state_in(self, bundle: bundles.Bundle, may_build: bool | None = None) -> State:
+        """Returns the state in which the engine has the weights of a bundle's model."""
+        now, component = self.state, bundle.component(self.state.origin.artifact)
+        file = origins.from_bundle(self.bound, bundle, component)
+        may_build = now.origin.may_build if may_build is None else may_build
+        origin, difference = origins.of_bundle(bundle, component, may_build, working_folder()), None
+        if name := bundle.difference(component):
+            with bundle.checked([name]):
+                difference = Difference(*bundle.file(name))
+        return State(file, origin, difference, adapters=now.adapters)
 
     def set_loras(self, loras: Sequence[Any]) -> None:
         origin = self.state.origin

@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import get_args
 
 from modelkiln import plugins
@@ -15,7 +15,7 @@ from modelkiln.errors import KilnError
 from modelkiln.quantize.schemes import schemes
 from modelkiln.sources.configs import ConfigResolver
 from modelkiln.sources.locate import Locator
-from modelkiln.stages import CALIBRATE, CHAIN, Kind, Stage, calibrate
+from modelkiln.stages import CALIBRATE, CHAIN, INCLUDE, Kind, Stage, calibrate
 from modelkiln.stages.artifact import Artifact, ModelContext
 from modelkiln.store.layout import CALIBRATION
 from modelkiln.util.dtypes import PRECISIONS
@@ -32,7 +32,7 @@ def all_stages() -> list[Stage]:
     stages = [stage for module in modules for stage in getattr(module, "STAGES", None) or [module.STAGE]]
     of_artifacts = [kind for kind in get_args(Kind) if kind != "model"]
     for stage in plugins.declared("STAGE"):
-        if any(other.name == stage.name for other in stages):
+        if stage.name in (INCLUDE, *(other.name for other in stages)):
             raise KilnError(f"A plugin declares the stage {stage.name!r}, which exists already. Give it another name.")
         if set(stage.kinds) != {"model"} and not set(stage.kinds).issubset(of_artifacts):
             raise KilnError(f"The stage {stage.name!r} needs some of the kinds {of_artifacts}, or else only 'model'.")
@@ -53,7 +53,7 @@ def stage_names(of_models: bool) -> list[str]:
 
 
 def task_name(stage: str, model: str, artifact: str) -> str:
-    if stage in stage_names(of_models=True):
+    if stage in (*stage_names(of_models=True), INCLUDE):
         return stage if model == DEFAULT_MODEL else f"{stage}:{model}"
     return f"{stage}:{artifact}" if model == DEFAULT_MODEL else f"{stage}:{model}/{artifact}"
 
@@ -70,7 +70,7 @@ class Plan:
     """Plans the models that `only` matches, or all. A plan that `builds` may download, and asks the cluster afresh."""
 
     def __init__(
-        self, project: Project, only: Collection[str] | None = None, builds: bool = True, words: Iterable[str] = ()
+        self, project: Project, only: Collection[str] | None = None, builds: bool = True, words: Collection[str] = ()
     ) -> None:
         """The plan has the quantized artifacts that any of these `words`, such as tasks' names, ask for."""
         self.project, self.builds = project, builds
@@ -88,6 +88,8 @@ class Plan:
         locator, resolver = Locator(project, may_download=builds), ConfigResolver(cache if builds else None)
         self.find_placement = functools.cache(cluster.place if cluster else place)
         wanted = {name for pattern in (["*"] if only is None else only) for name in matching(project.models, pattern)}
+        if any(word.startswith(f"{INCLUDE}:") for word in words):
+            wanted |= {name for name, model in project.models.items() if wanted.intersection(model.bundle.include)}
         while included := {other for name in wanted for other in project.models[name].bundle.include} - wanted:
             wanted |= included
         self.models = {
@@ -99,6 +101,9 @@ class Plan:
         self._last_task_of: dict[Artifact, Task] = {}
         for model in self.models.values():
             model.included = {name: self.models[name] for name in model.settings.bundle.include}
+            for other in model.included.values():
+                other.included_in.append(model)
+        for model in self.models.values():
             self._add_model(model)
 
     def _task_of(self, step: Step) -> Task:
@@ -140,6 +145,11 @@ class Plan:
                 self._add_artifact(model.artifact(component, precision), chains[component])
         for component, chain in chains.items():
             self._add_quantized(model.artifact(component), chain)
+        if model.included_in or (not self.builds and INCLUDE in model.on_disk):
+            # A build that bundles no other model is spared this import.
+            from modelkiln.stages import include
+
+            self._add(include.STAGE, model, None, ())
         for stage in _stages_for("model"):
             if not (model.is_onnx and stage.name == "sample"):
                 task = self._add(stage, model, None, ())

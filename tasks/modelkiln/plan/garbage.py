@@ -13,7 +13,7 @@ from modelkiln.observe import VALUES
 from modelkiln.plan import Plan
 from modelkiln.plan.inventory import built_engines, lies_where_built
 from modelkiln.sources.local_files import files_of
-from modelkiln.stages import COMPARISONS
+from modelkiln.stages import COMPARISONS, INCLUDE
 from modelkiln.store import answers, bundle_folders, folders, in_use, manifest
 from modelkiln.store.cache import cache_folder, cache_root
 from modelkiln.store.files import is_plain_file
@@ -91,7 +91,7 @@ def _stale_outputs(plan: Plan, task: Task) -> Iterator[tuple[Path, manifest.Mani
     if task.stage == "compile":
         engines = [engine for engine in built_engines(plan, task) if engine.is_outdated]
         yield from ((engine.path, engine.record, engine.status.reason) for engine in engines)
-    for step in task.steps if task.stage == "export" else ():
+    for step in task.steps if task.stage in ("export", INCLUDE) else ():
         if not step.shared_as and (record := plan.executor.scan.record(step)):
             with contextlib.suppress(Pending, KilnError, OSError):
                 if change := plan.executor.scan.change(step):

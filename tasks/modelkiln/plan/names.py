@@ -10,7 +10,7 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.models import EXAMPLE_ARTIFACT, registry
 from modelkiln.plan import Plan, on_request, stage_names
 from modelkiln.quantize.schemes import schemes
-from modelkiln.stages import CALIBRATE
+from modelkiln.stages import CALIBRATE, INCLUDE
 from modelkiln.util.dtypes import PRECISIONS
 from modelkiln.util.values import PRECISION_ALIASES
 from modelkiln.util.wildcards import matching
@@ -28,7 +28,7 @@ def _of_artifact(word: str) -> re.Match[str] | None:
 
 def _of_model(word: str) -> re.Match[str] | None:
     """Reads the name of a task that works on a whole model."""
-    stages = "|".join(map(re.escape, stage_names(of_models=True)))
+    stages = "|".join(map(re.escape, [*stage_names(of_models=True), INCLUDE]))
     return re.fullmatch(rf"({stages})(:(?P<model>[^/]*))?(?P<artifact>)", word)
 
 

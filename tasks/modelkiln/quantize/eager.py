@@ -17,6 +17,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from modelkiln.backends.base import Shapes
+from modelkiln.checking.deferred import deferred
 from modelkiln.errors import KilnError
 from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models import find_network, for_each_call
@@ -25,7 +26,6 @@ from modelkiln.quantize.denoising import Denoising, FloatNetwork
 from modelkiln.runtime.drawing import drawer
 from modelkiln.runtime.engine import Engine
 from modelkiln.runtime.pipeline import around
-from modelkiln.runtime.stand_ins import Absent
 from modelkiln.store.layout import GUARDS
 from modelkiln.util import progress
 from modelkiln.util.arrays import to_torch
@@ -182,7 +182,7 @@ class StreamingRunner(FloatRunner):
 
     def _values(self, name: str, empty: Any, is_layer: bool) -> Any:
         fetch = partial(super()._values, name, empty, is_layer)
-        return Absent(empty, torch.device("cpu"), fetch) if is_layer else fetch()
+        return deferred(empty, fetch) if is_layer else fetch()
 
 
 class _Graph:

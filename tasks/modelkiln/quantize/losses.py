@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from modelkiln.quantize.denoising import FloatNetwork
-from modelkiln.quantize.eager import FloatRunner, Observer
+from modelkiln.quantize.eager import FloatRunner, Observer, StreamingRunner
 from modelkiln.quantize.layout import Layout
 from modelkiln.quantize.schemes import find_scheme
 from modelkiln.store.layout import WEIGHTS, Region
@@ -54,11 +54,17 @@ class _Losses(Observer):
 
 
 def weigh_layers(
-    network: FloatNetwork, layout: Path, cases: Sequence[Mapping[str, Any]]
+    network: FloatNetwork, layout: Path, cases: Sequence[Mapping[str, Any]], by_layer: bool = False
 ) -> tuple[dict[str, float], dict[str, list[int]]]:
     """Returns each quantized layer's share of the squared error, the largest first, and the shape of its input."""
     losses = _Losses(layout)
-    runner, random = FloatRunner(network, "cpu", losses), torch.Generator().manual_seed(0)
+    assert network.tensors
+    runner = (
+        StreamingRunner(network.module, network.tensors.by_name, losses)
+        if by_layer
+        else FloatRunner(network, "cpu", losses)
+    )
+    random = torch.Generator().manual_seed(0)
     for inputs in cases:
         results = [result for result in runner.forward(inputs) if result.requires_grad]
         probes = (torch.randn(result.shape, generator=random) / (result.detach().norm() + 1e-30) for result in results)

@@ -2,19 +2,16 @@
 
 import gc
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from modelkiln.backends.base import Shapes
-from modelkiln.checking import compare
-from modelkiln.checking.comparison import Candidate, Comparison
-from modelkiln.checking.reference import Reference
+from modelkiln.checking import answers, compare
+from modelkiln.checking.comparison import Candidate
 from modelkiln.quantize.denoising import Denoising
 from modelkiln.quantize.eager import Observer, denoise
-from modelkiln.runtime.engine import Engine, open_engine, open_graph
-from modelkiln.runtime.examples import cast_for
+from modelkiln.runtime.engine import open_graph
 from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.util import progress
 
@@ -39,37 +36,42 @@ def observed_cases(denoising: Denoising, shapes: Shapes) -> list[Case]:
     return [inputs.seen[at] for at in sorted({0, len(inputs.seen) // 2, len(inputs.seen) - 1})]
 
 
-def _results(engine: Engine, cases: Sequence[Case]) -> list[Case]:
-    return [engine(**cast_for(engine, case)) for case in cases]
+def _bound(least: float, graph: Mapping[str, Any], has_activations: bool) -> float:
+    """Returns how far an engine may be from its graph, given how that compares with the float model."""
+    # A value that lands on the other side of a code moves many more in the next layer.
+    return max(least, float(f"{_MARGIN * compare.error_in(graph):.2g}")) if has_activations else least
 
 
-def in_pytorch(asked: Comparison, cases: Sequence[Case], scratch: Path) -> tuple[list[Case], list[str]]:
-    """Returns the float model's results, and what a comparison with them leaves unchecked."""
-    reference = Reference(asked.module, asked.reference.value, scratch)
-    return [reference.results(case) for case in cases], reference.unchecked
+class Calls(NamedTuple):
+    """Holds the inputs of some calls, and the float model's results."""
+
+    inputs: Sequence[Case]
+    expected: Sequence[Case]
 
 
 def findings(
     candidate: Candidate,
-    cases: Sequence[Case],
-    expected: Sequence[Case],
+    judged: Calls,
+    seeded: Calls,
+    records: Sequence[answers.Record],
     from_float: float,
     bound: float,
     has_activations: bool,
 ) -> dict[str, Any]:
-    """Judges the graph beside the float model within `from_float`, and the engine beside the graph within `bound`."""
+    """Judges the graph beside the float model within `from_float`, and the engine beside the graph within `bound`.
+
+    A server gets the `records` of the `seeded` calls with the graph's results, as a run's inputs would take megabytes.
+    """
     progress.phase("running the optimized ONNX")
     runner = RoundingRunner(candidate.files.graph.path, watch=True)
-    results = _results(open_graph(candidate.files.graph.path, runner), cases)
-    found = {"onnx": compare.judged(results, expected, from_float)}
-    found["engine"] = {"result": "not run", "why": candidate.why_not_run}
-    overflow = compare.overflow(runner.peaks)
-    del runner
-    if has_activations:
-        # A value that lands on the other side of a code moves many more in the next layer.
-        noise = compare.error_in(found["onnx"])
-        bound = max(bound, float(f"{_MARGIN * noise:.2g}"))
-    if path := candidate.runnable_engine:
-        progress.phase("running the engine")
-        found["engine"] = compare.judged(_results(open_engine(path, candidate.run_options), cases), results, bound)
-    return {**found, "overflow": overflow}
+    graph = open_graph(candidate.files.graph.path, runner)
+    results = compare.results_of(graph, judged.inputs)
+    found: dict[str, Any] = {"onnx": compare.judged(results, judged.expected, from_float)}
+    found |= {"engine": {"result": "not run", "why": candidate.why_not_run}, "overflow": compare.overflow(runner.peaks)}
+    answered, outputs = results if seeded is judged else compare.results_of(graph, seeded.inputs), graph.outputs
+    del runner, graph
+    if engine := compare.open_candidate(candidate):
+        tolerance = _bound(bound, found["onnx"], has_activations)
+        found["engine"] = compare.judged(compare.results_of(engine, judged.inputs), results, tolerance)
+    tolerance = _bound(bound, compare.judged(answered, seeded.expected, from_float), has_activations)
+    return compare.with_answers(found, records, answered, outputs, tolerance)

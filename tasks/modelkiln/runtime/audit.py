@@ -9,7 +9,7 @@ from modelkiln.errors import KilnError
 from modelkiln.runtime import bundles
 from modelkiln.store import manifest
 from modelkiln.store.manifest import Manifest
-from modelkiln.store.provenance import Report, verdict_on, weights_of
+from modelkiln.store.provenance import Report, findings_on, verdict_in, weights_of
 
 _OF_WEIGHTS = ("sources", "checkpoint_digest", "loras", "embeddings", "ignore_tensors", "digest")
 _NO_SETTINGS = ("graph", "layout", "weights", "export_version", "shapes", "output", "version", "compiler version")
@@ -39,7 +39,8 @@ def of_engine(path: Path) -> Report:
     if damage := record.damage(path.parent):
         raise KilnError(f"{damage}, so its manifest does not describe it. Copy or build the engine again.")
     weights, component = weights_of(path, record), record.stats.get("graph_from", {}).get("component")
-    verified = verdict_on(path, record, weights.get("digest"))
+    found = findings_on(manifest.findings_beside(path, "verify"), record, weights.get("digest"))
+    verified = found and verdict_in(found, record.outputs[path.name]["digest"])
     return {"engine": path.name, "component": component, "weights": weights, **_build_of(record), "verified": verified}
 
 

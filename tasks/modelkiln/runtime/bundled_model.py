@@ -13,7 +13,7 @@ from modelkiln.runtime import old_bundles
 from modelkiln.runtime.assembly import Assembly, Built
 from modelkiln.runtime.bundles import Bundle, Choice
 from modelkiln.store.keys import File, Flat
-from modelkiln.store.layout import HOST_WEIGHTS, INDEX, SCHEDULER_CONFIG, WEIGHTS, Region
+from modelkiln.store.layout import HOST_WEIGHTS, INDEX, SCHEDULER_CONFIG, Region
 from modelkiln.util.values import Range
 
 _SET_BASE = 'Bundle a whole pipeline. For a single file, set base = "a diffusers folder or hub id".'
@@ -114,9 +114,9 @@ class BundledModel:
         if host:
             read.append(name := f"{component}/{HOST_WEIGHTS}")
             weights = bundle.file(name)
-        elif bundle.keys(component)[engines[0]].get("runtime_weights"):
-            weights = bundle.file(f"{entry['folder']}/{WEIGHTS}")
-        return Built(list(map(bundle.file, engines)), weights, host, bundle.run_options(component, choice))
+        elif bundle.has_runtime_weights(component):
+            weights = bundle.file(bundle.weights(component))
+        return Built(list(map(bundle.file, engines)), weights, host, bundle.run_options(component, engines[0], choice))
 
     def assembly(self) -> tuple[Assembly, list[str]]:
         """Returns the pipeline that the settings ask for, and the bundle's files that it reads."""

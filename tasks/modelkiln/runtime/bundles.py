@@ -1,6 +1,7 @@
 """Loads engines from a folder that `bundle` made."""
 
 import contextlib
+import copy
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from modelkiln.runtime.engine import Engine, manifest_of, no_graph, open_sizes, 
 from modelkiln.store import bundle_folders, manifest, memo
 from modelkiln.store.files import read_json
 from modelkiln.store.keys import File
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, LAYOUT, WEIGHTS
+from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, DIFFERENCE, LAYOUT, WEIGHTS
 from modelkiln.util.values import Range
 
 T = TypeVar("T")
@@ -40,6 +41,10 @@ def _covers(taken: Mapping[str, Sequence[int]], wanted: Mapping[str, Range]) -> 
     return all(Range(*taken[axis]).covers(size) for axis, size in wanted.items() if axis in taken)
 
 
+def _main_components(document: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    return {name: {"folder": name, **entry} for name, entry in document["components"].items()}
+
+
 class Choice(NamedTuple):
     """Says which of a bundle's engines to open, and how to run them. With no size or target, any will do."""
 
@@ -52,7 +57,7 @@ class Choice(NamedTuple):
 class Bundle:
     """Shows one model of a bundle: by default the one whose engines it has."""
 
-    def __init__(self, folder: Path, model: str | None = None) -> None:
+    def __init__(self, folder: Path) -> None:
         folder = bundle_folders.readable(folder)
         record = manifest.read(manifest.path_for(folder / BUNDLE))
         if record is None or not (folder / BUNDLE).is_file():
@@ -71,17 +76,27 @@ class Bundle:
             )
         self.document = old_bundles.migrated(stored, record)
         self.name: str = self.document["model"]
-        entries: dict[str, dict[str, Any]] = self.document["components"]
-        self.components = {name: {"folder": name, **entry} for name, entry in entries.items()}
+        self.components = _main_components(self.document)
         if not (_lists_its_files(record) if "model" in stored else old_bundles.fits_layout(record, self.components)):
             raise KilnError(f"{manifest.path_for(folder / BUNDLE)} is damaged. Copy the bundle again.")
         self._root = ""
-        others = self.document.get("models", {})
+
+    @property
+    def models(self) -> list[str]:
+        """Returns the name of the main model, and those of the included ones."""
+        return [self.document["model"], *self.document.get("models", {})]
+
+    def of_model(self, model: str | None) -> "Bundle":
+        """Returns the same bundle, showing one of its models."""
+        shown, others = copy.copy(self), self.document.get("models", {})
+        shown.name, shown._root = self.document["model"], ""
+        shown.components = _main_components(self.document)
         if model and (own := others.get(model)):
-            self.name, self._root = model, f"{own['folder']}/"
-            self.components = {name: self.components[name] | entry for name, entry in own["components"].items()}
-        elif model not in (None, "default", self.name):
-            raise KilnError(f"{folder} has no model {model!r}. {suggest(str(model), [self.name, *others])}")
+            shown.name, shown._root = model, f"{own['folder']}/"
+            shown.components = {name: shown.components[name] | entry for name, entry in own["components"].items()}
+        elif model not in (None, "default", shown.name):
+            raise KilnError(f"{self.folder} has no model {model!r}. {suggest(str(model), self.models)}")
+        return shown
 
     @property
     def record(self) -> Mapping[str, Any] | None:
@@ -97,13 +112,16 @@ class Bundle:
     def checked(self, names: Iterable[str]) -> Iterator[None]:
         """Checks that these files are listed and undamaged, and stay so in the block. A server may lack others."""
         wanted = [self._listed(name) for name in names]
-        with memo.unchanged(self.folder / name for name in wanted):
-            if damage := self._record.damage(self.folder, only=wanted):
-                raise KilnError(f"In {self.folder}, {damage}. Copy the bundle again.")
+        homes = {name: bundle_folders.home_of(name, self.folder) for name in wanted}
+        with memo.unchanged(home / name for name, home in homes.items()):
+            for name, home in homes.items():
+                if damage := self._record.damage(home, [name]):
+                    raise KilnError(f"In {home}, {damage}. Copy the bundle again.")
             yield
 
     def file(self, name: str) -> File:
-        return File(self.folder / name, self._record.outputs[self._listed(name)]["digest"])
+        digest = self._record.outputs[self._listed(name)]["digest"]
+        return File(bundle_folders.home_of(name, self.folder) / name, digest)
 
     def names(self) -> list[str]:
         return list(self._record.outputs)
@@ -116,7 +134,12 @@ class Bundle:
         if (name := self._root + path) not in self._record.outputs:
             return None
         with self.checked([name]):
-            return read_json(self.folder / name)
+            return read_json(self.file(name).path)
+
+    def configs(self) -> dict[str, Any]:
+        """Returns the JSON files that an included model has as a pipeline's folder does, by their paths there."""
+        own = (name for name in self._record.inputs["configs"] if name.startswith(self._root))
+        return {path: self.json(path) for path in (name.removeprefix(self._root) for name in own)}
 
     def component(self, name: str) -> str:
         """Returns the component that a component's or an artifact's name stands for."""
@@ -125,16 +148,32 @@ class Bundle:
             raise KilnError(f"{self.folder} has no {name!r}. {suggest(name, by_artifact)}")
         return by_artifact.get(name, name)
 
+    def _weights_folder(self, component: str) -> str:
+        entry = self.components[component]
+        return str(entry.get("difference_from", entry["folder"]))
+
+    def weights(self, component: str) -> str:
+        """Returns the name of a component's runtime weights, to which its `difference` has yet to be applied."""
+        return f"{self._weights_folder(component)}/{WEIGHTS}"
+
+    def difference(self, component: str) -> str | None:
+        """Returns the name of the file by which the model's weights differ from those, if they do."""
+        entry = self.components[component]
+        return f"{entry['folder']}/{DIFFERENCE}" if "difference_from" in entry else None
+
     def weights_records(self, component: str) -> list[str]:
         """Returns the files against which runtime weights are checked as they are read."""
-        return [f"{self.components[component]['folder']}/{name}" for name in (LAYOUT, WEIGHTS + manifest.SUFFIX)]
+        return [f"{self._weights_folder(component)}/{name}" for name in (LAYOUT, WEIGHTS + manifest.SUFFIX)]
+
+    def has_runtime_weights(self, component: str) -> bool:
+        return any(built.get("runtime_weights") for built in self.keys(component).values())
 
     def records(self, component: str) -> dict[str, manifest.Manifest]:
         """Returns the manifest of each of a component's engines, by its path."""
         if component not in self._records:
             engines = self.components[component]["engines"]
             with self.checked(path + manifest.SUFFIX for path in engines):
-                self._records[component] = {path: manifest_of(self.folder / path) for path in engines}
+                self._records[component] = {path: manifest_of(self.file(path).path) for path in engines}
         return self._records[component]
 
     def keys(self, component: str) -> dict[str, Mapping[str, Any]]:
@@ -164,14 +203,11 @@ class Bundle:
     def needed_by(self, component: str, engines: Iterable[str]) -> list[str]:
         """Returns the files that are checked before these engines are opened."""
         needed = [name for engine in engines for name in self.files_of(component, engine)]
-        if any(built.get("runtime_weights") for built in self.keys(component).values()):
-            needed += self.weights_records(component)
-        return needed
+        return needed + (self.weights_records(component) if self.has_runtime_weights(component) else [])
 
-    def run_options(self, component: str, choice: Choice) -> dict[str, Any]:
+    def run_options(self, component: str, engine: str, choice: Choice) -> dict[str, Any]:
         entry = self.components[component]
-        by_engine = entry.get("engine_run_options")
-        own = by_engine.get(self.chosen(component, choice)[0], {}) if by_engine else entry.get("run_options", {})
+        own = entry.get("engine_run_options", {}).get(engine, entry.get("run_options", {}))
         return {**own, **choice.run_options}
 
     def require_effect(self, components: Iterable[str], choice: Choice, what: str) -> None:
@@ -186,17 +222,22 @@ class Bundle:
                 raise KilnError(f"{name} can have no effect on this bundle's {what}. Leave it out.")
 
     def load(self, component: str, choice: Choice) -> Engine:
+        """Opens a tokenizer, or a network's engines as `open` does."""
         if not (found := self.components[component])["engines"]:
             raise no_graph(component, self.folder / found["folder"])
         self.require_effect([component], choice, component)
         if found["is_tokenizer"]:
             graph = found["folder"] + found["engines"][0].removeprefix(component)
             with self.checked([graph]):
-                return open_tokenizer(self.folder / graph)
-        engines = self.chosen(component, choice)
+                return open_tokenizer(self.file(graph).path)
+        return self.open(component, self.chosen(component, choice), choice)
+
+    def open(self, component: str, engines: Sequence[str], choice: Choice) -> Engine:
+        """Opens some engines as one, with their `weights`. It takes `live` to apply a difference to those."""
         with self.checked(self.needed_by(component, engines)):
-            paths = [self.folder / path for path in engines]
-            return open_sizes(paths, self.run_options(component, choice), self.folder / found["folder"])
+            paths = [self.file(path).path for path in engines]
+            weights = self.file(self.weights(component)).path.parent if self.has_runtime_weights(component) else None
+            return open_sizes(paths, self.run_options(component, engines[0], choice), weights)
 
 
 def read(folder: Path, model: str | None, use: Callable[[Bundle], T]) -> T:
@@ -205,5 +246,5 @@ def read(folder: Path, model: str | None, use: Callable[[Bundle], T]) -> T:
         time.sleep(pause)
         watched = [home / bundle_folders.MANIFEST for home in (folder, bundle_folders.readable(folder))]
         with contextlib.suppress(memo.ChangedWhileRead), memo.unchanged([folder / BUNDLE, *watched]):
-            return use(Bundle(folder, model))
+            return use(Bundle(folder).of_model(model))
     raise KilnError(f"{folder} keeps changing while it is read. Wait until the new bundle is there.")

@@ -41,13 +41,16 @@ def widen(model: ir.Model) -> None:
             elif attribute.type == ir.AttributeType.TENSOR:
                 node.attributes[name] = ir.AttrTensor(name, _widened(attribute.as_tensor()))
     for graph in model.graphs():
+        places = {node: place for place, node in enumerate(graph)}
         for weight in list(graph.initializers.values()):
             if weight.const_value is not None and weight.const_value.dtype in _NARROW and weight.uses():
+                # Just before its first use, so that only a few weights are wide at once. A subgraph's use has no place.
+                first = min(weight.consumers(), key=lambda node: places.get(node, -1))
                 cast = ir.node("Cast", [None], {"to": _FLOAT})
                 cast.outputs[0].name = f"{weight.name} wide"
                 weight.replace_all_uses_with(cast.outputs[0])
                 cast.replace_input_with(0, weight)
-                graph.insert_before(graph[0], cast)
+                graph.insert_before(first if first in places else graph[0], cast)
 
 
 def _round(result: Any, dtype: ir.DataType) -> None:
@@ -84,7 +87,7 @@ class RoundingRunner:
     device = "cpu"
 
     def __init__(self, path: Path, watch: bool = False) -> None:
-        """Loads a graph. With `watch`, each call leaves in `peaks` the largest magnitude of every fp16 result."""
+        """Loads a graph. With `watch`, `peaks` has the largest magnitude that each fp16 result has had."""
         model = ir.load(path)
         is_quantized = any(node.op_type.endswith("DequantizeLinear") for node in model.graph)
         put_in_float(model)
@@ -108,6 +111,9 @@ class RoundingRunner:
         self.peaks: dict[str, float] = {}
 
         options = onnxruntime.SessionOptions()
+        # In the graph's own order, and with no copy of the weights, a model may be larger than the memory.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.add_session_config_entry("session.disable_prepacking", "1")
         if narrow or is_quantized:
             # It would remove the casts, fold the weights into a second copy, or quantize in its own way.
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -116,7 +122,6 @@ class RoundingRunner:
     def __call__(self, inputs: Mapping[str, Any]) -> list[Any]:
         feed = {name: value.astype(np.float32) if name in self._widened else value for name, value in inputs.items()}
         results, count = self._session.run(None, feed), len(self._types)
-        self.peaks = {}
         for name, peak in zip(self._watched, results[count:], strict=True):
             self.peaks[name] = max(float(peak), self.peaks.get(name, 0))
         return [result.astype(dtype) for result, dtype in zip(results, self._types, strict=False)]

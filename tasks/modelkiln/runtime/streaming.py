@@ -72,9 +72,7 @@ class StreamedWeights(BoundWeights):
         """After this event, the device has done with all that the buffer has held."""
         self._changed: dict[str, Any] = {}
         self._outdated: set[str] = set()
-        for _ in self.file.read_through():
-            pass
-        self.digests |= self.file.digests
+        self.digests |= self.file.checked().digests
         # A buffer that went back to torch while the GPU was reading it could be given to another stream.
         weakref.finalize(self, _finish, self.copier.finish).atexit = False
         _engines.add(self)

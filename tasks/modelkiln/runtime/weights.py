@@ -7,7 +7,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -24,24 +24,12 @@ from modelkiln.util.arrays import numpy_dtype
 _CURE = "Build it again, or copy the whole bundle."
 
 
-class WeightsFile:
-    """Holds a weights.pb open, so that it stays the same when a build puts another in its place."""
+class HeldFile:
+    """Holds a file open, so that it stays the same when a build puts another in its place."""
 
-    def __init__(self, folder: Path, layout_digest: str) -> None:
-        """Refuses weights that are not in the layout of this digest."""
-        self.path = folder / WEIGHTS
-        record = manifest.read(manifest.path_for(self.path))
-        absent = next((file for file in (self.path, folder / LAYOUT) if not file.is_file()), None)
-        if absent or record is None:
-            lacking = f"{absent} is missing" if absent else f"{manifest.path_for(self.path)} is missing or damaged"
-            raise KilnError(f"The engine takes its weights at run time, and {lacking}. {_CURE}")
-        self.layout = Layout(read_small(folder / LAYOUT))
-        if {record.inputs.get("layout"), self.layout.key()} != {layout_digest}:
-            raise KilnError(f"The weights in {folder} have another layout than the engine takes. {_CURE}")
-        self.slots, self.regions = parse_layout(self.layout.document), self.layout.regions
-        self.digests: dict[str, str] = {}
-        self.digest = record.outputs[WEIGHTS]["digest"]
-        self._file, self._lock = open_files.open_shared(self.path), threading.Lock()
+    def __init__(self, path: Path, digest: str) -> None:
+        self.path, self.digest = path, digest
+        self._file, self._lock = open_files.open_shared(path), threading.Lock()
         weakref.finalize(self, self._file.close)
         self._stamp = self._stamp_now()
 
@@ -68,6 +56,10 @@ class WeightsFile:
             self._file.seek(offset)
             return self._file.readinto(room)
 
+    def is_as_opened(self) -> bool:
+        """Says whether nothing has been written to the file, as far as its size and its time of change tell."""
+        return self._stamp_now()[:2] == self._stamp[:2]
+
     def require_unchanged(self) -> None:
         """Refuses a file that has been written to. One that was only renamed, linked or touched is read once more."""
         if (stamp := self._stamp_now()) != self._stamp:
@@ -77,6 +69,25 @@ class WeightsFile:
             if whole.hexdigest() != self.digest:
                 raise self._changed()
             self._stamp = stamp
+
+
+class WeightsFile(HeldFile):
+    """Holds a weights.pb open, and knows its layout."""
+
+    def __init__(self, folder: Path, layout_digest: str) -> None:
+        """Refuses weights that are not in the layout of this digest."""
+        path = folder / WEIGHTS
+        record = manifest.read(manifest.path_for(path))
+        absent = next((file for file in (path, folder / LAYOUT) if not file.is_file()), None)
+        if absent or record is None:
+            lacking = f"{absent} is missing" if absent else f"{manifest.path_for(path)} is missing or damaged"
+            raise KilnError(f"The engine takes its weights at run time, and {lacking}. {_CURE}")
+        self.layout = Layout(read_small(folder / LAYOUT))
+        if {record.inputs.get("layout"), self.layout.key()} != {layout_digest}:
+            raise KilnError(f"The weights in {folder} have another layout than the engine takes. {_CURE}")
+        self.slots, self.regions = parse_layout(self.layout.document), self.layout.regions
+        self.digests: dict[str, str] = {}
+        super().__init__(path, record.outputs[WEIGHTS]["digest"])
 
     def read_through(self) -> Iterator[tuple[Region, Any]]:
         """Yields each tensor's bytes and notes their digest. It fails after the last if the file is damaged."""
@@ -90,6 +101,12 @@ class WeightsFile:
             yield region, data
         if whole.hexdigest() != self.digest:
             raise self._changed()
+
+    def checked(self) -> Self:
+        """Reads the file through, for the digests alone."""
+        for _ in self.read_through():
+            pass
+        return self
 
     def read_into(self, region: Region, data: Any) -> Any:
         """Reads again the bytes that `read_through` gave."""

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 CHAIN = ("checkpoint", "trace", "export", "optimize", "compile")
 """These stages lead to an engine. All others run only when they are asked for or needed."""
-CALIBRATE = "calibrate"
+CALIBRATE, INCLUDE = "calibrate", "include"
 COMPARISONS = ("verify", "bench")
 """The findings of these stages lie beside the engine that they are about."""
 

@@ -119,6 +119,9 @@ class ModelContext(_Memoized):
         self.open = once(lambda: _open_model(settings, locator, resolver, placer))
         self.included: dict[str, ModelContext] = {}
         """The model's bundle holds the weights of these other models too."""
+        self.included_in: list[ModelContext] = []
+        self.keeps_last_good = False
+        """Its bundle is made though an included model cannot be built, with the weights that that one had."""
         self.artifacts: dict[str, Artifact] = {}
         self.notices = list(locator.notices(settings.sources))
         self.is_onnx = bool(settings.source and settings.source.text.lower().endswith(".onnx"))

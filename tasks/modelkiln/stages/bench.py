@@ -8,7 +8,7 @@ from modelkiln.builder.step import Action, Stats, Step
 from modelkiln.checking.comparison import Comparison
 from modelkiln.stages import NETWORKS, Stage
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.comparing import Comparer, for_every_engine
+from modelkiln.stages.comparing import Comparer, comparers
 from modelkiln.stages.compile import PlannedEngine, engine_path
 from modelkiln.store import manifest
 from modelkiln.store.keys import File
@@ -36,7 +36,7 @@ def bench(artifact: Artifact) -> list[Step]:
         return comparer.action(__name__, (), request, scan, takes_gpu=True)
 
     # Nobody asks for a measurement in order to see the last one again.
-    return [step._replace(always_runs=True) for step in for_every_engine("bench", artifact, action)]
+    return [comparer.step(action)._replace(always_runs=True) for comparer in comparers("bench", artifact)]
 
 
 def run(request: Comparison, folder: Path) -> Stats:

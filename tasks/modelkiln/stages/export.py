@@ -21,7 +21,7 @@ from modelkiln.weights.export import ExportRequest
 VERSION = 1
 """Raise it whenever the same request would give another weights.pb. A test checks that."""
 # The worker has threads of its own, and a product's last bit may depend on how it is divided.
-_RESOURCES = Resources(300_000_000, dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
+RESOURCES = Resources(300_000_000, dict.fromkeys(("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS", "MKL_NUM_THREADS"), "1"))
 
 
 def _unchanged_output(step: Step, scan: Scan) -> Path:
@@ -52,7 +52,7 @@ def export(artifact: Artifact) -> Step:
             recipe = recipe.then(*quantization.weight_steps(artifact, layout_of(artifact, scan), *files))
         said = Flat[str]({"calibration": origin} if origin else {})
         request = ExportRequest(scan.output(traced, LAYOUT), recipe.tensors(), said)
-        return Action(ExportRequest.__module__, VERSION, request, resources=_RESOURCES)
+        return Action(ExportRequest.__module__, VERSION, request, resources=RESOURCES)
 
     def disk(scan: Scan) -> int:
         try:

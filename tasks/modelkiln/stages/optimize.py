@@ -79,6 +79,12 @@ def run(request: OptimizeRequest, folder: Path) -> Stats:
 STAGE = Stage("optimize", NETWORKS, optimize)
 
 
+def _tensors_digest(exported: Step, scan: Scan) -> str:
+    request = scan.action(exported).request
+    assert isinstance(request, ExportRequest)
+    return request.tensors.summary.digest
+
+
 class PlannedGraph(NamedTuple):
     """Holds what a compiler needs to know of an optimized graph and its weights."""
 
@@ -106,6 +112,10 @@ class PlannedGraph(NamedTuple):
         """Returns the files that the graph's engines need at run time."""
         return {self.layout.folder / LAYOUT: self.layout, self.export.outputs[0]: self.export} if self.layout else {}
 
+    def weights_digest(self, scan: Scan) -> str:
+        """Returns the digest of the tensors of a traced graph, which is known before they are exported."""
+        return _tensors_digest(self.export, scan)
+
     def for_compiler(self, scan: Scan) -> GraphFiles | GraphAlone:
         if self.layout is None:
             return self.files(scan)
@@ -128,9 +138,7 @@ def _component_graph(artifact: Artifact, spec: ComponentSpec) -> PlannedGraph:
     exported, optimized = artifact.get(export), artifact.get(optimize)[call]
 
     def files(scan: Scan) -> GraphFiles:
-        request = scan.action(exported).request
-        assert isinstance(request, ExportRequest)
-        weights = File(exported.outputs[0], request.tensors.summary.digest)
+        weights = File(exported.outputs[0], _tensors_digest(exported, scan))
         return GraphFiles(weights, EXPORT_VERSION, scan.output(optimized))
 
     def shapes(_: Scan) -> Shapes:

@@ -59,6 +59,18 @@ def of_weights(artifact: Artifact) -> dict[str, Any]:
     return found
 
 
+def of_component(artifact: Artifact, digest: str | None) -> dict[str, Any]:
+    """Returns a component's sources, with the digest of the tensors that they come to. A tokenizer has none."""
+    if artifact.kind == "tokenizer":
+        return {"sources": [source_entry(artifact.model.part(artifact.declared.part).location, artifact)]}
+    found = of_weights(artifact)
+    if artifact.quantization:
+        from modelkiln.stages.quantization import origin_of_ranges
+
+        found |= {"quantization": artifact.quantization, "calibration": artifact.get(origin_of_ranges)}
+    return found | {"digest": digest}
+
+
 def of_graph(artifact: Artifact, optimized: Step, scan: Scan) -> Stats:
     """Returns the settings and the libraries that an optimized graph was made with."""
     facts: dict[str, Any] = {}

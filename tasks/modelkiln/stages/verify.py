@@ -16,12 +16,12 @@ from modelkiln.builder.step import Action, Resources, Stats, Step
 from modelkiln.checking.comparison import Candidate, Comparison, Tolerances
 from modelkiln.errors import KilnError
 from modelkiln.quantize.schemes import schemes
-from modelkiln.stages import Stage, onnx_source
+from modelkiln.stages import NETWORKS, Stage, onnx_source
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.comparing import BASE_MEMORY, CODE, Comparer, for_every_engine
+from modelkiln.stages.comparing import BASE_MEMORY, CODE, Comparer, comparers
 from modelkiln.stages.trace import kept_in_fp32, trace
 from modelkiln.store import code
-from modelkiln.store.keys import File
+from modelkiln.store.keys import File, Unkeyed
 from modelkiln.store.layout import LAYOUT
 from modelkiln.util import progress
 
@@ -36,6 +36,7 @@ _CHECKS = {
     "single_layers": "single layers, compiled alike, beside the ONNX",
 }
 _NAMED_LAYERS = 5
+_TOO_LARGE = "A run in PyTorch would take more memory than there is."
 
 
 class VerifyRequest(NamedTuple):
@@ -44,13 +45,32 @@ class VerifyRequest(NamedTuple):
     component: str
     precision: str
     keep_fp32: Sequence[str]
+    other_sizes: Sequence[Mapping[str, int]]
+    names_component: Unkeyed[bool]
+    """The task's own name does not say which component it is."""
 
     @classmethod
     def of(cls, comparer: Comparer, scan: Scan, tolerance: float | None) -> "VerifyRequest":
         artifact = comparer.artifact
         tolerances = comparer.tolerances(artifact.precision, tolerance)
-        comparison = comparer.comparison(scan)
-        return cls(comparison, tolerances, artifact.component, artifact.precision, kept_in_fp32(artifact))
+        comparison, kept = comparer.comparison(scan), kept_in_fp32(artifact)
+        return cls(
+            comparison,
+            tolerances,
+            artifact.component,
+            artifact.precision,
+            kept,
+            comparer.other_sizes(),
+            Unkeyed(comparer.stage != "verify"),
+        )
+
+    def seeded_inputs(self) -> list[dict[str, Any]]:
+        """Returns the record of one call's inputs for each size."""
+        from modelkiln.checking import answers
+        from modelkiln.runtime.examples import example_inputs
+
+        module, sizes = self.comparison.module, self.comparison.sizes
+        return [answers.of_inputs(example_inputs(module, own)) for own in (sizes, *self.other_sizes)]
 
     def cure(self, overflow: Mapping[str, Any] | None) -> str:
         """Says what to do about a failure, given the first overflow of fp16 if there was one."""
@@ -68,27 +88,22 @@ class VerifyRequest(NamedTuple):
         return "Verify fp32 too: if that passes, widen some layers with keep_fp32, or raise `tolerance`."
 
 
-def verify(artifact: Artifact) -> list[Step]:
+def _float_steps(artifact: Artifact, each: Sequence[Comparer]) -> list[Step]:
     def action(comparer: Comparer, scan: Scan) -> Action:
         request = VerifyRequest.of(comparer, scan, artifact.build.tolerance)
         return comparer.action(__name__, _CODE, request, scan)
 
-    return for_every_engine("verify", artifact, action)
+    return [comparer.step(action) for comparer in each]
 
 
 def _run_float(request: VerifyRequest, folder: Path) -> Stats:
-    from modelkiln.checking import compare
-    from modelkiln.checking.reference import Reference
-    from modelkiln.runtime.examples import example_inputs
+    from modelkiln.checking import answers, compare, reference
+    from modelkiln.checking.applying import with_whole_weights
 
-    asked, tolerances = request.comparison, request.tolerances
-    inputs = example_inputs(asked.module, asked.sizes)
-    progress.phase("running PyTorch")
-    reference = Reference(asked.module, asked.reference.value, folder)
-    expected, unchecked = reference.results(inputs), reference.unchecked
-    del reference
-
-    found = compare.findings(asked.candidate, inputs, expected, tolerances)
+    asked, tolerances, inputs = request.comparison, request.tolerances, request.seeded_inputs()
+    expected, unchecked = reference.results_of(asked, list(map(answers.inputs_in, inputs)), folder)
+    with with_whole_weights(asked.candidate, folder) as candidate:
+        found = compare.findings(candidate, inputs, expected, tolerances)
     heading = {**tolerances.heading(), "sizes": asked.sizes}
     stats = compare.report(found, heading, folder / asked.candidate.output, "PyTorch", request.cure)
     stats["summary"] += unchecked
@@ -108,7 +123,7 @@ class QuantizedVerifyRequest(NamedTuple):
     """This says why no pipeline can give the inputs."""
 
 
-def verify_quantized(artifact: Artifact) -> list[Step]:
+def _quantized_steps(artifact: Artifact, each: Sequence[Comparer]) -> list[Step]:
     # A build that quantizes nothing is spared these imports.
     from modelkiln.config.prompts import read_prompts
     from modelkiln.stages.denoising import PipelineRuns, alone
@@ -123,37 +138,38 @@ def verify_quantized(artifact: Artifact) -> list[Step]:
 
     def action(comparer: Comparer, scan: Scan) -> Action:
         common, layout = VerifyRequest.of(comparer, scan, tolerance=None), scan.output(traced, LAYOUT)
-        tolerance = tolerance_of(artifact)
-        denoising, shapes = runs.request(scan) if runs else alone(artifact, scan), comparer.engine.graph.shapes(scan)
+        tolerance, shapes = tolerance_of(artifact), comparer.engine.graph.shapes(scan)
+        why = _TOO_LARGE if comparer.is_too_large(scan) else why_seeded
+        denoising = runs.request(scan) if runs and not why else alone(artifact, scan)
         denoising = denoising._replace(module=comparer.engine.graph.module or denoising.module)
         request = QuantizedVerifyRequest(
-            common, artifact.suffix, build.keep_float, tolerance, layout, {"run": denoising}, shapes, why_seeded
+            common, artifact.suffix, build.keep_float, tolerance, layout, {"run": denoising}, shapes, why
         )
         return comparer.action(__name__, (*_CODE, "quantize/**/*.py"), request, scan, takes_gpu=True)
 
-    steps = for_every_engine("verify", artifact, action)
+    steps = [comparer.step(action) for comparer in each]
     needs, after = (runs.needs, runs.checkpoints) if runs else ([traced], [])
     return [step._replace(needs=[*step.needs, *needs], after=after) for step in steps]
 
 
 def _run_quantized(request: QuantizedVerifyRequest, folder: Path) -> Stats:
-    from modelkiln.checking import compare
+    from modelkiln.checking import answers, compare, reference
     from modelkiln.quantize import kernels, losses, verify
     from modelkiln.quantize.denoising import FloatNetwork
-    from modelkiln.runtime.examples import example_inputs
 
     asked, (denoising,) = request.verify.comparison, request.denoising.values()
     candidate, layout, bound = asked.candidate, request.layout.path, request.verify.tolerances.for_engine
-    if request.why_seeded:
-        cases = [example_inputs(asked.module, asked.sizes)]
-    else:
-        cases = verify.observed_cases(denoising, request.shapes)
-    progress.phase("running PyTorch")
-    expected, unchecked = verify.in_pytorch(asked, cases, folder)
+    records = request.verify.seeded_inputs()
+    observed = [] if request.why_seeded else verify.observed_cases(denoising, request.shapes)
+    cases = [*map(answers.inputs_in, records), *observed]
+    expected, unchecked = reference.results_of(asked, cases, folder)
+    seeded = verify.Calls(cases[: len(records)], expected[: len(records)])
+    judged = verify.Calls(observed, expected[len(records) :]) if observed else seeded
     progress.phase("weighing each layer's error")
-    shares, shapes = losses.weigh_layers(FloatNetwork(denoising.module, denoising.tensors), layout, cases)
+    network = FloatNetwork(denoising.module, denoising.tensors)
+    shares, shapes = losses.weigh_layers(network, layout, judged.inputs, asked.reference.value.by_layer)
     has_activations = schemes()[request.quantization].has_activations
-    found = verify.findings(candidate, cases, expected, request.float_tolerance, bound, has_activations)
+    found = verify.findings(candidate, judged, seeded, records, request.float_tolerance, bound, has_activations)
     if candidate.runnable_engine and has_activations:
         progress.phase("building single layers")
         with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
@@ -199,7 +215,7 @@ class OnnxVerifyRequest(NamedTuple):
         return "Unless the graph draws random numbers, do not ship it, and please report it."
 
 
-def verify_onnx(artifact: Artifact) -> list[Step]:
+def _onnx_steps(artifact: Artifact, each: Sequence[Comparer]) -> list[Step]:
     def action(comparer: Comparer, scan: Scan) -> Action:
         graph = comparer.engine.graph
         original, precision = onnx_source.original(artifact, scan)
@@ -210,7 +226,7 @@ def verify_onnx(artifact: Artifact) -> list[Step]:
         resources = Resources(BASE_MEMORY + 4 * graph.export.disk(scan), comparer.engine.placement.environment)
         return Action(__name__, version, request, installed.versions("onnxruntime"), resources)
 
-    return for_every_engine("verify", artifact, action)
+    return [comparer.step(action) for comparer in each]
 
 
 def _run_onnx(request: OnnxVerifyRequest, folder: Path) -> Stats:
@@ -220,19 +236,30 @@ def _run_onnx(request: OnnxVerifyRequest, folder: Path) -> Stats:
     candidate = request.candidate
     file, data_files = request.original
     inputs, expected = onnx_file.results_of(file.path, data_files or {}, candidate.files.graph.path, request.shapes)
-    found = compare.findings(candidate, inputs, expected, request.tolerances)
+    found = compare.findings(candidate, [inputs], [expected], request.tolerances)
     heading = {**request.tolerances.heading(), "shapes": request.shapes}
     return compare.report(found, heading, folder / candidate.output, "the original", request.cure)
 
 
 def run(request: VerifyRequest | QuantizedVerifyRequest | OnnxVerifyRequest, folder: Path) -> Stats:
-    if isinstance(request, QuantizedVerifyRequest):
-        return _run_quantized(request, folder)
-    return _run_float(request, folder) if isinstance(request, VerifyRequest) else _run_onnx(request, folder)
+    if isinstance(request, OnnxVerifyRequest):
+        return _run_onnx(request, folder)
+    if isinstance(request, VerifyRequest):
+        stats, common = _run_float(request, folder), request
+    else:
+        stats, common = _run_quantized(request, folder), request.verify
+    if common.names_component.value:
+        stats["summary"] = [f"{common.component}, {line}" for line in stats["summary"]]
+        stats["failure"] = stats["failure"] and f"The {common.component} has failed `verify`. {stats['failure']}"
+    return stats
 
 
-STAGES = (
-    Stage("verify", ["float"], verify),
-    Stage("verify", ["quantized"], verify_quantized),
-    Stage("verify", ["onnx"], verify_onnx),
-)
+def verify_steps(artifact: Artifact, each: Sequence[Comparer]) -> list[Step]:
+    return {"float": _float_steps, "quantized": _quantized_steps, "onnx": _onnx_steps}[artifact.kind](artifact, each)
+
+
+def verify(artifact: Artifact) -> list[Step]:
+    return verify_steps(artifact, comparers("verify", artifact))
+
+
+STAGE = Stage("verify", [*NETWORKS, "onnx"], verify)

@@ -33,11 +33,11 @@ def weight_files(artifact: Artifact) -> list[Path]:
     return [*model.files_of(spec), *(file for lora in model.loras(spec.part) for file in lora.files)]
 
 
-def float_recipe(artifact: Artifact, scan: Scan) -> Recipe:
+def float_recipe(artifact: Artifact, scan: Scan, graph_of: Artifact | None = None) -> Recipe:
     """Returns the recipe for those of the module's tensors that the graph reads, before any is quantized."""
-    model, spec = artifact.model, artifact.spec
+    model, spec, graph_of = artifact.model, artifact.spec, graph_of or artifact
     merge, parts = model.merge(spec), model.parts_of(spec)
-    layout, traced = layout_of(artifact, scan), scan.record(artifact.get(trace))
+    layout, traced = layout_of(graph_of, scan), scan.record(graph_of.get(trace))
     assert traced
     source = " with ".join(str(part.location) for part in parts)
     unreached, is_exact = traced.stats.get("unreached", ()), not any(part.is_single_file for part in parts)

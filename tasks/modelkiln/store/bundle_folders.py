@@ -1,14 +1,15 @@
 """Replaces or removes a bundle file by file, and touches nothing else in its folder.
 
-The new bundle is first written whole, in a staging folder inside the bundle's own. Removing the old manifest commits
-it: from then on readers take the staged bundle, while its files are linked or copied into place. Its manifest goes
-there last, which sends readers back. If a build is killed in between, the next one finishes its work.
+Each of the new bundle's folders in which anything differs is first written whole, in a staging folder inside the
+bundle's own. Removing the old manifest commits that: from then on readers take the staged folders, while their files
+are linked or copied into place. The manifest goes there last, which sends readers back. If a build is killed in
+between, the next one finishes its work.
 """
 
 import contextlib
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,35 @@ def is_ours(folder: Path) -> bool:
 
 
 def readable(folder: Path) -> Path:
-    """Returns the folder that holds the whole bundle now."""
+    """Returns the folder that holds the bundle's manifest now."""
     if not os.path.lexists(folder / MANIFEST) and _record(folder / STAGING):
         return folder / STAGING
     return folder
+
+
+def home_of(name: str, folder: Path) -> Path:
+    """Returns the folder from which a file is read, given the `readable` one. What has not changed is not staged."""
+    return folder.parent if folder.name == STAGING and not (folder / name).exists() else folder
+
+
+def unchanged(folder: Path, coming: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """Returns the manifest's entries for the files that need not be staged, given the digests of all that are coming.
+
+    A reader finds some files by their neighbours, so those of one folder are staged together or not at all.
+    """
+    if (record := _record(folder)) is None:
+        return {}
+
+    def is_in_place(name: str) -> bool:
+        is_listed = record.outputs.get(name, {}).get("digest") == coming[name]
+        return is_listed and is_plain_file(folder, name) and not record.damage(folder, [name])
+
+    staged = {"", *(name.rpartition("/")[0] for name in coming if not is_in_place(name))}
+    return {name: record.outputs[name] for name in coming if name.rpartition("/")[0] not in staged}
+
+
+def _damage(record: Manifest, staging: Path) -> str | None:
+    return next(filter(None, (record.damage(home_of(name, staging), [name]) for name in record.outputs)), None)
 
 
 def _journal(folder: Path) -> Journal:
@@ -181,7 +207,7 @@ def claimed(folder: Path, on_wait: Callable[[], None]) -> Iterator[Path]:
     staging = folder / STAGING
     with folders.locked(folder / folders.LOCK, on_wait):
         _mark(folder)
-        if readable(folder) == staging and (staged := _record(staging)) and not staged.damage(staging):
+        if readable(folder) == staging and (staged := _record(staging)) and not _damage(staged, staging):
             _install(folder, staged, _checked_journal(folder, staged.outputs))
         _remove_leftovers(folder)
         (folder / LOG).unlink(missing_ok=True)
@@ -194,12 +220,14 @@ def claimed(folder: Path, on_wait: Callable[[], None]) -> Iterator[Path]:
 
 
 def commit(folder: Path, stage: str, inputs: Inputs, stats: dict[str, Any]) -> None:
-    """Makes all that was staged in a claimed folder its bundle."""
-    staging = folder / STAGING
+    """Makes a claimed folder's bundle of all that was staged, and of the files that the stats list as `unchanged`."""
+    staging, kept = folder / STAGING, stats.pop("unchanged", {})
     staged = sorted(staging.rglob("*"))
     names = list(dict.fromkeys([BUNDLE, *(path.relative_to(staging).as_posix() for path in staged if path.is_file())]))
-    journal = _checked_journal(folder, names)
-    record = folders.seal(staging, names, stage, inputs, stats, {})
+    journal = _checked_journal(folder, [*names, *kept])
+    record = folders.seal(staging, names, stage, inputs, stats, {}, kept)
+    if damage := record.damage(folder, list(kept)):
+        raise KilnError(f"In {folder}, {damage}, during this build. Run again.")
     for inner in (*filter(Path.is_dir, staged), staging):
         folders.sync(inner)
     _install(folder, record, journal)

@@ -221,9 +221,15 @@ def replace_text(path: Path, text: str) -> None:
 
 
 def seal(
-    staging: Path, names: Sequence[str], stage: str, inputs: Inputs, stats: dict[str, Any], known: Mapping[str, str]
+    staging: Path,
+    names: Sequence[str],
+    stage: str,
+    inputs: Inputs,
+    stats: dict[str, Any],
+    known: Mapping[str, str],
+    others: Mapping[str, dict[str, Any]] = {},
 ) -> Manifest:
-    """Puts prepared files on the disk, and writes their manifest beside the first."""
+    """Puts prepared files on the disk, and writes their manifest beside the first. It has the `others` entries too."""
     from concurrent.futures import ThreadPoolExecutor
 
     with ThreadPoolExecutor(1) as disk:
@@ -232,7 +238,7 @@ def seal(
         list(synced)
     records = {name: {"size": (staging / name).stat().st_size, "digest": found[name]} for name in names}
     record = manifest.path_for(staging / names[0])
-    written = Manifest(stage, digests.of_json(inputs), inputs, records, stats)
+    written = Manifest(stage, digests.of_json(inputs), inputs, {**records, **others}, stats)
     written.write(record)
     sync(record)
     return written

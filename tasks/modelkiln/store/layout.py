@@ -9,6 +9,7 @@ from modelkiln.util.dtypes import DTYPES
 GRAPH = "model.onnx"
 OPTIMIZED_GRAPH = "model.opt.onnx"
 WEIGHTS = "weights.pb"
+DIFFERENCE, DIFFERENCE_FORMAT = "difference.safetensors", 1
 GUARDS = "guards"
 """This names a graph's note of what it relies on, and the output that says whether its inputs still allow that."""
 LAYOUT = "layout.json"
@@ -20,6 +21,8 @@ MODULAR_INDEX = "modular_model_index.json"
 CHECKPOINT, CHECKPOINT_FORMAT = "checkpoint.json", 1
 CALIBRATION, CALIBRATION_FORMAT = "calibration.safetensors", 1
 BUNDLE, BUNDLE_FORMAT = "bundle.json", 3
+INCLUDED_MODELS, ANSWERS = "models", "answers"
+"""These are folders of a bundle."""
 
 FORMAT = 1
 _PAGE, _CACHE_LINE = 4096, 64

@@ -8,6 +8,7 @@ from modelkiln.store.layout import WEIGHTS
 from modelkiln.store.manifest import Manifest
 
 Report = dict[str, Any]
+COMPILED_AGAIN = {"engine": {"result": "not run", "why": "it has been compiled again since"}}
 
 
 def weights_of(path: Path, record: Manifest) -> Report:
@@ -23,14 +24,21 @@ def weights_of(path: Path, record: Manifest) -> Report:
     }
 
 
-def verdict_on(path: Path, record: Manifest, weights: str | None) -> Report | None:
-    """Returns what `verify` has found of an engine, or of the graph and the weights that it was compiled from."""
-    found = manifest.read(manifest.path_for(manifest.findings_beside(path, "verify")))
-    if not found or (found.inputs.get("graph"), found.inputs.get("weights")) != (record.inputs.get("graph"), weights):
-        return None
+def findings_on(path: Path, engine: Manifest, weights: str | None) -> Manifest | None:
+    """Returns the manifest of a file of `verify`, if that is about an engine's graph with these weights."""
+    found = manifest.read(manifest.path_for(path))
+    is_about = found and (found.inputs.get("graph"), found.inputs.get("weights")) == (
+        engine.inputs.get("graph"),
+        weights,
+    )
+    return found if is_about else None
+
+
+def verdict_in(found: Manifest, engine: str) -> Report:
+    """Returns what such findings say of the graph, and of the engine that has this digest."""
     verdict: Report = {name: found.stats[name] for name in ("onnx", "engine") if name in found.stats}
-    if found.inputs.get("engine") != record.outputs[path.name]["digest"]:
-        return verdict | {"engine": {"result": "not run", "why": "it has been compiled again since"}}
+    if found.inputs.get("engine") != engine:
+        return verdict | COMPILED_AGAIN
     # A quantized engine may also fail by its single layers.
     if (failure := found.stats.get("failure")) and all(check["result"] != "failed" for check in verdict.values()):
         verdict["engine"] = {"result": "failed", "why": failure}

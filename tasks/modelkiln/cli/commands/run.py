@@ -7,11 +7,14 @@ from typing import Any
 
 from doit import cmd_run
 
-from modelkiln.builder.scan import FRESH
+from modelkiln.builder.scan import FRESH, Scan
 from modelkiln.builder.task import Task, with_chains
+from modelkiln.cli.commands import verifying
 from modelkiln.cli.commands.base import PlanningCommand
+from modelkiln.cli.display import Display
 from modelkiln.cli.failures import TASK_FAILED, complain
 from modelkiln.cli.session import link_of
+from modelkiln.errors import KilnError, Pending, explain
 from modelkiln.store import folders
 from modelkiln.store.cache import cache_folder
 
@@ -29,6 +32,12 @@ def _own_words(words: Sequence[str], task_list: list[Any]) -> Iterator[str]:
 
 class Run(PlanningCommand, cmd_run.Run):
     doc_purpose = "bring tasks up to date; the word `run` may be left out"
+
+    def execute(self, params: Any, args: list[str]) -> Any:
+        """Verifies a bundle before doit loads the project, which need not exist."""
+        if verifying.is_asked(args):
+            return verifying.verify(args)
+        return super().execute(params, args)
 
     def _execute(self, outfile: Any, verbosity: Any, always: bool, continue_: bool, reporter: Any,
                  num_process: int, single: bool, auto_delayed_regex: bool, force_verbosity: bool,
@@ -48,6 +57,8 @@ class Run(PlanningCommand, cmd_run.Run):
         self.give_to_doit(chains)
         self._verify_before_bundling(needed)
         self.session.force = always
+        for model in self.plan.models.values():
+            model.keeps_last_good = continue_
         for task in self.task_list if single else ():
             if link_of(task):
                 task.calc_dep.clear()
@@ -59,6 +70,8 @@ class Run(PlanningCommand, cmd_run.Run):
             outfile or sys.stdout, verbosity, always, continue_, reporter, num_process, "thread", single,
             auto_delayed_regex, force_verbosity, failure_verbosity, pdb,
         )  # fmt: skip
+        if code and continue_:
+            self._bundle_what_is_sound(needed)
         if code == 0 and any(task.executed and task.actions and task.name[0] != "_" for task in self.task_list):
             return self._confirm(needed)
         return code
@@ -70,6 +83,29 @@ class Run(PlanningCommand, cmd_run.Run):
             earlier = [task.name for task in needed if task.stage == "verify" and task.model in models]
             doit_task = next(task for task in self.task_list if task.name == bundle.name)
             doit_task.task_dep += [name for name in earlier if name not in doit_task.task_dep]
+
+    def _bundle_what_is_sound(self, needed: Sequence[Task]) -> None:
+        """Makes each bundle that doit has passed over because of an included model alone."""
+        executed = {task.name for task in self.task_list if task.executed}
+        for bundle in (task for task in needed if task.stage == "bundle" and task.name not in executed):
+            own = [
+                task
+                for task in needed
+                if task.model == bundle.model and (task in bundle.chain or task.stage == "verify")
+            ]
+            scan = self.plan.executor.scan = Scan()
+            if [task for task in own if task.why_due(scan)] != [bundle] or bundle.problem:
+                continue
+            self._run_outside_doit(bundle)
+
+    def _run_outside_doit(self, task: Task) -> None:
+        display = Display(sys.stderr)
+        display.write(f"\n.  {task.name}\n")
+        try:
+            with display.line(task.name, True, lambda text: display.write(f"     {text}\n")):
+                self.plan.executor.run(task)
+        except (KilnError, Pending, OSError) as error:
+            complain(f"{task.name}: {explain(error)}", TASK_FAILED)
 
     def _confirm(self, tasks: Sequence[Task]) -> int:
         """Plans again once a build has ended, as success must speak of the weights and settings now on disk."""

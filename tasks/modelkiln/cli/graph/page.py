@@ -10,7 +10,7 @@ from typing import Any
 from modelkiln.cli.graph import COLOURS, TaskNode
 from modelkiln.plan import Plan, all_stages
 from modelkiln.plan.inventory import built_engines
-from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS
+from modelkiln.stages import CALIBRATE, CHAIN, COMPARISONS, INCLUDE
 from modelkiln.store import manifest
 from modelkiln.util.wording import human_size, human_time
 
@@ -21,7 +21,7 @@ _MOST_PICTURES = 6
 def _drawing(nodes: Sequence[TaskNode]) -> dict[str, Any]:
     """Lays out a column for each stage and a row for each artifact. A task whose cell is taken goes below."""
     drawn = {*CHAIN, *(node.task.stage for node in nodes)}
-    groups = [*zip(CHAIN[:2]), (CALIBRATE,), *zip(CHAIN[2:]), COMPARISONS, ("sample", "bundle")]
+    groups = [*zip(CHAIN[:2]), (CALIBRATE,), *zip(CHAIN[2:]), COMPARISONS, (INCLUDE,), ("sample", "bundle")]
     # A plugin's stage may need any other, so it has a column of its own at the end.
     groups += dict.fromkeys((stage.name,) for stage in all_stages() if not any(stage.name in group for group in groups))
     stages = [group for group in groups if drawn.intersection(group)]

@@ -1,28 +1,35 @@
 """Works out which files and records a model's bundle has."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln.builder.scan import Scan
-from modelkiln.builder.step import Step
-from modelkiln.errors import KilnError
+from modelkiln.errors import KilnError, Pending, explain
 from modelkiln.models.spec import NetworkName
 from modelkiln.stages import compile
-from modelkiln.stages.artifact import Artifact, ModelContext
-from modelkiln.stages.bundle.gate import verdicts
-from modelkiln.stages.bundle.included import IncludedPipeline, IncludedPipelines
+from modelkiln.stages.artifact import ModelContext
+from modelkiln.stages.bundle.gate import Excerpt, Proof, proof
+from modelkiln.stages.bundle.included import IncludedModel, current, found, manifest_of, output_of, own_files
 from modelkiln.stages.bundle.layouts import LAYOUTS, TritonModel
-from modelkiln.stages.bundle.record import configs_of, how_it_is_called, provenance, why_incomplete
-from modelkiln.stages.provenance import own_version
-from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary, vocabulary_names
+from modelkiln.stages.bundle.record import configs_of, how_it_is_called, why_incomplete
+from modelkiln.stages.include import inclusions
+from modelkiln.stages.provenance import of_component, own_version
 from modelkiln.stages.weights import host_regions
+from modelkiln.store import manifest
 from modelkiln.store.keys import File, Unkeyed
-from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, GRAPH, HOST_WEIGHTS, LAYOUT, WEIGHTS, Region, of_call
-
-_OTHER_MODELS = "models"
-Files = dict[str, Callable[[Scan], File]]
-"""The names of these files are known before anything is built, and a function finds each one afterwards."""
+from modelkiln.store.layout import (
+    ANSWERS,
+    BUNDLE,
+    BUNDLE_FORMAT,
+    DIFFERENCE,
+    GRAPH,
+    HOST_WEIGHTS,
+    INCLUDED_MODELS,
+    Region,
+    of_call,
+)
 
 
 class BundleRequest(NamedTuple):
@@ -37,85 +44,70 @@ class BundleRequest(NamedTuple):
     triton_models: Mapping[str, TritonModel]
     """Each of these folders gets a config.pbtxt."""
     warnings: Sequence[str]
-    included: Unkeyed[Iterable[IncludedPipeline]]
+    answers: Mapping[str, Excerpt] = {}
+    broken: Mapping[str, str] = {}
+    """This says what has become of each included model that could not be built."""
+    faults: Unkeyed[Sequence[str]] = Unkeyed(())
+    """The user is told these causes. They may have paths in them, so no manifest does."""
 
 
-def _output(step: Step, name: str | None = None) -> Callable[[Scan], File]:
-    return lambda scan: scan.output(step, name)
+class _Placing:
+    """Gives each file its path in a bundle, with no second copy of a component or of answers."""
 
+    def __init__(self, files: dict[str, File], configs: dict[str, Any]) -> None:
+        self.files, self.configs, self.answers = files, configs, dict[str, Excerpt]()
+        self._homes: dict[object, str] = {}
 
-def _manifest(step: Step) -> Callable[[Scan], File]:
-    return lambda scan: File(step.manifest_path, scan.action(step).key)
+    def home_of(self, component: str, files: Mapping[str, File], folder: str) -> str:
+        """Returns the folder of a component that has these files. That is the given one, unless another has them."""
+        # A manifest also says how long a build took.
+        contents = sorted((name, file.digest) for name, file in files.items() if not name.endswith(manifest.SUFFIX))
+        return self._homes.setdefault((component, *contents), folder)
 
+    def proof(self, proof: Proof, folder: str) -> dict[str, Any]:
+        """Adds a component's answers, and returns the fields of its entry."""
+        paths: dict[str, list[str]] = {}
+        for engine, answers in proof.answers.items():
+            paths[engine] = [self._homes.setdefault(name, f"{folder}/{name}") for name in answers]
+            for path, excerpt in zip(paths[engine], answers.values(), strict=True):
+                self.answers.setdefault(path, excerpt)
+        return {"verified": proof.verdicts, "answers": paths}
 
-def _vocabulary(tokenizer: Artifact, name: str) -> Callable[[Scan], File]:
-    return lambda scan: final_vocabulary(tokenizer, scan)[name]
-
-
-def _own_files(artifact: Artifact, with_graph: bool) -> Files:
-    """Returns the files that another model of the same architecture would have its own of."""
-    if artifact.kind == "tokenizer":
-        files = {name: _vocabulary(artifact, name) for name in vocabulary_names(artifact)}
-        return files | ({GRAPH: _output(artifact.get(export_tokenizer))} if artifact.declared.has_graph else {})
-    graph = artifact.get(compile.engines)[0].graph
-    files = {WEIGHTS: _output(graph.export, WEIGHTS)} if with_graph or graph.layout else {}
-    if graph.layout:
-        files |= {LAYOUT: _output(graph.layout, LAYOUT), graph.export.manifest_path.name: _manifest(graph.export)}
-    return files
-
-
-def _found(files: Files, scan: Scan) -> dict[str, File]:
-    return {name: find(scan) for name, find in files.items()}
-
-
-def _require_alike(ours: ModelContext, other: ModelContext) -> None:
-    names = ours.settings.name, other.settings.name
-    if ours.is_onnx or other.is_onnx or ours.open().family.name != other.open().family.name:
-        raise KilnError(
-            f"Models {names[0]!r} and {names[1]!r} are not of one family, so they share no engines. "
-            f"Take {names[1]!r} out of `include`, and bundle it by itself."
-        )
-    for name, theirs in other.defaults.items():
-        if name not in ours.defaults or theirs.name != ours.defaults[name].name:
-            raise KilnError(
-                f"Model {names[1]!r} has {theirs.name}, for which the bundle of {names[0]!r} has no engine. Give both "
-                "the same parts and precision, or bundle it by itself."
-            )
-
-
-def _require_same_engine(ours: Artifact, theirs: Artifact, scan: Scan) -> None:
-    own, other = (artifact.get(compile.engines)[0].graph for artifact in (ours, theirs))
-    what = f"The {ours.component} of model {theirs.context.settings.name!r}"
-    if own.files(scan).graph.digest != other.files(scan).graph.digest or bool(own.layout) != bool(other.layout):
-        raise KilnError(
-            f"{what} has another graph than that of {ours.context.settings.name!r}: its config, its settings or its "
-            "use of embeddings differs. Make them alike, or bundle it by itself."
-        )
-    if not own.layout and own.files(scan).weights.digest != other.files(scan).weights.digest:
-        raise KilnError(f"{what} has other weights than the engine holds. Set runtime_weights = true.")
+    def model(self, model: IncludedModel, root: str) -> dict[str, Any]:
+        """Adds an included model's files, and returns its entry."""
+        self.configs |= {f"{root}/{path}": config for path, config in model.configs.items()}
+        components = {}
+        for name, component in model.components.items():
+            own = f"{root}/{name}"
+            entry = {"folder": (home := self.home_of(name, component.files, own)), **component.entry}
+            if home == own:
+                self.files |= {f"{own}/{file_name}": file for file_name, file in component.files.items()}
+            if component.difference:
+                # Another program that looks for its weights.pb must not find the base's.
+                entry |= {"folder": own, "difference_from": home}
+                self.files[f"{own}/{DIFFERENCE}"] = component.difference
+            components[name] = entry | (self.proof(component.proof, f"{own}/{ANSWERS}") if component.proof else {})
+        return {"folder": root, "components": components}
 
 
 class BundleContents:
     """Holds what a model's bundle is made of. Each file is under its path there."""
 
-    def __init__(self, context: ModelContext) -> None:
-        self.context = context
+    def __init__(self, context: ModelContext, folder: Path) -> None:
+        self.context, self.folder = context, folder
         self.model = None if context.is_onnx else context.open()
         artifacts, settings = context.defaults, context.settings.bundle
         tokenizers = [artifact for artifact in artifacts.values() if artifact.kind == "tokenizer"]
         self.tokenizers = {tokenizer.component: tokenizer.declared.has_graph for tokenizer in tokenizers}
         self.engines = {name: artifacts[name].get(compile.engines) for name in artifacts if name not in self.tokenizers}
         self.layout = layout = LAYOUTS[settings.layout](self.engines, self.tokenizers)
-        self.others = context.included
         if self.model and self.model.family.record and not layout.has_host_weights:
             raise KilnError(
                 f"Triton would not check the guards that the engines of {self.model.family.name} rely on. "
                 "Remove layout=triton."
             )
-        if self.others and not layout.takes_other_models:
+        if context.included and not layout.takes_other_models:
             raise KilnError("A model of Triton's has one set of weights. Remove `include`, or remove layout=triton.")
-        for other in self.others.values():
-            _require_alike(context, other)
         self.has_graphs = layout.has_graphs and not settings.engines_only
         configs = configs_of(self.model) if self.model else {}
         self.configs = {layout.path(path): config for path, config in configs.items()}
@@ -129,12 +121,12 @@ class BundleContents:
         self._files = {
             layout.path(f"{name}/{file_name}"): find
             for name, artifact in artifacts.items()
-            for file_name, find in _own_files(artifact, self.has_graphs).items()
+            for file_name, find in own_files(artifact, self.has_graphs).items()
         }
         for name, engine in layout.all_engines():
-            folder, step = layout.engine_folder(name, engine), engine.step
-            self._files |= {f"{folder}/{file.name}": _output(step, file.name) for file in step.outputs}
-            self._files[f"{folder}/{step.manifest_path.name}"] = _manifest(step)
+            home, step = layout.engine_folder(name, engine), engine.step
+            self._files |= {f"{home}/{file.name}": output_of(step, file.name) for file in step.outputs}
+            self._files[f"{home}/{step.manifest_path.name}"] = manifest_of(step)
 
     def paths(self) -> list[str]:
         """Returns the files that are known before anything is built."""
@@ -152,8 +144,8 @@ class BundleContents:
             for engine in self.engines[name]
         }
 
-    def _entry(self, name: str, scan: Scan) -> dict[str, Any]:
-        artifact = self.context.defaults[name]
+    def _entry(self, name: str, placing: _Placing, scan: Scan) -> dict[str, Any]:
+        artifact, digest = self.context.defaults[name], None
         entry: dict[str, Any] = {"artifact": artifact.name, "is_tokenizer": name in self.tokenizers}
         if name in self.tokenizers:
             entry["part"] = name
@@ -163,7 +155,9 @@ class BundleContents:
             sizes = {
                 path: engine.graph.sizes if engine.placement.backend.sized else {} for path, engine in shipped.items()
             }
-            entry |= {"engines": list(sizes), "engine_sizes": sizes, "verified": verdicts(artifact, shipped, scan)}
+            digest = own[0].graph.files(scan).weights.digest
+            entry |= {"engines": list(sizes), "engine_sizes": sizes}
+            entry |= placing.proof(proof(artifact, digest, shipped, scan), self.layout.path(f"{name}/{ANSWERS}"))
             entry |= how_it_is_called(artifact) if self.model else {}
             if run_options := {option: value for engine in own for option, value in engine.run_options.items()}:
                 entry["run_options"] = run_options
@@ -172,38 +166,38 @@ class BundleContents:
                 entry["host_weights"] = [
                     region._replace(offset=start)._asdict() for region, start in zip(regions, starts, strict=False)
                 ]
-        return entry | provenance(artifact, scan)
+        return entry | of_component(artifact, digest)
 
-    def _add_others(self, configs: dict[str, Any], files: dict[str, File], scan: Scan) -> dict[str, Any]:
-        """Adds the other models' files, with no second copy of a component, and returns the models' entries."""
+    def _included(self, placing: _Placing, scan: Scan) -> tuple[dict[str, Any], dict[str, str], list[str]]:
+        """Returns the included models' entries, what has become of each that is broken, and any faults not yet told."""
+        ours = {name: found(own_files(artifact), scan) for name, artifact in self.context.defaults.items()}
+        for name, files in ours.items():
+            placing.home_of(name, files, name)
+        shipped, entries, broken, faults = {name: self._shipped(name) for name in self.engines}, {}, {}, []
+        for name, inclusion in self.context.get(inclusions).items():
+            prepared = None
+            try:
+                model: IncludedModel | None = current(prepared := inclusion(), shipped, ours, scan)
+            except (KilnError, Pending, OSError) as fault:
+                if not self.context.keeps_last_good:
+                    raise
+                # The model's own task has reported any other fault.
+                faults += [str(explain(fault))] if prepared and not isinstance(fault, Pending) else []
+                # It imports NumPy, which most plans are spared.
+                from modelkiln.stages.bundle.last_good import last_good
 
-        def identity(component: str, own: dict[str, File]) -> tuple[object, ...]:
-            return component, *sorted((name, file.digest) for name, file in own.items())
-
-        ours = self.context.defaults
-        homes = {identity(name, _found(_own_files(ours[name], False), scan)): name for name in ours}
-        entries = {}
-        for model, other in self.others.items():
-            root, components = f"{_OTHER_MODELS}/{model}", {}
-            configs |= {f"{root}/{path}": config for path, config in configs_of(other.open()).items()}
-            for name, artifact in other.defaults.items():
-                if name in self.engines:
-                    _require_same_engine(ours[name], artifact, scan)
-                own = _found(_own_files(artifact, False), scan)
-                if (folder := homes.setdefault(identity(name, own), f"{root}/{name}")) == f"{root}/{name}":
-                    files |= {f"{folder}/{file_name}": file for file_name, file in own.items()}
-                components[name] = {"folder": folder, **provenance(artifact, scan)}
-                if name in self.engines:
-                    components[name]["verified"] = verdicts(artifact, self._shipped(name), scan)
-            entries[model] = {"folder": root, "components": components}
-        return entries
+                model = last_good(self.folder, name, shipped, scan)
+                broken[name] = "keeps its last good weights" if model else "is left out"
+            if model:
+                entries[name] = placing.model(model, f"{INCLUDED_MODELS}/{name}")
+        return entries, broken, faults
 
     def request(self, scan: Scan) -> BundleRequest:
         model, settings = self.model, self.context.settings
-        configs, files = dict(self.configs), _found(self._files, scan)
+        placing = _Placing(found(self._files, scan), dict(self.configs))
         document: dict[str, Any] = {"format": BUNDLE_FORMAT, "model": settings.name, "layout": settings.bundle.layout}
         document |= own_version()
-        document["components"] = {name: self._entry(name, scan) for name in self.context.defaults}
+        document["components"] = {name: self._entry(name, placing, scan) for name in self.context.defaults}
         if model:
             document["family"] = model.family.name
             if record := model.family.record:
@@ -211,8 +205,9 @@ class BundleContents:
             if any(own[0].graph.layout for own in self.engines.values()):
                 # It takes these to find the layers that a LoRA's keys name.
                 document["configs"] = {target.part: model.config_if_sound(target.part) for target in model.family.loras}
-        if self.others:
-            document["models"] = self._add_others(configs, files, scan)
+        broken, faults = dict[str, str](), list[str]()
+        if self.context.included:
+            document["models"], broken, faults = self._included(placing, scan)
         graphs = {}
         for path, (name, optimize) in self.graphs.items():
             network = model.spec(name).module.network if model else None
@@ -226,5 +221,6 @@ class BundleContents:
         if model and (lack := why_incomplete(model)):
             warnings.insert(0, lack)
         warnings += [model.pipeline.notice] if model and model.family.record and model.pipeline.notice else []
-        served, included = self.layout.triton_models(files, scan), IncludedPipelines(self.context, scan)
-        return BundleRequest({BUNDLE: document} | configs, files, graphs, excerpts, served, warnings, Unkeyed(included))
+        configs, served = {BUNDLE: document} | placing.configs, self.layout.triton_models(placing.files, scan)
+        request = BundleRequest(configs, placing.files, graphs, excerpts, served, warnings, placing.answers)
+        return request._replace(broken=broken, faults=Unkeyed(faults))

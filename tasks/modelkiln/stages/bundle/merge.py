@@ -11,10 +11,10 @@ from modelkiln.runtime.bundles import Bundle
 from modelkiln.stages.bundle.contents import BundleRequest
 from modelkiln.stages.provenance import own_version
 from modelkiln.store import manifest
-from modelkiln.store.keys import File, Unkeyed
+from modelkiln.store.keys import File
 from modelkiln.store.layout import BUNDLE, BUNDLE_FORMAT, WEIGHTS
 
-_BY_ENGINE = ("engine_sizes", "verified", "engine_run_options")
+_BY_ENGINE = ("engine_sizes", "verified", "answers", "engine_run_options")
 _NOT_COMPARED = ("engines", *_BY_ENGINE, "run_options", "sources", "loras", "embeddings", "folder", "checkpoint_digest")
 """Two machines may know the same weights by other names. The `digest` of a component covers them all."""
 _CURES = {
@@ -74,7 +74,7 @@ def _require_same_model(first: Bundle, other: Bundle) -> None:
 def _require_verified(bundle: Bundle) -> None:
     for name, components in itertools.product(_networks(bundle), _models(bundle).values()):
         engines = set(bundle.components[name]["engines"])
-        if name in components and not engines.issubset(components[name].get("verified", ())):
+        if name in components and not engines.issubset(components[name].get("answers", ())):
             raise KilnError(f"The {name} in {bundle.folder} has not been verified. Bundle it with verified=true too.")
 
 
@@ -92,8 +92,12 @@ def _opened(folder: Path, settings: BundleSettings) -> Bundle:
 
 
 def _engine_files(bundle: Bundle) -> dict[str, list[str]]:
-    """Returns each engine's files, with its manifest."""
-    return {path: bundle.files_of(name, path) for name in _networks(bundle) for path in bundle.records(name)}
+    """Returns each engine's files, with its manifest and every model's answers."""
+    found = {path: bundle.files_of(name, path) for name in _networks(bundle) for path in bundle.records(name)}
+    for entry in (entry for components in _models(bundle).values() for entry in components.values()):
+        for path, names in entry.get("answers", {}).items():
+            found[path] += names
+    return found
 
 
 def _with_options_by_engine(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -158,7 +162,7 @@ class MergedBundle:
         for path, names in _engine_files(bundle).items():
             component = path.partition("/")[0]
             if (owner := self._owners.get(path)) is None:
-                self._owners |= dict.fromkeys(names, bundle)
+                self._owners |= {name: bundle for name in names if name not in self._owners}
             elif owner.keys(component)[path] != bundle.keys(component)[path]:
                 cure = "Merge only one bundle for each target, or build both on the same GPU with the same compiler."
                 raise _differs(owner, bundle, f"another engine under the name {path}", cure)
@@ -175,4 +179,4 @@ class MergedBundle:
             with bundle.checked([name]):
                 files[name] = bundle.file(name)
         del files[BUNDLE]
-        return BundleRequest({BUNDLE: _document(self._bundles)}, files, {}, {}, {}, [], Unkeyed(()))
+        return BundleRequest({BUNDLE: _document(self._bundles)}, files, {}, {}, {}, [])

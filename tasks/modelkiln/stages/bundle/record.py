@@ -2,14 +2,9 @@
 
 from typing import Any
 
-from modelkiln.builder.scan import Scan
 from modelkiln.models.sampling import DENOISERS
 from modelkiln.sources.model import OpenModel
 from modelkiln.stages.artifact import Artifact
-from modelkiln.stages.compile import engines
-from modelkiln.stages.provenance import of_weights, source_entry
-from modelkiln.stages.quantization import origin_of_ranges
-from modelkiln.stages.tokenizer import part_of
 from modelkiln.store.layout import INDEX, SCHEDULER_CONFIG
 
 _SCHEDULER = f"scheduler/{SCHEDULER_CONFIG}"
@@ -50,16 +45,6 @@ def why_incomplete(model: OpenModel) -> str | None:
         f"The bundle has no {' and no '.join(lacking)}, so it cannot draw a picture by itself. "
         'A single file holds none of that: set base = "a diffusers folder or hub id".'
     )
-
-
-def provenance(artifact: Artifact, scan: Scan) -> dict[str, Any]:
-    """Returns a component's sources, and the digest of the tensors that they come to."""
-    if artifact.kind == "tokenizer":
-        return {"sources": [source_entry(part_of(artifact).location, artifact)]}
-    found = of_weights(artifact)
-    if artifact.quantization:
-        found |= {"quantization": artifact.quantization, "calibration": artifact.get(origin_of_ranges)}
-    return found | {"digest": artifact.get(engines)[0].graph.files(scan).weights.digest}
 
 
 def how_it_is_called(artifact: Artifact) -> dict[str, Any]:
