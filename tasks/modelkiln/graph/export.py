@@ -29,6 +29,7 @@ from modelkiln.util.wording import one_line
 
 _STORED_TYPES = {onnx_type(getattr(torch, precision.name)) for precision in PRECISIONS.values()}
 _GraphAndWeights = tuple[ir.Model, list[ir.Value]]
+_Packings = dict[ir.Value, Packing]
 
 
 def _as_stored(weight: Any) -> tuple[str, str, list[int]]:
@@ -39,15 +40,23 @@ def _as_stored(weight: Any) -> tuple[str, str, list[int]]:
     return weight.name, CODES[weight.dtype.numpy().name], shape
 
 
-def _attach(graphs: Sequence[_GraphAndWeights], on_host: Sequence[ir.Value], at_run_time: bool) -> list[Slot]:
-    """Gives each weight that a graph or the pipeline reads its slot in weights.pb, and returns those slots."""
-    # Each graph would pack the weights in its own way.
-    if at_run_time and len(graphs) == 1:
-        (model, weights), whole = graphs[0], {weight.name for weight in on_host}
-        packed = [pack(model, [weight for weight in weights if weight.name not in whole])]
-        packed[0] |= {weight: Packing() for weight in weights if weight.name in whole and weight.uses()}
-    else:
-        packed = [{weight: Packing() for weight in weights if weight.uses()} for _, weights in graphs]
+def _unpacked(weights: Sequence[ir.Value]) -> _Packings:
+    return {weight: Packing() for weight in weights if weight.uses()}
+
+
+def _pack(graphs: Sequence[_GraphAndWeights], on_host: Sequence[ir.Value], at_run_time: bool) -> list[_Packings]:
+    """Packs the weights that no compiler will see, and returns the weights that each graph reads from now on."""
+    # Several graphs would each pack the weights in their own way.
+    if not at_run_time or len(graphs) > 1:
+        return [_unpacked(weights) for _, weights in graphs]
+    model, weights = graphs[0]
+    whole = {weight.name for weight in on_host}
+    packed = pack(model, [weight for weight in weights if weight.name not in whole])
+    return [packed | _unpacked([weight for weight in weights if weight.name in whole])]
+
+
+def _slots(packed: Sequence[_Packings], on_host: Sequence[ir.Value], at_run_time: bool) -> dict[str, Slot]:
+    """Returns the slot in weights.pb of each weight that a graph or the pipeline reads, by its name."""
     stored: dict[str, tuple[tuple[str, str, list[int]], Packing]] = {}
     for weight, packing in (pair for own in packed for pair in own.items()):
         if stored.setdefault(str(weight.name), (_as_stored(weight), packing))[0] != _as_stored(weight):
@@ -55,14 +64,23 @@ def _attach(graphs: Sequence[_GraphAndWeights], on_host: Sequence[ir.Value], at_
             raise KilnError(f"{layer} can be quantized in only some of its network's calls. Add it to keep_float.")
     for weight in on_host:
         stored.setdefault(str(weight.name), (_as_stored(weight), Packing()))
-    slots = {
-        slot.name: slot._replace(parts=stored[slot.name][1].parts, axes=stored[slot.name][1].axes)
-        for slot in lay_out([tensor for tensor, _ in stored.values()], at_run_time)
-    }
+    slots = {}
+    for slot in lay_out([tensor for tensor, _ in stored.values()], at_run_time):
+        _, packing = stored[slot.name]
+        slots[slot.name] = slot._replace(parts=packing.parts, axes=packing.axes)
+    return slots
+
+
+def _attach(graphs: Sequence[_GraphAndWeights], on_host: Sequence[ir.Value], at_run_time: bool) -> list[Slot]:
+    """Points each graph's weights at their slots in weights.pb, and returns all of that file's slots."""
+    packed = _pack(graphs, on_host, at_run_time)
+    slots = _slots(packed, on_host, at_run_time)
     for (model, _), own in zip(graphs, packed, strict=True):
         for weight in own:
             slot, dtype, shape = slots[str(weight.name)], ir.DataType(weight.dtype or 0), weight.shape or ir.Shape([])
-            weight.const_value = ir.ExternalTensor(WEIGHTS, *slot[3:5], dtype, shape=shape, name=slot.name)
+            weight.const_value = ir.ExternalTensor(
+                WEIGHTS, slot.offset, slot.length, dtype, shape=shape, name=slot.name
+            )
             model.graph.register_initializer(weight)
     return list(slots.values())
 
