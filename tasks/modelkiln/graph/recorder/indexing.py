@@ -10,7 +10,16 @@ import torch
 from modelkiln.graph.recorder.recording import DECOMPOSITIONS, Recording
 from modelkiln.graph.recorder.sizes import NotRecordable, Size
 from modelkiln.graph.recorder.traced import Traced, mapped
-from modelkiln.graph.recorder.translating import END, decomposes, is_always, recording_of, require, sliced, translates
+from modelkiln.graph.recorder.translating import (
+    END,
+    decomposes,
+    is_always,
+    recording_of,
+    require,
+    sliced,
+    translates,
+    with_trailing_axes,
+)
 
 _ALL = slice(None)
 
@@ -50,8 +59,18 @@ def _without_masks(r: Recording, items: list[Any]) -> tuple[Any, ...]:
     return tuple(found)
 
 
-def _with_known_bounds(item: Any) -> Any:
-    return mapped(lambda bound: bound.item() if isinstance(bound, torch.Tensor) else bound, item)
+def _with_known_bounds(items: list[Any]) -> list[Any]:
+    """Returns an index in whose slices each tensor has become a number or a size."""
+
+    def known(bound: Any) -> Any:
+        return bound.item() if isinstance(bound, torch.Tensor) else bound
+
+    return [mapped(known, item) if isinstance(item, slice) else item for item in items]
+
+
+def _spread_along(line: Any, dim: int, like: Any) -> Any:
+    """Returns a vector that lies along one axis, repeated to the shape of another tensor."""
+    return with_trailing_axes(line, like.ndim - 1 - dim % like.ndim).expand(like.shape)
 
 
 @decomposes("getitem")
@@ -61,7 +80,7 @@ def _read(x: Any, index: Any) -> Any:
         return x[_without_masks(recording_of(x, index), items)]
     slices = [item for item in items if isinstance(item, slice)]
     if any(isinstance(bound, torch.Tensor) for item in slices for bound in (item.start, item.stop, item.step)):
-        return x[tuple(_with_known_bounds(item) if isinstance(item, slice) else item for item in items)]
+        return x[tuple(_with_known_bounds(items))]
     if not any(isinstance(item, torch.Tensor) for item in items):
         return NotImplemented
     r = recording_of(x, index)
@@ -168,7 +187,7 @@ def _replaced(x: Any, items: list[Any], value: Any) -> Any:
     if len(masks) == 1 and sum(map(_is_whole, items)) == len(items) - 1:
         later = len(items) - masks[0] - 1
         if all(is_always(size, 1) for size in value.shape[: max(value.ndim - later, 0)]):
-            return torch.where(items[masks[0]][(..., *[None] * later)], value, x).reshape(x.shape)
+            return torch.where(with_trailing_axes(items[masks[0]], later), value, x).reshape(x.shape)
     if masks:
         items = list(_without_masks(x.recording, items))
     shape = x[tuple(items)].shape
@@ -195,7 +214,7 @@ def _write(x: Traced, index: Any, value: Any) -> None:
     if x.lanes == [None, None]:
         x.lanes = None
         x.bind(x.new_zeros(x.shape).value)
-    items = [_with_known_bounds(item) if isinstance(item, slice) else item for item in _spelt_out(x, index)]
+    items = _with_known_bounds(_spelt_out(x, index))
     value = value.to(x.dtype) if isinstance(value, torch.Tensor) else x.recording.traced(value, x.dtype)
     x.copy_(_replaced(x, items, value))
     return None
@@ -217,7 +236,7 @@ def _index_copy(r: Recording, result: Traced, x: Any, dim: int, index: Any, sour
 
 @decomposes("index_add")
 def _index_add(x: Any, dim: int, index: Any, source: Any, alpha: float = 1) -> Any:
-    return x.scatter_add(dim, index[(..., *[None] * (x.ndim - 1 - dim % x.ndim))].expand(source.shape), source * alpha)
+    return x.scatter_add(dim, _spread_along(index, dim, source), source * alpha)
 
 
 @decomposes("scatter")
@@ -230,7 +249,7 @@ def _scatter_tensor(x: Any, dim: int, index: Any, src: Any = None, value: Any = 
 @decomposes("scatter_add")
 def _scatter_add(x: Any, dim: int, index: Any, src: Any) -> Any:
     """Adds by reading and writing, if no place is named twice. TensorRT has no scatter that sums."""
-    turns = torch.arange(index.shape[dim])[(..., *[None] * (index.ndim - 1 - dim % index.ndim))].expand(index.shape)
+    turns = _spread_along(torch.arange(index.shape[dim]), dim, index)
     last_turns = torch.zeros(x.shape, dtype=torch.int64).scatter(dim, index, turns).gather(dim, index)
     with contextlib.suppress(NotRecordable):
         if (last_turns == turns).all():

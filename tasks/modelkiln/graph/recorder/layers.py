@@ -11,7 +11,15 @@ from torch.nn import functional
 
 from modelkiln.graph.recorder.recording import DECOMPOSITIONS, Recording
 from modelkiln.graph.recorder.traced import Traced
-from modelkiln.graph.recorder.translating import decomposes, is_always, narrow, per_axis, require, translates
+from modelkiln.graph.recorder.translating import (
+    decomposes,
+    is_always,
+    narrow,
+    per_axis,
+    require,
+    translates,
+    with_trailing_axes,
+)
 
 
 @translates("linear")
@@ -133,8 +141,7 @@ def _batch_norm(
     require(not training, "a batch norm that is training")
     scale = torch.rsqrt(variance.float() + eps) * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - mean * scale
-    per_channel = (..., *[None] * (x.ndim - 2))
-    return (x * scale[per_channel] + shift[per_channel]).to(x.dtype)
+    return (x * with_trailing_axes(scale, x.ndim - 2) + with_trailing_axes(shift, x.ndim - 2)).to(x.dtype)
 
 
 @decomposes("instance_norm")
@@ -166,7 +173,7 @@ DECOMPOSITIONS |= {
     "hardtanh": lambda x, min_val=-1, max_val=1, inplace=False: x.clamp(min_val, max_val),
     "hardsigmoid": lambda x, inplace=False: (x / 6 + 0.5).clamp(0, 1),
     "hardswish": lambda x, inplace=False: x * functional.hardsigmoid(x),
-    "prelu": lambda x, weight: torch.where(x < 0, x * weight[(..., *[None] * (x.ndim - 2))], x),
+    "prelu": lambda x, weight: torch.where(x < 0, x * with_trailing_axes(weight, x.ndim - 2), x),
     "log_sigmoid": lambda x: -functional.softplus(-x),
 }
 

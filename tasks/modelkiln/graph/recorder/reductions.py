@@ -9,7 +9,7 @@ import torch
 
 from modelkiln.graph.recorder.recording import DECOMPOSITIONS, Function, Recording
 from modelkiln.graph.recorder.traced import Traced
-from modelkiln.graph.recorder.translating import decomposes, listed, narrow, per_axis, require, translates
+from modelkiln.graph.recorder.translating import decomposes, narrow, per_axis, require, translates
 
 
 def _reduce(r: Recording, op_type: str, value: ir.Value, dim: Any, keepdim: bool) -> ir.Value:
@@ -191,7 +191,7 @@ def _einsum(r: Recording, result: Traced, equation: str, *tensors: Any) -> ir.Va
         hidden = spare[: tensor.ndim - len(term.replace("...", ""))][::-1]
         return "".join(letters.get(letter, letter) for letter in term).replace("...", hidden)
 
-    terms = ",".join(map(spelt, before.split(","), listed(tensors)))
+    terms = ",".join(map(spelt, before.split(","), tensors))
     sides = (r.tensor(tensor, result.dtype) for tensor in tensors)
     return r.op("Einsum", *sides, equation=f"{terms}->{spelt(after, result)}")
 

@@ -118,6 +118,11 @@ def _expand(r: Recording, result: Traced, x: Any, *_: Any, size: Any = None) -> 
     return r.tensor(x) if same else r.op("Expand", x, r.ints(target))
 
 
+def _copies_along(x: Any, axis: int, count: Any) -> Any:
+    """Returns copies of a tensor along a new axis."""
+    return x.unsqueeze(axis).expand([count if at == axis else -1 for at in range(x.ndim + 1)])
+
+
 @decomposes("repeat", "tile")
 def _repeat(x: Any, *repeats: Any) -> Any:
     rank = max(x.ndim, len(listed(repeats)))
@@ -128,8 +133,7 @@ def _repeat(x: Any, *repeats: Any) -> Any:
     x = x.reshape(sizes)
     for axis, count in enumerate(counts):
         if not is_always(count, 1):
-            copies = x.unsqueeze(axis).expand([count if at == axis else -1 for at in range(rank + 1)])
-            x = copies.flatten(axis, axis + 1)
+            x = _copies_along(x, axis, count).flatten(axis, axis + 1)
     return x
 
 
@@ -143,8 +147,7 @@ def _repeat_each(x: Any, repeats: Any, dim: int | None = None, output_size: Any 
     if isinstance(repeats, int) and isinstance(x.shape[dim], int):
         return x.index_select(dim, torch.arange(x.shape[dim]).repeat_interleave(repeats))
     axis = dim % x.ndim
-    copies = x.unsqueeze(axis + 1).expand([repeats if at == axis + 1 else -1 for at in range(x.ndim + 1)])
-    return copies.flatten(axis, axis + 1)
+    return _copies_along(x, axis + 1, repeats).flatten(axis, axis + 1)
 
 
 @translates("permute")

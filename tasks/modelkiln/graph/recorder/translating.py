@@ -63,6 +63,11 @@ def per_axis(value: Any, count: int) -> list[Any]:
     return values * count if len(values) == 1 else values
 
 
+def with_trailing_axes(x: Any, count: int) -> Any:
+    """Adds axes of size 1 at the end, so that a tensor broadcasts along them."""
+    return x[(..., *[None] * count)]
+
+
 def is_always(size: Any, number: int) -> bool:
     """Says whether a size is this number whatever the inputs are. Comparing a dynamic one would assume something."""
     return not isinstance(size, Size) and size == number
