@@ -10,12 +10,13 @@ import onnx_ir as ir
 
 from modelkiln.graph import tracers
 from modelkiln.graph.recorder.sizes import NotRecordable
+from modelkiln.graph.recorder.values import OPSET
 from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models.spec import ModuleSpec, ObservedCall, ObservedNetwork
 from modelkiln.observe.compare import is_right_at
 from modelkiln.store import digests
 
-_OPSET, _MOST_BRANCHES = 18, 3
+_MOST_BRANCHES = 3
 _BRANCHING = "a branch depends on an input's size"
 
 
@@ -37,7 +38,7 @@ class _Path:
 
     def graph(self, module: ModuleSpec) -> str:
         """Traces along this path. Returns the graph's digest if there is another path to compare it with."""
-        model, weights = tracers.record(Wrapper(module, "fp32", ()), _OPSET, self.choose)
+        model, weights = tracers.record(Wrapper(module, "fp32", ()), OPSET, self.choose)
         for weight in weights:
             if weight.uses() and not ir.DataType(weight.dtype or 0).is_floating_point():
                 raise NotRecordable(f"it reads {weight.name}, which is stored and is not of a floating type")

@@ -19,6 +19,7 @@ import torch
 from modelkiln import installed
 from modelkiln.errors import KilnError
 from modelkiln.graph import tracers
+from modelkiln.graph.recorder.values import OPSET
 from modelkiln.graph.wrapper import Wrapper
 from modelkiln.models import observed
 from modelkiln.models.spec import ModuleSpec, ObservedCall, ObservedNetwork
@@ -38,7 +39,7 @@ MOST_WORK = 3_000_000_000
 """A call that is more `Valueless.work` than this would take a CPU over ten seconds each time."""
 _QUICK_WORK, _MOST_EXAMPLES = 200_000_000, 3
 _SMALL_NETWORK, _LARGE_TENSOR, _SLACK = 50_000_000, 2**22, 2**16
-_OPSET, _WIDEST = 18, 2**15
+_WIDEST = 2**15
 
 
 def _with_sizes(inputs: Mapping[str, Sequence[Any]], sizes: Mapping[int, int]) -> dict[str, Sequence[Any]]:
@@ -151,7 +152,7 @@ class _Comparison:
         self._trial = trial
         ids = [values.ravel() for case in cases for values in case.values() if values.dtype.kind == "i"]
         self._wrapper = trial.wrapper(functools.partial(_seeded, ids=np.unique(np.concatenate([[], *ids])).astype(int)))
-        model, weights = tracers.record(trial.wrapper(), _OPSET)
+        model, weights = tracers.record(trial.wrapper(), OPSET)
         model.graph.inputs.extend(used := [weight for weight in weights if weight.uses()])
         state = self._wrapper.model.state_dict()
         self._weights = {str(weight.name): state[weight.name].numpy() for weight in used}

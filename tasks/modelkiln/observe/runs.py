@@ -15,7 +15,7 @@ from modelkiln.models.dims import SEQUENCE, SIDES
 from modelkiln.models.observed_families import Running
 from modelkiln.observe import ObserveRequest
 from modelkiln.observe.sightings import Run, Watched
-from modelkiln.observe.valueless import Valueless, WithoutNoise
+from modelkiln.observe.valueless import WithoutNoise, note_use
 from modelkiln.runtime.any_pipeline import parameters_of, products_of
 from modelkiln.util.values import Range
 from modelkiln.util.wording import one_line, quoted
@@ -129,8 +129,7 @@ class Runs:
             with torch.no_grad(), WithoutNoise():
                 products = products_of(self._draw(**arguments))
             for made in products.values():
-                if isinstance(made, Valueless) and made.on_use:
-                    made.on_use()
+                note_use(made)
             return products
         except BaseException:
             for network in self._networks:

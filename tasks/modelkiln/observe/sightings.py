@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from modelkiln.errors import KilnError
 from modelkiln.models import fronts, nesting
 from modelkiln.models.observed import CODERS, RESULT, digest_of
-from modelkiln.observe.valueless import Result, Valueless
+from modelkiln.observe.valueless import Result, Valueless, note_use
 from modelkiln.util.modules import NOT_PLAIN, Watch, replace_tensors
 
 # So few integers are timesteps, which would have the network run again at each step.
@@ -205,8 +205,7 @@ class Watched:
         given, attributes = dict[str, Any](), self._watch.changes()
         arguments = nesting.describe(named, "", given)
         for leaf in given.values():
-            if isinstance(leaf, Valueless) and leaf.on_use:
-                leaf.on_use()
+            note_use(leaf)
         key = json.dumps([method, arguments, attributes]), *map(_form, given.values())
         # The pipeline may go on to change a tensor in place.
         given = {name: leaf.clone() if type(leaf) is torch.Tensor else leaf for name, leaf in given.items()}

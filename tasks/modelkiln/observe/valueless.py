@@ -11,6 +11,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from modelkiln.graph.recorder.traced import needs_values
+
 _NOISE = (torch.randn, torch.randn_like, torch.rand, torch.rand_like)
 _FILLED = (torch.zeros, torch.ones, torch.empty, torch.full)
 _MOST_REAL_VALUES, _PRODUCTS_FOR_A_VALUE = 2**24, 100
@@ -66,8 +68,7 @@ class Valueless(torch.Tensor):
         return made
 
     def _zeros(self) -> torch.Tensor:
-        if self.on_use:
-            self.on_use()
+        note_use(self)
         # They take no memory until something copies them.
         return torch.tensor(0, dtype=self.dtype).expand(self.shape)
 
@@ -88,9 +89,9 @@ class Valueless(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for item in (one for given in args for one in (given if isinstance(given, list | tuple) else [given])):
-            if isinstance(item, Valueless) and item.on_use:
-                item.on_use()
+        for given in args:
+            for item in given if isinstance(given, list | tuple) else [given]:
+                note_use(item)
         if torch.Tag.inplace_view in function.tags:
             with torch._C._DisableTorchDispatch():
                 return function(*args, **kwargs)
@@ -103,7 +104,7 @@ class Valueless(torch.Tensor):
             try:
                 result = _on("meta", torch.empty, function, args, kwargs)
             except (NotImplementedError, RuntimeError) as error:
-                if "meta" not in str(error).lower() and "data-dependent" not in str(error):
+                if not needs_values(error):
                     raise
                 # The result's shape depends on values, perhaps on those of a real mask.
                 result, key = _on("cpu", torch.zeros, function, args, kwargs), None
@@ -116,6 +117,12 @@ class Valueless(torch.Tensor):
         return tree_map(lambda form: Valueless(form) if isinstance(form, _Form) else form, forms)
 
 
+def note_use(item: Any) -> None:
+    """Tells whoever watches a valueless tensor that it has been used. Anything else is passed over."""
+    if isinstance(item, Valueless) and item.on_use:
+        item.on_use()
+
+
 class Result(Valueless):
     """Stands for a result of a network. Even a look at its shape is a use, for which the graph must then give it."""
 
@@ -123,8 +130,8 @@ class Result(Valueless):
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(getattr(function, "__self__", None), "__name__", None) not in _NOT_A_USE:
             for item in tree_leaves((args, kwargs)):
-                if isinstance(item, Result) and item.on_use:
-                    item.on_use()
+                if isinstance(item, Result):
+                    note_use(item)
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **kwargs or {})
 

@@ -16,7 +16,7 @@ from onnx_ir import tensor_adapters
 from torch.overrides import TorchFunctionMode
 
 from modelkiln.graph.recorder.sizes import NotRecordable, Size, explained, formula_of
-from modelkiln.graph.recorder.traced import NARROWED, Traced, View, mapped, onnx_type, operands
+from modelkiln.graph.recorder.traced import NARROWED, Traced, View, mapped, needs_values, onnx_type, operands
 from modelkiln.graph.recorder.values import Reader
 from modelkiln.util.formulas import Formula
 from modelkiln.util.wording import count, first_few
@@ -249,7 +249,7 @@ class Recording:
         try:
             results = self._run(function, args, kwargs, is_in_place)
         except (RuntimeError, NotImplementedError, TypeError) as error:
-            if "meta" not in str(error).lower() and "data-dependent" not in str(error):
+            if not needs_values(error):
                 raise
             return self._with_values(function, args, kwargs)
         return self._record(name, results, View(args[0] if args else None, function, args[1:], kwargs, None), args)

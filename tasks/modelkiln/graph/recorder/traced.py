@@ -19,6 +19,11 @@ def onnx_type(dtype: torch.dtype) -> ir.DataType:
     return tensor_adapters.from_torch_dtype(NARROWED.get(dtype, dtype))
 
 
+def needs_values(error: Exception) -> bool:
+    """Says whether a call has failed on the meta device only because the tensors there have no values."""
+    return "meta" in str(error).lower() or "data-dependent" in str(error)
+
+
 class View(NamedTuple):
     """Says how a tensor came to share the data of another."""
 

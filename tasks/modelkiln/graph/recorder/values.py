@@ -14,6 +14,7 @@ from modelkiln.graph.recorder.traced import NARROWED, Traced
 from modelkiln.util.arrays import to_torch
 
 OPSET = 18
+"""A recording that is only checked or evaluated, and never stored, has this opset."""
 
 
 class Reader:
