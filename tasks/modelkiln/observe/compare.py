@@ -207,9 +207,12 @@ def _findings(module: ModuleSpec, name: str) -> dict[str, Any]:
             break
     else:
         return {"warning": f"{name} is too large to be compared with the library as it is traced. Run `verify` on it."}
-    distinct = list({str(example["sizes"]): example for example in examples}.values()) if work < _QUICK_WORK else []
-    cheap = [example for example in distinct[1:_MOST_EXAMPLES] if trial.dry_run(example)[1] < _QUICK_WORK]
-    cases = list(map(trial.inputs, [examples[0], *(cheap or examples[1:2] if distinct else ())]))
+    chosen = examples[:1]
+    if work < _QUICK_WORK:
+        distinct = list({str(example["sizes"]): example for example in examples}.values())
+        cheap = [example for example in distinct[1:_MOST_EXAMPLES] if trial.dry_run(example)[1] < _QUICK_WORK]
+        chosen += cheap or examples[1:2]
+    cases = list(map(trial.inputs, chosen))
     comparison = _Comparison(trial, cases)
     if difference := next(filter(None, map(comparison.difference, reversed(cases))), None):
         return {"difference": difference}

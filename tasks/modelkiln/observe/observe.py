@@ -103,7 +103,7 @@ class Recorder:
 
 
 def _encode_what_was_decoded(network: Watched) -> bool:
-    """Calls a VAE's encoder, if the pipeline has not, as the pipelines for pictures would. Says whether it has."""
+    """Calls a VAE's encoder as the pipelines for pictures would, if this one has not. Says whether it tried to."""
     seen = network.sightings
     decoded = [sighting for sighting in seen if sighting.method == "decode"]
     if not hasattr(network.module, "encode") or any(sighting.method == "encode" for sighting in seen):
@@ -189,8 +189,10 @@ def run(request: ObserveRequest, folder: Path) -> dict[str, Any]:
     in_pytorch = dict.fromkeys(sorted(left), "in_pytorch names it")
     in_pytorch |= {part: "it generates text" for part in setup.writers if part in request.parts}
     for part, network in networks.items():
+        if part in left:
+            continue
         try:
-            components |= {} if part in left else _components(network, recorder, part in denoisers, setup.family)
+            components |= _components(network, recorder, part in denoisers, setup.family)
         except NotRecordable as reason:
             if part in denoisers:
                 has_range = any(size.min != size.max for variant in runs.variants for size in variant.values())

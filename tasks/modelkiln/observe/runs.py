@@ -71,7 +71,8 @@ class Runs:
             ARGUMENTS[SEQUENCE.name] in self.parameters or (not request.family and self._takes(SEQUENCE.name))
         ):
             self.defaults[ARGUMENTS[SEQUENCE.name]] = length
-            self._long = ["cat " * length] * (length > _LONG_WORDS[0]) + _LONG
+            if length > _LONG_WORDS[0]:
+                self._long = ["cat " * length, *_LONG]
         for name in request.call:
             if name not in self.parameters:
                 hint = suggest(name, self.parameters, otherwise=()) or "Remove it."
@@ -138,7 +139,8 @@ class Runs:
 
     def _failure(self, size: Size, error: Exception) -> KilnError:
         traceback.print_exception(error)
-        at = "".join(f"{', ' if index else ' at '}{axis} = {value}" for index, (axis, value) in enumerate(size.items()))
+        sizes = ", ".join(f"{axis} = {value}" for axis, value in size.items())
+        at = f" at {sizes}" if sizes else ""
         return KilnError(
             f"{self._name} fails when it is called{at}: {type(error).__name__}: {one_line(error)}. Choose sizes that "
             "it takes, or give the arguments that it needs in a [call] table."

@@ -55,6 +55,14 @@ class Sighting(NamedTuple):
         return json.dumps([self.method, self.arguments, self.attributes, tensors, self.results, numbers])
 
 
+class _Outcome(NamedTuple):
+    """Holds what a call gave, with which a call that repeats it is answered."""
+
+    results: nesting.Template
+    made: nesting.Leaves
+    fault: str | None
+
+
 def _form(leaf: Any) -> Any:
     """Returns all that the shapes of a call's results can depend on, of one of its tensors or numbers."""
     if not isinstance(leaf, torch.Tensor):
@@ -90,7 +98,7 @@ class Watched:
         self._unset = [name for name, value in vars(module).items() if value is None]
         self._first: dict[Any, Sighting] = {}
         self._last: dict[Any, Sighting] = {}
-        self._known: dict[Any, tuple[nesting.Template, nesting.Leaves, str | None]] = {}
+        self._known: dict[Any, _Outcome] = {}
         self.stored = {name: tensor.dtype for name, tensor in module.state_dict().items()}
         replace_tensors(module, lambda name, tensor: self._weight(name, tensor) if name in self.stored else tensor)
         self._weights = set(map(id, module.state_dict(keep_vars=True).values()))
@@ -210,9 +218,10 @@ class Watched:
         # The pipeline may go on to change a tensor in place.
         given = {name: leaf.clone() if type(leaf) is torch.Tensor else leaf for name, leaf in given.items()}
         result = None
-        if key not in self._known or self._known[key][2]:
+        if key not in self._known or self._known[key].fault:
             result, fault = self._run(named, arguments, attributes, call)
-            self._known[key] = nesting.describe(result, RESULT, made := dict[str, Any]()), made, fault
+            made: nesting.Leaves = {}
+            self._known[key] = _Outcome(nesting.describe(result, RESULT, made), made, fault)
         results, made, fault = self._known[key]
         used = self._first[self.run, key].used if (self.run, key) in self._first else set()
         sighting = Sighting(

@@ -3,10 +3,14 @@
 import transformers
 
 from modelkiln.graph.wrapper import without_weights
-from modelkiln.models.library import LIBRARIES, LibraryArchitecture
+from modelkiln.models.library import LibraryArchitecture
 from modelkiln.models.observed_families import ObservedFamily
 from modelkiln.observe import ObserveRequest, PartRequest
 from modelkiln.util.modules import full_config
+
+
+def _library_of(class_name: str) -> str:
+    return "transformers" if hasattr(transformers, class_name) else "diffusers"
 
 
 def around_denoiser(request: ObserveRequest, family: ObservedFamily) -> ObserveRequest:
@@ -14,7 +18,7 @@ def around_denoiser(request: ObserveRequest, family: ObservedFamily) -> ObserveR
     module = without_weights(LibraryArchitecture.of(denoiser.library, denoiser.class_name), denoiser.config or {})
     sketch = family.sketch(full_config(module))
     parts = {
-        part: PartRequest(LIBRARIES[not hasattr(transformers, class_name)], class_name, config, {})
+        part: PartRequest(_library_of(class_name), class_name, config, {})
         for part, (class_name, config) in sketch.parts.items()
     }
     scheduler = {"_class_name": "FlowMatchEulerDiscreteScheduler", **sketch.scheduler}
