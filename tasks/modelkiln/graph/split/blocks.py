@@ -53,7 +53,7 @@ def role_of(weight: str, blocks: Collection[str]) -> str:
 
 
 def scope_of(node: Any) -> str:
-    """Returns the module that the recorder made a node in."""
+    """Returns the module that a tracer made a node in."""
     return str(node.name).partition("/")[0]
 
 

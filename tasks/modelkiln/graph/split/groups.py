@@ -30,7 +30,7 @@ def _places(flow: Flow, blocks: Collection[str]) -> dict[Any, _Place]:
             if (scope := scope_of(node)) not in by_scope:
                 by_scope[scope] = block_of(scope, blocks)
             labels[node] = by_scope[scope]
-        else:  # torch.onnx.export does not name a node after its module.
+        else:  # A node that the optimizer made may not be named after a module.
             labels[node] = block_of(weights[0].name, blocks) if weights else None
     found: dict[Any, _Place] = {}
     for index, (block, nodes) in enumerate(segments(labels)):
