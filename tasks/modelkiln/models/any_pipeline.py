@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from modelkiln.errors import KilnError, suggest
-from modelkiln.models import loras, observed, observed_families, pictures
+from modelkiln.models import loras, observed, observed_families
 from modelkiln.models.dims import SEQUENCE, SIDES, Axis
-from modelkiln.models.sampling import DENOISERS, closest_size, if_set, refuse
+from modelkiln.models.sampling import DENOISERS, if_set, refuse, size_to_draw
 from modelkiln.models.spec import Component, Family, Model, ObservedCall, ObservedNetwork, PromptLimits, Sampling
 from modelkiln.models.tasks import FROM_PICTURE, FROM_TEXT, INPAINT, choose_task
 from modelkiln.util.wording import quoted
@@ -120,7 +120,7 @@ def _sampling(record: Record, model: Model) -> Sampling:
         name: getattr(settings, setting) or () for setting, name in PICTURES.items() if name in record["pictures"]
     }
     sizes = [{side: variant[side][1] for side in SIDES if side in variant} for variant in record["sizes"]]
-    size = closest_size(sizes, *pictures.size_of(settings.image[0])) if settings.image and sizes[1:] else sizes[0]
+    size = size_to_draw(model, sizes)
     takes_size = "height" in parameters
     frames = {ARGUMENTS[FRAMES]: record["sizes"][0][FRAMES][1]} if FRAMES in record["sizes"][0] else {}
     tokenizers = {

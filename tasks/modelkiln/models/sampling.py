@@ -60,6 +60,13 @@ def closest_size(sizes: Sequence[Size], height: int, width: int) -> Size:
     return min(sizes, key=distance)
 
 
+def size_to_draw(model: Model, sizes: Sequence[Size]) -> Size:
+    """Returns the one of these sizes that suits the model's first `image`, or the first if it is given none."""
+    if model.sample.image and len(sizes) > 1:
+        return closest_size(sizes, *pictures.size_of(model.sample.image[0]))
+    return sizes[0]
+
+
 def drawn_sizes(model: Model, denoiser: str) -> list[Size]:
     """Returns each height and width that a denoiser is built for."""
     return [{side: spec.opt_sizes[side] for side in SIDES} for spec in model.specs(denoiser)]
@@ -74,8 +81,7 @@ def text_to_image_arguments(model: Model, denoiser: str) -> dict[str, Any]:
     settings, sizes = model.sample, drawn_sizes(model, denoiser)
     texts = if_set(prompt=settings.prompt, negative_prompt=settings.negative_prompt)
     numbers = if_set(num_inference_steps=settings.steps, guidance_scale=settings.guidance)
-    size = closest_size(sizes, *pictures.size_of(settings.image[0])) if settings.image and sizes[1:] else sizes[0]
-    return texts | numbers | size
+    return texts | numbers | size_to_draw(model, sizes)
 
 
 def text_to_image(pipeline: str, model: Model, *components: str, unguided: float = 1) -> Sampling:
