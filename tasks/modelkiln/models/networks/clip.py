@@ -9,7 +9,7 @@ from modelkiln.models import examples
 from modelkiln.models.call import Call, RunEngine, Tensors, whole_forward
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Limit, Signature
 from modelkiln.models.networks.text import Layers, answer_from_engine
-from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, ModuleSpec, Network, Quantizing
+from modelkiln.models.spec import LEFTOVERS, Architecture, Component, Config, Model, ModuleSpec, Network, Quantizing
 from modelkiln.util import progress, values
 from modelkiln.util.wording import count
 
@@ -22,6 +22,7 @@ _VISION_TOWER = (*LEFTOVERS, "logit_scale", "vision_model.*", "visual_projection
 
 _LAST_NORM = ("final_layer_norm.weight", "final_layer_norm.bias")
 TOKEN_TABLE = "embeddings.token_embedding.weight"
+_USUAL_PICTURE_TOKENS = 257
 
 _PROJECTED_TEXT_MODEL = Architecture(
     "CLIPTextModelWithProjection", _MODULE, f"{_CONFIGS}.CLIPTextConfig", safe_to_ignore=_VISION_TOWER
@@ -94,6 +95,12 @@ def _shrink_checker(module: ModuleSpec) -> ModuleSpec:
 
 def _image_input(name: str, config: Config) -> Input:
     return Input(name, (BATCH, config["num_channels"], config["image_size"], config["image_size"]))
+
+
+def picture_tokens(model: Model) -> int:
+    """Returns how many tokens the model's image encoder makes of a picture: one for each patch, and one for all."""
+    encoder = model.config_if_sound("image_encoder")
+    return int(encoder["image_size"] // encoder["patch_size"]) ** 2 + 1 if encoder else _USUAL_PICTURE_TOKENS
 
 
 def _encode_image(encoder: Any, pixel_values: Any) -> list[Any]:

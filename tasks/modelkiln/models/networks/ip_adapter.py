@@ -10,12 +10,12 @@ from modelkiln.errors import KilnError
 from modelkiln.models.call import Patch, RunEngine, Tensors
 from modelkiln.models.dims import BATCH, Input
 from modelkiln.models.files import FileFormat, Shapes, count
+from modelkiln.models.networks import clip
 from modelkiln.models.spec import Architecture, Config, Model
 from modelkiln.util.wording import one_line
 
 PART, EMBEDS, SCALE = "ip_adapter", "image_embeds", "ip_adapter_scale"
 _HEAD = 64
-_USUAL_PATCHES = 257
 _RENAMES = (
     (r"^image_proj\.proj\.", "image_proj.image_embeds."),
     (r"(layers\.\d+)\.0\.norm1\.", r"\1.ln0."),
@@ -110,7 +110,7 @@ def inputs(unet: Config, model: Model) -> tuple[Input, ...]:
             f"the IP-Adapter reads {config['image_width']} channels of its image encoder, and image_encoder gives "
             f"{width}. Set image_encoder to the encoder that the adapter was trained with."
         )
-    patches = (encoder["image_size"] // encoder["patch_size"]) ** 2 + 1 if encoder else _USUAL_PATCHES
+    patches = clip.picture_tokens(model)
     shape = (BATCH, patches, config["image_width"]) if config["resampler"] else (BATCH, config["image_width"])
     return Input(EMBEDS, shape), Input(SCALE, (len(config["widths"]),))
 

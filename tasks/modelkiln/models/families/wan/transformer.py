@@ -7,7 +7,7 @@ from modelkiln.models import examples
 from modelkiln.models.call import Patch, RunEngine, Tensors, answering
 from modelkiln.models.dims import BATCH, SEQUENCE, Axis, Dim, Input, Limit, Signature, pixel_step
 from modelkiln.models.families.wan.vae import CHUNK
-from modelkiln.models.networks import autoencoder_kl, causal_vae, denoiser
+from modelkiln.models.networks import autoencoder_kl, causal_vae, clip, denoiser
 from modelkiln.models.spec import LEFTOVERS, Architecture, Config, Model, ModuleSpec, Network
 
 FRAMES = Axis("frames", "f")
@@ -33,9 +33,7 @@ def _picture_input(config: Config, model: Model) -> list[Input]:
         )
     if config["image_dim"] is None:
         return []
-    encoder = model.config_if_sound("image_encoder")
-    patches = (encoder["image_size"] // encoder["patch_size"]) ** 2 if encoder else 256
-    return [Input("encoder_hidden_states_image", (BATCH, patches + 1, config["image_dim"]))]
+    return [Input("encoder_hidden_states_image", (BATCH, clip.picture_tokens(model), config["image_dim"]))]
 
 
 def _signature(config: Config, model: Model) -> Signature:
