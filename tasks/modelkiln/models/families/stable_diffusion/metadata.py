@@ -36,8 +36,8 @@ def _original_config(file: SourceFile) -> Config:
     if not isinstance(params := _at(file.yaml_beside(), "model.params"), Mapping):
         return {}
     stated = _network(params, "control_stage_config", "unet_config", "network_config").get("context_dim")
-    found = (shape[-1] for name, shape in file.shapes.items() if name.endswith("attn2.to_k.weight") and shape)
-    return params if stated is None or stated == next(found, stated) else {}
+    shown = unet_shapes.shown_text_width(file.shapes)
+    return params if stated is None or shown in (None, stated) else {}
 
 
 def _read(file: SourceFile, where: Config, key: str, reader: Callable[[Any], Any]) -> Any:

@@ -140,9 +140,14 @@ def added_inputs(shapes: Shapes) -> int | None:
     return found[-1] if found else None
 
 
+def shown_text_width(shapes: Shapes) -> int | None:
+    """Returns the width of the text that the first cross-attention reads, if there is one."""
+    return next((shape[-1] for name, shape in shapes.items() if name.endswith("attn2.to_k.weight") and shape), None)
+
+
 def text_width(shapes: Shapes) -> int:
-    found = (shape[-1] for name, shape in shapes.items() if name.endswith("attn2.to_k.weight") and shape)
-    return next(found, _TEXT_WIDTHS.get(added_inputs(shapes) or 0, 768))
+    shown = shown_text_width(shapes)
+    return _TEXT_WIDTHS.get(added_inputs(shapes) or 0, 768) if shown is None else shown
 
 
 def _guidance(shapes: Shapes) -> dict[str, Any]:
