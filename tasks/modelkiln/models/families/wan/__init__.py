@@ -10,9 +10,10 @@ from modelkiln.models.families.wan.transformer import FRAMES, TEXT_BESIDE_A_PICT
 from modelkiln.models.networks import clip, t5
 from modelkiln.models.sampling import text_to_image
 from modelkiln.models.spec import Component, Family, Model, PromptLimits, Sampling
-from modelkiln.models.tasks import choose_task, one_picture
+from modelkiln.models.tasks import PICTURE_TO_VIDEO, TEXT_TO_VIDEO, choose_task, one_picture
 
 _FROM_TEXT, _FROM_PICTURE, _FROM_VIDEO = "WanPipeline", "WanImageToVideoPipeline", "WanVideoToVideoPipeline"
+_VIDEO_TO_VIDEO = "video2video"
 
 
 def _sizes(model: Model) -> Sizes:
@@ -67,15 +68,15 @@ def _sampling(model: Model) -> Sampling:
         frame_rate=24 if is_5b(config) else 16,
     )
     if config["in_channels"] != config["out_channels"]:
-        tasks = ["img2video"]
+        tasks = [PICTURE_TO_VIDEO]
     elif by_frame:
-        tasks = ["text2video", "img2video"]
+        tasks = [TEXT_TO_VIDEO, PICTURE_TO_VIDEO]
     else:
         # diffusers' pipeline for videos takes no second denoiser.
-        tasks = ["text2video"] if model.has("transformer_2") else ["text2video", "video2video"]
-    if (task := choose_task(model, *tasks)) == "text2video":
+        tasks = [TEXT_TO_VIDEO] if model.has("transformer_2") else [TEXT_TO_VIDEO, _VIDEO_TO_VIDEO]
+    if (task := choose_task(model, *tasks)) == TEXT_TO_VIDEO:
         return sampling
-    if task == "video2video":
+    if task == _VIDEO_TO_VIDEO:
         lacks = "`sample` takes no video. Give yours to the pipeline that modelkiln.pipeline() returns."
         return sampling._replace(pipeline=_FROM_VIDEO, components=(*components, "vae_encoder"), options={}, lacks=lacks)
     readers = ("vae_encoder", *(("image_processor", "image_encoder") if config["image_dim"] else ()))
