@@ -20,8 +20,12 @@ FRAMES = "frames"
 PICTURES = {"image": "image", "mask": "mask_image", "hint": "control_image"}
 """These settings are pictures, which diffusers' pipelines take under these names."""
 _OF_A_CALL = {
-    **{"prompt": "prompt", "negative_prompt": "negative_prompt", "steps": "num_inference_steps"},
-    **{"guidance": "guidance_scale", "strength": "strength", "image_guidance": "image_guidance_scale"},
+    "prompt": "prompt",
+    "negative_prompt": "negative_prompt",
+    "steps": "num_inference_steps",
+    "guidance": "guidance_scale",
+    "strength": "strength",
+    "image_guidance": "image_guidance_scale",
     "conditioning_scale": "controlnet_conditioning_scale",
 }
 ARGUMENTS = {FRAMES: "num_frames", SEQUENCE.name: "max_sequence_length", **PICTURES, **_OF_A_CALL}
@@ -66,9 +70,7 @@ def workflows_of(
     }
     workflows = {workflow: classes[name].__name__ for workflow, classes in mappings.items() if name in classes}
     if not asked and not set(given) <= inspect.signature(stated.__call__).parameters.keys():
-        asked = next(
-            (one for one in ([INPAINT] if PICTURES["mask"] in given else [FROM_PICTURE]) if one in workflows), None
-        )
+        asked = INPAINT if PICTURES["mask"] in given else FROM_PICTURE
     # `sample` refuses a workflow that there is none of.
     chosen = workflows.get(str(asked), usual)
     if not chosen:

@@ -79,7 +79,9 @@ def rebuild(template: Template, leaf: Callable[[str], Any]) -> Any:
         return pkgutil.resolve_name(content[0])(**rebuild(["dict", content[1]], leaf))
     if kind == "dtype":
         return getattr(torch, content)
-    return torch.device("cpu") if kind == "device" else content if kind == "constant" else leaf("")
+    if kind == "device":
+        return torch.device("cpu")
+    return content if kind == "constant" else leaf("")
 
 
 def nodes(template: Template) -> Iterator[Template]:

@@ -33,7 +33,9 @@ def as_input(kind: str, value: Any) -> Any:
         return torch.zeros(value, dtype=torch.int32)
     if kind == NUMBER:
         return torch.tensor([value])
-    return torch.view_as_real(value) if kind == COMPLEX else value.reshape(1) if kind == SCALAR else value
+    if kind == COMPLEX:
+        return torch.view_as_real(value)
+    return value.reshape(1) if kind == SCALAR else value
 
 
 def _as_argument(kind: str, tensor: Any) -> Any:

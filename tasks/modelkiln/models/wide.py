@@ -12,24 +12,22 @@ _UNET = CONFIGS["unet"] | {
 }
 PIPELINE = CONFIGS | {"text_encoder": CONFIGS["text_encoder"] | {"num_attention_heads": 2}, "unet": _UNET}
 DENOISER = "unet"
+_FLUX = {
+    "_class_name": "FluxTransformer2DModel",
+    "num_layers": 1,
+    "num_single_layers": 1,
+    "attention_head_dim": 32,
+    "num_attention_heads": 2,
+    "axes_dims_rope": [8, 12, 12],
+    "joint_attention_dim": 64,
+    "pooled_projection_dim": 32,
+}
+IN_BLOCKS = "deep"
+"""The `LOOSE` model of this name has repeated blocks."""
 LOOSE: dict[str, tuple[str, dict[str, Any]]] = {
     "upcast": ("unet", _UNET | {"use_linear_projection": True, "upcast_attention": True}),
-    "flux": (
-        "transformer",
-        {
-            "_class_name": "FluxTransformer2DModel",
-            "num_layers": 1,
-            "num_single_layers": 1,
-            "attention_head_dim": 32,
-            "num_attention_heads": 2,
-            "axes_dims_rope": [8, 12, 12],
-            "joint_attention_dim": 64,
-            "pooled_projection_dim": 32,
-        },
-    ),
+    "flux": ("transformer", _FLUX),
+    IN_BLOCKS: ("transformer", _FLUX | {"num_single_layers": 4}),
 }
 """Each of these models has one part, which is also its component."""
-IN_BLOCKS = "deep"
-"""This one has repeated blocks."""
-LOOSE[IN_BLOCKS] = LOOSE["flux"][0], LOOSE["flux"][1] | {"num_single_layers": 4}
 SIZES = {"height": 64, "width": 96}

@@ -6,10 +6,9 @@ from typing import Any
 
 Formula = Any
 """A formula is a number, the name of a dimension, or a list of an operator's name and its two operands."""
-_SIGNS = {
-    **{"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "truediv": "/", "mod": "%", "pow": "**"},
-    **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
-}
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "floordiv": "//", "truediv": "/", "mod": "%", "pow": "**"}
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_SIGNS = _ARITHMETIC | _COMPARISONS
 _FUNCTIONS = {name: getattr(operator, name) for name in _SIGNS}
 OPPOSITES = {"eq": "ne", "ne": "eq", "lt": "ge", "ge": "lt", "gt": "le", "le": "gt"}
 
@@ -29,4 +28,4 @@ def spelt(formula: Formula) -> str:
         return str(formula)
     name, left, right = formula
     text = f"{spelt(left)} {_SIGNS[name]} {spelt(right)}"
-    return text if name in OPPOSITES else f"({text})"
+    return text if name in _COMPARISONS else f"({text})"

@@ -126,13 +126,15 @@ def _denoise(
     from diffusers.models.modeling_outputs import Transformer2DModelOutput
 
     given = hidden_states.shape[1] - math.prod(img_shapes[0][-1])
-    if kv_cache_mode != "cached":
+    if kv_cache_mode == "cached":
+        prefix = getattr(kv_cache, "prefix", None)
+        if not prefix:
+            raise KilnError('The key-value cache is empty. Make a first call with kv_cache_mode="extract".')
+    else:
         text = encoder_hidden_states, encoder_hidden_states_mask
         prefix = _prefix(host, model, hidden_states[:, :given], *text, timestep, img_shapes[0], img_mask[0])
         if kv_cache is not None:
             kv_cache.prefix = prefix
-    elif not (prefix := getattr(kv_cache, "prefix", None)):  # type: ignore[assignment]
-        raise KilnError('The key-value cache is empty. Make a first call with kv_cache_mode="extract".')
     sample = host.run(step, hidden_states=hidden_states[:, given:], timestep=timestep, **prefix.for_steps)["sample"]
     sample = sample if kv_cache_mode == "cached" else torch.cat([prefix.sample, sample], 1)
     return Transformer2DModelOutput(sample) if return_dict else (sample,)

@@ -49,7 +49,9 @@ def _encoder_caches(config: Config) -> list[_Cache]:
     factor, channels = config["patch_size"] or 1, config["base_dim"]
     caches = [_Cache(config["in_channels"], factor)]
     for multiple, is_temporal in itertools.zip_longest(config["dim_mult"], config["temperal_downsample"]):
-        caches += _in_blocks(channels, channels := config["base_dim"] * multiple, config["num_res_blocks"], factor)
+        width = config["base_dim"] * multiple
+        caches += _in_blocks(channels, width, config["num_res_blocks"], factor)
+        channels = width
         factor *= 1 if is_temporal is None else 2
         if is_temporal:
             caches.append(_Cache(channels, factor, frames=1))
@@ -207,7 +209,8 @@ def _decoder_stand_in(module: Any, run: RunEngine) -> None:
         if module.use_tiling or module.use_slicing:
             return by_the_library(z, return_dict)
         # The library would copy the whole video for each chunk.
-        first = frames_of(z[:, :, :1], memory := [None])
+        memory: list[Any] = [None]
+        first = frames_of(z[:, :, :1], memory)
         video = first.new_empty(*first.shape[:2], CHUNK * (z.shape[2] - 1) + 1, *first.shape[3:])
         video[:, :, :1] = first
         for index in range(1, z.shape[2]):

@@ -31,8 +31,9 @@ def _around(draw: Callable[..., Any], arguments: dict[str, Any], parts: Mapping[
     """Takes `image` as the references of a model that was built for those, and else as the first and the last frame."""
     from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3ImageReference
 
-    given = arguments.pop("image", None)
-    pictures = given if isinstance(given, list) else [] if given is None else [given]
+    pictures = arguments.pop("image", None)
+    if not isinstance(pictures, list):
+        pictures = [] if pictures is None else [pictures]
     if _FROM_REFERENCES in parts:
         named = {"references": [*map(MiniMaxH3ImageReference, pictures), *arguments.pop("references", ())]}
     elif len(pictures) + ("last_image" in arguments) > 2:
