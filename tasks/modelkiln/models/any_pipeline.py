@@ -1,4 +1,4 @@
-"""Declares the family of a pipeline that has none of its own, from the record of its observation."""
+"""Chooses what to observe of a pipeline that has no family, and declares its family from the observation's record."""
 
 import re
 from collections.abc import Collection, Mapping

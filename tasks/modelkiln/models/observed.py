@@ -1,4 +1,4 @@
-"""Declares a pipeline that has no family, from the record of the calls that it was seen to make."""
+"""Declares a network of an observed pipeline, from the record of the calls that the pipeline was seen to make."""
 
 import operator
 import re
