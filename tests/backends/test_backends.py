@@ -44,6 +44,24 @@ def test_gpus_are_found_as_their_runtimes_would_find_them(machine):
         all_backends()["tensorrt"].target("sm90")
 
 
+@pytest.mark.parametrize(
+    ("variables", "given", "largest"),
+    [
+        ({}, "123", {"gfx1100": 48, "gfx1103": 8}),
+        ({"HIP_VISIBLE_DEVICES": "1"}, "123", {"gfx1100": 24, "gfx1103": None}),
+        ({"HSA_OVERRIDE_GFX_VERSION_1": "11.0.0"}, "3", {"gfx1100": 8, "gfx1103": None}),
+    ],
+)
+def test_only_the_amd_gpus_that_rocm_would_use_count_for_memory(machine, tmp_path, variables, given, largest):
+    machine(amd=[110000, 110000, 110003], **variables)
+    for node, size in zip("123", (48, 24, 8), strict=True):
+        (bank := tmp_path / "kfd" / node / "mem_banks" / "0").mkdir(parents=True)
+        (bank / "properties").write_text(f"size_in_bytes {size}\n")
+        if node not in given:  # A container cannot read it.
+            (tmp_path / "kfd" / node / "properties").unlink()
+    assert {target: devices.largest_memory(target) for target in largest} == largest
+
+
 def pretend_installed(monkeypatch, names):
     for backend in all_backends().values():
         monkeypatch.setattr(type(backend), "version", lambda self: "1" if self.name in names.split() else None)

@@ -1,6 +1,5 @@
 """Describes a machine: its system, and the GPUs that this process may use. It loads no GPU library."""
 
-import contextlib
 import functools
 import itertools
 import os
@@ -28,6 +27,8 @@ class Gpu(NamedTuple):
     identity: str
     selector: tuple[tuple[str, str], ...]
     """In this environment a compiler sees the GPU as its first."""
+    memory: int | None = None
+    """An AMD GPU has this many bytes, if it says so. nvidia-smi is asked only by `largest_memory`."""
 
 
 def _visible(gpus: list[Gpu], variable: str, slices: Mapping[str, Gpu] = {}) -> list[Gpu]:
@@ -104,6 +105,13 @@ def _properties(file: Path) -> dict[str, str]:
     return dict(line.split(maxsplit=1) for line in file.read_text("ascii").splitlines())
 
 
+def _amd_memory(node: Path) -> int | None:
+    try:
+        return int(_properties(node / "mem_banks" / "0" / "properties")["size_in_bytes"])
+    except (OSError, ValueError, KeyError):
+        return None
+
+
 @functools.cache
 def amd_gpus() -> list[Gpu]:
     gpus: list[Gpu] = []
@@ -120,19 +128,10 @@ def amd_gpus() -> list[Gpu]:
             model = f"device {int(properties.get('device_id', 0)):#x}, {properties.get('simd_count')} SIMDs"
             unique = int(properties.get("unique_id", 0))
             selector = (("ROCR_VISIBLE_DEVICES", str(len(gpus))), ("HIP_VISIBLE_DEVICES", "0"))
-            gpus.append(Gpu(architecture, model, f"GPU-{unique:016x}" if unique else f"amd{node.name}", selector))
+            identity = f"GPU-{unique:016x}" if unique else f"amd{node.name}"
+            gpus.append(Gpu(architecture, model, identity, selector, _amd_memory(node)))
     hip_variable = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"
     return _visible(_visible(gpus, "ROCR_VISIBLE_DEVICES"), hip_variable)
-
-
-def _amd_memory(architecture: str) -> list[int]:
-    sizes = []
-    for bank in KFD_NODES.glob("[0-9]*/mem_banks/0/properties"):
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            version = int(_properties(bank.parents[2] / "properties")["gfx_target_version"])
-            if version and _amd_architecture(version, int(bank.parents[2].name)) == architecture:
-                sizes.append(int(_properties(bank)["size_in_bytes"]))
-    return sizes
 
 
 def largest_memory(target: str) -> int | None:
@@ -142,7 +141,8 @@ def largest_memory(target: str) -> int | None:
     sizes = [
         int(size) * 2**20 for uuid, size in re.findall(r"^(\S+), (\d+) MiB", report, re.MULTILINE) if uuid in meant
     ]
-    return max([*sizes, *_amd_memory(target)], default=None)
+    sizes += [gpu.memory for gpu in amd_gpus() if gpu.architecture == target and gpu.memory]
+    return max(sizes, default=None)
 
 
 def pick(gpus: list[Gpu], asked: str) -> Gpu | None:
