@@ -21,17 +21,23 @@ REQUEST = "request.pickle"
 JOB_VARIABLE = "MODELKILN_WORKER_JOB"
 """On Windows, this variable names the job object that a worker is to join."""
 _KILLED = "was killed (SIGKILL), which usually means that the machine ran out of memory"
-_SEE_LOG = " Log: "
 _FIRST_WINDOWS_ERROR = 0xC000_0000
 _WORKER_ENVIRONMENT = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8:backslashreplace"}
 
 
-class OutOfMemory(KilnError):
+class WorkerError(KilnError):
+    """Says why a worker has failed, and names its log if that tells more."""
+
+    def __init__(self, cause: str, log: Path | None = None) -> None:
+        super().__init__(f"{cause} Log: {log}" if log else cause)
+        self.cause, self.log = cause, log
+
+
+class OutOfMemory(WorkerError):
     """Says that a worker has ended as it does when memory runs out."""
 
     def with_cure(self, cure: str | None) -> KilnError:
-        cause, separator, log = str(self).partition(_SEE_LOG)
-        return KilnError(f"{cause} {cure}{separator}{log}") if cure else self
+        return WorkerError(f"{self.cause} {cure}", self.log) if cure else self
 
 
 def describe_exit(code: int) -> str:
@@ -97,13 +103,14 @@ def run_worker(
     finally:
         open_files.remove(folder / REQUEST)
 
-    name, see_log = module.rpartition(".")[2], f"{_SEE_LOG}{log}"
+    name = module.rpartition(".")[2]
     if child.returncode != 0 or reply is None:
         ending = describe_exit(child.returncode)
-        raise (OutOfMemory if ending == _KILLED else KilnError)(f"The {name} process {ending}.{see_log}")
+        kind = OutOfMemory if ending == _KILLED else WorkerError
+        raise kind(f"The {name} process {ending}.", log)
     if "error" in reply:
         log_says_more = reply.get("unexpected") or name in ("trace", "compile", "ray")
-        kind = OutOfMemory if reply.get("out_of_memory") else KilnError
-        raise kind(reply["error"] + see_log if log_says_more else reply["error"])
+        kind = OutOfMemory if reply.get("out_of_memory") else WorkerError
+        raise kind(reply["error"], log if log_says_more else None)
     result: dict[str, Any] = reply["result"]
     return result

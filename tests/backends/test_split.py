@@ -286,7 +286,7 @@ def test_an_amd_gpu_says_how_much_memory_it_has(machine, tmp_path):
 
 def test_a_compile_that_lacks_memory_is_told_to_split(build, flux, monkeypatch, capfd):
     def killed(*_):
-        raise launch.OutOfMemory("It was killed. Log: x.log")
+        raise launch.OutOfMemory("It was killed.", Path("x.log"))
 
     build("optimize:transformer_fp32", **flux | {"split": "none"})
     monkeypatch.setattr(launch, "run_worker", killed)

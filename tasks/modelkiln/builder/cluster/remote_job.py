@@ -13,7 +13,7 @@ from modelkiln.backends.placement import attempt
 from modelkiln.builder.caches.shared import SharedCache
 from modelkiln.builder.cluster.nodes import RemoteJob, software
 from modelkiln.errors import KilnError, explain
-from modelkiln.launch import run_worker
+from modelkiln.launch import WorkerError, run_worker
 from modelkiln.store import folders, slots
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.keys import File, Unkeyed
@@ -78,8 +78,8 @@ def run_job(job: RemoteJob, surveyed: Mapping[str, Any]) -> dict[str, Any]:
             log = folder / "log"
             try:
                 reply = {"node": node} if _work(job, folder, log) else {"failure": "input"}
-            except KilnError as error:
-                raise KilnError(str(error).removesuffix(f" Log: {log}")) from None
+            except WorkerError as error:
+                raise KilnError(error.cause) from None  # The log's text goes back, and its file is removed.
             finally:
                 log_text = log.read_text("utf-8", errors="replace")[-_LONGEST_LOG:] if log.exists() else ""
         shutil.rmtree(folder.parent, ignore_errors=True)
