@@ -22,7 +22,7 @@ _PLAN_FIGURES = ("kernels", "fused_attention", "quantized_kernels", "activation_
 ENGINE_FIGURES = (*_PLAN_FIGURES, *_QUANTIZED_FIGURES, *_SPLIT_FIGURES)
 """An engine's manifest has those of these that its compiler reports."""
 Stats = dict[str, Any]
-Shapes = dict[str, list[list[int]]]
+Shapes = Mapping[str, Sequence[Sequence[int]]]
 """Gives each input's min, opt and max shape."""
 
 

@@ -61,10 +61,10 @@ def _cut(backend: Backend, job: Job, folder: Path) -> SplitGraph:
 
 
 def _compile_piece(backend: Backend, job: Job, piece: Piece, graph: Path) -> Piece:
-    shapes = {name: [list(shape) for shape in profile] for name, profile in piece.shapes.items()}
-    own = job._replace(graph=graph, engine=graph.with_name(piece.file), shapes=shapes, weights=piece.weights)
-    figures = backend.compile(own._replace(is_piece=True)) or {}
-    backend.require_written(own.engine)
+    engine = graph.with_name(piece.file)
+    own = job._replace(graph=graph, engine=engine, shapes=piece.shapes, weights=piece.weights, is_piece=True)
+    figures = backend.compile(own) or {}
+    backend.require_written(engine)
     return piece._replace(figures=figures)
 
 
