@@ -221,9 +221,7 @@ class TensorRT(Backend):
             # Another build may have added to it in the meantime.
             if (latest := stored()) is not None:
                 timings.combine(latest, ignore_mismatch=False)
-            (staging / file.name).write_bytes(memoryview(timings.serialize()))
-            folders.sync(staging / file.name)
-            (staging / file.name).replace(file)
+            files.replace_cache(file, timings.serialize(), staging)
         return is_built
 
     def graph_for(self, job: Job) -> tuple[bytes, Mapping[str, str]]:

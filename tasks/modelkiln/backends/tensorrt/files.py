@@ -1,10 +1,11 @@
-"""Reads and writes plans as streams where TensorRT can, so that a plan is never whole in Python's memory."""
+"""Reads and writes TensorRT's files. A plan is streamed where it can be, so as never to be whole in Python's memory."""
 
 import os
 from pathlib import Path
 from typing import Any
 
 from modelkiln.backends.tensorrt.log import Log
+from modelkiln.store import folders
 from modelkiln.store.open_files import open_shared
 
 
@@ -52,3 +53,11 @@ def build_into(trt: Any, builder: Any, network: Any, config: Any, path: Path) ->
     if failures:
         raise failures[0]
     return bool(is_built)
+
+
+def replace_cache(file: Path, serialized: Any, staging: Path) -> None:
+    """Writes a timing or runtime cache whole, by way of the staging folder that claiming its folder has given."""
+    prepared = staging / file.name
+    prepared.write_bytes(memoryview(serialized))
+    folders.sync(prepared)
+    prepared.replace(file)

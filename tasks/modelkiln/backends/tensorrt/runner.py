@@ -171,9 +171,7 @@ def _store(cache: Any, file: Path) -> None:
     with contextlib.suppress(OSError):
         if (data := cache.serialize()) is not None:
             with folders.claimed(file.parent) as staging:
-                (staging / file.name).write_bytes(memoryview(data))
-                folders.sync(staging / file.name)
-                (staging / file.name).replace(file)
+                files.replace_cache(file, data, staging)
 
 
 class RtxRunner(PlanRunner):
