@@ -1,4 +1,4 @@
-"""Rewrites attention and int8 layers as ONNX Runtime's own operators. No rewrite reads a weight.
+"""Rewrites attention, linear and int8 layers as ONNX Runtime's own operators. No rewrite reads a weight.
 
 Its own fusions need a layer's result to be quantized too, and its ConvInteger is slower than a float convolution.
 """
@@ -15,6 +15,14 @@ from modelkiln.graph import patterns
 from modelkiln.graph.patterns import NoMatch, Writer, constant, made_by, only_user, rewrite_each
 
 _HEADS_FIRST, _HEADS_FIRST_TRANSPOSED = (0, 2, 1, 3), (0, 2, 3, 1)
+_OWN_DOMAIN = "com.microsoft"
+
+
+def _in_own_domain(result: Any) -> None:
+    """Makes a new value's node one of ONNX Runtime's own operators, which its graph must then import."""
+    node = result.producer()
+    node.domain = _OWN_DOMAIN
+    node.graph.opset_imports[_OWN_DOMAIN] = 1
 
 
 def _scaled(value: Any, perm: tuple[int, ...]) -> tuple[Any, float]:
@@ -48,10 +56,10 @@ def _fuse(last: Any) -> None:
         return nodes[-1].outputs[0]
 
     flat = [add("Reshape", [operand, add("Constant", [], value_ints=[0, 0, -1])]) for operand in operands]
-    result = add("MultiHeadAttention", flat, "com.microsoft", num_heads=heads, scale=scale)
+    result = add("MultiHeadAttention", flat, _OWN_DOMAIN, num_heads=heads, scale=scale)
     split = add("Reshape", [result, add("Constant", [], value_ints=[0, 0, heads, -1])])
     add("Transpose", [split], perm=_HEADS_FIRST)
-    last.graph.opset_imports["com.microsoft"] = 1
+    last.graph.opset_imports[_OWN_DOMAIN] = 1
     ir.convenience.replace_nodes_and_values(last.graph, last, [last], nodes, last.outputs, nodes[-1].outputs)
 
 
@@ -71,8 +79,7 @@ def read_weights_in_place(model: ir.Model, weights: Collection[str]) -> None:
             raise NoMatch
         write = Writer(product)
         result = write("FusedMatMul", x, weight, transB=1)
-        result.producer().domain = "com.microsoft"
-        model.opset_imports["com.microsoft"] = 1
+        _in_own_domain(result)
         write.replace(product.outputs[0], result)
 
     rewrite_each(model, "MatMul", rewrite)
@@ -136,8 +143,8 @@ def _integer_product(known: dict[object, Any], node: Any) -> None:
     rows = _patches(write, codes, node, shape, known) if is_conv else codes
     operands = rows, matrix, step, write("Mul", gain, step), middle, write.constant([_MIDDLE] * shape[0], _BYTE), *bias
     product = write("MatMulIntegerToFloat", *operands)
-    product.producer().domain, product.type = "com.microsoft", ir.TensorType(_FLOAT)
-    node.graph.opset_imports["com.microsoft"] = 1
+    _in_own_domain(product)
+    product.type = ir.TensorType(_FLOAT)
     product = write("Transpose", product, perm=patterns.TO_CHANNELS_FIRST) if is_conv else product
     write.replace(ending[-1].outputs[0], write("Cast", product, to=ending[0].inputs[1].dtype))
 
