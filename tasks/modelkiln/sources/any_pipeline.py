@@ -212,23 +212,35 @@ def _is_present(entry: list[Any]) -> bool:
     return bool(entry[1] or _origin_of(entry))
 
 
-def opened(pipeline: Pipeline, model: ModelSettings, locator: Locator) -> Pipeline:
-    found = _Parts(pipeline, model, locator)
-    top, entries, family, class_name = found.top, found.entries, found.family, found.index.get("_class_name")
-    if top and not isinstance(class_name, str):
+def _check_index(found: _Parts) -> None:
+    top = found.top
+    if top and not isinstance(found.index.get("_class_name"), str):
         raise KilnError(
             f"{top / str(index_in(top))} names no pipeline class of diffusers under "
             "`_class_name`, and modelkiln never runs a checkpoint's own code. Restore the index, or use another model."
         )
-    if odd := next((name for name in entries if not _NAME.fullmatch(name)), None):
+    if odd := next((name for name in found.entries if not _NAME.fullmatch(name)), None):
         raise KilnError(f"The index of {top} lists a part called {quoted(odd)}, which is no name. Restore the index.")
-    task = task_of(model, family, class_name)
-    without = family.workflows[task].without if family and task else ()
-    known = (*entries, *ADDED_PARTS, *(family.added_parts if family and task else ())) if top else DENOISERS
+
+
+def _check_named_parts(model: ModelSettings, found: _Parts, task: str | None) -> None:
+    """Refuses a part that the settings name or remove, and that the pipeline cannot have."""
+    added = (*ADDED_PARTS, *(found.family.added_parts if found.family and task else ()))
+    known = (*found.entries, *added) if found.top else DENOISERS
     if stranger := next((name for name in (*model.parts, *model.removed) if name not in known), None):
-        if not top:
+        if not found.top:
             raise KilnError(f"{stranger} is set, and only a denoiser builds alone. Set base to the whole pipeline.")
-        raise KilnError(f"{stranger} is set, but {class_name} has no such part. Remove that setting.")
+        raise KilnError(f"{stranger} is set, but {found.index['_class_name']} has no such part. Remove that setting.")
+
+
+def opened(pipeline: Pipeline, model: ModelSettings, locator: Locator) -> Pipeline:
+    """Returns the pipeline with what opens each part that the model's task runs."""
+    found = _Parts(pipeline, model, locator)
+    _check_index(found)
+    top, entries, family = found.top, found.entries, found.family
+    task = task_of(model, family, found.index.get("_class_name"))
+    _check_named_parts(model, found, task)
+    without = family.workflows[task].without if family and task else ()
     parts: dict[str, Callable[[], Part]] = {
         name: partial(found.listed, name) for name, entry in entries.items() if _is_present(entry)
     }

@@ -1,7 +1,7 @@
 """Fills in configs with what their libraries would. Importing those takes seconds, so each answer is remembered."""
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -77,25 +77,34 @@ class ConfigResolver:
             self._answers[key] = answers.recall(key)
         return self._answers[key]
 
+    def _take_shared(self, key: str, folder: Path) -> bool:
+        """Takes an answer from the shared cache, and says whether that has one."""
+        if self._shared and (record := self._shared.get(_STAGE, key, (), folder)):
+            self._answers[key] = record.stats
+            answers.keep(key, record.stats)
+        return bool(self._answers[key])
+
+    def _ask_worker(self, questions: Mapping[str, Question], folder: Path) -> None:
+        """Has one worker answer these questions, which are given by key. The caches get all but its refusals."""
+        progress.phase("asking the libraries for their defaults")
+        reply = launch.run_worker("modelkiln.sources.defaults", tuple(questions.values()), folder, folder / "log")
+        for (key, question), answer in zip(questions.items(), reply["answers"], strict=True):
+            self._answers[key] = answer
+            if "error" not in answer:
+                answers.keep(key, answer)
+                if self._shared:
+                    self._shared.put(Manifest(_STAGE, key, question.inputs(), {}, answer), folder)
+
     def _ask(self, questions: Iterable[Question]) -> None:
+        unknown: dict[str, Question] = {}
         by_key = {digests.of_json(question.inputs()): question for question in questions}
-        unknown = [key for key in by_key if not self._recall(key)]
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            for key in unknown:
-                if self._shared and (record := self._shared.get(_STAGE, key, (), folder)):
-                    self._answers[key] = record.stats
-                    answers.keep(key, record.stats)
-            if unknown := [key for key in unknown if not self._answers[key]]:
-                progress.phase("asking the libraries for their defaults")
-                request = tuple(by_key[key] for key in unknown)
-                reply = launch.run_worker("modelkiln.sources.defaults", request, folder, folder / "log")
-                for key, answer in zip(unknown, reply["answers"], strict=True):
-                    self._answers[key] = answer
-                    if "error" not in answer:
-                        answers.keep(key, answer)
-                        if self._shared:
-                            self._shared.put(Manifest(_STAGE, key, by_key[key].inputs(), {}, answer), folder)
+            for key, question in by_key.items():
+                if not self._recall(key) and not self._take_shared(key, folder):
+                    unknown[key] = question
+            if unknown:
+                self._ask_worker(unknown, folder)
 
     def resolve(
         self, architecture: Architecture, config: Config, likely_next: Callable[[], Iterable[Question]] = list
