@@ -55,7 +55,7 @@ def _parse(data: bytes) -> Manifest | None:
 
 
 class SharedCache(Cache):
-    """Gets and puts entries. A failure costs one warning, and from then on it has nothing and keeps nothing."""
+    """Gets and puts entries. After a failure it warns once and stores no more. After a failed read it has none."""
 
     def __init__(self, settings: CacheSettings) -> None:
         self.settings, self.label = settings, without_secrets(settings.url)

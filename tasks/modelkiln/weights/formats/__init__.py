@@ -1,1 +1,1 @@
-"""Reads the headers of weights files."""
+"""Reads the headers of weights files, and gives the weights that their quantized tensors stand for."""
