@@ -76,7 +76,9 @@ class OpenModel:
     @functools.cached_property
     def index(self) -> Config:
         index, keys = self.pipeline.model_index, self.family.denoiser_keys
-        for name in self.settings.parts.keys() & DENOISERS if index and keys else ():
+        if not (index and keys):
+            return index
+        for name in self.settings.parts.keys() & DENOISERS:
             with contextlib.suppress(KilnError, OSError):  # It is reported when it is built.
                 if (own := self.part(name).metadata.pipeline_index).get("_class_name") in self.family.pipelines:
                     index = {key: value for key, value in index.items() if key not in keys}

@@ -81,10 +81,8 @@ def _request(settings: ModelSettings, pipeline: Pipeline, has_fixed_shapes: Call
     given: dict[str, Any] = {name: [] for setting, name in PICTURES.items() if getattr(sample, setting)}
     given |= {PICTURES["image"]: list(map(pictures.size_of, sample.image))} if sample.image else {}
     own = [name for name in pipeline.parts if name != SCHEDULER and name not in settings.modules]
-    parts, class_name = (
-        {name: _part_request(pipeline.parts[name]()) for name in own},
-        pipeline.model_index.get("_class_name", ""),
-    )
+    parts = {name: _part_request(pipeline.parts[name]()) for name in own}
+    class_name = pipeline.model_index.get("_class_name", "")
     family = _family_of(parts)
     if family and (task := task_of(settings, family, class_name)):
         name = PICTURES["image"]
@@ -157,9 +155,8 @@ class ObservedModel(OpenModel):
             whole = parts[name]()
             assert isinstance(whole, LibraryPart)
             parts[name] = whole.as_files
-        notices = " ".join(
-            filter(None, [pipeline.notice, *(in_pytorch_notice(*pair) for pair in self._record["in_pytorch"].items())])
-        )
+        in_pytorch = [in_pytorch_notice(*pair) for pair in self._record["in_pytorch"].items()]
+        notices = " ".join(filter(None, [pipeline.notice, *in_pytorch]))
         family = family_of(self._record)
         if settings.loras and (lenders := lenders_in(self._record)):
             raise KilnError(

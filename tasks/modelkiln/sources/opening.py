@@ -322,7 +322,9 @@ def _is_to_be_observed(pipeline: Pipeline, model: ModelSettings) -> bool:
 
 def _names_lone_denoiser(model: ModelSettings, locator: Locator) -> bool:
     """Says whether a model has no source, and names the denoiser of a family that is built by observing."""
-    for name in () if model.source else model.parts.keys() & observed_families.DENOISERS:
+    if model.source:
+        return False
+    for name in model.parts.keys() & observed_families.DENOISERS:
         from modelkiln.sources.observed_families import family_in, located
 
         with contextlib.suppress(KilnError, OSError):  # It is reported when it is built.

@@ -80,9 +80,9 @@ def parts_of(weight: Tensor, form: str, past_changes: bool = False) -> list[Tens
         return sources[1:] if form_of(weight) == form else None
     if operation == "joined":
         pieces = [parts for piece in sources if (parts := parts_of(piece, form, past_changes))]
-        return (
-            [operations.joined(alike) for alike in zip(*pieces, strict=True)] if len(pieces) == len(sources) else None
-        )
+        if len(pieces) < len(sources):
+            return None
+        return [operations.joined(alike) for alike in zip(*pieces, strict=True)]
     if not sources or not (parts := parts_of(sources[0], form, past_changes)):
         return None
     if isinstance(weight, Rows):

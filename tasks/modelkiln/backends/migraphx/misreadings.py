@@ -36,13 +36,14 @@ def _compare_with_zero(cast: Any) -> None:
 def _crop_less(convolution: Any) -> None:
     """Has a transposed convolution crop less in place of its output padding, which MIGraphX fills with zeros."""
     more, pads = (list(convolution.attributes.get_ints(name, ())) for name in ("output_padding", "pads"))
-    for axis, count in enumerate(more if pads else ()):
+    if not (more and pads):
+        raise NoMatch
+    for axis, count in enumerate(more):
         kept = min(count, pads[len(more) + axis])
         more[axis] -= kept
         pads[len(more) + axis] -= kept
-    if more and pads:
-        convolution.attributes.add(ir.AttrInt64s("output_padding", more))
-        convolution.attributes.add(ir.AttrInt64s("pads", pads))
+    convolution.attributes.add(ir.AttrInt64s("output_padding", more))
+    convolution.attributes.add(ir.AttrInt64s("pads", pads))
 
 
 def _crop_by_slicing(pad: Any) -> None:

@@ -38,10 +38,11 @@ class _Reader(gguf.GGUFReader):
             return super()._get_field_parts(orig_offs, raw_type)
         self._count(length)
         end, data = orig_offs + 12, self.data.data
-        if kind != gguf.GGUFValueType.STRING:
+        if kind == gguf.GGUFValueType.STRING:
+            for _ in range(length):
+                end += 8 + struct.unpack_from("<Q", data, end)[0]
+        else:
             end += self._get(end, self.gguf_scalar_to_np[gguf.GGUFValueType(kind)], length).nbytes
-        for _ in range(length if kind == gguf.GGUFValueType.STRING else 0):
-            end += 8 + struct.unpack_from("<Q", data, end)[0]
         return end - orig_offs, [], [], [gguf.GGUFValueType.ARRAY, gguf.GGUFValueType(kind)]
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
