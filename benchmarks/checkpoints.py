@@ -67,7 +67,7 @@ def write_sparse(config: dict, shapes: dict, folder: Path) -> int:
     return end
 
 
-def kohya_lora(unet: Path, file: Path, rank: int = 32, dora_axis: int | None = None) -> Path:
+def kohya_lora(unet: Path, file: Path, rank: int = 32, dora_axis: int | None = None, seed: int = 0) -> Path:
     """On every layer of the UNet's transformer blocks, as kohya's trainer makes by default, or a DoRA on the same."""
     tensors = {}
     with safe_open(unet, "np") as weights:
@@ -75,8 +75,8 @@ def kohya_lora(unet: Path, file: Path, rank: int = 32, dora_axis: int | None = N
             shape = weights.get_slice(name).get_shape()
             if ".attentions." in name and len(shape) > 1:
                 key = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
-                down = seeded_values(key, (rank, *shape[1:]), 0)
-                up = seeded_values(key, (shape[0], rank, *shape[2:]), 1)
+                down = seeded_values(key, (rank, *shape[1:]), seed)
+                up = seeded_values(key, (shape[0], rank, *shape[2:]), seed + 1)
                 tensors[f"{key}.lora_down.weight"] = down.astype(np.float16)
                 tensors[f"{key}.lora_up.weight"] = up.astype(np.float16)
                 tensors[f"{key}.alpha"] = np.array(rank / 2, np.float16)

@@ -22,12 +22,13 @@ class Cost(NamedTuple):
     memory: int
 
 
-def _tree_memory(root: psutil.Process) -> int:
+def _tree_memory(root: psutil.Process, counts_files: bool) -> int:
     total = 0
     with contextlib.suppress(psutil.NoSuchProcess):
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
+                memory = process.memory_info()
+                total += memory.rss - (0 if counts_files else memory.shared)
     return total
 
 
@@ -43,8 +44,11 @@ def settle() -> None:
     subprocess.run([sys.executable, "-c", f"b'x' * {sized(5 << 30, 1)}"], check=True)
 
 
-def measure(command: Sequence[Any], cwd: Path, sync: bool = True) -> Cost:
-    """The time includes getting what the command wrote onto the disk, for every contender alike."""
+def measure(command: Sequence[Any], cwd: Path, sync: bool = True, counts_files: bool = True) -> Cost:
+    """The time includes getting what the command wrote onto the disk, for every contender alike.
+
+    Without `counts_files`, the memory leaves out the pages of mapped files, which the system drops when it needs room.
+    """
     if sync:
         settle()
     peak, done = 0, threading.Event()
@@ -52,7 +56,7 @@ def measure(command: Sequence[Any], cwd: Path, sync: bool = True) -> Cost:
     def watch(process: psutil.Process) -> None:
         nonlocal peak
         while not done.wait(0.05):
-            peak = max(peak, _tree_memory(process))
+            peak = max(peak, _tree_memory(process, counts_files))
 
     with tempfile.TemporaryFile() as output:
         started = time.perf_counter()

@@ -15,6 +15,7 @@ import checkpoints
 import inference
 import modelkiln
 import runtime_weights
+import shipping
 from kernel_counts import kernels
 from measure import Cost, measure, medians, report
 from project import BIN, HERE, Bench, read_into_cache, weight_files
@@ -237,7 +238,7 @@ def fleet(bench: Bench) -> None:
 SECTIONS = {
     section.__name__: section
     for section in (updates, adapters, fine_tune, pipeline, no_op, engines, shared, single_file, large, fleet, kernels)
-} | {section.__name__: section for section in runtime_weights.SECTIONS}
+} | {section.__name__: section for section in (*runtime_weights.SECTIONS, *shipping.SECTIONS)}
 
 if __name__ == "__main__":
     if len(sys.argv) < 2 or not set(sys.argv[2:]) <= set(SECTIONS):

@@ -122,6 +122,14 @@ RUNS = [
         [RTX, MIGRAPHX],
         *(row(f"FLUX transformer, bf16, to a `{kind}` of # MB") for kind in (".plan", ".mxr")),
     ),
+    section(
+        "customers",
+        [],
+        row("Updating one of them", "`cp` of whole weights", "nothing to do"),
+        "The bundle takes # GB, which is #× the base and the LoRA files.",
+        "4 models draw 4 different pictures.",
+    ),
+    section("too_large", [RTX], row("`verify` of FLUX's transformer, which has # GB in fp32")),
     run(
         ["pipeline_overhead.py"],
         [],
@@ -196,6 +204,7 @@ LIBRARIES = {
     "project",
     "runtime_weights",
     "scale",
+    "shipping",
 }
 
 

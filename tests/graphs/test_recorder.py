@@ -14,6 +14,7 @@ from torch.nn import functional
 from modelkiln.backends import all_backends
 from modelkiln.backends.base import Job
 from modelkiln.graph import tracers
+from modelkiln.graph.optimize import PORTABLE_OPERATORS
 from modelkiln.graph.recorder.sizes import NotRecordable
 from modelkiln.models.dims import BATCH, SEQUENCE, Input, Signature
 from support import reference
@@ -136,6 +137,8 @@ RIGHT = {
     "casts to bool": lambda x: x.mul(2).round().div(2).bool().int() + x.mul(2).long().bool(),
     "masked_scatter": lambda x: x.masked_scatter(x > 0, x * 2),
     "masked_fill on booleans": lambda x: (x > 0).masked_fill(x < -1, True) ^ (x > 1),
+    "where as a method": lambda x: (x > 0).where(x.flip(1) > 0, x.flip(3) > 0) + x.where(condition=x < 1, other=-x),
+    "the variance of all values": lambda x: x + x.var(False) + x.std(True),
     "sorting": lambda x: x.round().argsort(dim=2, descending=True, stable=True),
     "angles": lambda x: torch.atan2(x, x.flip(1)) + torch.atan2(x.relu(), x.flip(2).relu()),
     "distances": lambda x: torch.cdist(x, x[:, :, :3] + 1) + x[..., :3].tanh().mul(0.9).atanh(),
@@ -223,6 +226,11 @@ def test_the_graph_is_right_at_other_sizes(name):
         (actual,), expected = session.run(None, {"x": x.numpy()}), RIGHT[name](x).numpy()
         assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
         assert reference.relative_error(actual.astype(float), expected.astype(float)) < 1e-5
+
+
+def test_what_is_recorded_is_what_optimize_lets_through():
+    operators = {node.op_type for function in RIGHT.values() for node in graph_of(function).graph}
+    assert operators - PORTABLE_OPERATORS == set()
 
 
 LAYOUTS = {

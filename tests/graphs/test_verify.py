@@ -3,12 +3,15 @@
 import json
 import re
 import shutil
+from pathlib import Path
 
 import peft
+import psutil
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
+from modelkiln.checking.reference import Reference
 from modelkiln.errors import KilnError
 from modelkiln.graph.wrapper import Wrapper
 from modelkiln.weights import arrange, loras
@@ -18,6 +21,7 @@ from support import cases, miniatures, originals, reference
 from support.adapters import LORAS, kohya, load_pipeline, pairs, spelt
 from support.foreign_files import Callback, Payload
 from support.matching import SMALL, record, scaled_copy, suggested
+from support.single_files import original, saved
 from support.workspace import ENGINE, manifest
 
 
@@ -42,6 +46,60 @@ def test_records_statistics_and_a_new_tolerance_recompiles_nothing(kiln):
     assert (strict.code, strict.ran) == (1, [task])
     assert "does not match PyTorch" in strict.err
     assert kiln.states(*small, "tolerance=1e-6")[task] == "stale"
+
+
+def narrowed(tensors):
+    return {name: tensor.half() for name, tensor in tensors.items()}
+
+
+@pytest.mark.usefixtures("in_the_project")
+@pytest.mark.parametrize(
+    ("artifact", "form"),
+    [
+        *((f"{part}_fp32", form) for part in ("unet", "text_encoder") for form in ("folder", "LoRA", "single file")),
+        ("unet_fp32", "LoRA that only modelkiln merges"),
+        ("transformer_fp32", "single file"),
+        ("transformer_w8a8", "folder"),
+    ],
+)
+def test_a_model_that_is_too_large_is_compared_a_layer_at_a_time(build, pipeline, monkeypatch, artifact, form):
+    def watched(self, inputs, call=Reference.results):
+        matrices = [weight for name, weight in self.model.named_parameters() if weight.ndim > 1 and "lora" not in name]
+        # The temporary folder of a single file has fp32 already, and is mapped.
+        in_memory.append(sum(type(weight.data) is torch.Tensor and not is_mapped(weight) for weight in matrices))
+        return call(self, inputs)
+
+    def is_mapped(weight):
+        spans = (area.addr.split("-") for area in psutil.Process().memory_maps(False) if ".safetensors" in area.path)
+        return any(int(start, 16) <= weight.data_ptr() < int(end, 16) for start, end in spans)
+
+    part, name = artifact.rpartition("_")[0], "z_image" if "transformer" in artifact else "sd1"
+    source, in_memory = shutil.copytree(pipeline(name) / part, Path(part)), []
+    save_file(narrowed(load_file(file := miniatures.weights_file(source))), file, {"format": "pt"})
+    settings = {part: part}
+    if form == "single file" and name == "sd1":
+        save_file(narrowed(originals.of_miniature(name, pipeline(name))), "single.safetensors")
+        settings = {"source": "single.safetensors", "base": pipeline(name)}
+    elif form == "single file":
+        settings = {part: saved(narrowed(original(source)), "single.safetensors"), "base": pipeline(name)}
+    elif form == "LoRA":
+        save_file(LORAS["kohya"](load_pipeline(name, pipeline(name))), "lora.safetensors")
+        settings = {"source": pipeline(name), part: part, "loras": "lora.safetensors"}
+    elif form != "folder":
+        save_file({"lora_unet_conv_in.diff": torch.ones_like(load_file(file)["conv_in.weight"])}, "lora.safetensors")
+        settings["loras"] = "lora.safetensors"
+    monkeypatch.setattr(Reference, "results", watched)
+    monkeypatch.setattr("modelkiln.checking.reference._SHARD_BYTES", 50_000)
+    found = []
+    for memory in ({}, {"memory_gb": 1e-6}):
+        step = build(f"verify:{artifact}", **settings, **SMALL, **memory)
+        found.append(record(step))
+        step.outputs[0].unlink()
+    assert in_memory[-1] == 0
+    assert in_memory[0] > 0 or form == "single file"
+    assert found[1]["engine"]["result"] == "passed"
+    assert found[0]["onnx"] == found[1]["onnx"]
+    assert found[0].get("layers") == pytest.approx(found[1].get("layers"))
 
 
 def test_fails_on_two_swapped_tensors(build, pipeline, monkeypatch):

@@ -23,7 +23,18 @@ from modelkiln.weights.evaluate import whole
 from modelkiln.weights.formats.index import stored_tensors
 from modelkiln.weights.loras import Lora
 from support import originals, reference
-from support.adapters import DOWN, UP, assert_merged, kohya, load_pipeline, pairs, shake, snapshot, spelt
+from support.adapters import (
+    DOWN,
+    UP,
+    assert_difference_gives_the_export,
+    assert_merged,
+    kohya,
+    load_pipeline,
+    pairs,
+    shake,
+    snapshot,
+    spelt,
+)
 from support.matching import SMALL, SMALL_SIZES, assert_matches, exported, record
 from support.workspace import edit_json, manifest
 
@@ -60,6 +71,7 @@ def test_matches_lycoris_own_forward(build, pipeline, tmp_path, monkeypatch, opt
     assert role in with_lycoris(model, tmp_path / "adapter.safetensors", scale, **options)
     step = build("optimize:unet_fp32", source=pipeline("sd1"), loras=f"adapter.safetensors:{scale}")
     assert_matches(step, model, "fp32", SMALL_SIZES, [step.outputs[0]])
+    assert_difference_gives_the_export(build, tmp_path, "unet_fp32", pipeline("sd1"), f"adapter.safetensors:{scale}")
 
 
 TARGETS = ["to_q", "to_out.0", "ff.net.2", "ff.net.0.proj"]
@@ -94,6 +106,7 @@ def test_matches_pefts_own_merge(build, pipeline, tmp_path, config):
     assert any(not torch.equal(expected[name], before[name]) for name in before)
     # PEFT's own SVD is in fp32.
     assert max(reference.relative_error(found[name], each.numpy()) for name, each in expected.items()) < 1e-5
+    assert_difference_gives_the_export(build, tmp_path, "unet_fp32", pipeline("sd1"), "adapter")
 
 
 def test_two_of_diffusers_doras_with_scales(build, pipeline, tmp_path):
@@ -155,6 +168,7 @@ def test_fluxs_fused_layers_are_adapted_as_one(build, pipeline, tmp_path, monkey
     step = build("export:transformer_fp32", source=pipeline("flux_dev"), loras="adapter.safetensors")
     found = originals.flux({name: torch.tensor(each) for name, each in exported(step).items()}, model.config)
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-6)
+    assert_difference_gives_the_export(build, tmp_path, "transformer_fp32", pipeline("flux_dev"), "adapter.safetensors")
 
 
 def test_a_difference_under_the_unets_original_names(build, pipeline, tmp_path):

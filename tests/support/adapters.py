@@ -5,6 +5,7 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+import modelkiln
 from support import originals
 
 PIPELINES = {"sd1": diffusers.StableDiffusionPipeline, "sdxl": diffusers.StableDiffusionXLPipeline}
@@ -46,6 +47,22 @@ def assert_merged(step, fused, before):
     assert changed
     for name in expected:
         np.testing.assert_allclose(stored[name], expected[name], rtol=0, atol=1e-6 * (name in changed), err_msg=name)
+
+
+def assert_difference_gives_the_export(build, folder, artifact, source, loras):
+    """Bundles a LoRA as a customer, and compares the weights that a server binds with those of an export."""
+    part = artifact.rpartition("_")[0]
+    (folder / "modelkiln.toml").write_text(
+        f"{part} = '{source / part}'\nbackend = 'onnxruntime'\nprecision = 'fp32'\nruntime_weights = true\n"
+        f"[models.customer]\nloras = '{loras}'\n"
+    )
+    bundle = build("bundle", include="customer").folder
+    assert list(bundle.glob("models/customer/*/difference.safetensors"))
+    bound, exported = modelkiln.load(f"customer/{part}", bundle=bundle).bound, build(f"export:customer/{artifact}")
+    data = exported.outputs[0].read_bytes()
+    for slot in bound.file.slots:
+        expected = np.frombuffer(data, np.float32, slot.length // 4, slot.offset)
+        np.testing.assert_allclose(np.ravel(bound.read(slot.name)), expected, rtol=0, atol=1e-6, err_msg=slot.name)
 
 
 def in_blocks(name):

@@ -23,8 +23,10 @@ def prepare():
 
     pipe = theirs(miniatures.write_pipeline(Path("model"), "sd2"))
     save_file(kohya("lora_unet_", pairs(pipe.unet, in_blocks)), "ink.safetensors")
-    Path("modelkiln.toml").write_text("source = 'model'\n[components.unet]\nruntime_weights = true\n")
-    modelkiln.build("bundle", backend="onnxruntime", engines_only=True, out="served")
+    customer = "[models.inked]\nloras = 'ink.safetensors'\n"
+    Path("modelkiln.toml").write_text("source = 'model'\n[components.unet]\nruntime_weights = true\n" + customer)
+    settings = {"backend": "onnxruntime", "height": 64, "width": 64, "engines_only": True}
+    modelkiln.build("bundle", include="inked", verified=True, out="served", **settings)
     with torch.no_grad():
         text = pipe.encode_prompt(PROMPT, "cpu", 1, False)[0]
         plain = pipe.unet(*map(torch.from_numpy, LATENTS.values()), text).sample
@@ -47,6 +49,7 @@ def check():
         unet.set_loras(loras)
         actual, expected = unet(**LATENTS, encoder_hidden_states=text)["out_sample"], np.load("expected.npz")[name]
         assert np.linalg.norm(actual - expected) < 1e-4 * np.linalg.norm(expected), name
+    assert [check.model for check in modelkiln.verify(bundle="served")] == ["default", "inked"] * 4
     assert "./runtime[pipeline]" in refusal(lambda: modelkiln.pipeline(bundle="served"))
     assert "only loads bundles" in refusal(lambda: modelkiln.load("unet_fp32"))
     print("The small install runs a bundle.")

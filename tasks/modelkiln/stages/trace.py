@@ -29,7 +29,7 @@ _CODE = (
     ),
     *(f"quantize/{name}.py" for name in ("layout", "rewrite", "schemes/*")),
     *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "checking/patches.py"),
-    *("util/formulas.py", "util/modules.py", "weights/rotation.py"),
+    *("util/formulas.py", "util/modules.py", "util/wildcards.py", "weights/rotation.py"),
 )
 _OWN_CODE = (*_CODE, "graph/own.py", "stages/own_module.py", "checking/sizes.py")
 _OBSERVED_CODE = (*_CODE, "observe/compare.py", "observe/shrinking.py", "observe/valueless.py")

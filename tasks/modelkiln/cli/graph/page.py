@@ -40,7 +40,8 @@ def _drawing(nodes: Sequence[TaskNode]) -> dict[str, Any]:
     edges = []
     for node in nodes:
         x2, y2 = corners[node.id]
-        for x1, y1 in (corners[earlier] for earlier in node.after):
+        # A task of another model is in that model's drawing.
+        for x1, y1 in (corners[earlier] for earlier in node.after if earlier in corners):
             # An edge stays level until the last gap, so that it crosses no box.
             gap = x2 - (_COLUMN - _WIDTH)
             bend = (gap + x2) / 2

@@ -194,12 +194,14 @@ def _clamp(r: Recording, result: Traced, x: Traced, min: Any = None, max: Any = 
     return value
 
 
+@decomposes("Tensor.where")
+def _where_method(x: Any, condition: Any, other: Any) -> Any:
+    return torch.where(condition, x, other)
+
+
 @decomposes("where")
-def _where_true(first: Any, *others: Any, **named: Any) -> Any:
-    if not others and not named:
-        return first.nonzero(as_tuple=True)
-    # As a method, it is given the condition second.
-    return NotImplemented if first.dtype == torch.bool else torch.where(others[0], first, *others[1:], **named)
+def _where_true(condition: Any, *others: Any, **named: Any) -> Any:
+    return NotImplemented if others or named else condition.nonzero(as_tuple=True)
 
 
 @translates("where")

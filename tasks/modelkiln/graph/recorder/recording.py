@@ -235,7 +235,7 @@ class Recording:
 
     def _call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, is_in_place = function.__name__, _is_in_place(function.__name__, kwargs)
-        name = _IN_PLACE.get(name) or name.strip("_")
+        name = "Tensor.where" if function is torch.Tensor.where else _IN_PLACE.get(name) or name.strip("_")
         is_complex = any(isinstance(item, torch.Tensor) and item.is_complex() for item in operands((args, kwargs)))
         if decompose := (COMPLEX_DECOMPOSITIONS if is_complex else DECOMPOSITIONS).get(name):
             with self.mode, contextlib.suppress(Untranslated):

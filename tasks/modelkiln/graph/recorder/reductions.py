@@ -117,6 +117,8 @@ def _extreme(name: str) -> Function:
 
 @decomposes("var")
 def _variance(x: Any, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None) -> Any:
+    if isinstance(dim, bool):  # With no axes, `unbiased` may come first.
+        dim, unbiased = None, dim
     axes = list(range(x.ndim)) if dim is None else per_axis(dim, 1)
     spread = x.float() - x.float().mean(axes, keepdim=True)
     freedom = math.prod(x.shape[axis] for axis in axes) - (int(unbiased) if correction is None else correction)
