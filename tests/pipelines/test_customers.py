@@ -20,7 +20,8 @@ from support.workspace import Workspace, edit_tensors, files, flip_last_byte, se
 
 pytestmark = pytest.mark.usefixtures("in_the_project")
 SETTINGS = f"""transformer = 'base'\nbackend = 'onnxruntime'\nprecision = 'fp32'\nbatch = 1\nruntime_weights = true
-engines_only = true\nout = 'served'\ninclude = ['*']\n{"".join(f"{axis} = {size}{chr(10)}" for axis, size in SIZES.items())}"""
+engines_only = true\nout = 'served'\ninclude = ['*']
+{"".join(f"{axis} = {size}{chr(10)}" for axis, size in SIZES.items())}"""
 SERVED = Path("served")
 
 

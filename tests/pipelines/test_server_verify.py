@@ -65,7 +65,7 @@ def test_every_size_and_customer_passes_with_nothing_but_the_bundle(build, proje
     assert {len(json.loads(path.read_text())["calls"]) for path in carried} == {2}
     for name, models in {"bob": ["bob"], "ann/transformer_fp32": ["ann"], "default/transformer": ["default"]}.items():
         assert [check.model for check in modelkiln.verify(name, bundle=SERVED)] == models
-    with pytest.raises(KilnError, match="no model or network 'bobb'. Did you mean 'bob'"):
+    with pytest.raises(KilnError, match=r"no model or network 'bobb'\. Did you mean 'bob'"):
         modelkiln.verify("bobb", bundle=SERVED)
 
 
@@ -105,7 +105,7 @@ def test_swapped_customers_fail_though_their_loras_do_less_than_the_tolerance(bu
 
 def test_an_engine_with_no_answers_fails_and_so_does_a_damaged_file(build, project):
     build("bundle", verified=False)
-    with pytest.raises(KilnError, match="has no answers for it. Bundle it with verified=true"):
+    with pytest.raises(KilnError, match=r"has no answers for it\. Bundle it with verified=true"):
         modelkiln.verify(bundle=SERVED)
     build("verify:transformer_fp32")
     build("bundle", verified=False)

@@ -18,12 +18,12 @@ from modelkiln.models.spec import Family
 from modelkiln.sources import folder
 from modelkiln.sources.parts import Contents
 from modelkiln.sources.trees import Location
-from modelkiln.store import code, memo
+from modelkiln.store import code, digests, memo
 from modelkiln.store.files import read_json
 from modelkiln.util import progress
 from modelkiln.util.wording import count, shortened
 from modelkiln.weights.expression import Tensor
-from modelkiln.weights.formats.index import header_of
+from modelkiln.weights.formats.index import header_of, readers_version
 from modelkiln.weights.loras import keys, peft
 from modelkiln.weights.loras.layers import Layers, LoraLayer, Stray, read_layers
 from modelkiln.weights.loras.merging import Merge, is_among
@@ -106,7 +106,13 @@ class Lora:
 
     def parts(self) -> list[str]:
         """Returns the parts that the LoRA has keys for."""
-        return [target.part for target in self._family.loras if self._layers(target.part)]
+
+        def read(_: Path) -> list[str]:
+            return [target.part for target in self._family.loras if self._layers(target.part)]
+
+        # A bundle asks this of every customer's LoRA, even when it has nothing to do.
+        version = digests.of_json([self.key(), readers_version()])
+        return memo.remembered(self.files[0], "parts", read, self.files[1:], version=version)
 
     def is_for_twin_of(self, part: str) -> bool:
         """Says whether the LoRA is for another part than this one, though its keys would fit."""
