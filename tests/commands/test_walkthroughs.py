@@ -4,6 +4,7 @@ import http.client
 import io
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from support.manual import walkthrough
 from support.matching import TOLERANCE, error_against_pytorch
 from support.processes import Watch
 from support.reference import psnr
-from support.workspace import CHAIN, CHECKOUT, EXAMPLES, TASK, set_value
+from support.workspace import CHAIN, CHECKOUT, EXAMPLES, TASK, Workspace, set_value
 
 pytestmark = pytest.mark.slow
 SMALL = 'backend = "onnxruntime"\nprecision = "fp16"\nheight = 64\nwidth = 64\n'
@@ -128,3 +129,43 @@ def test_a_server_gives_clients_at_once_their_own_pictures(empty, start, pipelin
         assert_same_picture(np.array(Image.open(io.BytesIO(body))), picture)
     for (status, body), words in zip(refusals, ("no LoRA 'oil'", "no model 'bob'", "Send an object"), strict=True):
         assert (status, words in body.decode()) == (400, True)
+
+
+@pytest.mark.backend("tensorrt-rtx")
+def test_a_release_goes_from_ci_through_two_targets_to_a_server_and_is_rolled_back(empty, start, pipeline, tmp_path):
+    def release(number):
+        ran = [empty.run(*command).ran for command in (for_gpu, for_cpu)]
+        for folder in ("for-gpu", "for-cpu"):
+            shutil.copytree(empty.folder / folder, server.folder / folder)
+        server.run(*(word.replace("/1", f"/{number}") for word in merge))
+        for folder in ("for-gpu", "for-cpu"):
+            shutil.rmtree(server.folder / folder)
+        report = server.run(*(word.replace("/1", f"/{number}") for word in verify)).out
+        assert (report.count("onnxruntime-cpu"), report.endswith("8 checks passed\n")) == (8, True)
+        subprocess.run(shlex.split(switch.replace("/1", f"/{number}")), cwd=server.folder, check=True)
+        (own := theirs(pipeline("sd2"))).load_lora_weights(lora)
+        return ran, drawn(own, "the lighthouse", height=64, width=64)
+
+    def bobs_picture():
+        pipe.set_weights("bob")
+        return drawn(pipe, "the lighthouse", height=64, width=64)
+
+    settings, (for_gpu, for_cpu, merge, inspect, verify) = start("Release to a mixed fleet")
+    switch, back = re.findall(r"^ {7}(ln .*)", (CHECKOUT / "docs" / "walkthroughs.md").read_text(), re.MULTILINE)
+    (server := Workspace(tmp_path / "server")).folder.mkdir()
+    # In fp32 a picture can be held to diffusers' own.
+    empty.settings("height = 64\nwidth = 64\n" + settings.replace("fp16", "fp32"))
+    write_lora(lora := empty.folder / "customers" / "bob.safetensors", pipeline("sd2"), 0)
+    _, first = release(1)
+    assert all(words in server.run(*inspect).out for words in ("tensorrt-rtx-sm89", "customers/bob.safetensors"))
+    assert "cannot run here" in server.refusal(*verify, "target=L40S")
+    pipe = modelkiln.pipeline(bundle=server.folder / "served")
+    assert_same_picture(bobs_picture(), first)
+
+    write_lora(lora, pipeline("sd2"), 1)
+    ran, second = release(2)
+    assert ran == [["include:bob", "bundle"]] * 2
+    assert psnr(first, second) < 35
+    assert_same_picture(bobs_picture(), second)
+    subprocess.run(shlex.split(back), cwd=server.folder, check=True)
+    assert_same_picture(bobs_picture(), first)
