@@ -13,10 +13,10 @@ from modelkiln import KilnError
 from modelkiln.store import bundle_folders, memo
 from modelkiln.util import progress
 from support import miniatures, reference
-from support.adapters import pairs, spelt
+from support.adapters import in_blocks, kohya, pairs, spelt
 from support.chains import DEEP_FLUX, SIZES, flux_inputs
 from support.kills import killed_at
-from support.workspace import Workspace, edit_tensors, files, flip_last_byte, set_value
+from support.workspace import BIN, Workspace, edit_tensors, files, flip_last_byte, set_value
 
 pytestmark = pytest.mark.usefixtures("in_the_project")
 SETTINGS = f"""transformer = 'base'\nbackend = 'onnxruntime'\nprecision = 'fp32'\nbatch = 1\nruntime_weights = true
@@ -251,3 +251,24 @@ def test_the_commands_know_a_customers_files(base, tmp_path):
     assert "include:ann" in kiln.refusal("include:ann")
     kiln.run("clean")
     assert not folder.exists()
+
+
+@pytest.mark.slow
+def test_a_customers_lora_may_be_on_the_hub_and_the_project_may_have_a_dodo_file(kiln, hub, tmp_path):
+    (tmp_path / "ink").mkdir()
+    layers = pairs(reference.load(kiln.folder / "model" / "unet"), in_blocks)
+    save_file(kohya("lora_unet_", layers), tmp_path / "ink" / "pytorch_lora_weights.safetensors")
+    hub.publish("acme/ink", tmp_path / "ink")
+    kiln.settings(
+        "source = 'acme/tiny'\nbackend = 'onnxruntime'\nruntime_weights = true\nheight = 64\nwidth = 64\n"
+        "verified = true\ninclude = 'ann'\nout = 'served'\n[models.ann]\nloras = 'acme/ink'\n"
+    )
+    (kiln.folder / "dodo.py").write_text(
+        "import modelkiln\nDOIT_CONFIG = modelkiln.doit_config()\n"
+        "def task_all():\n    yield from modelkiln.tasks(commands=True)\n"
+    )
+    kiln.program = [BIN / "doit"]
+    assert [task for task in kiln.run("-n", "2", "bundle").ran if "ann" in task] == ["include:ann"]
+    assert kiln.run("bundle").ran == []
+    assert [path.parent.name for path in kiln.folder.glob("served/models/ann/*/*.safetensors")] == ["unet"]
+    assert kiln.run("verify", "bundle=served").out.endswith("8 checks passed\n")

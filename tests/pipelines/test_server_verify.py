@@ -184,6 +184,7 @@ def test_the_command_needs_no_project_and_names_each_failure(build, project, tmp
         "precision cannot apply": ["verify", "bundle=served", "precision=fp16"],
         "takes one name": ["verify", "compile", "bundle=served"],
         "is not a whole bundle": ["verify", "bundle=base"],
+        "option reporter cannot apply": ["-r", "json", "verify", "bundle=served"],
         "names no folder": ["verify", "bundle="],
     }
     for words, arguments in refusals.items():

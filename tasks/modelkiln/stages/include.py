@@ -133,7 +133,7 @@ class Inclusion:
         if (base := self.bases[name]).kind == "tokenizer":
             return [base.get(export_tokenizer)]
         if base.context is self.main:
-            return [base.get(trace)]
+            return [base.get(engines)[0].source.get(trace)]
         pairs = ((engine.graph, self._own_graph(name, engine)) for engine in self.main.defaults[name].get(engines))
         return [step for ours, theirs in pairs for step in (ours.optimize, *theirs.steps)]
 
@@ -150,7 +150,7 @@ class Inclusion:
         base, own = self.main.defaults[name], self.model.defaults[name]
         first = base.get(engines)[0]
         if self.bases[name] is base:
-            digest = tensors_in_layout(own, base, scan).summary.digest
+            digest = tensors_in_layout(own, first.source, scan).summary.digest
         else:
             for engine in base.get(engines):
                 ours, theirs = engine.graph, self._own_graph(name, engine)

@@ -36,7 +36,7 @@ class Run(PlanningCommand, cmd_run.Run):
     def execute(self, params: Any, args: list[str]) -> Any:
         """Verifies a bundle before doit loads the project, which need not exist."""
         if verifying.is_asked(args):
-            return verifying.verify(args)
+            return verifying.verify(args, params._non_default_keys)
         return super().execute(params, args)
 
     def _execute(self, outfile: Any, verbosity: Any, always: bool, continue_: bool, reporter: Any,

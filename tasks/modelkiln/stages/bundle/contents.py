@@ -10,20 +10,19 @@ from modelkiln.errors import KilnError, Pending, explain
 from modelkiln.models.spec import NetworkName
 from modelkiln.stages import compile
 from modelkiln.stages.artifact import ModelContext
-from modelkiln.stages.bundle.gate import Excerpt, Proof, proof
+from modelkiln.stages.bundle.gate import Excerpt, proof
 from modelkiln.stages.bundle.included import IncludedModel, current, found, manifest_of, output_of, own_files
 from modelkiln.stages.bundle.layouts import LAYOUTS, TritonModel
+from modelkiln.stages.bundle.placing import Placing
 from modelkiln.stages.bundle.record import configs_of, how_it_is_called, why_incomplete
 from modelkiln.stages.include import inclusions
 from modelkiln.stages.provenance import of_component, own_version
 from modelkiln.stages.weights import host_regions
-from modelkiln.store import manifest
 from modelkiln.store.keys import File, Unkeyed
 from modelkiln.store.layout import (
     ANSWERS,
     BUNDLE,
     BUNDLE_FORMAT,
-    DIFFERENCE,
     GRAPH,
     HOST_WEIGHTS,
     INCLUDED_MODELS,
@@ -49,45 +48,6 @@ class BundleRequest(NamedTuple):
     """This says what has become of each included model that could not be built."""
     faults: Unkeyed[Sequence[str]] = Unkeyed(())
     """The user is told these causes. They may have paths in them, so no manifest does."""
-
-
-class _Placing:
-    """Gives each file its path in a bundle, with no second copy of a component or of answers."""
-
-    def __init__(self, files: dict[str, File], configs: dict[str, Any]) -> None:
-        self.files, self.configs, self.answers = files, configs, dict[str, Excerpt]()
-        self._homes: dict[object, str] = {}
-
-    def home_of(self, component: str, files: Mapping[str, File], folder: str) -> str:
-        """Returns the folder of a component that has these files. That is the given one, unless another has them."""
-        # A manifest also says how long a build took.
-        contents = sorted((name, file.digest) for name, file in files.items() if not name.endswith(manifest.SUFFIX))
-        return self._homes.setdefault((component, *contents), folder)
-
-    def proof(self, proof: Proof, folder: str) -> dict[str, Any]:
-        """Adds a component's answers, and returns the fields of its entry."""
-        paths: dict[str, list[str]] = {}
-        for engine, answers in proof.answers.items():
-            paths[engine] = [self._homes.setdefault(name, f"{folder}/{name}") for name in answers]
-            for path, excerpt in zip(paths[engine], answers.values(), strict=True):
-                self.answers.setdefault(path, excerpt)
-        return {"verified": proof.verdicts, "answers": paths}
-
-    def model(self, model: IncludedModel, root: str) -> dict[str, Any]:
-        """Adds an included model's files, and returns its entry."""
-        self.configs |= {f"{root}/{path}": config for path, config in model.configs.items()}
-        components = {}
-        for name, component in model.components.items():
-            own = f"{root}/{name}"
-            entry = {"folder": (home := self.home_of(name, component.files, own)), **component.entry}
-            if home == own:
-                self.files |= {f"{own}/{file_name}": file for file_name, file in component.files.items()}
-            if component.difference:
-                # Another program that looks for its weights.pb must not find the base's.
-                entry |= {"folder": own, "difference_from": home}
-                self.files[f"{own}/{DIFFERENCE}"] = component.difference
-            components[name] = entry | (self.proof(component.proof, f"{own}/{ANSWERS}") if component.proof else {})
-        return {"folder": root, "components": components}
 
 
 class BundleContents:
@@ -144,7 +104,7 @@ class BundleContents:
             for engine in self.engines[name]
         }
 
-    def _entry(self, name: str, placing: _Placing, scan: Scan) -> dict[str, Any]:
+    def _entry(self, name: str, placing: Placing, scan: Scan) -> dict[str, Any]:
         artifact, digest = self.context.defaults[name], None
         entry: dict[str, Any] = {"artifact": artifact.name, "is_tokenizer": name in self.tokenizers}
         if name in self.tokenizers:
@@ -168,7 +128,7 @@ class BundleContents:
                 ]
         return entry | of_component(artifact, digest)
 
-    def _included(self, placing: _Placing, scan: Scan) -> tuple[dict[str, Any], dict[str, str], list[str]]:
+    def _included(self, placing: Placing, scan: Scan) -> tuple[dict[str, Any], dict[str, str], list[str]]:
         """Returns the included models' entries, what has become of each that is broken, and any faults not yet told."""
         ours = {name: found(own_files(artifact), scan) for name, artifact in self.context.defaults.items()}
         for name, files in ours.items():
@@ -194,7 +154,7 @@ class BundleContents:
 
     def request(self, scan: Scan) -> BundleRequest:
         model, settings = self.model, self.context.settings
-        placing = _Placing(found(self._files, scan), dict(self.configs))
+        placing = Placing(found(self._files, scan), dict(self.configs))
         document: dict[str, Any] = {"format": BUNDLE_FORMAT, "model": settings.name, "layout": settings.bundle.layout}
         document |= own_version()
         document["components"] = {name: self._entry(name, placing, scan) for name in self.context.defaults}
