@@ -13,7 +13,7 @@ import torch
 from onnx_ir.passes import common
 
 from modelkiln.errors import KilnError
-from modelkiln.graph import tracers
+from modelkiln.graph import fallback, tracers
 from modelkiln.graph.own import refusing_choices_by_size
 from modelkiln.graph.packing import Packing, pack, shape_of
 from modelkiln.graph.recorder.sizes import NotRecordable
@@ -89,7 +89,7 @@ def _exported(module: Wrapper, opset: int, not_recorded: NotRecordable) -> _Grap
     architecture = module.network.architecture
     try:
         with refusing_choices_by_size() if architecture.is_own else contextlib.nullcontext():
-            return tracers.export(module, opset)
+            return fallback.export(module, opset)
     except (KilnError, MemoryError):
         raise
     except Exception as error:

@@ -1,10 +1,7 @@
-"""Turns a module into a graph, in two ways. In both, an initializer named as a stored tensor has no data."""
+"""Turns a module into a graph with the recorder. A value that is named as a stored tensor has no data."""
 
-import ast
 import contextlib
 import json
-import operator
-import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -37,7 +34,7 @@ _SMALLER_EXAMPLES = {"height": (17, 21, 29), "width": (22, 19, 31), "sequence_le
 _EXAMPLE_COUNT = 3
 
 
-def _example_sizes(signature: Signature, example: int) -> Sizes:
+def example_sizes(signature: Signature, example: int) -> Sizes:
     sizes = {}
     for index, axis in enumerate(signature.axes):
         steps, limit = _EXAMPLES.get(axis, (6 + index, 9 + 2 * index, 16 + 3 * index)), signature.limit(axis)
@@ -47,7 +44,7 @@ def _example_sizes(signature: Signature, example: int) -> Sizes:
     return sizes
 
 
-def _example_inputs(wrapper: Wrapper, sizes: Sizes) -> list[torch.Tensor]:
+def empty_inputs(wrapper: Wrapper, sizes: Sizes) -> list[torch.Tensor]:
     return [
         torch.empty(declared.sized(sizes), dtype=wrapper.input_dtype(declared.dtype), device="meta")
         for declared in wrapper.signature.inputs
@@ -79,7 +76,7 @@ def _name_nodes_by_module(model: Any, recording: Recording) -> None:
 
 def _traced_inputs(wrapper: Wrapper, recording: Recording, sizes: list[Sizes]) -> list[Traced]:
     inputs = []
-    examples = zip(*(_example_inputs(wrapper, example) for example in sizes), strict=True)
+    examples = zip(*(empty_inputs(wrapper, example) for example in sizes), strict=True)
     for declared, tensors in zip(wrapper.signature.inputs, examples, strict=True):
         traced = Traced(recording, list(tensors))
         for size, dim in zip(traced.sizes, declared.shape, strict=True):
@@ -147,7 +144,7 @@ def record(wrapper: Wrapper, opset: int, choose: Callable[..., bool] | None = No
     if isinstance(network, ObservedNetwork):
         sizes: list[Mapping[str, int]] = [example["sizes"] for example in network.call.examples]
     else:
-        sizes = [_example_sizes(wrapper.signature, example) for example in range(_EXAMPLE_COUNT)]
+        sizes = [example_sizes(wrapper.signature, example) for example in range(_EXAMPLE_COUNT)]
     recording = Recording(len(sizes), isinstance(network, str), isinstance(network, ObservedNetwork))
     inputs = _traced_inputs(wrapper, recording, sizes)
     graph_inputs = [traced.value for traced in inputs]
@@ -176,77 +173,4 @@ def record(wrapper: Wrapper, opset: int, choose: Callable[..., bool] | None = No
     model = ir.Model(graph, ir_version=10)
     if isinstance(network, ObservedNetwork):
         note(model, call=network.number, sizes=list(recording.assumptions), values=[module for module, _ in guards])
-    return model, weights
-
-
-def _name_dimensions(graph: ir.Graph, signature: Signature) -> None:
-    """Gives dimensions their declared names in place of the exporter's, such as s21."""
-    names: dict[str, str] = {}
-    for value, declared in zip(graph.inputs, signature.inputs, strict=True):
-        for found, dim in zip(value.shape or (), declared.shape, strict=True):
-            if isinstance(dim, Dim):
-                if isinstance(found, int):
-                    raise KilnError(
-                        f"The module fixes the {dim.name} of {declared.name}, so its graph cannot vary it. "
-                        "Give that size as a number in `inputs`."
-                    )
-                names[str(found.value)] = dim.name
-        value.shape = ir.Shape([dim.name if isinstance(dim, Dim) else dim for dim in declared.shape])
-
-    def renamed(dim: Any) -> Any:
-        return dim if isinstance(dim, int) else re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(dim))
-
-    for output in graph.outputs:
-        output.shape = output.shape and ir.Shape(list(map(renamed, output.shape)))
-
-
-def _floor_divide(size: Any, divisor: Any) -> Any:
-    """Divides as Python does. The exporter rounds towards zero, which is wrong in `-(-width // 8) * 8`."""
-    from onnxscript import opset18 as op
-
-    return op.Div(op.Sub(size, op.Mod(size, divisor)), divisor)
-
-
-def _name_nodes_as_recorded(graph: ir.Graph) -> None:
-    """Starts each node's name with its module's, by which `verify` says where an overflow is."""
-    for index, node in enumerate(graph):
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        module = scopes[-2].removeprefix("model").removeprefix(".") if len(scopes) > 1 else ""
-        node.name = f"{module}/{node.op_type}_{index}"
-
-
-def export(wrapper: Wrapper, opset: int) -> tuple[ir.Model, list[ir.Value]]:
-    """Traces through torch.onnx.export, which is general but slow, with the same results as `record`."""
-    stored = set(wrapper.model.state_dict())
-    # The exporter wants one device. Buffers that no checkpoint holds get their values back below.
-    computed = {name: buffer for name, buffer in wrapper.model.named_buffers() if name not in stored}
-    torch.nn.Module.to(wrapper, "meta")
-    signature = wrapper.signature
-    dynamic_axes = tuple(
-        {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(declared.shape) if isinstance(dim, Dim)}
-        for declared in signature.inputs
-    )
-    program = torch.onnx.export(
-        wrapper.eval(),
-        tuple(_example_inputs(wrapper, _example_sizes(signature, 0))),
-        dynamic_shapes=(dynamic_axes,),
-        input_names=[declared.name for declared in signature.inputs],
-        output_names=list(signature.outputs),
-        opset_version=opset,
-        custom_translation_table={operator.floordiv: _floor_divide},
-        dynamo=True,
-        optimize=False,
-        verbose=False,
-    )
-    model: ir.Model = program.model
-    _name_dimensions(model.graph, signature)
-    _name_nodes_as_recorded(model.graph)
-    weights = []
-    for value in list(model.graph.initializers.values()):
-        name = str(value.name).removeprefix("model.")
-        if name in computed:
-            value.const_value = ir.tensor(computed[name], name=value.name)
-        elif name in stored:
-            weights.append(model.graph.initializers.pop(str(value.name)))
-            value.name, value.const_value = name, None
     return model, weights

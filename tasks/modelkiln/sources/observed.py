@@ -30,7 +30,8 @@ from modelkiln.util import progress
 from modelkiln.util.values import Range
 
 _CODE = (
-    *("observe/*.py", "graph/recorder/*.py", "graph/tracers.py", "graph/wrapper.py", "util/modules.py"),
+    *("observe/*.py", "util/modules.py"),
+    *(f"graph/{name}.py" for name in ("fallback", "recorder/*", "tracers", "wrapper")),
     *(f"models/{name}.py" for name in ("any_pipeline", "dims", "library", "nesting", "observed", "processors", "spec")),
     *("models/networks/causal_vae.py", "util/formulas.py"),
     *(f"runtime/{name}.py" for name in ("any_pipeline", "schedulers", "tokenizers")),

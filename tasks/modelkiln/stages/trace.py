@@ -25,7 +25,7 @@ from modelkiln.util import progress
 _CODE = (
     *(
         f"graph/{name}.py"
-        for name in ("block_formats", "export", "packing", "patterns", "tracers", "wrapper", "recorder/*")
+        for name in ("block_formats", "export", "fallback", "packing", "patterns", "tracers", "wrapper", "recorder/*")
     ),
     *(f"quantize/{name}.py" for name in ("layout", "rewrite", "schemes/*")),
     *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "checking/patches.py"),
