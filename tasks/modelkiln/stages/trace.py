@@ -31,7 +31,7 @@ _CODE = (
     *("runtime/examples.py", "stages/trace.py", "store/layout.py", "util/dtypes.py", "checking/patches.py"),
     *("util/formulas.py", "util/modules.py", "util/wildcards.py", "weights/rotation.py"),
 )
-_OWN_CODE = (*_CODE, "graph/own.py", "stages/own_module.py", "checking/sizes.py")
+_OWN_CODE = (*_CODE, "graph/own.py", "graph/reads.py", "stages/own_module.py", "checking/sizes.py")
 _OBSERVED_CODE = (*_CODE, "observe/compare.py", "observe/shrinking.py", "observe/valueless.py")
 _RESOURCES, _COMPARING = Resources(memory=1_200_000_000), Resources(memory=3_000_000_000)
 
@@ -138,9 +138,9 @@ def run(request: TraceRequest, folder: Path) -> Stats:
         stats = write([{"has_independent_rows": found.get("has_independent_rows")} for found in findings])
         return stats | ({"warning": " ".join(warnings)} if warnings else {})
     from modelkiln.checking import sizes
-    from modelkiln.graph import own
+    from modelkiln.graph import reads
 
-    with own.noted() as read:
+    with reads.noted() as read:
         makers[0]()
         if not knows_reads(request.own_code, request.reads_key.value, read, is_final=False):
             return {"again": True}
