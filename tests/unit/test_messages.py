@@ -11,7 +11,8 @@ from modelkiln.errors import KilnError, suggest
 from modelkiln.sources.parts import Contents
 from modelkiln.store.layout import lay_out
 from modelkiln.util import progress
-from modelkiln.util.wording import human_time, parse_size
+from modelkiln.util.values import parse_size
+from modelkiln.util.wording import human_time
 from modelkiln.weights.selection import select
 
 

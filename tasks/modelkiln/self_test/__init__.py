@@ -18,8 +18,6 @@ from modelkiln.errors import KilnError
 from modelkiln.launch import describe_exit
 from modelkiln.util.wording import count
 
-NAME_WIDTH = 22
-
 
 class Finding(NamedTuple):
     """Holds one line of `doctor`'s report."""

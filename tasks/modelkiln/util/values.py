@@ -1,6 +1,6 @@
 """Declares settings, and reads a setting's value, whether TOML typed it or the command line left it as text.
 
-Each reader raises ValueError with what it expected.
+Each reader of a setting raises ValueError with what it expected.
 """
 
 import enum
@@ -213,3 +213,11 @@ def shapes(value: Any) -> dict[str, Range | list[Range]]:
     if not isinstance(value, dict):
         raise ValueError("expected a table in the settings file, such as { sample = [2, 4, 64, 64] }.")
     return {name: [size(dim) for dim in item] if isinstance(item, list) else size(item) for name, item in value.items()}
+
+
+def parse_size(text: str) -> int | None:
+    """Reads "20GB", "1.5 GiB" or "500m". A bare number other than 0 could mean anything, and gives None."""
+    if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)|0", text.strip().lower()):
+        unit: int = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
+        return round(float(match[1] or 0) * unit)
+    return None

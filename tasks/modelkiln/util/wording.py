@@ -94,13 +94,5 @@ def gigabytes_up(size: int) -> str:
     return f"{Context(2, ROUND_UP).divide(size, 10**9):f}"
 
 
-def parse_size(text: str) -> int | None:
-    """Reads "20GB", "1.5 GiB" or "500m". A bare number other than 0 could mean anything, and gives None."""
-    if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?)b?|b)|0", text.strip().lower()):
-        unit: int = (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " ")
-        return round(float(match[1] or 0) * unit)
-    return None
-
-
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -12,7 +12,8 @@ from modelkiln.errors import KilnError
 from modelkiln.plan import garbage
 from modelkiln.plan.garbage import Garbage
 from modelkiln.store import folders, in_use
-from modelkiln.util.wording import count, human_size, parse_size
+from modelkiln.util.values import parse_size
+from modelkiln.util.wording import count, human_size
 
 _DAY = 86_400
 

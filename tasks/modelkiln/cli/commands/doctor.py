@@ -22,13 +22,15 @@ from modelkiln.cli.failures import TASK_FAILED
 from modelkiln.config.load import find_project, load_project
 from modelkiln.config.settings import Project
 from modelkiln.errors import KilnError
-from modelkiln.self_test import NAME_WIDTH, Finding, SelfTest
+from modelkiln.self_test import Finding, SelfTest
 from modelkiln.sources.hub.repository import hub_cache
 from modelkiln.store import folders, slots
 from modelkiln.store.cache import cache_root
 from modelkiln.util.wording import human_size
 
 _LIBRARIES = ("torch", "diffusers", "transformers", "onnx", "onnx-ir", "onnxscript", "doit")
+_NAME_WIDTH = 22
+"""The self-test's findings are printed as they come, so their names cannot be measured first."""
 
 
 def _torch_on(vendor: str) -> Finding:
@@ -145,7 +147,7 @@ def _self_test(sections: Mapping[str, Iterable[Finding]]) -> int:
     with SelfTest(words.overrides()) as test:
         faults = _show_all(sections)
         for title, findings in test.sections():
-            faults += _show(title, findings, NAME_WIDTH)
+            faults += _show(title, findings, _NAME_WIDTH)
     print(test.summary())
     return faults
 
