@@ -11,6 +11,7 @@ from modelkiln.quantize.schemes import Scheme, schemes
 from modelkiln.store.layout import Slot
 from modelkiln.util import values
 from modelkiln.util.values import Setting
+from modelkiln.util.values import Shapes as Shapes  # It is part of what a backend is written against.
 
 EXHAUSTIVE_TUNE = Setting("exhaustive_tune", values.flag, False)
 LOW_VRAM = Setting("low_vram", values.flag, False)
@@ -22,8 +23,6 @@ _PLAN_FIGURES = ("kernels", "fused_attention", "quantized_kernels", "activation_
 ENGINE_FIGURES = (*_PLAN_FIGURES, *_QUANTIZED_FIGURES, *_SPLIT_FIGURES)
 """An engine's manifest has those of these that its compiler reports."""
 Stats = dict[str, Any]
-Shapes = Mapping[str, Sequence[Sequence[int]]]
-"""Gives each input's min, opt and max shape."""
 
 
 class Target(NamedTuple):

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from modelkiln.util.values import Shapes
+
 FORMAT = 1
 CHAIN = "chain.json"
 SUFFIX = ".zip"
@@ -17,8 +19,8 @@ class Piece(NamedTuple):
     weights: Sequence[str]
     """These are inputs of the engine too."""
     outputs: Sequence[str]
-    shapes: Mapping[str, Sequence[Sequence[int]]]
-    """This gives each input's min, opt and max shape, unless the engine takes any."""
+    shapes: Shapes
+    """This is empty if the engine takes any."""
     figures: Mapping[str, Any] = {}
     """These are what its compiler has reported."""
 

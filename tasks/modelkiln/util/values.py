@@ -9,7 +9,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args, get_origin
 
@@ -20,6 +20,8 @@ from modelkiln.util.dtypes import PRECISIONS
 PRECISION_ALIASES = {dtype.name: precision for precision, dtype in PRECISIONS.items()} | {"half": "fp16"}
 MAX_TEXT = 4096
 """No path or name is longer than this. A prompt may be."""
+Shapes = Mapping[str, Sequence[Sequence[int]]]
+"""Gives each input's min, opt and max shape."""
 
 
 class Scope(enum.Enum):

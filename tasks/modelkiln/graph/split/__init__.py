@@ -11,8 +11,7 @@ from modelkiln.graph.split.groups import find_groups
 from modelkiln.graph.split.pieces import Cut
 from modelkiln.graph.split.sizes import Sizes, origins_of
 from modelkiln.store.chain import Chain, Link, Piece
-
-Shapes = Mapping[str, Sequence[Sequence[int]]]
+from modelkiln.util.values import Shapes
 
 
 class SplitGraph(NamedTuple):
