@@ -38,6 +38,11 @@ class NotFetched(Pending):
         self.fetch, self.size = fetch, size
 
 
+def newer_format(file: object) -> KilnError:
+    """Returns the refusal of a file that a later release has written."""
+    return KilnError(f"{file} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
+
+
 def suggest(word: str, known: Iterable[str], otherwise: Iterable[str] | None = None) -> str:
     """Returns a sentence that offers the nearest known word, or else lists the choices (or `otherwise`)."""
     import difflib

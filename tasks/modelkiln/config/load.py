@@ -23,7 +23,7 @@ from modelkiln.config.settings import (
 )
 from modelkiln.config.table import Table, expand
 from modelkiln.config.weights import names_own_weights, read_weights, weight_keys
-from modelkiln.errors import KilnError, suggest
+from modelkiln.errors import KilnError, newer_format, suggest
 from modelkiln.models import registry
 from modelkiln.models.dims import SIDES
 from modelkiln.models.sample_settings import PICTURES, SampleSettings
@@ -255,7 +255,7 @@ def load_project(
     present = given or path.exists() or path.is_symlink()
     top = Table(read_settings_file(path) if present else {}, str(path), path.parent)
     if (top.read("format", values.whole(1, 10**6)) or FORMAT) > FORMAT:
-        raise KilnError(f"{path} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
+        raise newer_format(path)
     _only(top, _top_keys())
 
     tables = top.table("models")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from modelkiln.errors import KilnError
+from modelkiln.errors import KilnError, newer_format
 from modelkiln.quantize.layout import Layout
 from modelkiln.quantize.schemes import Ranges, find_scheme
 from modelkiln.sources.parts import Contents, Part
@@ -28,7 +28,7 @@ def _in_calibration(path: Path, class_name: str) -> Ranges:
     if FORMAT_KEY not in metadata:
         raise KilnError(f"{path} is not a calibration. Name a file that the `calibrate` task wrote.")
     if metadata[FORMAT_KEY] != str(CALIBRATION_FORMAT):
-        raise KilnError(f"{path} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
+        raise newer_format(path)
     if (theirs := metadata.get(CLASS_KEY)) != class_name:
         raise KilnError(
             f"{path} is the calibration of the class {shortened(str(theirs))}, and this is {class_name}. {cure}"

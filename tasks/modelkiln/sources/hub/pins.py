@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from modelkiln.errors import KilnError
+from modelkiln.errors import KilnError, newer_format
 from modelkiln.store import digests, folders
 from modelkiln.store.cache import cache_folder
 from modelkiln.store.files import read_json
@@ -24,7 +24,7 @@ def read(folder: Path) -> dict[str, str]:
     except KilnError:
         raise KilnError(f"The lock file is not valid JSON. {cure}") from None
     if isinstance(document.get("format"), int) and document["format"] > FORMAT:
-        raise KilnError(f"{path} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
+        raise newer_format(path)
     pins = document.get("pins")
     if not isinstance(pins, dict) or not all(COMMIT.fullmatch(str(commit)) for commit in pins.values()):
         raise KilnError(f"The lock file does not map hub ids to commits. {cure}")
