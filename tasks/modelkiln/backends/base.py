@@ -25,6 +25,11 @@ ENGINE_FIGURES = (*_PLAN_FIGURES, *_QUANTIZED_FIGURES, *_SPLIT_FIGURES)
 Stats = dict[str, Any]
 
 
+def figures_in(stats: Mapping[str, Any]) -> Stats:
+    """Returns the `ENGINE_FIGURES` among a manifest's stats."""
+    return {name: stats[name] for name in ENGINE_FIGURES if name in stats}
+
+
 class Target(NamedTuple):
     name: str
     gpu: Gpu | None = None

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from modelkiln.backends.base import ENGINE_FIGURES
+from modelkiln.backends.base import figures_in
 from modelkiln.errors import KilnError
 from modelkiln.runtime import bundles
 from modelkiln.store import manifest
@@ -25,7 +25,7 @@ def _build_of(record: Manifest) -> Report:
         "bytes": record.size,
         "settings": graph.get("settings", {}) | settings,
         "versions": {"modelkiln": record.stats.get("modelkiln"), **graph.get("libraries", {}), **compiler},
-        "stats": {name: record.stats[name] for name in ENGINE_FIGURES if name in record.stats},
+        "stats": figures_in(record.stats),
     }
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from modelkiln.backends import all_backends, devices
-from modelkiln.backends.base import ENGINE_FIGURES, EXHAUSTIVE_TUNE, WEIGHTS_MEMORY, Backend, EngineKind, Job, Shapes
+from modelkiln.backends.base import EXHAUSTIVE_TUNE, WEIGHTS_MEMORY, Backend, EngineKind, Job, Shapes, figures_in
 from modelkiln.backends.fitting import Memory
 from modelkiln.backends.placement import Placement
 from modelkiln.builder.scan import Scan
@@ -346,7 +346,7 @@ def run(request: CompileRequest, folder: Path) -> Stats:
     job = job._replace(is_traced=request.is_traced.value, variables=request.variables, scheme=scheme)
     # An engine that is refitted keeps its kernels.
     before = manifest.read(manifest.path_for(old)) if old else None
-    stats = {name: before.stats[name] for name in ENGINE_FIGURES if before and name in before.stats}
+    stats = figures_in(before.stats) if before else {}
     stats |= {"note": None, **(_compile(backend, job, request) or {})}
     if stats["note"]:
         progress.info(stats["note"])

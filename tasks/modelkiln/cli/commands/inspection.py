@@ -10,7 +10,7 @@ from typing import Any
 
 from doit.cmd_base import DoitCmdBase
 
-from modelkiln.backends.base import ENGINE_FIGURES
+from modelkiln.backends.base import figures_in
 from modelkiln.backends.fitting import Memory
 from modelkiln.builder.task import Task
 from modelkiln.cli import tables
@@ -88,7 +88,7 @@ def _engine(engine: BuiltEngine, weights: Sequence[Report]) -> Report:
         "GPU": built.get("GPU"),
         **({"tuned": built["tuned"]} if "tuned" in built else {}),
         "key": engine.record.key,
-        "stats": {name: engine.record.stats[name] for name in ENGINE_FIGURES if name in engine.record.stats},
+        "stats": figures_in(engine.record.stats),
         "memory": Memory.of(weight_bytes, engine.record.stats)._asdict(),
         "weights": weights_of(engine.path, engine.record),
         "verify": verified and {name: verified.stats[name] for name in ("onnx", "engine")},
