@@ -5,6 +5,7 @@ A setting that several models share is not refused for one of them, as it may be
 
 from collections.abc import Collection, Iterable
 
+from modelkiln.backends.base import WEIGHTS_MEMORY
 from modelkiln.config.settings import ONNX_COMPONENT, SIZES, Build, ModelSettings, build_settings
 from modelkiln.errors import KilnError
 from modelkiln.models import registry
@@ -53,6 +54,17 @@ def check_network(build: Build, component: Component, network: Network, axes: Co
     applicable = _of_networks([network]).union(axes, [SIZES] if "height" in axes else [])
     _refuse_unused(build.must_apply, build, applicable, component.name)
     _check_quantization(build, build.must_apply & {"quantization"}, [component], component.name)
+
+
+def check_whole_engine(settings: ModelSettings, build: Build, artifact: str, is_network: bool) -> None:
+    """Refuses a budget for the weights of an engine that is not split."""
+    name = WEIGHTS_MEMORY.name
+    if not build.options.get(name):
+        return
+    # A budget that several components or models share may be there for another.
+    has_split_engines = is_network and any(other.split for other in settings.builds.values())
+    if name in build.from_own_table or (name in settings.must_apply and not has_split_engines):
+        raise KilnError(f"{name} is for split engines, and {artifact} is whole. Add split=blocks.")
 
 
 def _refuse_unlisted(settings: ModelSettings, components: Collection[str]) -> None:

@@ -11,6 +11,7 @@ from modelkiln.backends.fitting import Memory
 from modelkiln.backends.placement import Placement
 from modelkiln.builder.scan import Scan
 from modelkiln.builder.step import Action, Remote, Resources, Stats, Step
+from modelkiln.config import unused
 from modelkiln.errors import KilnError
 from modelkiln.graph import GraphFiles
 from modelkiln.models import registry
@@ -99,17 +100,13 @@ def why_lacks_types(artifact: Artifact, placement: Placement) -> str | None:
 
 
 def _check_split(artifact: Artifact) -> None:
-    build, model, name = artifact.build, artifact.context.settings, WEIGHTS_MEMORY.name
+    build = artifact.build
     if build.split and artifact.precision and not build.runtime_weights:
         raise KilnError(
             "A split engine takes its weights at run time. Remove runtime_weights=false, or set split=none."
         )
-    if artifact.is_split or not build.options.get(name):
-        return
-    # A budget that several components or models share may be there for another.
-    has_split_engines = artifact.precision and any(other.split for other in model.builds.values())
-    if name in build.from_own_table or (name in model.must_apply and not has_split_engines):
-        raise KilnError(f"weights_memory_gb is for split engines, and {artifact.name} is whole. Add split=blocks.")
+    if not artifact.is_split:
+        unused.check_whole_engine(artifact.context.settings, build, artifact.name, is_network=bool(artifact.precision))
 
 
 def _check(artifact: Artifact, placement: Placement) -> None:
