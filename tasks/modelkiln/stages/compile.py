@@ -220,6 +220,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
     outputs = [path] if artifact.is_split else backend.files(path)
     ranges = graph.sizes if backend.sized else {}
     sizes = {axis: str(size) for axis, size in ranges.items()}
+    split = {"split": str(artifact.build.split)} if artifact.is_split else {}
 
     def disk(scan: Scan) -> int:
         return 0 if is_weightless else graph.export.disk(scan)
@@ -233,17 +234,26 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
         memory = base_memory + backend.memory_per_weight_byte * disk(scan)
         with_less = _WITH_LESS_MEMORY if precision and backend.binds_weights and not artifact.is_split else None
         resources = Resources(memory, placement.environment, placement.local_gpu_id, with_less)
-        variables = Flat(backend.variables(target.name))
         remote = Remote(placement, needs_gpu=target.gpu is not None or backend.refits(options))
         toolchain = placement.toolchain()
-        split = Flat({"split": str(artifact.build.split)} if artifact.is_split else {})
         built = toolchain | options | split | {"shapes": shapes, "runtime_weights": is_weightless}
         version = version_of(backend, artifact, built, optimized)
         stats = {"interface": optimized.stats["interface"]}
         if not is_weightless and (calibration := scan.action(graph.export).inputs.get("calibration")):
             stats["calibration"] = calibration
-        keyed = files, Flat(toolchain), Flat(sizes), shapes, Flat(options), variables, split, path.name
-        request = CompileRequest(*keyed, Unkeyed(bool(precision)), Unkeyed(artifact.quantization), Unkeyed(stats))
+        request = CompileRequest(
+            files=files,
+            toolchain=Flat(toolchain),
+            sizes=Flat(sizes),
+            shapes=shapes,
+            options=Flat(options),
+            variables=Flat(backend.variables(target.name)),
+            split=Flat(split),
+            output=path.name,
+            is_traced=Unkeyed(bool(precision)),
+            quantization=Unkeyed(artifact.quantization),
+            stats=Unkeyed(stats),
+        )
         if backend.refits(options):
             old = with_old_weights(path, Action(__name__, version, request))
             request = request._replace(with_old_weights=Unkeyed(old))
@@ -268,8 +278,7 @@ def _engine(artifact: Artifact, placement: Placement, graph: PlannedGraph) -> Pl
     except KilnError as error:
         refusal = error
     described_sizes = ", ".join(f"{axis} = {size}" for axis, size in graph.sizes.items())
-    on_target = {"target": target.name, **sizes, **options, "runtime_weights": is_weightless or None}
-    on_target |= {"split": artifact.build.split} if artifact.is_split else {}
+    on_target = {"target": target.name, **sizes, **options, "runtime_weights": is_weightless or None, **split}
     step = Step(
         "compile",
         artifact.folder,
@@ -328,8 +337,10 @@ def _warn_if_too_large(request: CompileRequest, engine: Path, stats: Stats) -> N
     if isinstance(request.files, GraphAlone):
         import onnx_ir as ir
 
-        tensors = (value.const_value for value in ir.load(request.files.graph.path).graph.initializers.values())
-        weight_bytes = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, ir.ExternalTensor))
+        from modelkiln.graph.split.flow import is_weight
+
+        initializers: Any = ir.load(request.files.graph.path).graph.initializers
+        weight_bytes = sum(value.const_value.nbytes for value in initializers.values() if is_weight(value))
     if reason := Memory.of(weight_bytes, stats).why_too_large(room):
         progress.warn(reason)
 
