@@ -192,7 +192,8 @@ class StreamedWeights(BoundWeights):
         """Calls a function with each link's position and weights, while the next one's are copied in."""
         placed = self._placed
         assert placed
-        queue = [self._laid_out(names) for link in links if (names := _lacking(link, placed))]
+        lacking = [_lacking(link, placed) for link in links]
+        queue = [self._laid_out(names) for names in lacking if names]
         sizes = [residency.padded(total_size(slots)) for slots in queue]
 
         def copied(turn: int, after: Any) -> dict[str, Any]:
@@ -205,7 +206,7 @@ class StreamedWeights(BoundWeights):
         with ThreadPoolExecutor(1) as pool:
             turn, coming = 0, None
             for index, link in enumerate(links):
-                if not _lacking(link, placed):
+                if not lacking[index]:
                     run_link(index, [placed.arrays[name] for name in link.weights])
                     continue
                 own, coming = coming or pool.submit(copied, turn, self._last_read), None
