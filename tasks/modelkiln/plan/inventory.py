@@ -14,7 +14,7 @@ from modelkiln.plan import Plan
 from modelkiln.stages import COMPARISONS
 from modelkiln.stages.compile import graphs_of, version_of
 from modelkiln.store import keys, manifest
-from modelkiln.store.provenance import weights_of
+from modelkiln.store.provenance import Report, weights_of
 
 
 class BuiltEngine(NamedTuple):
@@ -23,8 +23,8 @@ class BuiltEngine(NamedTuple):
     status: Status
     is_outdated: bool
     """The engine is known to be from other weights, another graph or another compiler. Others are only in doubt."""
-    weights: str | None
-    """This is the digest of the weights that the engine holds, or would take at run time."""
+    weights: Report
+    """This describes the weights that the engine holds, or would take at run time."""
 
     @property
     def label(self) -> str:
@@ -34,7 +34,7 @@ class BuiltEngine(NamedTuple):
         """Returns the record of `verify` or `bench`, if it is of this very engine and its weights."""
         found = manifest.read(manifest.path_for(manifest.findings_beside(self.path, stage)))
         is_ours = found and found.inputs.get("engine") == self.record.outputs[self.path.name]["digest"]
-        return found if found and is_ours and found.inputs.get("weights") == self.weights else None
+        return found if found and is_ours and found.inputs.get("weights") == self.weights.get("digest") else None
 
 
 def _change(plan: Plan, task: Task, path: Path, built: manifest.Inputs) -> str | None:
@@ -88,5 +88,5 @@ def built_engines(plan: Plan, task: Task, besides: Collection[Path] = ()) -> lis
         except (Pending, KilnError, OSError) as doubt:
             change, reason = None, str(doubt)
         status = Status("stale", reason) if reason else task.status_of_runtime_needs(plan.executor.scan)
-        engines.append(BuiltEngine(path, record, status, change is not None, weights_of(path, record).get("digest")))
+        engines.append(BuiltEngine(path, record, status, change is not None, weights_of(path, record)))
     return engines

@@ -73,6 +73,12 @@ def _bundle_lines(report: Report) -> Iterator[str]:
             yield f"  {'Its other' if own else 'All its'} components are those of {report['model']}."
 
 
+def _engine_lines(report: Report) -> Iterator[str]:
+    yield report["engine"] + (f", an engine of {report['component']}" if report["component"] else "")
+    yield from _lines(weight_rows(report["weights"]), "  ")
+    yield from _lines(_engine_rows(report), "  ")
+
+
 def is_built(path: Path) -> bool:
     """Says whether a word on the command line names a file or a bundle. An artifact may share a folder's name."""
     with contextlib.suppress(OSError):
@@ -83,11 +89,8 @@ def is_built(path: Path) -> bool:
 def described(path: Path, in_json: bool) -> str:
     from modelkiln.runtime import audit  # It imports NumPy, which `inspect` of an artifact does without.
 
-    if path.is_dir():
-        report = audit.of_bundle(path)
-        lines = list(_bundle_lines(report))
-    else:
-        report = audit.of_engine(path)
-        heading = report["engine"] + (f", an engine of {report['component']}" if report["component"] else "")
-        lines = [heading, *_lines(weight_rows(report["weights"]), "  "), *_lines(_engine_rows(report), "  ")]
-    return as_json(report) if in_json else "\n".join(lines)
+    is_bundle = path.is_dir()
+    report = audit.of_bundle(path) if is_bundle else audit.of_engine(path)
+    if in_json:
+        return as_json(report)
+    return "\n".join(_bundle_lines(report) if is_bundle else _engine_lines(report))

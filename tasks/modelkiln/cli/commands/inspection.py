@@ -27,7 +27,7 @@ from modelkiln.stages.provenance import LIBRARIES
 from modelkiln.store import manifest
 from modelkiln.store.files import read_own_json
 from modelkiln.store.layout import LAYOUT, WEIGHTS, parse_layout
-from modelkiln.store.provenance import Report, weights_of
+from modelkiln.store.provenance import Report
 from modelkiln.util.wording import count, human_size, human_time
 
 _SETTINGS = ("precision", "opset", "keep_fp32", "runtime_weights", "calibration", "quantized_layers", "fp8_attention")
@@ -90,7 +90,7 @@ def _engine(engine: BuiltEngine, weights: Sequence[Report]) -> Report:
         "key": engine.record.key,
         "stats": figures_in(engine.record.stats),
         "memory": Memory.of(weight_bytes, engine.record.stats)._asdict(),
-        "weights": weights_of(engine.path, engine.record),
+        "weights": engine.weights,
         "verify": verified and {name: verified.stats[name] for name in ("onnx", "engine")},
     }
 
