@@ -178,6 +178,13 @@ class PlanningCommand(BaseCommand):
     def groups(self) -> dict[str, names.Group]:
         return {task.name: link.group for task in self.task_list if (link := link_of(task)) and link.group}
 
+    def members(self, selected: Sequence[str]) -> list[str]:
+        """Returns these names, with each group's tasks in the place of that group."""
+        groups, found = self.groups(), []
+        for name in selected:
+            found += group_members(groups[name], self.plan) if name in groups else [name]
+        return list(dict.fromkeys(found))
+
     def select(self, typed: Sequence[str]) -> list[str]:
         # This group is made only here, as a dodo.py may have a task of this name.
         if CALIBRATE in typed and all(task.name != CALIBRATE for task in self.task_list):

@@ -11,7 +11,6 @@ from modelkiln.builder.step import Step
 from modelkiln.builder.task import Task, with_chains
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import PlanningCommand, as_json, option
-from modelkiln.cli.tasks import group_members
 from modelkiln.errors import KilnError, NotFetched, Pending
 from modelkiln.plan import Plan
 from modelkiln.store import folders
@@ -83,12 +82,6 @@ class Forecast(PlanningCommand, DoitCmdBase):
         option("shared", bool, False, "count as built what the shared cache holds"),
     )
 
-    def _goals(self, selected: Sequence[str]) -> list[Task]:
-        """Returns the tasks that are named, by themselves or by a stage or a model."""
-        groups = self.groups()
-        members = [group_members(groups[name], self.plan) if name in groups else [name] for name in selected]
-        return self.ours(name for names in members for name in names)
-
     def _without_shared(self, due: Sequence[Task], asked: Sequence[Task]) -> list[Task]:
         """Leaves out the tasks that the shared cache would supply, and those that only prepare for them."""
         from modelkiln.builder.caches.foresight import Foresight
@@ -123,7 +116,7 @@ class Forecast(PlanningCommand, DoitCmdBase):
             # A task that lacks only its runtime_needs is fresh once the tasks before it have run.
             due = [task for task in needed if task.due_steps(self.scan)]
             fresh = len(needed) - len(due)
-            due = self._without_shared(due, self._goals(selected)) if shared else due
+            due = self._without_shared(due, self.ours(self.members(selected))) if shared else due
             entries = [_entry(task, reason, self.scan) for task in due if (reason := task.why_due(self.scan))]
         entries += self._users_entries(selected)
         if json:

@@ -8,7 +8,6 @@ from modelkiln.builder.scan import FRESH, Scan, Status
 from modelkiln.builder.task import Task
 from modelkiln.cli import tables
 from modelkiln.cli.commands.base import PlanningCommand
-from modelkiln.cli.tasks import group_members
 from modelkiln.cli.words import shown
 from modelkiln.util.wording import count
 
@@ -40,11 +39,10 @@ class Info(PlanningCommand, cmd_info.Info):
     doc_usage = "[TASK ...]"
 
     def _execute(self, hide_status: bool) -> int:
-        selected, groups = self.select(self.sel_tasks or []), self.groups()
+        selected = self.select(self.sel_tasks or [])
         code = 0
         with self.reading():
-            members = (group_members(groups[name], self.plan) if name in groups else [name] for name in selected)
-            names = dict.fromkeys(name for group in members for name in group)
+            names = self.members(selected)
             ours = self.ours(names)
             if ours and not hide_status:
                 statuses = _statuses(ours, self.scan)
