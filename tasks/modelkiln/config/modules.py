@@ -30,6 +30,7 @@ _TAKEN = (ONNX_COMPONENT, "sample", "bundle", "scheduler")
 _NAME = r"(?!tokenizer)[a-z][a-z0-9_]{0,59}"
 _AXES, _LONGEST_SIZE = (*COMMON_AXES, FRAMES), 100
 _SPELT = {"/": "over", "*": "times", "+": "plus", "-": "minus"}
+_OPERATIONS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _Limits = list[tuple[str, Limit]]
 _dtype = values.one_of(("float32", "int32", "int64", "bool"))
 
@@ -65,9 +66,7 @@ def _expression(node: ast.expr, limits: _Limits) -> Any:
             if isinstance(node.op, ast.Add | ast.Mult) and isinstance(left, int):
                 left, right = right, left
             if isinstance(left, Dim) and not isinstance(node.op, ast.Div):
-                return {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}[type(node.op)](
-                    left, right
-                )
+                return _OPERATIONS[type(node.op)](left, right)
     raise ValueError
 
 
@@ -152,17 +151,14 @@ def _module(name: str, table: Table) -> ModuleSettings:
             f"{table.place}: outputs = {quoted(list(outputs))}: give each a name that no input has, "
             "such as out_sample for a key `sample`."
         )
-    size_step, constants = (
-        table.read("size_step", values.whole(1, 1024)) or 1,
-        table.read("constants", values.json_table),
-    )
-    if twice := next((tensor.name for tensor in inputs if tensor.name in (constants or ())), None):
+    size_step = table.read("size_step", values.whole(1, 1024)) or 1
+    constants = table.read("constants", values.json_table) or {}
+    if twice := next((tensor.name for tensor in inputs if tensor.name in constants), None):
         raise KilnError(f"{table.place}: {twice} is in both `inputs` and `constants`. Remove one.")
     signature = Signature(inputs, outputs, _limits([pair for own in needed for pair in own], size_step, table))
     origin = file if file in LIBRARIES else expand(file, table.base)
-    module = OwnModule(
-        name, origin, class_name, signature, table.read("method", _method) or "__call__", constants or {}
-    )
+    method = table.read("method", _method) or "__call__"
+    module = OwnModule(name, origin, class_name, signature, method, constants)
     return ModuleSettings(module, table.source("source"), table.read("arguments", values.json_table) or {})
 
 

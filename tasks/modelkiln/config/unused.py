@@ -79,8 +79,8 @@ def check_model(settings: ModelSettings, family: Family, components: Collection[
     # Sizes say what pictures are wanted, which is as true of a model that has only some of the parts.
     applicable = _of_networks(networks).union(COMMON_AXES, [SIZES], (axis.name for axis in family.axes))
     applicable |= {axis for module in settings.modules.values() for axis in module.module.signature.axes}
-    for name in ("call", "in_pytorch") if not family.record else ():
-        if name in settings.must_apply and getattr(settings, name):
+    for name in ("call", "in_pytorch"):
+        if not family.record and name in settings.must_apply and getattr(settings, name):
             raise KilnError(f"{name} is for pipelines that are observed, and {what} is {family.name}. Remove it.")
     if "distilled" in settings.must_apply and not (family.has_distilled or (family.record or {}).get("has_distilled")):
         raise KilnError(f"distilled can have no effect on {what}, which is {family.name}. Remove it.")

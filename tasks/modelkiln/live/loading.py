@@ -64,8 +64,9 @@ def pipeline(name: str, settings: Mapping[str, Any], controlled: bool, may_build
         model = plan.models[sample.model]
         drawing = own_drawing(model, controlled)
         tasks = plan.tasks_for(model, drawing.sampling.components)
-        for task in with_chains(tasks) if may_build else ():
-            task.check()
+        if may_build:
+            for task in with_chains(tasks):
+                task.check()
         spare = {
             component: task
             for component in drawing.sampling.spare

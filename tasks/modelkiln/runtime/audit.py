@@ -52,8 +52,9 @@ def _report_on(bundle: bundles.Bundle) -> Report:
     document, components = bundle.document, {}
     for name, entry in bundle.components.items():
         engines, verified = {}, entry.get("verified", {})
-        for path, record in () if entry["is_tokenizer"] else bundle.records(name).items():
-            engines[path] = _build_of(record) | {"verified": verified.get(path)}
+        if not entry["is_tokenizer"]:
+            for path, record in bundle.records(name).items():
+                engines[path] = _build_of(record) | {"verified": verified.get(path)}
         components[name] = {"artifact": entry["artifact"], "weights": _weights_in(entry), "engines": engines}
     models = {
         model: {

@@ -40,8 +40,8 @@ def _write_mp4(frames: Sequence[Any], path: Path, frame_rate: float, sound: Any,
     import av
 
     with path.open("wb") as file, av.open(file, "w", "mp4") as container:
-        # Players agree on this pixel format.
         rate = Fraction(frame_rate).limit_denominator(1001)
+        # Players agree on this pixel format.
         stream = container.add_stream("libx264", rate, {"crf": "14"}, pix_fmt="yuv420p")
         stream.width, stream.height = frames[0].size
         if sample_rate:
@@ -99,7 +99,8 @@ def write_sample(
         made = {PRODUCTS[bool(frame_rate)]: made}
     pictures, video, sound = map(made.get, PRODUCTS)
     if frame_rate:
-        _write_mp4(frames := video[0], output.with_suffix(".mp4"), frame_rate, sound, sample_rate)
+        frames = video[0]
+        _write_mp4(frames, output.with_suffix(".mp4"), frame_rate, sound, sample_rate)
         frames[0].save(output, save_all=True, append_images=frames[1:], duration=1000 / frame_rate)
     elif sample_rate:
         _write_wav(sound[0], output, sample_rate)

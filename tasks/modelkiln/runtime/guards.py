@@ -262,7 +262,9 @@ def guard_new_pipelines() -> None:
     @functools.wraps(register)
     def register_modules(self: Any, **modules: Any) -> None:
         register(self, **modules)
-        for module in modules.values() if type(self).__module__.startswith("diffusers.") else ():
+        if not type(self).__module__.startswith("diffusers."):
+            return
+        for module in modules.values():
             if isinstance(additions := getattr(module, "__dict__", {}).get("_additions"), Additions):
                 guard_pipeline(self, additions)
 

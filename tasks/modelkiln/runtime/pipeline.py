@@ -82,8 +82,9 @@ def _scheduler(assembly: Assembly) -> Any:
 def assemble(assembly: Assembly, tell: Callable[[str], None] = progress.info) -> Assembled:
     """Makes the pipeline, and tells which of its networks run without their engines."""
     members, scheduler = assembly.networks, _scheduler(assembly)
-    for part, why in assembly.record["in_pytorch"].items() if assembly.record else ():
-        tell(in_pytorch_notice(part, why))
+    if assembly.record:
+        for part, why in assembly.record["in_pytorch"].items():
+            tell(in_pytorch_notice(part, why))
     for reason in filter(None, dict.fromkeys(member.built.why_not_run for member in members.values())):
         names = ", ".join(name for name, member in members.items() if member.built.why_not_run == reason)
         tell(f"using the optimized ONNX for {names}, as the engine cannot run here: {reason}")
@@ -100,10 +101,11 @@ def _around_observed(engines: Mapping[str, Engine], assembly: Assembly, schedule
     from modelkiln.runtime import any_pipeline, stand_ins
 
     record = assembly.record or {}
-    parts, limits = {"scheduler": scheduler} if scheduler else {}, assembly.rules.prompt_limits
-    for part, (library, class_name, config) in sorted(
-        record["parts"].items(), key=lambda p: p[0] not in lenders_in(record)
-    ):
+    parts = {"scheduler": scheduler} if scheduler else {}
+    limits, lenders = assembly.rules.prompt_limits, lenders_in(record)
+    # A stand-in takes what it borrows from the parts that are made before it.
+    for part in sorted(record["parts"], key=lambda part: part not in lenders):
+        library, class_name, config = record["parts"][part]
         if part in record["in_pytorch"]:
             parts[part] = any_pipeline.load_network(library, class_name, assembly.tokenizers[part]).to(device)
         elif config is None:

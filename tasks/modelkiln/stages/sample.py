@@ -21,6 +21,19 @@ from modelkiln.stages.tokenizer import export_tokenizer, final_vocabulary
 from modelkiln.stages.weights import host_regions
 from modelkiln.store import digests
 
+_CODE = ("runtime/*.py",)
+_BASE_MEMORY = 1_500_000_000
+
+
+class SampleRequest(NamedTuple):
+    call: PipelineCall
+    then: Sequence[PipelineCall]
+    """Each of these is given the latents of the one before."""
+    seed: int
+    output: str
+    frame_rate: float | None
+    sample_rate: int | None
+
 
 def _files(location: Location, files: Sequence[Path]) -> list[str]:
     """Identifies files by their content or, if they may not have been fetched yet, by their names in their commit."""
@@ -48,20 +61,6 @@ def stem_of(settings: SampleSettings, sizes: object, networks: Iterable[Artifact
         given[name] = [digests.of_file(Path(path)) for path in given[name]]
     words = "-".join(re.findall(r"[a-z0-9]+", (settings.prompt or "").lower()))[:40] or "picture"
     return f"{words}-{digests.of_json([given, sizes, [_weights(network) for network in networks]])[:8]}"
-
-
-_CODE = ("runtime/*.py",)
-_BASE_MEMORY = 1_500_000_000
-
-
-class SampleRequest(NamedTuple):
-    call: PipelineCall
-    then: Sequence[PipelineCall]
-    """Each of these is given the latents of the one before."""
-    seed: int
-    output: str
-    frame_rate: float | None
-    sample_rate: int | None
 
 
 def _runnable(artifact: Artifact, scan: Scan) -> tuple[list[PlannedEngine], str | None]:

@@ -62,9 +62,10 @@ class Gc(PlanningCommand, DoitCmdBase):
             kept = {file: state for file, state in kept.items() if file not in item.files}
             left = garbage.space_taken(kept.values())
             _tell_removed(shown(item.path), item.size, item.why, dry_run)
-        for model in models if unnamed and not dry_run else ():
-            in_use.remove_dead_marks(model)
-            folders.remove_if_empty(model)
+        if unnamed and not dry_run:
+            for model in models:
+                in_use.remove_dead_marks(model)
+                folders.remove_if_empty(model)
         _tell_freed(used, left, dry_run)
         if spared:
             print(f"Left {count(spared, 'item')} that a running build may need.")
