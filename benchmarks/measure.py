@@ -21,6 +21,10 @@ class Cost(NamedTuple):
     seconds: float
     memory: int
 
+    def cell(self, decimals: int = 0) -> str:
+        """Writes the cost for a table, with this many decimals of a second."""
+        return f"{self.seconds:.{decimals}f} s, {self.memory / 1e6:,.0f} MB"
+
 
 def _tree_memory(root: psutil.Process, counts_files: bool) -> int:
     total = 0

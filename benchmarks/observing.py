@@ -6,7 +6,6 @@ Usage: python benchmarks/observing.py SCRATCH_FOLDER [--all-networks] [NAME…]
 import argparse
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import checkpoints
@@ -14,8 +13,7 @@ from measure import Cost, measure, medians
 from modelkiln.models.files import class_in
 from modelkiln.models.library import LibraryArchitecture
 from observed_configs import MODELS, SETTINGS
-from project import BIN, manifest_of, toml_of
-from real_size import STEP_ALONE
+from project import BIN, manifest_of, step_alone, toml_of
 from scale import scratch_folder
 from support.observed_families import write_index
 
@@ -36,10 +34,6 @@ def write_model(name: str, folder: Path) -> int:
     return sizes["transformer"] // 2
 
 
-def _cell(cost: Cost) -> str:
-    return f"{cost.seconds:.0f} s, {cost.memory / 1e6:,.0f} MB"
-
-
 def report(name: str, project: Path, has_all_networks: bool) -> None:
     parameters = write_model(name, project / "model")
     (project / "modelkiln.toml").write_text(toml_of({"source": "model", **SETTINGS[name], **_BUILD}), encoding="utf-8")
@@ -48,7 +42,7 @@ def report(name: str, project: Path, has_all_networks: bool) -> None:
         return measure([BIN / "modelkiln", *words], project, sync=False)
 
     observing = run("plan", "trace:transformer_bf16")
-    print(f"| {name}, {parameters / 1e9:.1f} B | observing | {_cell(observing)} | | |", flush=True)
+    print(f"| {name}, {parameters / 1e9:.1f} B | observing | {observing.cell()} | | |", flush=True)
     artifacts = ["transformer_bf16"]
     if has_all_networks:
         artifacts += ["text_encoder_bf16", "vae_decoder_bf16"]
@@ -56,14 +50,14 @@ def report(name: str, project: Path, has_all_networks: bool) -> None:
         artifacts += [artifact for part, artifact in more.items() if part in MODELS[name].parts]
     for artifact in artifacts:
         tracing = run(f"trace:{artifact}")
-        for stage in ("optimize", "compile"):
-            cost = measure([sys.executable, "-c", STEP_ALONE, f"{stage}:{artifact}"], project, sync=False)
+        step_alone(f"optimize:{artifact}", project)
+        compiling = step_alone(f"compile:{artifact}", project)
         folder = project / "artifacts" / "default" / artifact
         attention = sum(
             manifest_of(graph)["stats"]["operators"].get("Softmax", 0) for graph in folder.glob("*.opt*.onnx")
         )
         fused = sum(manifest_of(plan)["stats"]["fused_attention"] for plan in folder.glob("*/*.plan"))
-        print(f"| | `{artifact}` | {_cell(tracing)} | {_cell(cost)} | {fused} of {attention} |", flush=True)
+        print(f"| | `{artifact}` | {tracing.cell()} | {compiling.cell()} | {fused} of {attention} |", flush=True)
 
 
 def report_idle(project: Path) -> None:

@@ -15,6 +15,16 @@ BIN, HERE = Path(sys.executable).parent, Path(__file__).parent
 # optimum needs transformers 4, and so an environment of its own.
 OPTIMUM = ["torch==2.13.0", "optimum-onnx==0.1.0", "transformers==4.57.1", "diffusers==0.35.2"]
 OPTIMUM += ["accelerate", "onnxruntime", "onnxscript"]
+# A task would write weights.pb first, which `optimize` and a `compile` with runtime weights do not read.
+_STEP_ALONE = """
+import pathlib, sys
+from modelkiln.builder.task import Task
+from modelkiln.config.load import load_project
+from modelkiln.plan import Plan
+plan = Plan(load_project(pathlib.Path.cwd(), {}), words=sys.argv[1:2])
+steps = [step._replace(runtime_needs={}) for step in plan.tasks[sys.argv[1]].steps]
+plan.executor.run(Task(sys.argv[1], "", plan.project.artifacts, "", lambda: steps, task_of=None, earlier=()))
+"""
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -27,6 +37,11 @@ def manifest_of(output: Path) -> dict:
 
 def read_into_cache(*files: Path) -> None:
     subprocess.run(["cat", *files], stdout=subprocess.DEVNULL, check=True)
+
+
+def step_alone(task: str, project: Path) -> Cost:
+    """Measures a task's own steps, without the tasks before it."""
+    return measure([sys.executable, "-c", _STEP_ALONE, task], project, sync=False)
 
 
 class Bench:

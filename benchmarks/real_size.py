@@ -6,13 +6,12 @@ Usage: python benchmarks/real_size.py SCRATCH [--export-up-to GB] [NAME…]
 import argparse
 import os
 import shutil
-import sys
 from pathlib import Path
 
 import checkpoints
 import descriptions
 from measure import Cost, measure
-from project import BIN, manifest_of
+from project import BIN, manifest_of, step_alone
 from scale import IS_MINIATURE, scratch_folder
 
 # Each is a published model and one of its components.
@@ -43,16 +42,6 @@ CASES = {
 }
 EMBEDDED = "Wan 2.1 1.3B"
 _PARTS = {"vision_encoder": "text_encoder", "vae_decoder": "vae", "vae_encoder": "vae"}
-# A task would write weights.pb first, which these two steps do not read.
-STEP_ALONE = """
-import pathlib, sys
-from modelkiln.builder.task import Task
-from modelkiln.config.load import load_project
-from modelkiln.plan import Plan
-plan = Plan(load_project(pathlib.Path.cwd(), {}), words=sys.argv[1:2])
-steps = [step._replace(runtime_needs={}) for step in plan.tasks[sys.argv[1]].steps]
-plan.executor.run(Task(sys.argv[1], "", plan.project.artifacts, "", lambda: steps, task_of=None, earlier=()))
-"""
 
 
 def write_model(published: str, part: str, folder: Path) -> int:
@@ -64,10 +53,6 @@ def write_model(published: str, part: str, folder: Path) -> int:
     return size
 
 
-def _cell(cost: Cost | None) -> str:
-    return f"{cost.seconds:.0f} s, {cost.memory / 1e6:,.0f} MB" if cost else ""
-
-
 def _stats(folder: Path, pattern: str) -> dict:
     return manifest_of(next(folder.glob(pattern)))["stats"]
 
@@ -76,7 +61,8 @@ def _row(name: str, size: int, costs: list[Cost | None], folder: Path, pattern: 
     plan = _stats(folder, pattern)
     attention = _stats(folder, "model.opt.onnx")["operators"].get("Softmax", 0)
     figures = [f"{plan['fused_attention']} of {attention}", f"{plan['activation_bytes'] / 1e9:.1f} GB"]
-    print(f"| {' | '.join([name, f'{size / 1e9:.1f} GB', *map(_cell, costs), *figures])} |", flush=True)
+    cells = [name, f"{size / 1e9:.1f} GB", *(cost.cell() if cost else "" for cost in costs), *figures]
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def run(name: str, project: Path, export_up_to: float) -> None:
@@ -96,10 +82,7 @@ def run(name: str, project: Path, export_up_to: float) -> None:
     build("plan", f"trace:{artifact}")  # It asks the libraries for their defaults, once for each version.
     traced = build(f"trace:{artifact}")
     assert _stats(folder, "model.onnx")["tracer"] == "recorder"
-    optimized, compiled = (
-        measure([sys.executable, "-c", STEP_ALONE, f"{stage}:{artifact}"], project, sync=False)
-        for stage in ("optimize", "compile")
-    )
+    optimized, compiled = (step_alone(f"{stage}:{artifact}", project) for stage in ("optimize", "compile"))
     fits = size <= min(export_up_to * 1e9, shutil.disk_usage(project).free - 5e9)
     exported = build(f"export:{artifact}") if fits else None
     _row(name, size, [traced, optimized, compiled, exported], folder, "*/*_rw*.plan")

@@ -31,7 +31,6 @@ from modelkiln.models.library import LibraryArchitecture
 from modelkiln.plan import Plan
 from modelkiln.runtime.engine import open_graph
 from modelkiln.runtime.examples import cast_for, example_inputs
-from modelkiln.runtime.rounding import RoundingRunner
 from modelkiln.store.layout import OPTIMIZED_GRAPH, of_call
 from modelkiln.util.seeding import seeded_values
 from observed_configs import MODELS
@@ -110,7 +109,7 @@ def by_library(module, folder: Path, inputs: Mapping, dtype: torch.dtype, device
 
 
 def _ours(graph: Path, inputs: Mapping) -> dict:
-    engine = open_graph(graph, RoundingRunner(graph))
+    engine = open_graph(graph)
     return engine(**cast_for(engine, inputs))
 
 

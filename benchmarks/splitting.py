@@ -21,7 +21,7 @@ import real_size
 from measure import Cost, measure
 from modelkiln.backends.fitting import Memory
 from observed_configs import SETTINGS
-from project import BIN, manifest_of, toml_of
+from project import BIN, manifest_of, step_alone, toml_of
 from scale import run_sections, sized
 
 H3 = "MiniMax H3"
@@ -65,8 +65,8 @@ def _compile(artifact: str, settings: dict) -> tuple[Cost, dict, Memory]:
     """Returns what compiling costs once the graph is there, and the figures of the engine that needs most memory."""
     Path("modelkiln.toml").write_text(toml_of(settings), encoding="utf-8")
     measure([BIN / "modelkiln", f"trace:{artifact}"], Path.cwd(), sync=False)
-    for stage in ("optimize", "compile"):
-        cost = measure([sys.executable, "-c", real_size.STEP_ALONE, f"{stage}:{artifact}"], Path.cwd(), sync=False)
+    step_alone(f"optimize:{artifact}", Path.cwd())
+    cost = step_alone(f"compile:{artifact}", Path.cwd())
     folder = Path("artifacts", "default", artifact)
     engines = folder.glob(f"*/*{'blocks' if 'split' in settings else 'rw'}*.manifest.json")
     figures = [manifest_of(Path(str(file).removesuffix(".manifest.json")))["stats"] for file in engines]
@@ -75,16 +75,12 @@ def _compile(artifact: str, settings: dict) -> tuple[Cost, dict, Memory]:
     return cost, stats, Memory.of(sum(slot["length"] for slot in slots), stats)
 
 
-def _cell(cost: Cost) -> str:
-    return f"{cost.seconds:.1f} s, {cost.memory / 1e6:,.0f} MB"
-
-
 def _compare(backend: dict) -> None:
     for name in sized([*PUBLISHED, H3], ["FLUX.1"]):
         with _project(name) as settings:
             whole, theirs, _ = _compile("transformer_bf16", settings | backend | WHOLE)
             split, ours, memory = _compile("transformer_bf16", settings | backend | SPLIT)
-        cells = [name, _cell(whole), _cell(split), f"{whole.seconds / split.seconds:.1f}×"]
+        cells = [name, whole.cell(1), split.cell(1), f"{whole.seconds / split.seconds:.1f}×"]
         if "kernels" in ours:
             counts = (ours["kernels"], ours["kernels"] + ours["kept_kernels"])
             cells += [f"{ours['pieces']}", f"{theirs['kernels']:,}"]
