@@ -1,4 +1,4 @@
-"""The compiler call and nothing else, for the fp16 UNet at 512×512: bare_rtx.py GRAPH PLAN."""
+"""Calls the compiler and does nothing else, for the fp16 UNet at 512×512: bare_rtx.py GRAPH PLAN."""
 
 import sys
 from pathlib import Path

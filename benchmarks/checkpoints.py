@@ -25,7 +25,7 @@ def _weights_file(folder: Path, config: Mapping) -> Path:
 
 
 def seeded_part(published: str, folder: Path, seed: int = 0, dtype: str = "float32", changes: Mapping = {}) -> Path:
-    """Returns the weights file."""
+    """Writes a published part with seeded weights, unless it is there already. Returns the weights file."""
     config = descriptions.config_of(published) | changes
     file = _weights_file(folder, config)
     if not file.exists():
@@ -68,7 +68,7 @@ def write_sparse(config: dict, shapes: dict, folder: Path) -> int:
 
 
 def kohya_lora(unet: Path, file: Path, rank: int = 32, dora_axis: int | None = None, seed: int = 0) -> Path:
-    """On every layer of the UNet's transformer blocks, as kohya's trainer makes by default, or a DoRA on the same."""
+    """Writes a LoRA or a DoRA on every layer of the UNet's transformer blocks, as kohya's trainer does by default."""
     tensors = {}
     with safe_open(unet, "np") as weights:
         for name in weights.keys():  # noqa: SIM118
@@ -88,7 +88,7 @@ def kohya_lora(unet: Path, file: Path, rank: int = 32, dora_axis: int | None = N
 
 
 def quantized(unet: Path, fp8: Path, blocks: Path) -> None:
-    """The UNet's matrices and kernels in ComfyUI's scaled fp8, and in GGUF's Q4_0."""
+    """Writes the UNet's matrices and kernels in ComfyUI's scaled fp8, and in GGUF's Q4_0."""
     tensors = {"scaled_fp8": np.zeros(0, np.float32)}
     writer = gguf.GGUFWriter(blocks, "sd1")
     for name, values in load_file(unet).items():
@@ -110,7 +110,7 @@ def quantized(unet: Path, fp8: Path, blocks: Path) -> None:
 
 
 def control_sd15(file: Path) -> Path:
-    """The original ControlNet checkpoint: text encoder, UNet, ControlNet and VAE in one pickle."""
+    """Writes the original ControlNet checkpoint: text encoder, UNet, ControlNet and VAE in one pickle."""
     shapes = descriptions.control_sd15_shapes()
     torch.save({name: torch.from_numpy(seeded_values(name, shape, 0)) for name, shape in shapes.items()}, file)
     return file

@@ -1,4 +1,4 @@
-"""The latency of several exports of one component in ONNX Runtime, and the error of ours."""
+"""Measures the latency of several exports of one component in ONNX Runtime, and the error of ours."""
 
 import functools
 import time
@@ -24,7 +24,7 @@ INPUTS = {
 
 
 def best_of(calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
-    """The calls take turns, and each one's first run is not counted."""
+    """Returns each call's best time. The calls take turns, and each one's first run is not counted."""
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(sized(rounds, 2)):
         for call, own in zip(calls, times, strict=True):
@@ -49,7 +49,7 @@ def best_seconds(component: str, graphs: list[Path]) -> list[float]:
 
 
 def errors_of_unet(checkpoint: Path, graphs: list[Path]) -> list[float]:
-    """Relative L2, against PyTorch, at 520×392."""
+    """Returns each graph's relative L2 error against PyTorch, at 520×392."""
     import torch
     from diffusers import UNet2DConditionModel
 

@@ -1,4 +1,4 @@
-"""The section that counts the kernels which TensorRT-RTX makes of our graph and of the peers'. It needs no GPU."""
+"""Counts the kernels that TensorRT-RTX makes of our graph and of the peers'. It needs no GPU."""
 
 import json
 import multiprocessing

@@ -1,4 +1,4 @@
-"""Whole-process time and the peak memory of a process tree."""
+"""Measures a command's whole time, and the peak memory of its tree of processes."""
 
 import contextlib
 import os

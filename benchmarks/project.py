@@ -1,4 +1,4 @@
-"""A project with SD 1.5, in which commands are measured."""
+"""Makes a project with SD 1.5, in which commands are measured."""
 
 import json
 import os
@@ -68,7 +68,7 @@ class Bench:
             shutil.rmtree(self.project / name, ignore_errors=True)
 
     def copy(self, *files: Path) -> Cost:
-        """Over the last copy, if that has not been removed."""
+        """Measures `cp` of these files, over the last copy if that has not been removed."""
         (self.project / "copy").mkdir(exist_ok=True)
         read_into_cache(*files)
         return measure(["cp", "--reflink=never", "--parents", *files, "copy"], self.project)

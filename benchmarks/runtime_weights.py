@@ -1,4 +1,4 @@
-"""The sections that measure engines which take their weights at run time."""
+"""Measures engines that take their weights at run time."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The export script that most projects have: usual_script.py CHECKPOINT OUT fp32|fp16 [LORA SCALE]."""
+"""Exports a UNet as most projects' scripts do: usual_script.py CHECKPOINT OUT fp32|fp16 [LORA SCALE]."""
 
 import shutil
 import sys
