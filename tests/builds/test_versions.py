@@ -122,7 +122,7 @@ def computed_bytes(folder):
         assert all(whole(tensor).tolist() == expected.tolist() for tensor, expected in exact.values())
     declared = {name for name, each in vars(op).items() if getattr(each, "__module__", "") == op.__name__}
     assert {each.operation for each in found} | exact.keys() == declared - {
-        "_computed",
+        "computed",
         "projected",
         "Grid",
         "versioned",

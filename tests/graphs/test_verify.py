@@ -11,6 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from modelkiln.checking.deferred import deferred
 from modelkiln.checking.reference import Reference
 from modelkiln.errors import KilnError
 from modelkiln.graph.wrapper import Wrapper
@@ -100,6 +101,20 @@ def test_a_model_that_is_too_large_is_compared_a_layer_at_a_time(build, pipeline
     assert found[1]["engine"]["result"] == "passed"
     assert found[0]["onnx"] == found[1]["onnx"]
     assert found[0].get("layers") == pytest.approx(found[1].get("layers"))
+
+
+def test_a_deferred_weight_is_read_only_when_it_meets_a_tensor_and_is_never_changed():
+    weight, reads = torch.arange(24.0).reshape(4, 6), []
+    stand_in = deferred(weight, lambda: reads.append(1) or weight.clone())
+
+    def converted(tensor):
+        return torch.cat(tensor.chunk(2)[::-1]).t().reshape(3, 8) * 2
+
+    result = converted(stand_in)
+    assert reads == []
+    assert torch.equal(result @ torch.ones(8), converted(weight) @ torch.ones(8))
+    with pytest.raises(RuntimeError, match="changes a weight in place"):
+        stand_in.add_(1)
 
 
 def test_fails_on_two_swapped_tensors(build, pipeline, monkeypatch):

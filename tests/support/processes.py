@@ -67,7 +67,7 @@ def leftovers(kiln):
 
 class Watch:
     def __init__(self, kiln, *arguments):
-        self.kiln, self.process = kiln, kiln.start("watch", "--settle", "0.3", TASK, *arguments)
+        self.kiln, self.process = kiln, kiln.start("watch", "--sett", "0.3", TASK, *arguments)
 
     def until(self, words):
         """The tasks that ran before a line with these words."""

@@ -22,6 +22,8 @@ class Deferred(Absent):
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function._schema.is_mutable and isinstance(args[0], Deferred):
             raise RuntimeError(f"{function} changes a weight in place, which takes the memory for the whole model")
+        if function in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+            function = torch.ops.aten.reshape.default  # The values may have other strides than their stand-in.
         compute = partial(Absent.__torch_dispatch__, function, types, args, kwargs)
         if any(
             isinstance(item, torch.Tensor) and not isinstance(item, Deferred) for item in tree_leaves((args, kwargs))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from modelkiln.checking import answers
-from modelkiln.errors import KilnError, suggest
+from modelkiln.errors import KilnError, newer_format, suggest
 from modelkiln.live.bundled import with_own_weights
 from modelkiln.runtime.bundles import Bundle, Choice
 from modelkiln.runtime.engine import Engine
@@ -44,7 +44,7 @@ def _document(bundle: Bundle, name: str) -> dict[str, Any]:
     with bundle.checked([name]):
         document = read_json(bundle.file(name).path)
     if document["format"] > answers.FORMAT:
-        raise KilnError(f"{name} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
+        raise newer_format(name)
     return document
 
 

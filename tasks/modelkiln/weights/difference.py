@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from modelkiln.errors import KilnError
+from modelkiln.errors import newer_format
 from modelkiln.runtime.weights import HeldFile
 from modelkiln.store import digests
 from modelkiln.store.layout import DIFFERENCE_FORMAT, Region
@@ -146,7 +146,7 @@ class Difference(HeldFile):
         super().__init__(path, digest)
         self._entries, metadata = read_header(path)
         if metadata.get(_FORMAT) != str(DIFFERENCE_FORMAT):
-            raise KilnError(f"{path} is in a newer format than this modelkiln reads. Upgrade modelkiln.")
+            raise newer_format(path)
         self._nodes: list[Node] = json.loads(metadata[_NODES])
         self._weights: dict[str, int] = json.loads(metadata[_WEIGHTS])
 
@@ -169,7 +169,7 @@ class Difference(HeldFile):
             case "transposed":
                 return Transposed(*operands)
         if kind not in _OPERATIONS:
-            raise KilnError(f"{self.path} has an operation that this modelkiln lacks. Upgrade modelkiln.")
+            raise newer_format(self.path)
         return operations.computed(kind, shape, *operands)
 
     def applied_to(self, base: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -36,13 +36,18 @@ def _log(text: str) -> None:
     print(f"[{time.strftime('%H:%M:%S')}] {text}", flush=True)
 
 
+def _is_settle(word: str) -> bool:
+    """Says whether a word is that option, which may be cut short."""
+    return word.startswith("--se") and "--settle".startswith(word)
+
+
 def _run_command() -> list[str]:
     """Returns this command line as a build's. A new process sees new libraries, and gives its memory back."""
     typed = sys.argv[1:]
     program = [sys.executable, *sys.orig_argv[1 : len(sys.orig_argv) - len(typed)]]
     typed[typed.index("watch")] = "run"
     pairs = zip(["", *typed], typed, strict=False)
-    return program + [word for before, word in pairs if before != "--settle" and not word.startswith("--settle")]
+    return program + [word for before, word in pairs if not _is_settle(before) and not _is_settle(word.split("=")[0])]
 
 
 def _build() -> bool:

@@ -62,7 +62,7 @@ def _pictures(folder: Path) -> Iterator[dict[str, Any]]:
             output = manifest.output_of(path)
             yield {
                 "data": base64.b64encode(output.read_bytes()).decode(),
-                "is_video": output.suffix == ".mp4",
+                "suffix": output.suffix,
                 "prompt": record.inputs.get("prompt"),
                 "seed": record.inputs.get("seed"),
                 "at": time.strftime("%Y-%m-%d %H:%M", time.localtime(output.stat().st_mtime)),
