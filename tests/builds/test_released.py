@@ -29,7 +29,7 @@ from support.history import FIRST_RELEASE, SECOND_RELEASE, at, checked_out
 from support.hub_server import Hub
 from support.kills import killed_at
 from support.matching import INPUTS
-from support.ownership import UserFiles, assert_every_flipped_bit_shows, denoised
+from support.ownership import UserFiles, assert_every_flipped_bit_shows, denoised, run_on_noise
 from support.reference import psnr
 from support.workspace import BIN, CHAIN, ENGINE, TASK, edit_tensors, files
 
@@ -173,6 +173,21 @@ def test_the_second_releases_bundles_give_pipelines(made_by_second_release, pipe
     pipes = ours, drawing.theirs(pipeline("ddpm", seed), "DDIMPipeline")
     pictures = (pipe(num_inference_steps=3, generator=torch.Generator().manual_seed(0)).images[0] for pipe in pipes)
     drawing.assert_same_picture(*map(np.array, pictures))
+
+
+def test_the_releases_bundles_have_no_answers_and_a_broken_customer_of_one_is_kept(
+    made_by_second_release, upgraded, tmp_path
+):
+    project = at(shutil.copytree(made_by_second_release, tmp_path / "second"))
+    for bundle in (upgraded.artifact("bundle"), project.folder / "served"):
+        assert "has no answers for it" in project.refusal("verify", f"bundle={bundle}")
+    before = run_on_noise(modelkiln.load("tuned/unet", bundle=project.folder / "served"))
+    with (project.folder / "modelkiln.toml").open("a") as settings:
+        settings.write("unet = './gone'\n")
+    result = project.attempt("--continue", "bundle", "out=served", "runtime_weights=true", "include=tuned")
+    assert "Model 'tuned' keeps its last good weights" in result.err
+    assert json.loads((project.folder / "served" / "bundle.json").read_text())["format"] == 3
+    assert run_on_noise(modelkiln.load("tuned/unet", bundle=project.folder / "served")) == before
 
 
 def test_the_second_releases_engines_are_not_compiled_again(made_once, pipeline, tmp_path):

@@ -12,6 +12,9 @@ import modelkiln
 from modelkiln import KilnError
 from modelkiln.store import bundle_folders, memo
 from modelkiln.util import progress
+from modelkiln.weights.difference import Difference
+from modelkiln.weights.evaluate import whole
+from modelkiln.weights.expression import Held
 from support import miniatures, reference
 from support.adapters import in_blocks, kohya, pairs, spelt
 from support.chains import DEEP_FLUX, SIZES, flux_inputs
@@ -143,6 +146,26 @@ def test_an_update_writes_only_that_customers_files_and_says_what_changes(build,
         served("cy")
     assert told(build) == ["changes no model"]
     assert_gives(served("cy"), in_pytorch(("cy", 0.5)))
+
+
+def test_a_difference_of_format_1_keeps_its_meaning():
+    """Bundles carry these, so this file must never be written otherwise."""
+    nodes = [
+        ["base", [2, 2], "w"],
+        ["stored", [1, 2], "0"],
+        ["transposed", [2, 1], {"node": 1}],
+        ["scaled", [2, 1], {"node": 2}, 0.5, None],
+        ["product", [2, 2], {"node": 3}, {"node": 1}],
+        ["added", [2, 2], {"node": 0}, {"node": 4}],
+        ["rows", [2, 2], {"node": 5}, [[1, 2], [0, 1]]],
+    ]
+    metadata = {"modelkiln_difference": "1", "nodes": json.dumps(nodes), "weights": '{"w": 6}'}
+    save_file({"0": torch.tensor([[2.0, 4.0]])}, file := Path("difference.safetensors"), metadata)
+    base = {"w": Held("", "w", "F32", [2, 2], "digest", torch.eye(2).numpy)}
+    assert whole(Difference(file, "its digest").applied_to(base)["w"]).tolist() == [[4, 9], [3, 4]]
+    save_file({}, file, metadata | {"modelkiln_difference": "2"})
+    with pytest.raises(KilnError, match="newer format"):
+        Difference(file, "its digest")
 
 
 def break_lora(name, how):

@@ -223,6 +223,18 @@ def test_the_sketches_give_the_error_that_whole_results_would(fault, shape):
     assert result.by_token(record) == pytest.approx(figures["by_token"], rel=0.15 if figures["max_abs"] < 5 else 0.8)
 
 
+def test_many_outputs_have_fewer_sums_and_each_is_still_judged():
+    random = np.random.default_rng(0)
+    expected = {f"hidden_states.{layer}": random.standard_normal((1, 77, 128)) for layer in range(33)}
+    (records,) = answers.recorded([], [expected], 1)["results"]["calls"]
+    assert len(json.dumps(records)) < 35_000
+    for name, values in expected.items():
+        result = answers.Result(FAULTS["noise"](values, random))
+        assert [result.relative_l2(records[name]), result.by_token(records[name])] == pytest.approx(
+            [1e-3] * 2, rel=0.35
+        )
+
+
 def test_inputs_are_recorded_in_a_few_kilobytes_and_stay_what_they_are():
     random = np.random.default_rng(0)
     inputs = {

@@ -1,11 +1,12 @@
 """Records a comparison in a few kilobytes, so that a server can repeat it with NumPy alone.
 
 An input that is noise is recorded by its seed. A result is recorded as sketches: sums of its values, each taken with a
-sign that is fixed but random. The sketches of two results lie as far apart as those results do, to within 3% or so,
-and every value counts in them.
+sign that is fixed but random. The sketches of two results lie as far apart as those results do, to within 3% with 509
+sums and 9% with 61, and every value counts in them.
 """
 
 import base64
+import functools
 import hashlib
 import zlib
 from collections.abc import Mapping, Sequence
@@ -16,8 +17,8 @@ import numpy as np
 FORMAT = 1
 Arrays = Mapping[str, Any]
 Record = dict[str, Any]
-# A prime, so that no axis of a result falls into one sum.
-_SUMS = 509
+# Primes, so that no axis of a result falls into one sum. A text encoder has an output for each of its layers.
+_SUMS, _SUMS_OF_MANY, _MANY = 509, 61, 5
 _MOST_VALUES, _SAMPLE = 4099, 2**16
 _PATCH = 16
 
@@ -86,36 +87,37 @@ def median_size(sizes: Any) -> float:
     return float(np.median(sizes[sizes > 0])) if sizes.any() else 1
 
 
-def _sketch(values: Any) -> Any:
-    rows = np.pad(values.ravel(), (0, -values.size % _SUMS)).reshape(-1, _SUMS)
+def _sketch(values: Any, sums: int) -> Any:
+    rows = np.pad(values.ravel(), (0, -values.size % sums)).reshape(-1, sums)
     bits = np.frombuffer(hashlib.shake_128(b"modelkiln").digest(rows.size // 8 + 1), np.uint8)
     return np.where(np.unpackbits(bits, count=rows.size).reshape(rows.shape), rows, -rows).sum(0)
 
 
-def _token_sketch(values: Any, axis: int, median: float) -> Any:
+def _token_sketch(values: Any, axis: int, median: float, sums: int) -> Any:
     """Sketches each token's direction and the logarithm of its size, in which a change is its relative error."""
     sizes = np.maximum(np.linalg.norm(values, axis=axis, keepdims=True), median)
-    return _sketch(np.concatenate([values / sizes, np.log(sizes / median)], axis)) / np.sqrt(sizes.size or 1)
+    return _sketch(np.concatenate([values / sizes, np.log(sizes / median)], axis), sums) / np.sqrt(sizes.size or 1)
 
 
 def _wide(result: Any) -> Any:
     return np.atleast_1d(result).astype(np.float64)
 
 
-def _of_result(result: Any) -> Record:
+def _of_result(result: Any, sums: int) -> Record:
     values, by_token = _wide(result), []
     for axis in channel_axes(values):
         median = median_size(np.linalg.norm(values, axis=axis))
-        sketch = _token_sketch(values, axis, median).astype(np.float32)
+        sketch = _token_sketch(values, axis, median, sums).astype(np.float32)
         by_token.append({"axis": axis, "median": median, "sketch": _packed(sketch)})
     size = float(np.linalg.norm(values)) or 1
-    sketch = (_sketch(values) / size).astype(np.float32)
+    sketch = (_sketch(values, sums) / size).astype(np.float32)
     return {"shape": list(result.shape), "size": size, "sketch": _packed(sketch), "by_token": by_token}
 
 
 def recorded(inputs: Sequence[Record], results: Sequence[Arrays], tolerance: float) -> Record:
     """Returns the two documents that a bundle carries: some calls' inputs, and the results that they should give."""
-    calls = [{name: _of_result(result) for name, result in call.items()} for call in results]
+    sums = _SUMS if len(results[0]) < _MANY else _SUMS_OF_MANY
+    calls = [{name: _of_result(result, sums) for name, result in call.items()} for call in results]
     return {
         "inputs": {"format": FORMAT, "calls": inputs},
         "results": {"format": FORMAT, "tolerance": tolerance, "calls": calls},
@@ -128,13 +130,16 @@ class Result:
     def __init__(self, result: Any) -> None:
         self.shape, self._values = list(result.shape), _wide(result)
         self.is_finite = bool(np.isfinite(self._values).all())
-        self._sketch = _sketch(self._values) if self.is_finite else None
+        # It is set beside every model's record.
+        self._sketch = functools.cache(functools.partial(_sketch, self._values))
 
     def relative_l2(self, record: Record) -> float:
-        return float(np.linalg.norm(self._sketch / record["size"] - _unpacked(record["sketch"])))
+        wanted = _unpacked(record["sketch"])
+        return float(np.linalg.norm(self._sketch(len(wanted)) / record["size"] - wanted))
 
     def by_token(self, record: Record) -> float:
-        return max(
-            float(np.linalg.norm(_token_sketch(self._values, own["axis"], own["median"]) - _unpacked(own["sketch"])))
-            for own in record["by_token"]
-        )
+        errors = []
+        for own in record["by_token"]:
+            wanted = _unpacked(own["sketch"])
+            errors.append(np.linalg.norm(_token_sketch(self._values, own["axis"], own["median"], len(wanted)) - wanted))
+        return float(max(errors))
