@@ -88,15 +88,12 @@ class Run(PlanningCommand, cmd_run.Run):
         """Makes each bundle that doit has passed over because of an included model alone."""
         executed = {task.name for task in self.task_list if task.executed}
         for bundle in (task for task in needed if task.stage == "bundle" and task.name not in executed):
-            own = [
-                task
-                for task in needed
-                if task.model == bundle.model and (task in bundle.chain or task.stage == "verify")
-            ]
             scan = self.plan.executor.scan = Scan()
-            if [task for task in own if task.why_due(scan)] != [bundle] or bundle.problem:
-                continue
-            self._run_outside_doit(bundle)
+            chain, included = set(bundle.chain), self.plan.models[bundle.model].included
+            due = [task for task in needed if (task in chain or task.stage == "verify") and task.why_due(scan)]
+            is_only_one_of_its_model = [task for task in due if task.model == bundle.model] == [bundle]
+            if is_only_one_of_its_model and not bundle.problem and any(task.model in included for task in due):
+                self._run_outside_doit(bundle)
 
     def _run_outside_doit(self, task: Task) -> None:
         display = Display(sys.stderr)
