@@ -90,7 +90,7 @@ def test_a_model_that_is_too_large_is_compared_a_layer_at_a_time(build, pipeline
         save_file({"lora_unet_conv_in.diff": torch.ones_like(load_file(file)["conv_in.weight"])}, "lora.safetensors")
         settings["loras"] = "lora.safetensors"
     monkeypatch.setattr(Reference, "results", watched)
-    monkeypatch.setattr("modelkiln.checking.reference._SHARD_BYTES", 50_000)
+    monkeypatch.setattr("modelkiln.checking.loading._SHARD_BYTES", 50_000)
     found = []
     for memory in ({}, {"memory_gb": 1e-6}):
         step = build(f"verify:{artifact}", **settings, **SMALL, **memory)
