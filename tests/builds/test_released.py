@@ -259,7 +259,7 @@ def test_gc_and_clean_know_its_artifacts_and_cache_entries(upgraded):
 
 
 ADDED_KEYS = {"stats", "runtime_weights", "by_token", "median_token"}
-ADDED_TABLES = {("engines", 0, "memory"), ("engines", 0, "weights")}
+ADDED_TABLES = {("answers",), ("engines", 0, "memory"), ("engines", 0, "weights")}
 
 
 def outline(value, path=()):
@@ -271,7 +271,7 @@ def outline(value, path=()):
 def assert_only_adds(our_json, released_json):
     ours, released = outline(json.loads(our_json)), outline(json.loads(released_json))
     assert released <= ours
-    assert {path[-1] for path in ours - released if path[:3] not in ADDED_TABLES} <= ADDED_KEYS
+    assert {path[-1] for path in ours - released if ADDED_TABLES.isdisjoint([path[:1], path[:3]])} <= ADDED_KEYS
 
 
 def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded, made_by_release, release):
@@ -281,8 +281,10 @@ def test_building_over_its_files_gives_the_same_files_tensors_and_json(upgraded,
     names = [name for name in files(old) if not name.endswith(".log")]
     added = [name for name in files(new) if name not in names]
     assert set(names) <= set(files(new))
+    answers = [name for name in added if name.startswith("default/bundle/unet/answers/")]
+    assert len(answers) == 2
     # A picture's name now has its weights in it.
-    picture, _ = (name for name in added if not name.endswith((".log", "host.pb", ".modelkiln-bundle.json")))
+    picture, _ = (name for name in added if not name.endswith((".log", "host.pb", ".modelkiln-bundle.json", *answers)))
     for name in names:
         if name.endswith(("weights.pb", "layout.json", "model_index.json", "scheduler_config.json")):
             assert (new / name).read_bytes() == (old / name).read_bytes(), name
