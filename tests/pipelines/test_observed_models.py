@@ -21,7 +21,7 @@ from support.adapters import pairs, shake, spelt
 from support.any_pipelines import decibels, made, picture, theirs
 from support.matching import record
 from support.quantizing import few_prompts
-from support.workspace import edit_json, manifest, set_value
+from support.workspace import Workspace, edit_json, manifest, set_value
 
 PROMPT = "red fox"
 SIZE = {"height": 32, "width": 48}
@@ -228,6 +228,7 @@ def test_sample_makes_a_sound_from_a_cold_cache(build, model, any_pipeline, tmp_
         samples = np.concatenate([frame.to_ndarray() for frame in sound.decode()], 1).reshape(-1, 2).T
     expected = made(theirs(any_pipeline("stable_audio")), prompt=PROMPT)[0].clip(-1, 1)
     assert decibels(samples / 2**15, expected) >= 60
+    assert '<audio controls src="data:audio/wav' in Workspace(tmp_path).run("graph", "--format", "html").out
 
 
 @slow
