@@ -14,8 +14,8 @@ from scale import pause, sized
 CUSTOMERS, SIDE = sized(100, 3), 64
 
 
-def _bytes_in(*folders: Path) -> int:
-    return sum(file.stat().st_size for folder in folders for file in folder.rglob("*") if file.is_file())
+def _bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
 def _pictures(bundle: Path, names: list[str]) -> list[bytes]:

@@ -33,9 +33,9 @@ def write_lora(name, seed):
     save_file(spelt("transformer.{}.lora_{}.weight", layers), f"{name}.safetensors")
 
 
-def settle(*names, top=""):
+def settle(*names):
     tables = "".join(f"[models.{name}]\nloras = '{name}.safetensors:0.5'\n" for name in names)
-    Path("modelkiln.toml").write_text(SETTINGS + top + tables)
+    Path("modelkiln.toml").write_text(SETTINGS + tables)
 
 
 @pytest.fixture
@@ -60,18 +60,18 @@ def in_pytorch(*loras):
         }
 
 
-def served(model, **settings):
-    return modelkiln.load(f"{model}/transformer", bundle=SERVED, **settings)
+def served(model):
+    return modelkiln.load(f"{model}/transformer", bundle=SERVED)
 
 
 def assert_gives(engine, expected):
     assert reference.worst_error(engine(**flux_inputs()), expected) < 1e-5
 
 
-def told(build, task="bundle", **settings):
+def told(build):
     lines = []
     with progress.sent_to(lambda event: lines.append(event.text) if isinstance(event, progress.Message) else None):
-        build(task, **settings)
+        build("bundle")
     return [line for line in lines if line.startswith(("adds", "removes", "changes"))]
 
 

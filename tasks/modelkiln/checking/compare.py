@@ -64,12 +64,12 @@ def error_in(verdict: Mapping[str, Any]) -> float:
     return max(map(_error, verdict["outputs"].values()), default=0)
 
 
-def compared(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
-    return judged([engine(**cast_for(engine, inputs))], [wanted], tolerance)
-
-
 def results_of(engine: Engine, calls: Sequence[Results]) -> list[dict[str, Any]]:
     return [engine(**cast_for(engine, inputs)) for inputs in calls]
+
+
+def compared(engine: Engine, inputs: Mapping[str, Any], wanted: Mapping[str, Any], tolerance: float) -> dict[str, Any]:
+    return judged(results_of(engine, [inputs]), [wanted], tolerance)
 
 
 def open_candidate(candidate: Candidate) -> Engine | None:

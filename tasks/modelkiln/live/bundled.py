@@ -25,7 +25,5 @@ def with_own_weights(may_build: bool, bundle: Bundle, engine: Engine, component:
 
     engine.changer = changer
     if bundle.difference(component):
-        from modelkiln.live.weights import change
-
-        change({changer(): changer().state_in(bundle)})
+        changer().change_to(bundle)
     return engine

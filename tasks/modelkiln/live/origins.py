@@ -113,7 +113,7 @@ def of_artifact(artifact: Artifact, settings: Mapping[str, Any], may_build: bool
 def of_bundle(bundle: bundles.Bundle, component: str, may_build: bool, here: Path) -> Origin:
     family, own = find_family(bundle.document["family"], bundle.record), bundle.components[component]
     parts = [entry["part"] for entry in bundle.components.values()]
-    networks = {name: entry for name, entry in bundle.components.items() if not entry["is_tokenizer"]}
+    networks = {name: bundle.components[name] for name in bundle.networks}
     modules = [name for name, entry in networks.items() if not entry["network"] and entry["part"] not in family.parts]
     family = with_modules(family, modules, parts)
     safe = find_network(own["network"]).architecture.safe_to_ignore if own["network"] else ()

@@ -80,10 +80,8 @@ class _EngineChecks:
             opened = bundle.open(self._component, [self._path], self._choice)
             self._engine = with_own_weights(False, bundle, opened, self._component)
         elif self._engine.changer:
-            from modelkiln.live.weights import change
-
             live: Any = self._engine.changer()
-            change({live: live.state_in(bundle)})
+            live.change_to(bundle)
         return self._engine
 
     def _mistaken_for(self, model: str, calls: Calls) -> str | None:
@@ -131,7 +129,7 @@ class _EngineChecks:
 
 def _asked(bundle: Bundle, name: str | None) -> tuple[list[str], list[str]]:
     """Returns the models and the networks that a name stands for."""
-    networks = [component for component, entry in bundle.components.items() if not entry["is_tokenizer"]]
+    networks = bundle.networks
     model, _, component = (name or "").rpartition("/")
     if name and not model and component in bundle.models and component not in networks:
         model, component = component, ""

@@ -127,6 +127,10 @@ class LiveWeights:
                 difference = Difference(*bundle.file(name))
         return State(file, origin, difference, adapters=now.adapters)
 
+    def change_to(self, bundle: bundles.Bundle) -> None:
+        """Gives the engine the weights of a bundle's model."""
+        change({self: self.state_in(bundle)})
+
     def set_loras(self, loras: Sequence[Any]) -> None:
         origin = self.state.origin
         with reported():

@@ -86,6 +86,11 @@ class Bundle:
         """Returns the name of the main model, and those of the included ones."""
         return [self.document["model"], *self.document.get("models", {})]
 
+    @property
+    def networks(self) -> list[str]:
+        """Returns the names of the components that are not tokenizers."""
+        return [name for name, entry in self.components.items() if not entry["is_tokenizer"]]
+
     def of_model(self, model: str | None) -> "Bundle":
         """Returns the same bundle, showing one of its models."""
         shown, others = copy.copy(self), self.document.get("models", {})
@@ -211,8 +216,7 @@ class Bundle:
         return {**own, **choice.run_options}
 
     def require_effect(self, components: Iterable[str], choice: Choice, what: str) -> None:
-        networks = [name for name in components if not self.components[name]["is_tokenizer"]]
-        keys = [built for name in networks for built in self.keys(name).values()]
+        keys = [built for name in components if name in self.networks for built in self.keys(name).values()]
         backends = [all_backends().get(built["backend"]) for built in keys]
         for name, value in choice.run_options.items():
             if name == WEIGHTS_MEMORY.name and not any(built.get("split") for built in keys):

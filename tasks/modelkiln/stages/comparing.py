@@ -78,7 +78,7 @@ class Comparer:
     def _wide_bytes(self, scan: Scan) -> int:
         return 4 * sum(math.prod(region.shape) for region in layout_of(self.engine.source, scan).module_regions)
 
-    def is_too_large(self, scan: Scan) -> bool:
+    def _is_too_large(self, scan: Scan) -> bool:
         """Says whether the weights in fp32 would take over half of the memory that a build may."""
         return 2 * self._wide_bytes(scan) > (self.artifact.context.project.memory or slots.machine_memory()[0])
 
@@ -103,7 +103,7 @@ class Comparer:
         sizes = Flat({axis: size.opt for axis, size in self.engine.graph.sizes.items()})
         module = (self.engine.graph.module or spec.module)._replace(config=spec.full_config)
         candidate = self.candidate(scan)
-        reference = _reference(self.artifact.model, spec)._replace(by_layer=self.is_too_large(scan))
+        reference = _reference(self.artifact.model, spec)._replace(by_layer=self._is_too_large(scan))
         return Comparison(candidate, module, sizes, Unkeyed(reference))
 
     def action(

@@ -158,11 +158,11 @@ class Inclusion:
                 if not is_alike or bool(ours.layout) != bool(theirs.layout):
                     raise _other_graph(base, own)
             digest = self._own_graph(name, first).files(scan).weights.digest
-        if not self.has_own_weights(name) and digest != first.graph.weights_digest(scan):
+        if not self._has_own_weights(name) and digest != first.graph.weights_digest(scan):
             raise KilnError(f"{_named(own)} has other weights than the engine holds. Set runtime_weights = true.")
         return digest
 
-    def has_own_weights(self, name: str) -> bool:
+    def _has_own_weights(self, name: str) -> bool:
         return name in self.differences or (
             self.bases[name].context is self.model and self.bases[name].has_runtime_weights
         )
@@ -194,7 +194,7 @@ class Inclusion:
         return Comparer(INCLUDE, own, engine._replace(graph=graph), self.findings(name, engine), changes)
 
     def _verify_steps(self, name: str) -> list[Step]:
-        if not self.has_own_weights(name):
+        if not self._has_own_weights(name):
             return []
         comparers = [self._comparer(name, engine) for engine in self.main.defaults[name].get(engines)]
         return verify_steps(self.model.defaults[name], comparers)

@@ -139,7 +139,7 @@ def _quantized_steps(artifact: Artifact, each: Sequence[Comparer]) -> list[Step]
     def action(comparer: Comparer, scan: Scan) -> Action:
         common, layout = VerifyRequest.of(comparer, scan, tolerance=None), scan.output(traced, LAYOUT)
         tolerance, shapes = tolerance_of(artifact), comparer.engine.graph.shapes(scan)
-        why = _TOO_LARGE if comparer.is_too_large(scan) else why_seeded
+        why = _TOO_LARGE if common.comparison.reference.value.by_layer else why_seeded
         denoising = runs.request(scan) if runs and not why else alone(artifact, scan)
         denoising = denoising._replace(module=comparer.engine.graph.module or denoising.module)
         request = QuantizedVerifyRequest(

@@ -31,10 +31,6 @@ def _differs(first: Bundle, other: Bundle, what: str, cure: str = _ALIKE) -> Kil
     return KilnError(f"{other.folder} cannot be merged with {first.folder}, as it has {what}. {cure}")
 
 
-def _networks(bundle: Bundle) -> list[str]:
-    return [name for name, entry in bundle.components.items() if not entry["is_tokenizer"]]
-
-
 def _models(bundle: Bundle) -> dict[str, Mapping[str, Any]]:
     """Returns the components' entries of the main model and of each included one."""
     included = {name: model["components"] for name, model in bundle.document.get("models", {}).items()}
@@ -66,13 +62,13 @@ def _require_same_model(first: Bundle, other: Bundle) -> None:
         raise _differs(first, other, what, "Give both the same `include`.")
     for model in _models(first):
         _require_same_components(first, other, model)
-    for name in _networks(first):
+    for name in first.networks:
         if _graphs_sharing_weights(first, name) != _graphs_sharing_weights(other, name):
             raise _differs(first, other, f"another graph of {name}, or differs in runtime_weights")
 
 
 def _require_verified(bundle: Bundle) -> None:
-    for name, components in itertools.product(_networks(bundle), _models(bundle).values()):
+    for name, components in itertools.product(bundle.networks, _models(bundle).values()):
         engines = set(bundle.components[name]["engines"])
         if name in components and not engines.issubset(components[name].get("answers", ())):
             raise KilnError(f"The {name} in {bundle.folder} has not been verified. Bundle it with verified=true too.")
@@ -93,7 +89,7 @@ def _opened(folder: Path, settings: BundleSettings) -> Bundle:
 
 def _engine_files(bundle: Bundle) -> dict[str, list[str]]:
     """Returns each engine's files, with its manifest and every model's answers."""
-    found = {path: bundle.files_of(name, path) for name in _networks(bundle) for path in bundle.records(name)}
+    found = {path: bundle.files_of(name, path) for name in bundle.networks for path in bundle.records(name)}
     for entry in (entry for components in _models(bundle).values() for entry in components.values()):
         for path, names in entry.get("answers", {}).items():
             found[path] += names
